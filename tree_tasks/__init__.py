@@ -1,0 +1,38 @@
+"""Tree-search tasks as text: trees, rules, reference searchers and task files. Imports no torch."""
+
+from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment
+from tree_tasks.errors import InputError
+from tree_tasks.records import task_from_record, task_record
+from tree_tasks.replies import parse_reply
+from tree_tasks.rules import UP, Episode, Move, Outcome
+from tree_tasks.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
+from tree_tasks.streams import Stream
+from tree_tasks.task_files import read_tasks, write_tasks
+from tree_tasks.tasks import Task, TaskFamily
+from tree_tasks.text import chat_messages, compact_transcript, rules_text, tool_schemas
+
+__all__ = [
+    "UP",
+    "Episode",
+    "InputError",
+    "Move",
+    "Outcome",
+    "Stream",
+    "Task",
+    "TaskFamily",
+    "TreeSearchEnv",
+    "TreeToolEnvironment",
+    "chat_messages",
+    "compact_transcript",
+    "dfs_actions",
+    "parse_reply",
+    "random_walk",
+    "randomized_dfs",
+    "ranked_dfs",
+    "read_tasks",
+    "rules_text",
+    "task_from_record",
+    "task_record",
+    "tool_schemas",
+    "write_tasks",
+]

@@ -1,0 +1,31 @@
+"""The `tree-tasks` command: a table of subcommands, each imported on demand."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+from tree_tasks.commands import exit_status
+
+COMMANDS = {
+    "train": ("training.ppo", "Train an agent with PPO."),
+    "evaluate": ("agents.evaluation.command", "Measure agents, language models and endpoints."),
+    "analyze": ("agents.circuits.command", "Look for the search circuit in a model's attention heads."),
+    "play": ("agents.play", "Play in the terminal, or watch a model."),
+    "dataset": ("hub_cards.dataset_command", "Build a dataset of tasks or trajectories."),
+    "push": ("hub_cards.push_command", "Publish an agent, a dataset or results on the Hub."),
+    "study": ("training.studies.command", "Run the studies that test the paper's claims."),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="tree-tasks", description="Train, test and take apart language-model agents that search."
+    )
+    parser.add_argument("--version", action="version", version=version("tree-tasks"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    return exit_status(lambda: importlib.import_module(module).main(argv[1:]))

@@ -1,0 +1,109 @@
+"""Tasks as JSON records, in the nested form that people write and the flat form that datasets store."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from tree_tasks.errors import InputError
+from tree_tasks.files import FORMAT_VERSION, check_version
+from tree_tasks.tasks import MAX_DEPTH, MAX_NODES, Task, checked_prior
+
+MAX_NAME_LENGTH = 200
+
+
+def task_record(task: Task) -> dict[str, Any]:
+    """The flat form: each node's name and its parent's index, breadth first."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "names": list(task.names),
+        "parents": list(task.parents),
+        "goal": task.names[task.goal],
+        "goal_prior": list(task.goal_prior) if task.goal_prior else None,
+        "k": task.k,
+        "depth": task.depth,
+        "shape": task.shape,
+    }
+
+
+def task_from_record(record: Any) -> Task:
+    """Validate a record with a nested `tree`, or with `names` and `parents`. Other keys are ignored."""
+    if not isinstance(record, Mapping):
+        raise InputError('a task must be an object with "tree" and "goal".')
+    check_version(record, "the task")
+    names, first_child, k = _flatten(_root(record))
+    if record.get("goal") is None:
+        raise InputError('"goal" is missing; give the name of a leaf.')
+    goal = _name(record["goal"], '"goal"')
+    if goal not in names:
+        raise InputError(f"goal {_quoted(goal)} is not in the tree; give the name of a leaf.")
+    if first_child[names.index(goal)]:
+        raise InputError(f"goal {_quoted(goal)} has children; the goal must be a leaf.")
+    prior = record.get("goal_prior")
+    if prior is not None and not (isinstance(prior, list) and all(type(p) in (int, float) for p in prior)):
+        raise InputError('"goal_prior" must be a list of numbers, one per child.')
+    leaves = first_child.index(0)
+    depth = len(Task(names, first_child, 0, k, "full").path_to(len(names) - 1)) - 1
+    perfect = leaves == (k**depth - 1) // (k - 1) and record.get("shape") != "full"
+    shape = "perfect" if perfect else "full"
+    return Task(names, first_child, names.index(goal), k, shape, checked_prior(prior, k))
+
+
+def _root(record: Mapping[str, Any]) -> Any:
+    if record.get("tree") is not None:
+        return record["tree"]
+    names, parents = record.get("names"), record.get("parents")
+    if not isinstance(names, list) or not isinstance(parents, list):
+        raise InputError('"tree" is missing; give {"name": ..., "children": [...]}.')
+    if len(names) != len(parents) or parents[:1] != [-1]:
+        raise InputError('"parents" must have an entry for each name, and -1 for the first.')
+    nodes: list[dict[str, Any]] = [{"name": name, "children": []} for name in names]
+    for index, parent in enumerate(parents[1:], 1):
+        if type(parent) is not int or not 0 <= parent < index:
+            raise InputError(f'"parents" has {parent!r} at index {index}; a parent must come earlier.')
+        nodes[parent]["children"].append(nodes[index])
+    return nodes[0]
+
+
+def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
+    first_child: dict[str, int] = {}
+    queue, size, k = deque([(root, 0)]), 1, 0
+    while queue:
+        node, depth = queue.popleft()
+        if not isinstance(node, Mapping) or node.get("name") is None:
+            raise InputError(f'a node at depth {depth} is not an object with a "name".')
+        name = _name(node["name"], "a name")
+        children = [] if node.get("children") is None else node["children"]
+        if name in first_child:
+            raise InputError(f"the name {_quoted(name)} is used twice; names must be unique in a tree.")
+        if not isinstance(children, list):
+            raise InputError(f'the "children" of {_quoted(name)} must be a list.')
+        k = k or len(children)
+        if k < 2:
+            raise InputError(f"the root has {k} {'child' if k else 'children'}; it needs at least 2.")
+        if len(children) not in (0, k):
+            raise InputError(
+                f"node {_quoted(name)} has {len(children)} children but the root has {k}; "
+                f"every node must have {k} or none."
+            )
+        first_child[name] = size if children else 0
+        size += len(children)
+        if size > MAX_NODES or depth > MAX_DEPTH:
+            raise InputError(f"the tree passes the limit of {MAX_NODES:,} nodes or depth {MAX_DEPTH}.")
+        queue.extend((child, depth + 1) for child in children)
+    return tuple(first_child), tuple(first_child.values()), k
+
+
+def _name(value: Any, what: str) -> str:
+    if type(value) not in (str, int):
+        raise InputError(f"{what} must be text or a whole number, not {type(value).__name__}.")
+    name = str(value).strip()
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InputError(
+            f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters, unlike {_quoted(name)}."
+        )
+    return name
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name[:40], ensure_ascii=not name.isprintable())

@@ -1,0 +1,147 @@
+"""The rules of the game. Training, evaluation, analysis and both environments step this class."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import Task
+
+UP = 0
+"""Actions are integers: 0 is `up()`, and i from 1 to k is `down(i)`."""
+
+OPEN, DEAD_END, GOAL = STATUSES = ("open", "dead_end", "goal")
+STEPS_PER_NODE = 4
+"""The default step limit. Legal play needs fewer than two steps a node."""
+
+
+class Outcome(StrEnum):
+    """Every way an episode can end."""
+
+    GOAL = "goal"
+    REPEATED_MOVE = "repeated_move"
+    DOWN_AT_LEAF = "down_at_leaf"
+    UP_AT_ROOT = "up_at_root"
+    NO_SUCH_ACTION = "no_such_action"
+    UNREADABLE_REPLY = "unreadable_reply"
+    REPLY_CUT_OFF = "reply_cut_off"
+    STEP_LIMIT = "step_limit"
+    CONTEXT_FULL = "context_full"
+    ENDPOINT_ERROR = "endpoint_error"
+
+
+class Observation(NamedTuple):
+    """All that an agent sees of the node it stands on."""
+
+    status: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.name}"
+
+
+class Move(NamedTuple):
+    """An agent's turn: an action, or the reason there is none.
+
+    `reply` is the model's raw text, and `content` the part of it that stood beside a tool call.
+    """
+
+    action: int | None
+    error: Outcome | None = None
+    reply: str | None = None
+    content: str = ""
+
+
+class Step(NamedTuple):
+    """A move, the node it led to, and what was wrong with it, if anything."""
+
+    move: Move
+    node: int
+    error: Outcome | None
+
+
+class Episode:
+    """One attempt at a task.
+
+    An illegal or unreadable move ends it. If `lenient`, such a move only costs a step.
+    `stream` is the agent's source of randomness for this episode alone.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        stream: Stream | None = None,
+        *,
+        lenient: bool = False,
+        step_limit: int | None = None,
+    ) -> None:
+        self.task = task
+        self.stream = stream or Stream("episode")
+        self.lenient = lenient
+        self.step_limit = step_limit or STEPS_PER_NODE * len(task.names)
+        self.node = 0
+        self.steps: list[Step] = []
+        self.outcome: Outcome | None = None
+        self.detail: str | None = None
+        self.left_early = False
+        self.prompt_tokens = 0
+        self.reply_tokens = 0
+        self._ancestors: list[int] = []
+        self._tried = [0] * len(task.names)
+
+    def observe(self, node: int) -> Observation:
+        task = self.task
+        status = OPEN if task.first_child[node] else GOAL if node == task.goal else DEAD_END
+        return Observation(status, task.names[node])
+
+    @property
+    def observation(self) -> Observation:
+        return self.observe(self.node)
+
+    @property
+    def reward(self) -> float:
+        return float(self.outcome is Outcome.GOAL)
+
+    def untried(self) -> list[int]:
+        """The legal `down` actions here. It follows from the transcript; models never get it."""
+        if not self.task.first_child[self.node]:
+            return []
+        tried = self._tried[self.node]
+        return [child for child in range(1, self.task.k + 1) if not tried >> child & 1]
+
+    def step(self, move: Move | int) -> None:
+        if self.outcome is not None:
+            raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
+        if not isinstance(move, Move):
+            move = Move(int(move))
+        if move.error is Outcome.CONTEXT_FULL or move.error is Outcome.ENDPOINT_ERROR:
+            self.outcome, self.detail = move.error, move.reply
+            return
+        error = move.error or self._walk(move.action)
+        self.steps.append(Step(move, self.node, error))
+        if self.node == self.task.goal:
+            self.outcome = Outcome.GOAL
+        elif error and not self.lenient:
+            self.outcome = error
+        elif len(self.steps) >= self.step_limit:
+            self.outcome = Outcome.STEP_LIMIT
+
+    def _walk(self, action: int | None) -> Outcome | None:
+        node, k = self.node, self.task.k
+        first = self.task.first_child[node]
+        if action == UP:
+            if not self._ancestors:
+                return Outcome.UP_AT_ROOT
+            if first and self._tried[node].bit_count() < k:
+                self.left_early = True
+            self.node = self._ancestors.pop()
+        elif action is None or not 0 < action <= k:
+            return Outcome.NO_SUCH_ACTION
+        elif not first:
+            return Outcome.DOWN_AT_LEAF
+        elif self._tried[node] >> action & 1:
+            return Outcome.REPEATED_MOVE
+        else:
+            self._tried[node] |= 1 << action
+            self._ancestors.append(node)
+            self.node = first + action - 1
+        return None

@@ -1,0 +1,148 @@
+"""Tasks (a named tree and its goal) and the families they are drawn from.
+
+The paper does not say how it draws irregular trees. Here one random path reaches the stated
+depth, and every other node above that depth branches with a stated probability.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tree_tasks.errors import InputError, require_at_least, require_fraction, require_one_of
+from tree_tasks.streams import Stream
+
+SHAPES = ("perfect", "full")
+SPLITS = ("train", "validation", "test")
+NAME_POOL = 2048
+MAX_NODES = 100_000
+MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Task:
+    """A full k-ary tree with one goal leaf. Nodes are numbered breadth first from the root, 0.
+
+    Child `i` (from 1) of `node` is `first_child[node] + i - 1`; a leaf's entry is 0.
+    Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
+    """
+
+    names: tuple[str, ...]
+    first_child: tuple[int, ...]
+    goal: int
+    k: int
+    shape: str
+    goal_prior: tuple[float, ...] | None = None
+
+    def children(self, node: int) -> range:
+        first = self.first_child[node]
+        return range(first, first + self.k) if first else range(0)
+
+    @cached_property
+    def parents(self) -> tuple[int, ...]:
+        """Each node's parent, and -1 for the root."""
+        inner = (node for node, first in enumerate(self.first_child) if first)
+        return (-1, *(node for node in inner for _ in range(self.k)))
+
+    def path_to(self, node: int) -> list[int]:
+        """The nodes from the root down to `node`."""
+        path = [node]
+        while path[-1]:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    @property
+    def depth(self) -> int:
+        return len(self.path_to(len(self.names) - 1)) - 1
+
+    @property
+    def digest(self) -> bytes:
+        """Identifies the named tree and its goal."""
+        return hashlib.sha256(json.dumps([self.names, self.first_child, self.goal]).encode()).digest()
+
+
+def checked_prior(prior: Sequence[float] | None, k: int) -> tuple[float, ...] | None:
+    """The prior as a tuple that sums to 1, or None if it is balanced."""
+    if prior is None:
+        return None
+    if len(prior) != k:
+        raise InputError(f"goal_prior has {len(prior)} entries but k is {k}; give one per child.")
+    if not all(0 <= p <= 1 for p in prior) or abs(math.fsum(prior) - 1) > 0.011:
+        raise InputError(f"goal_prior {list(prior)} must be probabilities that sum to 1.")
+    total = round(math.fsum(prior), 9)
+    return None if len(set(prior)) == 1 else tuple(p / total for p in prior)
+
+
+@dataclass(frozen=True)
+class TaskFamily:
+    """A distribution over tasks. `task(seed, index)` gives the same task on every machine."""
+
+    depth: int
+    k: int = 3
+    shape: str = "perfect"
+    goal_prior: Sequence[float] | None = None
+    branch_probability: float = 0.7
+    name_pool: int = NAME_POOL
+
+    def __post_init__(self) -> None:
+        require_at_least(2, k=self.k)
+        require_at_least(1, depth=self.depth)
+        require_one_of(SHAPES, shape=self.shape)
+        require_fraction(branch_probability=self.branch_probability)
+        object.__setattr__(self, "goal_prior", checked_prior(self.goal_prior, self.k))
+        tree = f"a tree of depth {self.depth} with k = {self.k}"
+        if self.depth > MAX_DEPTH or self.max_nodes > MAX_NODES:
+            raise InputError(f"{tree} can pass the limit of {MAX_NODES:,} nodes; lower depth or k.")
+        if self.max_nodes > self.name_pool:
+            raise InputError(
+                f"{tree} has up to {self.max_nodes:,} nodes but the name pool holds "
+                f"{self.name_pool:,}; lower the depth or raise name_pool."
+            )
+
+    @property
+    def max_nodes(self) -> int:
+        return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
+
+    @property
+    def max_actions(self) -> int:
+        """The length of the longest legal episode."""
+        return 2 * (self.max_nodes - 1) - self.depth
+
+    def task(self, seed: int, index: int, split: str | None = None) -> Task:
+        """Draw one task. A hash of each task fixes its split, so splits never share one."""
+        stream = Stream("task", seed, index, split or "any", self.k, self.depth, self.shape)
+        if split is None:
+            return self._draw(stream)
+        require_one_of(SPLITS, split=split)
+        for _ in range(1000):
+            task = self._draw(stream)
+            if SPLITS[int.from_bytes(task.digest[:8], "big") % len(SPLITS)] == split:
+                return task
+        raise InputError(f"{self.name_pool} names are too few for a {split} split; raise name_pool.")
+
+    def _draw(self, stream: Stream) -> Task:
+        first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
+        prior = None if self.goal_prior is None else tuple(self.goal_prior)
+        goal = 0
+        while first_child[goal]:
+            goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(self.k))
+        names = tuple([f"n{number}" for number in stream.distinct(len(first_child), self.name_pool)])
+        return Task(names, first_child, goal, self.k, self.shape, prior)
+
+    @cached_property
+    def _perfect(self) -> tuple[int, ...]:
+        inner = (self.max_nodes - 1) // self.k
+        return tuple(node * self.k + 1 if node < inner else 0 for node in range(self.max_nodes))
+
+    def _irregular(self, stream: Stream) -> tuple[int, ...]:
+        first_child: list[int] = []
+        size, spine = 1, 0
+        for _ in range(self.depth):
+            for node in range(len(first_child), size):
+                branches = node == spine or stream.random() < self.branch_probability
+                first_child.append(size if branches else 0)
+                size += self.k * branches
+            spine = first_child[spine] + stream.below(self.k)
+        return (*first_child, *[0] * (size - len(first_child)))

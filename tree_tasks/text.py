@@ -1,0 +1,90 @@
+"""Episodes as text: tool schemas, chat messages, the compact transcript and the rules in words."""
+
+from typing import Any
+
+from tree_tasks.rules import UP, Episode, Outcome, Step
+
+Message = dict[str, Any]
+
+_ERRORS = {
+    Outcome.REPEATED_MOVE: "you already made that move at this node",
+    Outcome.DOWN_AT_LEAF: "a dead end has no children",
+    Outcome.UP_AT_ROOT: "the root has no parent",
+    Outcome.NO_SUCH_ACTION: "there is no such tool or child",
+    Outcome.UNREADABLE_REPLY: "the reply held no tool call",
+    Outcome.REPLY_CUT_OFF: "the reply was too long",
+}
+
+
+def action_text(action: int) -> str:
+    return "up()" if action == UP else f"down({action})"
+
+
+def move_text(step: Step) -> str:
+    """The action, or the reply itself where it named none."""
+    move = step.move
+    return (move.reply or "") if move.action is None else action_text(move.action)
+
+
+def error_text(step: Step) -> str:
+    return f"error: {_ERRORS[step.error]}." if step.error else ""
+
+
+def result_text(episode: Episode, step: Step) -> str:
+    """What the tool returns. After a refused move: the reason, then the same node again."""
+    return f"{error_text(step)} {episode.observe(step.node)}".lstrip()
+
+
+def rules_text(k: int, *, lenient: bool = False) -> str:
+    """The rules for models that were not trained on the task.
+
+    They name the tools in words, because some templates and servers drop the schemas.
+    """
+    penalty = "wastes a step" if lenient else "loses the game"
+    return (
+        f"Find the goal in a hidden tree. You start at the root. Every node has {k} children or "
+        "none, and one leaf is the goal. You see only the status and name of your current node: "
+        "open (it has children), dead_end (a leaf) or goal.\n"
+        f"Each turn, call exactly one tool: down(child) moves to that child, from down(1) to "
+        f"down({k}), and up() moves to the parent.\n"
+        f"An illegal move {penalty}: up at the root, down at a dead end, or a move you already "
+        "made at the same node. So go up only when no child is left to try."
+    )
+
+
+def tool_schemas(k: int) -> list[dict[str, Any]]:
+    """The two tools, in the JSON schema that chat templates and endpoints take."""
+
+    def tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": properties, "required": list(properties)}
+        function = {"name": name, "description": description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    child = {"type": "integer", "description": f"Which child, from 1 to {k}."}
+    return [
+        tool("down", "Move to a child of the current node.", child=child),
+        tool("up", "Move to the parent of the current node."),
+    ]
+
+
+def chat_messages(episode: Episode, *, plain: bool = False) -> list[Message]:
+    """The episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
+    messages: list[Message] = [{"role": "user", "content": str(episode.observe(0))}]
+    for number, step in enumerate(episode.steps):
+        action, result = step.move.action, result_text(episode, step)
+        if plain or action is None:
+            messages.append({"role": "assistant", "content": step.move.reply or move_text(step)})
+            messages.append({"role": "user", "content": result})
+            continue
+        name, arguments = ("up", {}) if action == UP else ("down", {"child": action})
+        call_id = f"c{number:08d}"  # Mistral's templates insist on nine letters or digits.
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        messages.append({"role": "assistant", "content": step.move.content, "tool_calls": [call]})
+        messages.append({"role": "tool", "name": name, "tool_call_id": call_id, "content": result})
+    return messages
+
+
+def compact_transcript(episode: Episode) -> str:
+    """For example `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
+    turns = (f"{move_text(step)} {result_text(episode, step)}" for step in episode.steps)
+    return " ".join([str(episode.observe(0)), *turns])
