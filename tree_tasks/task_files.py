@@ -131,7 +131,8 @@ def _document_records(path: Path, line: int, text: str) -> _Located:
             raise InputError(f"{path} line {line}: the task is not valid JSON ({error.msg}).") from None
         except (RecursionError, ValueError):
             raise InputError(
-                f"{path} line {line}: a number is too long, or the tree passes the limit of depth {MAX_DEPTH}."
+                f"{path} line {line}: a number is too long, or the tree passes the limit of depth "
+                f"{MAX_DEPTH}."
             ) from None
         yield f"{path} line {line}", record
     if in_array:

@@ -1,0 +1,8 @@
+"""Whatever picks actions, and its evaluation. `agents.circuits` holds the analysis of heads."""
+
+from agents.evaluation.run import evaluate
+from agents.loading import load_agent
+from agents.options import AgentOptions
+from agents.rollouts import Agent, rollout
+
+__all__ = ["Agent", "AgentOptions", "evaluate", "load_agent", "rollout"]

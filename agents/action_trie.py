@@ -1,0 +1,85 @@
+"""A distribution over the k + 1 actions when an action may span several tokens.
+
+At each fork, where spellings part, the model chooses among the tokens that lead to an action.
+Other tokens are forced. Illegal moves stay available. With one token an action there is one
+fork, and this is a softmax over the action tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tree_tasks.errors import InputError
+
+IMPOSSIBLE = -1e9
+"""The logit of an unused option slot. Finite, so that 0 * log 0 stays 0."""
+
+
+@dataclass
+class Fork:
+    stem: list[int]
+    """The action's tokens that come before this choice."""
+    options: list[int]
+    leads_to: list[int]
+    """For each option an action, or the bitwise complement of the next fork's index."""
+
+
+class ActionTrie:
+    def __init__(self, actions: Sequence[Sequence[int]]) -> None:
+        self.forks: list[Fork] = []
+        self.paths: list[list[tuple[int, int]]] = [[] for _ in actions]
+        """For each action, its (fork, option) choices."""
+        self._grow(dict(enumerate(actions)), 0)
+        width = max(len(fork.options) for fork in self.forks)
+        tokens = torch.tensor([fork.options + [-1] * (width - len(fork.options)) for fork in self.forks])
+        self.tokens = tokens.clamp(min=0)
+        self.used = tokens >= 0
+
+    def _grow(self, actions: dict[int, Sequence[int]], position: int) -> int:
+        if len(actions) == 1:
+            return next(iter(actions))
+        if any(len(tokens) <= position for tokens in actions.values()):
+            raise InputError("this tokenizer cannot tell the actions apart; use another model.")
+        options = list(dict.fromkeys(tokens[position] for tokens in actions.values()))
+        if len(options) == 1:
+            return self._grow(actions, position + 1)
+        index = len(self.forks)
+        fork = Fork(list(next(iter(actions.values()))[:position]), options, [])
+        self.forks.append(fork)
+        for option, token in enumerate(options):
+            group = {action: tokens for action, tokens in actions.items() if tokens[position] == token}
+            for action in group:
+                self.paths[action].append((index, option))
+            fork.leads_to.append(self._grow(group, position + 1))
+        return ~index
+
+    def logits(
+        self, model: PreTrainedModel, hidden: Float[Tensor, "choice width"], forks: Int[Tensor, " choice"]
+    ) -> Float[Tensor, "choice option"]:
+        """Project onto the options alone, never onto the whole vocabulary."""
+        head, tokens = model.get_output_embeddings(), self.tokens.flatten().to(hidden.device)
+        bias = None if head.bias is None else head.bias[tokens].float()
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = F.linear(hidden.float(), head.weight[tokens].float(), bias)
+        if len(self.forks) == 1:
+            return logits
+        logits = logits.view(len(hidden), *self.tokens.shape)[torch.arange(len(hidden)), forks]
+        return logits.masked_fill(~self.used.to(hidden.device)[forks], IMPOSSIBLE)
+
+
+def sample(
+    logits: Float[Tensor, "row option"], draws: Sequence[float], temperature: float
+) -> Int[Tensor, " row"]:
+    """Sample by inverting the CDF, so that each row depends on its own uniform draw alone."""
+    if not torch.isfinite(logits.amax(-1)).all():
+        raise InputError("the model's logits are not finite; its weights or its precision are at fault.")
+    if temperature == 0:
+        return logits.argmax(-1).cpu()
+    cumulative = (logits.cpu().double() / temperature).softmax(-1).cumsum(-1)
+    points = torch.tensor(draws, dtype=torch.float64)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points, right=True)[:, 0]

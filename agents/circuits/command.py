@@ -1,0 +1,34 @@
+"""`tree-tasks analyze`."""
+
+from pathlib import Path
+
+from agents.circuits.analysis import analyze
+from agents.circuits.report import print_summary
+from agents.options import LOADING, add_agent_flags
+from tree_tasks.commands import Parser
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(
+        "tree-tasks analyze", description="Does this model search with a history head and a failure head?"
+    )
+    parser.add_argument(
+        "--model", required=True, help="a run or model folder, a Hub id, bundled or constructed"
+    )
+    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--depth", type=int, help="default: 3 for small agents, otherwise 2")
+    parser.add_argument("--k", type=int, help="default: the agent's, or 3")
+    parser.add_argument(
+        "--probes", type=int, help="decisions of each kind (default: 64 for small agents, otherwise 16)"
+    )
+    parser.add_argument(
+        "--episodes", type=int, help="games in each condition (default: 200 for small agents, otherwise 48)"
+    )
+    parser.add_argument(
+        "--top_heads", type=int, default=6, help="heads for each role that get interventions (default 6)"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
+    add_agent_flags(parser, only=LOADING)
+    args = parser.parse_args(argv)
+    print_summary(analyze(**vars(args)), Path(args.output_dir))

@@ -1,0 +1,71 @@
+"""Whole episodes for the analysis: intact, by DFS, or with heads ablated at every decision."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agents.circuits.anatomy import Anatomy, Head
+from agents.decoder import Decoder
+from agents.intervals import proportion
+from agents.policy import Policy
+from agents.rollouts import turns
+from tree_tasks.rules import Episode, Outcome
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import TaskFamily
+
+BLOCK = 1_000_000
+PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "example")
+
+
+def fresh_episodes(family: TaskFamily, seed: int, purpose: str, count: int) -> list[Episode]:
+    """Each purpose has its own block of validation tasks, so no two of them share an episode."""
+    first = BLOCK * (1 + PURPOSES.index(purpose))
+    return [
+        Episode(family.task(seed, index, "validation"), Stream("analysis", seed, index))
+        for index in range(first, first + count)
+    ]
+
+
+def play_ablated(
+    policy: Policy,
+    anatomy: Anatomy,
+    episodes: Sequence[Episode],
+    heads: Sequence[Head],
+    means: Tensor,
+    *,
+    control_seed: int | None = None,
+) -> Sequence[Episode]:
+    """`policy` must not use the fast path, which bypasses the hooks."""
+    for start in range(0, len(episodes), policy.batch_size):
+        batch = episodes[start : start + policy.batch_size]
+        run = policy.begin(batch)
+
+        def where(run: Any = run) -> tuple[Tensor, Tensor]:
+            decoder: Decoder = run.decoder
+            return decoder.read
+
+        def mean(head: Head, run: Any = run) -> Tensor:
+            forks = torch.tensor(list(run.forks.values()), device=means.device)[run.decoder.read[0]]
+            return means[head[0], 0, forks, head[1]]
+
+        with (
+            anatomy.replacing(heads, where, mean)
+            if control_seed is None
+            else anatomy.disturbing(heads, where, mean, seed=control_seed)
+        ):
+            for _ in turns(run, batch):
+                pass
+    return episodes
+
+
+def play_summary(episodes: Sequence[Episode]) -> dict[str, Any]:
+    outcomes = {
+        outcome.value: count for outcome in Outcome if (count := sum(e.outcome is outcome for e in episodes))
+    }
+    return {
+        "episodes": len(episodes),
+        "success": proportion(outcomes.get("goal", 0), len(episodes)),
+        "outcomes": outcomes,
+    }

@@ -1,0 +1,94 @@
+"""The analysis as files and as a terminal summary."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from agents.circuits import figures
+from agents.circuits.anatomy import Anatomy, Head, head_name
+from agents.circuits.probe_set import ProbeSet
+from agents.circuits.probes import decisions
+from agents.intervals import show
+from agents.pages import write_page
+from agents.plotting import save
+from agents.policy import Policy
+from tree_tasks.commands import console, say
+from tree_tasks.files import remove, write_json
+from tree_tasks.records import task_record
+from tree_tasks.rules import Episode
+
+CIRCUIT_FILE = "circuit.json"
+REPORT_FILE = "circuit.html"
+FIGURES = {
+    "heads.png": figures.head_maps,
+    "ablations.png": figures.ablation_bars,
+    "over_training.png": figures.over_training,
+}
+VERDICTS = {
+    "found": "This model searches with the paper's circuit: a history head and a failure head.",
+    "partial": "Part of the paper's circuit is there, but the whole is not established.",
+    "absent": "There is no causal evidence of the paper's circuit in this model.",
+}
+
+
+def example_episode(
+    policy: Policy, anatomy: Anatomy, games: Sequence[Episode], heads: Sequence[Head]
+) -> dict[str, Any]:
+    """The longest game, with each head's attention on each word at each decision."""
+    episode = max(games, key=lambda game: (game.reward, len(game.steps)))
+    probes = ProbeSet(policy, anatomy, decisions(policy.compact, episode))
+    attention = probes.attention.mean(2)
+    return {
+        "task": task_record(episode.task),
+        "actions": [step.move.action for step in episode.steps],
+        "nodes": [step.node for step in episode.steps],
+        "words": [word[:3] if word.tokens else None for word in probes.probes[-1].words],
+        "chances": probes.log_probs(probes.logits).exp().round(decimals=3).tolist(),
+        "attention": {
+            head_name(head): [
+                [round(weight, 3) for weight in attention[head[0], row, head[1], : len(probe.words)].tolist()]
+                for row, probe in enumerate(probes.probes)
+            ]
+            for head in heads
+        },
+    }
+
+
+def write_outputs(folder: Path, circuit: dict[str, Any], example: dict[str, Any]) -> None:
+    """`circuit.json` comes last: it marks the analysis as finished."""
+    images = {}
+    for name, draw in FIGURES.items():
+        if draw is figures.over_training and not circuit["timeline"]:
+            remove(folder / name)
+            continue
+        save(draw(circuit), folder / name)
+        images[name] = base64.b64encode((folder / name).read_bytes()).decode()
+    write_page(
+        folder / REPORT_FILE,
+        "circuit.html",
+        circuit=circuit,
+        headline=VERDICTS[circuit["verdict"]],
+        images=images,
+        example=example,
+        show=show,
+        head_name=head_name,
+    )
+    write_json(folder / CIRCUIT_FILE, circuit)
+
+
+def print_summary(circuit: dict[str, Any], folder: Path) -> None:
+    say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
+    for sentence in circuit["summary"]:
+        console().print(f"  {sentence}")
+    table = Table(
+        "Condition", "Success [95%]", "P(repeat)", "P(down at leaf)", "P(up too early)", box=box.SIMPLE_HEAD
+    )
+    for condition in circuit["ablations"]:
+        errors = (f"{error['mean']:z.3f}" for error in condition["errors"].values())
+        table.add_row(condition["label"], show(condition["play"] and condition["play"]["success"]), *errors)
+    console().print(table)
+    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")

@@ -1,0 +1,234 @@
+"""Batched decoding of growing transcripts with a stock model and a reused key-value cache.
+
+Transcripts grow by different amounts, which leaves masked holes in the cache. Full attention does
+not mind them. Windowed attention counts cache slots, so there the holes are squeezed out each turn.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from tree_tasks.errors import InputError, first_line
+
+Sequences = Mapping[int, Sequence[int]]
+"""Whole token sequences by row. A row that is left out has finished for good."""
+
+PREFILL_TOKENS = 2048
+"""The most tokens in one forward pass, which bounds activation memory."""
+
+
+def context_length(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+
+
+def trunk_of(model: Any) -> Any:
+    """The transformer below the output layer, looking through a PEFT wrapper."""
+    return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """Appends in place. `DynamicLayer` copies everything each time; `StaticCache` misplaces windows."""
+
+    _stores: list[Tensor]
+    is_initialized: bool
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        fresh = (key_states, value_states)
+        if not self.is_initialized or end > self._stores[0].shape[-2]:
+            self._stores = [
+                new.new_empty(*new.shape[:2], end + end // 4 + 64, new.shape[-1]) for new in fresh
+            ]
+            if start:
+                self._stores[0][:, :, :start], self._stores[1][:, :, :start] = self.keys, self.values
+            self.is_initialized, self.device = True, key_states.device
+        for store, new in zip(self._stores, fresh, strict=True):
+            store[:, :, start:end] = new
+        self.truncate(end)
+        return self._stores[0][:, :, :end], self._stores[1][:, :, :end]
+
+    def truncate(self, length: int) -> None:
+        self.keys, self.values = (store[:, :, :length] for store in self._stores)
+
+    def select_rows(self, rows: Tensor) -> None:
+        length = self.get_seq_length()
+        self._stores = [store.index_select(0, rows) for store in self._stores]
+        self.truncate(length)
+
+    def select_slots(self, slots: Tensor) -> None:
+        for store in self._stores:
+            index = slots[:, None, :, None].expand(-1, store.shape[1], -1, store.shape[3])
+            store[:, :, : slots.shape[1]] = store.gather(2, index)
+        self.truncate(slots.shape[1])
+
+
+class Decoder:
+    """Takes whole sequences each turn, and runs the model on what it has not seen of them.
+
+    A sequence may also differ from its last version, as when a template rewrites earlier turns.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._device = model, model.device
+        config = model.config.get_text_config()
+        kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
+        self._needs_contiguous = bool(
+            kinds - {"full_attention", "global"} or getattr(config, "sliding_window", None)
+        ) or config.model_type in ("mpt",)  # MPT's position bias also counts slots.
+        self._context = context_length(model)
+        self._reset()
+        self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
+        """The rows and columns, in the forward pass under way, whose outputs will be used."""
+
+    def _reset(self) -> None:
+        self._cache: Any = Cache(layer_class_to_replicate=_PreallocatedLayer)
+        self._seen: dict[int, list[int]] = {}
+        self._mask = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
+
+    @property
+    def mask(self) -> Bool[Tensor, "row slot"]:
+        """Which cache slots hold each row's tokens, in order."""
+        return self._mask
+
+    def hidden(self, sequences: Sequences, count: int = 1) -> Float[Tensor, "position width"]:
+        """Final hidden states at the last `count` tokens of each sequence, which are always run anew."""
+        counts = [count] * len(sequences)
+        return self._hidden(self._unseen(sequences, counts), counts)
+
+    def logits(self, sequences: Sequences, counts: Sequence[int]) -> Float[Tensor, "position vocabulary"]:
+        """Logits at the last `counts[i]` tokens of each sequence, one row after another."""
+        inputs = self._inputs(self._unseen(sequences, counts), counts)
+        with _only_at(self._model.get_output_embeddings(), *self.read):
+            logits: Tensor = self._model(**inputs).logits[0]
+        return logits.float()
+
+    def _hidden(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        hidden: Tensor = trunk_of(self._model)(**self._inputs(chunks, counts))[0]
+        return hidden[self.read]
+
+    def _unseen(self, sequences: Sequences, counts: Sequence[int]) -> list[Sequence[int]]:
+        """Bring the cache in line with the sequences, and return what is left to run."""
+        if self._seen:
+            self._keep(list(sequences))
+        else:
+            self._share_prefix(sequences, counts)
+        kept = [
+            min(_common_length(self._seen[row], tokens), len(tokens) - count)
+            for (row, tokens), count in zip(sequences.items(), counts, strict=True)
+        ]
+        self._mask &= self._mask.cumsum(1) <= torch.tensor(kept, device=self._device)[:, None]
+        chunks = [tokens[length:] for tokens, length in zip(sequences.values(), kept, strict=True)]
+        if max(kept) + max(map(len, chunks)) > self._context:
+            self._reset()
+            self._mask = self._mask.new_zeros(len(sequences), 0)
+            chunks = list(sequences.values())
+        self._seen = {row: list(tokens) for row, tokens in sequences.items()}
+        width = max(PREFILL_TOKENS // len(chunks), 2 * max(counts), 8)
+        while (
+            self._mask.shape[1] + max(map(len, chunks)) <= self._context and max(map(len, chunks)) > 2 * width
+        ):
+            cuts = [min(width, len(chunk) - count) for chunk, count in zip(chunks, counts, strict=True)]
+            self._hidden([chunk[:cut] for chunk, cut in zip(chunks, cuts, strict=True)], [0] * len(chunks))
+            chunks = [chunk[cut:] for chunk, cut in zip(chunks, cuts, strict=True)]
+        return chunks
+
+    def _share_prefix(self, sequences: Sequences, counts: Sequence[int]) -> None:
+        """Run what all rows begin with, usually the rules, once."""
+        heads = [
+            list(tokens[: len(tokens) - count]) for tokens, count in zip(sequences.values(), counts, strict=True)
+        ]
+        prefix = min(heads)[: _common_length(min(heads), max(heads))]
+        self._mask = self._mask.new_zeros(1, 0)
+        if prefix:
+            self._hidden([prefix], [0])
+        self._select([0] * len(sequences))
+        self._seen = dict.fromkeys(sequences, prefix)
+
+    def _keep(self, rows: list[int]) -> None:
+        if rows != list(self._seen):
+            slot_of = {row: slot for slot, row in enumerate(self._seen)}
+            self._select([slot_of[row] for row in rows])
+
+    def _select(self, slots: list[int]) -> None:
+        index = torch.tensor(slots, device=self._device)
+        self._mask = self._mask[index]
+        for layer in self._cache.layers:
+            layer.select_rows(index)
+
+    def _squeeze(self, incoming: int) -> None:
+        """Drop trailing holes, and all other holes where they would be wrong or wasteful."""
+        if not self._mask.numel():
+            return
+        used = self._mask.any(0).nonzero()
+        width = int(used[-1]) + 1 if len(used) else 0
+        self._mask = mask = self._mask[:, :width]
+        for layer in self._cache.layers:
+            layer.truncate(width)
+        longest = int(mask.sum(1).max())
+        has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
+        if (has_holes and self._needs_contiguous) or width > min(2 * longest, self._context - incoming):
+            slots = mask.int().argsort(dim=1, stable=True)[:, width - longest :]
+            self._mask = mask.gather(1, slots)
+            for layer in self._cache.layers:
+                layer.select_slots(slots)
+
+    def _inputs(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> dict[str, Any]:
+        width = max(map(len, chunks))
+        self._squeeze(width)
+        ids = torch.tensor([[*chunk, *[0] * (width - len(chunk))] for chunk in chunks], device=self._device)
+        lengths = torch.tensor([len(chunk) for chunk in chunks], device=self._device)[:, None]
+        columns = torch.arange(width, device=self._device)
+        real = columns < lengths
+        positions = (self._mask.sum(1, keepdim=True) + columns) * real
+        self._mask = torch.cat([self._mask, real], dim=1)
+        wanted = real & (columns >= lengths - torch.tensor(counts, device=self._device)[:, None])
+        rows, read = wanted.nonzero(as_tuple=True)
+        self.read = (rows, read)
+        return {
+            "input_ids": ids,
+            "attention_mask": self._mask.long(),
+            "position_ids": positions,
+            "cache": self._cache,
+            "use_cache": True,
+        }
+
+
+@torch.no_grad()
+def check_cache(model: Any) -> None:
+    """Refuse a model whose cached, ragged decoding does not give the logits of a plain forward pass."""
+    kind = model.config.model_type
+    advice = "serve it with `transformers serve` and use base_url instead"
+    try:
+        decoder = Decoder(model)
+        decoder.logits({0: [1, 2, 3, 4, 5], 1: [1, 5]}, [1, 1])
+        cached = decoder.logits({0: [1, 2, 3, 4, 5, 6], 1: [1, 5, 4, 3]}, [1, 1])[1]
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise InputError(
+            f"{kind} models need another kind of cache ({first_line(error)}); {advice}."
+        ) from error
+    plain = model(torch.tensor([[1, 5, 4, 3]], device=model.device)).logits[0, -1].float()
+    if (cached.softmax(-1) - plain.softmax(-1)).abs().sum() > (1e-3 if model.dtype == torch.float32 else 0.5):
+        raise InputError(f"{kind} models give other logits with a padded cache; {advice}.")
+
+
+def _common_length(old: Sequence[int], new: Sequence[int]) -> int:
+    if new[: len(old)] == old:
+        return len(old)
+    return next(
+        (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
+    )
+
+
+@contextmanager
+def _only_at(head: torch.nn.Module, rows: Tensor, columns: Tensor) -> Iterator[None]:
+    """Give the output layer chosen positions only. The model's own scaling of logits still applies."""
+    with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][rows, columns][None],)):
+        yield

@@ -1,0 +1,1 @@
+"""Putting any agent through the same tasks, resumably."""

@@ -1,0 +1,49 @@
+"""`tree-tasks evaluate`."""
+
+from pathlib import Path
+
+from agents.evaluation.report import REPORT_FILE, results_table
+from agents.evaluation.run import evaluate
+from agents.loading import MODEL_HELP
+from agents.options import add_agent_flags
+from tree_tasks.commands import Parser, add_tree_flags, console, say
+from tree_tasks.tasks import NAME_POOL
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        "tree-tasks evaluate", description="Put models through the same tasks. Run it again to continue."
+    )
+    parser.add_argument("--model", dest="models", nargs="+", required=True, metavar="M", help=MODEL_HELP)
+    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3, or all that --tasks holds")
+    parser.add_argument(
+        "--episodes", type=int, help="for each depth and shape (default: 200, or all of --tasks)"
+    )
+    add_tree_flags(parser)
+    parser.add_argument(
+        "--name_pool", type=int, default=NAME_POOL, help="how many names drawn trees take theirs from"
+    )
+    parser.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
+    parser.add_argument("--split", default="test", help="the split to draw or read (default test)")
+    parser.add_argument("--dataset_config", help="the configuration of a --tasks dataset")
+    parser.add_argument("--dataset_revision", help="the revision of a --tasks dataset on the Hub")
+    parser.add_argument(
+        "--lenient", action="store_true", help="a bad move gets an error message and costs a step"
+    )
+    parser.add_argument("--step_limit", type=int, help="default: four steps for each node")
+    parser.add_argument("--overwrite", action="store_true", help="discard the results in --output_dir")
+    add_agent_flags(parser)
+    args = parser.parse_args(argv)
+
+    results = evaluate(**vars(args))
+    console().print(results_table(results))
+    say(
+        f"Task fingerprint {results['task_fingerprint']}. Open {Path(args.output_dir, REPORT_FILE)} to "
+        "replay episodes."
+    )
+    rows = results["rows"]
+    if errors := sum(row["episodes"] - row["scored_episodes"] for row in rows):
+        say(f"{errors} episodes ended in an endpoint error. Run the same command again to retry them.")
+    scored = {row["model"] for row in rows if row["scored_episodes"]}
+    return 0 if scored == set(results["models"]) else 1

@@ -1,0 +1,82 @@
+"""The transcripts file, which is also the record of what a run has finished."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tree_tasks.errors import InputError
+from tree_tasks.files import FORMAT_VERSION, atomic, check_version
+from tree_tasks.records import task_record
+from tree_tasks.rules import DEAD_END, UP, Episode, Outcome
+from tree_tasks.searchers import dfs_actions
+from tree_tasks.text import compact_transcript
+
+FILE = "transcripts.jsonl"
+Record = dict[str, Any]
+
+
+def episode_record(model: str, index: int, episode: Episode) -> Record:
+    """All that results are computed from. `actions`, `nodes` and `errors` have an entry a step."""
+    steps = episode.steps
+    starts = [0, *(step.node for step in steps)]
+    at_dead_ends = [
+        step for node, step in zip(starts, steps, strict=False) if episode.observe(node).status == DEAD_END
+    ]
+    replies = [step.move.reply for step in steps]
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "index": index,
+        "outcome": episode.outcome,
+        "detail": episode.detail,
+        "transcript": compact_transcript(episode),
+        "actions": [step.move.action for step in steps],
+        "nodes": starts[1:],
+        "errors": [step.error for step in steps] if any(step.error for step in steps) else None,
+        "replies": replies if any(reply is not None for reply in replies) else None,
+        "left_early": episode.left_early,
+        "dead_ends": len(at_dead_ends),
+        "ups_at_dead_ends": sum(step.move.action == UP for step in at_dead_ends),
+        "dfs_actions": dfs_actions(episode.task),
+        "prompt_tokens": episode.prompt_tokens,
+        "reply_tokens": episode.reply_tokens,
+        "task": task_record(episode.task),
+    }
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Every whole line. A torn last line, left by a kill, is skipped; damage elsewhere is an error."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                record["model"], record["index"], record["outcome"]
+            except (ValueError, TypeError, KeyError):
+                if not file.read(1):
+                    return
+                raise InputError(
+                    f"{path} line {number} is damaged; delete it to have that episode played again."
+                ) from None
+            check_version(record, f"{path} line {number}")
+            yield record
+
+
+def keep_finished(path: Path) -> Iterator[Record]:
+    """Yield the episodes that stand, and rewrite the file without those to be played again."""
+    if not path.exists():
+        return
+    seen: set[tuple[str, int]] = set()
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for record in read_records(path):
+            key = (record["model"], record["index"])
+            if record["outcome"] != Outcome.ENDPOINT_ERROR and key not in seen:
+                seen.add(key)
+                file.write(line_of(record))
+                yield record
+
+
+def line_of(record: Record) -> str:
+    return json.dumps(record, separators=(",", ":")) + "\n"

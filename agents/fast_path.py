@@ -1,0 +1,139 @@
+"""A faster forward pass for the small agent, equal to the stock one up to rounding.
+
+It applies to a GPT-Neo with a window-2 layer, then a global layer, and no positions. The first
+layer is then a function of two neighbouring tokens, so it runs on unpadded tokens; the second
+needs keys and values everywhere, but all else only where the agent decides.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from agents.decoder import Sequences
+
+
+def applies_to(model: Any) -> bool:
+    config = model.config
+    return (
+        type(model).__name__ == "GPTNeoForCausalLM"
+        and list(config.attention_layers) == ["local", "global"]
+        and config.window_size == 2
+        and model.dtype == torch.float32
+        and not model.transformer.wpe.weight.any()
+    )
+
+
+def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
+    stream = stream + block.attn.attention.out_proj(attended)
+    return stream + block.mlp.c_proj(block.mlp.act(block.mlp.c_fc(block.ln_2(stream))))
+
+
+def _first_layer(
+    trunk: Any, previous: Int[Tensor, " token"], current: Int[Tensor, " token"]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of tokens.
+
+    A first token is paired with itself, which is the same as attending to it alone.
+    """
+    block, attention = trunk.h[0], trunk.h[0].attn.attention
+    words, where = torch.stack([previous, current]).unique(return_inverse=True)
+    embedded = trunk.wte(words)
+    normed = block.ln_1(embedded)
+    query, key, value = (
+        projection(normed).view(len(words), attention.num_heads, -1)
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    before, now = where
+    lead = (query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))).sum(
+        -1, True
+    )
+    own = value.index_select(0, now)
+    attended = own + lead.sigmoid() * (value.index_select(0, before) - own)
+    stream = _finish(block, embedded.index_select(0, now), attended.flatten(1))
+    normed = trunk.h[1].ln_1(stream)
+    second = trunk.h[1].attn.attention
+    return stream, normed, second.k_proj(normed), second.v_proj(normed)
+
+
+def hidden_states(
+    model: Any,
+    ids: Int[Tensor, "row token"],
+    positions: Int[Tensor, "row choice"],
+    active: Bool[Tensor, "row choice"],
+) -> Float[Tensor, "active_choice width"]:
+    """Final hidden states at the active positions of right-padded rows, with gradients."""
+    trunk, attention = model.transformer, model.transformer.h[1].attn.attention
+    vocabulary = model.config.vocab_size
+    previous = torch.cat([ids[:, :1], ids[:, :-1]], dim=1)
+    # Each distinct pair is computed once. Padding is one pair, and search revisits its nodes.
+    pairs, where = (previous * vocabulary + ids).unique(return_inverse=True)
+    stream, normed, key, value = _first_layer(trunk, pairs // vocabulary, pairs % vocabulary)
+
+    def by_head(table: Tensor, index: Tensor) -> Tensor:
+        rows = table.index_select(0, index.flatten())
+        return rows.view(*index.shape, attention.num_heads, -1).transpose(1, 2)
+
+    deciding = where.gather(1, positions)
+    visible = torch.arange(ids.shape[1], device=ids.device) <= positions[:, None, :, None]
+    attended = F.scaled_dot_product_attention(
+        by_head(attention.q_proj(normed), deciding),
+        by_head(key, where),
+        by_head(value, where),
+        visible,
+        scale=1.0,
+    )
+    attended = (
+        attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, active.flatten().nonzero()[:, 0])
+    )
+    return trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, deciding[active]), attended))
+
+
+class FastDecoder:
+    """Decodes transcripts that all grow by the same number of tokens. See `Decoder.hidden`."""
+
+    def __init__(self, model: Any, rows: int) -> None:
+        self._trunk, self._device = model.transformer, model.device
+        heads = model.config.num_heads
+        self._cache = torch.empty(2, rows, heads, 96, model.config.hidden_size // heads, device=self._device)
+        self._slots = list(range(rows))
+        self._length = 0
+
+    def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
+        self._drop_finished(sequences)
+        trunk, start, rows = self._trunk, self._length, len(self._slots)
+        tails = [
+            sequences[row][start - 1 :] if start else [sequences[row][0], *sequences[row]]
+            for row in self._slots
+        ]
+        ids = torch.from_numpy(np.array(tails)).to(self._device)
+        fresh = ids.shape[1] - 1
+        end = self._length = start + fresh
+        if end > self._cache.shape[3]:
+            grown = self._cache.new_empty(2, rows, self._cache.shape[2], 2 * end, self._cache.shape[4])
+            grown[:, :, :, :start] = self._cache[:, :rows, :, :start]
+            self._cache = grown
+        stream, normed, key, value = _first_layer(trunk, ids[:, :-1].flatten(), ids[:, 1:].flatten())
+        keys, values = self._cache[:, :rows, :, :end]
+        heads = keys.shape[1]
+        keys[:, :, start:] = key.view(rows, fresh, heads, -1).transpose(1, 2)
+        values[:, :, start:] = value.view(rows, fresh, heads, -1).transpose(1, 2)
+        query = trunk.h[1].attn.attention.q_proj(normed[fresh - 1 :: fresh]).view(rows, heads, 1, -1)
+        attended = F.scaled_dot_product_attention(query, keys, values, scale=1.0)
+        hidden = trunk.ln_f(_finish(trunk.h[1], stream[fresh - 1 :: fresh], attended.reshape(rows, -1)))
+        slot_of = {row: slot for slot, row in enumerate(self._slots)}
+        return hidden[[slot_of[row] for row in sequences]]
+
+    def _drop_finished(self, live: Sequences) -> None:
+        """Move the last live rows into the gaps, so that most of the cache stays where it is."""
+        if len(live) == len(self._slots):
+            return
+        gaps = [slot for slot in range(len(live)) if self._slots[slot] not in live]
+        movers = [slot for slot in range(len(live), len(self._slots)) if self._slots[slot] in live]
+        self._cache[:, gaps, :, : self._length] = self._cache[:, movers, :, : self._length]
+        for gap, mover in zip(gaps, movers, strict=True):
+            self._slots[gap] = self._slots[mover]
+        del self._slots[len(live) :]

@@ -1,0 +1,40 @@
+"""95% confidence intervals."""
+
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+
+class Estimate(TypedDict):
+    mean: float
+    low: float
+    high: float
+
+
+def proportion(successes: int, trials: int) -> Estimate:
+    """Wilson's interval."""
+    interval = stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    return {"mean": successes / trials, "low": float(interval.low), "high": float(interval.high)}
+
+
+def mean(samples: ArrayLike) -> Estimate:
+    """Student's interval, for two or more independent samples."""
+    values = np.asarray(samples, dtype=float)
+    centre = float(values.mean())
+    margin = float(stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
+    return {"mean": centre, "low": centre - margin, "high": centre + margin}
+
+
+def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
+    """The ratio of two paired means, with an interval by the delta method."""
+    top, bottom = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
+    centre = top.mean() / bottom.mean()
+    return mean(centre + (top - centre * bottom) / bottom.mean())
+
+
+def show(estimate: Estimate | None, digits: int = 2) -> str:
+    if estimate is None:
+        return "-"
+    return f"{estimate['mean']:z.{digits}f} [{estimate['low']:z.{digits}f}, {estimate['high']:z.{digits}f}]"

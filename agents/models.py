@@ -1,0 +1,114 @@
+"""Loading a model and its tokenizer by name, from safetensors only."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from agents.compact import CompactFormat
+from agents.constructed import constructed_model
+from agents.options import AgentOptions
+from agents.vocabulary import agent_mark
+from tree_tasks.errors import InputError, first_line
+
+BUNDLED = Path(__file__).parent / "bundled"
+SMALL_MODEL = 5_000_000
+"""Below this many parameters a CPU is as fast as a GPU, whose time goes into launching kernels."""
+
+_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja")
+
+
+class Loaded(NamedTuple):
+    model: Any
+    tokenizer: Any
+    identity: dict[str, Any]
+    """`source`, `revision` (a Hub commit, or a hash of the files) and `dtype`."""
+
+    def trained_format(self) -> CompactFormat | None:
+        """The format this model was trained on, if it is an agent of ours."""
+        mark = agent_mark(self.model)
+        return (mark and CompactFormat(self.tokenizer, mark["k"], name_pool=mark["name_pool"])) or None
+
+
+def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
+    """Load `bundled`, `constructed` (built for `k`), a folder or a Hub id."""
+    options = options or AgentOptions()
+    logging.disable_progress_bar()
+    if name == "constructed":
+        model, tokenizer = constructed_model(k)
+        identity: dict[str, Any] = {"source": "built-in", "revision": f"k={k}"}
+    else:
+        model, tokenizer, identity = _from_pretrained(name, options, overrides)
+    device = _device(options.device, model)
+    on_cpu = device.type == "cpu" or model.num_parameters() < SMALL_MODEL
+    if options.dtype != "auto" or on_cpu:
+        model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
+    model.to(device).eval()
+    return Loaded(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
+
+
+def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
+    """The folder that holds a model's config.json, and its commit if it is on the Hub."""
+    folder = BUNDLED if name == "bundled" else Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return folder, None
+    if folder.exists():
+        raise InputError(f"{name} holds no config.json; give the folder of a saved model or a finished run.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"the folder {name} does not exist.")
+    try:
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    except Exception as error:  # The Hub client's errors share no base class.
+        raise InputError(
+            f"{name} is neither a folder nor a Hub model that can be read: {first_line(error)}"
+        ) from error
+    return snapshot, snapshot.name
+
+
+def _from_pretrained(
+    name: str, options: AgentOptions, overrides: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    folder, commit = locate(name, options.revision)
+    source = "hub" if commit else "built-in" if name == "bundled" else "folder"
+    where, shared = (
+        name if commit else str(folder),
+        {"revision": commit, "trust_remote_code": options.trust_remote_code},
+    )
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            where, use_safetensors=True, output_loading_info=True, **shared, **overrides
+        )
+        tokenizer = AutoTokenizer.from_pretrained(where, **shared)
+    except Exception as error:  # The Hub client, safetensors and transformers share no base class.
+        raise InputError(f"cannot load the model {name}: {first_line(error)}") from error
+    if report["missing_keys"]:
+        raise InputError(
+            f"{name} lacks weights that a causal language model needs, such as {min(report['missing_keys'])}."
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model.")
+    return model, tokenizer, {"source": source, "revision": commit or _digest(folder)}
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for pattern in _IDENTIFYING:
+        for path in sorted(folder.glob(pattern)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
+def _device(name: str, model: Any) -> torch.device:
+    if name == "auto":
+        found = torch.accelerator.current_accelerator(check_available=True)
+        return found if found and model.num_parameters() >= SMALL_MODEL else torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {name} is not available: {first_line(error)}") from None

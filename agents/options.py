@@ -1,0 +1,67 @@
+"""How a model is loaded and how it acts."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tree_tasks.errors import InputError, require_at_least, require_one_of
+
+MODES = ("auto", "generate", "likelihood")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+LOADING = ("revision", "trust_remote_code", "device", "dtype")
+MAX_EXAMPLES = 50
+
+
+def _flag(default: Any, kind: type, text: str) -> Any:
+    return field(default=default, metadata={"type": kind, "help": text})
+
+
+@dataclass(frozen=True)
+class AgentOptions:
+    """Each field is a command-line flag, and a keyword of `load_agent` and `evaluate`."""
+
+    mode: str = _flag("auto", str, "generate (parse a free reply) or likelihood (choose among the actions)")
+    examples: int = _flag(0, int, "worked examples in the prompt")
+    temperature: float = _flag(1.0, float, "sampling temperature; 0 is greedy")
+    max_new_tokens: int = _flag(256, int, "the longest reply")
+    batch_size: int | None = _flag(None, int, "episodes that a local model plays at once")
+    revision: str | None = _flag(None, str, "a branch, tag or commit of a Hub model")
+    trust_remote_code: bool = _flag(False, bool, "run code that comes with a model")
+    device: str = _flag("auto", str, "cpu, cuda, mps and so on")
+    dtype: str = _flag("auto", str, "float32, bfloat16 or float16; auto is float32 on a CPU")
+    base_url: str | None = _flag(None, str, "an OpenAI-compatible endpoint that serves the models")
+    api_key_env: str = _flag("OPENAI_API_KEY", str, "the environment variable that holds its key")
+    concurrency: int = _flag(4, int, "requests in flight")
+    max_retries: int = _flag(4, int, "retries after a 429, a 5xx or a time-out")
+    timeout: float = _flag(120.0, float, "seconds to wait for a reply")
+
+    def __post_init__(self) -> None:
+        require_one_of(MODES, mode=self.mode)
+        require_one_of(DTYPES, dtype=self.dtype)
+        require_at_least(
+            0, examples=self.examples, temperature=self.temperature, max_retries=self.max_retries
+        )
+        require_at_least(
+            1, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, concurrency=self.concurrency
+        )
+        require_at_least(0.001, timeout=self.timeout)
+        if self.examples > MAX_EXAMPLES:
+            raise InputError(f"examples is {self.examples}; the limit is {MAX_EXAMPLES}.")
+        if self.base_url and self.mode == "likelihood":
+            raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
+
+
+def add_agent_flags(parser: argparse.ArgumentParser, only: tuple[str, ...] | None = None) -> None:
+    group = parser.add_argument_group("model")
+    for spec in fields(AgentOptions):
+        if only is None or spec.name in only:
+            kind, text = spec.metadata["type"], spec.metadata["help"]
+            if kind is bool:
+                group.add_argument(f"--{spec.name}", action="store_true", help=text)
+            else:
+                suffix = "" if spec.default is None else " (default %(default)s)"
+                group.add_argument(f"--{spec.name}", type=kind, default=spec.default, help=text + suffix)
+
+
+def agent_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {spec.name: getattr(args, spec.name) for spec in fields(AgentOptions) if hasattr(args, spec.name)}

@@ -1,0 +1,16 @@
+"""Self-contained HTML pages. Templates escape everything, and scripts only ever set text."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from tree_tasks.files import write_text
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
+)
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    write_text(path, _TEMPLATES.get_template(template).render(values))

@@ -1,0 +1,90 @@
+"""`tree-tasks play`: a person plays in the terminal, or watches a model."""
+
+import sys
+import time
+
+from rich.tree import Tree
+
+from agents.loading import MODEL_HELP, load_agent
+from agents.options import add_agent_flags, agent_flags
+from agents.rollouts import Act, turns
+from tree_tasks.commands import Parser, add_tree_flags, console, say
+from tree_tasks.errors import require_at_least
+from tree_tasks.replies import parse_reply
+from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.searchers import dfs_actions
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import TaskFamily
+from tree_tasks.text import move_text, result_text, rules_text
+
+MAX_DRAWN_NODES = 150
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("tree-tasks play", description="Play one game, or watch a model play it.")
+    parser.add_argument("--model", help=f"{MODEL_HELP}; leave it out to play yourself")
+    parser.add_argument("--depth", type=int, default=2)
+    add_tree_flags(parser, several_shapes=False)
+    parser.add_argument("--lenient", action="store_true", help="an illegal move only costs a step")
+    parser.add_argument("--delay", type=float, default=0.3, help="seconds between a model's moves")
+    add_agent_flags(parser)
+    args = parser.parse_args(argv)
+    require_at_least(0, delay=args.delay)
+
+    family = TaskFamily(args.depth, 3 if args.k is None else args.k, args.shape or "perfect", args.goal_prior)
+    episode = Episode(family.task(args.seed, 0), Stream("play", args.seed, 0), lenient=args.lenient)
+    if args.model:
+        agent = load_agent(args.model, k=family.k, **agent_flags(args))
+        agent.check(episode.task)
+        act = agent.begin([episode])
+    else:
+        say(
+            f"{rules_text(family.k, lenient=args.lenient)}\nType a child's number, u to go up, or q to "
+            "quit.\n"
+        )
+        act = _keyboard(family.k)
+    say(str(episode.observation))
+    shown = 0
+    try:
+        for _ in turns(act, [episode]):
+            for step in episode.steps[shown:]:
+                say(f"  {step.move.reply or move_text(step)} -> {result_text(episode, step)}")
+            shown = len(episode.steps)
+            time.sleep(args.delay if args.model and sys.stdout.isatty() else 0)
+    except EOFError:
+        say("\nGame left unfinished.")
+        return 0
+    ending = "Found the goal" if episode.reward else f"Lost ({str(episode.outcome).replace('_', ' ')})"
+    say(
+        f"{ending} after {len(episode.steps)} moves. DFS takes {dfs_actions(episode.task):g} on average "
+        f"here. Another tree: --seed {args.seed + 1}"
+    )
+    if episode.detail:
+        say(episode.detail)
+    if len(episode.task.names) <= MAX_DRAWN_NODES:
+        console().print(_drawing(episode))
+    return int(episode.outcome is Outcome.ENDPOINT_ERROR)
+
+
+def _keyboard(k: int) -> Act:
+    def act(_: list[int]) -> list[Move]:
+        while (typed := input("> ").strip().lower()) not in ("q", "quit"):
+            number = typed.removeprefix("down").strip()
+            move = parse_reply(
+                "up()" if typed in ("u", "up") else f"down({number})" if number.isdigit() else typed, k
+            )
+            if move.action is not None:
+                return [Move(move.action)]
+            say(f"Type 1 to {k}, u or q.")
+        raise EOFError
+
+    return act
+
+
+def _drawing(episode: Episode) -> Tree:
+    task, visited = episode.task, {0, *(step.node for step in episode.steps)}
+    branches: list[Tree] = []
+    for node, parent in enumerate(task.parents):
+        label = task.names[node] + " (goal)" * (node == task.goal) + " *" * (node in visited)
+        branches.append(branches[parent].add(label) if node else Tree(f"{label}    * visited"))
+    return branches[0]

@@ -1,0 +1,48 @@
+"""The look that all figures share. They are drawn without pyplot, so no display or global state is used."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from tree_tasks.files import atomic
+
+BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#8a8f98"
+
+
+def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def episode_axis(axis: Any, stages: list[dict[str, Any]]) -> None:
+    """Label the x axis in episodes, and shade every second stage of the curriculum."""
+    axis.set_xlabel("episodes")
+    axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axis.set_xlim(0, end := axis.dataLim.x1 or 1)
+    start = 0
+    for number, stage in enumerate(stages):
+        stop = end if number == len(stages) - 1 else stage["passed_at"] or end
+        axis.axvspan(start, stop, color="black", alpha=0.06 * (number % 2 == 0), linewidth=0)
+        axis.text(
+            (start + stop) / 2,
+            1.0,
+            f"depth {stage['depth']}",
+            transform=axis.get_xaxis_transform(),
+            ha="center",
+            va="bottom",
+            fontsize=8,
+            color="#555",
+        )
+        if stop >= end:
+            return
+        start = stop
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=130)

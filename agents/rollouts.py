@@ -1,0 +1,68 @@
+"""The one loop in which agents play, shared by training, evaluation and analysis."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tree_tasks.rules import Episode, Move
+from tree_tasks.searchers import Searcher
+from tree_tasks.tasks import Task
+
+Act = Callable[[list[int]], Sequence[Move | int]]
+"""Given the indices of the episodes still running, return one move for each."""
+
+
+class Agent(ABC):
+    """Whatever picks actions. Subclass it to evaluate an agent of your own."""
+
+    name: str = "agent"
+    batch_size: int = 256
+    """How many episodes `begin` is given at once."""
+    concurrency: int = 1
+    """How many batches may be played at the same time, in threads."""
+
+    @abstractmethod
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Prepare for a batch of episodes, and return the function that moves in them."""
+
+    def describe(self) -> dict[str, Any]:
+        """What results record about this agent. A run only continues while it is unchanged."""
+        return {}
+
+    def check(self, task: Task) -> None:  # noqa: B027 - most agents can play any task
+        """Raise `InputError` if this agent cannot play the task."""
+
+
+class SearcherAgent(Agent):
+    """Plays by a function of the episode, such as a reference searcher."""
+
+    def __init__(self, name: str, searcher: Searcher) -> None:
+        self.name = name
+        self.searcher = searcher
+
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        return lambda live: [self.searcher(episodes[index]) for index in live]
+
+    def describe(self) -> dict[str, Any]:
+        return {"mode": "reference"}
+
+
+def turns(act: Act, episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+    """Move in all running episodes, turn by turn, and yield those that each turn ended."""
+    live = [index for index, episode in enumerate(episodes) if episode.outcome is None]
+    while live:
+        for index, move in zip(live, act(live), strict=True):
+            episodes[index].step(move)
+        yield [episodes[index] for index in live if episodes[index].outcome is not None]
+        live = [index for index in live if episodes[index].outcome is None]
+
+
+def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
+    """Play the episodes to their ends, in place, and return them."""
+    for episode in episodes:
+        agent.check(episode.task)
+    for start in range(0, len(episodes), agent.batch_size):
+        batch = episodes[start : start + agent.batch_size]
+        for _ in turns(agent.begin(batch), batch):
+            pass
+    return episodes

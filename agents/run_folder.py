@@ -1,0 +1,25 @@
+"""The names in a training run's folder, which training writes and the analysis and cards read."""
+
+from pathlib import Path
+
+RUN_FILE = "run.json"
+"""Written last: its presence marks a finished run."""
+RECIPE_FILE = "recipe.yaml"
+METRICS_FILE = "metrics.json"
+CURVE_FILE = "learning_curve.png"
+BASE = "base"
+SNAPSHOTS = "snapshots"
+EVALUATION = "evaluation"
+ANALYSIS = "analysis"
+AGENT = "agent"
+"""The trained model's name in its run's results."""
+
+
+def snapshot_path(run: Path, episodes: int) -> Path:
+    return run / SNAPSHOTS / f"episodes-{episodes}.safetensors"
+
+
+def snapshots(run: Path) -> list[tuple[int, Path]]:
+    """The trained weights at points through the run, by the episodes played until then."""
+    paths = (run / SNAPSHOTS).glob("episodes-*.safetensors")
+    return sorted((int(path.stem.removeprefix("episodes-")), path) for path in paths)

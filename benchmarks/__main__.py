@@ -1,0 +1,46 @@
+"""`python -m benchmarks [PART ...]` prints one line of JSON for each measurement."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+
+import torch
+
+from benchmarks import scaling, throughput
+from benchmarks.time_to_search import time_to_search
+
+PLAIN_RECIPE = str(scaling.ROOT / "benchmarks" / "plain_recipe.yaml")
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], Any]] = {
+        "training": throughput.training,
+        "evaluation": lambda: {
+            "bundled": throughput.evaluation("bundled", 4, 32),
+            "distilgpt2": throughput.evaluation("distilbert/distilgpt2", 2, 16),
+        },
+        "recipe": lambda: {
+            seed: {"default": time_to_search("default", seed), "plain": time_to_search(PLAIN_RECIPE, seed)}
+            for seed in args.seeds
+        },
+        "tenfold": scaling.tenfold,
+        "processes": scaling.processes,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--threads", type=int, default=1, help="for both sides of a comparison (default 1)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of the recipe comparison")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no part is called {unknown.pop()}")
+    torch.set_num_threads(args.threads)
+    for name in args.parts or parts:
+        print(json.dumps({name: parts[name]()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""The peer: stock `GRPOTrainer` playing our tasks through each of its two public hooks.
+
+Both get the same model, batch sizes and float32 as ours, no activation checkpointing, no KL and
+one token an action. `rollout_func` also drops finished episodes and keeps logits for the last
+position only.
+"""
+
+from typing import Any
+
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from trl import GRPOConfig, GRPOTrainer
+
+from agents.compact import CompactFormat, Transcript
+from agents.models import load_model
+from agents.vocabulary import BOS, PAD
+from tree_tasks import Episode, Move, TaskFamily, TreeToolEnvironment, task_record
+
+FAMILY = TaskFamily(2)
+
+# TRL wants a template that can show any tool.
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} {% if not m.tool_calls %}{{ m.content }}{% else %}"
+    "{% set f = m.tool_calls[0].function %}{% if f.name == 'up' %}up()"
+    "{% elif f.name == 'down' %}down({{ f.arguments.child or 1 }})"
+    "{% else %}{{ f.name }} {{ f.arguments }}{% endif %}{% endif %}{% endfor %}"
+)
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor_pattern": r"n\d+|goal",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"(?P<name>up|down)\(",
+            "close_pattern": r"\)",
+            "repeats": True,
+            "content": "text",
+            "transform": {
+                "type": "function",
+                "function": {"name": "{name}", "arguments": {"child": "{content}"}},
+            },
+        },
+        "content": {"content": "text"},
+    },
+}
+
+
+def _config(folder: str, steps: int, **options: Any) -> GRPOConfig:
+    return GRPOConfig(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=64,
+        steps_per_generation=4,
+        num_generations=8,
+        learning_rate=0.0,
+        bf16=False,
+        activation_checkpointing=False,
+        use_cpu=True,
+        save_strategy="no",
+        logging_steps=20,
+        disable_tqdm=True,
+        max_completion_length=80,
+        dataloader_pin_memory=False,
+        **options,
+    )
+
+
+def with_rollout_func(folder: str, steps: int, played: list[Episode]) -> GRPOTrainer:
+    model, tokenizer, _ = load_model("bundled")
+    compact = CompactFormat(tokenizer, FAMILY.k, name_pool=FAMILY.name_pool)
+    generation, first_action = model.generation_config, compact.actions[0][0]
+
+    @torch.no_grad()
+    def rollout(prompts: list[str], _: GRPOTrainer) -> dict[str, Any]:
+        episodes = [Episode(FAMILY.task(0, int(prompt[1:]))) for prompt in prompts]
+        transcripts = [Transcript(compact, episode) for episode in episodes]
+        while live := [row for row, episode in enumerate(episodes) if episode.outcome is None]:
+            ids = torch.tensor([transcripts[row].ids() for row in live])
+            tokens = model.generate(
+                ids, attention_mask=torch.ones_like(ids), generation_config=generation, use_cache=False
+            )[:, -1]
+            for row, token in zip(live, tokens.tolist(), strict=True):
+                episodes[row].step(token - first_action)
+        played.extend(episodes)
+        completions = [transcript.ids()[3:-2] for transcript in transcripts]
+        return {
+            "prompt_ids": [transcript.ids()[:3] for transcript in transcripts],
+            "completion_ids": completions,
+            "logprobs": None,
+            "env_mask": [[int(index % 3 == 0) for index in range(len(ids))] for ids in completions],
+            "won": [episode.reward for episode in episodes],
+        }
+
+    def success(won: list[float], **_: Any) -> list[float]:
+        return won
+
+    prompts = Dataset.from_dict({"prompt": [f"n{index}" for index in range(FAMILY.name_pool)]})
+    return GRPOTrainer(
+        model, success, _config(folder, steps), prompts, processing_class=tokenizer, rollout_func=rollout
+    )
+
+
+def with_environment_factory(folder: str, steps: int, played: list[Episode]) -> GRPOTrainer:
+    model, stock, _ = load_model("bundled")
+    backend = Tokenizer(models.WordLevel(stock.get_vocab(), unk_token=BOS))  # TRL tokenizes the word "dummy".
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=BOS,
+        pad_token=PAD,
+        eos_token=PAD,
+        padding_side="left",
+        chat_template=TOOL_TEMPLATE,
+    )
+    tokenizer.response_template = RESPONSE_TEMPLATE
+    stop, others = tokenizer.eos_token_id, model.generation_config.suppress_tokens
+    over = tokenizer.convert_tokens_to_ids("goal")
+    # One token a turn. The model cannot say that it is done, so a last word "goal" forces the stop.
+    generation = {
+        "max_new_tokens": 1,
+        "suppress_tokens": [token for token in others if token != stop],
+        "sequence_bias": [[[stop], -1e4], [[over, stop], 2e4]],
+    }
+
+    class Environment(TreeToolEnvironment):
+        def __init__(self) -> None:
+            super().__init__(show_rules=False)
+
+        def up(self, child: str = "") -> str:
+            """Move to the parent.
+
+            Args:
+                child: Empty. The response template gives every call this argument.
+            """
+            return super().up()
+
+        def _play(self, move: Move) -> str:
+            result = super()._play(move)
+            if self._episode.outcome is None:
+                return result
+            played.append(self._episode)
+            return "goal"
+
+    rows = [
+        task_record(FAMILY.task(0, index)) | {"prompt": [{"role": "user", "content": ""}]}
+        for index in range(512)
+    ]
+    config = _config(folder, steps, generation_kwargs=generation)
+    return GRPOTrainer(
+        model,
+        args=config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        environment_factory=Environment,
+    )

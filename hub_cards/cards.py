@@ -1,0 +1,159 @@
+"""Model and dataset cards, filled from a folder's own files. What was not measured is left out."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import DatasetCard, DatasetCardData, EvalResult, ModelCard, ModelCardData
+
+from agents import run_folder
+from agents.circuits.report import CIRCUIT_FILE, FIGURES
+from agents.evaluation.report import COLUMNS, cells, trees_label
+from agents.evaluation.run import RESULTS_FILE
+from hub_cards.local_paths import public_recipe, public_results
+from tree_tasks.files import read_json, write_text
+from tree_tasks.text import rules_text
+
+TEMPLATES = Path(__file__).parent / "templates"
+CARD_FILE = "README.md"
+MANIFEST_FILE = "manifest.json"
+LICENSE = "apache-2.0"
+TAGS = ["tree-tasks", "tree-search", "reinforcement-learning", "arxiv:2606.00183"]
+HERE = 'repo_id = "."'
+"""How a card's snippet names its own folder. Publishing puts the repository's id there."""
+
+
+def as_text(value: Any) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&!$~#])", r"\\\1", " ".join(str(value).split()))
+
+
+def _table(results: dict[str, Any]) -> str:
+    rows = [
+        COLUMNS,
+        ["---"] * len(COLUMNS),
+        *([as_text(cell) for cell in cells(row)] for row in results["rows"]),
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _render(kind: Any, data: Any, template: str, **values: Any) -> str:
+    citation = (TEMPLATES / "citation.md").read_text(encoding="utf-8")
+    card = kind.from_template(
+        data, template_path=str(TEMPLATES / template), here=HERE, citation=citation, text=as_text, **values
+    )
+    return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
+
+
+def _optional(path: Path) -> dict[str, Any] | None:
+    return read_json(path) if path.is_file() else None
+
+
+def model_card(folder: Path) -> str:
+    mark = read_json(folder / "config.json")["tree_tasks"]
+    run = _optional(folder / run_folder.RUN_FILE)
+    results = _optional(folder / run_folder.EVALUATION / RESULTS_FILE)
+    results = results and public_results(results)
+    recipe = public_recipe(run["recipe"]) if run else {}
+    base = recipe["model_name_or_path"] if "model_revision" in recipe else None
+    scores = (
+        [
+            EvalResult(
+                task_type="reinforcement-learning",
+                task_name="Tree search",
+                dataset_type="tree-tasks",
+                dataset_name=f"tree-tasks, {trees_label(row)}",
+                dataset_config=f"{row['shape']}-depth-{row['depth']}",
+                dataset_split=results["tasks"]["split"],
+                dataset_revision=row["task_fingerprint"],
+                metric_type="success_rate",
+                metric_name=f"Success over {row['scored_episodes']} episodes",
+                metric_value=row["success_rate"],
+            )
+            for row in results["rows"]
+            if row["model"] == run_folder.AGENT
+        ]
+        if results
+        else []
+    )
+    inherited = {
+        "license": "other",
+        "license_name": "that-of-the-base-model",
+        "license_link": base and f"https://huggingface.co/{base}",
+    }
+    data = ModelCardData(
+        **({"license": LICENSE} if mark["name_pool"] else inherited),
+        base_model=base,
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=[*TAGS, "trl", "ppo"],
+        model_name="tree-tasks agent",
+        eval_results=scores or None,
+    )
+    return _render(
+        ModelCard,
+        data,
+        "model.md",
+        mark=mark,
+        run=run,
+        recipe=recipe,
+        recipe_yaml=yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("```", "'''"),
+        results=results,
+        table=results and _table(results),
+        rules=rules_text(mark["k"]),
+        circuit=_optional(folder / run_folder.ANALYSIS / CIRCUIT_FILE),
+        curve=run_folder.CURVE_FILE if (folder / run_folder.CURVE_FILE).is_file() else None,
+        figures=[
+            f"{run_folder.ANALYSIS}/{name}"
+            for name in FIGURES
+            if (folder / run_folder.ANALYSIS / name).is_file()
+        ],
+    )
+
+
+def write_model_card(folder: Path) -> None:
+    write_text(folder / CARD_FILE, model_card(folder))
+
+
+def local_configs(folder: Path) -> list[dict[str, Any]]:
+    """The manifests of a dataset folder, in the order of its card: the first is the default."""
+    found = {path.parent.name: read_json(path) for path in sorted(folder.glob(f"[!.]*/{MANIFEST_FILE}"))}
+    card = folder / CARD_FILE
+    listed = [config["config_name"] for config in card_configs(card)] if found and card.is_file() else []
+    return [found[name] for name in dict.fromkeys([*listed, *found]) if name in found]
+
+
+def card_configs(card: Path) -> list[dict[str, Any]]:
+    configs = DatasetCard(card.read_text(encoding="utf-8-sig")).data.get("configs") or []
+    return sorted(configs, key=lambda config: not config.get("default"))
+
+
+def dataset_card(manifests: Sequence[dict[str, Any]], existing: Sequence[dict[str, Any]] = ()) -> str:
+    """`existing` are the configurations that a repository lists already. They keep their places."""
+    configs = {config["config_name"]: dict(config) for config in existing}
+    for manifest in manifests:
+        name = manifest["config_name"]
+        configs[name] = {
+            "config_name": name,
+            "data_files": [
+                {"split": split, "path": f"{name}/{split}.parquet"} for split in manifest["splits"]
+            ],
+        }
+    listed = list(configs.values())
+    listed[0]["default"] = True
+    data = DatasetCardData(
+        license=LICENSE,
+        pretty_name="tree-tasks",
+        task_categories=["reinforcement-learning"],
+        tags=[*TAGS, "synthetic"],
+        configs=listed,
+    )
+    return _render(DatasetCard, data, "dataset.md", manifests=manifests)
+
+
+def results_card(results: dict[str, Any], transcripts: str) -> str:
+    configs = [{"config_name": "default", "data_files": [{"split": "test", "path": transcripts}]}]
+    data = DatasetCardData(license=LICENSE, pretty_name="tree-tasks evaluation", tags=TAGS, configs=configs)
+    return _render(DatasetCard, data, "results.md", results=results, table=_table(results))

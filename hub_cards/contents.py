@@ -1,0 +1,122 @@
+"""What goes up for each kind of folder: a fixed list of files, cleaned of local paths."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from agents import run_folder
+from agents.circuits.report import CIRCUIT_FILE, FIGURES
+from agents.evaluation import journal
+from agents.evaluation.report import REPORT_FILE, write_report
+from agents.evaluation.run import RESULTS_FILE
+from hub_cards import cards
+from hub_cards.cards import CARD_FILE, MANIFEST_FILE
+from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
+from tree_tasks.errors import InputError
+from tree_tasks.files import read_json
+
+AGENT_FILES = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    run_folder.RUN_FILE,
+    run_folder.RECIPE_FILE,
+    run_folder.METRICS_FILE,
+    run_folder.CURVE_FILE,
+    f"{run_folder.EVALUATION}/{RESULTS_FILE}",
+    *(f"{run_folder.ANALYSIS}/{name}" for name in (CIRCUIT_FILE, *FIGURES)),
+)
+
+
+class Contents(NamedTuple):
+    kind: str
+    """`agent`, `dataset` or `results`."""
+    files: dict[str, Path | bytes]
+    replaces: tuple[str, ...] = ()
+    """Patterns of files in the repository that are out of date unless they are in `files`."""
+
+    @property
+    def repo_type(self) -> str:
+        return "model" if self.kind == "agent" else "dataset"
+
+
+def gather(folder: Path, scratch: Path) -> Contents:
+    """Large files that must be rewritten go into `scratch`."""
+    if (folder / "config.json").is_file():
+        return _agent(folder)
+    if manifests := cards.local_configs(folder):
+        names = [manifest["config_name"] for manifest in manifests]
+        paths = [
+            f"{m['config_name']}/{name}"
+            for m in manifests
+            for name in (MANIFEST_FILE, *(f"{split}.parquet" for split in m["splits"]))
+        ]
+        if missing := [path for path in paths if not (folder / path).is_file()]:
+            raise InputError(f"{folder / missing[0]} is missing; build the dataset again.")
+        files: dict[str, Path | bytes] = {path: folder / path for path in paths}
+        return Contents(
+            "dataset",
+            files | {CARD_FILE: cards.dataset_card(manifests).encode()},
+            tuple(f"{name}/*.parquet" for name in names),
+        )
+    if (folder / RESULTS_FILE).is_file() and (folder / journal.FILE).is_file():
+        return _results(folder, scratch)
+    raise InputError(
+        f"{folder} is not an agent, a dataset or evaluation results; give a command's output_dir."
+    )
+
+
+def _agent(folder: Path) -> Contents:
+    if "tree_tasks" not in read_json(folder / "config.json") or not any(folder.glob("model*.safetensors")):
+        raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
+    files: dict[str, Path | bytes] = {
+        path.relative_to(folder).as_posix(): path
+        for pattern in AGENT_FILES
+        for path in sorted(folder.glob(pattern))
+    }
+    cleaners = {
+        "config.json": without_paths,
+        "tokenizer_config.json": without_paths,
+        run_folder.RUN_FILE: lambda run: run | {"recipe": public_recipe(run["recipe"])},
+        f"{run_folder.EVALUATION}/{RESULTS_FILE}": public_results,
+        f"{run_folder.ANALYSIS}/{CIRCUIT_FILE}": lambda circuit: (
+            circuit | {"model": public_name(circuit["model"], circuit)}
+        ),
+    }
+    files |= {
+        name: _json(clean(read_json(folder / name))) for name, clean in cleaners.items() if name in files
+    }
+    if run_folder.RECIPE_FILE in files:
+        recipe = public_recipe(yaml.safe_load((folder / run_folder.RECIPE_FILE).read_bytes()))
+        files[run_folder.RECIPE_FILE] = yaml.safe_dump(
+            recipe, sort_keys=False, default_flow_style=None
+        ).encode()
+    card = folder / CARD_FILE  # It may have been edited since the run wrote it.
+    files[CARD_FILE] = card.read_bytes() if card.is_file() else cards.model_card(folder).encode()
+    return Contents("agent", files, AGENT_FILES)
+
+
+def _results(folder: Path, scratch: Path) -> Contents:
+    stored = read_json(folder / RESULTS_FILE)
+    results, names = public_results(stored), public_names(stored["models"])
+    with (scratch / journal.FILE).open("w", encoding="utf-8") as file:
+        for record in journal.read_records(folder / journal.FILE):
+            # A server's error text can hold its paths.
+            file.write(journal.line_of(record | {"model": names[record["model"]], "detail": None}))
+    write_report(scratch / REPORT_FILE, results, journal.read_records(scratch / journal.FILE))
+    written: dict[str, Path | bytes] = {name: scratch / name for name in (journal.FILE, REPORT_FILE)}
+    return Contents(
+        "results",
+        written
+        | {RESULTS_FILE: _json(results), CARD_FILE: cards.results_card(results, journal.FILE).encode()},
+    )
+
+
+def _json(data: Any) -> bytes:
+    return (json.dumps(data, indent=1) + "\n").encode()

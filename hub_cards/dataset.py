@@ -1,0 +1,221 @@
+"""Building `datasets` datasets of tasks or trajectories, streamed into Parquet."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Features, Json, List, Value
+
+from agents import Agent, load_agent
+from agents.evaluation.playing import play_tasks
+from agents.prompts import conversation
+from hub_cards.cards import CARD_FILE, MANIFEST_FILE, dataset_card, local_configs
+from hub_cards.local_paths import public_name
+from tree_tasks import benchmark
+from tree_tasks.commands import progress_bar
+from tree_tasks.errors import InputError, require_at_least
+from tree_tasks.files import atomic, claim, library_versions, read_json, write_json, write_text
+from tree_tasks.records import task_record
+from tree_tasks.rules import Outcome
+from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.text import tool_schemas
+
+TASK_FEATURES = {
+    "format_version": Value("int32"),
+    "names": List(Value("string")),
+    "parents": List(Value("int32")),
+    "goal": Value("string"),
+    "goal_prior": List(Value("float64")),
+    "k": Value("int32"),
+    "depth": Value("int32"),
+    "shape": Value("string"),
+}
+TRAJECTORY_FEATURES = TASK_FEATURES | {
+    "messages": List(Json()),
+    "tools": List(Json()),
+    "outcome": Value("string"),
+    "reward": Value("float32"),
+}
+NODES_PER_ROW_GROUP = 30_000
+
+
+def build_dataset(
+    output_dir: str | os.PathLike[str],
+    *,
+    depths: Sequence[int] | None = None,
+    shape: str | Sequence[str] | None = None,
+    k: int | None = None,
+    goal_prior: Sequence[float] | None = None,
+    name_pool: int = NAME_POOL,
+    train: int = benchmark.SPLIT_SIZES["train"],
+    validation: int = benchmark.SPLIT_SIZES["validation"],
+    test: int = benchmark.SPLIT_SIZES["test"],
+    seed: int = benchmark.SEED,
+    model: str | os.PathLike[str] | Agent | None = None,
+    only_solved: bool = False,
+    config_name: str | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Add one configuration to a dataset folder, and return its manifest.
+
+    The defaults build the fixed benchmark. Split sizes count tasks for each depth and shape.
+    With `model`, rows also hold its trajectories; `options` are the fields of `AgentOptions`.
+    """
+    sizes = {"train": train, "validation": validation, "test": test}
+    require_at_least(0, **sizes)
+    if not any(sizes.values()):
+        raise InputError("train, validation and test are all 0; ask for at least one task.")
+    if only_solved and model is None:
+        raise InputError("only_solved selects trajectories, so it needs a model.")
+    k = k if k is not None else len(goal_prior) if goal_prior else 3
+    shapes = list(dict.fromkeys([shape] if isinstance(shape, str) else shape or benchmark.SHAPES))
+    depths = list(dict.fromkeys(depths or (benchmark.DEPTHS if model is None else (1, 2))))
+    families = [
+        TaskFamily(depth, k, each, goal_prior, name_pool=name_pool) for each in shapes for depth in depths
+    ]
+    agent = model if model is None or isinstance(model, Agent) else load_agent(model, k=k, **options)
+    played_by = None
+    if agent:
+        played_by = {
+            "name": public_name(agent.name, agent.describe()),
+            **agent.describe(),
+            "only_solved": only_solved,
+        }
+    name = config_name or (
+        "trajectories-" + re.sub(r"[^\w.-]+", "-", played_by["name"], flags=re.ASCII)[:60]
+        if played_by
+        else "tasks"
+    )
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
+        raise InputError(
+            f"config_name {name!r} must be up to 80 letters, digits, dots, dashes or underscores."
+        )
+
+    folder = Path(output_dir)
+    with claim(folder):
+        if (folder / name).exists() and not (overwrite and (folder / name / MANIFEST_FILE).exists()):
+            raise InputError(
+                f"{folder / name} exists; choose another output_dir or config_name, or pass --overwrite."
+            )
+        if (folder / CARD_FILE).exists() and not local_configs(folder):
+            raise InputError(
+                f"{folder} has a README.md that is not a dataset card of ours; choose another output_dir."
+            )
+        with atomic(folder / name) as partial, progress_bar(quiet=quiet) as bar:
+            partial.mkdir()
+            line = bar.add_task(name, total=sum(sizes.values()) * len(families))
+            splits = {}
+            for split, size in sizes.items():
+                tasks = benchmark.draw_tasks(families, size, seed, split)
+                summary = _write_split(
+                    partial / f"{split}.parquet",
+                    tasks,
+                    agent,
+                    seed,
+                    only_solved,
+                    lambda count: bar.advance(line, count),
+                )
+                if summary["rows"]:
+                    splits[split] = summary
+            if not splits:
+                raise InputError("no trajectory was kept: the model solved no task, or its endpoint failed.")
+            is_benchmark = (
+                sizes == benchmark.SPLIT_SIZES
+                and splits.get("test", {}).get("fingerprint") == benchmark.FINGERPRINT
+            )
+            manifest = {
+                "config_name": name,
+                "benchmark": benchmark.VERSION if is_benchmark else None,
+                "depths": depths,
+                "shapes": shapes,
+                "k": k,
+                "goal_prior": families[0].goal_prior,
+                "name_pool": name_pool,
+                "seed": seed,
+                "played_by": played_by,
+                "splits": splits,
+                "versions": library_versions(),
+            }
+            write_json(partial / MANIFEST_FILE, manifest)
+        write_text(folder / CARD_FILE, dataset_card(local_configs(folder)))
+    return read_json(folder / name / MANIFEST_FILE)
+
+
+def _write_split(
+    path: Path,
+    tasks: Iterator[Task],
+    agent: Agent | None,
+    seed: int,
+    only_solved: bool,
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    features = Features(TRAJECTORY_FEATURES if agent else TASK_FEATURES)
+    fingerprints, outcomes, written = benchmark.Fingerprints(), Counter[str](), 0
+    with pq.ParquetWriter(path, features.arrow_schema, compression="zstd") as writer:
+        for group in _groups(enumerate(tasks)):
+            rows = (
+                _trajectories(agent, group, seed, only_solved, outcomes)
+                if agent
+                else [(task, {}) for _, task in group]
+            )
+            records = [task_record(task) | extra for task, extra in rows]
+            if records:
+                writer.write_table(
+                    pa.table(
+                        {name: _column(records, name, features) for name in features}, features.arrow_schema
+                    )
+                )
+            for task, _ in rows:
+                fingerprints.add(task)
+            written += len(rows)
+            advance(len(group))
+    if not written:
+        path.unlink()
+    return {
+        "rows": written,
+        "fingerprint": fingerprints.overall(),
+        **({"outcomes": dict(outcomes)} if agent else {}),
+    }
+
+
+def _column(records: list[dict[str, Any]], name: str, features: Features) -> pa.Array:
+    kind = features.arrow_schema.field(name).type
+    if name in ("messages", "tools"):
+        return pa.array([[json.dumps(item) for item in record[name]] for record in records]).cast(kind)
+    return pa.array([record[name] for record in records], kind)
+
+
+def _groups(tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]]]:
+    group: list[tuple[int, Task]] = []
+    nodes = 0
+    for index, task in tasks:
+        group.append((index, task))
+        nodes += len(task.names)
+        if nodes >= NODES_PER_ROW_GROUP:
+            yield group
+            group, nodes = [], 0
+    if group:
+        yield group
+
+
+def _trajectories(
+    agent: Agent, tasks: list[tuple[int, Task]], seed: int, only_solved: bool, outcomes: Counter[str]
+) -> list[tuple[Task, dict[str, Any]]]:
+    """Counts every outcome, but leaves out episodes that the endpoint, not the model, ended."""
+    for _, task in tasks:
+        agent.check(task)
+    rows = []
+    for _, episode in sorted(play_tasks(agent, tasks, seed=seed), key=lambda pair: pair[0]):
+        outcomes[str(episode.outcome)] += 1
+        if episode.reward or not (only_solved or episode.outcome is Outcome.ENDPOINT_ERROR):
+            chat = {"messages": conversation(episode, plain=False), "tools": tool_schemas(episode.task.k)}
+            rows.append((episode.task, chat | {"outcome": str(episode.outcome), "reward": episode.reward}))
+    return rows

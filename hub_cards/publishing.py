@@ -1,0 +1,197 @@
+"""Publishing a folder on the Hugging Face Hub, in one commit."""
+
+import os
+import shlex
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx, validate_repo_id
+
+from agents.models import BUNDLED
+from hub_cards import cards
+from hub_cards.cards import CARD_FILE, HERE, MANIFEST_FILE
+from hub_cards.contents import Contents, gather
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.files import read_json
+
+RETRY_DELAYS = (1, 4)
+_FAILURES = (httpx.HTTPError, OSError, RuntimeError, ValueError)
+T = TypeVar("T")
+
+
+class Pushed(NamedTuple):
+    files: dict[str, int]
+    """The size of each file, by its path in the repository."""
+    url: str | None
+    """The commit; None in a dry run."""
+
+
+def push(
+    folder: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    private: bool = False,
+    revision: str | None = None,
+    dry_run: bool = False,
+    token: str | None = None,
+) -> Pushed:
+    """Publish an agent, a dataset or evaluation results. A dry run needs no token and no network."""
+    target = Target(repo_id, private, revision, token)
+    path = BUNDLED if folder == "bundled" else Path(folder).expanduser()
+    with tempfile.TemporaryDirectory() as scratch:
+        contents = gather(path, Path(scratch))
+        url = None if dry_run else target.commit(path, contents)
+        return Pushed(
+            {
+                name: len(data) if isinstance(data, bytes) else data.stat().st_size
+                for name, data in contents.files.items()
+            },
+            url,
+        )
+
+
+@dataclass
+class Target:
+    """A repository to publish to. `revision` is a branch."""
+
+    repo_id: str
+    private: bool = False
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            validate_repo_id(self.repo_id)
+        except HFValidationError:
+            raise InputError(
+                f"{self.repo_id!r} is not a repository id; use USER/NAME, in letters, digits, '-', '_' and "
+                "'.'."
+            ) from None
+
+    def check_access(self, repo_type: str = "model") -> None:
+        """Create the repository if need be: only that proves that the token may write to it."""
+        if not (self.token or get_token()):
+            raise InputError("no Hugging Face token was found; run `hf auth login`, or set HF_TOKEN.")
+        try:
+            _retrying(lambda: self._open(repo_type))
+        except InputError:
+            raise
+        except _FAILURES as error:
+            raise InputError(f"cannot publish to {self.repo_id}: {self._cause(error)}") from None
+
+    def _open(self, repo_type: str) -> None:
+        api = HfApi(token=self.token)
+        user = api.whoami()
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise InputError("the Hugging Face token is read-only; log in with one that can write.")
+        self.repo_id = self.repo_id if "/" in self.repo_id else f"{user['name']}/{self.repo_id}"
+        api.create_repo(self.repo_id, repo_type=repo_type, private=self.private or None, exist_ok=True)
+        api.auth_check(self.repo_id, repo_type=repo_type, write=True)
+        if self.private and not api.repo_info(self.repo_id, repo_type=repo_type).private:
+            raise InputError(
+                f"{self.repo_id} exists and is public; make it private on the Hub, or choose another id."
+            )
+        if self.revision:
+            api.create_branch(self.repo_id, branch=self.revision, repo_type=repo_type, exist_ok=True)
+
+    def commit(self, folder: Path, contents: Contents) -> str:
+        try:
+            self.check_access(contents.repo_type)
+            return _retrying(lambda: self._commit(folder, contents))
+        except _FAILURES as error:
+            retry = ["tree-tasks", "push", str(folder), "--repo_id", self.repo_id]
+            retry += ["--private"] * self.private + ["--revision", self.revision or ""] * bool(self.revision)
+            cause = error if isinstance(error, InputError) else f"the upload failed: {self._cause(error)}"
+            raise InputError(
+                f"{cause} Nothing in {folder} was changed. To retry: {shlex.join(retry)}"
+            ) from None
+
+    def _commit(self, folder: Path, contents: Contents) -> str:
+        api = HfApi(token=self.token)
+        where: dict[str, Any] = {"repo_id": self.repo_id, "repo_type": contents.repo_type}
+        info: Any = api.repo_info(**where, revision=self.revision)
+        remote = [sibling.rfilename for sibling in info.siblings or ()]
+        files = dict(contents.files)
+        has_configs = any(fnmatch(name, f"*/{MANIFEST_FILE}") for name in remote)
+        if (contents.kind == "results" and has_configs) or (
+            contents.kind == "dataset" and "results.json" in remote
+        ):
+            raise InputError(
+                f"{self.repo_id} holds another kind of data, whose card would be lost; choose another id."
+            )
+        if contents.kind == "dataset":
+            files[CARD_FILE] = _merged_card(
+                folder,
+                remote,
+                lambda name: Path(api.hf_hub_download(**where, filename=name, revision=info.sha)),
+            ).encode()
+        card = files[CARD_FILE]
+        assert isinstance(card, bytes)
+        files[CARD_FILE] = card.replace(HERE.encode(), f'repo_id = "{self.repo_id}"'.encode())
+        stale = [
+            name
+            for name in remote
+            if name not in files and any(fnmatch(name, pattern) for pattern in contents.replaces)
+        ]
+        operations: list[Any] = [
+            *(CommitOperationAdd(name, data) for name, data in files.items()),
+            *map(CommitOperationDelete, stale),
+        ]
+        commit = api.create_commit(
+            **where,
+            operations=operations,
+            revision=self.revision,
+            parent_commit=info.sha,
+            commit_message=f"Publish {contents.kind} from tree-tasks",
+        )
+        return str(commit.commit_url)
+
+    def _cause(self, error: BaseException) -> str:
+        known = {
+            401: "the Hub refused the token (HTTP 401); run `hf auth login`.",
+            403: "the token may not write there (HTTP 403).",
+            429: "the Hub is limiting requests (HTTP 429); wait a few minutes.",
+        }
+        return known.get(_status(error) or 0) or f"{first_line(error).rstrip('.')}."
+
+
+def _merged_card(folder: Path, remote: list[str], download: Callable[[str], Path]) -> str:
+    """A card for the configurations in the repository and those being added."""
+    existing = cards.card_configs(download(CARD_FILE)) if CARD_FILE in remote else []
+    listed = [f"{config['config_name']}/{MANIFEST_FILE}" for config in existing]
+    manifests = [
+        *(read_json(download(name)) for name in listed if name in remote),
+        *cards.local_configs(folder),
+    ]
+    return cards.dataset_card(
+        list({manifest["config_name"]: manifest for manifest in manifests}.values()), existing
+    )
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _retrying(attempt: Callable[[], T]) -> T:
+    """Retry a dropped connection, a 429, a 5xx, or a commit that another one overtook (412)."""
+    for delay in RETRY_DELAYS:
+        try:
+            return attempt()
+        except _FAILURES as error:
+            status = _status(error)
+            dropped = isinstance(error, httpx.TransportError) or isinstance(
+                error.__cause__, httpx.TransportError
+            )
+            if not (dropped or status in (412, 429) or (status or 0) >= 500):
+                raise
+            time.sleep(delay)
+    return attempt()

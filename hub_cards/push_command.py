@@ -1,0 +1,23 @@
+"""`tree-tasks push`."""
+
+from rich.filesize import decimal
+
+from hub_cards.publishing import push
+from tree_tasks.commands import Parser, say
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(
+        "tree-tasks push", description="Publish an agent, a dataset or evaluation results on the Hub."
+    )
+    parser.add_argument(
+        "folder", metavar="DIR", help="the output_dir of train, dataset or evaluate; or bundled"
+    )
+    parser.add_argument("--repo_id", required=True, help="USER/NAME")
+    parser.add_argument("--private", action="store_true", help="create a private repository")
+    parser.add_argument("--revision", help="the branch to commit to (default main)")
+    parser.add_argument("--dry_run", action="store_true", help="only list what would go")
+    pushed = push(**vars(parser.parse_args(argv)))
+    for name, size in pushed.files.items():
+        say(f"{decimal(size):>10}  {name}")
+    say(f"Published at {pushed.url}" if pushed.url else "Dry run: nothing was uploaded.")

@@ -1,0 +1,65 @@
+"""Both pages in a real browser. They are skipped where Chromium is not on the PATH, except in CI."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from agents import Agent, evaluate
+from agents.circuits import analyze
+from tree_tasks import UP, Move
+
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+MARKUP = '</script><img src=x onerror="document.title=1"><!--'
+pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER)
+        page, trouble = browser.new_page(), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on(
+            "request",
+            lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url),
+        )
+        yield page
+        browser.close()
+    assert not trouble
+
+
+class Marked(Agent):
+    name = "<b>model</b>"
+
+    def begin(self, episodes):
+        return lambda live: [Move([1, UP, 2][len(episodes[row].steps)], reply=MARKUP) for row in live]
+
+
+def test_the_evaluation_page_replays_and_keeps_markup_as_text(page, tmp_path):
+    task = {"tree": {"name": "top", "children": [{"name": "<i>x</i>"}, {"name": "end"}]}, "goal": "end"}
+    evaluate([Marked(), "dfs"], tmp_path, tasks=[task], quiet=True)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.text_content("#tree .current text") == "top"
+    page.click("#next")
+    assert page.text_content("#tree .current text") == "<i>x</i>"
+    assert MARKUP in page.text_content("#log")
+    assert "<b>model</b>" in page.text_content("#results")
+    assert page.locator("img, b, i").count() == 0
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("ArrowRight")
+    assert "Ended: goal" in page.text_content("#log")
+
+
+def test_the_circuit_page_draws_attention_on_the_transcript_and_the_tree(page, tmp_path):
+    analyze("constructed", tmp_path, depth=2, probes=16, episodes=8, quiet=True)
+    page.goto((tmp_path / "circuit.html").as_uri())
+    assert "Verdict: found" in page.text_content(".verdict")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    for _ in range(3):  # Down, down and up: back at a node with one child tried.
+        page.click("#next")
+    assert page.text_content('#log span[title="attention 1"]').startswith("down(")
+    assert page.locator('#tree line.heat[opacity="1"]').count() == 1
+    page.select_option("#head", label="L0H1 · failure")
+    assert page.text_content('#log span[title="attention 1"]') == "open"

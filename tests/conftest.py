@@ -1,0 +1,95 @@
+"""No test can reach the real Hub: its address is a stand-in on loopback before any client is imported."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+from tests.support.fake_hub import FakeHub
+
+HUB = FakeHub()
+HOME = tempfile.mkdtemp(prefix="tree-tasks-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "OPENAI_"))]:
+    del os.environ[name]
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=HOME,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TRL_EXPERIMENTAL_SILENCE="1",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+    CUDA_VISIBLE_DEVICES="",
+    NO_PROXY="127.0.0.1,localhost",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    HUB.reset()
+    monkeypatch.setenv("HF_TOKEN", "write-token")
+    monkeypatch.setattr("hub_cards.publishing.RETRY_DELAYS", (0, 0))
+    return HUB
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `tree-tasks` in this process. Returns the status, standard output and standard error."""
+    from tree_tasks.cli import main
+
+    def run(*argv):
+        capsys.readouterr()
+        status = main([str(argument) for argument in argv])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    """`tiny_lm(kind, template)` is the folder of a random model in which an action spans several tokens."""
+    from functools import cache
+
+    from tests.support.models import save_tiny_lm
+
+    return cache(lambda kind, template=None: save_tiny_lm(tmp_path_factory.mktemp(kind), kind, template))
+
+
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory):
+    """A finished run of the real command, on depth 1 only. Do not write to it."""
+    from tree_tasks.cli import main
+
+    folder = tmp_path_factory.mktemp("short") / "run"
+    flags = (
+        "--depths 1 --max_steps 240 --base_steps 400 --base_lengths 8 16 --max_positions 512 --name_pool 256"
+    )
+    assert (
+        main(
+            [
+                "train",
+                "--output_dir",
+                str(folder),
+                *flags.split(),
+                "--eval_depths",
+                "1",
+                "2",
+                "--eval_episodes",
+                "200",
+            ]
+        )
+        == 0
+    )
+    return folder

@@ -1,0 +1,208 @@
+"""The real huggingface_hub and datasets clients, over HTTP, against the stand-in."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from datasets import load_dataset
+from huggingface_hub import ModelCard
+
+from agents import evaluate, load_agent, rollout
+from agents.circuits import analyze
+from hub_cards import build_dataset, push
+from hub_cards.cards import model_card
+from tests.hub_cards.test_dataset import SMALL
+from tests.support.models import episodes
+from tests.support.server import DROP
+from tests.training.test_command import TINY
+from tree_tasks import InputError, read_tasks
+
+QUICK = ["--max_steps", 4, "--eval_episodes", 4, "--analyze", "false"]
+
+
+def moves(agent):
+    return [game.steps for game in rollout(agent, episodes(2, 20, name_pool=256))]
+
+
+def run_snippet(card, folder):
+    code = (
+        "import sys; sys.modules.update(tree_tasks=None, agents=None)\n"
+        + re.search(r"```python\n(.*?)```", card, re.S)[1]
+    )
+    return subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, check=True
+    ).stdout.strip()
+
+
+def test_an_agent_goes_up_in_one_commit_and_comes_back_the_same(hub, short_run, tmp_path, cli):
+    listed = push(short_run, "tester/agent", dry_run=True)
+    assert (listed.url, hub.requests) == (None, [])
+    first = push(short_run, "tester/agent", private=True).url.rpartition("/")[2]
+    repo = hub.repos["model", "tester/agent"]
+    assert (repo.private, len(repo.commits), set(repo.files)) == (True, 2, set(listed.files))
+    assert {
+        "model.safetensors",
+        "tokenizer.json",
+        "chat_template.jinja",
+        "README.md",
+        "analysis/heads.png",
+    } <= set(repo.files)
+    assert not [
+        name
+        for name in repo.files
+        if name.endswith((".pt", ".pth", ".bin")) or name.startswith(("checkpoint", "base"))
+    ]
+    assert not [
+        name
+        for name, data in repo.files.items()
+        if str(short_run.parent).encode() in data or b"write-token" in data
+    ]
+
+    push("bundled", "tester/agent")
+    assert moves(load_agent("tester/agent", revision=first)) == moves(load_agent(short_run))
+    assert moves(load_agent("tester/agent")) == moves(load_agent("bundled")) != moves(load_agent(short_run))
+    assert run_snippet(repo.files["README.md"].decode(), tmp_path) == "up()"
+    assert (
+        evaluate("tester/agent", tmp_path / "e", revision=first, episodes=2, name_pool=256, quiet=True)[
+            "models"
+        ]["tester/agent"]["revision"]
+        == first
+    )
+    assert (
+        analyze("tester/agent", tmp_path / "a", revision=first, depth=1, probes=4, episodes=4, quiet=True)[
+            "revision"
+        ]
+        == first
+    )
+    assert (
+        cli(
+            "train",
+            "--model_name_or_path",
+            "tester/agent",
+            "--model_revision",
+            first,
+            *QUICK,
+            "--output_dir",
+            tmp_path / "t",
+        )[0]
+        == 0
+    )
+    assert ModelCard.load(tmp_path / "t" / "README.md").data.base_model == "tester/agent"
+
+
+def test_the_card_holds_what_was_measured_and_nothing_else(short_run, tmp_path):
+    card = ModelCard(model_card(short_run))
+    rows = json.loads((short_run / "evaluation" / "results.json").read_text())["rows"]
+    assert [score.metric_value for score in card.data.eval_results] == [
+        row["success_rate"] for row in rows if row["model"] == "agent"
+    ]
+    assert card.data.license == "apache-2.0"
+    assert all(
+        text in card.text for text in ("Search circuit:", "with seed 0", "2606.00183", "transformers 5.")
+    )
+    shutil.copy(short_run / "config.json", tmp_path)
+    bare = ModelCard(model_card(tmp_path))
+    assert bare.data.eval_results is None
+    assert not any(text in bare.text for text in ("## Results", "Search circuit", "## Training"))
+
+
+def test_training_from_a_folder_pushes_a_card_that_runs_and_no_path(hub, tiny_lm, tmp_path, cli, monkeypatch):
+    build_dataset(tmp_path / "data", **SMALL)
+    monkeypatch.delenv("HF_TOKEN")
+    flags = [
+        "--tasks",
+        tmp_path / "data",
+        "--push_to_hub",
+        "--hub_model_id",
+        "tuned",
+        "--hub_token",
+        "write-token",
+        "--eval_depths",
+        1,
+    ]
+    assert (
+        cli(
+            "train", "--model_name_or_path", tiny_lm("gpt2"), *QUICK, *flags, "--output_dir", tmp_path / "run"
+        )[0]
+        == 0
+    )
+    files = hub.repos["model", "tester/tuned"].files
+    assert not [name for name, data in files.items() if str(tmp_path.parent).encode() in data]
+    assert not [
+        path
+        for path in (tmp_path / "run").rglob("*")
+        if path.is_file() and b"write-token" in path.read_bytes()
+    ]
+    assert run_snippet(files["README.md"].decode(), tmp_path) in ("up()", "down(1)", "down(2)", "down(3)")
+
+
+@pytest.mark.parametrize(
+    ("token", "repo_id", "cause"),
+    [
+        ("", "tester/a", "no Hugging Face token"),
+        ("stale", "tester/a", "401"),
+        ("read-token", "tester/a", "read-only"),
+        ("write-token", "other/a", "403"),
+        ("write-token", "a b/c", "not a repository id"),
+    ],
+)
+def test_no_access_fails_before_training(hub, cli, tmp_path, monkeypatch, token, repo_id, cause):
+    monkeypatch.setenv("HF_TOKEN", token)
+    status, _, error = cli(
+        "train", *TINY.split(), "--push_to_hub", "--hub_model_id", repo_id, "--output_dir", tmp_path / "run"
+    )
+    assert (status, error.count("\n"), cause in error) == (2, 1, True)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("fault", [401, 403, 429, DROP], ids=["401", "403", "429", "dropped"])
+def test_a_failed_upload_loses_nothing_and_says_how_to_retry(hub, short_run, cli, fault):
+    before = {path: path.stat().st_mtime_ns for path in short_run.rglob("*")}
+    hub.faults["/commit/"] = [fault] * 3
+    status, _, error = cli("push", short_run, "--repo_id", "tester/agent", "--private")
+    assert (status, hub.repos["model", "tester/agent"].files) == (2, {})
+    assert {path: path.stat().st_mtime_ns for path in short_run.rglob("*")} == before
+    hub.faults["/commit/"] = [fault] * (fault in (429, DROP))  # A passing fault is retried.
+    assert cli(*error.partition("To retry: tree-tasks ")[2].split())[0] == 0
+    assert "model.safetensors" in hub.repos["model", "tester/agent"].files
+
+
+def test_private_never_publishes_into_a_public_repository(hub, short_run):
+    push(short_run, "tester/open", revision="draft")
+    with pytest.raises(InputError, match="is public"):
+        push(short_run, "tester/open", private=True)
+    assert hub.repos["model", "tester/open"].files == {}
+
+
+def test_a_second_configuration_keeps_the_first(hub, tmp_path):
+    build_dataset(tmp_path / "tasks", **SMALL)
+    build_dataset(tmp_path / "games", model="dfs", config_name="games", **SMALL)
+    first = push(tmp_path / "tasks", "tester/trees").url.rpartition("/")[2]
+    push(tmp_path / "games", "tester/trees")
+    for config, folder in [(None, "tasks"), ("games", "games")]:
+        assert list(load_dataset("tester/trees", config, split="test")) == list(
+            load_dataset(str(tmp_path / folder), split="test")
+        )
+    assert list(read_tasks("tester/trees", revision=first)) == list(read_tasks(tmp_path / "tasks"))
+    assert {"## tasks", "## games"} <= set(
+        hub.repos["dataset", "tester/trees"].files["README.md"].decode().splitlines()
+    )
+
+
+def test_results_go_up_without_paths_and_with_names_as_text(hub, short_run, tmp_path):
+    odd = shutil.copytree(short_run, tmp_path / "<b>|x")
+    evaluate([odd, "dfs"], tmp_path / "out", depths=[1], episodes=3, quiet=True)
+    push(tmp_path / "out", "tester/results")
+    files = hub.repos["dataset", "tester/results"].files
+    assert set(files) == {"README.md", "results.json", "report.html", "transcripts.jsonl"}
+    assert not [name for name, data in files.items() if str(tmp_path).encode() in data]
+    assert rb"\<b\>\|x" in files["README.md"]
+    assert load_dataset("tester/results", split="test")["model"] == ["<b>|x"] * 3 + ["dfs"] * 3
+
+
+def test_other_folders_are_refused(tmp_path):
+    with pytest.raises(InputError, match="not an agent"):
+        push(tmp_path, "tester/a", dry_run=True)

@@ -1,0 +1,111 @@
+"""Tiny random models with a byte-level tokenizer, and small helpers for playing."""
+
+from functools import cache
+from importlib.resources import files
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from agents.vocabulary import build_tokenizer
+from training import ModelRecipe, PPOConfig, PPOTrainer
+from training.small_model import build_model
+from tree_tasks import Episode, Stream, TaskFamily, rules_text
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 4096}
+LLAMA = SHAPE | {"num_key_value_heads": 2, "intermediate_size": 32}
+KINDS = {
+    "gpt2": SHAPE | {"resid_pdrop": 0.3, "attn_pdrop": 0.3},
+    "gpt_neo": {
+        "hidden_size": 32,
+        "num_layers": 2,
+        "num_heads": 4,
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": 5,
+    },
+    "llama": LLAMA | {"attention_dropout": 0.3},
+    "mistral": LLAMA | {"sliding_window": 6},
+    "opt": SHAPE | {"ffn_dim": 32, "word_embed_proj_dim": 32},
+    "cohere": LLAMA,
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 1},
+}
+TURNS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor "
+    "%}<|im_start|>assistant\n"
+)
+TEMPLATES = {
+    "qwen": files("trl").joinpath("chat_templates/qwen3.jinja").read_text(encoding="utf-8"),
+    "drops_calls": TURNS,
+    "rejects_system": "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    + TURNS,
+    "drops_results": (
+        "{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ m.tool_calls }}\n{% endfor %}"
+    ),
+    "last_turn_only": "{{ messages[-1].content }}",
+}
+
+
+@cache
+def byte_pairs():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=600,
+        special_tokens=["<|im_end|>", "<|im_start|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    backend.train_from_iterator([rules_text(3)], trainer)
+    return backend.to_str()
+
+
+def save_tiny_lm(folder, kind, template=None):
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(byte_pairs()),
+        eos_token="<|im_end|>",
+        chat_template=TEMPLATES.get(template),
+    )
+    ids = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), initializer_range=0.2, **ids, **KINDS[kind]
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    model.generation_config.update(do_sample=True, top_k=1)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def random_agent(seed=0, k=3, **recipe):
+    """The small model, untrained, with logits large enough to tell policies apart."""
+    torch.manual_seed(seed)
+    recipe = ModelRecipe(**{"max_positions": 512, "base_steps": 0} | recipe)
+    tokenizer = build_tokenizer(k, 128, recipe.max_positions)
+    return build_model(recipe, tokenizer, k=k, name_pool=128).eval(), tokenizer
+
+
+def make_trainer(folder, model, tokenizer, *, peft_config=None, tasks=None, callbacks=None, **options):
+    defaults = {
+        "name_pool": 128,
+        "depths": [2],
+        "max_steps": 4,
+        "per_device_train_batch_size": 8,
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return PPOTrainer(
+        model,
+        PPOConfig(output_dir=str(folder), **defaults | options),
+        tokenizer,
+        tasks,
+        callbacks,
+        peft_config,
+    )
+
+
+def episodes(depth, count, *, lenient=False, **family):
+    tasks = TaskFamily(depth, **family)
+    return [Episode(tasks.task(7, index), Stream(index), lenient=lenient) for index in range(count)]

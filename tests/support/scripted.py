@@ -1,0 +1,84 @@
+"""A perfect player that sees nothing but the text it is sent, and the formats it can answer in."""
+
+import json
+import re
+
+from tests.support.server import LoopbackServer
+
+
+def perfect_call(prompt, k=3):
+    """At the n-th visit to an open node, go to child n."""
+    seen = re.findall(r"(open|dead_end) (n\d+)", prompt)
+    visits = seen.count(seen[-1])
+    return ("down", {"child": visits}) if seen[-1][0] == "open" and visits <= k else ("up", {})
+
+
+def bare(name, arguments, keyword=""):
+    return f"{name}({''.join(keyword + str(value) for value in arguments.values())})"
+
+
+def hermes(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+FORMATS = {
+    "bare": bare,
+    "prose": lambda *call: f"Not down(1) again, nor up() yet. I choose {bare(*call)}.",
+    "hermes": hermes,
+    "reasoning": lambda *call: f"<think>Perhaps {hermes('down', {'child': 1})}?</think>\n{hermes(*call)}",
+    "llama": lambda name, arguments: "<|python_tag|>" + json.dumps({"name": name, "parameters": arguments}),
+    "pythonic": lambda *call: f"[{bare(*call, 'child=')}]",
+    "mistral": lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}",
+    "xml": lambda name, arguments: (
+        f"<tool_call><function={name}>"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>" for key, value in arguments.items())
+        + "</function></tool_call>"
+    ),
+    "fenced": lambda name, arguments: (
+        f"```json\n{json.dumps({'name': name, 'arguments': arguments}, indent=2)}\n```"
+    ),
+    "react": lambda name, arguments: f"Thought: on.\nAction: {name}\nAction Input: {json.dumps(arguments)}",
+}
+
+
+class ScriptedEndpoint(LoopbackServer):
+    """An OpenAI-style server. `fault(request)` may return a response to send instead."""
+
+    def __init__(self, style="native", shows_calls=True):
+        super().__init__()
+        self.style, self.shows_calls, self.fault, self.requests = style, shows_calls, lambda request: None, []
+        self.base_url = f"{self.url}/v1"
+
+    def respond(self, method, path, headers, body):
+        request = json.loads(body)
+        self.requests.append(request)
+        if headers["Authorization"] == "Bearer wrong-key":
+            return 401, {"error": {"message": "Incorrect API key wrong-key"}}
+        if request["model"] != "scripted":
+            return 404, {"error": {"message": "no such model"}}
+        if response := self.fault(request):
+            return response
+        shown = [
+            (m["content"], m.get("tool_calls") if self.shows_calls else None) for m in request["messages"]
+        ]
+        name, arguments = perfect_call(" ".join(content or "" for content, _ in shown))
+        if self.style == "native":
+            function = {"name": name, "arguments": json.dumps(arguments)}
+            message = {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+        else:
+            message = {"content": FORMATS[self.style](name, arguments)}
+        return completion(message, prompt_tokens=len(str(shown)))
+
+
+def completion(message, finish_reason="stop", prompt_tokens=1):
+    choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", **message}}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 5}}
+
+
+def failure(status, message="try later"):
+    return status, {"error": {"message": message}}, {"retry-after-ms": 1}
+
+
+def in_game(request):
+    """Whether a request is a move, and not part of the check before the run."""
+    return request["seed"] != 0

@@ -1,0 +1,168 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from agents import load_agent
+from training.recipe import RECIPES, build_settings, given_values, read_recipe
+from tree_tasks import Episode, TaskFamily, chat_messages
+
+TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
+FRESH_PROCESS = """
+import json, sys
+sys.modules.update(tree_tasks=None, agents=None, training=None)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+chat = json.loads(sys.argv[2])
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+output = model.generate(**inputs, output_scores=True, return_dict_in_generate=True)
+ids = tokenizer.convert_tokens_to_ids(["up()", "down(1)", "down(2)", "down(3)"])
+chances = output.scores[0].softmax(-1)[0, ids].tolist()
+print(json.dumps([tokenizer.decode(inputs["input_ids"][0]), len(output.scores), chances]))
+"""
+
+
+def test_a_short_run_learns_depth_one(short_run):
+    rows = json.loads((short_run / "evaluation" / "results.json").read_text())["rows"]
+    success = {row["model"]: row["success_rate"] for row in rows if row["depth"] == 1}
+    assert success["agent"] >= 0.9
+    assert success["random"] < 0.4
+    assert json.loads((short_run / "run.json").read_text())["curriculum_complete"]
+    assert not list(short_run.rglob("*.bin"))
+
+
+def test_auto_classes_alone_give_the_policy(short_run, tmp_path):
+    episode = Episode(TaskFamily(1, name_pool=256).task(0, 0))
+    episode.step(episode.task.goal % 3 + 1)
+    episode.step(0)
+    command = [
+        sys.executable,
+        "-W",
+        "error",
+        "-c",
+        FRESH_PROCESS,
+        short_run,
+        json.dumps(chat_messages(episode)),
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    text, generated, chances = json.loads(done.stdout)
+    assert done.stderr == ""
+    assert (text.split()[0], len(text.split()), generated) == ("<bos>", 9, 1)
+    record, policy = [], load_agent(short_run)
+    policy.fast = False  # The fast decoder starts at an episode's first move; test_decoding holds them equal.
+    policy.begin([episode], record)([0])
+    torch.testing.assert_close(torch.tensor(chances), record[0].logits[0].softmax(0), atol=1e-5, rtol=0)
+
+
+def test_the_saved_recipe_repeats_the_settings(short_run):
+    settings = build_settings(given_values(["--config", str(short_run / "recipe.yaml")]))
+    assert settings.recipe == json.loads((short_run / "run.json").read_text())["recipe"]
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_recipes_parse(path):
+    assert isinstance(read_recipe(path.stem), dict)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        str.encode,
+        lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+)
+def test_recipes_read_the_same_however_saved(tmp_path, encode):
+    (tmp_path / "r.yaml").write_bytes(
+        encode("learning_rate: 1e-3\ngoal_prior: [5e-1, 0.25, .25]\nk: 4\ndepths: 1\nanalyze: no\n")
+    )
+    values = given_values(["--k", "3", f"--config={tmp_path / 'r.yaml'}"])
+    assert values == {
+        "learning_rate": 0.001,
+        "goal_prior": [0.5, 0.25, 0.25],
+        "k": 3,
+        "depths": [1],
+        "analyze": False,
+        "config": str(tmp_path / "r.yaml"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "recipe", "cause"),
+    [
+        ("--k 1", "", "k is 1"),
+        ("--goal_prior 0.5 0.5", "", "2 entries"),
+        ("", "learning_rat: 1", "did you mean learning_rate"),
+        ("--depths 1 7", "", "name pool"),
+        ("--depths 1 3 --max_positions 100 --base_steps 0", "", "context is 100"),
+        ("--eval_depths 7", "", "name pool"),
+        ("", "k: 2\nk: 3", "twice"),
+        ("", "k: [", "not valid YAML"),
+        ("", "k: 2.5", "invalid int"),
+        ("--thresholds 0.1 0.2 0.3", "", "thresholds has 3"),
+        ("--gamma 2", "", "between 0 and 1"),
+        ("--nonsense 1", "", "unrecognized"),
+        ("--resume_from_checkpoint nowhere", "", "no checkpoint"),
+        ("--model_name_or_path bundled --hidden_size 32", "", "cannot go with"),
+        ("--seed -1", "", "seed"),
+        ("--report_to nothing", "", "nothing"),
+        ("--use_peft", "", "pretrained"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_work(cli, tmp_path, flags, recipe, cause):
+    (tmp_path / "r.yaml").write_text(recipe)
+    status, out, error = cli(
+        "train", "--config", tmp_path / "r.yaml", "--output_dir", tmp_path / "run", *flags.split()
+    )
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert cause in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_missed_threshold_is_reported_and_the_run_can_be_extended(cli, tmp_path):
+    command = ["train", "--output_dir", tmp_path, *TINY.split(), "--max_steps", 6]
+    status, out, _ = cli(*command)
+    assert status == 0
+    assert "Stage 1 (depth 1) never passed" in out
+    assert "Stage 2 (depth 2) was never reached" in out
+    assert "did not pass" in (tmp_path / "README.md").read_text()
+
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    for again in (command, ["train", "--resume_from_checkpoint", tmp_path]):
+        assert "holds a finished run" in cli(*again)[2]
+    assert (
+        "not 0.5" in cli("train", "--resume_from_checkpoint", tmp_path, "--max_steps", 12, "--gamma", 0.5)[2]
+    )
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+
+    assert (
+        "checkpoint-4"
+        in cli(
+            "train",
+            "--resume_from_checkpoint",
+            tmp_path,
+            "--max_steps",
+            12,
+            "--analyze",
+            "false",
+            "--eval_episodes",
+            0,
+        )[1]
+    )
+    assert json.loads((tmp_path / "run.json").read_text())["episodes"] == 3 * 256
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli(*command, "--overwrite")[0] == 0
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+    assert Path(tmp_path, "notes.txt").exists()
+
+
+def test_the_base_is_reused(cli, tmp_path, monkeypatch):
+    command = ["train", *TINY.split(), "--base_steps", 3, "--base_lengths", 4, "--max_steps", 4]
+    assert cli(*command, "--output_dir", tmp_path / "first")[0] == 0
+    monkeypatch.setattr("training.recall.train_recall", None)
+    assert cli(*command, "--output_dir", tmp_path / "second")[0] == 0
+    assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("first", "second")}) == 1

@@ -1,0 +1,39 @@
+"""Credit assignment over actions."""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+
+def generalized_advantages(
+    rewards: Float[Tensor, "episode step"],
+    values: Float[Tensor, "episode step"],
+    active: Bool[Tensor, "episode step"],
+    *,
+    discount: float,
+    trace_decay: float,
+) -> Float[Tensor, "episode step"]:
+    """GAE over actions, so the length of a tool result cannot change the credit."""
+    values = values * active
+    following = torch.cat([values[:, 1:], torch.zeros_like(values[:, :1])], dim=1)
+    advantages = (rewards + discount * following - values) * active
+    for step in reversed(range(values.shape[1] - 1)):
+        advantages[:, step] += discount * trace_decay * advantages[:, step + 1]
+    return advantages
+
+
+def moments(values: Float[Tensor, " step"]) -> Float[Tensor, " 3"]:
+    """Count, sum and sum of squares, which add up across processes."""
+    values = values.double() if values.device.type != "mps" else values
+    return torch.stack([values.new_tensor(len(values)), values.sum(), values.square().sum()])
+
+
+def whitened(
+    advantages: Float[Tensor, "episode step"], totals: Float[Tensor, " 3"], *, std_floor: float
+) -> Float[Tensor, "episode step"]:
+    """Centre and scale. The floor keeps noise from being blown up once nearly every episode wins."""
+    count, total, squares = totals.tolist()
+    mean = total / count
+    variance = max(squares - total * mean, 0.0) / max(count - 1, 1)
+    scaled: Tensor = (advantages - mean) / max((variance + 1e-8) ** 0.5, std_floor)
+    return scaled

@@ -1,0 +1,105 @@
+"""Turning a language model into an agent, and saving it as a stock model again."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from agents import fast_path
+from agents.compact import CompactFormat
+from agents.decoder import check_cache, context_length, trunk_of
+from agents.policy import Policy
+from agents.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
+from training.config import PPOConfig
+from training.small_model import freeze_embeddings
+from tree_tasks.errors import InputError
+from tree_tasks.rules import DEAD_END
+from tree_tasks.tasks import Task
+
+
+def prepare_agent(
+    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, tasks: Iterable[Task]
+) -> CompactFormat:
+    """Check that the model can be trained on such tasks, and mark it as an agent."""
+    check_model(model, args)
+    mark = agent_mark(model) or {"name_pool": None}
+    compact = CompactFormat(tokenizer, args.k, name_pool=mark["name_pool"])
+    for task in tasks:
+        compact.check(task)
+        check_context(compact, context_length(model), nodes=len(task.names), depth=task.depth)
+    if mark.get("base"):  # Recall left it repeating its moves; PPO starts from a uniform policy.
+        torch.nn.init.zeros_(model.get_output_embeddings().weight)
+    mark_as_agent(model, k=args.k, name_pool=mark["name_pool"])
+    if mark["name_pool"] is not None:
+        freeze_embeddings(model)
+    elif not args.train_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
+    for module in model.modules():  # TRL only turns off `nn.Dropout`. Llama's attention keeps a plain number.
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
+                setattr(module, name, 0.0)
+    tokenizer.chat_template = COMPACT_TEMPLATE
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        setattr(model.config, name, getattr(tokenizer, name))
+    model.generation_config = policy_generation_config(model, compact.actions, args.temperature)
+    return compact
+
+
+def check_context(compact: CompactFormat, context: int, *, nodes: int, depth: int) -> None:
+    """Refuse a tree whose longest legal episode would not fit."""
+    name = "n0" if compact.pool is not None else "n2047"
+    turn = max(map(len, compact.actions)) + len(compact.word(DEAD_END)) + len(compact.word(name))
+    needed = len(compact.prefix) + turn * (2 * (nodes - 1) - depth)
+    if needed > context:
+        raise InputError(
+            f"a tree of depth {depth} with k = {compact.k} needs up to {needed:,} tokens but the model's "
+            f"context is {context:,}; lower the depth or raise max_positions."
+        )
+
+
+@torch.no_grad()
+def check_model(model: Any, args: PPOConfig) -> None:
+    """Refuse a model built for another k, or one whose policy we would compute wrongly."""
+    mark = agent_mark(model.eval())
+    if mark and mark["k"] != args.k:
+        raise InputError(f"k is {args.k} but the model was built for k = {mark['k']}.")
+    if not fast_path.applies_to(model):
+        check_cache(model)
+    # We project onto action tokens ourselves, which is wrong if the model rescales its logits.
+    ids = torch.arange(4, device=model.device)[None]
+    ours = model.get_output_embeddings()(trunk_of(model)(input_ids=ids)[0])
+    if not torch.allclose(ours.float(), model(input_ids=ids).logits.float(), atol=1e-4):
+        raise InputError(
+            f"{model.config.model_type} models scale or cap their logits, which PPOTrainer does not support."
+        )
+
+
+def trained_weights(model: Any) -> dict[str, Tensor]:
+    return {
+        name: weight.detach().cpu().contiguous()
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+
+
+def save_agent(policy: Policy, folder: Path) -> None:
+    """Write the model without its critic, any adapter merged in. Each file appears whole."""
+    model = policy.model
+    if hasattr(model, "peft_config"):
+        model = copy.deepcopy(model).merge_and_unload()
+    weights = {name: weight for name, weight in model.state_dict().items() if "value_head" not in name}
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+        model.config.use_cache = True  # `Trainer` turns it off.
+        model.save_pretrained(staging, state_dict=weights)
+        policy.compact.tokenizer.save_pretrained(staging)
+        for file in Path(staging).iterdir():
+            os.replace(file, folder / file.name)

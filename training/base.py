@@ -1,0 +1,56 @@
+"""The small model after recall training, kept in a cache for reuse."""
+
+import hashlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import cached_assets_path
+
+from agents.models import load_model
+from agents.options import AgentOptions
+from agents.vocabulary import build_tokenizer
+from training import recall, small_model
+from training.config import ModelRecipe
+from tree_tasks.commands import progress_bar
+from tree_tasks.files import atomic
+from tree_tasks.tasks import NAME_POOL
+
+
+def base_model(
+    recipe: ModelRecipe | None = None,
+    *,
+    k: int = 3,
+    name_pool: int = NAME_POOL,
+    seed: int = 0,
+    quiet: bool = False,
+) -> tuple[Any, Any]:
+    """The model that the default run starts PPO from, and its tokenizer.
+
+    It is trained on the CPU once for each set of arguments, and kept under `HF_HOME/assets`.
+    """
+    recipe = recipe or ModelRecipe()
+    code = inspect.getsource(recall) + inspect.getsource(small_model)
+    key = hashlib.sha256(repr((recipe, k, name_pool, seed, torch.__version__, code)).encode()).hexdigest()[
+        :16
+    ]
+    folder = cached_assets_path("tree-tasks", "bases") / key
+    if not folder.exists():
+        tokenizer = build_tokenizer(k, name_pool, recipe.max_positions)
+        with torch.random.fork_rng(devices=[]), progress_bar(quiet=quiet or not recipe.base_steps) as bar:
+            torch.manual_seed(seed)
+            model = small_model.build_model(recipe, tokenizer, k=k, name_pool=name_pool)
+            line = bar.add_task("Recall base", total=recipe.base_steps)
+            recall.train_recall(model, recipe, seed=seed, on_step=lambda: bar.advance(line))
+        model.config.tree_tasks["base"] = True
+        if not folder.exists():  # Another run may have finished the same base meanwhile.
+            save_base(model, tokenizer, folder)
+    model, tokenizer, _ = load_model(str(folder), AgentOptions(device="cpu"))
+    return model, tokenizer
+
+
+def save_base(model: Any, tokenizer: Any, folder: Path) -> None:
+    with atomic(folder) as partial:
+        model.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)

@@ -1,0 +1,60 @@
+"""When to checkpoint and when to stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from training.config import PPOConfig
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped at a signal, after writing a checkpoint."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+class RolloutBoundaries(TrainerCallback):
+    """Moves checkpoints and stops to the ends of rollouts, the only places where resuming is exact."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._save_due = False
+        self._signal = 0
+        self.stopped_by = 0
+        """The signal that ended training early, if one did."""
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn Ctrl-C and SIGTERM into a checkpoint and a stop."""
+
+        def note(number: int, _: Any) -> None:
+            self._signal = self._signal or number
+
+        self._signal = self.stopped_by = 0
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._save_due |= control.should_save
+        control.should_save = False
+        if state.global_step % args.steps_per_rollout:
+            return
+        accelerator = self._trainer.accelerator
+        received = int(accelerator.gather(torch.tensor([self._signal], device=accelerator.device)).max())
+        if received and state.global_step < state.max_steps:
+            self.stopped_by, control.should_training_stop = received, True
+        is_last = state.global_step + args.steps_per_rollout > state.max_steps and args.save_strategy != "no"
+        control.should_save, self._save_due = self._save_due or is_last or bool(self.stopped_by), False

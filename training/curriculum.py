@@ -1,0 +1,71 @@
+"""Which tasks to train on next, and when a stage has been passed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from training.config import PPOConfig
+from tree_tasks.errors import InputError
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import Task
+
+SMOOTHING = 0.2
+"""The weight of the newest rollout in the running success, which starts each stage at zero."""
+
+
+@dataclass
+class Curriculum:
+    """Progress through the stages. All of it goes into checkpoints."""
+
+    depths: list[int]
+    thresholds: list[float]
+    episodes: int = 0
+    running_success: float = 0.0
+    passed_at: list[int] = field(default_factory=list)
+    """For each stage passed so far, the episodes played by then."""
+
+    @property
+    def stage(self) -> int:
+        return min(len(self.passed_at), len(self.depths) - 1)
+
+    @property
+    def depth(self) -> int:
+        return self.depths[self.stage]
+
+    @property
+    def complete(self) -> bool:
+        return len(self.passed_at) == len(self.depths)
+
+    def record(self, episodes: int, successes: float) -> None:
+        self.episodes += episodes
+        self.running_success += SMOOTHING * (successes / episodes - self.running_success)
+        if not self.complete and self.running_success >= self.thresholds[self.stage]:
+            self.passed_at.append(self.episodes)
+            if not self.complete:
+                self.running_success = 0.0
+
+
+class TaskSource:
+    """Fresh tasks for each stage or, given the user's own, a random draw of that depth."""
+
+    def __init__(self, args: PPOConfig, tasks: Iterable[Task] | None = None) -> None:
+        self._seed = args.seed
+        self._own: dict[int, list[Task]] = {}
+        self._families = {} if tasks is not None else {depth: args.family(depth) for depth in args.depths}
+        if tasks is not None:
+            self._own = {depth: [] for depth in args.depths}
+            for task in tasks:
+                self._own.get(task.depth, []).append(task)
+        for depth, found in self._own.items():
+            if not found:
+                raise InputError(f"the training tasks hold no tree of depth {depth}; change depths.")
+
+    def samples(self) -> list[Task]:
+        """Tasks that stand for all that may be drawn, for checks before training."""
+        own = [task for tasks in self._own.values() for task in tasks]
+        return own or [family.task(self._seed, 0) for family in self._families.values()]
+
+    def draw(self, depth: int, indices: Sequence[int]) -> list[Task]:
+        if not self._own:
+            return [self._families[depth].task(self._seed, index) for index in indices]
+        own = self._own[depth]
+        return [own[Stream("own", self._seed, index).below(len(own))] for index in indices]

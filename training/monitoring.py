@@ -1,0 +1,63 @@
+"""What a run shows and keeps while it trains: a progress bar, and snapshots for the analysis."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from agents.models import SMALL_MODEL
+from agents.run_folder import snapshot_path
+from training.agent_files import trained_weights
+from training.config import PPOConfig
+from training.trainer import PPOTrainer
+from tree_tasks.commands import progress_bar, say
+from tree_tasks.files import FORMAT_VERSION, atomic
+
+SNAPSHOT_PERCENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 100)
+
+
+class ProgressBar(TrainerCallback):
+    """Outside a terminal, it prints a line at each twentieth of the run instead."""
+
+    def __init__(self, trainer: PPOTrainer) -> None:
+        self._trainer = trainer
+        self.bar = progress_bar(quiet=not trainer.is_world_process_zero())
+        self._line = self.bar.add_task("PPO", total=trainer.args.max_steps)
+
+    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        progress = self._trainer.curriculum
+        text = (
+            f"PPO stage {progress.stage + 1}/{len(progress.depths)} (depth {progress.depth}), "
+            f"{progress.episodes:,} episodes, running success {progress.running_success:.3f}"
+        )
+        self.bar.update(self._line, completed=state.global_step, description=text)
+        if not self.bar.console.is_terminal and state.global_step % math.ceil(state.max_steps / 20) == 0:
+            say(f"step {state.global_step}/{state.max_steps}: {text}", quiet=self.bar.disable)
+
+
+class Snapshots(TrainerCallback):
+    """Saves a small model's trained weights, most often early on, when they change fastest."""
+
+    def on_step_end(
+        self, args: PPOConfig, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
+    ) -> None:
+        rollouts, mid_rollout = divmod(state.global_step, args.steps_per_rollout)
+        total = state.max_steps // args.steps_per_rollout
+        due = not mid_rollout and any(
+            rollouts == math.ceil(total * percent / 100) for percent in SNAPSHOT_PERCENTS
+        )
+        if (
+            due
+            and args.should_save
+            and model.num_parameters() < SMALL_MODEL
+            and not hasattr(model, "peft_config")
+        ):
+            weights = {
+                name: weight for name, weight in trained_weights(model).items() if "value_head" not in name
+            }
+            with atomic(
+                snapshot_path(Path(args.output_dir), rollouts * args.generation_batch_size)
+            ) as partial:
+                save_file(weights, partial, {"format_version": str(FORMAT_VERSION)})

@@ -1,0 +1,2 @@
+# Binary trees.
+k: 2

@@ -1,0 +1,102 @@
+"""The small agent before any training: a stock model, laid out so that length cannot matter."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoConfig, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+
+from agents.vocabulary import keywords, mark_as_agent
+from training.config import ModelRecipe
+
+
+def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int) -> Any:
+    """Draws from torch's global generator."""
+    shared: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "tie_word_embeddings": False,
+        "hidden_size": recipe.hidden_size,
+        "num_hidden_layers": recipe.num_layers,
+        "num_attention_heads": recipe.num_heads,
+        "max_position_embeddings": recipe.max_positions,
+        "activation_function": "gelu",
+    }
+    config: Any
+    if recipe.architecture == "gpt2":
+        config = GPT2Config(
+            n_inner=recipe.mlp_size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **shared
+        )
+    else:
+        layers = ["local", *["global"] * (recipe.num_layers - 1)]
+        shared["num_layers"], shared["num_heads"] = (
+            shared.pop("num_hidden_layers"),
+            shared.pop("num_attention_heads"),
+        )
+        config = GPTNeoConfig(
+            attention_types=[[layers, 1]], window_size=2, intermediate_size=recipe.mlp_size, **shared
+        )
+    model = AutoModelForCausalLM.from_config(config)
+    _initialise(model, recipe, len(keywords(k)), name_pool)
+    mark_as_agent(model, k=k, name_pool=name_pool)
+    freeze_embeddings(model)
+    return model
+
+
+def freeze_embeddings(model: Any) -> None:
+    """Token embeddings never train, nor do GPT-Neo's zero positions. Loading forgets this."""
+    model.get_input_embeddings().requires_grad_(False)
+    if model.config.model_type == "gpt_neo":
+        model.transformer.wpe.requires_grad_(False)
+
+
+@torch.no_grad()
+def _initialise(model: Any, recipe: ModelRecipe, keyword_count: int, name_pool: int) -> None:
+    width = recipe.hidden_size
+    for name, module in model.transformer.named_modules():
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+            if name.endswith(("q_proj", "k_proj")):  # GPT-Neo does not scale its attention scores.
+                module.weight *= (width / recipe.num_heads) ** -0.25
+        elif isinstance(module, Conv1D):
+            module.weight.uniform_(-1, 1).mul_(len(module.weight) ** -0.5)
+    model.lm_head.weight.zero_()
+    model.lm_head.weight[:keyword_count].uniform_(-1, 1).mul_(width**-0.5)
+    if recipe.architecture == "gpt2":
+        model.transformer.wpe.weight.normal_(std=0.5)
+    else:
+        model.transformer.wpe.weight.zero_()
+
+    # Keywords take the first quarter of the width. Names share one more vector there, and differ
+    # in the last `name_size` dimensions.
+    split = width // 4
+    kinds = spread_directions(keyword_count + 1, split)
+    embeddings = model.transformer.wte.weight.zero_()
+    embeddings[:keyword_count, :split] = kinds[:-1] * width**0.5
+    embeddings[keyword_count:, :split] = kinds[-1] * split**0.5
+    embeddings[keyword_count:, -recipe.name_size :] = (
+        spread_directions(name_pool, recipe.name_size) * (width - split) ** 0.5
+    )
+
+
+def spread_directions(count: int, size: int, steps: int = 60) -> Float[Tensor, "count size"]:
+    """Unit vectors with zero mean, which layer norm leaves alone, pushed apart from each other."""
+
+    def normalised(points: Tensor) -> Tensor:
+        return F.normalize(points - points.mean(1, keepdim=True), dim=1)
+
+    points = normalised(torch.randn(count, size))
+    for step in range(steps):
+        done = step / steps
+        pushes = []
+        for start in range(0, count, 256):
+            overlap = points[start : start + 256] @ points.T
+            overlap.diagonal(start).fill_(-1)
+            pushes.append((overlap * (20 + 40 * done)).softmax(1) @ points)
+        points = normalised(points - (0.6 - 0.55 * done) * torch.cat(pushes))
+    return points

@@ -1,0 +1,1 @@
+"""The studies that test the paper's claims, and write docs/results.md."""

@@ -1,0 +1,79 @@
+"""`tree-tasks study`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from training.studies.plan import STUDIES, Run
+from training.studies.report import write_report
+from tree_tasks.commands import Parser, say
+from tree_tasks.errors import require_at_least
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        "tree-tasks study", description="Run the studies and write their report. Run it again to continue."
+    )
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        choices=STUDIES,
+        default=list(STUDIES),
+        help="which studies; none only rewrites the report",
+    )
+    parser.add_argument(
+        "--output_dir", type=Path, default=Path("runs/studies"), help="for the runs (default runs/studies)"
+    )
+    parser.add_argument(
+        "--docs_dir",
+        type=Path,
+        default=Path("docs"),
+        help="for results.md, and results/; a run with a file there is skipped",
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="small-model runs at once, a core each"
+    )
+    args = parser.parse_args(argv)
+    require_at_least(1, jobs=args.jobs)
+    results = args.docs_dir / "results"
+
+    def work(run: Run) -> bool:
+        log = args.output_dir / f"{run.name}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        say(f"{run.name}: started; its log is {log}")
+        command = [
+            sys.executable,
+            "-m",
+            "training.studies.job",
+            run.recipe,
+            str(run.seed),
+            args.output_dir,
+            results,
+        ]
+        with log.open("ab") as file:
+            done = (
+                subprocess.run(
+                    command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}
+                ).returncode
+                == 0
+            )
+        say(f"{run.name}: {'done' if done else 'stopped; see its log'}")
+        return done
+
+    todo = [
+        run
+        for run in dict.fromkeys(run for name in args.only for run in STUDIES[name])
+        if not run.result_path(results).exists()
+    ]
+    finished: list[bool] = []
+    for jobs, pretrained in ((args.jobs, False), (1, True)):  # A pretrained model takes all cores.
+        pool = ThreadPoolExecutor(jobs)
+        try:
+            finished += pool.map(work, [run for run in todo if (run in STUDIES["pretrained"]) == pretrained])
+        finally:
+            pool.shutdown(cancel_futures=True)
+    write_report(args.docs_dir)
+    say(f"Wrote {args.docs_dir / 'results.md'}.")
+    return int(not all(finished))

@@ -1,0 +1,96 @@
+"""One run of a study: train if need be, measure, and write its small result file."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from agents import evaluate, load_agent, run_folder
+from agents.circuits import analyze
+from agents.circuits.report import CIRCUIT_FILE
+from agents.evaluation import journal
+from agents.evaluation.run import RESULTS_FILE
+from agents.policy import Policy
+from training.run import train
+from training.studies.behaviour import first_mistake, ranking, unevenness
+from training.studies.plan import Run
+from tree_tasks import Episode, Stream, TaskFamily
+from tree_tasks.files import read_json, write_json
+
+DEEPER = {"perfect-6": ("perfect", [6], 200), "full-4-5": ("full", [4, 5], 500), "full-6": ("full", [6], 200)}
+"""The default recipe's further evaluations: shape, depths and episodes."""
+
+
+def run_job(run: Run, runs: Path, results: Path) -> int:
+    folder = runs / run.name
+    if not (folder / run_folder.RUN_FILE).exists():
+        status = train(["--config", run.recipe, "--seed", str(run.seed), "--output_dir", str(folder)])
+        if status:
+            return status
+    write_json(run.result_path(results), _measure(run, folder))
+    return 0
+
+
+def _measure(run: Run, folder: Path) -> dict[str, Any]:
+    result = read_json(folder / run_folder.RUN_FILE)
+    evaluations = [folder / run_folder.EVALUATION]
+    if run.recipe == "default":
+        agent = load_agent(folder)
+        assert isinstance(agent, Policy)
+        agent.name = run_folder.AGENT
+        for name, (shape, depths, episodes) in DEEPER.items():
+            evaluate(
+                agent, folder / name, shape=shape, depths=depths, episodes=episodes, seed=run.seed, quiet=True
+            )
+            evaluations.append(folder / name)
+        games = [
+            Episode(TaskFamily(4).task(run.seed, index, "test"), Stream("evenness", index))
+            for index in range(300)
+        ]
+        result["unevenness"] = unevenness(agent, games)
+    result["rows"] = [row for where in evaluations for row in _rows(where, run_folder.AGENT)]
+    if result["recipe"].get("goal_prior"):
+        records = journal.read_records(evaluations[0] / journal.FILE)
+        result["ranking"] = ranking(
+            r for r in records if r["model"] == run_folder.AGENT and r["task"]["depth"] == 3
+        )
+    result["circuit"] = _circuit(folder / run_folder.ANALYSIS)
+    if start := result["recipe"].get("model_name_or_path"):
+        before, revision = folder / "before", result["recipe"].get("model_revision")
+        evaluate(start, before, mode="likelihood", revision=revision, seed=run.seed, quiet=True)
+        if not (before / CIRCUIT_FILE).exists():
+            analyze(start, before, revision=revision, seed=run.seed, quiet=True)
+        result["before"] = {"rows": _rows(before, start), "circuit": _circuit(before)}
+    return result
+
+
+def _rows(folder: Path, model: str) -> list[dict[str, Any]]:
+    mistakes: dict[int, Counter[str]] = {}
+    for record in journal.read_records(folder / journal.FILE):
+        if record["model"] == model and record["outcome"] != "goal":
+            mistakes.setdefault(record["task"]["depth"], Counter())[
+                first_mistake(record) or record["outcome"]
+            ] += 1
+    keys = ("depth", "shape", "episodes", "success_rate", "success_interval", "task_fingerprint")
+    rows = [row for row in read_json(folder / RESULTS_FILE)["rows"] if row["model"] == model]
+    return [
+        {key: row[key] for key in keys} | {"first_mistakes": mistakes.get(row["depth"], {})} for row in rows
+    ]
+
+
+def _circuit(folder: Path) -> dict[str, Any] | None:
+    if not (folder / CIRCUIT_FILE).exists():
+        return None
+    circuit = read_json(folder / CIRCUIT_FILE)
+    points = circuit["timeline"]["points"] if circuit["timeline"] else []
+    kept = {
+        key: circuit[key]
+        for key in ("verdict", "history_heads", "failure_heads", "scored_on", "depth", "summary")
+    }
+    return kept | {
+        "timeline": {key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())}
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(run_job(Run(sys.argv[1], int(sys.argv[2])), Path(sys.argv[3]), Path(sys.argv[4])))

@@ -1,0 +1,145 @@
+"""The end of a run: its metrics, learning curve, evaluation and analysis."""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from agents import evaluate, load_agent, run_folder
+from agents.circuits import analyze
+from agents.circuits.report import print_summary
+from agents.evaluation import journal
+from agents.evaluation.report import success_label
+from agents.plotting import BLUE, GREEN, episode_axis, panels, save
+from agents.run_folder import AGENT
+from training.recipe import Settings
+from training.trainer import PPOTrainer
+from tree_tasks.commands import console, say
+from tree_tasks.errors import InputError
+from tree_tasks.files import write_json
+
+
+def write_metrics(trainer: PPOTrainer, folder: Path) -> list[dict[str, Any]]:
+    """Write the logged history and its figure, and return the stages."""
+    progress = trainer.curriculum
+    passed = [*progress.passed_at, *[None] * len(progress.depths)]
+    stages = [
+        {"depth": depth, "threshold": threshold, "passed_at": at}
+        for depth, threshold, at in zip(progress.depths, progress.thresholds, passed, strict=False)
+    ]
+    history = [entry for entry in trainer.state.log_history if "success" in entry]
+    write_json(folder / run_folder.METRICS_FILE, {"stages": stages, "history": history})
+    figure, axes = panels(1, 2, (10, 3.3))
+    for axis, key, label, colour in zip(
+        axes,
+        ("success", "episode_length"),
+        ("success in training", "actions an episode"),
+        (GREEN, BLUE),
+        strict=True,
+    ):
+        axis.plot(
+            [entry["episodes"] for entry in history],
+            [entry[key] for entry in history],
+            color=colour,
+            marker="." if len(history) < 20 else "",
+        )
+        axis.set_ylabel(label)
+        axis.set_ylim(0, 1.02 if key == "success" else None)
+        episode_axis(axis, stages)
+    save(figure, folder / run_folder.CURVE_FILE)
+    return stages
+
+
+def report_stages(stages: list[dict[str, Any]], trainer: PPOTrainer, folder: Path) -> None:
+    for number, stage in enumerate(stages, 1):
+        title = f"Stage {number} (depth {stage['depth']})"
+        if stage["passed_at"] is not None:
+            say(f"{title} passed {stage['threshold']} after {stage['passed_at']:,} episodes.")
+        elif number - 1 == trainer.curriculum.stage:
+            say(
+                f"{title} never passed its threshold of {stage['threshold']}: running success ended at "
+                f"{trainer.curriculum.running_success:.3f}."
+            )
+        else:
+            say(f"{title} was never reached.")
+    if not trainer.curriculum.complete and any(folder.glob("checkpoint-*")):
+        say(
+            f"The checkpoint is kept. To train on:\n  {resume_command(folder)} --max_steps "
+            f"{2 * trainer.args.max_steps}"
+        )
+
+
+def resume_command(folder: Path) -> str:
+    return f"tree-tasks train --resume_from_checkpoint {shlex.quote(str(folder))}"
+
+
+def final_evaluation(settings: Settings, depths: list[int], folder: Path) -> list[float]:
+    """Evaluate the saved files beside DFS and random. Returns how often each child is tried first."""
+    args, where = settings.args, folder / run_folder.EVALUATION
+    agent = load_agent(
+        folder,
+        temperature=args.temperature,
+        device=str(args.device),
+        trust_remote_code=args.trust_remote_code,
+    )
+    agent.name = AGENT
+    results = evaluate(
+        [agent, "dfs", "random"],
+        where,
+        depths=depths,
+        k=args.k,
+        goal_prior=args.goal_prior,
+        name_pool=args.name_pool,
+        episodes=settings.run.eval_episodes,
+        seed=args.seed,
+        quiet=not console().is_terminal,
+    )
+    title = f"Success on {settings.run.eval_episodes} fresh perfect trees a depth [95% interval]"
+    table = Table("Depth", "Agent", "DFS", "Random", title=title, box=box.SIMPLE_HEAD)
+    for depth in depths:
+        trained = " (trained)" if depth in args.depths else ""
+        table.add_row(
+            f"{depth}{trained}", *(success_label(row) for row in results["rows"] if row["depth"] == depth)
+        )
+    console().print(table)
+    first = Counter(
+        record["actions"][0]
+        for record in journal.read_records(where / journal.FILE)
+        if record["model"] == AGENT
+    )
+    shares = [first[child] / first.total() for child in range(1, args.k + 1)]
+    say(f"Each child is tried first: {', '.join(f'{share:.1%}' for share in shares)}.")
+    return shares
+
+
+def final_analysis(settings: Settings, folder: Path, deepest: int) -> None:
+    args, where = settings.args, folder / run_folder.ANALYSIS
+    depth = min(deepest, max(args.depths), 2) if settings.pretrained else min(deepest, 3)
+    try:
+        circuit = analyze(
+            folder,
+            where,
+            depth=depth,
+            seed=args.seed,
+            device=str(args.device),
+            trust_remote_code=args.trust_remote_code,
+            quiet=not console().is_terminal,
+        )
+    except InputError as error:  # The agent is saved and evaluated; that must not be lost over this.
+        say(f"The analysis was skipped: {error}")
+    else:
+        print_summary(circuit, where)
+
+
+def next_steps(folder: Path, k: int) -> None:
+    model, branching = shlex.quote(str(folder)), "" if k == 3 else f" --k {k}"
+    say(
+        f"\nThe agent is in {folder}, with {run_folder.CURVE_FILE}. Next:\n"
+        f"  tree-tasks play --model {model}{branching}\n"
+        f"  tree-tasks evaluate --model {model} dfs{branching} --shape full --output_dir "
+        f"{shlex.quote(f'{folder}-irregular')}\n"
+        f"  tree-tasks push {model} --repo_id USER/NAME --dry_run"
+    )
