@@ -143,7 +143,8 @@ class Decoder:
     def _share_prefix(self, sequences: Sequences, counts: Sequence[int]) -> None:
         """Run what all rows begin with, usually the rules, once."""
         heads = [
-            list(tokens[: len(tokens) - count]) for tokens, count in zip(sequences.values(), counts, strict=True)
+            list(tokens[: len(tokens) - count])
+            for tokens, count in zip(sequences.values(), counts, strict=True)
         ]
         prefix = min(heads)[: _common_length(min(heads), max(heads))]
         self._mask = self._mask.new_zeros(1, 0)

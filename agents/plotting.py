@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -20,16 +21,22 @@ def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -
 
 
 def episode_axis(axis: Any, stages: list[dict[str, Any]]) -> None:
-    """Label the x axis in episodes, and shade every second stage of the curriculum."""
-    axis.set_xlabel("episodes")
+    """Label the x axis in episodes, and shade every second stage of the curriculum.
+
+    The scale is a square root, since most is learned in the first tenth of a run.
+    """
+    end = max(axis.dataLim.x1, 1) if axis.lines else 1
+    axis.set_xscale("function", functions=(lambda x: np.sqrt(np.abs(x)), np.square))
+    axis.set_xlabel("episodes (square-root scale)")
+    axis.set_xticks([0, *(float(f"{end * share:.1g}") for share in (0.02, 0.1, 0.25, 0.5, 0.97))])
     axis.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axis.set_xlim(0, end := axis.dataLim.x1 or 1)
+    axis.set_xlim(0, end)
     start = 0
     for number, stage in enumerate(stages):
         stop = end if number == len(stages) - 1 else stage["passed_at"] or end
         axis.axvspan(start, stop, color="black", alpha=0.06 * (number % 2 == 0), linewidth=0)
         axis.text(
-            (start + stop) / 2,
+            ((start**0.5 + stop**0.5) / 2) ** 2,
             1.0,
             f"depth {stage['depth']}",
             transform=axis.get_xaxis_transform(),

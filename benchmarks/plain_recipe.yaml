@@ -1,5 +1,6 @@
 # The recipe that the default was tuned from: 190,000 episodes after a base with short contexts and no echo.
 name_size: 48
+copy_init: false
 base_steps: 3000
 base_lengths: [8, 24, 48]
 base_learning_rate: 3.0e-3

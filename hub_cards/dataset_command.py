@@ -6,7 +6,7 @@ from agents.loading import MODEL_HELP
 from agents.options import add_agent_flags
 from hub_cards.dataset import build_dataset
 from tree_tasks.benchmark import SPLIT_SIZES
-from tree_tasks.commands import Parser, add_tree_flags, say
+from tree_tasks.commands import Parser, add_tree_flags, program, say
 from tree_tasks.tasks import NAME_POOL
 
 
@@ -49,5 +49,5 @@ def main(argv: list[str]) -> None:
     say(
         f"Open it with datasets.load_dataset({args.output_dir!r}, {manifest['config_name']!r}), or publish "
         "it:\n"
-        f"  tree-tasks push {shlex.quote(args.output_dir)} --repo_id USER/NAME --dry_run"
+        f"  {program()} push {shlex.quote(args.output_dir)} --repo_id USER/NAME --dry_run"
     )

@@ -18,6 +18,7 @@ from agents.models import BUNDLED
 from hub_cards import cards
 from hub_cards.cards import CARD_FILE, HERE, MANIFEST_FILE
 from hub_cards.contents import Contents, gather
+from tree_tasks.commands import program
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import read_json
 
@@ -106,11 +107,11 @@ class Target:
             self.check_access(contents.repo_type)
             return _retrying(lambda: self._commit(folder, contents))
         except _FAILURES as error:
-            retry = ["tree-tasks", "push", str(folder), "--repo_id", self.repo_id]
+            retry = ["push", str(folder), "--repo_id", self.repo_id]
             retry += ["--private"] * self.private + ["--revision", self.revision or ""] * bool(self.revision)
             cause = error if isinstance(error, InputError) else f"the upload failed: {self._cause(error)}"
             raise InputError(
-                f"{cause} Nothing in {folder} was changed. To retry: {shlex.join(retry)}"
+                f"{cause} Nothing in {folder} was changed. To retry: {program()} {shlex.join(retry)}"
             ) from None
 
     def _commit(self, folder: Path, contents: Contents) -> str:

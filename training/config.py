@@ -51,7 +51,7 @@ class PPOConfig(GRPOConfig):
     exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
     exploration_fraction: float = option(0.4, "The part of the run over which that bonus falls to zero.")
     attention_lr_scale: float = option(
-        0.05, "The relative learning rate of q_proj and k_proj above the first layer."
+        0.03, "The relative learning rate of what decides where the small model's heads look."
     )
     train_embeddings: bool = option(
         False, "Also train a pretrained model's token embeddings and output layer."
@@ -59,7 +59,7 @@ class PPOConfig(GRPOConfig):
 
     output_dir: str = option("runs/default", "The run folder.")
     seed: int = option(0, "Fixes the weights, tasks and samples.")
-    max_steps: int = option(2400, "Optimizer steps. By default a rollout of 256 episodes gives four.")
+    max_steps: int = option(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.")
     per_device_train_batch_size: int = option(
         0, "Episodes a minibatch in each process. Default: 64 over all processes."
     )
@@ -68,7 +68,7 @@ class PPOConfig(GRPOConfig):
         "warmup_stable_decay", "By default constant, then falling over the second half."
     )
     adam_beta2: float = option(0.98, "AdamW's second beta.")
-    entropy_coef: float = option(0.05, "A constant bonus on the entropy over actions.")
+    entropy_coef: float = option(0.04, "A constant bonus on the entropy over actions.")
     loss_type: str = option("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
     logging_steps: float = option(20, "Steps between logged metrics.")
     save_steps: float = option(200, "Steps between checkpoints, rounded up to the end of a rollout.")
@@ -171,15 +171,16 @@ class ModelRecipe:
     num_heads: int = option(2, "Attention heads a layer.")
     mlp_size: int = option(64, "The width of each MLP.")
     name_size: int = option(24, "Embedding dimensions in which names differ.")
+    copy_init: bool = option(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
     max_positions: int = option(8192, "The context, in tokens. An action takes three.")
-    base_steps: int = option(3000, "Steps of recall training before PPO; 0 starts from random weights.")
+    base_steps: int = option(2000, "Steps of recall training before PPO; 0 starts from random weights.")
     base_lengths: list[int] = option(
-        [8, 48, 192, 768, 1024], "Triples a sequence, in equal phases of recall training."
+        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training."
     )
     base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.")
     base_echo: float = option(0.25, "The weight of echoing the word before each name in recall training.")
     base_sharpening: float = option(
-        1.5, "Multiplies attention scores above the first layer, after recall training."
+        2.0, "Multiplies attention scores above the first layer, after recall training."
     )
     base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.")
 

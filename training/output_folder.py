@@ -8,14 +8,27 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from agents import run_folder
 from agents.run_folder import RECIPE_FILE, RUN_FILE
+from hub_cards.cards import CARD_FILE
 from training.config import PPOConfig
 from training.recipe import OPERATIONAL, read_recipe
 from training.trainer import STATE_FILE
 from tree_tasks.errors import InputError
 from tree_tasks.files import read_json, remove
 
+UNFINISHED = ".unfinished"
+"""Marks a folder as a run's from its start, so that another's files are never taken for leftovers."""
 _AFTER_TRAINING = (RUN_FILE, run_folder.EVALUATION, run_folder.ANALYSIS)
 _AGENT = ("config.json", "model.safetensors")
+_OURS = (
+    *_AFTER_TRAINING,
+    *_AGENT,
+    CARD_FILE,
+    RECIPE_FILE,
+    run_folder.BASE,
+    run_folder.SNAPSHOTS,
+    run_folder.METRICS_FILE,
+    run_folder.CURVE_FILE,
+)
 
 
 def plan(given: dict[str, Any]) -> tuple[dict[str, Any], Path | None]:
@@ -45,11 +58,17 @@ def plan(given: dict[str, Any]) -> tuple[dict[str, Any], Path | None]:
                 f"{folder} holds a finished run; choose another output_dir, pass --overwrite, "
                 "or extend it with --resume_from_checkpoint and a larger --max_steps."
             )
-    elif not (folder / RECIPE_FILE).exists() and not own and any((folder / name).exists() for name in _AGENT):
-        raise InputError(f"{folder} holds a saved model; choose another output_dir, or pass --overwrite.")
+    elif not own and not _latest(folder):
+        protected = _AGENT if (folder / UNFINISHED).exists() else _OURS
+        if found := [name for name in protected if (folder / name).exists()]:
+            raise InputError(
+                f"{folder} already holds {found[0]}; choose another output_dir, or pass --overwrite."
+            )
     if not own and (latest := _latest(folder)):
         if checkpoint:
             raise InputError(f"{folder} holds another run's checkpoints; choose another output_dir.")
+        if not (latest / STATE_FILE).is_file():
+            raise InputError(f"{folder} holds another trainer's checkpoints; choose another output_dir.")
         checkpoint = latest
     if checkpoint and (checkpoint.parent / RECIPE_FILE).exists():
         stored = read_recipe(checkpoint.parent / RECIPE_FILE)
@@ -78,18 +97,9 @@ def check_unchanged(recipe: dict[str, Any], checkpoint: Path, *, may_extend: boo
 
 def prepare(folder: Path, checkpoint: Path | None) -> None:
     """Remove what the coming run replaces, and only that. A run continued elsewhere brings its history."""
-    stale = [folder / name for name in _AFTER_TRAINING] + list(folder.glob(".partial-*"))
-    if checkpoint is None:
-        ours = (
-            *_AGENT,
-            run_folder.BASE,
-            run_folder.SNAPSHOTS,
-            run_folder.METRICS_FILE,
-            run_folder.CURVE_FILE,
-        )
-        stale += [*(folder / name for name in ours), *folder.glob("checkpoint-[0-9]*")]
-    if (folder / RECIPE_FILE).exists() or any((folder / name).exists() for name in _AGENT):
-        for path in stale:
+    (folder / UNFINISHED).touch()
+    for pattern in (".partial-*", *(_AFTER_TRAINING if checkpoint else (*_OURS, "checkpoint-[0-9]*"))):
+        for path in list(folder.glob(pattern)):
             remove(path)
     if checkpoint is None:
         return

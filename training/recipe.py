@@ -6,7 +6,9 @@ A recipe is turned into flags, so both go through one parser and are checked the
 import difflib
 import json
 import os
+from argparse import Namespace
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,9 +39,6 @@ OPERATIONAL = frozenset(
 class RunOptions:
     """What the command does around the trainer."""
 
-    config: str | None = option(
-        None, "A YAML recipe, or the name of one in training/recipes. Flags override it."
-    )
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
         None, "Train on these tasks: a file, a dataset folder or a Hub dataset (its train split)."
@@ -79,10 +78,15 @@ class _Parser(TrlParser):
         raise InputError(f"{message}; see --help.")
 
 
+@cache
 def _parser() -> _Parser:
-    return _Parser(
+    parser = _Parser(
         _GROUPS, prog="tree-tasks train", description="Train an agent to search, by PPO.", allow_abbrev=False
     )
+    parser.add_argument(
+        "--config", help="A YAML recipe, or the name of one in training/recipes. Flags override it."
+    )
+    return parser
 
 
 def given_values(argv: list[str]) -> dict[str, Any]:
@@ -100,7 +104,7 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
         raise InputError(f"the recipe {name} does not exist; give a YAML file, or one of {shipped}.")
     recipe = _load_yaml(path)
     check_version(recipe, str(path))
-    known = [spec.name for group in _GROUPS for spec in fields(group) if spec.init and spec.name != "config"]
+    known = {spec.name: spec.default for group in _GROUPS for spec in fields(group) if spec.init}
     flags = []
     for key, value in recipe.items():
         if key not in known and key != "format_version":
@@ -108,6 +112,8 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
             raise InputError(
                 f"{path}: unknown key {key!r}; " + (f"did you mean {guess[0]}?" if guess else "see --help.")
             )
+        if value is None and known.get(key) is not None:
+            raise InputError(f"{path}: {key} has no value; give one, or remove the line.")
         if key != "format_version" and value is not None:
             items = value if isinstance(value, list) else [value]
             texts = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
@@ -137,10 +143,11 @@ def _load_yaml(path: Path) -> dict[str, Any]:
 
 
 def _parse(flags: list[str]) -> dict[str, Any]:
+    """Only what the flags set: argparse fills in no default where the namespace has a value."""
     unset = object()
-    parser = _parser()
-    namespace = type("Values", (), {spec.name: unset for group in _GROUPS for spec in fields(group)})()
-    return dict(vars(parser.parse_args(flags, namespace)))
+    names = ["config", *(spec.name for group in _GROUPS for spec in fields(group))]
+    parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(names, unset)))
+    return {name: value for name, value in vars(parsed).items() if value is not unset}
 
 
 def build_settings(given: dict[str, Any]) -> Settings:

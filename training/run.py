@@ -28,7 +28,7 @@ from training.monitoring import ProgressBar, Snapshots
 from training.recipe import Settings, build_settings, given_values, recipe_text
 from training.trainer import PPOTrainer
 from tree_tasks.benchmark import Fingerprints
-from tree_tasks.commands import say
+from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
 from tree_tasks.files import claim, library_versions, write_json, write_text
 from tree_tasks.task_files import read_tasks
@@ -48,7 +48,7 @@ def train(argv: list[str]) -> int:
         output_folder.check_unchanged(
             settings.recipe, checkpoint, may_extend="resume_from_checkpoint" in given
         )
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.set_num_threads(settings.run.threads or (max(cores, 1) if settings.pretrained else 1))
     start = _load_named_model(settings)
     tasks, eval_depths = _check_tasks(settings, start)
@@ -201,5 +201,6 @@ def _finish(
     }
     write_json(folder / run_folder.RUN_FILE, record)
     write_model_card(folder)
+    (folder / output_folder.UNFINISHED).unlink()
     summary.report_stages(stages, trainer, folder)
     summary.next_steps(folder, args.k)

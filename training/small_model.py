@@ -71,6 +71,12 @@ def _initialise(model: Any, recipe: ModelRecipe, keyword_count: int, name_pool: 
         model.transformer.wpe.weight.normal_(std=0.5)
     else:
         model.transformer.wpe.weight.zero_()
+    if recipe.copy_init and recipe.architecture == "gpt_neo":
+        # Layer 0 starts by copying what it attends to in place. A name is then spelled alike at
+        # its own position and at the next, so it can serve as the match when no earlier move does.
+        # From a random start, some seeds rest on other names instead, which long episodes outweigh.
+        nn.init.eye_(model.transformer.h[0].attn.attention.v_proj.weight)
+        nn.init.eye_(model.transformer.h[0].attn.attention.out_proj.weight)
 
     # Keywords take the first quarter of the width. Names share one more vector there, and differ
     # in the last `name_size` dimensions.

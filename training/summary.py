@@ -17,7 +17,7 @@ from agents.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.run_folder import AGENT
 from training.recipe import Settings
 from training.trainer import PPOTrainer
-from tree_tasks.commands import console, say
+from tree_tasks.commands import console, program, say
 from tree_tasks.errors import InputError
 from tree_tasks.files import write_json
 
@@ -73,7 +73,7 @@ def report_stages(stages: list[dict[str, Any]], trainer: PPOTrainer, folder: Pat
 
 
 def resume_command(folder: Path) -> str:
-    return f"tree-tasks train --resume_from_checkpoint {shlex.quote(str(folder))}"
+    return f"{program()} train --resume_from_checkpoint {shlex.quote(str(folder))}"
 
 
 def final_evaluation(settings: Settings, depths: list[int], folder: Path) -> list[float]:
@@ -138,8 +138,8 @@ def next_steps(folder: Path, k: int) -> None:
     model, branching = shlex.quote(str(folder)), "" if k == 3 else f" --k {k}"
     say(
         f"\nThe agent is in {folder}, with {run_folder.CURVE_FILE}. Next:\n"
-        f"  tree-tasks play --model {model}{branching}\n"
-        f"  tree-tasks evaluate --model {model} dfs{branching} --shape full --output_dir "
+        f"  {program()} play --model {model}{branching}\n"
+        f"  {program()} evaluate --model {model} dfs{branching} --shape full --output_dir "
         f"{shlex.quote(f'{folder}-irregular')}\n"
-        f"  tree-tasks push {model} --repo_id USER/NAME --dry_run"
+        f"  {program()} push {model} --repo_id USER/NAME --dry_run"
     )

@@ -29,6 +29,8 @@ from tree_tasks.rules import Episode
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 
+MATCHING_WEIGHTS = r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)"
+"""The small model's weights that decide where its heads look: layer 0, and later queries and keys."""
 WEIGHTS_FILE = "trained.safetensors"
 STATE_FILE = "ppo_state.json"
 
@@ -175,7 +177,7 @@ class PPOTrainer(ActionLevelTrainer):
             slow = {
                 id(weight)
                 for name, weight in self.model.named_parameters()
-                if re.search(r"\.[1-9]\d*\..*[qk]_proj", name)
+                if self.policy.compact.pool is not None and re.search(MATCHING_WEIGHTS, name)
             }
             for group in list(optimizer.param_groups):
                 moved = [weight for weight in group["params"] if id(weight) in slow]

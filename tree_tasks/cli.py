@@ -3,9 +3,9 @@
 import argparse
 import importlib
 import sys
-from importlib.metadata import version
 
 from tree_tasks.commands import exit_status
+from tree_tasks.files import library_versions
 
 COMMANDS = {
     "train": ("training.ppo", "Train an agent with PPO."),
@@ -23,7 +23,9 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="tree-tasks", description="Train, test and take apart language-model agents that search."
     )
-    parser.add_argument("--version", action="version", version=version("tree-tasks"))
+    parser.add_argument(
+        "--version", action="version", version=library_versions().get("tree-tasks", "not installed")
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)

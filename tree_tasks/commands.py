@@ -2,8 +2,11 @@
 
 import argparse
 import os
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from rich.console import Console
@@ -25,6 +28,18 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def program() -> str:
+    """How to type `tree-tasks`. After `make train`, its environment is not on the PATH."""
+    script = Path(sys.executable).with_name("tree-tasks")
+    if shutil.which("tree-tasks") or not script.exists():
+        return "tree-tasks"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Parser(argparse.ArgumentParser):

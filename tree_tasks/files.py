@@ -81,6 +81,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_version(data: Mapping[str, Any], source: str) -> None:
     stored = data.get("format_version")
+    if stored is not None and not isinstance(stored, int | float):
+        raise InputError(f"{source} has format_version {stored!r}; it must be a number.")
     if stored is not None and stored not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{source} has format_version {stored!r}, and this release reads up to "

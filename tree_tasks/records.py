@@ -1,6 +1,7 @@
 """Tasks as JSON records, in the nested form that people write and the flat form that datasets store."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from tree_tasks.files import FORMAT_VERSION, check_version
 from tree_tasks.tasks import MAX_DEPTH, MAX_NODES, Task, checked_prior
 
 MAX_NAME_LENGTH = 200
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def task_record(task: Task) -> dict[str, Any]:
@@ -59,9 +61,9 @@ def _root(record: Mapping[str, Any]) -> Any:
         raise InputError('"parents" must have an entry for each name, and -1 for the first.')
     nodes: list[dict[str, Any]] = [{"name": name, "children": []} for name in names]
     for index, parent in enumerate(parents[1:], 1):
-        if type(parent) is not int or not 0 <= parent < index:
-            raise InputError(f'"parents" has {parent!r} at index {index}; a parent must come earlier.')
-        nodes[parent]["children"].append(nodes[index])
+        if parent not in range(index):
+            raise InputError(f'"parents" has {parent!r} at index {index}; a parent must come earlier, and be given by its number.')
+        nodes[int(parent)]["children"].append(nodes[index])
     return nodes[0]
 
 
@@ -98,7 +100,7 @@ def _name(value: Any, what: str) -> str:
     if type(value) not in (str, int):
         raise InputError(f"{what} must be text or a whole number, not {type(value).__name__}.")
     name = str(value).strip()
-    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+    if not 0 < len(name) <= MAX_NAME_LENGTH or _CONTROL.search(name):
         raise InputError(
             f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters, unlike {_quoted(name)}."
         )

@@ -1,5 +1,6 @@
 """An evaluation run: check everything, play what is missing, and write the results."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -89,7 +90,7 @@ def evaluate(
     for name, source in reversed(list(zip(names, sources, strict=True))):
         agent = None
         agent = load(source)
-        described[name] = agent.describe()
+        described[name] = json.loads(json.dumps(agent.describe()))  # As it will be read back.
         if type(agent).check is not Agent.check:
             _check_tasks(agent, task_set)
     settings = {

@@ -166,7 +166,7 @@ def test_a_failed_upload_loses_nothing_and_says_how_to_retry(hub, short_run, cli
     assert (status, hub.repos["model", "tester/agent"].files) == (2, {})
     assert {path: path.stat().st_mtime_ns for path in short_run.rglob("*")} == before
     hub.faults["/commit/"] = [fault] * (fault in (429, DROP))  # A passing fault is retried.
-    assert cli(*error.partition("To retry: tree-tasks ")[2].split())[0] == 0
+    assert cli(*error.partition("To retry: ")[2].split()[1:])[0] == 0
     assert "model.safetensors" in hub.repos["model", "tester/agent"].files
 
 

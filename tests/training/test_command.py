@@ -101,6 +101,7 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
         ("--depths 1 3 --max_positions 100 --base_steps 0", "", "context is 100"),
         ("--eval_depths 7", "", "name pool"),
         ("", "k: 2\nk: 3", "twice"),
+        ("", "shape:", "has no value"),
         ("", "k: [", "not valid YAML"),
         ("", "k: 2.5", "invalid int"),
         ("--thresholds 0.1 0.2 0.3", "", "thresholds has 3"),
@@ -166,3 +167,11 @@ def test_the_base_is_reused(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("training.recall.train_recall", None)
     assert cli(*command, "--output_dir", tmp_path / "second")[0] == 0
     assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("first", "second")}) == 1
+
+
+@pytest.mark.parametrize("name", ["README.md", "recipe.yaml", "analysis/notes.txt", "checkpoint-5/weights"])
+def test_the_users_files_are_not_taken_for_leftovers(cli, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    status, _, error = cli("train", *TINY.split(), "--output_dir", tmp_path)
+    assert (status, "choose another output_dir" in error, (tmp_path / name).read_text()) == (2, True, "mine")

@@ -12,7 +12,7 @@ def node(name, *children):
 
 
 RECORDS = [
-    {"tree": node("hall", "attic", "café {"), "goal": "attic"},
+    {"tree": node("hall", "attic", "café \U0001f469\u200d\U0001f4bb {"), "goal": "attic"},
     {"tree": node("a", node("b", "d", "e"), "c"), "goal": "e"},
 ]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]

@@ -4,7 +4,6 @@ per_device_train_batch_size: 32
 steps_per_generation: 2
 max_steps: 600
 entropy_coef: 0.01
-attention_lr_scale: 1.0
 logging_steps: 4
 save_steps: 40
 save_total_limit: 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from training.studies.plan import STUDIES, Run
 from training.studies.report import write_report
-from tree_tasks.commands import Parser, say
+from tree_tasks.commands import Parser, say, usable_cores
 from tree_tasks.errors import require_at_least
 
 
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         help="for results.md, and results/; a run with a file there is skipped",
     )
     parser.add_argument(
-        "--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="small-model runs at once, a core each"
+        "--jobs", type=int, default=min(usable_cores(), 4), help="small-model runs at once, a core each"
     )
     args = parser.parse_args(argv)
     require_at_least(1, jobs=args.jobs)
