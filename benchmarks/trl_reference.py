@@ -48,6 +48,7 @@ def main() -> int:
             "PYTHONPATH": str(folder / "site"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "TRL_EXPERIMENTAL_SILENCE": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         subprocess.run(
             [sys.executable, Path(__file__).with_name("trl_reference_peer.py"), folder],

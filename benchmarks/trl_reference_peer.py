@@ -45,6 +45,7 @@ def main(folder: Path) -> None:
     others = torch.full((len(tokenizer),), -1e4).index_fill(0, torch.tensor(actions), 0)
     for model in (policy, reference):  # Our policy is a softmax over the actions alone.
         model.lm_head.register_forward_hook(lambda _, __, logits: logits + others)
+    policy.transformer.wpe.requires_grad_(False)  # As in our model, the positions stay zero.
     torch.manual_seed(0)
     critic = Scorer(policy.transformer, torch.nn.Linear(policy.config.hidden_size, 1))
     prompts = Dataset.from_dict(

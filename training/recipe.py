@@ -131,12 +131,12 @@ def _load_yaml(path: Path) -> dict[str, Any]:
         data = path.read_bytes()  # PyYAML reads the byte order mark itself.
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(data)):
             raise InputError(f"{path} uses a YAML alias; write the value out.")
-        recipe, tree = yaml.safe_load(data) or {}, yaml.compose(data)
+        recipe, tree = yaml.safe_load(data), yaml.compose(data)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     if not isinstance(recipe, dict):
         raise InputError(f"{path} must hold lines of the form 'key: value'.")
-    keys = [key.value for key, _ in tree.value] if tree and recipe else []
+    keys = [key.value for key, _ in tree.value] if tree else []
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"{path} sets {twice[0]} twice; keep one.")
     return recipe

@@ -62,7 +62,9 @@ def _root(record: Mapping[str, Any]) -> Any:
     nodes: list[dict[str, Any]] = [{"name": name, "children": []} for name in names]
     for index, parent in enumerate(parents[1:], 1):
         if parent not in range(index):
-            raise InputError(f'"parents" has {parent!r} at index {index}; a parent must come earlier, and be given by its number.')
+            raise InputError(
+                f'"parents" has {parent!r} at index {index}; give the number of an earlier node.'
+            )
         nodes[int(parent)]["children"].append(nodes[index])
     return nodes[0]
 

@@ -16,7 +16,7 @@ from agents.circuits.playing import fresh_episodes, play_ablated, play_summary
 from agents.circuits.probes import SITUATIONS
 from agents.circuits.report import CIRCUIT_FILE, example_episode, write_outputs
 from agents.circuits.timeline import timeline
-from agents.circuits.verdict import THRESHOLDS, Pick, confirm, explain, pick_heads, verdict
+from agents.circuits.verdict import THRESHOLDS, Pick, confirm, exhaustion_heads, explain, pick_heads, verdict
 from agents.compact import CompactFormat
 from agents.intervals import mean
 from agents.models import load_model
@@ -157,6 +157,7 @@ class _Study:
             and patch["share"]
             and patch["share"]["mean"] >= THRESHOLDS.head_share
         ]
+        helpers += exhaustion_heads(sample, roles[HISTORY], means)
         if history := self.picks[HISTORY].named:
             helpers += binding_helpers(
                 sample,

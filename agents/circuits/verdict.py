@@ -8,7 +8,9 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.measures import HISTORY, ROLE_ERROR, ROLE_TARGET, Sample
+from agents.circuits.probes import EXHAUSTED
 from agents.intervals import mean, ratio
+from tree_tasks.rules import UP
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,15 @@ def pick_heads(sample: Sample, role: str, top: int) -> Pick:
         for head in sorted({*candidates, *writers})
         if sample.patched([head], role).mean() >= THRESHOLDS.head_share * gap["mean"]
     ]
-    named = [head for head in carriers if looks[head] >= THRESHOLDS.attention]
+    intact = sample.errors(sample.probes.logits)[ROLE_ERROR[role]].mean()
+
+    def needed(head: Head) -> bool:
+        """Twins cannot be made at exhausted nodes, so patching misses a head that works there."""
+        ablated = sample.errors(sample.ablated([head], sample.means))[ROLE_ERROR[role]].mean()
+        return bool(ablated - intact >= THRESHOLDS.error)
+
+    lookers = [head for head in sorted({*candidates, *carriers}) if looks[head] >= THRESHOLDS.attention]
+    named = [head for head in lookers if head in carriers or needed(head)]
     return Pick(candidates, named, [head for head in carriers if head not in named])
 
 
@@ -108,6 +118,32 @@ def confirm(sample: Sample, role: str, pick: Pick, means: Tensor, seed: int) -> 
         "error_beyond_control": extra_error,
         "direct_writers": writers,
     }
+
+
+def exhaustion_heads(sample: Sample, history: dict[str, Any], means: Tensor) -> list[dict[str, Any]]:
+    """History heads that say little about which child was tried, but are needed at exhausted nodes."""
+    probes, found = sample.probes, []
+    rows = probes.rows(EXHAUSTED)
+    for patch in history["patches"] if rows else ():
+        if (
+            patch["heads"][0] in history["heads"]
+            and patch["share"]
+            and patch["share"]["high"] < THRESHOLDS.group_share
+        ):
+            intact, ablated = (
+                probes.log_probs(logits)[rows, UP].exp()
+                for logits in (probes.logits, sample.ablated(patch["heads"], means))
+            )
+            share = ratio(intact - ablated, intact)
+            if share["low"] >= THRESHOLDS.helper_share:
+                found.append(
+                    {
+                        "heads": patch["heads"],
+                        "job": "mainly marks exhausted nodes, for which the paper has no head",
+                        "share": share,
+                    }
+                )
+    return found
 
 
 def verdict(roles: dict[str, dict[str, Any]], plays: bool) -> str:

@@ -101,6 +101,7 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
         ("--depths 1 3 --max_positions 100 --base_steps 0", "", "context is 100"),
         ("--eval_depths 7", "", "name pool"),
         ("", "k: 2\nk: 3", "twice"),
+        ("", "# nothing", "key: value"),
         ("", "shape:", "has no value"),
         ("", "k: [", "not valid YAML"),
         ("", "k: 2.5", "invalid int"),
@@ -115,7 +116,7 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
     ],
 )
 def test_bad_input_gets_one_line_before_any_work(cli, tmp_path, flags, recipe, cause):
-    (tmp_path / "r.yaml").write_text(recipe)
+    (tmp_path / "r.yaml").write_text(recipe or "seed: 0")
     status, out, error = cli(
         "train", "--config", tmp_path / "r.yaml", "--output_dir", tmp_path / "run", *flags.split()
     )

@@ -63,7 +63,7 @@ def chain(depth):
         ({"tree": node("a", "b\x1b[0m", "c"), "goal": "c"}, "printable"),
         ({"tree": node("a", "b", "c"), "goal": "b", "goal_prior": [1]}, "1 entries"),
         ({"tree": node("a", "b", "c"), "goal": "b", "format_version": 2}, "upgrade"),
-        ({"names": ["a", "b", "c"], "parents": [-1, 2, 0], "goal": "b"}, "come earlier"),
+        ({"names": ["a", "b", "c"], "parents": [-1, 2, 0], "goal": "b"}, "an earlier node"),
         ({"goal": "b"}, '"tree" is missing'),
         ('{"tree": {', "not valid JSON"),
         ("7", "must be an object"),

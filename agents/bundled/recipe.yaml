@@ -1,0 +1,39 @@
+format_version: 1
+k: 3
+depths: [1, 2]
+thresholds: [0.85, 0.85]
+shape: perfect
+branch_probability: 0.7
+name_pool: 2048
+gamma: 1.0
+lam: 0.5
+vf_coef: 1.0
+advantage_std_floor: 0.2
+exploration_coef: 0.02
+exploration_fraction: 0.4
+attention_lr_scale: 0.03
+train_embeddings: false
+seed: 0
+max_steps: 2000
+per_device_train_batch_size: 64
+learning_rate: 0.001
+lr_scheduler_type: warmup_stable_decay
+adam_beta2: 0.98
+entropy_coef: 0.04
+loss_type: bnpo
+bf16: false
+activation_checkpointing: false
+architecture: gpt_neo
+hidden_size: 64
+num_layers: 2
+num_heads: 2
+mlp_size: 64
+name_size: 24
+copy_init: true
+max_positions: 8192
+base_steps: 2000
+base_lengths: [8, 48, 256, 768, 1024]
+base_weight_decay: 0.1
+base_echo: 0.25
+base_sharpening: 2.0
+base_learning_rate: 0.004
