@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from agents.decoder import trunk_of
 from tree_tasks.errors import InputError
 
 IMPOSSIBLE = -1e9
@@ -70,6 +71,18 @@ class ActionTrie:
             return logits
         logits = logits.view(len(hidden), *self.tokens.shape)[torch.arange(len(hidden)), forks]
         return logits.masked_fill(~self.used.to(hidden.device)[forks], IMPOSSIBLE)
+
+
+@torch.no_grad()
+def check_linear_head(model: PreTrainedModel) -> None:
+    """`ActionTrie.logits` would be wrong for a model that rescales what its output layer gives."""
+    ids = torch.arange(4, device=model.device)[None]
+    ours = model.get_output_embeddings()(trunk_of(model)(input_ids=ids)[0])
+    if not torch.allclose(ours.float(), model(input_ids=ids).logits.float(), atol=1e-4):
+        raise InputError(
+            f"{model.config.model_type} models scale or cap their logits, so they cannot be trained or "
+            "constrained here."
+        )
 
 
 def sample(

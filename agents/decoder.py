@@ -4,8 +4,7 @@ Transcripts grow by different amounts, which leaves masked holes in the cache. F
 not mind them. Windowed attention counts cache slots, so there the holes are squeezed out each turn.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -103,10 +102,20 @@ class Decoder:
         counts = [count] * len(sequences)
         return self._hidden(self._unseen(sequences, counts), counts)
 
-    def logits(self, sequences: Sequences, counts: Sequence[int]) -> Float[Tensor, "position vocabulary"]:
-        """Logits at the last `counts[i]` tokens of each sequence, one row after another."""
+    def logits(
+        self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
+    ) -> Float[Tensor, "position vocabulary"]:
+        """Logits at the last `counts[i]` tokens of each sequence, one row after another.
+
+        Those of `earlier` hidden states come first: the output layer is read from memory only once.
+        """
         inputs = self._inputs(self._unseen(sequences, counts), counts)
-        with _only_at(self._model.get_output_embeddings(), *self.read):
+
+        def only_read(_: Any, hidden: tuple[Tensor]) -> tuple[Tensor]:
+            return (torch.cat([*earlier, hidden[0][self.read]])[None],)
+
+        # A hook, not a call of the layer, so that the model's own scaling of logits still applies.
+        with self._model.get_output_embeddings().register_forward_pre_hook(only_read):
             logits: Tensor = self._model(**inputs).logits[0]
         return logits.float()
 
@@ -226,10 +235,3 @@ def _common_length(old: Sequence[int], new: Sequence[int]) -> int:
     return next(
         (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
     )
-
-
-@contextmanager
-def _only_at(head: torch.nn.Module, rows: Tensor, columns: Tensor) -> Iterator[None]:
-    """Give the output layer chosen positions only. The model's own scaling of logits still applies."""
-    with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][rows, columns][None],)):
-        yield

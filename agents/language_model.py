@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
-from agents.action_trie import sample
+from agents.action_trie import check_linear_head, sample
 from agents.compact import CompactFormat, Transcript
 from agents.decoder import Decoder, Sequences, check_cache, context_length
 from agents.models import Loaded
 from agents.options import AgentOptions
+from agents.policy import Policy
 from agents.prompts import base_preamble, conversation, dropped_parts, fallback_note
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
@@ -26,13 +27,15 @@ _REJECTED = (TemplateError, TypeError, ValueError)
 class LanguageModelAgent(Agent):
     """`prompt` is `tools` or `plain` for a chat model, and `compact` for a base model."""
 
-    batch_size = 16
+    batch_size = 32
 
     def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
         self.name, self._options = name, options
         self._model, self._tokenizer, self._identity = loaded
         check_cache(self._model)
-        chat = self._tokenizer.chat_template is not None
+        if options.mode == "constrained":
+            check_linear_head(self._model)
+        chat = self._tokenizer.chat_template is not None and options.mode != "constrained"
         self.mode = ("generate" if chat else "likelihood") if options.mode == "auto" else options.mode
         self.notes: list[str] = []
         self.prompt = self._choose_chat_style() if chat else "compact"
@@ -58,10 +61,13 @@ class LanguageModelAgent(Agent):
         return {**self._identity, **acting, **limit, "notes": self.notes}
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        decoder = Decoder(self._model)
-        prompters = [self._prompter(episode) for episode in episodes]
         if len({episode.task.k for episode in episodes}) > 1:
             raise InputError("the episodes of one batch must have the same k.")
+        if self.mode == "constrained":
+            compact = self._compact(episodes[0].task.k, episodes[0].lenient)
+            return Policy(self._model, compact, temperature=self._options.temperature).begin(episodes)
+        decoder = Decoder(self._model)
+        prompters = [self._prompter(episode) for episode in episodes]
         actions = self._action_tokens(episodes[0])
         room = self._context - (1 if self.mode == "generate" else max(map(len, actions)))
 
@@ -189,18 +195,22 @@ def action_log_likelihoods(
     decoder: Decoder, prompts: Sequences, actions: Sequence[tuple[int, ...]]
 ) -> torch.Tensor:
     """The log-probability of each whole action after each prompt. Shared stems are run once."""
-    totals = torch.zeros(len(prompts), len(actions))
-    scored: set[tuple[int, ...]] = set()
-    for tokens in sorted(actions, key=len, reverse=True):
-        stems = [tokens[:length] for length in range(len(tokens)) if tokens[:length] not in scored]
-        if not stems:
-            continue
-        scored.update(stems)
-        sequences = {row: [*prompt, *tokens[:-1]] for row, prompt in prompts.items()}
-        logits = decoder.logits(sequences, [len(stems)] * len(prompts)).view(len(prompts), len(stems), -1)
-        log_probs = logits.log_softmax(-1)
-        for position, stem in enumerate(stems):
-            for action, spelling in enumerate(actions):
-                if spelling[: len(stem)] == stem and len(spelling) > len(stem):
-                    totals[:, action] += log_probs[:, position, spelling[len(stem)]].cpu()
-    return totals
+    stems: dict[tuple[int, ...], int] = {}
+    passes = []
+    for tokens in actions:  # `up()` first: the stem of the downs then stays cached for the next turn.
+        if new := [tokens[:length] for length in range(len(tokens)) if tokens[:length] not in stems]:
+            stems |= {stem: len(stems) + index for index, stem in enumerate(new)}
+            passes.append(({row: [*prompt, *tokens[:-1]] for row, prompt in prompts.items()}, len(new)))
+    *first, (sequences, count) = passes
+    logits = decoder.logits(sequences, [count] * len(prompts), [decoder.hidden(*each) for each in first])
+    spelled = sorted({token for tokens in actions for token in tokens})
+    log_probs = (logits[:, spelled] - logits.logsumexp(-1, keepdim=True)).cpu()
+    parts = log_probs.split([size * len(prompts) for _, size in passes])
+    table = torch.cat([part.unflatten(0, (len(prompts), -1)) for part in parts], dim=1)
+    scores = [
+        table[
+            :, [stems[tokens[:length]] for length in range(len(tokens))], [spelled.index(t) for t in tokens]
+        ].sum(1)
+        for tokens in actions
+    ]
+    return torch.stack(scores, dim=1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tree_tasks.errors import InputError, require_at_least, require_one_of
 
-MODES = ("auto", "generate", "likelihood")
+MODES = ("auto", "generate", "likelihood", "constrained")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOADING = ("revision", "trust_remote_code", "device", "dtype")
 MAX_EXAMPLES = 50
@@ -20,7 +20,9 @@ def _flag(default: Any, kind: type, text: str) -> Any:
 class AgentOptions:
     """Each field is a command-line flag, and a keyword of `load_agent` and `evaluate`."""
 
-    mode: str = _flag("auto", str, "generate (parse a free reply) or likelihood (choose among the actions)")
+    mode: str = _flag(
+        "auto", str, "generate (parse a free reply), likelihood (choose among whole actions) or constrained"
+    )
     examples: int = _flag(0, int, "worked examples in the prompt")
     temperature: float = _flag(1.0, float, "sampling temperature; 0 is greedy")
     max_new_tokens: int = _flag(256, int, "the longest reply")
@@ -47,7 +49,7 @@ class AgentOptions:
         require_at_least(0.001, timeout=self.timeout)
         if self.examples > MAX_EXAMPLES:
             raise InputError(f"examples is {self.examples}; the limit is {MAX_EXAMPLES}.")
-        if self.base_url and self.mode == "likelihood":
+        if self.base_url and self.mode not in ("auto", "generate"):
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
 
 

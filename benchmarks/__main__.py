@@ -21,7 +21,9 @@ def main() -> None:
         "training": throughput.training,
         "evaluation": lambda: {
             "bundled": throughput.evaluation("bundled", 4, 32),
-            "distilgpt2": throughput.evaluation("distilbert/distilgpt2", 2, 16),
+            "distilgpt2": throughput.evaluation(
+                "distilbert/distilgpt2", 2, 32, ("likelihood", "constrained")
+            ),
         },
         "recipe": lambda: {
             seed: {"default": time_to_search("default", seed), "plain": time_to_search(PLAIN_RECIPE, seed)}

@@ -1,8 +1,8 @@
 """The peer: stock `GRPOTrainer` playing our tasks through each of its two public hooks.
 
 Both get the same model, batch sizes and float32 as ours, no activation checkpointing, no KL and
-one token an action. `rollout_func` also drops finished episodes and keeps logits for the last
-position only.
+one token an action. In their favour, they take one optimizer step a rollout, which spares TRL a
+forward pass and lets it sort episodes by length. `rollout_func` also drops finished episodes.
 """
 
 from typing import Any
@@ -46,12 +46,12 @@ RESPONSE_TEMPLATE = {
 }
 
 
-def _config(folder: str, steps: int, **options: Any) -> GRPOConfig:
+def _config(folder: str, rollouts: int, **options: Any) -> GRPOConfig:
     return GRPOConfig(
         folder,
-        max_steps=steps,
+        max_steps=rollouts,
         per_device_train_batch_size=64,
-        steps_per_generation=4,
+        gradient_accumulation_steps=4,
         num_generations=8,
         learning_rate=0.0,
         bf16=False,
@@ -66,10 +66,11 @@ def _config(folder: str, steps: int, **options: Any) -> GRPOConfig:
     )
 
 
-def with_rollout_func(folder: str, steps: int, played: list[Episode]) -> GRPOTrainer:
+def with_rollout_func(folder: str, rollouts: int, played: list[Episode]) -> GRPOTrainer:
     model, tokenizer, _ = load_model("bundled")
     compact = CompactFormat(tokenizer, FAMILY.k, name_pool=FAMILY.name_pool)
     generation, first_action = model.generation_config, compact.actions[0][0]
+    generation.use_cache = False  # One token is generated, so a cache is wasted work.
 
     @torch.no_grad()
     def rollout(prompts: list[str], _: GRPOTrainer) -> dict[str, Any]:
@@ -77,9 +78,9 @@ def with_rollout_func(folder: str, steps: int, played: list[Episode]) -> GRPOTra
         transcripts = [Transcript(compact, episode) for episode in episodes]
         while live := [row for row, episode in enumerate(episodes) if episode.outcome is None]:
             ids = torch.tensor([transcripts[row].ids() for row in live])
-            tokens = model.generate(
-                ids, attention_mask=torch.ones_like(ids), generation_config=generation, use_cache=False
-            )[:, -1]
+            tokens = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=generation)[
+                :, -1
+            ]
             for row, token in zip(live, tokens.tolist(), strict=True):
                 episodes[row].step(token - first_action)
         played.extend(episodes)
@@ -97,11 +98,11 @@ def with_rollout_func(folder: str, steps: int, played: list[Episode]) -> GRPOTra
 
     prompts = Dataset.from_dict({"prompt": [f"n{index}" for index in range(FAMILY.name_pool)]})
     return GRPOTrainer(
-        model, success, _config(folder, steps), prompts, processing_class=tokenizer, rollout_func=rollout
+        model, success, _config(folder, rollouts), prompts, processing_class=tokenizer, rollout_func=rollout
     )
 
 
-def with_environment_factory(folder: str, steps: int, played: list[Episode]) -> GRPOTrainer:
+def with_environment_factory(folder: str, rollouts: int, played: list[Episode]) -> GRPOTrainer:
     model, stock, _ = load_model("bundled")
     backend = Tokenizer(models.WordLevel(stock.get_vocab(), unk_token=BOS))  # TRL tokenizes the word "dummy".
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -146,7 +147,7 @@ def with_environment_factory(folder: str, steps: int, played: list[Episode]) -> 
         task_record(FAMILY.task(0, index)) | {"prompt": [{"role": "user", "content": ""}]}
         for index in range(512)
     ]
-    config = _config(folder, steps, generation_kwargs=generation)
+    config = _config(folder, rollouts, generation_kwargs=generation)
     return GRPOTrainer(
         model,
         args=config,

@@ -30,8 +30,8 @@ class _Clock(TrainerCallback):
         self._actions = actions
         self.marks: list[tuple[float, int]] = []
 
-    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
-        if state.global_step % STEPS_PER_ROLLOUT == 0:
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step * args.gradient_accumulation_steps % args.steps_per_generation == 0:
             self.marks.append((time.perf_counter(), self._actions()))
 
 
@@ -66,7 +66,7 @@ def training(rollouts: int = 8) -> dict[str, Any]:
         }.items():
             played: list[Episode] = []
             results[name] = _measure(
-                build(folder, rollouts * STEPS_PER_ROLLOUT, played),
+                build(folder, rollouts, played),
                 partial(_actions, played),
             )
         model, tokenizer, _ = load_model("bundled")
@@ -111,7 +111,7 @@ def _bare_seconds(model: Any, batch: dict[str, torch.Tensor]) -> float:
     return time.perf_counter() - start
 
 
-def evaluation(name: str, depth: int, count: int) -> dict[str, Any]:
+def evaluation(name: str, depth: int, count: int, modes: Sequence[str] = ("likelihood",)) -> dict[str, Any]:
     """Both sides compute a move each turn, and then follow the same DFS episodes, so lengths are equal."""
     family = TaskFamily(depth)
 
@@ -155,12 +155,13 @@ def evaluation(name: str, depth: int, count: int) -> dict[str, Any]:
 
         return think
 
-    agent = load_agent(name)
-    ours, peer = median(timed(agent.begin) for _ in range(3)), timed(with_generate)
+    agents = {mode: load_agent(name, mode=mode) for mode in modes}
+    ours = {mode: median(timed(agent.begin) for _ in range(3)) for mode, agent in agents.items()}
+    peer = timed(with_generate)
+    faster = {mode: peer / seconds for mode, seconds in ours.items()}
     return {
-        "episodes": count,
         "actions": _actions(script),
         "our_seconds": ours,
         "generate_seconds": peer,
-        "times_faster": peer / ours,
+        "times_faster": faster,
     }

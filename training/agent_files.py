@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from agents import fast_path
+from agents.action_trie import check_linear_head
 from agents.compact import CompactFormat
-from agents.decoder import check_cache, context_length, trunk_of
+from agents.decoder import check_cache, context_length
 from agents.policy import Policy
 from agents.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
 from training.config import PPOConfig
@@ -65,7 +66,6 @@ def check_context(compact: CompactFormat, context: int, *, nodes: int, depth: in
         )
 
 
-@torch.no_grad()
 def check_model(model: Any, args: PPOConfig) -> None:
     """Refuse a model built for another k, or one whose policy we would compute wrongly."""
     mark = agent_mark(model.eval())
@@ -73,13 +73,7 @@ def check_model(model: Any, args: PPOConfig) -> None:
         raise InputError(f"k is {args.k} but the model was built for k = {mark['k']}.")
     if not fast_path.applies_to(model):
         check_cache(model)
-    # We project onto action tokens ourselves, which is wrong if the model rescales its logits.
-    ids = torch.arange(4, device=model.device)[None]
-    ours = model.get_output_embeddings()(trunk_of(model)(input_ids=ids)[0])
-    if not torch.allclose(ours.float(), model(input_ids=ids).logits.float(), atol=1e-4):
-        raise InputError(
-            f"{model.config.model_type} models scale or cap their logits, which PPOTrainer does not support."
-        )
+    check_linear_head(model)
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:

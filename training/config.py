@@ -8,7 +8,7 @@ import torch
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig
 
-from tree_tasks.errors import InputError, require_at_least, require_fraction, require_one_of
+from tree_tasks.errors import InputError, first_line, require_at_least, require_fraction, require_one_of
 from tree_tasks.tasks import NAME_POOL, TaskFamily
 
 MINIBATCH_EPISODES = 64
@@ -99,9 +99,14 @@ class PPOConfig(GRPOConfig):
             raise InputError(str(error).replace("num_generations (2)", "2")) from None
         self.num_generations = 1
         try:
-            get_reporting_integration_callbacks(self.report_to)
-        except ValueError as error:
-            raise InputError(f"report_to: {error}") from None
+            for reporter in get_reporting_integration_callbacks(self.report_to):
+                reporter()  # It raises if its library is missing.
+        except (ValueError, RuntimeError, ImportError) as error:
+            raise InputError(f"report_to: {first_line(error)}") from None
+        if self.n_gpu > 1:
+            raise InputError(
+                "one process sees several GPUs; use accelerate launch, or set CUDA_VISIBLE_DEVICES."
+            )
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise InputError("steps_per_generation must be a multiple of gradient_accumulation_steps.")
 

@@ -63,7 +63,7 @@ def collect(policy: Policy, episodes: Sequence[Episode]) -> Batch:
     batch["rewards"] = last * torch.tensor([episode.reward for episode in episodes], device=device)[:, None]
     logits = torch.cat([choices.logits for choices in record])[order]
     hidden = torch.cat([choices.hidden for choices in record])[order]
-    scores = _by_step(policy, batch, logits, policy.model.value_head(hidden.float())[:, 0])
+    scores = _by_step(policy, batch, logits, hidden)
     return batch | {"log_probs": scores.log_probs, "values": scores.values}
 
 
@@ -77,8 +77,7 @@ def score(policy: Policy, model: Any, batch: Batch) -> Scores:
         states = trunk_of(model)(input_ids=ids[:, : context_length(model)], use_cache=False)[0]
         hidden = states[active.nonzero()[:, 0], batch["positions"][active]]
     logits = policy.trie.logits(model, hidden, batch["forks"][active])
-    with torch.autocast(hidden.device.type, enabled=False):
-        return _by_step(policy, batch, logits, policy.model.value_head(hidden.float())[:, 0])
+    return _by_step(policy, batch, logits, hidden)
 
 
 def trimmed(batch: Batch) -> Batch:
@@ -91,9 +90,14 @@ def trimmed(batch: Batch) -> Batch:
 
 
 def _by_step(
-    policy: Policy, batch: Batch, logits: Float[Tensor, "choice option"], values: Float[Tensor, " choice"]
+    policy: Policy,
+    batch: Batch,
+    logits: Float[Tensor, "choice option"],
+    hidden: Float[Tensor, "choice width"],
 ) -> Scores:
     """Sum over each action's choices. The critic reads the state at the first of them."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        values = policy.model.value_head(hidden.float())[:, 0]
     active = batch["choice_mask"]
     forks = batch["forks"][active]
     used = policy.trie.used.to(logits.device)[forks]

@@ -29,7 +29,7 @@ from training.recipe import Settings, build_settings, given_values, recipe_text
 from training.trainer import PPOTrainer
 from tree_tasks.benchmark import Fingerprints
 from tree_tasks.commands import say, usable_cores
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import claim, library_versions, write_json, write_text
 from tree_tasks.task_files import read_tasks
 from tree_tasks.tasks import Task
@@ -74,7 +74,7 @@ def train(argv: list[str]) -> int:
                 write_text(folder / run_folder.RECIPE_FILE, recipe_text(settings.recipe))
                 if not start and not (folder / run_folder.BASE).exists():
                     save_base(model, tokenizer, folder / run_folder.BASE)
-        trainer = PPOTrainer(model, args, tokenizer, tasks, [Snapshots()], get_peft_config(settings.model))
+        trainer = _build_trainer(settings, model, tokenizer, tasks)
         try:
             _fit(trainer, checkpoint)
         except Interrupted as stop:
@@ -160,6 +160,17 @@ def _check_tasks(settings: Settings, start: tuple[Any, Any] | None) -> tuple[lis
         for depth in () if depths else range(1, DEEPEST_DEFAULT[settings.pretrained] + 1):
             depths.append(check_depth(depth))
     return tasks, depths
+
+
+def _build_trainer(settings: Settings, model: Any, tokenizer: Any, tasks: list[Task] | None) -> PPOTrainer:
+    try:
+        return PPOTrainer(
+            model, settings.args, tokenizer, tasks, [Snapshots()], get_peft_config(settings.model)
+        )
+    except (
+        ValueError
+    ) as error:  # How TRL and peft refuse a setting, such as a LoRA target that does not exist.
+        raise InputError(first_line(error)) from error
 
 
 def _fit(trainer: PPOTrainer, checkpoint: Path | None) -> None:

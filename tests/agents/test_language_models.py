@@ -97,7 +97,8 @@ def test_cut_off_unreadable_and_context_full_are_told_apart(tiny_lm, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("template", "mode"), [(None, "likelihood"), ("qwen", "likelihood"), ("qwen", "generate")]
+    ("template", "mode"),
+    [(None, "likelihood"), (None, "constrained"), ("qwen", "likelihood"), ("qwen", "generate")],
 )
 def test_batch_size_changes_nothing(tiny_lm, tmp_path, template, mode):
     def transcripts(size):
