@@ -83,10 +83,7 @@ def _circuit(folder: Path) -> dict[str, Any] | None:
         return None
     circuit = read_json(folder / CIRCUIT_FILE)
     points = circuit["timeline"]["points"] if circuit["timeline"] else []
-    kept = {
-        key: circuit[key]
-        for key in ("verdict", "history_heads", "failure_heads", "scored_on", "depth", "summary")
-    }
+    kept = {key: circuit[key] for key in ("verdict", "history_heads", "failure_heads", "scored_on", "depth")}
     return kept | {
         "timeline": {key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())}
     }

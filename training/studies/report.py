@@ -72,7 +72,7 @@ def _depth_figure(results: Results, path: Path) -> None:
 
 def _curriculum_figure(results: Results, path: Path) -> None:
     shown = [recipe for recipe in CURRICULA if recipe in results]
-    figure, axes = panels(1, len(shown), (4.3 * len(shown) + 1, 3.7), sharey=True)
+    figure, axes = panels(1, len(shown), (max(4.3 * len(shown), 8), 3.7), sharey=True)
     curves = claims.SKILLS | {"success": "success at depth 3"}
     for axis, recipe in zip(axes, shown, strict=True):
         for (key, label), colour in zip(curves.items(), (ORANGE, BLUE, PURPLE, GREEN), strict=True):
