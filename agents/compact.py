@@ -55,7 +55,7 @@ class CompactFormat:
         return tuple(name if name in self.pool else next(spare) for name in task.names)
 
     def observation(self, episode: Episode, node: int, names: tuple[str, ...]) -> tuple[int, ...]:
-        return self.word(episode.observe(node).status) + self.word(names[node])
+        return self.word(episode.status(node)) + self.word(names[node])
 
     def turn(self, episode: Episode, step: Step, names: tuple[str, ...]) -> tuple[int, ...]:
         """A move and its result. A small vocabulary has no words for errors: the node repeats."""

@@ -32,22 +32,21 @@ def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
     return stream + block.mlp.c_proj(block.mlp.act(block.mlp.c_fc(block.ln_2(stream))))
 
 
+def _word_tables(trunk: Any, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
+    """The embeddings, and layer 0's queries, keys and values for them."""
+    attention, normed = trunk.h[0].attn.attention, trunk.h[0].ln_1(embedded)
+    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+    return embedded, *(each(normed).view(len(embedded), attention.num_heads, -1) for each in projections)
+
+
 def _first_layer(
-    trunk: Any, previous: Int[Tensor, " token"], current: Int[Tensor, " token"]
+    trunk: Any, tables: tuple[Tensor, ...], before: Int[Tensor, " pair"], now: Int[Tensor, " pair"]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of tokens.
+    """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
 
     A first token is paired with itself, which is the same as attending to it alone.
     """
-    block, attention = trunk.h[0], trunk.h[0].attn.attention
-    words, where = torch.stack([previous, current]).unique(return_inverse=True)
-    embedded = trunk.wte(words)
-    normed = block.ln_1(embedded)
-    query, key, value = (
-        projection(normed).view(len(words), attention.num_heads, -1)
-        for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    before, now = where
+    block, (embedded, query, key, value) = trunk.h[0], tables
     lead = (query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))).sum(
         -1, True
     )
@@ -71,7 +70,8 @@ def hidden_states(
     previous = torch.cat([ids[:, :1], ids[:, :-1]], dim=1)
     # Each distinct pair is computed once. Padding is one pair, and search revisits its nodes.
     pairs, where = (previous * vocabulary + ids).unique(return_inverse=True)
-    stream, normed, key, value = _first_layer(trunk, pairs // vocabulary, pairs % vocabulary)
+    words, halves = torch.stack([pairs // vocabulary, pairs % vocabulary]).unique(return_inverse=True)
+    stream, normed, key, value = _first_layer(trunk, _word_tables(trunk, trunk.wte(words)), *halves)
 
     def by_head(table: Tensor, index: Tensor) -> Tensor:
         rows = table.index_select(0, index.flatten())
@@ -99,6 +99,8 @@ class FastDecoder:
         self._trunk, self._device = model.transformer, model.device
         heads = model.config.num_heads
         self._cache = torch.empty(2, rows, heads, 96, model.config.hidden_size // heads, device=self._device)
+        with torch.no_grad():
+            self._tables = _word_tables(self._trunk, self._trunk.wte.weight)
         self._slots = list(range(rows))
         self._length = 0
 
@@ -109,23 +111,32 @@ class FastDecoder:
             sequences[row][start - 1 :] if start else [sequences[row][0], *sequences[row]]
             for row in self._slots
         ]
-        ids = torch.from_numpy(np.array(tails)).to(self._device)
+        ids = np.array(tails)
         fresh = ids.shape[1] - 1
         end = self._length = start + fresh
         if end > self._cache.shape[3]:
             grown = self._cache.new_empty(2, rows, self._cache.shape[2], 2 * end, self._cache.shape[4])
             grown[:, :, :, :start] = self._cache[:, :rows, :, :start]
             self._cache = grown
-        stream, normed, key, value = _first_layer(trunk, ids[:, :-1].flatten(), ids[:, 1:].flatten())
+        vocabulary = len(self._tables[0])
+        pairs, where = (
+            torch.from_numpy(found).to(self._device)
+            for found in np.unique(ids[:, :-1] * vocabulary + ids[:, 1:], return_inverse=True)
+        )
+        stream, normed, key, value = _first_layer(
+            trunk, self._tables, pairs // vocabulary, pairs % vocabulary
+        )
         keys, values = self._cache[:, :rows, :, :end]
-        heads = keys.shape[1]
-        keys[:, :, start:] = key.view(rows, fresh, heads, -1).transpose(1, 2)
-        values[:, :, start:] = value.view(rows, fresh, heads, -1).transpose(1, 2)
-        query = trunk.h[1].attn.attention.q_proj(normed[fresh - 1 :: fresh]).view(rows, heads, 1, -1)
+        heads, last = keys.shape[1], where[:, -1]
+        for store, table in ((keys, key), (values, value)):
+            store[:, :, start:] = (
+                table.index_select(0, where.flatten()).view(rows, fresh, heads, -1).transpose(1, 2)
+            )
+        query = trunk.h[1].attn.attention.q_proj(normed.index_select(0, last)).view(rows, heads, 1, -1)
         attended = F.scaled_dot_product_attention(query, keys, values, scale=1.0)
-        hidden = trunk.ln_f(_finish(trunk.h[1], stream[fresh - 1 :: fresh], attended.reshape(rows, -1)))
+        hidden = trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, last), attended.reshape(rows, -1)))
         slot_of = {row: slot for slot, row in enumerate(self._slots)}
-        return hidden[[slot_of[row] for row in sequences]]
+        return hidden.index_select(0, torch.tensor([slot_of[row] for row in sequences], device=self._device))
 
     def _drop_finished(self, live: Sequences) -> None:
         """Move the last live rows into the gaps, so that most of the cache stays where it is."""

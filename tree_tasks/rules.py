@@ -88,10 +88,11 @@ class Episode:
         self._ancestors: list[int] = []
         self._tried = [0] * len(task.names)
 
+    def status(self, node: int) -> str:
+        return OPEN if self.task.first_child[node] else GOAL if node == self.task.goal else DEAD_END
+
     def observe(self, node: int) -> Observation:
-        task = self.task
-        status = OPEN if task.first_child[node] else GOAL if node == task.goal else DEAD_END
-        return Observation(status, task.names[node])
+        return Observation(self.status(node), self.task.names[node])
 
     @property
     def observation(self) -> Observation:

@@ -59,7 +59,7 @@ def decisions(compact: CompactFormat, episode: Episode) -> list[Probe]:
     tried: dict[int, tuple[int, ...]] = {}
     probes, node = [], 0
     for step in episode.steps:
-        status, done = episode.observe(node).status, tried.get(node, ())
+        status, done = episode.status(node), tried.get(node, ())
         words += [
             Word(kind, text, node, compact.word(text))
             for kind, text in (("status", status), ("name", names[node]))

@@ -21,7 +21,7 @@ def episode_record(model: str, index: int, episode: Episode) -> Record:
     steps = episode.steps
     starts = [0, *(step.node for step in steps)]
     at_dead_ends = [
-        step for node, step in zip(starts, steps, strict=False) if episode.observe(node).status == DEAD_END
+        step for node, step in zip(starts, steps, strict=False) if episode.status(node) == DEAD_END
     ]
     replies = [step.move.reply for step in steps]
     return {
