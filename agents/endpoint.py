@@ -86,7 +86,7 @@ class EndpointAgent(Agent):
                 messages, None if plain else k, self._options.max_new_tokens, episode.stream.below(2**31)
             )
         except _FAILED as error:
-            full = _TOO_LONG.search(str(error)) and getattr(error, "status_code", None) in (400, 413, 422)
+            full = _TOO_LONG.search(_text(error)) and getattr(error, "status_code", None) in (400, 413, 422)
             return Move(None, Outcome.CONTEXT_FULL if full else Outcome.ENDPOINT_ERROR, self._explain(error))
         if response.usage:
             episode.prompt_tokens += response.usage.prompt_tokens or 0
@@ -123,8 +123,8 @@ class EndpointAgent(Agent):
         except openai.BadRequestError as error:
             if (
                 "max_tokens" in arguments
-                and "max_completion_tokens" in str(error)
-                and not _TOO_LONG.search(str(error))
+                and "max_completion_tokens" in _text(error)
+                and not _TOO_LONG.search(_text(error))
             ):
                 self._length_field = "max_completion_tokens"
                 return self._request(messages, k, length, seed)
@@ -184,8 +184,15 @@ class EndpointAgent(Agent):
         return False
 
     def _explain(self, error: Exception) -> str:
-        text = str(error).replace(self._key, "***") if self._key else str(error)
+        text = _text(error).replace(self._key, "***") if self._key else _text(error)
         return first_line(Exception(text or type(error).__name__))
+
+
+def _text(error: Exception) -> str:
+    """The error with what the server said, which the client's own message may leave out."""
+    if isinstance(error, openai.APIStatusError):
+        return f"HTTP {error.status_code} {' '.join(error.response.text.split())}"
+    return str(error)
 
 
 def _on_the_wire(message: Message) -> Message:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from agents import fast_path
-from agents.decoder import context_length, trunk_of
+from agents.decoder import trunk_of
 from agents.policy import Choices, Policy
 from agents.rollouts import turns
 from tree_tasks.rules import Episode
@@ -73,8 +73,8 @@ def score(policy: Policy, model: Any, batch: Batch) -> Scores:
     if policy.fast:
         hidden = fast_path.hidden_states(model, ids, batch["positions"], active)
     else:
-        # Padding is on the right, where causal attention never looks, so no mask is needed.
-        states = trunk_of(model)(input_ids=ids[:, : context_length(model)], use_cache=False)[0]
+        # Padding is on the right, where causal attention never looks, so none is masked.
+        states = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
         hidden = states[active.nonzero()[:, 0], batch["positions"][active]]
     logits = policy.trie.logits(model, hidden, batch["forks"][active])
     return _by_step(policy, batch, logits, hidden)
