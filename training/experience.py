@@ -21,6 +21,9 @@ from tree_tasks.rules import Episode
 
 Batch = dict[str, Tensor]
 
+PASS_TOKENS = 80
+"""What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
+
 _PER_CHOICE = ("choice_mask", "positions", "forks", "options", "steps")
 _PER_STEP = ("step_mask", "log_probs", "values", "rewards", "advantages", "returns", "ref_log_probs")
 
@@ -73,11 +76,36 @@ def score(policy: Policy, model: Any, batch: Batch) -> Scores:
     if policy.fast:
         hidden = fast_path.hidden_states(model, ids, batch["positions"], active)
     else:
-        # Padding is on the right, where causal attention never looks, so none is masked.
-        states = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+        states = _states(model, ids, batch["token_mask"].sum(1).tolist(), grouped=policy.compact.pool is None)
         hidden = states[active.nonzero()[:, 0], batch["positions"][active]]
     logits = policy.trie.logits(model, hidden, batch["forks"][active])
     return _by_step(policy, batch, logits, hidden)
+
+
+def _states(
+    model: Any, ids: Tensor, lengths: list[int], *, grouped: bool
+) -> Float[Tensor, "episode token width"]:
+    """Final hidden states. Padding is on the right, where causal attention never looks, so none is masked."""
+    groups = length_groups(lengths) if grouped else [list(range(len(lengths)))]
+    parts = []
+    for rows in groups:
+        part = ids[rows, : max(lengths[row] for row in rows)]
+        states = trunk_of(model)(input_ids=part, attention_mask=torch.ones_like(part), use_cache=False)[0]
+        parts.append(torch.nn.functional.pad(states, (0, 0, 0, max(lengths) - part.shape[1])))
+    return torch.cat(parts)[torch.tensor(list(chain.from_iterable(groups))).argsort()]
+
+
+def length_groups(lengths: Sequence[int]) -> list[list[int]]:
+    """Split the rows into forward passes, with the least padding for the number of passes' cost."""
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    best: list[tuple[int, list[list[int]]]] = [(0, [])]  # For each count of rows: the cost, and the groups.
+    for end in range(1, len(order) + 1):
+        cost, start = min(
+            (best[start][0] + PASS_TOKENS + (end - start) * lengths[order[start]], start)
+            for start in range(end)
+        )
+        best.append((cost, [*best[start][1], order[start:end]]))
+    return best[-1][1]
 
 
 def trimmed(batch: Batch) -> Batch:

@@ -50,6 +50,28 @@ def test_with_lambda_one_advantages_are_returns_minus_values(values, discount):
     torch.testing.assert_close(found, returns - values, atol=1e-5, rtol=0)
 
 
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=20))
+def test_length_groups_hold_each_row_once_and_never_cost_more(lengths):
+    groups = experience.length_groups(lengths)
+    assert sorted(row for rows in groups for row in rows) == list(range(len(lengths)))
+    cost = sum(experience.PASS_TOKENS + len(rows) * max(lengths[row] for row in rows) for rows in groups)
+    assert cost <= experience.PASS_TOKENS + len(lengths) * max(lengths)
+    assert cost <= experience.PASS_TOKENS * len(lengths) + sum(lengths)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_grouping_by_length_changes_no_score_or_gradient(trainer_for, kind, monkeypatch):
+    trainer = trainer_for(kind)
+    batch, found = trainer.collect_rollout(), []
+    for pass_tokens in (0, 10**6):
+        monkeypatch.setattr(experience, "PASS_TOKENS", pass_tokens)
+        scores = experience.score(trainer.policy, trainer.model, batch)
+        weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        found.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
+    assert len(set(batch["token_mask"].sum(1).tolist())) > 1
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_before_any_update_the_ratio_is_one(trainer_for, kind):
     trainer, seen = trainer_for(kind, temperature=1.7, max_steps=1, save_strategy="no"), []
