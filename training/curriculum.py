@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from training.config import PPOConfig
+from tree_tasks.benchmark import Fingerprints
 from tree_tasks.errors import InputError
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
@@ -58,6 +60,11 @@ class TaskSource:
         for depth, found in self._own.items():
             if not found:
                 raise InputError(f"the training tasks hold no tree of depth {depth}; change depths.")
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Of the user's own tasks, if any."""
+        return Fingerprints(self.samples()).overall() if self._own else None
 
     def samples(self) -> list[Task]:
         """Tasks that stand for all that may be drawn, for checks before training."""

@@ -95,6 +95,15 @@ def check_unchanged(recipe: dict[str, Any], checkpoint: Path, *, may_extend: boo
             )
 
 
+def check_same_tasks(fingerprint: str | None, checkpoint: Path) -> None:
+    """The recipe names the user's tasks, but their file may have changed since."""
+    if read_json(checkpoint / STATE_FILE)["task_fingerprint"] != fingerprint:
+        raise InputError(
+            f"{checkpoint} was trained on other tasks than those given now; restore them, or choose another "
+            "output_dir."
+        )
+
+
 def prepare(folder: Path, checkpoint: Path | None) -> None:
     """Remove what the coming run replaces, and only that. A run continued elsewhere brings its history."""
     (folder / UNFINISHED).touch()

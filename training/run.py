@@ -27,7 +27,6 @@ from training.curriculum import TaskSource
 from training.monitoring import ProgressBar, Snapshots
 from training.recipe import Settings, build_settings, given_values, recipe_text
 from training.trainer import PPOTrainer
-from tree_tasks.benchmark import Fingerprints
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import claim, library_versions, write_json, write_text
@@ -52,6 +51,8 @@ def train(argv: list[str]) -> int:
     torch.set_num_threads(settings.run.threads or (max(cores, 1) if settings.pretrained else 1))
     start = _load_named_model(settings)
     tasks, eval_depths = _check_tasks(settings, start)
+    if checkpoint:
+        output_folder.check_same_tasks(TaskSource(args, tasks).fingerprint, checkpoint)
     main = args.process_index == 0
     hub: dict[str, Any] = {
         "private": bool(args.hub_private_repo),
@@ -91,7 +92,6 @@ def train(argv: list[str]) -> int:
                 trainer,
                 settings,
                 eval_depths,
-                tasks,
                 {"training_seconds": round(time.monotonic() - began), "resumed": checkpoint is not None},
             )
     if given.get("push_to_hub") and main:
@@ -108,7 +108,7 @@ def _load_named_model(settings: Settings) -> tuple[Any, Any] | None:
     )
     overrides = {"attn_implementation": config.attn_implementation} if config.attn_implementation else {}
     model, tokenizer, _ = load_model(config.model_name_or_path, options, **overrides)
-    check_model(model, settings.args)
+    check_model(model, settings.args)  # The trainer checks too, but by then the folder has been cleared.
     return model, tokenizer
 
 
@@ -188,7 +188,6 @@ def _finish(
     trainer: PPOTrainer,
     settings: Settings,
     depths: list[int],
-    tasks: list[Task] | None,
     timing: dict[str, Any],
 ) -> None:
     args, folder = settings.args, Path(settings.args.output_dir)
@@ -203,9 +202,10 @@ def _finish(
         "steps": trainer.state.global_step,
         "episodes": trainer.curriculum.episodes,
         "first_moves": first_moves,
-        "task_fingerprint": tasks and Fingerprints(tasks).overall(),
+        "task_fingerprint": trainer.tasks.fingerprint,
         "recipe": settings.recipe,
         "processes": args.world_size,
+        "threads": torch.get_num_threads(),
         "device": args.device.type,
         **timing,
         "versions": library_versions(),

@@ -199,7 +199,11 @@ class PPOTrainer(ActionLevelTrainer):
         save_file(trained_weights(self.model), folder / WEIGHTS_FILE)
         write_json(
             folder / STATE_FILE,
-            {"curriculum": asdict(self.curriculum), "processes": self.accelerator.num_processes},
+            {
+                "curriculum": asdict(self.curriculum),
+                "processes": self.accelerator.num_processes,
+                "task_fingerprint": self.tasks.fingerprint,
+            },
         )
         if not hasattr(self.model, "peft_config"):  # An adapter's checkpoint would double in size.
             save_agent(self.policy, folder)

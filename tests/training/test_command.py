@@ -8,7 +8,7 @@ import torch
 
 from agents import load_agent
 from training.recipe import RECIPES, build_settings, given_values, read_recipe
-from tree_tasks import Episode, TaskFamily, chat_messages
+from tree_tasks import Episode, TaskFamily, chat_messages, task_record
 
 TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
 FRESH_PROCESS = """
@@ -160,6 +160,23 @@ def test_a_missed_threshold_is_reported_and_the_run_can_be_extended(cli, tmp_pat
     assert cli(*command, "--overwrite")[0] == 0
     assert (tmp_path / "model.safetensors").read_bytes() == weights
     assert Path(tmp_path, "notes.txt").exists()
+
+
+def test_a_run_does_not_continue_on_changed_tasks(cli, tmp_path):
+    def write_tasks(seed):
+        tasks = (TaskFamily(1).task(seed, index) for index in range(5))
+        (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(task_record(task)) + "\n" for task in tasks))
+
+    run, quick = tmp_path / "run", ["--analyze", "false", "--eval_episodes", 0]
+    extend = ["train", "--resume_from_checkpoint", run, "--max_steps", 8, *quick]
+    write_tasks(0)
+    own = ["--tasks", tmp_path / "tasks.jsonl", "--depths", 1]
+    assert cli("train", "--output_dir", run, *TINY.split(), *own, "--max_steps", 4, *quick)[0] == 0
+    write_tasks(1)
+    assert "other tasks" in cli(*extend)[2]
+    assert json.loads((run / "run.json").read_text())["steps"] == 4
+    write_tasks(0)
+    assert cli(*extend)[0] == 0
 
 
 def test_the_base_is_reused(cli, tmp_path, monkeypatch):
