@@ -1,6 +1,10 @@
 """The names in a training run's folder, which training writes and the analysis and cards read."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 RUN_FILE = "run.json"
 """Written last: its presence marks a finished run."""
@@ -23,3 +27,7 @@ def snapshots(run: Path) -> list[tuple[int, Path]]:
     """The trained weights at points through the run, by the episodes played until then."""
     paths = (run / SNAPSHOTS).glob("episodes-*.safetensors")
     return sorted((int(path.stem.removeprefix("episodes-")), path) for path in paths)
+
+
+def recipe_yaml(recipe: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(recipe), sort_keys=False, default_flow_style=None)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import DatasetCard, DatasetCardData, EvalResult, ModelCard, ModelCardData
 
 from agents import run_folder
@@ -99,7 +98,7 @@ def model_card(folder: Path) -> str:
         mark=mark,
         run=run,
         recipe=recipe,
-        recipe_yaml=yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("```", "'''"),
+        recipe_yaml=run_folder.recipe_yaml(recipe).replace("```", "'''"),
         results=results,
         table=results and _table(results),
         rules=rules_text(mark["k"]),

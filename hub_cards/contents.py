@@ -94,9 +94,7 @@ def _agent(folder: Path) -> Contents:
     }
     if run_folder.RECIPE_FILE in files:
         recipe = public_recipe(yaml.safe_load((folder / run_folder.RECIPE_FILE).read_bytes()))
-        files[run_folder.RECIPE_FILE] = yaml.safe_dump(
-            recipe, sort_keys=False, default_flow_style=None
-        ).encode()
+        files[run_folder.RECIPE_FILE] = run_folder.recipe_yaml(recipe).encode()
     card = folder / CARD_FILE  # It may have been edited since the run wrote it.
     files[CARD_FILE] = card.read_bytes() if card.is_file() else cards.model_card(folder).encode()
     return Contents("agent", files, AGENT_FILES)

@@ -23,7 +23,7 @@ from tree_tasks.errors import InputError, require_at_least
 from tree_tasks.files import atomic, claim, library_versions, read_json, write_json, write_text
 from tree_tasks.records import task_record
 from tree_tasks.rules import Outcome
-from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.tasks import NAME_POOL, Task
 from tree_tasks.text import tool_schemas
 
 TASK_FEATURES = {
@@ -75,12 +75,9 @@ def build_dataset(
         raise InputError("train, validation and test are all 0; ask for at least one task.")
     if only_solved and model is None:
         raise InputError("only_solved selects trajectories, so it needs a model.")
-    k = k if k is not None else len(goal_prior) if goal_prior else 3
-    shapes = list(dict.fromkeys([shape] if isinstance(shape, str) else shape or benchmark.SHAPES))
-    depths = list(dict.fromkeys(depths or (benchmark.DEPTHS if model is None else (1, 2))))
-    families = [
-        TaskFamily(depth, k, each, goal_prior, name_pool=name_pool) for each in shapes for depth in depths
-    ]
+    depths = depths or (benchmark.DEPTHS if model is None else (1, 2))
+    families = benchmark.families_of(depths, shape or benchmark.SHAPES, k, goal_prior, name_pool)
+    k = families[0].k
     agent = model if model is None or isinstance(model, Agent) else load_agent(model, k=k, **options)
     played_by = None
     if agent:
@@ -134,8 +131,8 @@ def build_dataset(
             manifest = {
                 "config_name": name,
                 "benchmark": benchmark.VERSION if is_benchmark else None,
-                "depths": depths,
-                "shapes": shapes,
+                "depths": list(dict.fromkeys(depths)),
+                "shapes": list(dict.fromkeys(family.shape for family in families)),
                 "k": k,
                 "goal_prior": families[0].goal_prior,
                 "name_pool": name_pool,

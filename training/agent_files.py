@@ -20,7 +20,7 @@ from agents.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, polic
 from training.config import PPOConfig
 from training.small_model import freeze_embeddings
 from tree_tasks.errors import InputError
-from tree_tasks.rules import DEAD_END
+from tree_tasks.rules import DEAD_END, longest_episode
 from tree_tasks.tasks import Task
 
 
@@ -58,7 +58,7 @@ def check_context(compact: CompactFormat, context: int, *, nodes: int, depth: in
     """Refuse a tree whose longest legal episode would not fit."""
     name = "n0" if compact.pool is not None else "n2047"
     turn = max(map(len, compact.actions)) + len(compact.word(DEAD_END)) + len(compact.word(name))
-    needed = len(compact.prefix) + turn * (2 * (nodes - 1) - depth)
+    needed = len(compact.prefix) + turn * longest_episode(nodes, depth)
     if needed > context:
         raise InputError(
             f"a tree of depth {depth} with k = {compact.k} needs up to {needed:,} tokens but the model's "

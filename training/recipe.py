@@ -17,6 +17,7 @@ import yaml
 from trl import ModelConfig, TrlParser
 
 from agents.models import locate
+from agents.run_folder import recipe_yaml
 from training.config import ModelRecipe, PPOConfig, option
 from tree_tasks.errors import InputError, require_at_least
 from tree_tasks.files import FORMAT_VERSION, check_version, read_json
@@ -206,6 +207,4 @@ def build_settings(given: dict[str, Any]) -> Settings:
 
 
 def recipe_text(recipe: dict[str, Any]) -> str:
-    return yaml.safe_dump(
-        {"format_version": FORMAT_VERSION, **recipe}, sort_keys=False, default_flow_style=None
-    )
+    return recipe_yaml({"format_version": FORMAT_VERSION, **recipe})

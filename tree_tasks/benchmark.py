@@ -65,5 +65,22 @@ class Fingerprints:
         return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
 
 
+def families_of(
+    depths: Sequence[int],
+    shapes: str | Sequence[str],
+    k: int | None,
+    goal_prior: Sequence[float] | None,
+    name_pool: int,
+) -> list[TaskFamily]:
+    """One family for each shape and depth. Without `k`, the prior's length gives it, or else it is 3."""
+    if k is None:
+        k = len(goal_prior) if goal_prior else 3
+    return [
+        TaskFamily(depth, k, shape, goal_prior, name_pool=name_pool)
+        for shape in dict.fromkeys([shapes] if isinstance(shapes, str) else shapes)
+        for depth in dict.fromkeys(depths)
+    ]
+
+
 def draw_tasks(families: Sequence[TaskFamily], count: int, seed: int, split: str) -> Iterator[Task]:
     return (family.task(seed, index, split) for family in families for index in range(count))

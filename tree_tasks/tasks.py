@@ -105,11 +105,6 @@ class TaskFamily:
     def max_nodes(self) -> int:
         return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
 
-    @property
-    def max_actions(self) -> int:
-        """The length of the longest legal episode."""
-        return 2 * (self.max_nodes - 1) - self.depth
-
     def task(self, seed: int, index: int, split: str | None = None) -> Task:
         """Draw one task. A hash of each task fixes its split, so splits never share one."""
         stream = Stream("task", seed, index, split or "any", self.k, self.depth, self.shape)

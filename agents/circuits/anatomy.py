@@ -5,7 +5,7 @@ projection. That input has a slice for each query head, also under grouped-query
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -99,8 +99,16 @@ class Anatomy:
                 hooks.enter_context(self.projections[head[0]].register_forward_pre_hook(partial(hook, head)))
             yield
 
+    def ablating(
+        self, heads: Iterable[Head], where: Where, means: Replacement, *, control_seed: int | None
+    ) -> AbstractContextManager[None]:
+        """Set the heads to their means or, given a seed, apply the matched control."""
+        if control_seed is None:
+            return self.replacing(heads, where, means)
+        return self._disturbing(heads, where, means, seed=control_seed)
+
     @contextmanager
-    def disturbing(
+    def _disturbing(
         self, heads: Iterable[Head], where: Where, replacement: Replacement, *, seed: int
     ) -> Iterator[None]:
         """The control for `replacing`: move the residual stream just as far, in a random direction."""

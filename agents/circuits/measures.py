@@ -118,13 +118,9 @@ class Sample:
 
     def ablated(self, heads: Sequence[Head], means: Tensor, *, control_seed: int | None = None) -> Tensor:
         """The logits with the heads at their means or, given a seed, under the matched control."""
-        arguments = (heads, self.probes.where, self.probes.values(means))
-        with (
-            self.anatomy.replacing(*arguments)
-            if control_seed is None
-            else self.anatomy.disturbing(*arguments, seed=control_seed)
-        ):
-            return self.probes.run()
+        probes = self.probes
+        with self.anatomy.ablating(heads, probes.where, probes.values(means), control_seed=control_seed):
+            return probes.run()
 
     def gap(self, role: str) -> Float[Tensor, " pair"]:
         """How far the decision moves from a probe to its twin, in nats. Positive is as DFS would."""

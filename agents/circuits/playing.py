@@ -50,11 +50,7 @@ def play_ablated(
             forks = torch.tensor(list(run.forks.values()), device=means.device)[run.decoder.read[0]]
             return means[head[0], 0, forks, head[1]]
 
-        with (
-            anatomy.replacing(heads, where, mean)
-            if control_seed is None
-            else anatomy.disturbing(heads, where, mean, seed=control_seed)
-        ):
+        with anatomy.ablating(heads, where, mean, control_seed=control_seed):
             for _ in turns(run, batch):
                 pass
     return episodes

@@ -60,8 +60,6 @@ def evaluate(
     if not names or len(set(names)) < len(names):
         raise InputError("give at least one model, and each only once.")
     shapes = [shape] if isinstance(shape, str) else shape
-    if tasks is None and k is None and goal_prior:
-        k = len(goal_prior)
     task_set = TaskSet(
         tasks,
         depths,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tree_tasks import benchmark
 from tree_tasks.errors import InputError, require_at_least
 from tree_tasks.task_files import TaskInput, read_tasks
-from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.tasks import NAME_POOL, Task
 
 DEFAULT_DEPTHS = (1, 2, 3)
 
@@ -33,20 +33,14 @@ class TaskSet:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
         if isinstance(self.source, Iterator):
             self.source = list(self.source)
-        if self.source is None:
-            next(self.read(), None)
 
     def read(self, check: Callable[[Task], None] | None = None) -> Iterator[Task]:
         """`check` sees every task that is to be played."""
         if self.source is not None:
             return self._select(self.source, check)
-        families = [
-            TaskFamily(
-                depth, 3 if self.k is None else self.k, shape, self.goal_prior, name_pool=self.name_pool
-            )
-            for shape in dict.fromkeys(self.shapes or ["perfect"])
-            for depth in dict.fromkeys(self.depths or DEFAULT_DEPTHS)
-        ]
+        families = benchmark.families_of(
+            self.depths or DEFAULT_DEPTHS, self.shapes or "perfect", self.k, self.goal_prior, self.name_pool
+        )
         tasks = benchmark.draw_tasks(
             families, self.episodes or benchmark.SPLIT_SIZES["test"], self.seed, self.split
         )
