@@ -1,10 +1,15 @@
 # The defaults whenever --model_name_or_path is a pretrained model. With --use_peft the rate is ten times this.
-learning_rate: 1.0e-4
-per_device_train_batch_size: 32
+# They suit a CPU: 8,000 episodes, in rollouts of 32.
+learning_rate: 3.0e-5
+warmup_steps: 10
+per_device_train_batch_size: 16
 steps_per_generation: 2
-max_steps: 600
-entropy_coef: 0.01
+max_steps: 500
+lam: 0.3
+entropy_coef: 0.06
+exploration_coef: 0.06
+exploration_fraction: 0.7
 logging_steps: 4
-save_steps: 40
+save_steps: 20
 save_total_limit: 1
 eval_episodes: 200

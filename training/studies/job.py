@@ -13,12 +13,20 @@ from agents.evaluation.run import RESULTS_FILE
 from agents.policy import Policy
 from training.run import train
 from training.studies.behaviour import first_mistake, ranking, unevenness
-from training.studies.plan import Run
+from training.studies.plan import STUDIES, Run
 from tree_tasks import Episode, Stream, TaskFamily
 from tree_tasks.files import read_json, write_json
 
-DEEPER = {"perfect-6": ("perfect", [6], 200), "full-4-5": ("full", [4, 5], 500), "full-6": ("full", [6], 200)}
-"""The default recipe's further evaluations: shape, depths and episodes."""
+IRREGULAR = {"full-2": ("full", [2], 200)}
+FURTHER = {
+    "default": {
+        "perfect-6": ("perfect", [6], 200),
+        "full-4-5": ("full", [4, 5], 500),
+        "full-6": ("full", [6], 200),
+    },
+    **{run.recipe: IRREGULAR for run in STUDIES["pretrained"]},
+}
+"""Evaluations beyond a run's own, by recipe and folder: shape, depths and episodes."""
 
 
 def run_job(run: Run, runs: Path, results: Path) -> int:
@@ -33,35 +41,46 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
 
 def _measure(run: Run, folder: Path) -> dict[str, Any]:
     result = read_json(folder / run_folder.RUN_FILE)
-    evaluations = [folder / run_folder.EVALUATION]
-    if run.recipe == "default":
-        agent = load_agent(folder)
-        assert isinstance(agent, Policy)
-        agent.name = run_folder.AGENT
-        for name, (shape, depths, episodes) in DEEPER.items():
-            evaluate(
-                agent, folder / name, shape=shape, depths=depths, episodes=episodes, seed=run.seed, quiet=True
-            )
-            evaluations.append(folder / name)
+    recipe, further = result["recipe"], FURTHER.get(run.recipe, {})
+    agent = load_agent(folder)
+    assert isinstance(agent, Policy)
+    agent.name = run_folder.AGENT
+    for name, (shape, depths, episodes) in further.items():
+        evaluate(
+            agent, folder / name, shape=shape, depths=depths, episodes=episodes, seed=run.seed, quiet=True
+        )
+    result["rows"] = [
+        row for name in (run_folder.EVALUATION, *further) for row in _rows(folder / name, agent.name)
+    ]
+    result["circuit"] = _circuit(folder / run_folder.ANALYSIS)
+    if run in STUDIES["randomized"]:
         games = [
             Episode(TaskFamily(4).task(run.seed, index, "test"), Stream("evenness", index))
             for index in range(300)
         ]
         result["unevenness"] = unevenness(agent, games)
-    result["rows"] = [row for where in evaluations for row in _rows(where, run_folder.AGENT)]
-    if result["recipe"].get("goal_prior"):
-        records = journal.read_records(evaluations[0] / journal.FILE)
+    if run in STUDIES["ranked"]:
+        records = journal.read_records(folder / run_folder.EVALUATION / journal.FILE)
         result["ranking"] = ranking(
-            r for r in records if r["model"] == run_folder.AGENT and r["task"]["depth"] == 3
+            r for r in records if r["model"] == agent.name and r["task"]["depth"] == 3
         )
-    result["circuit"] = _circuit(folder / run_folder.ANALYSIS)
-    if start := result["recipe"].get("model_name_or_path"):
-        before, revision = folder / "before", result["recipe"].get("model_revision")
-        evaluate(start, before, mode="likelihood", revision=revision, seed=run.seed, quiet=True)
-        if not (before / CIRCUIT_FILE).exists():
-            analyze(start, before, revision=revision, seed=run.seed, quiet=True)
-        result["before"] = {"rows": _rows(before, start), "circuit": _circuit(before)}
+    if run in STUDIES["pretrained"]:
+        history = read_json(folder / run_folder.METRICS_FILE)["history"]
+        result["history"] = {
+            key: [round(entry[key], 3) for entry in history] for key in ("episodes", "success")
+        }
+        result["before"] = _before(recipe, folder / "before", depth=result["circuit"]["depth"])
     return result
+
+
+def _before(recipe: dict[str, Any], folder: Path, *, depth: int) -> dict[str, Any]:
+    """The untrained model on the same tasks. It is told the rules, and samples as in training."""
+    model = recipe["model_name_or_path"]
+    options = {"revision": recipe["model_revision"], "seed": recipe["seed"], "quiet": True}
+    evaluate(model, folder, mode="constrained", **options)
+    if not (folder / CIRCUIT_FILE).exists():
+        analyze(model, folder, depth=depth, **options)
+    return {"rows": _rows(folder, model), "circuit": _circuit(folder)}
 
 
 def _rows(folder: Path, model: str) -> list[dict[str, Any]]:
@@ -83,7 +102,8 @@ def _circuit(folder: Path) -> dict[str, Any] | None:
         return None
     circuit = read_json(folder / CIRCUIT_FILE)
     points = circuit["timeline"]["points"] if circuit["timeline"] else []
-    kept = {key: circuit[key] for key in ("verdict", "history_heads", "failure_heads", "scored_on", "depth")}
+    keys = ("verdict", "history_heads", "failure_heads", "summary", "scored_on", "depth")
+    kept = {key: circuit[key] for key in keys}
     return kept | {
         "timeline": {key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())}
     }
