@@ -1,0 +1,48 @@
+"""Stored data keeps opening. Each format-N folder was written by a release, and is never edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from agents import evaluate
+from hub_cards import push
+from tree_tasks import TaskFamily, read_tasks
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_task_files_and_datasets_hold_the_same_tasks(stored):
+    skewed, irregular = TaskFamily(2, shape="full", goal_prior=[0.3, 0.1, 0.6]), TaskFamily(2, shape="full")
+    assert list(read_tasks(stored / "tasks.jsonl")) == [skewed.task(0, index) for index in range(3)]
+    assert list(read_tasks(stored / "dataset")) == [irregular.task(0, index, "test") for index in range(3)]
+
+
+def test_an_evaluation_continues_with_its_own_episodes(stored):
+    folder = stored / "evaluation"
+    rows, transcripts = (
+        json.loads((folder / "results.json").read_text())["rows"],
+        folder / "transcripts.jsonl",
+    )
+    played = transcripts.read_bytes()
+    (row,) = evaluate("dfs", folder, depths=[2], episodes=3, quiet=True)["rows"]
+    assert row.items() >= rows[0].items()
+    assert transcripts.read_bytes() == played
+
+
+def test_a_run_plays_and_trains_on(stored, cli, tmp_path):
+    run = stored / "run"
+    assert evaluate(run, tmp_path / "played", depths=[1], episodes=8, quiet=True)["rows"][0]["episodes"] == 8
+    flags = ["--max_steps", 8, "--eval_episodes", 0, "--analyze", "false"]
+    status, out, _ = cli("train", "--resume_from_checkpoint", run, *flags)
+    assert (status, "checkpoint-4" in out) == (0, True)
+    assert json.loads((run / "run.json").read_text())["episodes"] == 512
+
+
+@pytest.mark.parametrize("name", ["run", "dataset", "evaluation"])
+def test_folders_can_be_published(stored, name):
+    assert "README.md" in push(stored / name, "user/old", dry_run=True).files
