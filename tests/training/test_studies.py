@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,12 @@ import pytest
 from agents import load_agent, rollout
 from agents.evaluation.journal import episode_record
 from tests.support.models import episodes
+from training import recipe
 from training.studies.behaviour import first_mistake, ranking, unevenness
+from training.studies.claims import appears_at
+from training.studies.job import run_job
+from training.studies.plan import Run
+from training.studies.report import write_report
 from tree_tasks import UP
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -53,3 +59,40 @@ def test_the_published_report_follows_from_the_committed_results(cli, tmp_path):
     shutil.copytree(DOCS / "results", tmp_path / "results")
     assert cli("study", "--only", "--docs_dir", tmp_path)[0] == 0
     assert (tmp_path / "results.md").read_text() == (DOCS / "results.md").read_text()
+
+
+def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, monkeypatch):
+    recipes, results = tmp_path / "recipes", tmp_path / "docs" / "results"
+    shutil.copytree(recipe.RECIPES, recipes)
+    monkeypatch.setattr(recipe, "RECIPES", recipes)
+    settings = {
+        "model_name_or_path": str(tiny_lm("gpt2")),
+        "max_steps": 8,
+        "depths": [1],
+        "eval_episodes": 200,
+    }
+    (recipes / "distilgpt2.yaml").write_text(json.dumps(settings))
+    run = Run("distilgpt2", 0)
+    assert run_job(run, tmp_path / "runs", results) == 0
+    result = json.loads(run.result_path(results).read_text())
+    before, after = ([row["task_fingerprint"] for row in each["rows"]] for each in (result["before"], result))
+    assert before == after[:3]
+    assert result["history"]["episodes"] == [64, 128]
+
+    run.result_path(results).unlink()  # As if killed while measuring: the agent is not trained again.
+    monkeypatch.setattr("training.studies.job.train", None)
+    assert run_job(run, tmp_path / "runs", results) == 0
+    assert json.loads(run.result_path(results).read_text()) == result
+
+    write_report(results.parent)
+    rows = (results.parent / "results.md").read_text().splitlines()
+    assert next(row for row in rows if "distilgpt2 learns from reward" in row).endswith("**no** |")
+    assert next(row for row in rows if "SmolLM2 with LoRA" in row).endswith("not run | - |")
+    assert any(row.startswith("| distilgpt2 | 1 | never | - |") for row in rows)
+
+
+def test_a_skill_appears_only_once_it_stays():
+    result = {"circuit": {"timeline": {"episodes": [0, 10, 20, 30], "skill": [0.95, 0.2, 0.9, 1.0]}}}
+    assert appears_at(result, "skill") == 20
+    result["circuit"]["timeline"]["skill"][-1] = 0.5
+    assert appears_at(result, "skill") is None

@@ -1,5 +1,7 @@
 """Each claim beside what was measured. Whether it holds is computed from the result files."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
@@ -51,6 +53,13 @@ def appears_at(result: Result, skill: str) -> int | None:
         ),
         None,
     )
+
+
+def minutes(result: Result, episodes: int) -> int:
+    """The training time until the first log entry that covers these episodes."""
+    history = result["history"]
+    index = min(bisect_left(history["episodes"], episodes), len(history["seconds"]) - 1)
+    return math.ceil(history["seconds"][index] / 60)
 
 
 Check = Callable[..., tuple[str, bool]]
@@ -113,11 +122,17 @@ def _generalises(runs: list[Result]) -> tuple[str, bool]:
     return f"{success(run, 4):.3f}; circuit {run['circuit']['verdict']}", (success(run, 4) or 0) >= 0.9
 
 
-def _learns_depth_one(runs: list[Result]) -> tuple[str, bool]:
-    (run,) = runs
-    return f"{success(run, 1):.3f} at depth 1, {success(run, 2):.3f} at depth 2", (
-        success(run, 1) or 0
-    ) >= 0.9
+def _learns(depth: int) -> Check:
+    def check(runs: list[Result]) -> tuple[str, bool]:
+        (before,), (after,) = successes([runs[0]["before"]], depth), successes(runs, depth)
+        return f"{after:.3f}, from {before:.3f}", after >= 0.9
+
+    return check
+
+
+def _grows_circuit(runs: list[Result]) -> tuple[str, bool]:
+    before, after = (stage["circuit"]["verdict"] for stage in (runs[0]["before"], runs[0]))
+    return f"{after}, from {before}", after == "found"
 
 
 _RANKED = "In order at 95% of nodes, length within 5% of ranked DFS, success 0.97"
@@ -170,12 +185,25 @@ _CLAIMS: list[tuple[str, str, list[str], Check]] = [
         _unranked,
     ),
     ("The paper's mild prior gives ranked DFS", "The same as for ranked DFS", ["ranked-mild"], _ranked),
-    ("Reward alone is enough, with no recall base", "0.90 at depth 4", ["no-base"], _generalises),
+    (
+        "Reward alone is enough, with no recall base",
+        "0.90 at depth 4, within our budget",
+        ["no-base"],
+        _generalises,
+    ),
     ("Past the paper: learned positions", "0.90 at depth 4", ["gpt2-positions"], _generalises),
     ("It holds for k = 2", "0.90 at depth 4", ["k2"], _generalises),
     ("It holds for k = 4", "0.90 at depth 4", ["k4"], _generalises),
-    ("Past the paper: distilgpt2 learns from reward", "0.90 at depth 1", ["distilgpt2"], _learns_depth_one),
-    ("Past the paper: so does SmolLM2 with LoRA", "0.90 at depth 1", ["smollm2-lora"], _learns_depth_one),
+    ("Past the paper: distilgpt2 learns from reward", "0.90 at depth 1", ["distilgpt2"], _learns(1)),
+    ("Past the paper: distilgpt2 learns to leave subtrees", "0.90 at depth 2", ["distilgpt2"], _learns(2)),
+    ("Past the paper: distilgpt2 generalises in depth", "0.90 at depth 3", ["distilgpt2"], _learns(3)),
+    (
+        "Past the paper: distilgpt2 grows the circuit",
+        "The analysis finds both heads",
+        ["distilgpt2"],
+        _grows_circuit,
+    ),
+    ("Past the paper: SmolLM2 with LoRA learns from reward", "0.90 at depth 1", ["smollm2-lora"], _learns(1)),
 ]
 
 

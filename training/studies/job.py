@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,18 +66,27 @@ def _measure(run: Run, folder: Path) -> dict[str, Any]:
             r for r in records if r["model"] == agent.name and r["task"]["depth"] == 3
         )
     if run in STUDIES["pretrained"]:
-        history = read_json(folder / run_folder.METRICS_FILE)["history"]
-        result["history"] = {
-            key: [round(entry[key], 3) for entry in history] for key in ("episodes", "success")
-        }
+        result["history"] = _history(folder)
         result["before"] = _before(recipe, folder / "before", depth=result["circuit"]["depth"])
     return result
+
+
+def _history(folder: Path) -> dict[str, list[float]]:
+    """The learning curve. TRL's step times are summed, since they survive a resume."""
+    entries = read_json(folder / run_folder.METRICS_FILE)["history"]
+    steps = pairwise([0, *(entry["step"] for entry in entries)])
+    seconds = (entry["step_time"] * (end - start) for entry, (start, end) in zip(entries, steps, strict=True))
+    return {
+        "episodes": [entry["episodes"] for entry in entries],
+        "success": [round(entry["success"], 3) for entry in entries],
+        "seconds": [round(total) for total in accumulate(seconds)],
+    }
 
 
 def _before(recipe: dict[str, Any], folder: Path, *, depth: int) -> dict[str, Any]:
     """The untrained model on the same tasks. It is told the rules, and samples as in training."""
     model = recipe["model_name_or_path"]
-    options = {"revision": recipe["model_revision"], "seed": recipe["seed"], "quiet": True}
+    options = {"revision": recipe.get("model_revision"), "seed": recipe["seed"], "quiet": True}
     evaluate(model, folder, mode="constrained", **options)
     if not (folder / CIRCUIT_FILE).exists():
         analyze(model, folder, depth=depth, **options)
@@ -102,10 +112,19 @@ def _circuit(folder: Path) -> dict[str, Any] | None:
         return None
     circuit = read_json(folder / CIRCUIT_FILE)
     points = circuit["timeline"]["points"] if circuit["timeline"] else []
-    keys = ("verdict", "history_heads", "failure_heads", "summary", "scored_on", "depth")
-    kept = {key: circuit[key] for key in keys}
-    return kept | {
-        "timeline": {key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())}
+    return {
+        **{key: circuit[key] for key in ("verdict", "scored_on", "depth")},
+        "roles": {role: _role(evidence) for role, evidence in circuit["roles"].items()},
+        "timeline": {
+            key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())
+        },
+    }
+
+
+def _role(evidence: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: evidence[key] for key in ("heads", "established", "gap", "error_beyond_control")},
+        "share": evidence["group_patch"] and evidence["group_patch"]["share"],
     }
 
 

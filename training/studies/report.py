@@ -6,9 +6,10 @@ from statistics import median
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from agents.circuits.anatomy import head_name
 from agents.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels, save
 from training.studies import claims
-from training.studies.claims import Results
+from training.studies.claims import Result, Results
 from training.studies.plan import STUDIES
 from tree_tasks.files import read_json, write_text
 
@@ -30,14 +31,21 @@ def write_report(docs: Path) -> None:
     if "default" in results:
         _depth_figure(results, folder / "depth.png")
         _curriculum_figure(results, folder / "curriculum.png")
+    pretrained = {
+        run.recipe: results[run.recipe][0] for run in STUDIES["pretrained"] if run.recipe in results
+    }
+    if pretrained:
+        _pretrained_figure(pretrained, folder / "pretrained.png")
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    templates.filters["head_name"] = head_name
     text = templates.get_template("results.md.jinja").render(
         results=results,
+        pretrained=pretrained,
         claims=claims,
         table=claims.claims(results),
         mistakes=mistakes,
@@ -89,4 +97,14 @@ def _curriculum_figure(results: Results, path: Path) -> None:
         axis.set_title(CURRICULA[recipe], pad=16, fontsize=11)
         episode_axis(axis, results[recipe][0]["stages"])
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    save(figure, path)
+
+
+def _pretrained_figure(runs: dict[str, Result], path: Path) -> None:
+    figure, axes = panels(1, len(runs), (5 * len(runs), 3.4), sharey=True)
+    for axis, (recipe, run) in zip(axes, runs.items(), strict=True):
+        axis.plot(run["history"]["episodes"], run["history"]["success"], color=GREEN)
+        axis.set_title(recipe, pad=16, fontsize=11)
+        episode_axis(axis, run["stages"])
+    axes[0].set(ylabel="success in training", ylim=(0, 1.02))
     save(figure, path)
