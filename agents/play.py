@@ -56,7 +56,8 @@ def main(argv: list[str]) -> int:
         return 0
     ending = "Found the goal" if episode.reward else f"Lost ({str(episode.outcome).replace('_', ' ')})"
     say(
-        f"{ending} after {len(episode.steps)} moves. DFS takes {dfs_actions(episode.task):g} on average "
+        f"{ending} after {len(episode.steps)} move{'s' * (len(episode.steps) != 1)}. DFS takes "
+        f"{dfs_actions(episode.task):g} on average "
         f"here. Another tree: --seed {args.seed + 1}"
     )
     if episode.detail:

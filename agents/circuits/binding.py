@@ -86,9 +86,11 @@ def _history_effect(sample: Sample, around: Callable[..., Tensor]) -> Tensor:
         hidden = around(
             where,
             torch.stack(names).to(probes.device),
-            lambda ids=ids: trunk_of(probes.policy.model)(input_ids=ids.to(probes.device), use_cache=False)[
-                0
-            ],
+            lambda ids=ids: trunk_of(probes.policy.model)(
+                input_ids=ids.to(probes.device),
+                attention_mask=torch.ones_like(ids, device=probes.device),
+                use_cache=False,
+            )[0],
         )
         reads = (
             torch.tensor([len(probes.probes[row].ids) - 1 for row in part], device=probes.device)[:, None]

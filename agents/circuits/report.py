@@ -31,7 +31,7 @@ FIGURES = {
 VERDICTS = {
     "found": "This model searches with the paper's circuit: a history head and a failure head.",
     "partial": "Part of the paper's circuit is there, but the whole is not established.",
-    "absent": "There is no causal evidence of the paper's circuit in this model.",
+    "absent": "Neither role of the paper's circuit is established in this model.",
 }
 
 
