@@ -71,8 +71,8 @@ def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, 
         "depths": [1],
         "eval_episodes": 200,
     }
-    (recipes / "distilgpt2.yaml").write_text(json.dumps(settings))
-    run = Run("distilgpt2", 0)
+    (recipes / "distilgpt2-depth1.yaml").write_text(json.dumps(settings))
+    run = Run("distilgpt2-depth1", 0)
     assert run_job(run, tmp_path / "runs", results) == 0
     result = json.loads(run.result_path(results).read_text())
     before, after = ([row["task_fingerprint"] for row in each["rows"]] for each in (result["before"], result))
@@ -88,7 +88,7 @@ def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, 
     rows = (results.parent / "results.md").read_text().splitlines()
     assert next(row for row in rows if "distilgpt2 learns from reward" in row).endswith("**no** |")
     assert next(row for row in rows if "SmolLM2 with LoRA" in row).endswith("not run | - |")
-    assert any(row.startswith("| distilgpt2 | 1 | never | - |") for row in rows)
+    assert any(row.startswith("| distilgpt2-depth1 | 1 | never | - |") for row in rows)
 
 
 def test_a_skill_appears_only_once_it_stays():

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
@@ -53,6 +54,12 @@ def appears_at(result: Result, skill: str) -> int | None:
         ),
         None,
     )
+
+
+def commonest_mistake(result: Result) -> str:
+    """Over the lost episodes of all of a run's evaluations."""
+    counts = sum((Counter(row["first_mistakes"]) for row in result["rows"]), Counter[str]())
+    return next((f"{kind} ({count / counts.total():.0%})" for kind, count in counts.most_common(1)), "-")
 
 
 def minutes(result: Result, episodes: int) -> int:
@@ -194,8 +201,14 @@ _CLAIMS: list[tuple[str, str, list[str], Check]] = [
     ("Past the paper: learned positions", "0.90 at depth 4", ["gpt2-positions"], _generalises),
     ("It holds for k = 2", "0.90 at depth 4", ["k2"], _generalises),
     ("It holds for k = 4", "0.90 at depth 4", ["k4"], _generalises),
-    ("Past the paper: distilgpt2 learns from reward", "0.90 at depth 1", ["distilgpt2"], _learns(1)),
+    ("Past the paper: distilgpt2 learns from reward", "0.90 at depth 1", ["distilgpt2-depth1"], _learns(1)),
     ("Past the paper: distilgpt2 learns to leave subtrees", "0.90 at depth 2", ["distilgpt2"], _learns(2)),
+    (
+        "Past the paper: distilgpt2 then keeps depth 1",
+        "0.90 at depth 1, after depth 2",
+        ["distilgpt2"],
+        _learns(1),
+    ),
     ("Past the paper: distilgpt2 generalises in depth", "0.90 at depth 3", ["distilgpt2"], _learns(3)),
     (
         "Past the paper: distilgpt2 grows the circuit",

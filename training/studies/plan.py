@@ -26,5 +26,5 @@ STUDIES = {
     "curriculum": _runs(3, "default", "depth2-only", "depth1-only"),
     "ranked": _runs(3, "ranked", "ranked-undiscounted", "ranked-permuted", "ranked-mild"),
     "model": _runs(1, "default", "no-base", "gpt2-positions", "k2", "k4"),
-    "pretrained": _runs(1, "distilgpt2", "smollm2-lora"),
+    "pretrained": _runs(1, "distilgpt2-depth1", "distilgpt2", "smollm2-lora"),
 }
