@@ -109,7 +109,9 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
         assert batch["rewards"][row].sum() == batch["rewards"][row, len(game.steps) - 1] == game.reward
 
 
-def test_tool_results_are_read_but_carry_no_loss(trainer_for):
+def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
+    # One pass, so that the hooks see the batch's own rows. Grouping has its own test.
+    monkeypatch.setattr(experience, "length_groups", lambda lengths: [list(range(len(lengths)))])
     trainer, seen = trainer_for("gpt2"), {}
     batch = trainer.collect_rollout()
 
