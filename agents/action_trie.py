@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoder import trunk_of
+from agents.decoder import plain_states
 from tree_tasks.errors import InputError
 
 IMPOSSIBLE = -1e9
@@ -77,7 +77,7 @@ class ActionTrie:
 def check_linear_head(model: PreTrainedModel) -> None:
     """`ActionTrie.logits` would be wrong for a model that rescales what its output layer gives."""
     ids = torch.arange(4, device=model.device)[None]
-    ours = model.get_output_embeddings()(trunk_of(model)(input_ids=ids)[0])
+    ours = model.get_output_embeddings()(plain_states(model, ids))
     if not torch.allclose(ours.float(), model(input_ids=ids).logits.float(), atol=1e-4):
         raise InputError(
             f"{model.config.model_type} models scale or cap their logits, so they cannot be trained or "

@@ -30,6 +30,12 @@ def trunk_of(model: Any) -> Any:
     return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
 
 
+def plain_states(model: Any, ids: Tensor) -> Float[Tensor, "row token width"]:
+    """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
+    states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+    return states
+
+
 class _PreallocatedLayer(DynamicLayer):
     """Appends in place. `DynamicLayer` copies everything each time; `StaticCache` misplaces windows."""
 

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from agents import fast_path
-from agents.decoder import trunk_of
+from agents.decoder import plain_states
 from agents.policy import Choices, Policy
 from agents.rollouts import turns
 from tree_tasks.rules import Episode
@@ -85,12 +85,12 @@ def score(policy: Policy, model: Any, batch: Batch) -> Scores:
 def _states(
     model: Any, ids: Tensor, lengths: list[int], *, grouped: bool
 ) -> Float[Tensor, "episode token width"]:
-    """Final hidden states. Padding is on the right, where causal attention never looks, so none is masked."""
+    """Final hidden states, in the order of the rows."""
     groups = length_groups(lengths) if grouped else [list(range(len(lengths)))]
     parts = []
     for rows in groups:
         part = ids[rows, : max(lengths[row] for row in rows)]
-        states = trunk_of(model)(input_ids=part, attention_mask=torch.ones_like(part), use_cache=False)[0]
+        states = plain_states(model, part)
         parts.append(torch.nn.functional.pad(states, (0, 0, 0, max(lengths) - part.shape[1])))
     return torch.cat(parts)[torch.tensor(list(chain.from_iterable(groups))).argsort()]
 

@@ -167,9 +167,8 @@ def _build_trainer(settings: Settings, model: Any, tokenizer: Any, tasks: list[T
         return PPOTrainer(
             model, settings.args, tokenizer, tasks, [Snapshots()], get_peft_config(settings.model)
         )
-    except (
-        ValueError
-    ) as error:  # How TRL and peft refuse a setting, such as a LoRA target that does not exist.
+    except ValueError as error:
+        # How TRL and peft refuse a setting, such as a LoRA target that does not exist.
         raise InputError(first_line(error)) from error
 
 

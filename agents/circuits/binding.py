@@ -12,7 +12,7 @@ from torch import Tensor
 from agents.circuits.anatomy import Head, recording
 from agents.circuits.measures import HISTORY, Sample
 from agents.circuits.probes import PARTLY_TRIED
-from agents.decoder import trunk_of
+from agents.decoder import plain_states
 from agents.intervals import ratio
 
 ROWS_PER_PASS = 8
@@ -86,11 +86,7 @@ def _history_effect(sample: Sample, around: Callable[..., Tensor]) -> Tensor:
         hidden = around(
             where,
             torch.stack(names).to(probes.device),
-            lambda ids=ids: trunk_of(probes.policy.model)(
-                input_ids=ids.to(probes.device),
-                attention_mask=torch.ones_like(ids, device=probes.device),
-                use_cache=False,
-            )[0],
+            lambda ids=ids: plain_states(probes.policy.model, ids.to(probes.device)),
         )
         reads = (
             torch.tensor([len(probes.probes[row].ids) - 1 for row in part], device=probes.device)[:, None]
