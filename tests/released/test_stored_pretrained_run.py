@@ -1,0 +1,42 @@
+"""A format-1 run of a pretrained-style model. Its recipe names the model by a relative path."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+QUICK = ["--eval_episodes", 0, "--analyze", "false"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
+    return Path("pretrained-run")
+
+
+def test_it_plays_the_games_that_it_played(run, cli):
+    def games(folder):
+        lines = (folder / "transcripts.jsonl").read_text().splitlines()
+        return {
+            r["index"]: r["transcript"] for r in map(json.loads, lines) if r["model"] not in ("dfs", "random")
+        }
+
+    assert cli("evaluate", "--model", run, "--depths", 1, "--episodes", 2, "--output_dir", "again")[0] == 0
+    assert games(Path("again")) == games(run / "evaluation")
+
+
+def test_it_trains_on_with_its_own_settings(run, cli):
+    before = json.loads((run / "run.json").read_text())["recipe"]
+    assert cli("train", "--resume_from_checkpoint", run, "--max_steps", 6, *QUICK)[0] == 0
+    after = json.loads((run / "run.json").read_text())
+    assert after["recipe"].items() >= (before | {"max_steps": 6}).items()
+    assert after["episodes"] == 96
+    assert "for 96 episodes" in (run / "README.md").read_text()
+
+
+def test_a_stored_analysis_goes_on_the_card(run, cli):
+    shutil.move("analysis", run / "analysis")
+    (run / "README.md").unlink()
+    status, out, _ = cli("push", run, "--repo_id", "user/old", "--dry_run")
+    assert (status, "analysis/circuit.json" in out) == (0, True)
