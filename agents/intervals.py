@@ -3,8 +3,8 @@
 from typing import TypedDict
 
 import numpy as np
+import scipy  # It loads `scipy.stats`, which is slow, on first use.
 from numpy.typing import ArrayLike
-from scipy import stats
 
 
 class Estimate(TypedDict):
@@ -15,7 +15,7 @@ class Estimate(TypedDict):
 
 def proportion(successes: int, trials: int) -> Estimate:
     """Wilson's interval."""
-    interval = stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    interval = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
     return {"mean": successes / trials, "low": float(interval.low), "high": float(interval.high)}
 
 
@@ -23,7 +23,7 @@ def mean(samples: ArrayLike) -> Estimate:
     """Student's interval, for two or more independent samples."""
     values = np.asarray(samples, dtype=float)
     centre = float(values.mean())
-    margin = float(stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
+    margin = float(scipy.stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
     return {"mean": centre, "low": centre - margin, "high": centre + margin}
 
 

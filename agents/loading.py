@@ -3,12 +3,9 @@
 import os
 from typing import Any
 
-from agents.options import AgentOptions
+from agents.options import BUILT_IN, ENDPOINT, AgentOptions, loading_options
 from agents.rollouts import Agent, SearcherAgent
 from tree_tasks.searchers import SEARCHERS
-
-BUILT_IN = (*SEARCHERS, "bundled", "constructed")
-MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 
 
 def load_agent(name: str | os.PathLike[str], *, k: int = 3, **options: Any) -> Agent:
@@ -16,31 +13,40 @@ def load_agent(name: str | os.PathLike[str], *, k: int = 3, **options: Any) -> A
 
     `options` are the fields of `AgentOptions`. `k` is only used to build `constructed`.
     """
-    name, settings = os.fspath(name), AgentOptions(**options)
-    agent: Agent
-    if name in SEARCHERS:
-        agent = SearcherAgent(name, SEARCHERS[name])
-    elif settings.base_url and name not in BUILT_IN:
-        from agents.endpoint import EndpointAgent
-
-        return EndpointAgent(name, settings)
-    else:
-        agent = _local_agent(name, k, settings)
-    agent.batch_size = settings.batch_size or agent.batch_size
+    settings = AgentOptions(**options)
+    agent, used = open_agent(os.fspath(name), k, settings)
+    settings.warn_unused(used, agent.name)
     return agent
 
 
-def _local_agent(name: str, k: int, options: AgentOptions) -> Agent:
+def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
+    """The agent, and the options that have an effect on it."""
+    agent: Agent
+    used: set[str]
+    if name in SEARCHERS:
+        agent, used = SearcherAgent(name, SEARCHERS[name]), set()
+    elif options.base_url and name not in BUILT_IN:
+        from agents.endpoint import EndpointAgent
+
+        return EndpointAgent(name, options), {*ENDPOINT, "mode", "examples", "temperature", "max_new_tokens"}
+    else:
+        agent, used = _local_agent(name, k, options)
+    agent.batch_size = options.batch_size or agent.batch_size
+    return agent, used | {"batch_size"}
+
+
+def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
     from agents.language_model import LanguageModelAgent
     from agents.models import load_model
     from agents.policy import Policy
 
     loaded = load_model(name, options, k=k)
-    compact = loaded.trained_format()
+    used, compact = {"temperature", *loading_options(loaded.identity)}, loaded.trained_format()
     if compact is None:
-        return LanguageModelAgent(name, loaded, options)
+        agent = LanguageModelAgent(name, loaded, options)
+        return agent, used | set(agent.describe())
     notes = []
     if options.examples or options.mode != "auto":
         notes = ["A trained agent acts as it was trained to: mode and examples do not apply."]
     identity = loaded.identity | {"notes": notes}
-    return Policy(loaded.model, compact, temperature=options.temperature, name=name, identity=identity)
+    return Policy(loaded.model, compact, temperature=options.temperature, name=name, identity=identity), used

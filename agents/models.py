@@ -12,9 +12,9 @@ from transformers.utils import logging
 
 from agents.compact import CompactFormat
 from agents.constructed import constructed_model
-from agents.options import AgentOptions
+from agents.options import BUILT_IN, AgentOptions
 from agents.vocabulary import agent_mark
-from tree_tasks.errors import InputError, first_line
+from tree_tasks.errors import InputError, did_you_mean, first_line
 
 BUNDLED = Path(__file__).parent / "bundled"
 SMALL_MODEL = 5_000_000
@@ -64,9 +64,8 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     try:
         snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     except Exception as error:  # The Hub client's errors share no base class.
-        raise InputError(
-            f"{name} is neither a folder nor a Hub model that can be read: {first_line(error)}"
-        ) from error
+        cause = did_you_mean(name, BUILT_IN) or first_line(error)
+        raise InputError(f"{name} is neither a folder nor a Hub model that can be read: {cause}") from error
     return snapshot, snapshot.name
 
 

@@ -1,15 +1,19 @@
 """How a model is loaded and how it acts."""
 
 import argparse
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tree_tasks.errors import InputError, require_at_least, require_one_of
+from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.searchers import SEARCHERS
 
+BUILT_IN = (*SEARCHERS, "bundled", "constructed")
+MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOADING = ("revision", "trust_remote_code", "device", "dtype")
-MAX_EXAMPLES = 50
+ENDPOINT = ("base_url", "api_key_env", "concurrency", "max_retries", "timeout")
 
 
 def _flag(default: Any, kind: type, text: str) -> Any:
@@ -47,10 +51,20 @@ class AgentOptions:
             1, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, concurrency=self.concurrency
         )
         require_at_least(0.001, timeout=self.timeout)
-        if self.examples > MAX_EXAMPLES:
-            raise InputError(f"examples is {self.examples}; the limit is {MAX_EXAMPLES}.")
+        require_at_most(50, examples=self.examples)
+        require_at_most(1024, concurrency=self.concurrency)
         if self.base_url and self.mode not in ("auto", "generate"):
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
+
+    def warn_unused(self, used: Container[str], by: str) -> None:
+        for spec in fields(self):
+            if spec.name not in used and getattr(self, spec.name) != spec.default:
+                warn(f"{spec.name} has no effect on {by}.")
+
+
+def loading_options(identity: Mapping[str, Any]) -> set[str]:
+    """The options that had an effect on loading a model."""
+    return set(LOADING) - (set() if identity.get("source") == "hub" else {"revision"})
 
 
 def add_agent_flags(parser: argparse.ArgumentParser, only: tuple[str, ...] | None = None) -> None:

@@ -5,16 +5,16 @@ import time
 
 from rich.tree import Tree
 
-from agents.loading import MODEL_HELP, load_agent
-from agents.options import add_agent_flags, agent_flags
+from agents.loading import load_agent
+from agents.options import MODEL_HELP, AgentOptions, add_agent_flags, agent_flags
 from agents.rollouts import Act, turns
+from tree_tasks.benchmark import families_of
 from tree_tasks.commands import Parser, add_tree_flags, console, say
 from tree_tasks.errors import require_at_least
 from tree_tasks.replies import parse_reply
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import TaskFamily
 from tree_tasks.text import move_text, result_text, rules_text
 
 MAX_DRAWN_NODES = 150
@@ -31,13 +31,14 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     require_at_least(0, delay=args.delay)
 
-    family = TaskFamily(args.depth, 3 if args.k is None else args.k, args.shape or "perfect", args.goal_prior)
+    (family,) = families_of([args.depth], args.shape or "perfect", args.k, args.goal_prior, args.name_pool)
     episode = Episode(family.task(args.seed, 0), Stream("play", args.seed, 0), lenient=args.lenient)
     if args.model:
         agent = load_agent(args.model, k=family.k, **agent_flags(args))
         agent.check(episode.task)
         act = agent.begin([episode])
     else:
+        AgentOptions(**agent_flags(args)).warn_unused((), "a game that you play yourself")
         say(
             f"{rules_text(family.k, lenient=args.lenient)}\nType a child's number, u to go up, or q to "
             "quit.\n"

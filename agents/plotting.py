@@ -7,8 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from tree_tasks.files import atomic
-
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#8a8f98"
 
 
@@ -51,5 +49,4 @@ def episode_axis(axis: Any, stages: list[dict[str, Any]]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png", dpi=130)
+    figure.savefig(path, dpi=130)

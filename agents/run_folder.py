@@ -1,5 +1,6 @@
 """The names in a training run's folder, which training writes and the analysis and cards read."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,8 @@ def snapshot_path(run: Path, episodes: int) -> Path:
 
 def snapshots(run: Path) -> list[tuple[int, Path]]:
     """The trained weights at points through the run, by the episodes played until then."""
-    paths = (run / SNAPSHOTS).glob("episodes-*.safetensors")
-    return sorted((int(path.stem.removeprefix("episodes-")), path) for path in paths)
+    found = (re.fullmatch(r"episodes-(\d+)\.safetensors", path.name) for path in (run / SNAPSHOTS).glob("*"))
+    return sorted((int(match[1]), run / SNAPSHOTS / match[0]) for match in found if match)
 
 
 def recipe_yaml(recipe: Mapping[str, Any]) -> str:

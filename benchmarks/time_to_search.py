@@ -12,7 +12,7 @@ from agents import rollout
 from agents.vocabulary import build_tokenizer, keywords
 from training import PPOTrainer
 from training.recall import RecallBatch, recall_batch, train_recall
-from training.recipe import build_settings, read_recipe
+from training.runs.settings import build_settings, read_recipe
 from training.small_model import build_model
 from tree_tasks import Episode, Stream, TaskFamily
 

@@ -1,10 +1,12 @@
 """Model and dataset cards, filled from a folder's own files. What was not measured is left out."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import DatasetCard, DatasetCardData, EvalResult, ModelCard, ModelCardData
 
 from agents import run_folder
@@ -12,11 +14,12 @@ from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation.report import COLUMNS, cells, trees_label
 from agents.evaluation.run import RESULTS_FILE
 from hub_cards.local_paths import public_recipe, public_results
-from tree_tasks.files import read_json, write_text
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.files import read_json
+from tree_tasks.folders import CARD_FILE, OutputFolder
 from tree_tasks.text import rules_text
 
 TEMPLATES = Path(__file__).parent / "templates"
-CARD_FILE = "README.md"
 MANIFEST_FILE = "manifest.json"
 LICENSE = "apache-2.0"
 TAGS = ["tree-tasks", "tree-search", "reinforcement-learning", "arxiv:2606.00183"]
@@ -50,13 +53,14 @@ def _optional(path: Path) -> dict[str, Any] | None:
     return read_json(path) if path.is_file() else None
 
 
-def model_card(folder: Path) -> str:
+def model_card(folder: Path, run: dict[str, Any] | None = None) -> str:
+    """`run` stands in for a run.json that is yet to be written."""
     mark = read_json(folder / "config.json")["tree_tasks"]
-    run = _optional(folder / run_folder.RUN_FILE)
+    run = run or _optional(folder / run_folder.RUN_FILE)
     results = _optional(folder / run_folder.EVALUATION / RESULTS_FILE)
     results = results and public_results(results)
     recipe = public_recipe(run["recipe"]) if run else {}
-    base = recipe["model_name_or_path"] if "model_revision" in recipe else None
+    base = recipe.get("model_name_or_path") if "model_revision" in recipe else None
     scores = (
         [
             EvalResult(
@@ -112,25 +116,51 @@ def model_card(folder: Path) -> str:
     )
 
 
-def write_model_card(folder: Path) -> None:
-    write_text(folder / CARD_FILE, model_card(folder))
-
-
-def local_configs(folder: Path) -> list[dict[str, Any]]:
+def local_configs(folder: OutputFolder) -> list[dict[str, Any]]:
     """The manifests of a dataset folder, in the order of its card: the first is the default."""
-    found = {path.parent.name: read_json(path) for path in sorted(folder.glob(f"[!.]*/{MANIFEST_FILE}"))}
-    card = folder / CARD_FILE
-    listed = [config["config_name"] for config in card_configs(card)] if found and card.is_file() else []
+    found = {
+        name.partition("/")[0]: read_json(folder.path / name) for name in folder.ours(f"*/{MANIFEST_FILE}")
+    }
+    card = folder.path / CARD_FILE
+    listed = (
+        [config["config_name"] for config in card_configs(read_card(card))]
+        if found and card.is_file()
+        else []
+    )
     return [found[name] for name in dict.fromkeys([*listed, *found]) if name in found]
 
 
-def card_configs(card: Path) -> list[dict[str, Any]]:
-    configs = DatasetCard(card.read_text(encoding="utf-8-sig")).data.get("configs") or []
+def read_card(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+        card_configs(text)
+    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise InputError(
+            f"cannot read the card {path}: {first_line(error)}; mend it, or delete it."
+        ) from None
+    return text
+
+
+def edited_dataset_card(folder: OutputFolder) -> str | None:
+    """The folder's card, if the user has changed it."""
+    card, manifests = folder.path / CARD_FILE, local_configs(folder)
+    if not card.exists() or folder.ours(CARD_FILE):
+        return None
+    if not manifests:
+        raise InputError(f"{card} is not a dataset card of ours; move it, or choose another output_dir.")
+    return None if folder.is_unedited(dataset_card(manifests)) else read_card(card)
+
+
+def card_configs(card: str) -> list[dict[str, Any]]:
+    configs = DatasetCard(card).data.get("configs") or []
     return sorted(configs, key=lambda config: not config.get("default"))
 
 
-def dataset_card(manifests: Sequence[dict[str, Any]], existing: Sequence[dict[str, Any]] = ()) -> str:
-    """`existing` are the configurations that a repository lists already. They keep their places."""
+def dataset_card(
+    manifests: Sequence[dict[str, Any]], existing: Sequence[dict[str, Any]] = (), *, edited: str | None = None
+) -> str:
+    """`existing` configurations keep their places. Of an `edited` card, only that list changes."""
     configs = {config["config_name"]: dict(config) for config in existing}
     for manifest in manifests:
         name = manifest["config_name"]
@@ -142,6 +172,10 @@ def dataset_card(manifests: Sequence[dict[str, Any]], existing: Sequence[dict[st
         }
     listed = list(configs.values())
     listed[0]["default"] = True
+    if edited is not None:
+        card = DatasetCard(edited)
+        card.data["configs"] = listed
+        return edited if listed == card_configs(edited) else str(card)
     data = DatasetCardData(
         license=LICENSE,
         pretty_name="tree-tasks",

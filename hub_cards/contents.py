@@ -11,14 +11,19 @@ from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, write_report
 from agents.evaluation.run import RESULTS_FILE
+from agents.models import load_model
+from agents.options import AgentOptions
 from hub_cards import cards
-from hub_cards.cards import CARD_FILE, MANIFEST_FILE
+from hub_cards.cards import MANIFEST_FILE
 from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
 from tree_tasks.errors import InputError
 from tree_tasks.files import read_json
+from tree_tasks.folders import CARD_FILE, OutputFolder
+from tree_tasks.integrity import require_intact
 
 AGENT_FILES = (
-    "model*.safetensors",
+    "model.safetensors",
+    "model-[0-9]*-of-[0-9]*.safetensors",
     "model.safetensors.index.json",
     "config.json",
     "generation_config.json",
@@ -50,19 +55,20 @@ def gather(folder: Path, scratch: Path) -> Contents:
     """Large files that must be rewritten go into `scratch`."""
     if (folder / "config.json").is_file():
         return _agent(folder)
-    if manifests := cards.local_configs(folder):
+    if manifests := cards.local_configs(OutputFolder(folder, "dataset")):
         names = [manifest["config_name"] for manifest in manifests]
         paths = [
             f"{m['config_name']}/{name}"
             for m in manifests
             for name in (MANIFEST_FILE, *(f"{split}.parquet" for split in m["splits"]))
         ]
-        if missing := [path for path in paths if not (folder / path).is_file()]:
-            raise InputError(f"{folder / missing[0]} is missing; build the dataset again.")
+        for path in paths:
+            require_intact(folder / path, "build the dataset again")
         files: dict[str, Path | bytes] = {path: folder / path for path in paths}
+        edited = cards.edited_dataset_card(OutputFolder(folder, "dataset"))
         return Contents(
             "dataset",
-            files | {CARD_FILE: cards.dataset_card(manifests).encode()},
+            files | {CARD_FILE: cards.dataset_card(manifests, edited=edited).encode()},
             tuple(f"{name}/*.parquet" for name in names),
         )
     if (folder / RESULTS_FILE).is_file() and (folder / journal.FILE).is_file():
@@ -75,6 +81,7 @@ def gather(folder: Path, scratch: Path) -> Contents:
 def _agent(folder: Path) -> Contents:
     if "tree_tasks" not in read_json(folder / "config.json") or not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
+    _check_weights(folder)
     files: dict[str, Path | bytes] = {
         path.relative_to(folder).as_posix(): path
         for pattern in AGENT_FILES
@@ -96,8 +103,20 @@ def _agent(folder: Path) -> Contents:
         recipe = public_recipe(yaml.safe_load((folder / run_folder.RECIPE_FILE).read_bytes()))
         files[run_folder.RECIPE_FILE] = run_folder.recipe_yaml(recipe).encode()
     card = folder / CARD_FILE  # It may have been edited since the run wrote it.
-    files[CARD_FILE] = card.read_bytes() if card.is_file() else cards.model_card(folder).encode()
+    files[CARD_FILE] = cards.read_card(card).encode() if card.is_file() else cards.model_card(folder).encode()
     return Contents("agent", files, AGENT_FILES)
+
+
+def _check_weights(folder: Path) -> None:
+    """What is published must load, and hold numbers."""
+    for path in sorted(path for pattern in AGENT_FILES[:2] for path in folder.glob(pattern)):
+        require_intact(path, "restore it, or train again")
+    if "auto_map" not in read_json(
+        folder / "config.json"
+    ):  # Code that comes with a model is not run unasked.
+        model = load_model(str(folder), AgentOptions(device="cpu")).model
+        if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
+            raise InputError(f"{folder} has weights that are not finite, in {broken[0]}; train again.")
 
 
 def _results(folder: Path, scratch: Path) -> Contents:

@@ -12,15 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Features, Json, List, Value
 
-from agents import Agent, load_agent
+from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_tasks
 from agents.prompts import conversation
-from hub_cards.cards import CARD_FILE, MANIFEST_FILE, dataset_card, local_configs
+from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.local_paths import public_name
 from tree_tasks import benchmark
 from tree_tasks.commands import progress_bar
-from tree_tasks.errors import InputError, require_at_least
-from tree_tasks.files import atomic, claim, library_versions, read_json, write_json, write_text
+from tree_tasks.errors import InputError, require_at_least, require_at_most
+from tree_tasks.files import library_versions, read_json, write_json, write_text
+from tree_tasks.folders import CARD_FILE, OutputFolder
 from tree_tasks.records import task_record
 from tree_tasks.rules import Outcome
 from tree_tasks.tasks import NAME_POOL, Task
@@ -71,6 +72,7 @@ def build_dataset(
     """
     sizes = {"train": train, "validation": validation, "test": test}
     require_at_least(0, **sizes)
+    require_at_most(benchmark.MAX_TASKS, **sizes)
     if not any(sizes.values()):
         raise InputError("train, validation and test are all 0; ask for at least one task.")
     if only_solved and model is None:
@@ -78,6 +80,8 @@ def build_dataset(
     depths = depths or (benchmark.DEPTHS if model is None else (1, 2))
     families = benchmark.families_of(depths, shape or benchmark.SHAPES, k, goal_prior, name_pool)
     k = families[0].k
+    if model is None or isinstance(model, Agent):
+        AgentOptions(**options).warn_unused((), "a dataset that loads no model")
     agent = model if model is None or isinstance(model, Agent) else load_agent(model, k=k, **options)
     played_by = None
     if agent:
@@ -96,18 +100,19 @@ def build_dataset(
             f"config_name {name!r} must be up to 80 letters, digits, dots, dashes or underscores."
         )
 
-    folder = Path(output_dir)
-    with claim(folder):
-        if (folder / name).exists() and not (overwrite and (folder / name / MANIFEST_FILE).exists()):
+    folder = OutputFolder(output_dir, "dataset")
+    folder.require_free(
+        *(f"{name}/{file}" for file in (MANIFEST_FILE, *(f"{split}.parquet" for split in sizes)))
+    )
+    with folder.claim():
+        if folder.ours(f"{name}/*") and not overwrite:
             raise InputError(
-                f"{folder / name} exists; choose another output_dir or config_name, or pass --overwrite."
+                f"{folder.path / name} exists; choose another output_dir or config_name, or pass --overwrite."
             )
-        if (folder / CARD_FILE).exists() and not local_configs(folder):
-            raise InputError(
-                f"{folder} has a README.md that is not a dataset card of ours; choose another output_dir."
-            )
-        with atomic(folder / name) as partial, progress_bar(quiet=quiet) as bar:
-            partial.mkdir()
+        edited = edited_dataset_card(folder)
+        folder.adopt_card(lambda: dataset_card(local_configs(folder)))
+        with folder.writing(f"{name}/*") as staging, progress_bar(quiet=quiet) as bar:
+            (partial := staging / name).mkdir()
             line = bar.add_task(name, total=sum(sizes.values()) * len(families))
             splits = {}
             for split, size in sizes.items():
@@ -142,8 +147,11 @@ def build_dataset(
                 "versions": library_versions(),
             }
             write_json(partial / MANIFEST_FILE, manifest)
-        write_text(folder / CARD_FILE, dataset_card(local_configs(folder)))
-    return read_json(folder / name / MANIFEST_FILE)
+        manifests = local_configs(folder)
+        folder.write_card(dataset_card(manifests))
+        if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
+            write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited=edited))
+    return read_json(folder.path / name / MANIFEST_FILE)
 
 
 def _write_split(

@@ -1,13 +1,13 @@
 """`tree-tasks dataset`."""
 
+import os
 import shlex
 
-from agents.loading import MODEL_HELP
-from agents.options import add_agent_flags
-from hub_cards.dataset import build_dataset
-from tree_tasks.benchmark import SPLIT_SIZES
+import hub_cards
+from agents.options import MODEL_HELP, add_agent_flags
+from tree_tasks.benchmark import MAX_TASKS, SPLIT_SIZES
 from tree_tasks.commands import Parser, add_tree_flags, program, say
-from tree_tasks.tasks import NAME_POOL
+from tree_tasks.errors import require_at_most
 
 
 def main(argv: list[str]) -> None:
@@ -19,7 +19,6 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3 4, or 1 2 with --model")
     add_tree_flags(parser)
-    parser.add_argument("--name_pool", type=int, default=NAME_POOL, help="how many names there are")
     for split, size in SPLIT_SIZES.items():
         parser.add_argument(
             f"--{split}",
@@ -37,7 +36,11 @@ def main(argv: list[str]) -> None:
     add_agent_flags(parser)
     args = parser.parse_args(argv)
 
-    manifest = build_dataset(**vars(args))
+    require_at_most(
+        MAX_TASKS, **{split: getattr(args, split) for split in SPLIT_SIZES}
+    )  # Before slow imports.
+    args.output_dir = os.path.expanduser(args.output_dir)
+    manifest = hub_cards.build_dataset(**vars(args))
     for split, summary in manifest["splits"].items():
         lost = summary.get("outcomes", {}).get("endpoint_error")
         say(

@@ -16,11 +16,12 @@ from huggingface_hub.utils import httpx, validate_repo_id
 
 from agents.models import BUNDLED
 from hub_cards import cards
-from hub_cards.cards import CARD_FILE, HERE, MANIFEST_FILE
+from hub_cards.cards import HERE, MANIFEST_FILE
 from hub_cards.contents import Contents, gather
 from tree_tasks.commands import program
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import read_json
+from tree_tasks.folders import CARD_FILE, OutputFolder
 
 RETRY_DELAYS = (1, 4)
 _FAILURES = (httpx.HTTPError, OSError, RuntimeError, ValueError)
@@ -165,14 +166,17 @@ class Target:
 
 def _merged_card(folder: Path, remote: list[str], download: Callable[[str], Path]) -> str:
     """A card for the configurations in the repository and those being added."""
-    existing = cards.card_configs(download(CARD_FILE)) if CARD_FILE in remote else []
+    ours = OutputFolder(folder, "dataset")
+    existing = cards.card_configs(cards.read_card(download(CARD_FILE))) if CARD_FILE in remote else []
     listed = [f"{config['config_name']}/{MANIFEST_FILE}" for config in existing]
     manifests = [
         *(read_json(download(name)) for name in listed if name in remote),
-        *cards.local_configs(folder),
+        *cards.local_configs(ours),
     ]
     return cards.dataset_card(
-        list({manifest["config_name"]: manifest for manifest in manifests}.values()), existing
+        list({manifest["config_name"]: manifest for manifest in manifests}.values()),
+        existing,
+        edited=cards.edited_dataset_card(ours),
     )
 
 

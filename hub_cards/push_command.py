@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from hub_cards.publishing import push
+import hub_cards
 from tree_tasks.commands import Parser, say
 
 
@@ -17,7 +17,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--private", action="store_true", help="create a private repository")
     parser.add_argument("--revision", help="the branch to commit to (default main)")
     parser.add_argument("--dry_run", action="store_true", help="only list what would go")
-    pushed = push(**vars(parser.parse_args(argv)))
+    args = parser.parse_args(argv)
+    pushed = hub_cards.push(**vars(args))
     for name, size in pushed.files.items():
         say(f"{decimal(size):>10}  {name}")
     say(f"Published at {pushed.url}" if pushed.url else "Dry run: nothing was uploaded.")

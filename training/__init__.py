@@ -1,7 +1,19 @@
 """PPO on TRL, with a depth curriculum. `training/ppo.py` is the command."""
 
-from training.base import base_model
-from training.config import ModelRecipe, PPOConfig
-from training.trainer import PPOTrainer
+from typing import TYPE_CHECKING
+
+from tree_tasks.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from training.base import base_model
+    from training.config import PPOConfig
+    from training.options import ModelRecipe
+    from training.trainer import PPOTrainer
 
 __all__ = ["ModelRecipe", "PPOConfig", "PPOTrainer", "base_model"]
+__getattr__ = on_first_use(
+    base_model="training.base",
+    PPOConfig="training.config",
+    ModelRecipe="training.options",
+    PPOTrainer="training.trainer",
+)

@@ -1,9 +1,8 @@
 """Turning a language model into an agent, and saving it as a stock model again."""
 
 import copy
-import os
-import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +17,22 @@ from agents.decoder import check_cache, context_length
 from agents.policy import Policy
 from agents.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
 from training.config import PPOConfig
-from training.small_model import freeze_embeddings
+from training.small_model import freeze_embeddings, is_recall_base
 from tree_tasks.errors import InputError
-from tree_tasks.rules import DEAD_END, longest_episode
-from tree_tasks.tasks import Task
+from tree_tasks.rules import DEAD_END, OPEN
+from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
 
 
 def prepare_agent(
-    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, tasks: Iterable[Task]
+    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, tasks: Iterable[Task | TaskFamily]
 ) -> CompactFormat:
     """Check that the model can be trained on such tasks, and mark it as an agent."""
     check_model(model, args)
     mark = agent_mark(model) or {"name_pool": None}
     compact = CompactFormat(tokenizer, args.k, name_pool=mark["name_pool"])
     for task in tasks:
-        compact.check(task)
-        check_context(compact, context_length(model), nodes=len(task.names), depth=task.depth)
-    if mark.get("base"):  # Recall left it repeating its moves; PPO starts from a uniform policy.
+        check_fits(compact, context_length(model), task)
+    if is_recall_base(model):  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
     mark_as_agent(model, k=args.k, name_pool=mark["name_pool"])
     if mark["name_pool"] is not None:
@@ -54,15 +52,25 @@ def prepare_agent(
     return compact
 
 
-def check_context(compact: CompactFormat, context: int, *, nodes: int, depth: int) -> None:
-    """Refuse a tree whose longest legal episode would not fit."""
-    name = "n0" if compact.pool is not None else "n2047"
-    turn = max(map(len, compact.actions)) + len(compact.word(DEAD_END)) + len(compact.word(name))
-    needed = len(compact.prefix) + turn * longest_episode(nodes, depth)
+def check_fits(compact: CompactFormat, context: int, trees: Task | TaskFamily) -> None:
+    """Refuse trees that the format cannot spell, or whose longest legal episode would not fit."""
+    task = trees if isinstance(trees, Task) else replace(trees, shape="perfect").task(0, 0)
+    compact.check(task)
+    lengths = [len(compact.word(name)) for name in compact.names(task)]
+    if isinstance(trees, TaskFamily) and compact.pool is None:
+        numbers = range(trees.name_pool)[-NAME_POOL:]
+        lengths = [max(len(compact.word(f"n{number}")) for number in numbers)] * len(lengths)
+    turn = max(map(len, compact.actions)) + max(len(compact.word(status)) for status in (OPEN, DEAD_END))
+    # Each edge is walked twice, but for those down to the goal. The goal itself is never read.
+    edges = sum(
+        2 * turn + lengths[node] + lengths[parent] for node, parent in enumerate(task.parents) if node
+    )
+    saved = sum(turn + lengths[node] for node in task.path_to(task.goal)[:-1])
+    needed = len(compact.prefix) + edges - saved + lengths[0] - lengths[task.goal]
     if needed > context:
         raise InputError(
-            f"a tree of depth {depth} with k = {compact.k} needs up to {needed:,} tokens but the model's "
-            f"context is {context:,}; lower the depth or raise max_positions."
+            f"a tree of depth {task.depth} with k = {compact.k} needs up to {needed:,} tokens but the "
+            f"model's context is {context:,}; use smaller trees, shorter names or a longer context."
         )
 
 
@@ -85,15 +93,11 @@ def trained_weights(model: Any) -> dict[str, Tensor]:
 
 
 def save_agent(policy: Policy, folder: Path) -> None:
-    """Write the model without its critic, any adapter merged in. Each file appears whole."""
+    """Write the model without its critic, any adapter merged in."""
     model = policy.model
     if hasattr(model, "peft_config"):
         model = copy.deepcopy(model).merge_and_unload()
     weights = {name: weight for name, weight in model.state_dict().items() if "value_head" not in name}
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-        model.config.use_cache = True  # `Trainer` turns it off.
-        model.save_pretrained(staging, state_dict=weights)
-        policy.compact.tokenizer.save_pretrained(staging)
-        for file in Path(staging).iterdir():
-            os.replace(file, folder / file.name)
+    model.config.use_cache = True  # `Trainer` turns it off.
+    model.save_pretrained(folder, state_dict=weights)
+    policy.compact.tokenizer.save_pretrained(folder)

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from agents.models import load_model
 from agents.options import AgentOptions
 from agents.vocabulary import build_tokenizer
 from training import recall, small_model
-from training.config import ModelRecipe
+from training.options import ModelRecipe, check_limits
 from tree_tasks.commands import progress_bar
 from tree_tasks.files import atomic
 from tree_tasks.tasks import NAME_POOL
@@ -31,6 +30,7 @@ def base_model(
     It is trained on the CPU once for each set of arguments, and kept under `HF_HOME/assets`.
     """
     recipe = recipe or ModelRecipe()
+    check_limits({"name_pool": name_pool})
     code = inspect.getsource(recall) + inspect.getsource(small_model)
     key = hashlib.sha256(repr((recipe, k, name_pool, seed, torch.__version__, code)).encode()).hexdigest()[
         :16
@@ -43,14 +43,10 @@ def base_model(
             model = small_model.build_model(recipe, tokenizer, k=k, name_pool=name_pool)
             line = bar.add_task("Recall base", total=recipe.base_steps)
             recall.train_recall(model, recipe, seed=seed, on_step=lambda: bar.advance(line))
-        model.config.tree_tasks["base"] = True
+        small_model.mark_as_base(model)
         if not folder.exists():  # Another run may have finished the same base meanwhile.
-            save_base(model, tokenizer, folder)
+            with atomic(folder) as partial:
+                model.save_pretrained(partial)
+                tokenizer.save_pretrained(partial)
     model, tokenizer, _ = load_model(str(folder), AgentOptions(device="cpu"))
     return model, tokenizer
-
-
-def save_base(model: Any, tokenizer: Any, folder: Path) -> None:
-    with atomic(folder) as partial:
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)

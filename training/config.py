@@ -1,15 +1,24 @@
-"""The settings of a run. The defaults are the default recipe."""
+"""`PPOConfig`: our settings joined to TRL's, and which of TRL's have an effect here."""
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig
 
-from tree_tasks.errors import InputError, first_line, require_at_least, require_fraction, require_one_of
-from tree_tasks.tasks import NAME_POOL, TaskFamily
+from training.options import LIMITS, PPOOptions, check_limits
+from tree_tasks.errors import (
+    InputError,
+    first_line,
+    require_at_least,
+    require_at_most,
+    require_fraction,
+    require_one_of,
+    warn,
+)
+from tree_tasks.tasks import TaskFamily
 
 MINIBATCH_EPISODES = 64
 
@@ -22,64 +31,28 @@ UNSUPPORTED = (
     "eval_strategy eval_on_start load_best_model_at_end save_only_model ignore_data_skip fsdp deepspeed "
     "use_adaptive_entropy enable_jit_checkpoint num_train_epochs num_generations disable_dropout"
 ).split()
-
-
-def option(default: Any, text: str) -> Any:
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"help": text})
-    return field(default=default, metadata={"help": text})
+# Those that work as in TRL. Any other is accepted with a warning.
+SUPPORTED = frozenset(
+    "lr_scheduler_kwargs warmup_steps optim optim_args optim_target_modules weight_decay adam_beta1 "
+    "adam_epsilon gradient_accumulation_steps max_grad_norm fp16 tf32 activation_checkpointing_kwargs "
+    "gradient_checkpointing gradient_checkpointing_kwargs torch_compile torch_compile_backend "
+    "torch_compile_mode torch_empty_cache_steps logging_strategy logging_first_step log_on_each_node "
+    "logging_nan_inf_filter log_level log_level_replica disable_tqdm report_to run_name project "
+    "trackio_space_id trackio_bucket_id trackio_static_space_id save_strategy push_to_hub hub_token "
+    "hub_private_repo hub_model_id hub_revision restore_callback_states_from_checkpoint full_determinism "
+    "use_cpu accelerator_config ddp_bucket_cap_mb ddp_static_graph ddp_backend ddp_timeout debug "
+    "skip_memory_metrics resume_from_checkpoint local_rank trust_remote_code generation_batch_size "
+    "steps_per_generation temperature beta num_iterations epsilon epsilon_high delta "
+    "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl".split()
+)
+IGNORED = {spec.name for spec in fields(GRPOConfig) if spec.init}.difference(
+    UNSUPPORTED, SUPPORTED, PPOOptions.__annotations__
+) | {"dataloader_pin_memory"}
 
 
 @dataclass
-class PPOConfig(GRPOConfig):
+class PPOConfig(PPOOptions, GRPOConfig):
     """`GRPOConfig` plus a critic, a task and a curriculum. docs/training.md lists the options."""
-
-    k: int = option(3, "Children of every inner node.")
-    depths: list[int] = option([1, 2], "The tree depth of each stage.")
-    thresholds: list[float] | None = option(
-        None, "Running success that passes each stage: one value, or one a stage. Default 0.85."
-    )
-    shape: str = option("perfect", "Training trees: perfect, or full (irregular).")
-    branch_probability: float = option(0.7, "In full trees, the chance that a node has children.")
-    goal_prior: list[float] | None = option(None, "The chance that the goal lies under each child.")
-    name_pool: int = option(NAME_POOL, "How many node names there are.")
-
-    gamma: float = option(1.0, "The discount per action.")
-    lam: float = option(0.5, "GAE's lambda.")
-    vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
-    advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.")
-    exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
-    exploration_fraction: float = option(0.4, "The part of the run over which that bonus falls to zero.")
-    attention_lr_scale: float = option(
-        0.03, "The relative learning rate of what decides where the small model's heads look."
-    )
-    train_embeddings: bool = option(
-        False, "Also train a pretrained model's token embeddings and output layer."
-    )
-
-    output_dir: str = option("runs/default", "The run folder.")
-    seed: int = option(0, "Fixes the weights, tasks and samples.")
-    max_steps: int = option(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.")
-    per_device_train_batch_size: int = option(
-        0, "Episodes a minibatch in each process. Default: 64 over all processes."
-    )
-    learning_rate: float = option(1e-3, "The peak learning rate.")
-    lr_scheduler_type: str = option(
-        "warmup_stable_decay", "By default constant, then falling over the second half."
-    )
-    adam_beta2: float = option(0.98, "AdamW's second beta.")
-    entropy_coef: float = option(0.04, "A constant bonus on the entropy over actions.")
-    loss_type: str = option("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
-    logging_steps: float = option(20, "Steps between logged metrics.")
-    save_steps: float = option(200, "Steps between checkpoints, rounded up to the end of a rollout.")
-    save_total_limit: int | None = option(2, "How many checkpoints to keep.")
-    bf16: bool | None = option(False, "Mixed precision in bfloat16.")
-    activation_checkpointing: bool | None = option(False, "Trade time for memory in the update.")
-    ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
-    ddp_broadcast_buffers: bool | None = option(False, "Off: GPT-Neo's constant masks are 64 MiB a layer.")
-    dataloader_pin_memory: bool = option(False, "Unused: episodes come from rollouts.")
-    disable_dropout: bool = option(True, "Always on: sampling and the loss must use one distribution.")
-    num_generations: int = option(1, "Always 1: the critic is the baseline.")
 
     def __post_init__(self: Any) -> None:
         self._validate()
@@ -107,6 +80,7 @@ class PPOConfig(GRPOConfig):
             raise InputError(
                 "one process sees several GPUs; use accelerate launch, or set CUDA_VISIBLE_DEVICES."
             )
+        require_at_most(LIMITS["generation_batch_size"], generation_batch_size=self.generation_batch_size)
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise InputError("steps_per_generation must be a multiple of gradient_accumulation_steps.")
 
@@ -115,6 +89,13 @@ class PPOConfig(GRPOConfig):
         for name in UNSUPPORTED:
             if getattr(self, name) != defaults[name]:
                 raise InputError(f"{name} is a TRL option that PPOTrainer does not support; leave it out.")
+        for name in sorted(IGNORED):
+            if defaults[name] not in (MISSING, getattr(self, name)):
+                warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
+        check_limits(vars(self) | {"name_pool": None})
+        for name in ("adam_beta1", "adam_beta2"):
+            if not 0 <= getattr(self, name) < 1:
+                raise InputError(f"{name} is {getattr(self, name)}; it must be at least 0, and below 1.")
         if not self.depths:
             raise InputError("depths is empty; give the depth of at least one stage.")
         for depth in self.depths:
@@ -149,6 +130,8 @@ class PPOConfig(GRPOConfig):
             attention_lr_scale=self.attention_lr_scale,
             entropy_coef=self.entropy_coef,
             epsilon=self.epsilon,
+            adam_epsilon=self.adam_epsilon,
+            weight_decay=self.weight_decay,
             per_device_train_batch_size=self.per_device_train_batch_size,
         )
         if self.seed >= 2**31:
@@ -162,65 +145,3 @@ class PPOConfig(GRPOConfig):
     def steps_per_rollout(self) -> int:
         steps: int = self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps
         return steps
-
-
-@dataclass
-class ModelRecipe:
-    """The small model and its recall base. Unused with `--model_name_or_path`."""
-
-    architecture: str = option(
-        "gpt_neo", "gpt_neo (a local first layer, no positions) or gpt2 (learned positions)."
-    )
-    hidden_size: int = option(64, "The model's width.")
-    num_layers: int = option(2, "Transformer layers.")
-    num_heads: int = option(2, "Attention heads a layer.")
-    mlp_size: int = option(64, "The width of each MLP.")
-    name_size: int = option(24, "Embedding dimensions in which names differ.")
-    copy_init: bool = option(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
-    max_positions: int = option(8192, "The context, in tokens. An action takes three.")
-    base_steps: int = option(2000, "Steps of recall training before PPO; 0 starts from random weights.")
-    base_lengths: list[int] = option(
-        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training."
-    )
-    base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.")
-    base_echo: float = option(0.25, "The weight of echoing the word before each name in recall training.")
-    base_sharpening: float = option(
-        2.0, "Multiplies attention scores above the first layer, after recall training."
-    )
-    base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.")
-
-    def __post_init__(self) -> None:
-        require_one_of(("gpt_neo", "gpt2"), architecture=self.architecture)
-        require_at_least(
-            1,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            mlp_size=self.mlp_size,
-            base_lengths=min(self.base_lengths, default=0),
-        )
-        require_at_least(16, hidden_size=self.hidden_size, max_positions=self.max_positions)
-        require_at_least(4, name_size=self.name_size)
-        require_at_least(
-            0,
-            base_echo=self.base_echo,
-            base_sharpening=self.base_sharpening,
-            base_weight_decay=self.base_weight_decay,
-            base_steps=self.base_steps,
-            base_learning_rate=self.base_learning_rate,
-        )
-        if self.hidden_size % self.num_heads:
-            raise InputError(
-                f"hidden_size {self.hidden_size} must be a multiple of num_heads {self.num_heads}."
-            )
-        if self.name_size > self.hidden_size - self.hidden_size // 4:
-            raise InputError(
-                f"name_size {self.name_size} must be at most three quarters of hidden_size "
-                f"{self.hidden_size}."
-            )
-        if self.max_positions > 32768:
-            raise InputError("max_positions is limited to 32,768: each layer keeps a mask of its square.")
-        if self.base_steps and 3 * max(self.base_lengths) + 1 > self.max_positions:
-            raise InputError(
-                f"base_lengths of {max(self.base_lengths)} triples do not fit in a context of "
-                f"{self.max_positions}; raise max_positions or lower base_lengths."
-            )

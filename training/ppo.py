@@ -3,15 +3,9 @@
 import sys
 from pathlib import Path
 
-
-def main(argv: list[str]) -> int:
-    from training.run import train  # Imported here, so that Ctrl-C during the slow import is handled.
-
-    return train(argv)
-
-
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # Use this checkout, installed or not.
+    from training.runs.command import main
     from tree_tasks.commands import exit_status
 
     sys.exit(exit_status(lambda: main(sys.argv[1:])))

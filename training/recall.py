@@ -15,7 +15,7 @@ from torch import Tensor
 
 from agents import fast_path
 from agents.vocabulary import BOS, keywords
-from training.config import ModelRecipe
+from training.options import ModelRecipe
 from tree_tasks.rules import DEAD_END, OPEN
 
 TARGETS_PER_STEP = 384

@@ -1,5 +1,6 @@
 """The small agent before any training: a stock model, laid out so that length cannot matter."""
 
+import hashlib
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoConfig, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from agents.vocabulary import keywords, mark_as_agent
-from training.config import ModelRecipe
+from agents.vocabulary import agent_mark, keywords, mark_as_agent
+from training.options import ModelRecipe
+from tree_tasks.errors import warn
 
 
 def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int) -> Any:
@@ -46,6 +48,30 @@ def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: i
     mark_as_agent(model, k=k, name_pool=name_pool)
     freeze_embeddings(model)
     return model
+
+
+def mark_as_base(model: Any) -> None:
+    model.config.tree_tasks |= {"base": True, "base_sha256": _weights_hash(model)}
+
+
+def is_recall_base(model: Any) -> bool:
+    """Whether it is as recall training left it. Other trainers carry the mark along with the config."""
+    mark = agent_mark(model) or {}
+    if not mark.get("base"):
+        return False
+    # Format 1 has no hash. Recall leaves the names' output rows at zero, and a language-model loss does not.
+    names_unspoken = not model.lm_head.weight[len(keywords(mark["k"])) :].any()
+    if names_unspoken and mark.get("base_sha256") in (None, _weights_hash(model)):
+        return True
+    warn("this recall base has been trained since, so PPO starts from its output layer as it is.")
+    return False
+
+
+def _weights_hash(model: Any) -> str:
+    digest = hashlib.sha256()
+    for _, weight in sorted(model.named_parameters()):
+        digest.update(weight.detach().float().cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def freeze_embeddings(model: Any) -> None:

@@ -19,20 +19,20 @@ from training import experience
 from training.advantages import generalized_advantages, moments, whitened
 from training.agent_files import prepare_agent, save_agent, trained_weights
 from training.callbacks import Interrupted, RolloutBoundaries
+from training.checkpoints import STATE_FILE, WEIGHTS_FILE, check_checkpoint, weight_hashes
 from training.config import PPOConfig
 from training.curriculum import Curriculum, TaskSource
 from training.experience import Batch, Scores
 from training.trl_seam import ActionLevelTrainer
 from tree_tasks.errors import InputError
 from tree_tasks.files import read_json, write_json
+from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import Episode
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 
 MATCHING_WEIGHTS = r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)"
 """The small model's weights that decide where its heads look: layer 0, and later queries and keys."""
-WEIGHTS_FILE = "trained.safetensors"
-STATE_FILE = "ppo_state.json"
 
 
 class PPOTrainer(ActionLevelTrainer):
@@ -193,23 +193,28 @@ class PPOTrainer(ActionLevelTrainer):
         if _internal_call:
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:
-            save_agent(self.policy, Path(output_dir or self.args.output_dir))
+            with OutputFolder(output_dir or self.args.output_dir, "train").writing(over_any=True) as staging:
+                save_agent(self.policy, staging)
 
     def write_state(self, folder: Path) -> None:
         save_file(trained_weights(self.model), folder / WEIGHTS_FILE)
+        if not hasattr(self.model, "peft_config"):  # An adapter's checkpoint would double in size.
+            save_agent(self.policy, folder)
         write_json(
             folder / STATE_FILE,
             {
                 "curriculum": asdict(self.curriculum),
                 "processes": self.accelerator.num_processes,
                 "task_fingerprint": self.tasks.fingerprint,
+                "holds_out": self.tasks.holds_out,
+                "sha256": weight_hashes(folder),
             },
         )
-        if not hasattr(self.model, "peft_config"):  # An adapter's checkpoint would double in size.
-            save_agent(self.policy, folder)
 
     def read_state(self, folder: Path) -> None:
+        check_checkpoint(folder)
         state = read_json(folder / STATE_FILE)
+        self.tasks.holds_out = state.get("holds_out", False)
         if state["processes"] != self.accelerator.num_processes:
             raise InputError(f"{folder} was written by {state['processes']} processes; resume with as many.")
         weights = load_file(folder / WEIGHTS_FILE)

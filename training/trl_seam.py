@@ -4,18 +4,19 @@ TRL supplies the clipped loss, KL penalty, entropy bonus, minibatches, logging a
 It thinks in tokens; here each of its "completion tokens" is one action.
 """
 
-import os
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import broadcast_object_list
 from torch import Tensor
-from transformers.trainer_utils import rotate_checkpoints
 from trl import GRPOTrainer
 
+from training.checkpoints import checkpoints_in
 from training.experience import Batch, Scores
-from tree_tasks.files import remove, replace
+from tree_tasks.folders import OutputFolder
 
 
 class ActionLevelTrainer(GRPOTrainer, ABC):
@@ -78,23 +79,19 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         return str(self._staging or self.args.output_dir)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """Let TRL write into a hidden folder, and rename it once every process is done."""
-        run = Path(self.args.output_dir)
-        name = f"checkpoint-{self.state.global_step}"
-        self._staging = staging = run / ".partial-checkpoints"
-        if self.args.should_save:
-            remove(staging)
-            os.makedirs(staging / name)
-        self.accelerator.wait_for_everyone()
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self._staging = None
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            replace(staging / name, run / name)
-            remove(staging)
-            rotate_checkpoints(output_dir=str(run), save_total_limit=self.args.save_total_limit)
+        """Let TRL write into a hidden folder, which moves into place once every process is done."""
+        folder, main = OutputFolder(self.args.output_dir, "train"), self.args.should_save
+        with folder.writing() if main else nullcontext() as staging:
+            (self._staging,) = broadcast_object_list([staging])
+            Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").mkdir(exist_ok=True)
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._staging = None
+            self.accelerator.wait_for_everyone()
+        if main and (keep := self.args.save_total_limit or 0) > 0:
+            for old in list(checkpoints_in(folder.path).values())[:-keep]:
+                folder.remove(f"{old.name}/*")
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Unlike `Trainer`, write no `training_args.bin`: it is a pickle, and may hold a token."""

@@ -13,6 +13,9 @@ SHAPES = ("perfect", "full")
 SPLIT_SIZES = {"train": 1000, "validation": 100, "test": 200}
 """Tasks for each depth and shape."""
 
+MAX_TASKS = 10_000_000
+"""The most tasks that a command draws for each depth and shape."""
+
 FINGERPRINT = "b071c0ce5d2ec040"
 TEST_FINGERPRINTS = {
     (1, "perfect"): "8ed9e9877960b9d8",

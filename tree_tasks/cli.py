@@ -8,7 +8,7 @@ from tree_tasks.commands import exit_status
 from tree_tasks.files import library_versions
 
 COMMANDS = {
-    "train": ("training.ppo", "Train an agent with PPO."),
+    "train": ("training.runs.command", "Train an agent with PPO."),
     "evaluate": ("agents.evaluation.command", "Measure agents, language models and endpoints."),
     "analyze": ("agents.circuits.command", "Look for the search circuit in a model's attention heads."),
     "play": ("agents.play", "Play in the terminal, or watch a model."),

@@ -1,33 +1,72 @@
 """What all commands share: one-line errors, the console, progress bars and task flags."""
 
 import argparse
+import errno
+import io
 import os
+import re
 import shlex
 import shutil
 import sys
+import warnings
+from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tree_tasks.errors import InputError
-from tree_tasks.tasks import SHAPES
+from tree_tasks.errors import InputError, InputWarning, first_line, warn
+from tree_tasks.tasks import NAME_POOL, SHAPES
+
+NUMBER_FORMS = (
+    "write numbers like 2000 or 0.333, and several like `--depths 1 2`, or `depths: [1, 2]` in a recipe."
+)
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """Run a command. Bad input becomes one line on standard error and status 2."""
+    """Run a command. A failure is one line on standard error, with status 2 if the user can mend it."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    library_warning = warnings.showwarning
+
+    @cache  # Each line is said once.
+    def tell(line: str) -> None:
+        if os.environ.get("LOCAL_RANK", "0") in ("0", "-1") or line.endswith("traceback)"):
+            print(_printable(line), file=sys.stderr)
+
+    def show(message: Any, category: type[Warning], *where: Any) -> None:
+        tell(f"warning: {message}") if category is InputWarning else library_warning(
+            message, category, *where
+        )
+
     try:
-        return command() or 0
-    except InputError as error:
-        if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-            print(f"error: {error}", file=sys.stderr)
-        return 2
+        with warnings.catch_warnings(action="always", category=InputWarning):
+            warnings.showwarning = show  # type: ignore[assignment]
+            return command() or 0
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        tell("Interrupted.")
         return 130
+    except Exception as error:
+        if os.environ.get("TREE_TASKS_DEBUG"):
+            raise
+        tell(f"error: {_cause(error)}")
+        return 2 if isinstance(error, InputError | OSError) else 1
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        where = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return (
+            where + os.strerror(error.errno) + ("; free some disk space and run this again." if full else ".")
+        )
+    return f"{type(error).__name__}: {first_line(error)} (set TREE_TASKS_DEBUG=1 for a traceback)"
 
 
 def program() -> str:
@@ -43,7 +82,15 @@ def usable_cores() -> int:
 
 
 class Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags = Counter(word.partition("=")[0] for word in args if word.startswith("--"))
+        for flag in (flag for flag, count in flags.items() if count > 1):
+            warn(f"{flag} is given more than once; only the last one counts.")
+        return super().parse_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
+        if re.search("invalid (int|float) value", message):
+            raise InputError(f"{message}; {NUMBER_FORMS}")
         raise InputError(f"{message}; see {self.prog} --help.")
 
 
@@ -58,6 +105,7 @@ def add_tree_flags(parser: argparse.ArgumentParser, *, several_shapes: bool = Tr
     parser.add_argument(
         "--goal_prior", type=float, nargs="+", help="the chance of each child holding the goal"
     )
+    parser.add_argument("--name_pool", type=int, default=NAME_POOL, help="how many node names there are")
     parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
 
 
@@ -69,8 +117,11 @@ def console(*, quiet: bool = False) -> Console:
 
 def say(text: str, *, quiet: bool = False) -> None:
     """Print unwrapped, so that commands can be copied, and without a terminal's control codes."""
-    safe = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    console(quiet=quiet).print(safe, soft_wrap=True)
+    console(quiet=quiet).print("\n".join(map(_printable, text.split("\n"))), soft_wrap=True)
+
+
+def _printable(line: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def progress_bar(*, quiet: bool = False) -> Progress:

@@ -1,17 +1,34 @@
-"""The error that bad input raises, and the checks that several modules share."""
+"""The error that bad input raises, the warning for input that has no effect, and shared checks."""
 
+import difflib
 import math
+import warnings
+from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the thing, the cause and the way out."""
 
 
+class InputWarning(UserWarning):
+    """Something that was asked for is not used as given, and the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=2)
+
+
 def require_at_least(minimum: float, **values: float | None) -> None:
     """Raise unless each value is None, or finite and at least `minimum`."""
     for name, value in values.items():
-        if value is not None and not (math.isfinite(value) and value >= minimum):
+        if value is not None and not minimum <= value < math.inf:
             raise InputError(f"{name} is {value}; it must be at least {minimum}.")
+
+
+def require_at_most(limit: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value > limit:
+            raise InputError(f"{name} is {value:,}; the limit is {limit:,}.")
 
 
 def require_fraction(**values: float) -> None:
@@ -24,6 +41,12 @@ def require_one_of(choices: tuple[str, ...], **values: str) -> None:
     for name, value in values.items():
         if value not in choices:
             raise InputError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question about the nearest known word, or nothing if none is near."""
+    guess = difflib.get_close_matches(word.lower(), list(known), 1)
+    return f"did you mean {guess[0]}?" if guess else ""
 
 
 def first_line(error: BaseException) -> str:

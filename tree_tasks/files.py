@@ -2,14 +2,12 @@
 
 import json
 import os
-import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from tree_tasks.errors import InputError
 
@@ -18,44 +16,11 @@ FORMAT_VERSION = 1
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write a file or folder to; it becomes `path` only on success."""
+    """Yield a path to write a file, or a new folder, to. It becomes `path` only on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
-        yield partial
-        replace(partial, path)
-    finally:
-        remove(partial)
-
-
-def replace(source: Path, target: Path) -> None:
-    """Rename over a file or a folder. An old folder is deleted only once the new one stands."""
-    old = target.with_name(f".old-{os.getpid()}-{target.name}")
-    if source.is_dir() and target.is_dir():
-        target.rename(old)
-    os.replace(source, target)
-    remove(old)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Create an output folder, and keep other processes from writing to it meanwhile."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another process is writing to {folder}; wait, or choose another.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}.") from None
-    with lock:
-        yield
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        yield Path(scratch, path.name)
+        os.replace(Path(scratch, path.name), path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -70,7 +35,7 @@ def write_json(path: Path, data: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
     if not isinstance(data, dict):

@@ -3,7 +3,9 @@
 import json
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import Any
 
 from tree_tasks.errors import InputError
@@ -12,6 +14,23 @@ from tree_tasks.tasks import MAX_DEPTH, MAX_NODES, Task, checked_prior
 
 MAX_NAME_LENGTH = 200
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def _list_of(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and any(isinstance(item, kinds) for item in value)
+
+
+# Our keys, each with a test of whether a value under a similar key was meant for it.
+_Keys = dict[str, Callable[[Any], bool]]
+_NODE_KEYS: _Keys = {"name": lambda _: False, "children": _list_of(Mapping, str)}
+_TASK_KEYS: _Keys = {
+    "tree": lambda value: isinstance(value, Mapping) and "children" in value,
+    "goal": lambda value: isinstance(value, str | int),
+    "goal_prior": _list_of(float),
+    "shape": lambda value: value == "full",
+    "format_version": lambda _: False,
+}
+KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents"})
 
 
 def task_record(task: Task) -> dict[str, Any]:
@@ -29,10 +48,11 @@ def task_record(task: Task) -> dict[str, Any]:
 
 
 def task_from_record(record: Any) -> Task:
-    """Validate a record with a nested `tree`, or with `names` and `parents`. Other keys are ignored."""
+    """Validate a record with a nested `tree`, or with `names` and `parents`. Unrelated keys are ignored."""
     if not isinstance(record, Mapping):
         raise InputError('a task must be an object with "tree" and "goal".')
     check_version(record, "the task")
+    _refuse_near_misses(record, _TASK_KEYS)
     names, first_child, k = _flatten(_root(record))
     if record.get("goal") is None:
         raise InputError('"goal" is missing; give the name of a leaf.')
@@ -51,9 +71,31 @@ def task_from_record(record: Any) -> Task:
     return Task(names, first_child, names.index(goal), k, shape, checked_prior(prior, k))
 
 
+def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
+    """Ignoring `Children` or `goal-prior` would give another task than the one that was meant."""
+    for key in record.keys() - KEYS:
+        own, likeness = _nearest(str(key), tuple(ours))
+        value = record[key]
+        if value is not None and (
+            likeness == 1 or (likeness > 0.65 and record.get(own) in (None, []) and ours[own](value))
+        ):
+            raise InputError(
+                f'the key {_quoted(str(key))} is not read; spell it "{own}", or name it less alike.'
+            )
+
+
+@lru_cache(maxsize=1024)
+def _nearest(key: str, ours: tuple[str, ...]) -> tuple[str, float]:
+    letters = re.sub(r"[\W_]", "", key[:100].casefold())
+    scores = {own: SequenceMatcher(None, letters, own.replace("_", "")).ratio() for own in ours}
+    return max(scores.items(), key=lambda item: item[1])
+
+
 def _root(record: Mapping[str, Any]) -> Any:
     if record.get("tree") is not None:
         return record["tree"]
+    if record.get("children") is not None:  # networkx's `tree_data`, with a goal added.
+        return record
     names, parents = record.get("names"), record.get("parents")
     if not isinstance(names, list) or not isinstance(parents, list):
         raise InputError('"tree" is missing; give {"name": ..., "children": [...]}.')
@@ -74,9 +116,13 @@ def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
     queue, size, k = deque([(root, 0)]), 1, 0
     while queue:
         node, depth = queue.popleft()
-        if not isinstance(node, Mapping) or node.get("name") is None:
+        if not isinstance(node, Mapping):
             raise InputError(f'a node at depth {depth} is not an object with a "name".')
-        name = _name(node["name"], "a name")
+        _refuse_near_misses(node, _NODE_KEYS)
+        given = node.get("id") if node.get("name") is None else node["name"]
+        if given is None:
+            raise InputError(f'a node at depth {depth} has no "name" or "id".')
+        name = _name(given, "a name")
         children = [] if node.get("children") is None else node["children"]
         if name in first_child:
             raise InputError(f"the name {_quoted(name)} is used twice; names must be unique in a tree.")

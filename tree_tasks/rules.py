@@ -14,11 +14,6 @@ STEPS_PER_NODE = 4
 """The default step limit. Legal play needs fewer than two steps a node."""
 
 
-def longest_episode(nodes: int, depth: int) -> int:
-    """The most legal actions in a perfect tree: every edge twice, but for the way down to the goal."""
-    return 2 * (nodes - 1) - depth
-
-
 class Outcome(StrEnum):
     """Every way an episode can end."""
 

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tree_tasks.errors import InputError, require_at_least, require_fraction, require_one_of
+from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
 from tree_tasks.streams import Stream
 
 SHAPES = ("perfect", "full")
 SPLITS = ("train", "validation", "test")
 NAME_POOL = 2048
+MAX_NAME_POOL = 100_000_000
 MAX_NODES = 100_000
 MAX_DEPTH = 100
 
@@ -89,6 +90,7 @@ class TaskFamily:
     def __post_init__(self) -> None:
         require_at_least(2, k=self.k)
         require_at_least(1, depth=self.depth)
+        require_at_most(MAX_NAME_POOL, name_pool=self.name_pool)
         require_one_of(SHAPES, shape=self.shape)
         require_fraction(branch_probability=self.branch_probability)
         object.__setattr__(self, "goal_prior", checked_prior(self.goal_prior, self.k))

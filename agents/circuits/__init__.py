@@ -1,5 +1,11 @@
 """Finding the paper's search circuit in a model's attention heads, and testing it by intervention."""
 
-from agents.circuits.analysis import analyze
+from typing import TYPE_CHECKING
+
+from tree_tasks.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from agents.circuits.analysis import analyze
 
 __all__ = ["analyze"]
+__getattr__ = on_first_use(analyze="agents.circuits.analysis")

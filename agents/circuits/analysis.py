@@ -11,28 +11,28 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head, head_name
 from agents.circuits.binding import binding_helpers
+from agents.circuits.limits import check_sizes
 from agents.circuits.measures import FAILURE, HISTORY, ROLES, TARGETS, Sample
 from agents.circuits.playing import fresh_episodes, play_ablated, play_summary
 from agents.circuits.probes import SITUATIONS
-from agents.circuits.report import CIRCUIT_FILE, example_episode, write_outputs
-from agents.circuits.timeline import timeline
+from agents.circuits.report import CIRCUIT_FILE, REPORT_FILE, example_episode, figure_names, write_outputs
+from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS, Pick, confirm, exhaustion_heads, explain, pick_heads, verdict
 from agents.compact import CompactFormat
 from agents.intervals import mean
 from agents.models import load_model
-from agents.options import AgentOptions
+from agents.options import AgentOptions, loading_options
 from agents.policy import Policy
 from agents.prompts import base_preamble
 from agents.rollouts import SearcherAgent, rollout
 from tree_tasks.commands import progress_bar
-from tree_tasks.errors import InputError, require_at_least
-from tree_tasks.files import claim, library_versions, read_json
+from tree_tasks.errors import InputError
+from tree_tasks.files import library_versions, read_json
+from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
-
-MAX_DEPTH = 4
 
 
 @torch.no_grad()
@@ -58,24 +58,27 @@ def analyze(
     `probes` counts decisions of each kind, and `episodes` the games played in each condition.
     Their defaults, and `depth`'s, are 64, 200 and 3 for small agents, and 16, 48 and 2 otherwise.
     """
-    name, folder = os.fspath(model), Path(output_dir)
-    require_at_least(4, probes=probes, episodes=episodes)
-    require_at_least(1, top_heads=top_heads, depth=depth)
+    name, folder = os.fspath(model), OutputFolder(output_dir, "analyze")
+    check_sizes(depth, probes, episodes, top_heads)
     if name in SEARCHERS:
         raise InputError(f"{name} has no attention heads; try constructed, which is DFS as a transformer.")
-    if (depth or 0) > MAX_DEPTH:
-        raise InputError(f"depth is {depth}; the analysis is limited to depth {MAX_DEPTH}.")
-    if (folder / CIRCUIT_FILE).exists() and not overwrite:
+    if folder.ours(CIRCUIT_FILE) and not overwrite:
         raise InputError(
-            f"{folder} holds a finished analysis; choose another output_dir, or pass --overwrite."
+            f"{folder.path} holds a finished analysis; choose another output_dir, or pass --overwrite."
         )
+    run = Path(name).expanduser()
+    folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figure_names(has_timeline(run)))
     options = AgentOptions(revision=revision, trust_remote_code=trust_remote_code, device=device, dtype=dtype)
     loaded = load_model(name, options, k=3 if k is None else k, attn_implementation="eager")
+    options.warn_unused(loading_options(loaded.identity), name)
     anatomy, trained = Anatomy(loaded.model), loaded.trained_format()
     k = k if k is not None else trained.k if trained else 3
     small = trained is not None and trained.pool is not None
     pool = len(trained.pool) if trained and trained.pool else NAME_POOL
-    family = TaskFamily(depth or (3 if small else 2), k, name_pool=pool)
+    try:
+        family = TaskFamily(depth or (3 if small else 2), k, name_pool=pool)
+    except InputError as error:
+        raise InputError(str(error).replace(" or raise name_pool", "")) from None
     compact = trained or CompactFormat(loaded.tokenizer, k, preamble=base_preamble(k))
     compact.check(family.task(seed, 0))
     policy = Policy(loaded.model, compact, fast=False)
@@ -83,7 +86,7 @@ def analyze(
         policy, anatomy, family, seed, probes or (64 if small else 16), episodes or (200 if small else 48)
     )
 
-    with claim(folder), progress_bar(quiet=quiet) as bar:
+    with folder.claim(), progress_bar(quiet=quiet) as bar:
         line = bar.add_task("Analysis", total=5)
 
         def stage(text: str) -> None:
@@ -94,8 +97,8 @@ def analyze(
         tested = {role: study.picks[role].tested for role in ROLES}
         header = {"model": name, **loaded.identity, "seed": seed, "depth": family.depth, "k": k}
         found["timeline"] = (
-            timeline(Path(name).expanduser(), policy, dict(tested), family, seed)
-            if loaded.identity["source"] == "folder"
+            timeline(run, policy, dict(tested), family, seed)
+            if loaded.identity["source"] == "folder" and has_timeline(run)
             else None
         )
         shown = (
@@ -105,13 +108,11 @@ def analyze(
         )
         games = study.transcripts(replace(family, depth=min(family.depth, 2)), "example", 8)
         example = example_episode(policy, anatomy, games, shown)
-        write_outputs(
-            folder,
-            header | found | {"thresholds": asdict(THRESHOLDS), "versions": library_versions()},
-            example,
-        )
+        circuit = header | found | {"thresholds": asdict(THRESHOLDS), "versions": library_versions()}
+        with folder.writing("*") as staging:
+            write_outputs(staging, circuit, example)
         stage("Analysis")
-    return read_json(folder / CIRCUIT_FILE)
+    return read_json(folder.path / CIRCUIT_FILE)
 
 
 class _Study:

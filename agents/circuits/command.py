@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from agents.circuits.analysis import analyze
-from agents.circuits.report import print_summary
+from agents.circuits.limits import check_sizes
 from agents.options import LOADING, add_agent_flags
 from tree_tasks.commands import Parser
 
@@ -31,4 +30,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
     add_agent_flags(parser, only=LOADING)
     args = parser.parse_args(argv)
-    print_summary(analyze(**vars(args)), Path(args.output_dir))
+    check_sizes(args.depth, args.probes, args.episodes, args.top_heads)
+    from agents.circuits.analysis import analyze  # Only now, since torch takes seconds to import.
+    from agents.circuits.report import print_summary
+
+    print_summary(analyze(**vars(args)), Path(args.output_dir).expanduser())

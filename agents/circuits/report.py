@@ -17,7 +17,7 @@ from agents.pages import write_page
 from agents.plotting import save
 from agents.policy import Policy
 from tree_tasks.commands import console, say
-from tree_tasks.files import remove, write_json
+from tree_tasks.files import write_json
 from tree_tasks.records import task_record
 from tree_tasks.rules import Episode
 
@@ -28,11 +28,16 @@ FIGURES = {
     "ablations.png": figures.ablation_bars,
     "over_training.png": figures.over_training,
 }
+CIRCUIT_FILES = (CIRCUIT_FILE, REPORT_FILE, *FIGURES)
 VERDICTS = {
     "found": "This model searches with the paper's circuit: a history head and a failure head.",
     "partial": "Part of the paper's circuit is there, but the whole is not established.",
     "absent": "Neither role of the paper's circuit is established in this model.",
 }
+
+
+def figure_names(timeline: bool) -> list[str]:
+    return [name for name, draw in FIGURES.items() if timeline or draw is not figures.over_training]
 
 
 def example_episode(
@@ -59,13 +64,9 @@ def example_episode(
 
 
 def write_outputs(folder: Path, circuit: dict[str, Any], example: dict[str, Any]) -> None:
-    """`circuit.json` comes last: it marks the analysis as finished."""
     images = {}
-    for name, draw in FIGURES.items():
-        if draw is figures.over_training and not circuit["timeline"]:
-            remove(folder / name)
-            continue
-        save(draw(circuit), folder / name)
+    for name in figure_names(bool(circuit["timeline"])):
+        save(FIGURES[name](circuit), folder / name)
         images[name] = base64.b64encode((folder / name).read_bytes()).decode()
     write_page(
         folder / REPORT_FILE,

@@ -22,12 +22,14 @@ from tree_tasks.tasks import TaskFamily
 PROBES, EPISODES = 32, 100
 
 
+def has_timeline(run: Path) -> bool:
+    return (run / METRICS_FILE).is_file() and bool(snapshots(run))
+
+
 def timeline(
     run: Path, policy: Policy, heads: dict[str, Sequence[Head]], family: TaskFamily, seed: int
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     """The final model's heads, measured in each snapshot on the same DFS transcripts."""
-    if not (run / METRICS_FILE).is_file() or not snapshots(run):
-        return None
     model = copy.deepcopy(policy.model)
     anatomy = Anatomy(model)
     transcripts = rollout(

@@ -4,10 +4,8 @@ from pathlib import Path
 
 from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
-from agents.loading import MODEL_HELP
-from agents.options import add_agent_flags
+from agents.options import MODEL_HELP, add_agent_flags
 from tree_tasks.commands import Parser, add_tree_flags, console, say
-from tree_tasks.tasks import NAME_POOL
 
 
 def main(argv: list[str]) -> int:
@@ -21,11 +19,8 @@ def main(argv: list[str]) -> int:
         "--episodes", type=int, help="for each depth and shape (default: 200, or all of --tasks)"
     )
     add_tree_flags(parser)
-    parser.add_argument(
-        "--name_pool", type=int, default=NAME_POOL, help="how many names drawn trees take theirs from"
-    )
     parser.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
-    parser.add_argument("--split", default="test", help="the split to draw or read (default test)")
+    parser.add_argument("--split", help="the split to draw or read (default test)")
     parser.add_argument("--dataset_config", help="the configuration of a --tasks dataset")
     parser.add_argument("--dataset_revision", help="the revision of a --tasks dataset on the Hub")
     parser.add_argument(
@@ -36,10 +31,11 @@ def main(argv: list[str]) -> int:
     add_agent_flags(parser)
     args = parser.parse_args(argv)
 
+    args.output_dir = Path(args.output_dir).expanduser()
     results = evaluate(**vars(args))
     console().print(results_table(results))
     say(
-        f"Task fingerprint {results['task_fingerprint']}. Open {Path(args.output_dir, REPORT_FILE)} to "
+        f"Task fingerprint {results['task_fingerprint']}. Open {args.output_dir / REPORT_FILE} to "
         "replay episodes."
     )
     rows = results["rows"]

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError
-from tree_tasks.files import FORMAT_VERSION, atomic, check_version
+from tree_tasks.files import FORMAT_VERSION, check_version
+from tree_tasks.folders import OutputFolder
 from tree_tasks.records import task_record
 from tree_tasks.rules import DEAD_END, UP, Episode, Outcome
 from tree_tasks.searchers import dfs_actions
@@ -64,13 +65,13 @@ def read_records(path: Path) -> Iterator[Record]:
             yield record
 
 
-def keep_finished(path: Path) -> Iterator[Record]:
+def keep_finished(folder: OutputFolder) -> Iterator[Record]:
     """Yield the episodes that stand, and rewrite the file without those to be played again."""
-    if not path.exists():
+    if not (folder.path / FILE).exists():
         return
     seen: set[tuple[str, int]] = set()
-    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for record in read_records(path):
+    with folder.writing() as staging, (staging / FILE).open("w", encoding="utf-8") as file:
+        for record in read_records(folder.path / FILE):
             key = (record["model"], record["index"])
             if record["outcome"] != Outcome.ENDPOINT_ERROR and key not in seen:
                 seen.add(key)

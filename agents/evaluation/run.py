@@ -12,18 +12,21 @@ from agents.evaluation.playing import play_tasks
 from agents.evaluation.report import REPORT_FILE, write_report
 from agents.evaluation.tally import Tally, cell_of
 from agents.evaluation.task_set import TaskSet
-from agents.loading import load_agent
+from agents.loading import open_agent
 from agents.options import AgentOptions
 from agents.rollouts import Agent
 from tree_tasks.benchmark import Cell, Fingerprints
 from tree_tasks.commands import progress_bar, say
-from tree_tasks.errors import InputError, require_at_least
-from tree_tasks.files import claim, library_versions, read_json, remove, write_json
+from tree_tasks.errors import InputError, require_at_least, require_at_most
+from tree_tasks.files import library_versions, read_json, write_json
+from tree_tasks.folders import OutputFolder
 from tree_tasks.task_files import TaskInput
 from tree_tasks.tasks import NAME_POOL
 
 RESULTS_FILE = "results.json"
 SETTINGS_FILE = "settings.json"
+EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, SETTINGS_FILE, journal.FILE)
+MAX_STEPS = 10_000_000
 Model = str | os.PathLike[str] | Agent
 
 
@@ -39,7 +42,7 @@ def evaluate(
     episodes: int | None = None,
     seed: int = 0,
     tasks: TaskInput | None = None,
-    split: str = "test",
+    split: str | None = None,
     dataset_config: str | None = None,
     dataset_revision: str | None = None,
     lenient: bool = False,
@@ -53,8 +56,10 @@ def evaluate(
     Calling it again with the same arguments continues the run. `options` are the fields of
     `AgentOptions`. docs/evaluation.md describes the arguments and the results.
     """
-    AgentOptions(**options)
+    agent_options, folder = AgentOptions(**options), OutputFolder(output_dir, "evaluate")
     require_at_least(1, step_limit=step_limit)
+    require_at_most(MAX_STEPS, step_limit=step_limit)
+    folder.require_free(*EVALUATION_FILES)
     sources = [models] if isinstance(models, str | os.PathLike | Agent) else list(models)
     names = [source.name if isinstance(source, Agent) else os.fspath(source) for source in sources]
     if not names or len(set(names)) < len(names):
@@ -74,13 +79,15 @@ def evaluate(
         name_pool,
     )
     fingerprints = Fingerprints(task_set.read())
+    task_set.warn_of_gaps(fingerprints.counts)
+    used: set[str] = set()
 
     def load(source: Model) -> Agent:
-        return (
-            source
-            if isinstance(source, Agent)
-            else load_agent(source, k=next(iter(fingerprints.counts)).k, **options)
-        )
+        if isinstance(source, Agent):
+            return source
+        agent, its_options = open_agent(os.fspath(source), next(iter(fingerprints.counts)).k, agent_options)
+        used.update(its_options)
+        return agent
 
     # Every model is checked before any plays, but only one is held in memory at a time.
     described = {}
@@ -91,6 +98,7 @@ def evaluate(
         described[name] = json.loads(json.dumps(agent.describe()))  # As it will be read back.
         if type(agent).check is not Agent.check:
             _check_tasks(agent, task_set)
+    agent_options.warn_unused(used, " or ".join(names))
     settings = {
         "seed": seed,
         "lenient": lenient,
@@ -99,8 +107,7 @@ def evaluate(
         "models": {name: described[name] for name in names},
     }
 
-    folder = Path(output_dir)
-    with claim(folder):
+    with folder.claim():
         run = _Run(folder, settings, sum(fingerprints.counts.values()), overwrite)
         for name, source in zip(names, sources, strict=True):
             if run.missing(name):
@@ -120,12 +127,18 @@ def evaluate(
                 key=lambda cell: (cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.depth),
             )
         ]
-        origin = {"drawn": tasks is None, "split": split, "name_pool": name_pool if tasks is None else None}
-        write_json(
-            folder / RESULTS_FILE, {"rows": rows, **settings, "tasks": origin, "versions": library_versions()}
-        )
-        results = read_json(folder / RESULTS_FILE)
-        write_report(folder / REPORT_FILE, results, journal.read_records(folder / journal.FILE))
+        origin = {
+            "drawn": tasks is None,
+            "split": task_set.split,
+            "name_pool": name_pool if tasks is None else None,
+        }
+        with folder.writing() as staging:
+            write_json(
+                staging / RESULTS_FILE,
+                {"rows": rows, **settings, "tasks": origin, "versions": library_versions()},
+            )
+            results = read_json(staging / RESULTS_FILE)
+            write_report(staging / REPORT_FILE, results, journal.read_records(folder.path / journal.FILE))
     return results
 
 
@@ -140,26 +153,32 @@ def _check_tasks(agent: Agent, task_set: TaskSet) -> None:
 class _Run:
     """The state of an output folder: its settings, and the episodes that it holds."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], size: int, overwrite: bool) -> None:
+    def __init__(self, folder: OutputFolder, settings: dict[str, Any], size: int, overwrite: bool) -> None:
         self._folder, self._settings, self._size = folder, settings, size
-        outputs = [folder / name for name in (RESULTS_FILE, REPORT_FILE, journal.FILE, SETTINGS_FILE)]
         if overwrite:
-            for path in outputs:
-                remove(path)
-        if (folder / SETTINGS_FILE).exists():
-            _reconcile(settings, read_json(folder / SETTINGS_FILE), folder)
-        elif any(path.exists() for path in outputs):
-            raise InputError(f"{folder} holds other results; choose another output_dir, or pass --overwrite.")
-        write_json(folder / SETTINGS_FILE, settings)
+            folder.remove()
+        if folder.ours(SETTINGS_FILE):
+            _reconcile(settings, read_json(folder.path / SETTINGS_FILE), folder.path)
+        elif folder.ours():
+            raise InputError(
+                f"{folder.path} holds other results; choose another output_dir, or pass --overwrite."
+            )
+        self._save_settings()
         self.tallies: dict[tuple[str, Cell], Tally] = defaultdict(Tally)
         self._done = {name: bytearray(size) for name in settings["models"]}
-        for record in journal.keep_finished(folder / journal.FILE):
+        for record in journal.keep_finished(folder):
             if record["model"] not in self._done or record["index"] not in range(size):
-                raise InputError(f"{folder / journal.FILE} holds episodes of another run; pass --overwrite.")
+                raise InputError(
+                    f"{folder.path / journal.FILE} holds episodes of another run; pass --overwrite."
+                )
             self._count(record)
 
     def missing(self, name: str) -> int:
         return self._done[name].count(0)
+
+    def _save_settings(self) -> None:
+        with self._folder.writing() as staging:
+            write_json(staging / SETTINGS_FILE, self._settings)
 
     def _count(self, record: journal.Record) -> None:
         self._done[record["model"]][record["index"]] = 1
@@ -176,16 +195,16 @@ class _Run:
         tokens = [0, 0]
         with (
             progress_bar(quiet=quiet) as bar,
-            (self._folder / journal.FILE).open("a", encoding="utf-8") as file,
+            self._folder.append(journal.FILE) as file,
         ):
             line = bar.add_task(name, total=self._size, completed=self._size - self.missing(name))
             for index, episode in played:
                 if None in settings["models"][name].values():  # An endpoint that was down at first.
                     current = {"models": settings["models"] | {name: agent.describe()}}
-                    _reconcile(current, {"models": settings["models"]}, self._folder)
+                    _reconcile(current, {"models": settings["models"]}, self._folder.path)
                     if current["models"] != settings["models"]:
                         settings.update(current)
-                        write_json(self._folder / SETTINGS_FILE, settings)
+                        self._save_settings()
                 record = journal.episode_record(name, index, episode)
                 file.write(journal.line_of(record))
                 file.flush()

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from agents import load_agent
-from training.recipe import RECIPES, build_settings, given_values, read_recipe
+from training.runs.recipes import RECIPES
+from training.runs.settings import build_settings, given_values, read_recipe
 from tree_tasks import Episode, TaskFamily, chat_messages, task_record
 
 TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
@@ -92,6 +93,24 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
 
 
 @pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("seed: 010", 10),
+        ("output_dir: 1.10", "1.10"),
+        ("output_dir: 2026-13-45", "2026-13-45"),
+        ("run_name: 12:30", "12:30"),
+        ("save_strategy: no", "no"),
+        ("analyze: Off", False),
+        ("max_steps: 1_000  # a remark", 1000),
+        ("lr_scheduler_kwargs: {min_lr: 1e-5, steps: 010}", '{"min_lr": 1e-05, "steps": 10}'),
+    ],
+)
+def test_a_recipes_values_mean_what_was_typed(tmp_path, line, value):
+    (tmp_path / "r.yaml").write_text(line)
+    assert list(read_recipe(tmp_path / "r.yaml").values()) == [value]
+
+
+@pytest.mark.parametrize(
     ("flags", "recipe", "cause"),
     [
         ("--k 1", "", "k is 1"),
@@ -106,6 +125,10 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
         ("", "k: [", "not valid YAML"),
         ("", "k: 2.5", "invalid int"),
         ("--thresholds 0.1 0.2 0.3", "", "thresholds has 3"),
+        ("", "depths: 1,2", "depths: [1, 2]"),
+        ("", "depths: 1 2", "depths: [1, 2]"),
+        ("--goal_prior 1/3 1/3 1/3", "", "0.333"),
+        ("--num_layers 90 --max_positions 30000", "", "limit of 8 GB"),
         ("--gamma 2", "", "between 0 and 1"),
         ("--nonsense 1", "", "unrecognized"),
         ("--resume_from_checkpoint nowhere", "", "no checkpoint"),

@@ -7,7 +7,7 @@ import pytest
 from agents import load_agent, rollout
 from agents.evaluation.journal import episode_record
 from tests.support.models import episodes
-from training import recipe
+from training.runs import recipes as recipe
 from training.studies.behaviour import first_mistake, ranking, unevenness
 from training.studies.claims import appears_at
 from training.studies.job import run_job

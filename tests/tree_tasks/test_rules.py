@@ -24,7 +24,6 @@ from tree_tasks import (
     task_record,
 )
 from tree_tasks.benchmark import DEPTHS, FINGERPRINT, SHAPES, Fingerprints, draw_tasks
-from tree_tasks.rules import longest_episode
 
 families = st.builds(
     TaskFamily,
@@ -96,7 +95,7 @@ def test_drawn_trees_are_full_and_reach_their_depth(family, index):
     assert set(Counter(task.parents[1:]).values()) == {family.k}
     assert len(set(task.names)) == len(task.names) <= family.max_nodes
     assert not task.children(task.goal)
-    assert len(play(task, randomized_dfs).steps) <= longest_episode(family.max_nodes, family.depth)
+    assert len(play(task, randomized_dfs).steps) <= 2 * (family.max_nodes - 1) - family.depth
 
 
 @given(tasks, st.data(), st.sampled_from([randomized_dfs, random_walk]))

@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from tree_tasks import InputError, TaskFamily, read_tasks, task_from_record, write_tasks
-from tree_tasks.files import atomic, claim
+from tree_tasks.files import atomic
 
 
 def node(name, *children):
@@ -87,7 +87,11 @@ def test_errors_in_an_array_name_the_line_where_the_task_starts(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "no tasks"), (LINES[1].encode("utf-16"), "UTF-8"), (f"[{LINES[1]},".encode(), "never closed")],
+    [
+        (b"", "no tasks"),
+        ('{"goal": "é"}'.encode("cp1252"), "UTF-8"),
+        (f"[{LINES[1]},".encode(), "never closed"),
+    ],
 )
 def test_unusable_files(tmp_path, data, cause):
     (tmp_path / "trees.jsonl").write_bytes(data)
@@ -100,7 +104,7 @@ def test_written_tasks_and_datasets_read_back(tmp_path):
     write_tasks(tmp_path / "out.jsonl", tasks)
     assert list(read_tasks(tmp_path / "out.jsonl")) == tasks
     dataset = Dataset.from_list(RECORDS)
-    DatasetDict(train=dataset).save_to_disk(tmp_path / "saved")
+    DatasetDict(test=dataset).save_to_disk(tmp_path / "saved")
     assert list(read_tasks(dataset)) == list(read_tasks(tmp_path / "saved")) == EXPECTED
 
 
@@ -110,8 +114,3 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         partial.write_text("new")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
-
-
-def test_a_folder_has_one_writer(tmp_path):
-    with claim(tmp_path), pytest.raises(InputError, match="another process"), claim(tmp_path):
-        pass

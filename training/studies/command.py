@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from training.studies.plan import STUDIES, Run
-from training.studies.report import write_report
+from training.studies.report import FILES, write_report
 from tree_tasks.commands import Parser, say, usable_cores
 from tree_tasks.errors import require_at_least
+from tree_tasks.folders import OutputFolder
 
 
 def main(argv: list[str]) -> int:
@@ -37,22 +38,23 @@ def main(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     require_at_least(1, jobs=args.jobs)
-    results = args.docs_dir / "results"
+    docs, runs = OutputFolder(args.docs_dir, "study"), OutputFolder(args.output_dir, "study")
+    docs.require_free(*FILES)
+    results = docs.path / "results"
 
     def work(run: Run) -> bool:
-        log = args.output_dir / f"{run.name}.log"
-        log.parent.mkdir(parents=True, exist_ok=True)
+        log = runs.path / f"{run.name}.log"
         say(f"{run.name}: started; its log is {log}")
-        command = [
+        command: list[str | Path] = [
             sys.executable,
             "-m",
             "training.studies.job",
             run.recipe,
             str(run.seed),
-            args.output_dir,
+            runs.path,
             results,
         ]
-        with log.open("ab") as file:
+        with runs.append(log.name) as file:
             done = (
                 subprocess.run(
                     command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}
@@ -67,6 +69,7 @@ def main(argv: list[str]) -> int:
         for run in dict.fromkeys(run for name in args.only for run in STUDIES[name])
         if not run.result_path(results).exists()
     ]
+    runs.require_free(*(f"{run.name}.log" for run in todo))
     finished: list[bool] = []
     for jobs, pretrained in ((args.jobs, False), (1, True)):  # A pretrained model takes all cores.
         pool = ThreadPoolExecutor(jobs)
@@ -74,6 +77,6 @@ def main(argv: list[str]) -> int:
             finished += pool.map(work, [run for run in todo if (run in STUDIES["pretrained"]) == pretrained])
         finally:
             pool.shutdown(cancel_futures=True)
-    write_report(args.docs_dir)
-    say(f"Wrote {args.docs_dir / 'results.md'}.")
+    write_report(docs.path)
+    say(f"Wrote {docs.path / 'results.md'}.")
     return int(not all(finished))

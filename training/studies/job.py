@@ -12,11 +12,13 @@ from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
 from agents.evaluation.run import RESULTS_FILE
 from agents.policy import Policy
-from training.run import train
+from training.runs.run import train
 from training.studies.behaviour import first_mistake, ranking, unevenness
 from training.studies.plan import STUDIES, Run
 from tree_tasks import Episode, Stream, TaskFamily
+from tree_tasks.commands import exit_status
 from tree_tasks.files import read_json, write_json
+from tree_tasks.folders import OutputFolder
 
 IRREGULAR = {"full-2": ("full", [2], 200)}
 FURTHER = {
@@ -36,7 +38,9 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
         status = train(["--config", run.recipe, "--seed", str(run.seed), "--output_dir", str(folder)])
         if status:
             return status
-    write_json(run.result_path(results), _measure(run, folder))
+    result = _measure(run, folder)
+    with OutputFolder(results.parent, "study").writing() as staging:
+        write_json(run.result_path(staging / results.name), result)
     return 0
 
 
@@ -129,4 +133,4 @@ def _role(evidence: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_job(Run(sys.argv[1], int(sys.argv[2])), Path(sys.argv[3]), Path(sys.argv[4])))
+    sys.exit(exit_status(lambda: run_job(Run(sys.argv[1], int(sys.argv[2])), *map(Path, sys.argv[3:]))))

@@ -12,15 +12,25 @@ from training.studies import claims
 from training.studies.claims import Result, Results
 from training.studies.plan import STUDIES
 from tree_tasks.files import read_json, write_text
+from tree_tasks.folders import OutputFolder
 
 CURRICULA = {"default": "Depth 1, then 2", "depth2-only": "Depth 2 alone", "depth1-only": "Depth 1 alone"}
 
 
+FILES = ("results.md", *(f"results/{name}.png" for name in ("depth", "curriculum", "pretrained")))
+
+
 def write_report(docs: Path) -> None:
+    with OutputFolder(docs, "study").writing() as staging:
+        (staging / "results").mkdir()
+        _write(docs / "results", staging)
+
+
+def _write(stored: Path, docs: Path) -> None:
     folder, results = docs / "results", {}
     planned = sorted({run for runs in STUDIES.values() for run in runs})
     for recipe in {run.recipe for run in planned}:
-        paths = [run.result_path(folder) for run in planned if run.recipe == recipe]
+        paths = [run.result_path(stored) for run in planned if run.recipe == recipe]
         if all(path.exists() for path in paths):
             results[recipe] = [read_json(path) for path in paths]
     mistakes: dict[int, Counter[str]] = {depth: Counter() for depth in claims.DEPTH_TARGETS}

@@ -15,7 +15,8 @@ from agents.evaluation import journal
 from agents.evaluation.report import success_label
 from agents.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.run_folder import AGENT
-from training.recipe import Settings
+from training.checkpoints import checkpoints_in
+from training.runs.settings import Settings
 from training.trainer import PPOTrainer
 from tree_tasks.commands import console, program, say
 from tree_tasks.errors import InputError
@@ -65,7 +66,7 @@ def report_stages(stages: list[dict[str, Any]], trainer: PPOTrainer, folder: Pat
             )
         else:
             say(f"{title} was never reached.")
-    if not trainer.curriculum.complete and any(folder.glob("checkpoint-*")):
+    if not trainer.curriculum.complete and checkpoints_in(folder):
         say(
             f"The checkpoint is kept. To train on:\n  {resume_command(folder)} --max_steps "
             f"{2 * trainer.args.max_steps}"

@@ -1,6 +1,8 @@
 """What a run shows and keeps while it trains: a progress bar, and snapshots for the analysis."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from training.agent_files import trained_weights
 from training.config import PPOConfig
 from training.trainer import PPOTrainer
 from tree_tasks.commands import progress_bar, say
-from tree_tasks.files import FORMAT_VERSION, atomic
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.files import FORMAT_VERSION
+from tree_tasks.folders import OutputFolder
 
 SNAPSHOT_PERCENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 100)
 
@@ -37,6 +41,29 @@ class ProgressBar(TrainerCallback):
             say(f"step {state.global_step}/{state.max_steps}: {text}", quiet=self.bar.disable)
 
 
+class FirstStep(TrainerCallback):
+    """Calls `action` once a whole step has worked, which is the only full test of the settings."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action: Callable[[], None] | None = action
+
+    def on_step_end(self, args: PPOConfig, *_: Any, **__: Any) -> None:
+        action, self._action = self._action, None
+        if action and args.should_save:
+            action()
+
+    on_train_end = on_step_end  # A run that was stopped after its last step takes none.
+
+    @contextmanager
+    def guarding(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, ImportError) as error:  # How torch, TRL and peft refuse a setting.
+            if self._action is None or isinstance(error, InputError):
+                raise
+            raise InputError(f"training cannot start: {first_line(error)} ({folder} is unchanged)") from error
+
+
 class Snapshots(TrainerCallback):
     """Saves a small model's trained weights, most often early on, when they change fastest."""
 
@@ -57,7 +84,7 @@ class Snapshots(TrainerCallback):
             weights = {
                 name: weight for name, weight in trained_weights(model).items() if "value_head" not in name
             }
-            with atomic(
-                snapshot_path(Path(args.output_dir), rollouts * args.generation_batch_size)
-            ) as partial:
-                save_file(weights, partial, {"format_version": str(FORMAT_VERSION)})
+            with OutputFolder(args.output_dir, "train").writing() as staging:
+                path = snapshot_path(staging, rollouts * args.generation_batch_size)
+                path.parent.mkdir()
+                save_file(weights, path, {"format_version": str(FORMAT_VERSION)})

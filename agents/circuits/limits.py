@@ -1,0 +1,10 @@
+"""The sizes that an analysis takes. Checking them needs no torch."""
+
+from tree_tasks.errors import require_at_least, require_at_most
+
+
+def check_sizes(depth: int | None, probes: int | None, episodes: int | None, top_heads: int) -> None:
+    require_at_least(4, probes=probes, episodes=episodes)
+    require_at_least(1, top_heads=top_heads, depth=depth)
+    require_at_most(4, depth=depth)
+    require_at_most(100_000, probes=probes, episodes=episodes)

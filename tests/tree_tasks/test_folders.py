@@ -1,0 +1,83 @@
+import json
+import shutil
+from collections import namedtuple
+
+import pytest
+
+from tree_tasks import InputError
+from tree_tasks.errors import InputWarning
+from tree_tasks.folders import OutputFolder
+
+
+def write(folder, *names, replaces=()):
+    with folder.writing(*replaces) as staging:
+        for name in names:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_text("ours")
+
+
+def visible(path):
+    files = (file for file in path.rglob("*") if file.is_file() and ".tree-tasks-" not in file.name)
+    return {file.relative_to(path).as_posix(): file.read_text() for file in files}
+
+
+def test_only_listed_files_are_replaced_or_removed(tmp_path):
+    folder = OutputFolder(tmp_path, "train")
+    write(folder, "a/x", "b/x", "old")
+    (tmp_path / "a" / "notes").write_text("mine")
+    with pytest.raises(InputError, match="notes was not written by"):
+        write(folder, "new", "a/notes", replaces=["*"])
+    assert set(visible(tmp_path)) == {"a/x", "a/notes", "b/x", "old"}
+    write(folder, "new", replaces=["*"])
+    assert visible(tmp_path) == {"a/notes": "mine", "new": "ours"}
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_name_is_the_users_again_once_we_removed_our_file(tmp_path):
+    folder = OutputFolder(tmp_path, "analyze")
+    write(folder, "figure")
+    folder.remove()
+    (tmp_path / "figure").write_text("mine")
+    folder.remove()
+    assert visible(tmp_path) == {"figure": "mine"}
+
+
+def test_a_list_cannot_reach_outside_its_folder(tmp_path):
+    folder = OutputFolder(tmp_path / "run", "train")
+    write(folder, "x")
+    (tmp_path / "secret").write_text("mine")
+    listed = {"files": {"../secret": None, str(tmp_path / "secret"): None}}
+    (folder.path / ".tree-tasks-train.json").write_text(json.dumps(listed))
+    folder.remove()
+    assert (tmp_path / "secret").exists()
+
+
+def test_an_edited_card_is_kept_and_the_new_one_goes_beside_it(tmp_path):
+    folder = OutputFolder(tmp_path, "train")
+    folder.write_card("first\n")
+    (tmp_path / "README.md").write_bytes(b"first\r\n")  # As git may check it out.
+    folder.write_card("second")
+    assert visible(tmp_path) == {"README.md": "second"}
+    (tmp_path / "README.md").write_text("second, edited")
+    folder.remove()
+    with pytest.warns(InputWarning, match="README.md is yours"):
+        folder.write_card("third")
+    assert visible(tmp_path) == {"README.md": "second, edited", "README.new.md": "third"}
+
+
+def test_a_folder_has_one_writer_who_clears_what_a_kill_left(tmp_path):
+    folder = OutputFolder(tmp_path, "dataset")
+    leftovers = [tmp_path / ".tree-tasks-dataset-partial-x", tmp_path / ".partial-77-tasks"]
+    for leftover in [*leftovers, tmp_path / ".partial-mine"]:
+        leftover.mkdir(parents=True)
+        (leftover / "train.parquet").write_text("PAR1")
+    with folder.claim(), pytest.raises(InputError, match="another process"), folder.claim():
+        pass
+    assert not any(leftover.exists() for leftover in leftovers)
+    assert visible(tmp_path) == {".partial-mine/train.parquet": "PAR1"}
+
+
+def test_a_full_disk_is_named_whatever_the_library_calls_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(0))
+    with pytest.raises(OSError, match="No space left"), OutputFolder(tmp_path, "train").writing():
+        raise RuntimeError("unexpected pos 64 vs 0")

@@ -1,0 +1,185 @@
+"""Our own settings and their defaults, which are the default recipe. Imports no torch.
+
+A stored recipe lacks the settings that came after it, so a new setting's default must change nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tree_tasks.benchmark import MAX_TASKS
+from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
+from tree_tasks.tasks import MAX_NODES, NAME_POOL
+
+LIMITS = {
+    "name_pool": MAX_NODES,
+    "hidden_size": 4096,
+    "mlp_size": 16_384,
+    "num_layers": 96,
+    "max_positions": 32_768,
+    "per_device_train_batch_size": 100_000,
+    "generation_batch_size": 1_000_000,
+    "steps_per_generation": 10_000,
+    "gradient_accumulation_steps": 10_000,
+    "lora_r": 4096,
+    "eval_episodes": MAX_TASKS,
+    "threads": 1024,
+}
+MAX_MODEL_BYTES = 8 * 10**9
+
+
+def check_limits(values: Mapping[str, Any]) -> None:
+    for name, limit in LIMITS.items():
+        if not (name == "name_pool" and values.get("model_name_or_path")):  # It limits a new vocabulary.
+            require_at_most(limit, **{name: values.get(name)})
+
+
+def option(default: Any, text: str) -> Any:
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"help": text})
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class PPOOptions:
+    """What `PPOConfig` adds to TRL's settings, and those of TRL's that have another default here."""
+
+    k: int = option(3, "Children of every inner node.")
+    depths: list[int] = option([1, 2], "The tree depth of each stage.")
+    thresholds: list[float] | None = option(
+        None, "Running success that passes each stage: one value, or one a stage. Default 0.85."
+    )
+    shape: str = option("perfect", "Training trees: perfect, or full (irregular).")
+    branch_probability: float = option(0.7, "In full trees, the chance that a node has children.")
+    goal_prior: list[float] | None = option(None, "The chance that the goal lies under each child.")
+    name_pool: int = option(NAME_POOL, "How many node names there are.")
+
+    gamma: float = option(1.0, "The discount per action.")
+    lam: float = option(0.5, "GAE's lambda.")
+    vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
+    advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.")
+    exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
+    exploration_fraction: float = option(0.4, "The part of the run over which that bonus falls to zero.")
+    attention_lr_scale: float = option(
+        0.03, "The relative learning rate of what decides where the small model's heads look."
+    )
+    train_embeddings: bool = option(
+        False, "Also train a pretrained model's token embeddings and output layer."
+    )
+
+    output_dir: str = option("runs/default", "The run folder.")
+    seed: int = option(0, "Fixes the weights, tasks and samples.")
+    max_steps: int = option(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.")
+    per_device_train_batch_size: int = option(
+        0, "Episodes a minibatch in each process. Default: 64 over all processes."
+    )
+    learning_rate: float = option(1e-3, "The peak learning rate.")
+    lr_scheduler_type: str = option(
+        "warmup_stable_decay", "By default constant, then falling over the second half."
+    )
+    adam_beta2: float = option(0.98, "AdamW's second beta.")
+    entropy_coef: float = option(0.04, "A constant bonus on the entropy over actions.")
+    loss_type: str = option("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
+    logging_steps: float = option(20, "Steps between logged metrics.")
+    save_steps: float = option(200, "Steps between checkpoints, rounded up to the end of a rollout.")
+    save_total_limit: int | None = option(2, "How many checkpoints to keep.")
+    bf16: bool | None = option(False, "Mixed precision in bfloat16.")
+    activation_checkpointing: bool | None = option(False, "Trade time for memory in the update.")
+    ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
+    ddp_broadcast_buffers: bool | None = option(False, "Off: GPT-Neo's constant masks are 64 MiB a layer.")
+    dataloader_pin_memory: bool = option(False, "Unused: episodes come from rollouts.")
+    disable_dropout: bool = option(True, "Always on: sampling and the loss must use one distribution.")
+    num_generations: int = option(1, "Always 1: the critic is the baseline.")
+
+
+@dataclass
+class ModelRecipe:
+    """The small model and its recall base. Unused with `--model_name_or_path`."""
+
+    architecture: str = option(
+        "gpt_neo", "gpt_neo (a local first layer, no positions) or gpt2 (learned positions)."
+    )
+    hidden_size: int = option(64, "The model's width.")
+    num_layers: int = option(2, "Transformer layers.")
+    num_heads: int = option(2, "Attention heads a layer.")
+    mlp_size: int = option(64, "The width of each MLP.")
+    name_size: int = option(24, "Embedding dimensions in which names differ.")
+    copy_init: bool = option(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
+    max_positions: int = option(8192, "The context, in tokens. An action takes three.")
+    base_steps: int = option(2000, "Steps of recall training before PPO; 0 starts from random weights.")
+    base_lengths: list[int] = option(
+        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training."
+    )
+    base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.")
+    base_echo: float = option(0.25, "The weight of echoing the word before each name in recall training.")
+    base_sharpening: float = option(
+        2.0, "Multiplies attention scores above the first layer, after recall training."
+    )
+    base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.")
+
+    def __post_init__(self) -> None:
+        require_one_of(("gpt_neo", "gpt2"), architecture=self.architecture)
+        require_at_least(
+            1,
+            num_layers=self.num_layers,
+            num_heads=self.num_heads,
+            mlp_size=self.mlp_size,
+            base_lengths=min(self.base_lengths, default=0),
+        )
+        require_at_least(16, hidden_size=self.hidden_size, max_positions=self.max_positions)
+        require_at_least(4, name_size=self.name_size)
+        require_at_least(
+            0,
+            base_echo=self.base_echo,
+            base_sharpening=self.base_sharpening,
+            base_weight_decay=self.base_weight_decay,
+            base_steps=self.base_steps,
+            base_learning_rate=self.base_learning_rate,
+        )
+        if self.hidden_size % self.num_heads:
+            raise InputError(
+                f"hidden_size {self.hidden_size} must be a multiple of num_heads {self.num_heads}."
+            )
+        if self.name_size > self.hidden_size - self.hidden_size // 4:
+            raise InputError(
+                f"name_size {self.name_size} must be at most three quarters of hidden_size "
+                f"{self.hidden_size}."
+            )
+        check_limits(vars(self))
+        weights = self.hidden_size * (4 * self.hidden_size + 2 * self.mlp_size)
+        if (
+            self.num_layers * (4 * weights + self.max_positions**2) > MAX_MODEL_BYTES
+        ):  # A mask is that square.
+            raise InputError(
+                f"the model passes the limit of {MAX_MODEL_BYTES // 10**9} GB; lower num_layers, hidden_size "
+                "or max_positions."
+            )
+        if self.base_steps and 3 * max(self.base_lengths) + 1 > self.max_positions:
+            raise InputError(
+                f"base_lengths of {max(self.base_lengths)} triples do not fit in a context of "
+                f"{self.max_positions}; raise max_positions or lower base_lengths."
+            )
+
+
+@dataclass
+class RunOptions:
+    """What the command does around the trainer."""
+
+    overwrite: bool = option(False, "Replace the run in output_dir.")
+    tasks: str | None = option(
+        None, "Train on these tasks: a file, a dataset folder or a Hub dataset (its train split)."
+    )
+    dataset_config: str | None = option(None, "The configuration of that dataset.")
+    dataset_revision: str | None = option(None, "The revision of that dataset.")
+    eval_depths: list[int] | None = option(
+        None, "Depths of the final evaluation. Default: those up to 5 that fit."
+    )
+    eval_episodes: int = option(500, "Episodes a depth in the final evaluation; 0 skips it.")
+    analyze: bool = option(True, "End by looking for the search circuit.")
+    threads: int | None = option(
+        None, "CPU threads a process. Default: 1 for the small model, otherwise all."
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(0, eval_episodes=self.eval_episodes)
+        require_at_least(1, threads=self.threads)

@@ -1,0 +1,157 @@
+"""What a run does with its folder: start, continue or refuse, and what it replaces there."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from agents import run_folder
+from agents.circuits.report import CIRCUIT_FILES
+from agents.evaluation.run import EVALUATION_FILES
+from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RUN_FILE, SNAPSHOTS
+from hub_cards.cards import model_card
+from training import checkpoints
+from training.options import PPOOptions
+from training.runs.settings import DEFAULTS, OPERATIONAL, Settings, read_recipe, recipe_text
+from tree_tasks.errors import InputError, warn
+from tree_tasks.files import read_json, write_text
+from tree_tasks.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
+
+_MODEL = ("config.json", "generation_config.json", "model.safetensors", "chat_template.jinja")
+_RECORDS = (RUN_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)
+
+
+class RunFolder(OutputFolder):
+    """Making one decides where the run starts from, and writes nothing."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        resume = given.get("resume_from_checkpoint")
+        if resume and given.get("overwrite"):
+            raise InputError("overwrite starts afresh, so it cannot go with resume_from_checkpoint.")
+        self.checkpoint = _named_checkpoint(resume, given.get("output_dir")) if resume else None
+        super().__init__(
+            given.get("output_dir") or (self.checkpoint.parent if self.checkpoint else PPOOptions.output_dir),
+            "train",
+        )
+        self.evaluation = OutputFolder(self.path / EVALUATION, "evaluate")
+        self.analysis = OutputFolder(self.path / ANALYSIS, "analyze")
+        self.stored: dict[str, Any] | None = None
+        """The recipe of the run that is continued."""
+        start = given.get("model_name_or_path")
+        if not given.get("overwrite"):
+            self._continue_or_refuse(given.get("max_steps"))
+        elif start and Path(start).expanduser().resolve().is_relative_to(self.path.resolve()):
+            raise InputError(
+                f"overwriting {self.path} would delete the model to start from; choose another output_dir."
+            )
+
+    def _continue_or_refuse(self, max_steps: int | None) -> None:
+        path, found = self.path, list(checkpoints.checkpoints_in(self.path).values())
+        own = self.checkpoint is not None and self.checkpoint.resolve().parent == path.resolve()
+        if self.ours(RUN_FILE) and not (own and (max_steps or 0) > read_json(path / RUN_FILE)["steps"]):
+            raise InputError(
+                f"{path} holds a finished run; choose another output_dir, pass --overwrite, "
+                "or extend it with --resume_from_checkpoint and a larger --max_steps."
+            )
+        if found and not own:
+            if self.checkpoint:
+                raise InputError(f"{path} holds another run's checkpoints; choose another output_dir.")
+            self.checkpoint = found[-1]
+        elif not own and self.ours(*_MODEL):
+            raise InputError(f"{path} holds an agent; choose another output_dir, or pass --overwrite.")
+        elif not own and not self.ours():
+            for entry in path.glob("*"):
+                if entry.name in (
+                    CARD_FILE,
+                    BASE,
+                    SNAPSHOTS,
+                    EVALUATION,
+                    ANALYSIS,
+                ) or checkpoints.NAME.fullmatch(entry.name):
+                    raise InputError(f"{entry} is not part of a run; choose another output_dir.")
+        if self.checkpoint:
+            checkpoints.check_checkpoint(self.checkpoint)
+            self._step = read_json(self.checkpoint / "trainer_state.json")["global_step"]
+            if max_steps is not None and max_steps < self._step:
+                raise InputError(f"{self.checkpoint} is already past max_steps {max_steps}; raise it.")
+            if (self.checkpoint.parent / RECIPE_FILE).exists():
+                self.stored = read_recipe(self.checkpoint.parent / RECIPE_FILE)
+            else:
+                warn(f"{self.checkpoint} has no {RECIPE_FILE} beside it, so today's defaults fill in for it.")
+
+    def check_unchanged(self, settings: Settings, fingerprint: str | None, *, may_extend: bool) -> None:
+        """A run only continues with the recipe and the tasks that began it."""
+        if self.checkpoint is None:
+            return
+        old, new, run = DEFAULTS | (self.stored or {}), DEFAULTS | settings.recipe, self.checkpoint.parent
+        free = OPERATIONAL | settings.unused | ({"max_steps"} if may_extend else set())
+        for key in sorted(old.keys() - free) if self.stored else ():
+            if old[key] != new[key]:
+                raise InputError(
+                    f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; continue it with "
+                    f"just --resume_from_checkpoint {run}, choose another output_dir, or pass --overwrite."
+                )
+        if read_json(self.checkpoint / checkpoints.STATE_FILE)["task_fingerprint"] != fingerprint:
+            raise InputError(
+                f"{self.checkpoint} was trained on other tasks than those given now; restore them, or choose "
+                "another output_dir."
+            )
+
+    def check_room(self, settings: Settings, tokenizer: Any) -> None:
+        """Refuse now if the run would meet a file of the user's later."""
+        with tempfile.TemporaryDirectory() as scratch:
+            agent = [
+                *_MODEL,
+                *(os.path.relpath(name, scratch) for name in tokenizer.save_pretrained(scratch)),
+            ]
+        saved = [path.name for path in self.path.glob("*") if checkpoints.NAME.fullmatch(path.name)]
+        self.require_free(
+            RECIPE_FILE,
+            *_RECORDS,
+            *agent,
+            *(f"{BASE}/{name}" for name in agent if not settings.model.model_name_or_path),
+            *(f"{SNAPSHOTS}/{path.name}" for _, path in [(0, Path("any")), *run_folder.snapshots(self.path)]),
+            *(
+                f"{folder}/{name}"
+                for folder in saved
+                for name in (*agent, *checkpoints.FILES, "rng_state.pth")
+            ),
+        )
+        self.evaluation.require_free(*EVALUATION_FILES if settings.run.eval_episodes else ())
+        self.analysis.require_free(*CIRCUIT_FILES if settings.run.analyze else ())
+
+    def begin(self, settings: Settings, base: tuple[Any, ...]) -> None:
+        """Put this run in the place of what it replaces. A run continued elsewhere brings its history."""
+        if self.ours(RUN_FILE) and self.ours("config.json"):
+            self.adopt_card(lambda: model_card(self.path))
+        history, outdated = [], ["*"]
+        if self.checkpoint:
+            played = read_json(self.checkpoint / checkpoints.STATE_FILE)["curriculum"]["episodes"]
+            history = [
+                path for count, path in run_folder.snapshots(self.checkpoint.parent) if count <= played
+            ]
+            later = [
+                path for step, path in checkpoints.checkpoints_in(self.path).items() if step > self._step
+            ]
+            outdated = [*_RECORDS, CARD_FILE, SPARE_CARD_FILE, ".unfinished", f"{SNAPSHOTS}/*"]
+            outdated += [f"{path.name}/*" for path in later]
+        with self.writing(*outdated) as staging:
+            write_text(staging / RECIPE_FILE, recipe_text(settings.recipe))
+            for part in base:
+                part.save_pretrained(staging / BASE)
+            for path in history:
+                (staging / SNAPSHOTS).mkdir(exist_ok=True)
+                shutil.copy(path, staging / SNAPSHOTS)
+        self.evaluation.remove()
+        self.analysis.remove()
+
+
+def _named_checkpoint(name: str, output_dir: str | None) -> Path:
+    path = Path((output_dir or PPOOptions.output_dir) if name.lower() == "true" else name).expanduser()
+    found = [path] if checkpoints.is_checkpoint(path) else list(checkpoints.checkpoints_in(path).values())
+    if not found:
+        raise InputError(
+            f"{path} holds no checkpoint; give a run folder, or one of its checkpoint-N folders."
+        )
+    return found[-1]

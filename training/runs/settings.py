@@ -1,0 +1,170 @@
+"""From flags and a recipe to the checked settings of a run."""
+
+import os
+from argparse import Namespace
+from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from trl import ModelConfig, TrlParser
+
+from agents.models import locate
+from agents.run_folder import recipe_yaml
+from training.config import PPOConfig
+from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
+from training.runs.recipes import load_recipe, recipe_flags
+from training.runs.unused import unused_settings
+from tree_tasks.commands import Parser
+from tree_tasks.errors import InputError, did_you_mean, warn
+from tree_tasks.files import FORMAT_VERSION, read_json
+
+# Settings that do not shape the agent. Recipes written by a run leave them out.
+OPERATIONAL = frozenset(
+    "config output_dir overwrite resume_from_checkpoint push_to_hub hub_model_id hub_token hub_private_repo "
+    "hub_revision report_to run_name project disable_tqdm logging_steps save_steps save_strategy "
+    "save_total_limit "
+    "use_cpu threads trust_remote_code analyze eval_depths eval_episodes log_level "
+    "ddp_find_unused_parameters "
+    "ddp_broadcast_buffers dataloader_pin_memory disable_dropout num_generations".split()
+)
+
+
+@dataclass
+class Settings:
+    args: PPOConfig
+    small: ModelRecipe
+    model: ModelConfig
+    run: RunOptions
+    recipe: dict[str, Any]
+    """All that shapes the agent, defaults included, as a recipe that repeats the run."""
+    pretrained: bool
+    unused: set[str]
+
+
+_GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)
+
+
+DEFAULTS = {
+    spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
+    for group in _GROUPS
+    for spec in fields(group)
+    if spec.init
+}
+
+
+class _Parser(TrlParser, Parser):
+    """TRL's flags from dataclasses, with our errors."""
+
+
+@cache
+def _parser() -> _Parser:
+    kind: Any = _Parser
+    parser: _Parser = kind(
+        _GROUPS,
+        prog="tree-tasks train",
+        description="Train an agent to search, by PPO.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", help="A YAML recipe, or the name of one in training/recipes. Flags override it."
+    )
+    return parser
+
+
+def given_values(argv: list[str]) -> dict[str, Any]:
+    """What the user set, in the recipe or by flag."""
+    values = _parse(argv)
+    return (read_recipe(values["config"]) if values.get("config") else {}) | values
+
+
+def read_recipe(name: str | Path) -> dict[str, Any]:
+    path, recipe = load_recipe(name)
+    for key, value in recipe.items():
+        if key not in DEFAULTS:
+            raise InputError(f"{path}: unknown key {key!r}; {did_you_mean(key, DEFAULTS) or 'see --help.'}")
+        if value is None and DEFAULTS[key] not in (None, []):
+            raise InputError(f"{path}: {key} has no value; give one, or remove the line.")
+        if isinstance(DEFAULTS[key], bool) and isinstance(value, str):  # Flags do not take on and off.
+            recipe[key] = str(yaml.SafeLoader.bool_values.get(value.lower(), value))
+    try:
+        return _parse(recipe_flags(recipe))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(flags: list[str]) -> dict[str, Any]:
+    """Only what the flags set: argparse fills in no default where the namespace has a value."""
+    unset = object()
+    parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
+    return {name: value for name, value in vars(parsed).items() if value is not unset}
+
+
+def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
+    """Fill in the defaults, and validate. The `stored` recipe of a resumed run takes the defaults' place."""
+    given = (stored or {}) | given
+    check_limits(given)
+    name = given.get("model_name_or_path")
+    defaults: dict[str, Any] = {}
+    pretrained, commit = False, None
+    if name:
+        if small_only := [spec.name for spec in fields(ModelRecipe) if spec.name in given]:
+            raise InputError(
+                f"{small_only[0]} describes a new small model, so it cannot go with model_name_or_path."
+            )
+        folder, commit = locate(name, given.get("model_revision"))
+        mark = read_json(folder / "config.json").get("tree_tasks") or {}
+        pretrained = mark.get("name_pool") is None
+        defaults = read_recipe("pretrained") if pretrained else {"name_pool": mark["name_pool"]}
+        defaults |= {"k": mark["k"]} if mark else {}
+        given = given | ({"model_revision": commit} if commit else {})
+        if given.get("use_peft"):
+            defaults["learning_rate"] = 10 * defaults.get("learning_rate", PPOConfig.learning_rate / 10)
+    if not pretrained and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        defaults["use_cpu"] = True  # A GPU spends longer launching this model's kernels than running them.
+    if pretrained and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
+        defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
+    if stored is not None:
+        defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
+    unused = unused_settings(DEFAULTS | defaults | given, pretrained=pretrained, on_hub=bool(commit))
+    ignored = [key for key in given if key in unused and given[key] != DEFAULTS[key]]
+    for key in ignored:
+        warn(f"{key} has no effect {unused[key]}.")
+    values = {key: value for key, value in (defaults | given).items() if key not in unused}
+    if (
+        values.get("load_in_4bit")
+        or values.get("load_in_8bit")
+        or values.get("dtype", "float32") != "float32"
+    ):
+        raise InputError(
+            "weights are trained in float32; use --bf16 for mixed precision instead of dtype or quantization."
+        )
+    if values.get("use_peft") and not pretrained:
+        raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
+
+    def build(group: Any, **fixed: Any) -> Any:
+        return group(
+            **{spec.name: values[spec.name] for spec in fields(group) if spec.name in values} | fixed
+        )
+
+    # The trainer must neither upload nor hold the token: publishing is a separate, last step.
+    small, run, args = (
+        build(ModelRecipe),
+        build(RunOptions),
+        build(PPOConfig, push_to_hub=False, hub_token=None),
+    )
+    recipe = (
+        {key: getattr(args, key) for key in PPOOptions.__annotations__}
+        | ({} if name else vars(small))
+        | values
+    )
+    recipe["lr_scheduler_type"] = args.lr_scheduler_type.value
+    left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
+    recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
+    return Settings(args, small, build(ModelConfig), run, recipe, pretrained, set(unused))
+
+
+def recipe_text(recipe: dict[str, Any]) -> str:
+    return recipe_yaml({"format_version": FORMAT_VERSION, **recipe})

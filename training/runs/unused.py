@@ -1,0 +1,50 @@
+"""Which settings have no effect in a given run. They get a warning, and stay out of its recipe and card."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from training.config import IGNORED
+
+_LORA = (
+    "lora_r lora_alpha lora_target_modules lora_target_parameters lora_modules_to_save lora_task_type "
+    "use_rslora use_dora"
+)
+_RECALL = "base_lengths base_weight_decay base_echo base_sharpening base_learning_rate"
+
+
+def unused_settings(values: Mapping[str, Any], *, pretrained: bool, on_hub: bool) -> dict[str, str]:
+    """The reason for each. `values` has every setting, defaults included."""
+    rules = [
+        (True, " ".join(IGNORED), "in PPOTrainer"),
+        (True, "lora_dropout", "here: dropout is always off"),
+        (True, "disable_tqdm", "on this command's progress bar"),
+        (True, "bnb_4bit_quant_type use_bnb_nested_quant bnb_4bit_quant_storage", "without quantization"),
+        (not values["use_peft"], _LORA, "without use_peft"),
+        (not on_hub, "model_revision", "unless model_name_or_path is on the Hub"),
+        (
+            not values["model_name_or_path"],
+            "attn_implementation trust_remote_code",
+            "without model_name_or_path",
+        ),
+        (
+            not values["push_to_hub"],
+            "hub_model_id hub_token hub_private_repo hub_revision",
+            "without push_to_hub",
+        ),
+        (not values["tasks"], "dataset_config dataset_revision", "without tasks"),
+        (values["shape"] != "full", "branch_probability", "on perfect trees"),
+        (
+            values["tasks"],
+            "shape goal_prior branch_probability",
+            "with tasks, which have their shapes and goals",
+        ),
+        (pretrained, "attention_lr_scale", "on a pretrained model"),
+        (not pretrained, "train_embeddings", "on the small model"),
+        (not values["base_steps"], _RECALL, "with base_steps 0"),
+        (values["architecture"] != "gpt_neo", "copy_init", "unless architecture is gpt_neo"),
+        (not values["exploration_coef"], "exploration_fraction", "with exploration_coef 0"),
+        (not values["beta"], "use_bias_correction_kl", "with beta 0"),
+        (values["save_strategy"] != "steps", "save_steps", "unless save_strategy is steps"),
+        (not values["eval_episodes"] and not values["analyze"], "eval_depths", "with eval_episodes 0"),
+    ]
+    return {name: reason for applies, names, reason in rules if applies for name in names.split()}

@@ -1,0 +1,16 @@
+"""Public names that are imported on first use, so that help and bad input need not wait for torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def on_first_use(**modules: str) -> Callable[[str], Any]:
+    """A package's `__getattr__`, from the module that defines each name."""
+
+    def attribute(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(modules[name]), name)
+
+    return attribute
