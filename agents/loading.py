@@ -26,7 +26,7 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     if name in SEARCHERS:
         agent, used = SearcherAgent(name, SEARCHERS[name]), set()
     elif options.base_url and name not in BUILT_IN:
-        from agents.endpoint import EndpointAgent
+        from agents.policies.endpoint import EndpointAgent
 
         return EndpointAgent(name, options), {*ENDPOINT, "mode", "examples", "temperature", "max_new_tokens"}
     else:
@@ -36,9 +36,9 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
 
 
 def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
-    from agents.language_model import LanguageModelAgent
-    from agents.models import load_model
-    from agents.policy import Policy
+    from agents.inference.models import load_model
+    from agents.policies.constrained import ConstrainedPolicy
+    from agents.policies.prompted import LanguageModelAgent
 
     loaded = load_model(name, options, k=k)
     used, compact = {"temperature", *loading_options(loaded.identity)}, loaded.trained_format()
@@ -49,4 +49,6 @@ def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[s
     if options.examples or options.mode != "auto":
         notes = ["A trained agent acts as it was trained to: mode and examples do not apply."]
     identity = loaded.identity | {"notes": notes}
-    return Policy(loaded.model, compact, temperature=options.temperature, name=name, identity=identity), used
+    return ConstrainedPolicy(
+        loaded.model, compact, temperature=options.temperature, name=name, identity=identity
+    ), used

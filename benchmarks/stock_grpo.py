@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
-from agents.compact import CompactFormat, Transcript
-from agents.models import load_model
-from agents.vocabulary import BOS, PAD
+from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.vocabulary import BOS, PAD
+from agents.inference.models import load_model
 from tree_tasks import Episode, Move, TaskFamily, TreeToolEnvironment, task_record
 
 FAMILY = TaskFamily(2)

@@ -12,9 +12,9 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.compact import CompactFormat, Transcript
-from agents.models import load_model
-from agents.prompts import base_preamble
+from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.prompts import base_preamble
+from agents.inference.models import load_model
 from agents.rollouts import turns
 from benchmarks import stock_grpo
 from training import PPOConfig, PPOTrainer

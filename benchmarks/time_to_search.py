@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from transformers import PrinterCallback, TrainerCallback
 
 from agents import rollout
-from agents.vocabulary import build_tokenizer, keywords
+from agents.formats.vocabulary import build_tokenizer, keywords
 from training import PPOTrainer
-from training.recall import RecallBatch, recall_batch, train_recall
+from training.pretrain.recall import RecallBatch, recall_batch, train_recall
+from training.pretrain.small_model import build_model
 from training.runs.settings import build_settings, read_recipe
-from training.small_model import build_model
 from tree_tasks import Episode, Stream, TaskFamily
 
 CHECK_EVERY_STEPS, CHECK_EPISODES, TARGET = 100, 200, 0.95

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from agents.vocabulary import build_tokenizer, keywords
-from training import ModelRecipe, PPOConfig, PPOTrainer, experience
-from training.small_model import build_model
+from agents.formats.vocabulary import build_tokenizer, keywords
+from training import ModelRecipe, PPOConfig, PPOTrainer
+from training.pretrain.small_model import build_model
+from training.rl import batch as experience
 
 TOLERANCE = 1e-5
 K, NAMES = 3, 64
@@ -82,7 +83,7 @@ def _compare(trainer: PPOTrainer, epochs: list[dict[str, torch.Tensor]]) -> floa
         "choice_mask": zeros == 0,
         "step_mask": zeros == 0,
         "positions": zeros + ids.shape[1] - 2,
-        "forks": zeros,
+        "branches": zeros,
         "steps": zeros,
         "options": ids[:, -1:] - keywords(K).index("up()"),
         "rewards": epochs[0]["rewards"][:, None],

@@ -11,7 +11,7 @@ from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, write_report
 from agents.evaluation.run import RESULTS_FILE
-from agents.models import load_model
+from agents.inference.models import load_model
 from agents.options import AgentOptions
 from hub_cards import cards
 from hub_cards.cards import MANIFEST_FILE

@@ -14,7 +14,7 @@ from datasets import Features, Json, List, Value
 
 from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_tasks
-from agents.prompts import conversation
+from agents.formats.prompts import conversation
 from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.local_paths import public_name
 from tree_tasks import benchmark

@@ -14,7 +14,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from agents.models import BUNDLED
+from agents.inference.models import BUNDLED
 from hub_cards import cards
 from hub_cards.cards import HERE, MANIFEST_FILE
 from hub_cards.contents import Contents, gather

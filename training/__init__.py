@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 from tree_tasks.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from training.base import base_model
     from training.config import PPOConfig
     from training.options import ModelRecipe
-    from training.trainer import PPOTrainer
+    from training.pretrain.base import base_model
+    from training.rl.trainer import PPOTrainer
 
 __all__ = ["ModelRecipe", "PPOConfig", "PPOTrainer", "base_model"]
 __getattr__ = on_first_use(
-    base_model="training.base",
+    base_model="training.pretrain.base",
     PPOConfig="training.config",
     ModelRecipe="training.options",
-    PPOTrainer="training.trainer",
+    PPOTrainer="training.rl.trainer",
 )

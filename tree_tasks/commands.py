@@ -30,7 +30,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command. A failure is one line on standard error, with status 2 if the user can mend it."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(errors="backslashreplace")
     library_warning = warnings.showwarning
 
     @cache  # Each line is said once.

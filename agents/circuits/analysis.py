@@ -18,12 +18,12 @@ from agents.circuits.probes import SITUATIONS
 from agents.circuits.report import CIRCUIT_FILE, REPORT_FILE, example_episode, figure_names, write_outputs
 from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS, Pick, confirm, exhaustion_heads, explain, pick_heads, verdict
-from agents.compact import CompactFormat
-from agents.intervals import mean
-from agents.models import load_model
+from agents.formats.compact import CompactFormat
+from agents.formats.prompts import base_preamble
+from agents.inference.models import load_model
 from agents.options import AgentOptions, loading_options
-from agents.policy import Policy
-from agents.prompts import base_preamble
+from agents.policies.constrained import ConstrainedPolicy
+from agents.reporting.intervals import mean
 from agents.rollouts import SearcherAgent, rollout
 from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError
@@ -81,7 +81,7 @@ def analyze(
         raise InputError(str(error).replace(" or raise name_pool", "")) from None
     compact = trained or CompactFormat(loaded.tokenizer, k, preamble=base_preamble(k))
     compact.check(family.task(seed, 0))
-    policy = Policy(loaded.model, compact, fast=False)
+    policy = ConstrainedPolicy(loaded.model, compact, fast=False)
     study = _Study(
         policy, anatomy, family, seed, probes or (64 if small else 16), episodes or (200 if small else 48)
     )
@@ -117,11 +117,17 @@ def analyze(
 
 class _Study:
     def __init__(
-        self, policy: Policy, anatomy: Anatomy, family: TaskFamily, seed: int, probes: int, episodes: int
+        self,
+        policy: ConstrainedPolicy,
+        anatomy: Anatomy,
+        family: TaskFamily,
+        seed: int,
+        probes: int,
+        episodes: int,
     ) -> None:
         self.policy, self.anatomy, self.family, self.seed = policy, anatomy, family, seed
         self.probes, self.episodes = probes, episodes
-        self.player = Policy(policy.model, policy.compact)
+        self.player = ConstrainedPolicy(policy.model, policy.compact)
         self.plays = False
         self.picks: dict[str, Pick] = {}
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from agents.circuits.anatomy import Head, recording
 from agents.circuits.measures import HISTORY, Sample
 from agents.circuits.probes import PARTLY_TRIED
-from agents.decoder import plain_states
-from agents.intervals import ratio
+from agents.inference.decoder import plain_states
+from agents.reporting.intervals import ratio
 
 ROWS_PER_PASS = 8
 
@@ -92,5 +92,5 @@ def _history_effect(sample: Sample, around: Callable[..., Tensor]) -> Tensor:
             torch.tensor([len(probes.probes[row].ids) - 1 for row in part], device=probes.device)[:, None]
             + probes.offsets
         )
-        logits[part] = probes.fork_logits(hidden[torch.arange(len(part))[:, None], reads])
+        logits[part] = probes.branch_logits(hidden[torch.arange(len(part))[:, None], reads])
     return sample.role_effect(probes.action_logits(logits), HISTORY)

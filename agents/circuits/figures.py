@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from agents.circuits.anatomy import head_name
 from agents.circuits.measures import ROLE_TARGET, ROLES
-from agents.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, episode_axis, panels
+from agents.reporting.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, episode_axis, panels
 
 _ENDINGS = {
     "goal": GREEN,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.probe_set import ProbeSet
-from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED, Probe, draw_probes, twin
-from agents.policy import Policy
+from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED, Probe, counterfactual, draw_probes
+from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks.rules import DEAD_END, UP, Episode
 from tree_tasks.streams import Stream
 
@@ -22,11 +22,11 @@ ROLE_ERROR = {HISTORY: "repeated_move", FAILURE: "down_at_leaf"}
 
 
 class Target(NamedTuple):
-    """Words that a head may look at, the situations in which to measure it, and the fork."""
+    """Words that a head may look at, the situations in which to measure it, and the branch."""
 
     words: Callable[[Probe], list[int]]
     situations: tuple[str, ...]
-    fork: int
+    branch: int
 
 
 TARGETS = {
@@ -38,19 +38,26 @@ TARGETS = {
 
 
 class Sample:
-    """Probes from a set of episodes, with their twins."""
+    """Probes from a set of episodes, with their counterfactuals."""
 
     def __init__(
-        self, policy: Policy, anatomy: Anatomy, episodes: Sequence[Episode], count: int, stream: Stream
+        self,
+        policy: ConstrainedPolicy,
+        anatomy: Anatomy,
+        episodes: Sequence[Episode],
+        count: int,
+        stream: Stream,
     ) -> None:
         probes, weights = draw_probes(policy.compact, episodes, count, stream)
         self.anatomy, self.probes = anatomy, ProbeSet(policy, anatomy, probes)
-        self._twinned = self.probes.rows(DEAD_END, NEW, PARTLY_TRIED)  # These are the first rows.
-        twins = [twin(probes[row], policy.compact, stream) for row in self._twinned]
-        self._swapped = torch.tensor([[freed, taken] for _, freed, taken in twins])
-        twin_set = ProbeSet(policy, anatomy, [probe for probe, _, _ in twins])
-        self._twin_logits = twin_set.logits
-        self._twin_outputs = torch.cat([twin_set.outputs, self.probes.outputs[:, len(twins) :]], dim=1)
+        self._paired = self.probes.rows(DEAD_END, NEW, PARTLY_TRIED)  # These are the first rows.
+        counterfactuals = [counterfactual(probes[row], policy.compact, stream) for row in self._paired]
+        self._swapped = torch.tensor([[freed, taken] for _, freed, taken in counterfactuals])
+        counterfactual_set = ProbeSet(policy, anatomy, [probe for probe, _, _ in counterfactuals])
+        self._counterfactual_logits = counterfactual_set.logits
+        self._counterfactual_outputs = torch.cat(
+            [counterfactual_set.outputs, self.probes.outputs[:, len(counterfactuals) :]], dim=1
+        )
         weighting = torch.tensor(weights, device=self.probes.device)
         self.means = torch.einsum("lpfhd,p->lfhd", self.probes.outputs, weighting)[:, None]
 
@@ -61,8 +68,8 @@ class Sample:
         mask = torch.zeros(len(rows), probes.attention.shape[-1])
         for index, row in enumerate(rows):
             mask[index, target.words(probes.probes[row])] = 1
-        mass = torch.einsum("lphw,pw->lhp", probes.attention[:, rows, target.fork], mask)
-        return mass, torch.einsum("lpw,pw->lp", self._uniform[:, rows, target.fork], mask)
+        mass = torch.einsum("lphw,pw->lhp", probes.attention[:, rows, target.branch], mask)
+        return mass, torch.einsum("lpw,pw->lp", self._uniform[:, rows, target.branch], mask)
 
     @cached_property
     def _uniform(self) -> Tensor:
@@ -123,12 +130,14 @@ class Sample:
             return probes.run()
 
     def gap(self, role: str) -> Float[Tensor, " pair"]:
-        """How far the decision moves from a probe to its twin, in nats. Positive is as DFS would."""
-        return self._odds(self._twin_logits, role) - self._odds(self.probes.logits, role)
+        """The change in the decision from a probe to its counterfactual, in nats. Positive is as DFS."""
+        return self._odds(self._counterfactual_logits, role) - self._odds(self.probes.logits, role)
 
     def patched(self, heads: Sequence[Head], role: str) -> Float[Tensor, " pair"]:
-        """How far it moves when only these heads' outputs come from the twin."""
-        with self.anatomy.replacing(heads, self.probes.where, self.probes.values(self._twin_outputs)):
+        """How far it moves when only these heads' outputs come from the counterfactual."""
+        with self.anatomy.replacing(
+            heads, self.probes.where, self.probes.values(self._counterfactual_outputs)
+        ):
             return self._odds(self.probes.run(), role) - self._odds(self.probes.logits, role)
 
     def _odds(self, logits: Tensor, role: str) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head
-from agents.decoder import Decoder
-from agents.intervals import proportion
-from agents.policy import Policy
+from agents.inference.decoder import Decoder
+from agents.policies.constrained import ConstrainedPolicy
+from agents.reporting.intervals import proportion
 from agents.rollouts import turns
 from tree_tasks.rules import Episode, Outcome
 from tree_tasks.streams import Stream
@@ -29,7 +29,7 @@ def fresh_episodes(family: TaskFamily, seed: int, purpose: str, count: int) -> l
 
 
 def play_ablated(
-    policy: Policy,
+    policy: ConstrainedPolicy,
     anatomy: Anatomy,
     episodes: Sequence[Episode],
     heads: Sequence[Head],
@@ -47,8 +47,8 @@ def play_ablated(
             return decoder.read
 
         def mean(head: Head, run: Any = run) -> Tensor:
-            forks = torch.tensor(list(run.forks.values()), device=means.device)[run.decoder.read[0]]
-            return means[head[0], 0, forks, head[1]]
+            branches = torch.tensor(list(run.branches.values()), device=means.device)[run.decoder.read[0]]
+            return means[head[0], 0, branches, head[1]]
 
         with anatomy.ablating(heads, where, mean, control_seed=control_seed):
             for _ in turns(run, batch):

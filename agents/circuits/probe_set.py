@@ -9,17 +9,17 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head, Replacement, recording
 from agents.circuits.probes import Probe
-from agents.decoder import Decoder, context_length
-from agents.policy import Policy
+from agents.inference.decoder import Decoder, context_length
+from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks.errors import InputError
 
 
 class ProbeSet:
-    """A decision is read at each fork of the policy's `ActionTrie`: once, if an action is one token."""
+    """A decision is read at each branch of the policy's `ActionTrie`: once, if an action is one token."""
 
-    def __init__(self, policy: Policy, anatomy: Anatomy, probes: Sequence[Probe]) -> None:
+    def __init__(self, policy: ConstrainedPolicy, anatomy: Anatomy, probes: Sequence[Probe]) -> None:
         self.policy, self.anatomy, self.probes = policy, anatomy, list(probes)
-        stems = [fork.stem for fork in policy.trie.forks]
+        stems = [branch.stem for branch in policy.trie.branches]
         self.stem = max(stems, key=len)
         if any(stem != self.stem[: len(stem)] for stem in stems):
             raise InputError(
@@ -34,16 +34,16 @@ class ProbeSet:
         self._hidden()
         with (
             recording(
-                anatomy.projections, lambda inputs, _: self._at_forks(anatomy.by_head(inputs[0]))
+                anatomy.projections, lambda inputs, _: self._at_branches(anatomy.by_head(inputs[0]))
             ) as outputs,
-            recording(anatomy.mlps, lambda _, output: self._at_forks(output)) as mlps,
-            recording([anatomy.final_norm], lambda inputs, _: self._at_forks(inputs[0])) as stream,
+            recording(anatomy.mlps, lambda _, output: self._at_branches(output)) as mlps,
+            recording([anatomy.final_norm], lambda inputs, _: self._at_branches(inputs[0])) as stream,
             recording(anatomy.attentions, lambda _, output: self._by_word(output[1])) as attention,
         ):
             self.logits = self.run()
-        self.outputs: Float[Tensor, "layer probe fork head head_width"] = torch.stack(outputs)
-        self.mlp_outputs: Float[Tensor, "layer probe fork width"] = torch.stack(mlps)
-        self.attention: Float[Tensor, "layer probe fork head word"] = torch.stack(attention)
+        self.outputs: Float[Tensor, "layer probe branch head head_width"] = torch.stack(outputs)
+        self.mlp_outputs: Float[Tensor, "layer probe branch width"] = torch.stack(mlps)
+        self.attention: Float[Tensor, "layer probe branch head word"] = torch.stack(attention)
         self._scale = anatomy.final_scale(stream[0])
 
     def rows(self, *situations: str) -> list[int]:
@@ -58,7 +58,7 @@ class ProbeSet:
         rows = torch.arange(len(self.probes), device=self.device)
         return rows.repeat_interleave(len(self.offsets)), self.offsets.repeat(len(rows))
 
-    def values(self, outputs: Float[Tensor, "layer probe fork head head_width"]) -> Replacement:
+    def values(self, outputs: Float[Tensor, "layer probe branch head head_width"]) -> Replacement:
         """These outputs, as a replacement at `where`. A single row stands for every probe."""
 
         def replacement(head: Head) -> Tensor:
@@ -66,34 +66,36 @@ class ProbeSet:
 
         return replacement
 
-    def run(self) -> Float[Tensor, "probe fork option"]:
-        """The logits at each fork, under whatever hooks are in place."""
-        return self.fork_logits(self._at_forks(self._hidden()))
+    def run(self) -> Float[Tensor, "probe branch option"]:
+        """The logits at each branch, under whatever hooks are in place."""
+        return self.branch_logits(self._at_branches(self._hidden()))
 
-    def fork_logits(self, hidden: Float[Tensor, "probe fork width"]) -> Float[Tensor, "probe fork option"]:
-        forks = torch.arange(len(self.offsets), device=self.device).repeat(len(hidden))
+    def branch_logits(
+        self, hidden: Float[Tensor, "probe branch width"]
+    ) -> Float[Tensor, "probe branch option"]:
+        branches = torch.arange(len(self.offsets), device=self.device).repeat(len(hidden))
         return (
-            self.policy.trie.logits(self.policy.model, hidden.flatten(0, 1), forks)
+            self.policy.trie.logits(self.policy.model, hidden.flatten(0, 1), branches)
             .unflatten(0, hidden.shape[:2])
             .cpu()
         )
 
-    def log_probs(self, logits: Float[Tensor, "probe fork option"]) -> Float[Tensor, "probe action"]:
-        per_fork = logits.double().log_softmax(-1)
+    def log_probs(self, logits: Float[Tensor, "probe branch option"]) -> Float[Tensor, "probe action"]:
+        per_branch = logits.double().log_softmax(-1)
         return torch.stack(
             [
-                sum((per_fork[:, fork, option] for fork, option in path), torch.tensor(0.0))
+                sum((per_branch[:, branch, option] for branch, option in path), torch.tensor(0.0))
                 for path in self.policy.trie.paths
             ],
             -1,
         )
 
-    def action_logits(self, logits: Float[Tensor, "*any fork option"]) -> Float[Tensor, "*any action"]:
-        """An action's logit: the sum over its forks of its option's lead on the fork's mean."""
+    def action_logits(self, logits: Float[Tensor, "*any branch option"]) -> Float[Tensor, "*any action"]:
+        """An action's logit: the sum over its branches of its option's lead on the branch's mean."""
         return torch.einsum("...fo,afo->...a", logits * self.policy.trie.used, self._paths)
 
     def direct_effects(
-        self, means: Float[Tensor, "layer 1 fork head head_width"]
+        self, means: Float[Tensor, "layer 1 branch head head_width"]
     ) -> Float[Tensor, "layer head probe action"]:
         """What each head's departure from its mean writes straight to the action logits."""
         effects = [
@@ -112,7 +114,7 @@ class ProbeSet:
             "lpfw,afw->lpa", self.mlp_outputs / self._scale[..., None], self._directions
         ).cpu()
 
-    def uniform_attention(self, layer: int) -> Float[Tensor, "probe fork word"]:
+    def uniform_attention(self, layer: int) -> Float[Tensor, "probe branch word"]:
         """What a head would give each word if it spread its attention over all that its mask allows."""
         lengths = torch.tensor([len(probe.ids) for probe in self.probes], device=self.device)
         behind = (lengths[:, None] - 1 + self.offsets)[..., None] - torch.arange(
@@ -122,17 +124,17 @@ class ProbeSet:
         return self._sum_by_word(visible / visible.sum(-1, keepdim=True), self._owners)
 
     @cached_property
-    def _paths(self) -> Float[Tensor, "action fork option"]:
+    def _paths(self) -> Float[Tensor, "action branch option"]:
         trie = self.policy.trie
         paths = torch.zeros(len(trie.paths), *trie.used.shape)
         for action, path in enumerate(trie.paths):
-            for fork, option in path:
-                paths[action, fork] = -(trie.used[fork] / trie.used[fork].sum())
-                paths[action, fork, option] += 1
+            for branch, option in path:
+                paths[action, branch] = -(trie.used[branch] / trie.used[branch].sum())
+                paths[action, branch, option] += 1
         return paths
 
     @cached_property
-    def _directions(self) -> Float[Tensor, "action fork width"]:
+    def _directions(self) -> Float[Tensor, "action branch width"]:
         rows = (
             self.policy.model.get_output_embeddings().weight[self.policy.trie.tokens.to(self.device)].float()
         )
@@ -155,13 +157,13 @@ class ProbeSet:
     def _hidden(self) -> Tensor:
         return self._decoder.hidden(self.sequences, len(self.stem) + 1).unflatten(0, (len(self.probes), -1))
 
-    def _at_forks(self, tensor: Tensor) -> Tensor:
+    def _at_branches(self, tensor: Tensor) -> Tensor:
         return tensor[:, self.offsets].float()
 
     def _by_word(self, weights: Float[Tensor, "probe head query slot"]) -> Tensor:
         mask = self._decoder.mask
         owners = self._owners.gather(1, (mask.cumsum(1) - 1).clamp(min=0))
-        return self._sum_by_word(self._at_forks(weights.transpose(1, 2)) * mask[:, None, None], owners)
+        return self._sum_by_word(self._at_branches(weights.transpose(1, 2)) * mask[:, None, None], owners)
 
     def _sum_by_word(self, weights: Tensor, owners: Tensor) -> Tensor:
         index = owners.view(len(owners), *[1] * (weights.dim() - 2), -1).expand_as(weights)

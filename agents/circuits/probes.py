@@ -1,11 +1,11 @@
-"""Probes: transcripts cut off at a decision, and twins that differ from them in one word."""
+"""Probes: transcripts cut off at a decision, and counterfactuals that differ from them in one word."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from agents.compact import CompactFormat
+from agents.formats.compact import CompactFormat
 from tree_tasks.errors import InputError
 from tree_tasks.rules import DEAD_END, OPEN, Episode
 from tree_tasks.streams import Stream
@@ -107,7 +107,7 @@ def draw_probes(
     return drawn, [frequency[probe.situation] / total for probe in drawn]
 
 
-def twin(probe: Probe, compact: CompactFormat, stream: Stream) -> tuple[Probe, int, int]:
+def counterfactual(probe: Probe, compact: CompactFormat, stream: Stream) -> tuple[Probe, int, int]:
     """The probe with one fact changed, and the two children swapped if that fact is a move.
 
     At a partly tried node, one tried child becomes an untried one. Elsewhere the status flips.

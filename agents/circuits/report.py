@@ -12,10 +12,10 @@ from agents.circuits import figures
 from agents.circuits.anatomy import Anatomy, Head, head_name
 from agents.circuits.probe_set import ProbeSet
 from agents.circuits.probes import decisions
-from agents.intervals import show
-from agents.pages import write_page
-from agents.plotting import save
-from agents.policy import Policy
+from agents.policies.constrained import ConstrainedPolicy
+from agents.reporting.intervals import show
+from agents.reporting.pages import write_page
+from agents.reporting.plotting import save
 from tree_tasks.commands import console, say
 from tree_tasks.files import write_json
 from tree_tasks.records import task_record
@@ -41,7 +41,7 @@ def figure_names(timeline: bool) -> list[str]:
 
 
 def example_episode(
-    policy: Policy, anatomy: Anatomy, games: Sequence[Episode], heads: Sequence[Head]
+    policy: ConstrainedPolicy, anatomy: Anatomy, games: Sequence[Episode], heads: Sequence[Head]
 ) -> dict[str, Any]:
     """The longest game, with each head's attention on each word at each decision."""
     episode = max(games, key=lambda game: (game.reward, len(game.steps)))

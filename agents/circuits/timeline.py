@@ -11,7 +11,7 @@ from torch import Tensor
 from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.measures import ROLE_TARGET, Sample
 from agents.circuits.playing import fresh_episodes, play_summary
-from agents.policy import Policy
+from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import SearcherAgent, rollout
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks.files import read_json
@@ -27,7 +27,7 @@ def has_timeline(run: Path) -> bool:
 
 
 def timeline(
-    run: Path, policy: Policy, heads: dict[str, Sequence[Head]], family: TaskFamily, seed: int
+    run: Path, policy: ConstrainedPolicy, heads: dict[str, Sequence[Head]], family: TaskFamily, seed: int
 ) -> dict[str, Any]:
     """The final model's heads, measured in each snapshot on the same DFS transcripts."""
     model = copy.deepcopy(policy.model)
@@ -39,9 +39,15 @@ def timeline(
     for episodes, weights in _weights(run):
         model.load_state_dict(weights, strict=False)
         sample = Sample(
-            Policy(model, policy.compact, fast=False), anatomy, transcripts, PROBES, Stream("timeline", seed)
+            ConstrainedPolicy(model, policy.compact, fast=False),
+            anatomy,
+            transcripts,
+            PROBES,
+            Stream("timeline", seed),
         )
-        played = rollout(Policy(model, policy.compact), fresh_episodes(family, seed, "plays", EPISODES))
+        played = rollout(
+            ConstrainedPolicy(model, policy.compact), fresh_episodes(family, seed, "plays", EPISODES)
+        )
         point = {"episodes": episodes, "success": play_summary(played)["success"]["mean"], **sample.skills()}
         for role, group in heads.items():
             if group:

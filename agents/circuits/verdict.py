@@ -9,7 +9,7 @@ from torch import Tensor
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.measures import HISTORY, ROLE_ERROR, ROLE_TARGET, Sample
 from agents.circuits.probes import EXHAUSTED
-from agents.intervals import mean, ratio
+from agents.reporting.intervals import mean, ratio
 from tree_tasks.rules import UP
 
 
@@ -67,7 +67,7 @@ def pick_heads(sample: Sample, role: str, top: int) -> Pick:
     intact = sample.errors(sample.probes.logits)[ROLE_ERROR[role]].mean()
 
     def needed(head: Head) -> bool:
-        """Twins cannot be made at exhausted nodes, so patching misses a head that works there."""
+        """Counterfactuals cannot be made at exhausted nodes, so patching misses a head that works there."""
         ablated = sample.errors(sample.ablated([head], sample.means))[ROLE_ERROR[role]].mean()
         return bool(ablated - intact >= THRESHOLDS.error)
 

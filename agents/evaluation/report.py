@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from agents.evaluation.journal import Record
 from agents.evaluation.tally import cell_of
-from agents.pages import write_page
+from agents.reporting.pages import write_page
 from tree_tasks.rules import Outcome
 
 REPORT_FILE = "report.html"

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from agents.evaluation.journal import Record
-from agents.intervals import proportion
+from agents.reporting.intervals import proportion
 from tree_tasks.benchmark import Cell
 from tree_tasks.rules import Outcome
 

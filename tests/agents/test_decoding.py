@@ -5,14 +5,15 @@ import random
 import pytest
 import torch
 
-from agents import fast_path, load_agent, rollout
-from agents.action_trie import ActionTrie, sample
-from agents.compact import CompactFormat, Transcript
-from agents.decoder import Decoder
-from agents.language_model import action_log_likelihoods
-from agents.models import load_model
-from agents.policy import Policy
-from agents.vocabulary import COMPACT_TEMPLATE
+from agents import load_agent, rollout
+from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.vocabulary import COMPACT_TEMPLATE
+from agents.inference.decoder import Decoder
+from agents.inference.models import load_model
+from agents.policies.action_trie import ActionTrie, sample
+from agents.policies.constrained import ConstrainedPolicy
+from agents.policies.prompted import action_log_likelihoods
+from agents.small import fast_path
 from tests.support.models import episodes, random_agent
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
 
@@ -28,10 +29,10 @@ def _no_gradients():
 def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
     tiny_lm, kind, context, monkeypatch
 ):
-    monkeypatch.setattr("agents.decoder.PREFILL_TOKENS", 16)
+    monkeypatch.setattr("agents.inference.decoder.PREFILL_TOKENS", 16)
     model, rng = load_model(tiny_lm(kind)).model, random.Random(0)
     if context:
-        monkeypatch.setattr("agents.decoder.context_length", lambda _: context)
+        monkeypatch.setattr("agents.inference.decoder.context_length", lambda _: context)
     decoder = Decoder(model)
     sequences = {row: [5, 6, 7, *rng.choices(range(300), k=1 + 9 * row)] for row in range(5)}
     for turn in range(14):
@@ -98,7 +99,7 @@ def test_the_fast_decoder_plays_the_same_games_at_any_batch_size():
     model, tokenizer = random_agent()
     compact, played = CompactFormat(tokenizer, 3, name_pool=128), []
     for fast, batch_size in [(True, 128), (True, 7), (False, 128)]:
-        policy = Policy(model, compact, fast=fast)
+        policy = ConstrainedPolicy(model, compact, fast=fast)
         policy.batch_size = batch_size
         played.append([game.steps for game in rollout(policy, episodes(2, 40, lenient=True, name_pool=128))])
     assert played[0] == played[1] == played[2]
@@ -133,9 +134,9 @@ def test_unknown_names_become_distinct_known_ones():
     assert compact.tokenizer.decode(Transcript(compact, Episode(task)).ids()) == "<bos> open n1"
 
 
-def test_the_trie_forks_only_where_spellings_part():
+def test_the_trie_branches_only_where_spellings_part():
     trie = ActionTrie([(1, 9), (2, 3, 4, 9), (2, 3, 5, 9)])
-    assert [(fork.stem, fork.options) for fork in trie.forks] == [([], [1, 2]), ([2, 3], [4, 5])]
+    assert [(branch.stem, branch.options) for branch in trie.branches] == [([], [1, 2]), ([2, 3], [4, 5])]
     assert trie.paths == [[(0, 0)], [(0, 1), (1, 0)], [(0, 1), (1, 1)]]
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from agents import Agent, evaluate
-from agents.intervals import mean, proportion, ratio
-from agents.models import BUNDLED
+from agents.inference.models import BUNDLED
+from agents.reporting.intervals import mean, proportion, ratio
 from tree_tasks import UP, InputError, TaskFamily, write_tasks
 
 

@@ -5,7 +5,7 @@ from datasets import List, Value, load_dataset
 from trl import SFTConfig, SFTTrainer
 
 from agents import evaluate
-from agents.models import load_model
+from agents.inference.models import load_model
 from hub_cards import build_dataset
 from tests.training.test_command import TINY
 from tree_tasks import InputError, read_tasks

@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from agents.vocabulary import build_tokenizer
+from agents.formats.vocabulary import build_tokenizer
 from training import ModelRecipe, PPOConfig, PPOTrainer
-from training.small_model import build_model
+from training.pretrain.small_model import build_model
 from tree_tasks import Episode, Stream, TaskFamily, rules_text
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 4096}

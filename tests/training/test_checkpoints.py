@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import make_trainer
 from training import ModelRecipe, PPOConfig, base_model
-from training.checkpoints import FILES
-from training.curriculum import TaskSource
+from training.rl.checkpoints import FILES
+from training.rl.curriculum import TaskSource
 from training.runs import recipes
 from tree_tasks import InputError, TaskFamily, task_from_record
 from tree_tasks.cli import main
@@ -127,7 +127,7 @@ def test_few_names_cannot_leak_a_test_task_into_training():
 
 
 def test_long_names_count_towards_the_context(tiny_lm, tmp_path):
-    from agents.models import load_model
+    from agents.inference.models import load_model
 
     children = [{"name": f"{index} {'ŋ' * 190}"} for index in range(3)]
     task = task_from_record({"tree": {"name": "r", "children": children}, "goal": children[0]["name"]})

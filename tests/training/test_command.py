@@ -205,7 +205,7 @@ def test_a_run_does_not_continue_on_changed_tasks(cli, tmp_path):
 def test_the_base_is_reused(cli, tmp_path, monkeypatch):
     command = ["train", *TINY.split(), "--base_steps", 3, "--base_lengths", 4, "--max_steps", 4]
     assert cli(*command, "--output_dir", tmp_path / "first")[0] == 0
-    monkeypatch.setattr("training.recall.train_recall", None)
+    monkeypatch.setattr("training.pretrain.recall.train_recall", None)
     assert cli(*command, "--output_dir", tmp_path / "second")[0] == 0
     assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("first", "second")}) == 1
 

@@ -8,13 +8,14 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.compact import Transcript
-from agents.models import load_model
+from agents.formats.compact import Transcript
+from agents.inference.models import load_model
 from tests.support.models import episodes, make_trainer, random_agent
-from training import PPOConfig, experience
-from training.advantages import generalized_advantages
-from training.curriculum import Curriculum
-from training.recall import recall_batch
+from training import PPOConfig
+from training.pretrain.recall import recall_batch
+from training.rl import batch as experience
+from training.rl.advantages import generalized_advantages
+from training.rl.curriculum import Curriculum
 from tree_tasks import InputError, TaskFamily
 
 MODELS = ["small", "small-3-layers", "small-gpt2", "gpt2", "gpt_neo", "llama"]
@@ -97,11 +98,12 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
             batch["input_ids"][row][batch["token_mask"][row]].tolist(),
         )
         choices = [
-            batch[name][row][batch["choice_mask"][row]].tolist() for name in ("positions", "forks", "options")
+            batch[name][row][batch["choice_mask"][row]].tolist()
+            for name in ("positions", "branches", "options")
         ]
         assert trained == ids[: len(trained)]
         assert [ids[position + 1] for position in choices[0]] == [
-            policy.trie.forks[f].options[o] for f, o in zip(*choices[1:], strict=True)
+            policy.trie.branches[f].options[o] for f, o in zip(*choices[1:], strict=True)
         ]
         assert list(zip(*choices[1:], strict=True)) == [
             choice for step in game.steps for choice in policy.trie.paths[step.move.action]

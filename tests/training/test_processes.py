@@ -98,7 +98,7 @@ def test_an_interrupted_run_resumes_exactly(unbroken, cli, tmp_path, launcher, n
 
 RANKS = """
 import sys, torch
-from training import trainer
+from training.rl import trainer
 from training.runs import run
 
 collect, fit, seen = trainer.PPOTrainer.collect_rollout, run._fit, []

@@ -11,8 +11,8 @@ from agents.circuits.report import CIRCUIT_FILES
 from agents.evaluation.run import EVALUATION_FILES
 from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RUN_FILE, SNAPSHOTS
 from hub_cards.cards import model_card
-from training import checkpoints
 from training.options import PPOOptions
+from training.rl import checkpoints
 from training.runs.settings import DEFAULTS, OPERATIONAL, Settings, read_recipe, recipe_text
 from tree_tasks.errors import InputError, warn
 from tree_tasks.files import read_json, write_text

@@ -9,11 +9,11 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from agents.models import SMALL_MODEL
+from agents.inference.models import SMALL_MODEL
 from agents.run_folder import snapshot_path
-from training.agent_files import trained_weights
 from training.config import PPOConfig
-from training.trainer import PPOTrainer
+from training.rl.agent_files import trained_weights
+from training.rl.trainer import PPOTrainer
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import FORMAT_VERSION

@@ -14,22 +14,22 @@ from transformers.utils import logging
 from trl import get_peft_config
 
 from agents import run_folder
-from agents.compact import CompactFormat
-from agents.decoder import context_length
-from agents.models import load_model
+from agents.formats.compact import CompactFormat
+from agents.formats.vocabulary import agent_mark, build_tokenizer
+from agents.inference.decoder import context_length
+from agents.inference.models import load_model
 from agents.options import AgentOptions
-from agents.vocabulary import agent_mark, build_tokenizer
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
-from training.agent_files import check_fits, check_model, save_agent
-from training.base import base_model
-from training.callbacks import Interrupted
-from training.curriculum import TaskSource
+from training.pretrain.base import base_model
+from training.rl.agent_files import check_fits, check_model, save_agent
+from training.rl.callbacks import Interrupted
+from training.rl.curriculum import TaskSource
+from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
 from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.settings import Settings, build_settings, given_values
-from training.trainer import PPOTrainer
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
 from tree_tasks.files import library_versions, write_json

@@ -11,7 +11,7 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser
 
-from agents.models import locate
+from agents.inference.models import locate
 from agents.run_folder import recipe_yaml
 from training.config import PPOConfig
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits

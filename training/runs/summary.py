@@ -13,11 +13,11 @@ from agents.circuits import analyze
 from agents.circuits.report import print_summary
 from agents.evaluation import journal
 from agents.evaluation.report import success_label
-from agents.plotting import BLUE, GREEN, episode_axis, panels, save
+from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.run_folder import AGENT
-from training.checkpoints import checkpoints_in
+from training.rl.checkpoints import checkpoints_in
+from training.rl.trainer import PPOTrainer
 from training.runs.settings import Settings
-from training.trainer import PPOTrainer
 from tree_tasks.commands import console, program, say
 from tree_tasks.errors import InputError
 from tree_tasks.files import write_json

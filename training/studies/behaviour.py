@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from agents.evaluation.journal import Record
-from agents.policy import Choices, Policy
+from agents.policies.constrained import Choices, ConstrainedPolicy
 from agents.rollouts import turns
 from tree_tasks import UP, Episode, Outcome, dfs_actions, task_from_record
 from tree_tasks.rules import DEAD_END
@@ -53,7 +53,7 @@ def ranking(records: Iterable[Record]) -> dict[str, Any]:
     }
 
 
-def unevenness(policy: Policy, episodes: Sequence[Episode]) -> list[float]:
+def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:
     """For each depth of node, the total variation between uniform and the mean policy over untried children.
 
     Each set of two or more untried children is averaged apart, and the worst set counts: a mean

@@ -11,7 +11,7 @@ from agents.circuits import analyze
 from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
 from agents.evaluation.run import RESULTS_FILE
-from agents.policy import Policy
+from agents.policies.constrained import ConstrainedPolicy
 from training.runs.run import train
 from training.studies.behaviour import first_mistake, ranking, unevenness
 from training.studies.plan import STUDIES, Run
@@ -48,7 +48,7 @@ def _measure(run: Run, folder: Path) -> dict[str, Any]:
     result = read_json(folder / run_folder.RUN_FILE)
     recipe, further = result["recipe"], FURTHER.get(run.recipe, {})
     agent = load_agent(folder)
-    assert isinstance(agent, Policy)
+    assert isinstance(agent, ConstrainedPolicy)
     agent.name = run_folder.AGENT
     for name, (shape, depths, episodes) in further.items():
         evaluate(

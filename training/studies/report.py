@@ -7,7 +7,7 @@ from statistics import median
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from agents.circuits.anatomy import head_name
-from agents.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels, save
+from agents.reporting.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels, save
 from training.studies import claims
 from training.studies.claims import Result, Results
 from training.studies.plan import STUDIES

@@ -8,10 +8,10 @@ from agents.circuits import analyze
 from agents.circuits.anatomy import Anatomy
 from agents.circuits.measures import Sample
 from agents.circuits.playing import PURPOSES, fresh_episodes, play_ablated
-from agents.compact import CompactFormat
-from agents.constructed import BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, RESTING_HEAD, constructed_model
-from agents.models import load_model
-from agents.policy import Policy
+from agents.formats.compact import CompactFormat
+from agents.inference.models import load_model
+from agents.policies.constrained import ConstrainedPolicy
+from agents.small.constructed import BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD, constructed_model
 from tests.support.models import episodes, random_agent
 from tree_tasks import InputError, Stream, TaskFamily
 
@@ -32,7 +32,7 @@ def saved(folder, model, tokenizer):
 
 def sample_of(folder):
     loaded = load_model(folder, attn_implementation="eager")
-    policy = Policy(
+    policy = ConstrainedPolicy(
         loaded.model,
         loaded.trained_format() or CompactFormat(loaded.tokenizer, 3, preamble="Rules."),
         fast=False,
@@ -66,8 +66,8 @@ def test_the_planted_heads_are_named_wherever_they_are(tmp_path, swapped):
     assert [helper["heads"] for helper in circuit["helper_heads"]] == [[moved(BINDING_HEAD)]]
 
     heads = {tuple(entry["head"]): entry for entry in circuit["heads"]}
-    assert heads[tuple(moved(RESTING_HEAD))]["attention"]["first_token"]["mean"] == pytest.approx(1)
-    assert all(moved(RESTING_HEAD) not in role["candidates"] for role in circuit["roles"].values())
+    assert heads[tuple(moved(SINK_HEAD))]["attention"]["first_token"]["mean"] == pytest.approx(1)
+    assert all(moved(SINK_HEAD) not in role["candidates"] for role in circuit["roles"].values())
     assert heads[tuple(moved(FAILURE_HEAD))]["attention"]["current_status"]["uniform"] == 0.5
     for head, error in [(HISTORY_HEAD, "repeated_move"), (FAILURE_HEAD, "down_at_leaf")]:
         outcomes = next(
@@ -158,7 +158,7 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, kind):
     moves = [position for word in probe.earlier_moves() for position in range(ends[word - 1], ends[word])]
     expected = torch.stack([layer[0, :, -1, moves].sum(-1) for layer in plain.attentions])
     torch.testing.assert_close(sample.attention("earlier_moves")[0][:, :, 0], expected, atol=1e-5, rtol=1e-4)
-    children = plain.logits[0, -1, probes.policy.trie.forks[-1].options]
+    children = plain.logits[0, -1, probes.policy.trie.branches[-1].options]
     torch.testing.assert_close(probes.logits[row, -1], children, atol=1e-4, rtol=1e-4)
     assert probes.log_probs(probes.logits).exp().sum(-1).tolist() == pytest.approx([1] * len(probes.probes))
     assert torch.allclose(probes.uniform_attention(1).sum(-1), torch.tensor(1.0))

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 import openai
 
+from agents.formats.prompts import conversation, dropped_parts, fallback_note, sample_episode
 from agents.options import AgentOptions
-from agents.prompts import conversation, dropped_parts, fallback_note, sample_episode
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.replies import move_from_call, parse_reply

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
-from agents.action_trie import check_linear_head, sample
-from agents.compact import CompactFormat, Transcript
-from agents.decoder import Decoder, Sequences, check_cache, context_length
-from agents.models import Loaded
+from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.prompts import base_preamble, conversation, dropped_parts, fallback_note
+from agents.inference.decoder import Decoder, Sequences, check_cache, context_length
+from agents.inference.models import Loaded
 from agents.options import AgentOptions
-from agents.policy import Policy
-from agents.prompts import base_preamble, conversation, dropped_parts, fallback_note
+from agents.policies.action_trie import check_linear_head, sample
+from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.replies import move_from_call, parse_reply, through_first_call
@@ -65,7 +65,9 @@ class LanguageModelAgent(Agent):
             raise InputError("the episodes of one batch must have the same k.")
         if self.mode == "constrained":
             compact = self._compact(episodes[0].task.k, episodes[0].lenient)
-            return Policy(self._model, compact, temperature=self._options.temperature).begin(episodes)
+            return ConstrainedPolicy(self._model, compact, temperature=self._options.temperature).begin(
+                episodes
+            )
         decoder = Decoder(self._model)
         prompters = [self._prompter(episode) for episode in episodes]
         actions = self._action_tokens(episodes[0])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoConfig, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from agents.vocabulary import agent_mark, keywords, mark_as_agent
+from agents.formats.vocabulary import agent_mark, keywords, mark_as_agent
 from training.options import ModelRecipe
 from tree_tasks.errors import warn
 
@@ -100,7 +100,7 @@ def _initialise(model: Any, recipe: ModelRecipe, keyword_count: int, name_pool: 
     if recipe.copy_init and recipe.architecture == "gpt_neo":
         # Layer 0 starts by copying what it attends to in place. A name is then spelled alike at
         # its own position and at the next, so it can serve as the match when no earlier move does.
-        # From a random start, some seeds rest on other names instead, which long episodes outweigh.
+        # From a random start, some seeds use other names as that sink, and those add up with length.
         nn.init.eye_(model.transformer.h[0].attn.attention.v_proj.weight)
         nn.init.eye_(model.transformer.h[0].attn.attention.out_proj.weight)
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from agents.decoder import Sequences
+from agents.inference.decoder import Sequences
 
 
 def applies_to(model: Any) -> bool:

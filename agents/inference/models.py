@@ -10,13 +10,13 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from agents.compact import CompactFormat
-from agents.constructed import constructed_model
+from agents.formats.compact import CompactFormat
+from agents.formats.vocabulary import agent_mark
 from agents.options import BUILT_IN, AgentOptions
-from agents.vocabulary import agent_mark
+from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
 
-BUNDLED = Path(__file__).parent / "bundled"
+BUNDLED = Path(__file__).parents[1] / "bundled"
 SMALL_MODEL = 5_000_000
 """Below this many parameters a CPU is as fast as a GPU, whose time goes into launching kernels."""
 

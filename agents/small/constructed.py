@@ -1,8 +1,8 @@
 """The paper's two-head mechanism, with weights set by formula in a stock GPT-Neo.
 
 The paper puts a whole transition at each position. Text spreads it over three tokens, so a third
-head first binds each action to the name before it. A fourth only rests on the first token, as
-heads in real models do; it is there as a control.
+head first binds each action to the name before it. A fourth is an attention sink on the first
+token, as real models have; it is there as a control.
 
 Two large constant features make layer norm a fixed scaling, and each feature is read against an
 unused one, which cancels the mean that layer norm subtracts.
@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
-from agents.vocabulary import BOS, build_tokenizer, keywords, mark_as_agent, policy_generation_config
+from agents.formats.vocabulary import BOS, build_tokenizer, keywords, mark_as_agent, policy_generation_config
 from tree_tasks.errors import InputError
 from tree_tasks.rules import DEAD_END, STATUSES, UP
 from tree_tasks.tasks import NAME_POOL
 from tree_tasks.text import action_text
 
-BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, RESTING_HEAD = (0, 0), (0, 1), (1, 0), (1, 1)
+BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD = (0, 0), (0, 1), (1, 0), (1, 1)
 MAX_K = 16
 WIDTH, HEAD_SIZE, POSITIONS = 64, 32, 8192
 BITS = (NAME_POOL - 1).bit_length()
@@ -56,7 +56,7 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
         weight.fill_(CONSTANT * (2 / WIDTH) ** 0.5 if "ln_" in name and name.endswith("weight") else 0)
 
     free = count()
-    plus, minus, unused, is_bos, is_status, is_dead, is_name, at_dead_end, rested = (
+    plus, minus, unused, is_bos, is_status, is_dead, is_name, at_dead_end, sunk = (
         next(free) for _ in range(9)
     )
     code, bound, child, tried = ([next(free) for _ in range(size)] for size in (BITS, BITS, k, k))
@@ -95,7 +95,7 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
         [*same_node, (one, 2 * is_down + (BITS + 1) * read(is_bos))],
         list(zip(child, tried, strict=True)),
     )
-    plant(RESTING_HEAD, [(one, read(is_bos))], [(is_bos, rested)])
+    plant(SINK_HEAD, [(one, read(is_bos))], [(is_bos, sunk)])
 
     # Attention is split among up to k tried children, and each share must still sink one below up.
     # The status flips the choice at two thirds, so its mean over a search reads as an open node.

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from agents import fast_path
-from agents.vocabulary import BOS, keywords
+from agents.formats.vocabulary import BOS, keywords
+from agents.small import fast_path
 from training.options import ModelRecipe
 from tree_tasks.rules import DEAD_END, OPEN
 

@@ -14,16 +14,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from agents.policy import Policy
-from training import experience
-from training.advantages import generalized_advantages, moments, whitened
-from training.agent_files import prepare_agent, save_agent, trained_weights
-from training.callbacks import Interrupted, RolloutBoundaries
-from training.checkpoints import STATE_FILE, WEIGHTS_FILE, check_checkpoint, weight_hashes
+from agents.policies.constrained import ConstrainedPolicy
 from training.config import PPOConfig
-from training.curriculum import Curriculum, TaskSource
-from training.experience import Batch, Scores
-from training.trl_seam import ActionLevelTrainer
+from training.rl import batch as experience
+from training.rl.advantages import generalized_advantages, moments, whitened
+from training.rl.agent_files import prepare_agent, save_agent, trained_weights
+from training.rl.batch import Batch, Scores
+from training.rl.callbacks import Interrupted, RolloutBoundaries
+from training.rl.checkpoints import STATE_FILE, WEIGHTS_FILE, check_checkpoint, weight_hashes
+from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.trl_seam import ActionLevelTrainer
 from tree_tasks.errors import InputError
 from tree_tasks.files import read_json, write_json
 from tree_tasks.folders import OutputFolder
@@ -82,7 +82,7 @@ class PPOTrainer(ActionLevelTrainer):
         finally:
             self.beta = args.beta = beta
         self.ref_model = None if reference is None else reference.to(self.model.device)
-        self.policy = Policy(self.model, compact, temperature=args.temperature)
+        self.policy = ConstrainedPolicy(self.model, compact, temperature=args.temperature)
         self._add_critic()
 
     def _add_critic(self) -> None:

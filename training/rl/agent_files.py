@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from agents import fast_path
-from agents.action_trie import check_linear_head
-from agents.compact import CompactFormat
-from agents.decoder import check_cache, context_length
-from agents.policy import Policy
-from agents.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
+from agents.formats.compact import CompactFormat
+from agents.formats.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
+from agents.inference.decoder import check_cache, context_length
+from agents.policies.action_trie import check_linear_head
+from agents.policies.constrained import ConstrainedPolicy
+from agents.small import fast_path
 from training.config import PPOConfig
-from training.small_model import freeze_embeddings, is_recall_base
+from training.pretrain.small_model import freeze_embeddings, is_recall_base
 from tree_tasks.errors import InputError
 from tree_tasks.rules import DEAD_END, OPEN
 from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
@@ -92,7 +92,7 @@ def trained_weights(model: Any) -> dict[str, Tensor]:
     }
 
 
-def save_agent(policy: Policy, folder: Path) -> None:
+def save_agent(policy: ConstrainedPolicy, folder: Path) -> None:
     """Write the model without its critic, any adapter merged in."""
     model = policy.model
     if hasattr(model, "peft_config"):

@@ -14,8 +14,8 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor
 from trl import GRPOTrainer
 
-from training.checkpoints import checkpoints_in
-from training.experience import Batch, Scores
+from training.rl.batch import Batch, Scores
+from training.rl.checkpoints import checkpoints_in
 from tree_tasks.folders import OutputFolder
 
 

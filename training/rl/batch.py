@@ -1,6 +1,6 @@
 """Played episodes as tensors, and the forward pass that scores them again for the loss.
 
-Tensors have an entry for each token, each choice (a fork of `ActionTrie`), or each step (an
+Tensors have an entry for each token, each choice (a branch of `ActionTrie`), or each step (an
 action). Only steps carry advantages and loss, so tool results are read but never trained on.
 """
 
@@ -13,10 +13,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from agents import fast_path
-from agents.decoder import plain_states
-from agents.policy import Choices, Policy
+from agents.inference.decoder import plain_states
+from agents.policies.constrained import Choices, ConstrainedPolicy
 from agents.rollouts import turns
+from agents.small import fast_path
 from tree_tasks.rules import Episode
 
 Batch = dict[str, Tensor]
@@ -24,7 +24,7 @@ Batch = dict[str, Tensor]
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
 
-_PER_CHOICE = ("choice_mask", "positions", "forks", "options", "steps")
+_PER_CHOICE = ("choice_mask", "positions", "branches", "options", "steps")
 _PER_STEP = ("step_mask", "log_probs", "values", "rewards", "advantages", "returns", "ref_log_probs")
 
 
@@ -36,7 +36,7 @@ class Scores(NamedTuple):
 
 
 @torch.no_grad()
-def collect(policy: Policy, episodes: Sequence[Episode]) -> Batch:
+def collect(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> Batch:
     """Play the episodes. The ids, log-probabilities and values are those of the sampling itself."""
     record: list[Choices] = []
     run = policy.begin(episodes, record)
@@ -50,7 +50,7 @@ def collect(policy: Policy, episodes: Sequence[Episode]) -> Batch:
     owners = column("episodes")
     order = torch.from_numpy(owners.argsort(kind="stable")).to(device)
     batch = {"choice_mask": _first(np.bincount(owners, minlength=len(episodes)), device)}
-    flat = {name: torch.from_numpy(column(name)) for name in ("positions", "forks", "steps")}
+    flat = {name: torch.from_numpy(column(name)) for name in ("positions", "branches", "steps")}
     flat["options"] = torch.cat([choices.options for choices in record])
     for name, values in flat.items():
         batch[name] = _padded(values.to(device)[order], batch["choice_mask"])
@@ -70,7 +70,7 @@ def collect(policy: Policy, episodes: Sequence[Episode]) -> Batch:
     return batch | {"log_probs": scores.log_probs, "values": scores.values}
 
 
-def score(policy: Policy, model: Any, batch: Batch) -> Scores:
+def score(policy: ConstrainedPolicy, model: Any, batch: Batch) -> Scores:
     """Score the batch's actions under `model`, which is the policy's or a reference."""
     ids, active = batch["input_ids"], batch["choice_mask"]
     if policy.fast:
@@ -78,7 +78,7 @@ def score(policy: Policy, model: Any, batch: Batch) -> Scores:
     else:
         states = _states(model, ids, batch["token_mask"].sum(1).tolist(), grouped=policy.compact.pool is None)
         hidden = states[active.nonzero()[:, 0], batch["positions"][active]]
-    logits = policy.trie.logits(model, hidden, batch["forks"][active])
+    logits = policy.trie.logits(model, hidden, batch["branches"][active])
     return _by_step(policy, batch, logits, hidden)
 
 
@@ -118,7 +118,7 @@ def trimmed(batch: Batch) -> Batch:
 
 
 def _by_step(
-    policy: Policy,
+    policy: ConstrainedPolicy,
     batch: Batch,
     logits: Float[Tensor, "choice option"],
     hidden: Float[Tensor, "choice width"],
@@ -127,15 +127,15 @@ def _by_step(
     with torch.autocast(hidden.device.type, enabled=False):
         values = policy.model.value_head(hidden.float())[:, 0]
     active = batch["choice_mask"]
-    forks = batch["forks"][active]
-    used = policy.trie.used.to(logits.device)[forks]
+    branches = batch["branches"][active]
+    used = policy.trie.used.to(logits.device)[branches]
     log_probs = (logits / policy.temperature).log_softmax(-1)
     per_choice = torch.stack(
         [
             log_probs.gather(1, batch["options"][active][:, None])[:, 0],
             -(log_probs.exp() * log_probs).sum(-1),
             (log_probs * used).sum(-1) / used.sum(-1),
-            values * (forks == 0),
+            values * (branches == 0),
         ]
     )
     episodes, steps = batch["step_mask"].shape

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from huggingface_hub import cached_assets_path
 
-from agents.models import load_model
+from agents.formats.vocabulary import build_tokenizer
+from agents.inference.models import load_model
 from agents.options import AgentOptions
-from agents.vocabulary import build_tokenizer
-from training import recall, small_model
 from training.options import ModelRecipe, check_limits
+from training.pretrain import recall, small_model
 from tree_tasks.commands import progress_bar
 from tree_tasks.files import atomic
 from tree_tasks.tasks import NAME_POOL

@@ -1,8 +1,8 @@
 """A distribution over the k + 1 actions when an action may span several tokens.
 
-At each fork, where spellings part, the model chooses among the tokens that lead to an action.
-Other tokens are forced. Illegal moves stay available. With one token an action there is one
-fork, and this is a softmax over the action tokens.
+At each branch of the trie, where spellings part, the model chooses among the tokens that lead
+to an action. Other tokens are forced. Illegal moves stay available. With one token an action
+there is one branch, and this is a softmax over the action tokens.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoder import plain_states
+from agents.inference.decoder import plain_states
 from tree_tasks.errors import InputError
 
 IMPOSSIBLE = -1e9
@@ -22,22 +22,24 @@ IMPOSSIBLE = -1e9
 
 
 @dataclass
-class Fork:
+class Branch:
     stem: list[int]
     """The action's tokens that come before this choice."""
     options: list[int]
     leads_to: list[int]
-    """For each option an action, or the bitwise complement of the next fork's index."""
+    """For each option an action, or the bitwise complement of the next branch's index."""
 
 
 class ActionTrie:
     def __init__(self, actions: Sequence[Sequence[int]]) -> None:
-        self.forks: list[Fork] = []
+        self.branches: list[Branch] = []
         self.paths: list[list[tuple[int, int]]] = [[] for _ in actions]
-        """For each action, its (fork, option) choices."""
+        """For each action, its (branch, option) choices."""
         self._grow(dict(enumerate(actions)), 0)
-        width = max(len(fork.options) for fork in self.forks)
-        tokens = torch.tensor([fork.options + [-1] * (width - len(fork.options)) for fork in self.forks])
+        width = max(len(branch.options) for branch in self.branches)
+        tokens = torch.tensor(
+            [branch.options + [-1] * (width - len(branch.options)) for branch in self.branches]
+        )
         self.tokens = tokens.clamp(min=0)
         self.used = tokens >= 0
 
@@ -49,28 +51,28 @@ class ActionTrie:
         options = list(dict.fromkeys(tokens[position] for tokens in actions.values()))
         if len(options) == 1:
             return self._grow(actions, position + 1)
-        index = len(self.forks)
-        fork = Fork(list(next(iter(actions.values()))[:position]), options, [])
-        self.forks.append(fork)
+        index = len(self.branches)
+        branch = Branch(list(next(iter(actions.values()))[:position]), options, [])
+        self.branches.append(branch)
         for option, token in enumerate(options):
             group = {action: tokens for action, tokens in actions.items() if tokens[position] == token}
             for action in group:
                 self.paths[action].append((index, option))
-            fork.leads_to.append(self._grow(group, position + 1))
+            branch.leads_to.append(self._grow(group, position + 1))
         return ~index
 
     def logits(
-        self, model: PreTrainedModel, hidden: Float[Tensor, "choice width"], forks: Int[Tensor, " choice"]
+        self, model: PreTrainedModel, hidden: Float[Tensor, "choice width"], branches: Int[Tensor, " choice"]
     ) -> Float[Tensor, "choice option"]:
         """Project onto the options alone, never onto the whole vocabulary."""
         head, tokens = model.get_output_embeddings(), self.tokens.flatten().to(hidden.device)
         bias = None if head.bias is None else head.bias[tokens].float()
         with torch.autocast(hidden.device.type, enabled=False):
             logits = F.linear(hidden.float(), head.weight[tokens].float(), bias)
-        if len(self.forks) == 1:
+        if len(self.branches) == 1:
             return logits
-        logits = logits.view(len(hidden), *self.tokens.shape)[torch.arange(len(hidden)), forks]
-        return logits.masked_fill(~self.used.to(hidden.device)[forks], IMPOSSIBLE)
+        logits = logits.view(len(hidden), *self.tokens.shape)[torch.arange(len(hidden)), branches]
+        return logits.masked_fill(~self.used.to(hidden.device)[branches], IMPOSSIBLE)
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""How an episode becomes token ids."""

@@ -1,0 +1,1 @@
+"""The ways in which a language model chooses an action."""

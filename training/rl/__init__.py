@@ -1,0 +1,1 @@
+"""PPO. Start at `trainer.py`."""
