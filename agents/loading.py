@@ -38,17 +38,23 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
 def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
     from agents.inference.models import load_model
     from agents.policies.constrained import ConstrainedPolicy
-    from agents.policies.prompted import LanguageModelAgent
+    from agents.policies.generating import GeneratingPolicy
+    from agents.policies.likelihood import LikelihoodPolicy
+    from agents.policies.prompted import PromptedConstrainedPolicy
 
     loaded = load_model(name, options, k=k)
     used, compact = {"temperature", *loading_options(loaded.identity)}, loaded.trained_format()
-    if compact is None:
-        agent = LanguageModelAgent(name, loaded, options)
+    if loaded.config is None or compact is None:
+        by_mode = {
+            each.mode: each for each in (GeneratingPolicy, LikelihoodPolicy, PromptedConstrainedPolicy)
+        }
+        by_mode["auto"] = GeneratingPolicy if loaded.tokenizer.chat_template else LikelihoodPolicy
+        agent = by_mode[options.mode](name, loaded, options)
         return agent, used | set(agent.describe())
     notes = []
     if options.examples or options.mode != "auto":
         notes = ["A trained agent acts as it was trained to: mode and examples do not apply."]
-    identity = loaded.identity | {"notes": notes}
+    identity = loaded.identity | {"notes": notes} | loaded.config.departures()
     return ConstrainedPolicy(
         loaded.model, compact, temperature=options.temperature, name=name, identity=identity
     ), used

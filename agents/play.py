@@ -16,23 +16,31 @@ from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.streams import Stream
 from tree_tasks.text import move_text, result_text, rules_text
+from tree_tasks.variants import ENVIRONMENT_HELP, load_environment
 
 MAX_DRAWN_NODES = 150
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("tree-tasks play", description="Play one game, or watch a model play it.")
+    parser = Parser(
+        "tree-tasks play",
+        description="Play one game, or watch a model play it.",
+        example="--model bundled --depth 3",
+    )
     parser.add_argument("--model", help=f"{MODEL_HELP}; leave it out to play yourself")
-    parser.add_argument("--depth", type=int, default=2)
+    parser.add_argument("--depth", type=int, default=2, help="of the tree (default 2)")
     add_tree_flags(parser, several_shapes=False)
     parser.add_argument("--lenient", action="store_true", help="an illegal move only costs a step")
+    parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--delay", type=float, default=0.3, help="seconds between a model's moves")
     add_agent_flags(parser)
     args = parser.parse_args(argv)
     require_at_least(0, delay=args.delay)
 
     (family,) = families_of([args.depth], args.shape or "perfect", args.k, args.goal_prior, args.name_pool)
-    episode = Episode(family.task(args.seed, 0), Stream("play", args.seed, 0), lenient=args.lenient)
+    episode = load_environment(args.environment)(
+        family.task(args.seed, 0), Stream("play", args.seed, 0), lenient=args.lenient
+    )
     if args.model:
         agent = load_agent(args.model, k=family.k, **agent_flags(args))
         agent.check(episode.task)
@@ -48,14 +56,18 @@ def main(argv: list[str]) -> int:
     shown = 0
     try:
         for _ in turns(act, [episode]):
-            for step in episode.steps[shown:]:
-                say(f"  {step.move.reply or move_text(step)} -> {result_text(episode, step)}")
+            for number, step in enumerate(episode.steps[shown:], shown):
+                say(f"  {step.move.reply or move_text(step)} -> {result_text(episode, number)}")
             shown = len(episode.steps)
             time.sleep(args.delay if args.model and sys.stdout.isatty() else 0)
     except EOFError:
         say("\nGame left unfinished.")
         return 0
-    ending = "Found the goal" if episode.reward else f"Lost ({str(episode.outcome).replace('_', ' ')})"
+    ending = (
+        "Found the goal"
+        if episode.outcome is Outcome.GOAL
+        else f"Lost ({str(episode.outcome).replace('_', ' ')})"
+    )
     say(
         f"{ending} after {len(episode.steps)} move{'s' * (len(episode.steps) != 1)}. DFS takes "
         f"{dfs_actions(episode.task):g} on average "

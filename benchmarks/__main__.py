@@ -11,9 +11,6 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 import torch
 
 from benchmarks import scaling, throughput
-from benchmarks.time_to_search import time_to_search
-
-PLAIN_RECIPE = str(scaling.ROOT / "benchmarks" / "plain_recipe.yaml")
 
 
 def main() -> None:
@@ -25,17 +22,12 @@ def main() -> None:
                 "distilbert/distilgpt2", 2, 32, ("likelihood", "constrained")
             ),
         },
-        "recipe": lambda: {
-            seed: {"default": time_to_search("default", seed), "plain": time_to_search(PLAIN_RECIPE, seed)}
-            for seed in args.seeds
-        },
         "tenfold": scaling.tenfold,
         "processes": scaling.processes,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--threads", type=int, default=1, help="for both sides of a comparison (default 1)")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of the recipe comparison")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no part is called {unknown.pop()}")

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
-from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import BOS, PAD
 from agents.inference.models import load_model
 from tree_tasks import Episode, Move, TaskFamily, TreeToolEnvironment, task_record
@@ -75,18 +75,18 @@ def with_rollout_func(folder: str, rollouts: int, played: list[Episode]) -> GRPO
     @torch.no_grad()
     def rollout(prompts: list[str], _: GRPOTrainer) -> dict[str, Any]:
         episodes = [Episode(FAMILY.task(0, int(prompt[1:]))) for prompt in prompts]
-        transcripts = [Transcript(compact, episode) for episode in episodes]
+        transcripts = [compact.transcript(episode) for episode in episodes]
         while live := [row for row, episode in enumerate(episodes) if episode.outcome is None]:
-            ids = torch.tensor([transcripts[row].ids() for row in live])
+            ids = torch.tensor([transcripts[row]() for row in live])
             tokens = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=generation)[
                 :, -1
             ]
             for row, token in zip(live, tokens.tolist(), strict=True):
                 episodes[row].step(token - first_action)
         played.extend(episodes)
-        completions = [transcript.ids()[3:-2] for transcript in transcripts]
+        completions = [transcript()[3:-2] for transcript in transcripts]
         return {
-            "prompt_ids": [transcript.ids()[:3] for transcript in transcripts],
+            "prompt_ids": [transcript()[:3] for transcript in transcripts],
             "completion_ids": completions,
             "logprobs": None,
             "env_mask": [[int(index % 3 == 0) for index in range(len(ids))] for ids in completions],

@@ -12,7 +12,7 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.compact import CompactFormat
 from agents.formats.prompts import base_preamble
 from agents.inference.models import load_model
 from agents.rollouts import turns
@@ -87,7 +87,7 @@ def training(rollouts: int = 8) -> dict[str, Any]:
             return batches[-1]
 
         trainer.collect_rollout = collect_and_keep  # type: ignore[method-assign]
-        results["ours"] = _measure(trainer, lambda: sum(int(batch["step_mask"].sum()) for batch in batches))
+        results["ours"] = _measure(trainer, lambda: sum(int(batch.step_mask.sum()) for batch in batches))
     bare = median(_bare_seconds(model, batch) for batch in batches[: 2 * rollouts])
     peer = max(results[name]["actions_per_second"] for name in ("rollout_func", "environment_factory"))
     return results | {
@@ -97,10 +97,10 @@ def training(rollouts: int = 8) -> dict[str, Any]:
     }
 
 
-def _bare_seconds(model: Any, batch: dict[str, torch.Tensor]) -> float:
+def _bare_seconds(model: Any, batch: Any) -> float:
     """The stock trunk alone: no output layer, no optimizer, and rows of equal length batched together."""
     rows = defaultdict(list)
-    for ids, mask in zip(batch["input_ids"], batch["token_mask"], strict=True):
+    for ids, mask in zip(batch.input_ids, batch.token_mask, strict=True):
         rows[int(mask.sum())].append(ids[mask])
     groups = [torch.stack(group) for group in rows.values()]
     start = time.perf_counter()
@@ -137,12 +137,12 @@ def evaluation(name: str, depth: int, count: int, modes: Sequence[str] = ("likel
     length = max(map(len, compact.actions))
 
     def with_generate(episodes: Sequence[Episode]) -> Callable[[list[int]], Any]:
-        transcripts = [Transcript(compact, episode) for episode in episodes]
+        transcripts = [compact.transcript(episode) for episode in episodes]
         loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
 
         def think(live: list[int]) -> Any:
             inputs = loaded.tokenizer.pad(
-                {"input_ids": [transcripts[row].ids() for row in live]},
+                {"input_ids": [transcripts[row]() for row in live]},
                 padding_side="left",
                 return_tensors="pt",
             )
@@ -155,7 +155,7 @@ def evaluation(name: str, depth: int, count: int, modes: Sequence[str] = ("likel
 
         return think
 
-    agents = {mode: load_agent(name, mode=mode) for mode in modes}
+    agents = {mode: load_agent(name, mode="auto" if loaded.config else mode) for mode in modes}
     ours = {mode: median(timed(agent.begin) for _ in range(3)) for mode, agent in agents.items()}
     peer = timed(with_generate)
     faster = {mode: peer / seconds for mode, seconds in ours.items()}

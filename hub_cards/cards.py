@@ -13,6 +13,7 @@ from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation.report import COLUMNS, cells, trees_label
 from agents.evaluation.run import RESULTS_FILE
+from agents.kinds import AgentConfig, kind_of
 from hub_cards.local_paths import public_recipe, public_results
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.files import read_json
@@ -41,9 +42,9 @@ def _table(results: dict[str, Any]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _render(kind: Any, data: Any, template: str, **values: Any) -> str:
+def _render(card_class: Any, data: Any, template: str, **values: Any) -> str:
     citation = (TEMPLATES / "citation.md").read_text(encoding="utf-8")
-    card = kind.from_template(
+    card = card_class.from_template(
         data, template_path=str(TEMPLATES / template), here=HERE, citation=citation, text=as_text, **values
     )
     return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
@@ -55,7 +56,9 @@ def _optional(path: Path) -> dict[str, Any] | None:
 
 def model_card(folder: Path, run: dict[str, Any] | None = None) -> str:
     """`run` stands in for a run.json that is yet to be written."""
-    mark = read_json(folder / "config.json")["tree_tasks"]
+    agent = AgentConfig.read(read_json(folder / "config.json")["tree_tasks"])
+    assert agent is not None
+    kind = kind_of(agent)
     run = run or _optional(folder / run_folder.RUN_FILE)
     results = _optional(folder / run_folder.EVALUATION / RESULTS_FILE)
     results = results and public_results(results)
@@ -76,7 +79,7 @@ def model_card(folder: Path, run: dict[str, Any] | None = None) -> str:
                 metric_value=row["success_rate"],
             )
             for row in results["rows"]
-            if row["model"] == run_folder.AGENT
+            if row["model"] == run_folder.AGENT and not results.get("environment")
         ]
         if results
         else []
@@ -87,7 +90,7 @@ def model_card(folder: Path, run: dict[str, Any] | None = None) -> str:
         "license_link": base and f"https://huggingface.co/{base}",
     }
     data = ModelCardData(
-        **({"license": LICENSE} if mark["name_pool"] else inherited),
+        **({"license": kind.license} if kind.license else inherited),
         base_model=base,
         library_name="transformers",
         pipeline_tag="text-generation",
@@ -99,13 +102,14 @@ def model_card(folder: Path, run: dict[str, Any] | None = None) -> str:
         ModelCard,
         data,
         "model.md",
-        mark=mark,
+        agent=agent,
+        kind=kind,
         run=run,
         recipe=recipe,
         recipe_yaml=run_folder.recipe_yaml(recipe).replace("```", "'''"),
         results=results,
         table=results and _table(results),
-        rules=rules_text(mark["k"]),
+        rules=rules_text(agent.k),
         circuit=_optional(folder / run_folder.ANALYSIS / CIRCUIT_FILE),
         curve=run_folder.CURVE_FILE if (folder / run_folder.CURVE_FILE).is_file() else None,
         figures=[

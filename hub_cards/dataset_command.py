@@ -12,7 +12,9 @@ from tree_tasks.errors import require_at_most
 
 def main(argv: list[str]) -> None:
     parser = Parser(
-        "tree-tasks dataset", description="Build tasks or trajectories. The default is the fixed benchmark."
+        "tree-tasks dataset",
+        description="Build tasks or trajectories. The default is the fixed benchmark.",
+        example="--model dfs --output_dir runs/data",
     )
     parser.add_argument(
         "--output_dir", required=True, help="a new folder, or a dataset to add a configuration to"

@@ -32,6 +32,8 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     public: dict[str, Any] = without_paths(dict(recipe))
     if "model_name_or_path" in recipe and "model_revision" not in recipe:
         public["model_name_or_path"] = _last_part(recipe["model_name_or_path"])
+    if "environment" in recipe:
+        public["environment"] = _last_part(recipe["environment"])
     if "tasks" in recipe and (
         Path(recipe["tasks"]).exists() or Path(recipe["tasks"]).suffix or recipe["tasks"].count("/") != 1
     ):

@@ -8,7 +8,10 @@ from tree_tasks.commands import Parser, say
 
 def main(argv: list[str]) -> None:
     parser = Parser(
-        "tree-tasks push", description="Publish an agent, a dataset or evaluation results on the Hub."
+        "tree-tasks push",
+        description="Publish an agent, a dataset or evaluation results on the Hub.",
+        usage="%(prog)s DIR [flags]",
+        example="runs/default --repo_id USER/NAME --dry_run",
     )
     parser.add_argument(
         "folder", metavar="DIR", help="the output_dir of train, dataset or evaluate; or bundled"

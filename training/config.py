@@ -9,6 +9,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig
 
 from training.options import LIMITS, PPOOptions, check_limits
+from training.stages import Stage, stages_of
 from tree_tasks.errors import (
     InputError,
     first_line,
@@ -26,7 +27,7 @@ MINIBATCH_EPISODES = 64
 UNSUPPORTED = (
     "top_k top_p min_p repetition_penalty generation_kwargs cache_implementation use_vllm "
     "use_transformers_continuous_batching chat_template_kwargs max_completion_length "
-    "max_tool_calling_iterations log_completions mask_truncated_completions reward_weights scale_rewards "
+    "max_tool_calling_iterations log_completions mask_truncated_completions scale_rewards "
     "sync_ref_model cast_lm_head_to_fp32 use_liger_kernel neftune_noise_alpha model_init_kwargs "
     "eval_strategy eval_on_start load_best_model_at_end save_only_model ignore_data_skip fsdp deepspeed "
     "use_adaptive_entropy enable_jit_checkpoint num_train_epochs num_generations disable_dropout"
@@ -43,7 +44,8 @@ SUPPORTED = frozenset(
     "use_cpu accelerator_config ddp_bucket_cap_mb ddp_static_graph ddp_backend ddp_timeout debug "
     "skip_memory_metrics resume_from_checkpoint local_rank trust_remote_code generation_batch_size "
     "steps_per_generation temperature beta num_iterations epsilon epsilon_high delta "
-    "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl".split()
+    "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl "
+    "reward_weights".split()
 )
 IGNORED = {spec.name for spec in fields(GRPOConfig) if spec.init}.difference(
     UNSUPPORTED, SUPPORTED, PPOOptions.__annotations__
@@ -96,10 +98,11 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for name in ("adam_beta1", "adam_beta2"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be at least 0, and below 1.")
-        if not self.depths:
+        if not (mixtures := self.mixtures):
             raise InputError("depths is empty; give the depth of at least one stage.")
-        for depth in self.depths:
-            self.family(depth)
+        self.depths = [stage.depth for stage in mixtures]
+        for trees in {trees for stage in mixtures for trees in stage.trees}:
+            self.family(*trees)
         thresholds = self.thresholds or [0.85]
         self.thresholds = thresholds * len(self.depths) if len(thresholds) == 1 else thresholds
         if len(self.thresholds) != len(self.depths):
@@ -138,8 +141,14 @@ class PPOConfig(PPOOptions, GRPOConfig):
             raise InputError(f"seed is {self.seed}; it must be below 2**31.")
         require_one_of(("bnpo", "grpo"), loss_type=self.loss_type)
 
-    def family(self, depth: int) -> TaskFamily:
-        return TaskFamily(depth, self.k, self.shape, self.goal_prior, self.branch_probability, self.name_pool)
+    @property
+    def mixtures(self) -> list[Stage]:
+        return stages_of(self.stages, self.depths)
+
+    def family(self, depth: int, shape: str | None = None) -> TaskFamily:
+        return TaskFamily(
+            depth, self.k, shape or self.shape, self.goal_prior, self.branch_probability, self.name_pool
+        )
 
     @property
     def steps_per_rollout(self) -> int:

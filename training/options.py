@@ -46,6 +46,7 @@ class PPOOptions:
 
     k: int = option(3, "Children of every inner node.")
     depths: list[int] = option([1, 2], "The tree depth of each stage.")
+    stages: list[str] | None = option(None, "In place of depths: mixtures such as 1:0.1+2:0.6+2full:0.3.")
     thresholds: list[float] | None = option(
         None, "Running success that passes each stage: one value, or one a stage. Default 0.85."
     )
@@ -68,7 +69,7 @@ class PPOOptions:
     )
 
     output_dir: str = option("runs/default", "The run folder.")
-    seed: int = option(0, "Fixes the weights, tasks and samples.")
+    seed: int = option(0, "Fixes the weights, tasks and samples. Default 0.")
     max_steps: int = option(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.")
     per_device_train_batch_size: int = option(
         0, "Episodes a minibatch in each process. Default: 64 over all processes."
@@ -171,6 +172,7 @@ class RunOptions:
     )
     dataset_config: str | None = option(None, "The configuration of that dataset.")
     dataset_revision: str | None = option(None, "The revision of that dataset.")
+    environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")
     eval_depths: list[int] | None = option(
         None, "Depths of the final evaluation. Default: those up to 5 that fit."
     )

@@ -4,7 +4,7 @@ from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment
 from tree_tasks.errors import InputError
 from tree_tasks.records import task_from_record, task_record
 from tree_tasks.replies import parse_reply
-from tree_tasks.rules import UP, Episode, Move, Outcome
+from tree_tasks.rules import UP, Episode, Move, Observation, Outcome
 from tree_tasks.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.task_files import read_tasks, write_tasks
@@ -16,6 +16,7 @@ __all__ = [
     "Episode",
     "InputError",
     "Move",
+    "Observation",
     "Outcome",
     "Stream",
     "Task",

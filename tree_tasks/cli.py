@@ -21,7 +21,9 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
-        prog="tree-tasks", description="Train, test and take apart language-model agents that search."
+        prog="tree-tasks",
+        description="Train, test and take apart language-model agents that search.",
+        epilog="Example: tree-tasks play --model bundled",
     )
     parser.add_argument(
         "--version", action="version", version=library_versions().get("tree-tasks", "not installed")

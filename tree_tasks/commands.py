@@ -81,7 +81,21 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Help(argparse.HelpFormatter):
+    """The same width in any terminal, so that a flag takes one line."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=36, width=120)
+
+    def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
+        return "N" if action.type in (int, float) else "TEXT"
+
+
 class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str = "", *, example: str = "", **options: Any) -> None:
+        options |= {"formatter_class": _Help, "usage": options.get("usage", "%(prog)s [flags]")}
+        super().__init__(prog, epilog=example and f"Example: {prog} {example}", **options)
+
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         flags = Counter(word.partition("=")[0] for word in args if word.startswith("--"))
         for flag in (flag for flag, count in flags.items() if count > 1):
@@ -94,7 +108,9 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help.")
 
 
-def add_tree_flags(parser: argparse.ArgumentParser, *, several_shapes: bool = True) -> None:
+def add_tree_flags(command: Parser, *, several_shapes: bool = True) -> Any:
+    """Returns their group, for a command's own flags about trees."""
+    parser = command.add_argument_group("trees")
     parser.add_argument("--k", type=int, help="children of every inner node (default 3)")
     parser.add_argument(
         "--shape",
@@ -107,6 +123,7 @@ def add_tree_flags(parser: argparse.ArgumentParser, *, several_shapes: bool = Tr
     )
     parser.add_argument("--name_pool", type=int, default=NAME_POOL, help="how many node names there are")
     parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
+    return parser
 
 
 def console(*, quiet: bool = False) -> Console:

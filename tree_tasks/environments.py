@@ -49,7 +49,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         truncated = episode.outcome is Outcome.STEP_LIMIT
         terminated = episode.outcome is not None and not truncated
         info = {"outcome": episode.outcome.value} if episode.outcome else {}
-        return result_text(episode, episode.steps[-1]), episode.reward, terminated, truncated, info
+        return result_text(episode, -1), episode.reward, terminated, truncated, info
 
     def render(self) -> Any:
         return compact_transcript(self._episode) if self.render_mode and self._episode else None
@@ -93,4 +93,4 @@ class TreeToolEnvironment:
         if episode.outcome is not None:
             return "error: the game is over."
         episode.step(move)
-        return result_text(episode, episode.steps[-1])
+        return result_text(episode, -1)

@@ -64,7 +64,14 @@ class Episode:
 
     An illegal or unreadable move ends it. If `lenient`, such a move only costs a step.
     `stream` is the agent's source of randomness for this episode alone.
+
+    A subclass is a variant of the environment. It may override `observe`, `step` and `reward`.
     """
+
+    words: tuple[str, ...] = ()
+    """A variant's new words, which a model with one token a word must add to its vocabulary."""
+    extra_rules = ""
+    """What a prompted model is told about a variant."""
 
     def __init__(
         self,
@@ -87,16 +94,25 @@ class Episode:
         self.reply_tokens = 0
         self._ancestors: list[int] = []
         self._tried = [0] * len(task.names)
+        self._observations: list[Observation] = []
 
     def status(self, node: int) -> str:
         return OPEN if self.task.first_child[node] else GOAL if node == self.task.goal else DEAD_END
 
     def observe(self, node: int) -> Observation:
+        """What the agent sees on arriving at `node`. It is asked once a step."""
         return Observation(self.status(node), self.task.names[node])
 
     @property
+    def observations(self) -> list[Observation]:
+        """The first, and one after each step."""
+        if len(self._observations) <= len(self.steps):
+            self._observations.append(self.observe(self.node))
+        return self._observations
+
+    @property
     def observation(self) -> Observation:
-        return self.observe(self.node)
+        return self.observations[-1]
 
     @property
     def reward(self) -> float:
@@ -117,6 +133,7 @@ class Episode:
         if move.error is Outcome.CONTEXT_FULL or move.error is Outcome.ENDPOINT_ERROR:
             self.outcome, self.detail = move.error, move.reply
             return
+        _ = self.observations  # What was seen here is recorded before it changes.
         error = move.error or self._walk(move.action)
         self.steps.append(Step(move, self.node, error))
         if self.node == self.task.goal:

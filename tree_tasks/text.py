@@ -30,9 +30,10 @@ def error_text(step: Step) -> str:
     return f"error: {_ERRORS[step.error]}." if step.error else ""
 
 
-def result_text(episode: Episode, step: Step) -> str:
-    """What the tool returns. After a refused move: the reason, then the same node again."""
-    return f"{error_text(step)} {episode.observe(step.node)}".lstrip()
+def result_text(episode: Episode, number: int) -> str:
+    """What the tool returns at that step, or at -1 the last. A refused move gets its reason first."""
+    number %= len(episode.steps)
+    return f"{error_text(episode.steps[number])} {episode.observations[number + 1]}".lstrip()
 
 
 def rules_text(k: int, *, lenient: bool = False) -> str:
@@ -69,9 +70,9 @@ def tool_schemas(k: int) -> list[dict[str, Any]]:
 
 def chat_messages(episode: Episode, *, plain: bool = False) -> list[Message]:
     """The episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
-    messages: list[Message] = [{"role": "user", "content": str(episode.observe(0))}]
+    messages: list[Message] = [{"role": "user", "content": str(episode.observations[0])}]
     for number, step in enumerate(episode.steps):
-        action, result = step.move.action, result_text(episode, step)
+        action, result = step.move.action, result_text(episode, number)
         if plain or action is None:
             messages.append({"role": "assistant", "content": step.move.reply or move_text(step)})
             messages.append({"role": "user", "content": result})
@@ -86,5 +87,5 @@ def chat_messages(episode: Episode, *, plain: bool = False) -> list[Message]:
 
 def compact_transcript(episode: Episode) -> str:
     """For example `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
-    turns = (f"{move_text(step)} {result_text(episode, step)}" for step in episode.steps)
-    return " ".join([str(episode.observe(0)), *turns])
+    turns = (f"{move_text(step)} {result_text(episode, number)}" for number, step in enumerate(episode.steps))
+    return " ".join([str(episode.observations[0]), *turns])

@@ -13,7 +13,7 @@ from agents.circuits.anatomy import Anatomy, Head, head_name
 from agents.circuits.binding import binding_helpers
 from agents.circuits.limits import check_sizes
 from agents.circuits.measures import FAILURE, HISTORY, ROLES, TARGETS, Sample
-from agents.circuits.playing import fresh_episodes, play_ablated, play_summary
+from agents.circuits.playing import Games, play_ablated, play_summary
 from agents.circuits.probes import SITUATIONS
 from agents.circuits.report import CIRCUIT_FILE, REPORT_FILE, example_episode, figure_names, write_outputs
 from agents.circuits.timeline import has_timeline, timeline
@@ -21,6 +21,7 @@ from agents.circuits.verdict import THRESHOLDS, Pick, confirm, exhaustion_heads,
 from agents.formats.compact import CompactFormat
 from agents.formats.prompts import base_preamble
 from agents.inference.models import load_model
+from agents.kinds import warn_of_other_environment
 from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
 from agents.reporting.intervals import mean
@@ -33,6 +34,7 @@ from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
+from tree_tasks.variants import Environment, load_environment, variant_name
 
 
 @torch.no_grad()
@@ -46,6 +48,7 @@ def analyze(
     episodes: int | None = None,
     top_heads: int = 6,
     seed: int = 0,
+    environment: Environment | str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
     revision: str | None = None,
@@ -73,18 +76,19 @@ def analyze(
     options.warn_unused(loading_options(loaded.identity), name)
     anatomy, trained = Anatomy(loaded.model), loaded.trained_format()
     k = k if k is not None else trained.k if trained else 3
-    small = trained is not None and trained.pool is not None
+    environment, defaults = load_environment(environment), loaded.kind.analysis
+    warn_of_other_environment(name, getattr(loaded.config, "environment", None), variant_name(environment))
     pool = len(trained.pool) if trained and trained.pool else NAME_POOL
     try:
-        family = TaskFamily(depth or (3 if small else 2), k, name_pool=pool)
+        family = TaskFamily(depth or defaults[0], k, name_pool=pool)
     except InputError as error:
         raise InputError(str(error).replace(" or raise name_pool", "")) from None
-    compact = trained or CompactFormat(loaded.tokenizer, k, preamble=base_preamble(k))
-    compact.check(family.task(seed, 0))
-    policy = ConstrainedPolicy(loaded.model, compact, fast=False)
-    study = _Study(
-        policy, anatomy, family, seed, probes or (64 if small else 16), episodes or (200 if small else 48)
+    compact = trained or CompactFormat(
+        loaded.tokenizer, k, preamble=base_preamble(k, environment=environment)
     )
+    compact.check(family.task(seed, 0))
+    policy, games = ConstrainedPolicy(loaded.model, compact), Games(family, seed, environment)
+    study = _Study(policy, anatomy, games, probes or defaults[1], episodes or defaults[2])
 
     with folder.claim(), progress_bar(quiet=quiet) as bar:
         line = bar.add_task("Analysis", total=5)
@@ -96,8 +100,9 @@ def analyze(
         stage("Over training")
         tested = {role: study.picks[role].tested for role in ROLES}
         header = {"model": name, **loaded.identity, "seed": seed, "depth": family.depth, "k": k}
+        header["environment"] = variant_name(environment)
         found["timeline"] = (
-            timeline(run, policy, dict(tested), family, seed)
+            timeline(run, policy, dict(tested), games)
             if loaded.identity["source"] == "folder" and has_timeline(run)
             else None
         )
@@ -106,8 +111,8 @@ def analyze(
             if len(anatomy.heads) <= 8
             else sorted({head for pick in study.picks.values() for head in [*pick.named, *pick.candidates]})
         )
-        games = study.transcripts(replace(family, depth=min(family.depth, 2)), "example", 8)
-        example = example_episode(policy, anatomy, games, shown)
+        shallow = replace(games, family=replace(family, depth=min(family.depth, 2)))
+        example = example_episode(policy, anatomy, study.transcripts(shallow, "example", 8), shown)
         circuit = header | found | {"thresholds": asdict(THRESHOLDS), "versions": library_versions()}
         with folder.writing("*") as staging:
             write_outputs(staging, circuit, example)
@@ -120,29 +125,25 @@ class _Study:
         self,
         policy: ConstrainedPolicy,
         anatomy: Anatomy,
-        family: TaskFamily,
-        seed: int,
+        games: Games,
         probes: int,
         episodes: int,
     ) -> None:
-        self.policy, self.anatomy, self.family, self.seed = policy, anatomy, family, seed
+        self.policy, self.anatomy, self.games, self.seed = policy, anatomy, games, games.seed
         self.probes, self.episodes = probes, episodes
-        self.player = ConstrainedPolicy(policy.model, policy.compact)
         self.plays = False
         self.picks: dict[str, Pick] = {}
 
-    def transcripts(self, family: TaskFamily, purpose: str, count: int) -> Sequence[Episode]:
-        agent = self.player if self.plays else SearcherAgent("dfs", randomized_dfs)
-        return rollout(agent, fresh_episodes(family, self.seed, purpose, count))
+    def transcripts(self, games: Games, purpose: str, count: int) -> Sequence[Episode]:
+        agent = self.policy if self.plays else SearcherAgent("dfs", randomized_dfs)
+        return rollout(agent, games.fresh(purpose, count))
 
     def sample(self, purpose: str) -> Sample:
-        episodes = self.transcripts(self.family, purpose, 6 * self.probes)
+        episodes = self.transcripts(self.games, purpose, 6 * self.probes)
         return Sample(self.policy, self.anatomy, episodes, self.probes, Stream(purpose, self.seed))
 
     def run(self, top: int, stage: Callable[[str], None]) -> dict[str, Any]:
-        play = play_summary(
-            rollout(self.player, fresh_episodes(self.family, self.seed, "plays", self.episodes))
-        )
+        play = play_summary(rollout(self.policy, self.games.fresh("plays", self.episodes)))
         self.plays = play["success"]["mean"] >= THRESHOLDS.plays
         stage("Screening heads")
         sample = self.sample("selection")
@@ -174,9 +175,9 @@ class _Study:
                 min_share=THRESHOLDS.helper_share,
             )
         stage("Ablating")
-        ability = (
-            f"It wins {play['success']['mean']:.0%} of {self.episodes} games at depth {self.family.depth}"
-        )
+        variant = variant_name(self.games.environment)
+        ability = f"It wins {play['success']['mean']:.0%} of {self.episodes} games at depth "
+        ability += f"{self.games.family.depth}" + (f" of the variant {variant}" if variant else "")
         return {
             "verdict": verdict(roles, self.plays),
             **{f"{role}_heads": roles[role]["heads"] if roles[role]["established"] else [] for role in ROLES},
@@ -225,7 +226,7 @@ class _Study:
             errors = sample.errors(sample.ablated(heads, means, control_seed=control_seed))
             play = None
             if self.plays:
-                games = fresh_episodes(self.family, self.seed, "ablation", self.episodes)
+                games = self.games.fresh("ablation", self.episodes)
                 play = play_summary(
                     play_ablated(self.policy, self.anatomy, games, heads, means, control_seed=control_seed)
                 )

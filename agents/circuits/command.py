@@ -5,16 +5,19 @@ from pathlib import Path
 from agents.circuits.limits import check_sizes
 from agents.options import LOADING, add_agent_flags
 from tree_tasks.commands import Parser
+from tree_tasks.variants import ENVIRONMENT_HELP
 
 
 def main(argv: list[str]) -> None:
     parser = Parser(
-        "tree-tasks analyze", description="Does this model search with a history head and a failure head?"
+        "tree-tasks analyze",
+        description="Does this model search with a history head and a failure head?",
+        example="--model bundled --output_dir runs/circuit",
     )
     parser.add_argument(
         "--model", required=True, help="a run or model folder, a Hub id, bundled or constructed"
     )
-    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--output_dir", required=True, help="where the results go")
     parser.add_argument("--depth", type=int, help="default: 3 for small agents, otherwise 2")
     parser.add_argument("--k", type=int, help="default: the agent's, or 3")
     parser.add_argument(
@@ -26,7 +29,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--top_heads", type=int, default=6, help="heads for each role that get interventions (default 6)"
     )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="fixes the games and probes (default 0)")
+    parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
     add_agent_flags(parser, only=LOADING)
     args = parser.parse_args(argv)

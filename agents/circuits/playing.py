@@ -1,14 +1,14 @@
 """Whole episodes for the analysis: intact, by DFS, or with heads ablated at every decision."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head
-from agents.inference.decoder import Decoder
-from agents.policies.constrained import ConstrainedPolicy
+from agents.policies.constrained import ConstrainedPolicy, Sampler
 from agents.reporting.intervals import proportion
 from agents.rollouts import turns
 from tree_tasks.rules import Episode, Outcome
@@ -19,13 +19,23 @@ BLOCK = 1_000_000
 PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "example")
 
 
-def fresh_episodes(family: TaskFamily, seed: int, purpose: str, count: int) -> list[Episode]:
-    """Each purpose has its own block of validation tasks, so no two of them share an episode."""
-    first = BLOCK * (1 + PURPOSES.index(purpose))
-    return [
-        Episode(family.task(seed, index, "validation"), Stream("analysis", seed, index))
-        for index in range(first, first + count)
-    ]
+@dataclass(frozen=True)
+class Games:
+    """Where the analysis gets its episodes."""
+
+    family: TaskFamily
+    seed: int
+    environment: type[Episode] = Episode
+
+    def fresh(self, purpose: str, count: int) -> list[Episode]:
+        """Each purpose has its own block of validation tasks, so no two of them share an episode."""
+        first = BLOCK * (1 + PURPOSES.index(purpose))
+        return [
+            self.environment(
+                self.family.task(self.seed, index, "validation"), Stream("analysis", self.seed, index)
+            )
+            for index in range(first, first + count)
+        ]
 
 
 def play_ablated(
@@ -37,16 +47,14 @@ def play_ablated(
     *,
     control_seed: int | None = None,
 ) -> Sequence[Episode]:
-    """`policy` must not use the fast path, which bypasses the hooks."""
     for start in range(0, len(episodes), policy.batch_size):
         batch = episodes[start : start + policy.batch_size]
         run = policy.begin(batch)
 
-        def where(run: Any = run) -> tuple[Tensor, Tensor]:
-            decoder: Decoder = run.decoder
-            return decoder.read
+        def where(run: Sampler = run) -> tuple[Tensor, Tensor]:
+            return run.decoder.read
 
-        def mean(head: Head, run: Any = run) -> Tensor:
+        def mean(head: Head, run: Sampler = run) -> Tensor:
             branches = torch.tensor(list(run.branches.values()), device=means.device)[run.decoder.read[0]]
             return means[head[0], 0, branches, head[1]]
 

@@ -30,6 +30,8 @@ class Probe:
     words: tuple[Word, ...]
     situation: str
     tried: tuple[int, ...]
+    other_status: str
+    """What a node of the other sort, inner or leaf, shows on a first visit."""
 
     @property
     def ids(self) -> list[int]:
@@ -54,22 +56,24 @@ class Probe:
 
 def decisions(compact: CompactFormat, episode: Episode) -> list[Probe]:
     """A probe for every decision of a finished, strict episode."""
-    names, prefix = compact.names(episode.task), tuple(compact.prefix)
+    task, prefix, aliases = episode.task, tuple(compact.prefix), compact.aliases(episode.task)
+    leaf = next(node for node, first in enumerate(task.first_child) if not first and node != task.goal)
+    other = {OPEN: type(episode)(task).observe(leaf).status, DEAD_END: episode.observations[0].status}
     words = [Word("start", "[start]", -1, prefix[:1]), Word("rules", "[rules]", -1, prefix[1:])]
     tried: dict[int, tuple[int, ...]] = {}
     probes, node = [], 0
-    for step in episode.steps:
+    for step, seen in zip(episode.steps, episode.observations, strict=False):
         status, done = episode.status(node), tried.get(node, ())
         words += [
             Word(kind, text, node, compact.word(text))
-            for kind, text in (("status", status), ("name", names[node]))
+            for kind, text in (("status", seen.status), ("name", aliases.get(seen.name, seen.name)))
         ]
         situation = (
             DEAD_END
             if status == DEAD_END
             else {0: NEW, episode.task.k: EXHAUSTED}.get(len(done), PARTLY_TRIED)
         )
-        probes.append(Probe(tuple(words), situation, done))
+        probes.append(Probe(tuple(words), situation, done, other[status]))
         action = step.move.action or 0
         words.append(Word("move", action_text(action), node, compact.actions[action]))
         tried[node], node = (*done, action), step.node
@@ -113,7 +117,7 @@ def counterfactual(probe: Probe, compact: CompactFormat, stream: Stream) -> tupl
     At a partly tried node, one tried child becomes an untried one. Elsewhere the status flips.
     """
     if probe.situation != PARTLY_TRIED:
-        return probe.with_word(-2, OPEN if probe.situation == DEAD_END else DEAD_END, compact), 0, 0
+        return probe.with_word(-2, probe.other_status, compact), 0, 0
     untried = [child for child in range(1, compact.k + 1) if child not in probe.tried]
     which, taken = stream.below(len(probe.tried)), untried[stream.below(len(untried))]
     return (

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.measures import ROLE_TARGET, Sample
-from agents.circuits.playing import fresh_episodes, play_summary
+from agents.circuits.playing import Games, play_summary
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import SearcherAgent, rollout
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks.files import read_json
 from tree_tasks.searchers import randomized_dfs
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import TaskFamily
 
 PROBES, EPISODES = 32, 100
 
@@ -27,27 +26,25 @@ def has_timeline(run: Path) -> bool:
 
 
 def timeline(
-    run: Path, policy: ConstrainedPolicy, heads: dict[str, Sequence[Head]], family: TaskFamily, seed: int
+    run: Path, policy: ConstrainedPolicy, heads: dict[str, Sequence[Head]], games: Games
 ) -> dict[str, Any]:
     """The final model's heads, measured in each snapshot on the same DFS transcripts."""
     model = copy.deepcopy(policy.model)
     anatomy = Anatomy(model)
-    transcripts = rollout(
-        SearcherAgent("dfs", randomized_dfs), fresh_episodes(family, seed, "timeline", 6 * PROBES)
-    )
+    transcripts = rollout(SearcherAgent("dfs", randomized_dfs), games.fresh("timeline", 6 * PROBES))
     points = []
     for episodes, weights in _weights(run):
-        model.load_state_dict(weights, strict=False)
+        for name, weight in model.named_parameters():
+            if name in weights:  # The base lacks the rows for a variant's words.
+                weight[: len(weights[name])] = weights[name]
         sample = Sample(
-            ConstrainedPolicy(model, policy.compact, fast=False),
+            ConstrainedPolicy(model, policy.compact),
             anatomy,
             transcripts,
             PROBES,
-            Stream("timeline", seed),
+            Stream("timeline", games.seed),
         )
-        played = rollout(
-            ConstrainedPolicy(model, policy.compact), fresh_episodes(family, seed, "plays", EPISODES)
-        )
+        played = rollout(ConstrainedPolicy(model, policy.compact), games.fresh("plays", EPISODES))
         point = {"episodes": episodes, "success": play_summary(played)["success"]["mean"], **sample.skills()}
         for role, group in heads.items():
             if group:

@@ -6,27 +6,31 @@ from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
 from tree_tasks.commands import Parser, add_tree_flags, console, say
+from tree_tasks.variants import ENVIRONMENT_HELP
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
-        "tree-tasks evaluate", description="Put models through the same tasks. Run it again to continue."
+        "tree-tasks evaluate",
+        description="Put models through the same tasks. Run it again to continue.",
+        example="--model bundled dfs --depths 2 3 --output_dir runs/compare",
     )
     parser.add_argument("--model", dest="models", nargs="+", required=True, metavar="M", help=MODEL_HELP)
-    parser.add_argument("--output_dir", required=True)
-    parser.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3, or all that --tasks holds")
-    parser.add_argument(
+    parser.add_argument("--output_dir", required=True, help="where the results go")
+    trees = add_tree_flags(parser)
+    trees.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3, or all that --tasks holds")
+    trees.add_argument(
         "--episodes", type=int, help="for each depth and shape (default: 200, or all of --tasks)"
     )
-    add_tree_flags(parser)
-    parser.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
-    parser.add_argument("--split", help="the split to draw or read (default test)")
-    parser.add_argument("--dataset_config", help="the configuration of a --tasks dataset")
-    parser.add_argument("--dataset_revision", help="the revision of a --tasks dataset on the Hub")
+    trees.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
+    trees.add_argument("--split", help="the split to draw or read (default test)")
+    trees.add_argument("--dataset_config", help="the configuration of a --tasks dataset")
+    trees.add_argument("--dataset_revision", help="the revision of a --tasks dataset on the Hub")
     parser.add_argument(
         "--lenient", action="store_true", help="a bad move gets an error message and costs a step"
     )
     parser.add_argument("--step_limit", type=int, help="default: four steps for each node")
+    parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--overwrite", action="store_true", help="discard the results in --output_dir")
     add_agent_flags(parser)
     args = parser.parse_args(argv)

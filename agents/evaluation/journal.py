@@ -36,6 +36,7 @@ def episode_record(model: str, index: int, episode: Episode) -> Record:
         "nodes": starts[1:],
         "errors": [step.error for step in steps] if any(step.error for step in steps) else None,
         "replies": replies if any(reply is not None for reply in replies) else None,
+        **({} if type(episode) is Episode else {"observations": list(map(str, episode.observations))}),
         "left_early": episode.left_early,
         "dead_ends": len(at_dead_ends),
         "ups_at_dead_ends": sum(step.move.action == UP for step in at_dead_ends),

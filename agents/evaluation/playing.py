@@ -21,10 +21,11 @@ def play_tasks(
     seed: int,
     lenient: bool = False,
     step_limit: int | None = None,
+    environment: type[Episode] = Episode,
 ) -> Iterator[Numbered]:
     """Yield each episode with its task's number as soon as it ends."""
     episodes = (
-        (index, Episode(task, Stream("play", seed, index), lenient=lenient, step_limit=step_limit))
+        (index, environment(task, Stream("play", seed, index), lenient=lenient, step_limit=step_limit))
         for index, task in tasks
     )
     batches = _batches(episodes, agent.batch_size)

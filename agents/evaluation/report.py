@@ -94,7 +94,7 @@ def write_report(path: Path, results: dict[str, Any], records: Iterable[Record])
                 "replies",
             )
         }
-        | {"trees": trees_label(record["task"])}
+        | {"trees": trees_label(record["task"]), "observations": record.get("observations")}
         for group in groups.values()
         for record in group
     ]

@@ -12,6 +12,7 @@ from agents.evaluation.playing import play_tasks
 from agents.evaluation.report import REPORT_FILE, write_report
 from agents.evaluation.tally import Tally, cell_of
 from agents.evaluation.task_set import TaskSet
+from agents.kinds import warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import AgentOptions
 from agents.rollouts import Agent
@@ -22,6 +23,7 @@ from tree_tasks.files import library_versions, read_json, write_json
 from tree_tasks.folders import OutputFolder
 from tree_tasks.task_files import TaskInput
 from tree_tasks.tasks import NAME_POOL
+from tree_tasks.variants import Environment, load_environment, variant_name
 
 RESULTS_FILE = "results.json"
 SETTINGS_FILE = "settings.json"
@@ -47,6 +49,7 @@ def evaluate(
     dataset_revision: str | None = None,
     lenient: bool = False,
     step_limit: int | None = None,
+    environment: Environment | str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
@@ -60,6 +63,8 @@ def evaluate(
     require_at_least(1, step_limit=step_limit)
     require_at_most(MAX_STEPS, step_limit=step_limit)
     folder.require_free(*EVALUATION_FILES)
+    environment = load_environment(environment)
+    variant = variant_name(environment)
     sources = [models] if isinstance(models, str | os.PathLike | Agent) else list(models)
     names = [source.name if isinstance(source, Agent) else os.fspath(source) for source in sources]
     if not names or len(set(names)) < len(names):
@@ -96,6 +101,7 @@ def evaluate(
         agent = None
         agent = load(source)
         described[name] = json.loads(json.dumps(agent.describe()))  # As it will be read back.
+        warn_of_other_environment(name, described[name].get("trained_in"), variant)
         if type(agent).check is not Agent.check:
             _check_tasks(agent, task_set)
     agent_options.warn_unused(used, " or ".join(names))
@@ -103,6 +109,7 @@ def evaluate(
         "seed": seed,
         "lenient": lenient,
         "step_limit": step_limit,
+        "environment": variant,
         "task_fingerprint": fingerprints.overall(),
         "models": {name: described[name] for name in names},
     }
@@ -111,7 +118,7 @@ def evaluate(
         run = _Run(folder, settings, sum(fingerprints.counts.values()), overwrite)
         for name, source in zip(names, sources, strict=True):
             if run.missing(name):
-                run.play(name, agent or load(source), task_set, quiet)
+                run.play(name, agent or load(source), task_set, environment, quiet)
             agent = None
         rows = [
             {
@@ -119,7 +126,7 @@ def evaluate(
                 **cell._asdict(),
                 **run.tallies[name, cell].row(),
                 "task_fingerprint": fingerprints.of(cell),
-                "benchmark": fingerprints.benchmark(cell),
+                "benchmark": None if variant else fingerprints.benchmark(cell),
             }
             for name in names
             for cell in sorted(
@@ -184,14 +191,13 @@ class _Run:
         self._done[record["model"]][record["index"]] = 1
         self.tallies[record["model"], cell_of(record)].add(record)
 
-    def play(self, name: str, agent: Agent, task_set: TaskSet, quiet: bool) -> None:
+    def play(self, name: str, agent: Agent, task_set: TaskSet, environment: Environment, quiet: bool) -> None:
         settings, done = self._settings, self._done[name]
         for note in settings["models"][name].get("notes") or ():
             say(f"{name}: {note}", quiet=quiet)
         todo = ((index, task) for index, task in enumerate(task_set.read()) if not done[index])
-        played = play_tasks(
-            agent, todo, seed=settings["seed"], lenient=settings["lenient"], step_limit=settings["step_limit"]
-        )
+        rules = {key: settings[key] for key in ("seed", "lenient", "step_limit")}
+        played = play_tasks(agent, todo, environment=environment, **rules)
         tokens = [0, 0]
         with (
             progress_bar(quiet=quiet) as bar,

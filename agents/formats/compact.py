@@ -1,5 +1,6 @@
 """The compact transcript as token ids, in any tokenizer."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import count
 
@@ -17,12 +18,15 @@ class CompactFormat:
     With a `name_pool`, the tokenizer knows those names and the keywords and nothing else.
     """
 
+    name = "compact"
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, k: int, *, name_pool: int | None = None, preamble: str = ""
     ) -> None:
         self.tokenizer = tokenizer
         self.k = k
         self.pool = None if name_pool is None else frozenset(f"n{number}" for number in range(name_pool))
+        self._vocabulary = set() if name_pool is None else set(tokenizer.get_vocab())
         self.word = lru_cache(maxsize=1 << 15)(self._word)
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self.prefix: list[int] = [*([] if start is None else [start]), *self._encode(preamble)]
@@ -32,6 +36,10 @@ class CompactFormat:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
     def _word(self, text: str) -> tuple[int, ...]:
+        if self.pool is not None and (unknown := set(text.split()) - self._vocabulary):
+            raise InputError(
+                f"the agent has no token for {min(unknown)!r}; train it in a variant whose `words` list that."
+            )
         # SentencePiece spells a word differently at the start of a text, so put one before it.
         return tuple(self._encode(f"{OPEN} {text}")[len(self._encode(OPEN)) :])
 
@@ -45,39 +53,31 @@ class CompactFormat:
                 f"the tree has {len(task.names):,} nodes but the agent knows only {len(self.pool):,} names."
             )
 
-    def names(self, task: Task) -> tuple[str, ...]:
-        """The names as the model sees them: each one it lacks becomes an unused one that it has."""
+    def aliases(self, task: Task) -> dict[str, str]:
+        """For each name that the model lacks, an unused one that it has."""
         if self.pool is None or self.pool.issuperset(task.names):
-            return task.names
+            return {}
         self.check(task)
         taken = set(task.names)
         spare = (name for number in count() if (name := f"n{number}") not in taken)
-        return tuple(name if name in self.pool else next(spare) for name in task.names)
+        return {name: next(spare) for name in task.names if name not in self.pool}
 
-    def observation(self, episode: Episode, node: int, names: tuple[str, ...]) -> tuple[int, ...]:
-        return self.word(episode.status(node)) + self.word(names[node])
+    def transcript(self, episode: Episode) -> Callable[[], list[int]]:
+        word, aliases, ids, written = self.word, self.aliases(episode.task), list(self.prefix), 0
 
-    def turn(self, episode: Episode, step: Step, names: tuple[str, ...]) -> tuple[int, ...]:
-        """A move and its result. A small vocabulary has no words for errors: the node repeats."""
+        def so_far() -> list[int]:
+            nonlocal written
+            for status, name in episode.observations[written:]:
+                if written:
+                    ids.extend(self._move(episode.steps[written - 1]))
+                ids.extend(word(status) + word(aliases.get(name, name)))
+                written += 1
+            return ids
+
+        return so_far
+
+    def _move(self, step: Step) -> tuple[int, ...]:
+        """A vocabulary of one token a word has none for errors: the node just repeats."""
         action = step.move.action
         tokens = self.word(move_text(step)) if action is None else self.actions[action]
-        if step.error and self.pool is None:
-            tokens += self.word(error_text(step))
-        return tokens + self.observation(episode, step.node, names)
-
-
-class Transcript:
-    """The ids of one episode, kept in step with it."""
-
-    def __init__(self, compact: CompactFormat, episode: Episode) -> None:
-        self._compact, self._episode = compact, episode
-        self._names = compact.names(episode.task)
-        self._ids = [*compact.prefix, *compact.observation(episode, 0, self._names)]
-        self._steps = 0
-
-    def ids(self) -> list[int]:
-        steps = self._episode.steps
-        while self._steps < len(steps):
-            self._ids += self._compact.turn(self._episode, steps[self._steps], self._names)
-            self._steps += 1
-        return self._ids
+        return tokens + self.word(error_text(step)) if step.error and self.pool is None else tokens

@@ -14,26 +14,27 @@ _MARKER = " ".join(str(number) for number in range(40))
 
 
 @cache
-def instructions(k: int, lenient: bool, examples: int) -> str:
+def instructions(k: int, lenient: bool, examples: int, environment: Any) -> str:
     """The rules, then games played by randomized DFS on trees from the train split."""
-    parts = [rules_text(k, lenient=lenient)]
+    parts = [f"{rules_text(k, lenient=lenient)} {environment.extra_rules}".strip()]
     for index in range(examples):
         family = TaskFamily(2 - index % 2, k, "full", name_pool=max(NAME_POOL, k * k + k + 1))
-        episode = Episode(family.task(0, index, "train"), Stream("example", index))
+        episode = environment(family.task(0, index, "train"), Stream("example", index))
         while episode.outcome is None:
             episode.step(randomized_dfs(episode))
         parts.append(f"Example game: {compact_transcript(episode)}")
     return "\n\n".join(parts)
 
 
-def base_preamble(k: int, lenient: bool = False, examples: int = 0) -> str:
+def base_preamble(k: int, lenient: bool = False, examples: int = 0, environment: Any = Episode) -> str:
     """What comes before the compact transcript for a model with no chat template."""
-    return f"{instructions(k, lenient, examples)}\n\nGame:"
+    return f"{instructions(k, lenient, examples, environment)}\n\nGame:"
 
 
 def conversation(episode: Episode, *, plain: bool, examples: int = 0) -> list[Message]:
     """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
-    rules = instructions(episode.task.k, episode.lenient, examples)
+    environment: Any = type(episode)
+    rules = instructions(episode.task.k, episode.lenient, examples, environment)
     first, *rest = chat_messages(episode, plain=plain)
     if not plain:
         return [{"role": "system", "content": rules}, first, *rest]

@@ -1,11 +1,8 @@
-"""The small agent's tokenizer, and the marks that make any saved model an agent of ours."""
-
-from typing import Any
+"""The tokenizer with one token a word, and what lets stock tools play an agent's compact format."""
 
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from tree_tasks.files import FORMAT_VERSION, check_version
 from tree_tasks.rules import STATUSES
 from tree_tasks.text import action_text
 
@@ -55,18 +52,6 @@ def build_tokenizer(k: int, name_pool: int, positions: int) -> PreTrainedTokeniz
         model_input_names=["input_ids", "attention_mask"],
         chat_template=COMPACT_TEMPLATE,
     )
-
-
-def mark_as_agent(model: PreTrainedModel, *, k: int, name_pool: int | None) -> None:
-    """Record in the config what the model plays. `name_pool` is None if it can read any name."""
-    model.config.tree_tasks = {"format_version": FORMAT_VERSION, "k": k, "name_pool": name_pool}
-
-
-def agent_mark(model: PreTrainedModel) -> dict[str, Any] | None:
-    mark: dict[str, Any] | None = getattr(model.config, "tree_tasks", None)
-    if mark is not None:
-        check_version(mark, "the agent's config.json")
-    return mark
 
 
 def policy_generation_config(

@@ -30,6 +30,15 @@ def trunk_of(model: Any) -> Any:
     return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
 
 
+def is_hooked(*modules: Any) -> bool:
+    """Whether calling one of these modules would do more than run its class's `forward`."""
+    every = torch.nn.modules.module
+    return bool(every._global_forward_hooks or every._global_forward_pre_hooks) or any(
+        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or "forward" in vars(each)
+        for each in modules
+    )
+
+
 def plain_states(model: Any, ids: Tensor) -> Float[Tensor, "row token width"]:
     """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
     states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
@@ -92,6 +101,8 @@ class Decoder:
         self._reset()
         self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
         """The rows and columns, in the forward pass under way, whose outputs will be used."""
+        self.states = torch.empty(0)
+        """The hidden states behind the last `logits`."""
 
     def _reset(self) -> None:
         self._cache: Any = Cache(layer_class_to_replicate=_PreallocatedLayer)
@@ -118,10 +129,11 @@ class Decoder:
         inputs = self._inputs(self._unseen(sequences, counts), counts)
 
         def only_read(_: Any, hidden: tuple[Tensor]) -> tuple[Tensor]:
-            return (torch.cat([*earlier, hidden[0][self.read]])[None],)
+            self.states = torch.cat([*earlier, hidden[0][self.read]])
+            return (self.states[None],)
 
         # A hook, not a call of the layer, so that the model's own scaling of logits still applies.
-        with self._model.get_output_embeddings().register_forward_pre_hook(only_read):
+        with self._model.get_output_embeddings().register_forward_pre_hook(only_read, prepend=True):
             logits: Tensor = self._model(**inputs).logits[0]
         return logits.float()
 

@@ -11,15 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import agent_mark
+from agents.kinds import AgentConfig, ModelKind, kind_of
 from agents.options import BUILT_IN, AgentOptions
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
-SMALL_MODEL = 5_000_000
-"""Below this many parameters a CPU is as fast as a GPU, whose time goes into launching kernels."""
-
 _IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja")
 
 
@@ -29,10 +26,18 @@ class Loaded(NamedTuple):
     identity: dict[str, Any]
     """`source`, `revision` (a Hub commit, or a hash of the files) and `dtype`."""
 
+    @property
+    def config(self) -> AgentConfig | None:
+        return AgentConfig.of(self.model)
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_of(self.config)
+
     def trained_format(self) -> CompactFormat | None:
         """The format this model was trained on, if it is an agent of ours."""
-        mark = agent_mark(self.model)
-        return (mark and CompactFormat(self.tokenizer, mark["k"], name_pool=mark["name_pool"])) or None
+        config = self.config
+        return CompactFormat(self.tokenizer, config.k, name_pool=config.name_pool) if config else None
 
 
 def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
@@ -44,9 +49,9 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
         identity: dict[str, Any] = {"source": "built-in", "revision": f"k={k}"}
     else:
         model, tokenizer, identity = _from_pretrained(name, options, overrides)
-    device = _device(options.device, model)
-    on_cpu = device.type == "cpu" or model.num_parameters() < SMALL_MODEL
-    if options.dtype != "auto" or on_cpu:
+    tiny = kind_of(AgentConfig.of(model)).tiny
+    device = _device("cpu" if tiny and options.device == "auto" else options.device)
+    if options.dtype != "auto" or device.type == "cpu" or tiny:
         model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
     model.to(device).eval()
     return Loaded(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
@@ -103,10 +108,9 @@ def _digest(folder: Path) -> str:
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
-def _device(name: str, model: Any) -> torch.device:
+def _device(name: str) -> torch.device:
     if name == "auto":
-        found = torch.accelerator.current_accelerator(check_available=True)
-        return found if found and model.num_parameters() >= SMALL_MODEL else torch.device("cpu")
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

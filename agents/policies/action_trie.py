@@ -69,10 +69,16 @@ class ActionTrie:
         bias = None if head.bias is None else head.bias[tokens].float()
         with torch.autocast(hidden.device.type, enabled=False):
             logits = F.linear(hidden.float(), head.weight[tokens].float(), bias)
+        return self.options(logits, branches)
+
+    def options(
+        self, logits: Float[Tensor, "choice branch*option"], branches: Int[Tensor, " choice"]
+    ) -> Float[Tensor, "choice option"]:
+        """From the logits of every branch's options, those of each row's own branch."""
         if len(self.branches) == 1:
             return logits
-        logits = logits.view(len(hidden), *self.tokens.shape)[torch.arange(len(hidden)), branches]
-        return logits.masked_fill(~self.used.to(hidden.device)[branches], IMPOSSIBLE)
+        logits = logits.view(len(logits), *self.tokens.shape)[torch.arange(len(logits)), branches]
+        return logits.masked_fill(~self.used.to(logits.device)[branches], IMPOSSIBLE)
 
 
 @torch.no_grad()

@@ -1,31 +1,20 @@
 """A language model as a policy over the k + 1 actions, reading the compact transcript."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
-from agents.formats.compact import CompactFormat, Transcript
-from agents.inference.decoder import Decoder, Sequences, context_length
+from agents.formats.compact import CompactFormat
+from agents.inference.decoder import Decoder, Sequences, context_length, is_hooked
+from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import ActionTrie, sample
-from agents.rollouts import Agent
+from agents.rollouts import Agent, turns
 from agents.small import fast_path
+from agents.trajectory import Choice, Trajectory
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.tasks import Task
-
-
-class Choices(NamedTuple):
-    """What one forward pass sampled: an entry for each episode that stood at a branch."""
-
-    episodes: list[int]
-    steps: list[int]
-    positions: list[int]
-    branches: list[int]
-    options: Int[Tensor, " choice"]
-    logits: Float[Tensor, "choice option"]
-    hidden: Float[Tensor, "choice width"]
 
 
 class ConstrainedPolicy(Agent):
@@ -43,42 +32,51 @@ class ConstrainedPolicy(Agent):
     ) -> None:
         self.model, self.compact, self.temperature, self.name = model, compact, temperature, name
         self.trie = ActionTrie(compact.actions)
-        self.single_token = all(len(tokens) == 1 for tokens in compact.actions)
-        self.fast = fast and compact.pool is not None and fast_path.applies_to(model)
-        self.batch_size = 128 if compact.pool is not None else 32
+        self.kind = kind_of(AgentConfig.of(model))
+        self.fast, self.batch_size = fast, self.kind.batch_size
         self._identity = identity or {}
 
-    def begin(self, episodes: Sequence[Episode], record: list[Choices] | None = None) -> "Sampler":
-        return Sampler(self, episodes, record)
+    def begin(self, episodes: Sequence[Episode]) -> "Sampler":
+        return Sampler(self, episodes)
+
+    def sample(self, episodes: Sequence[Episode]) -> list[Trajectory]:
+        """Play the episodes to their ends."""
+        sampler = Sampler(self, episodes, record=True)
+        for _ in turns(sampler, episodes):
+            pass
+        return sampler.trajectories()
 
     def check(self, task: Task) -> None:
         self.compact.check(task)
 
     def describe(self) -> dict[str, Any]:
-        mode = "likelihood" if self.single_token else "constrained"
-        return {**self._identity, "mode": mode, "prompt": "compact", "temperature": self.temperature}
+        mode = "likelihood" if all(len(tokens) == 1 for tokens in self.compact.actions) else "constrained"
+        return {**self._identity, "mode": mode, "prompt": self.compact.name, "temperature": self.temperature}
 
 
 class Sampler:
     """A policy playing one batch of episodes."""
 
     def __init__(
-        self, policy: ConstrainedPolicy, episodes: Sequence[Episode], record: list[Choices] | None
+        self, policy: ConstrainedPolicy, episodes: Sequence[Episode], *, record: bool = False
     ) -> None:
         self._policy, self._episodes, self._record = policy, episodes, record
         self._room = context_length(policy.model) - max(len(branch.stem) for branch in policy.trie.branches)
         self._moves = [Move(action) for action in range(len(policy.compact.actions))]
+        self._transcripts = [policy.compact.transcript(episode) for episode in episodes]
+        fast = policy.fast and fast_path.applies_to(policy.model)
+        self._fast = fast_path.FastDecoder(policy.model, len(episodes)) if fast else None
+        self._choices: list[list[Choice]] = [[] for _ in episodes]
+        self._read: dict[int, Any] = {}
+        self._passes: list[tuple[list[int], Tensor, Tensor]] = []
+        self.decoder = Decoder(policy.model)
         self.branches: dict[int, int] = {}
         """The branch at which each row of the forward pass under way stands."""
-        self.transcripts = [Transcript(policy.compact, episode) for episode in episodes]
-        self.decoder: Decoder | fast_path.FastDecoder = (
-            fast_path.FastDecoder(policy.model, len(episodes)) if policy.fast else Decoder(policy.model)
-        )
 
     @torch.no_grad()
     def __call__(self, live: list[int]) -> list[Move]:
         branches = self._policy.trie.branches
-        prompts = {row: ids for row in live if len(ids := self.transcripts[row].ids()) <= self._room}
+        prompts = {row: ids for row in live if len(ids := self._transcripts[row]()) <= self._room}
         moves: dict[int, Move] = {}
         pending = dict.fromkeys(prompts, 0)
         sequences: dict[int, list[int]] = {}
@@ -102,16 +100,39 @@ class Sampler:
         full = Move(None, Outcome.CONTEXT_FULL)
         return [moves.get(row, full) for row in live]
 
+    def trajectories(self) -> list[Trajectory]:
+        rows, logits, states = zip(*self._passes, strict=True)
+        order = torch.tensor([row for part in rows for row in part]).argsort(stable=True)
+        sizes = [len(choices) for choices in self._choices]
+        logits, states = (torch.cat(tensors)[order].split(sizes) for tensors in (logits, states))
+        return [
+            Trajectory(episode, self._read[row], self._choices[row], logits[row], states[row])
+            for row, episode in enumerate(self._episodes)
+        ]
+
     def _choose(self, sequences: Sequences, pending: dict[int, int]) -> list[int]:
-        policy, rows, branches = self._policy, list(pending), list(pending.values())
-        hidden = self.decoder.hidden(sequences)
+        policy, rows = self._policy, list(pending)
+        logits, states = self._forward(sequences, torch.tensor([self.branches[row] for row in sequences]))
         if len(pending) < len(sequences):
-            hidden = hidden[[slot for slot, row in enumerate(sequences) if row in pending]]
-        logits = policy.trie.logits(policy.model, hidden, torch.tensor(branches, device=hidden.device))
-        options = sample(logits, [self._episodes[row].stream.random() for row in rows], policy.temperature)
-        if self._record is not None:
-            steps = [len(self._episodes[row].steps) for row in rows]
-            positions = [len(sequences[row]) - 1 for row in rows]
-            self._record.append(Choices(rows, steps, positions, branches, options, logits, hidden))
-        chosen: list[int] = options.tolist()
-        return chosen
+            slots = [slot for slot, row in enumerate(sequences) if row in pending]
+            logits, states = logits[slots], states[slots]
+        draws = [self._episodes[row].stream.random() for row in rows]
+        options: list[int] = sample(logits, draws, policy.temperature).tolist()
+        if self._record:
+            self._read.update(sequences)
+            self._passes.append((rows, logits, states))
+            for row, option in zip(rows, options, strict=True):
+                step = len(self._episodes[row].steps)
+                self._choices[row].append(Choice(step, len(sequences[row]) - 1, pending[row], option))
+        return options
+
+    def _forward(self, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:
+        """The options' logits, and the final hidden states. No shortcut passes a module with a hook."""
+        model, trie = self._policy.model, self._policy.trie
+        if self._fast and not self._fast.can_run(sequences):
+            self._fast = None
+        if not self._fast and is_hooked(model, model.get_output_embeddings()):
+            logits = self.decoder.logits(sequences, [1] * len(sequences))
+            return trie.options(logits[:, trie.tokens.flatten()], branches), self.decoder.states
+        states = (self._fast or self.decoder).hidden(sequences)
+        return trie.logits(model, states, branches), states

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
-from agents.formats.vocabulary import BOS, build_tokenizer, keywords, mark_as_agent, policy_generation_config
+from agents.formats.vocabulary import BOS, build_tokenizer, keywords, policy_generation_config
+from agents.kinds import AgentConfig
 from tree_tasks.errors import InputError
 from tree_tasks.rules import DEAD_END, STATUSES, UP
 from tree_tasks.tasks import NAME_POOL
@@ -103,6 +104,6 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
     output[word(action_text(UP))] = MARGIN * (3 * read(at_dead_end) - 2 * one)
     for index, feature in enumerate(tried, 1):
         output[word(action_text(index))] = -3 * MARGIN * k * read(feature)
-    mark_as_agent(model, k=k, name_pool=NAME_POOL)
+    AgentConfig(k, NAME_POOL, "small").attach(model)
     model.generation_config = policy_generation_config(model, [(word(action_text(a)),) for a in range(k + 1)])
     return model, tokenizer

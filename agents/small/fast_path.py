@@ -2,7 +2,8 @@
 
 It applies to a GPT-Neo with a window-2 layer, then a global layer, and no positions. The first
 layer is then a function of two neighbouring tokens, so it runs on unpadded tokens; the second
-needs keys and values everywhere, but all else only where the agent decides.
+needs keys and values everywhere, but all else only where the agent decides. It calls no block,
+so a model with a hook or a replaced part takes the stock path.
 """
 
 from typing import Any
@@ -13,7 +14,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from agents.inference.decoder import Sequences
+from agents.inference.decoder import Sequences, is_hooked
+
+_PARTS = {"LayerNorm", "GPTNeoAttention", "GPTNeoMLP"}
 
 
 def applies_to(model: Any) -> bool:
@@ -23,7 +26,9 @@ def applies_to(model: Any) -> bool:
         and list(config.attention_layers) == ["local", "global"]
         and config.window_size == 2
         and model.dtype == torch.float32
-        and not model.transformer.wpe.weight.any()
+        and {type(part).__name__ for block in model.transformer.h for part in block.children()} == _PARTS
+        and not is_hooked(*model.modules())
+        and not model.transformer.wpe.weight.count_nonzero()
     )
 
 
@@ -103,6 +108,10 @@ class FastDecoder:
             self._tables = _word_tables(self._trunk, self._trunk.wte.weight)
         self._slots = list(range(rows))
         self._length = 0
+        self._modules = list(model.modules())
+
+    def can_run(self, sequences: Sequences) -> bool:
+        return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
         self._drop_finished(sequences)

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from agents import load_agent, rollout
-from agents.formats.compact import CompactFormat, Transcript
+from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import COMPACT_TEMPLATE
 from agents.inference.decoder import Decoder
 from agents.inference.models import load_model
 from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.constrained import ConstrainedPolicy
-from agents.policies.prompted import action_log_likelihoods
+from agents.policies.likelihood import action_log_likelihoods
+from agents.rollouts import turns
 from agents.small import fast_path
 from tests.support.models import episodes, random_agent
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
@@ -52,7 +53,7 @@ def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
 
 def test_the_rules_and_earlier_turns_are_run_once(tiny_lm):
     agent, fed = load_agent(tiny_lm("gpt2")), []
-    agent._model.transformer.wte.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    agent.model.transformer.wte.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     games = rollout(agent, episodes(2, 8, lenient=True))
     assert sum(fed) < sum(game.prompt_tokens for game in games) / 10
 
@@ -112,13 +113,13 @@ def test_the_chat_template_renders_the_ids_that_the_policy_reads(tiny_lm):
     small = random_agent()[1]
     assert (
         small.apply_chat_template(chat_messages(game))["input_ids"]
-        == Transcript(CompactFormat(small, 3, name_pool=128), game).ids()
+        == CompactFormat(small, 3, name_pool=128).transcript(game)()
     )
     game = rollout(load_agent("dfs"), episodes(2, 1))[0]
     other = load_model(tiny_lm("gpt2")).tokenizer
     assert (
         other.apply_chat_template(chat_messages(game), chat_template=COMPACT_TEMPLATE)["input_ids"]
-        == Transcript(CompactFormat(other, 3), game).ids()
+        == CompactFormat(other, 3).transcript(game)()
     )
 
 
@@ -130,8 +131,8 @@ def test_unknown_names_become_distinct_known_ones():
         }
     )
     compact = CompactFormat(random_agent()[1], 3, name_pool=128)
-    assert compact.names(task) == ("n1", "n0", "n2", "n3")
-    assert compact.tokenizer.decode(Transcript(compact, Episode(task)).ids()) == "<bos> open n1"
+    assert compact.aliases(task) == {"hall": "n1", "up()": "n2", "n999": "n3"}
+    assert compact.tokenizer.decode(compact.transcript(Episode(task))()) == "<bos> open n1"
 
 
 def test_the_trie_branches_only_where_spellings_part():
@@ -149,3 +150,60 @@ def test_sampling_follows_the_tempered_distribution():
         (logits[0] / 2).softmax(0).tolist(), abs=0.002
     )
     assert set(sample(logits, draws, 0).tolist()) == {3}
+
+
+def zeroed(_, __, output):
+    if isinstance(output, torch.Tensor):
+        return output * 0
+    (output.logits if hasattr(output, "logits") else output[0]).zero_()
+
+
+def test_zeroing_an_mlp_by_a_hook_equals_zeroing_its_weights():
+    hooked, edited = load_agent("bundled"), load_agent("bundled")
+    for weight in edited.model.transformer.h[1].mlp.c_proj.parameters():
+        weight.zero_()
+    with hooked.model.transformer.h[1].mlp.register_forward_hook(zeroed):
+        games = [rollout(agent, episodes(3, 50)) for agent in (hooked, edited)]
+    assert [game.steps for game in games[0]] == [game.steps for game in games[1]]
+    assert sum(game.reward for game in games[0]) < 15
+    assert all(game.reward for game in rollout(hooked, episodes(3, 20)))
+
+
+@pytest.mark.parametrize("model", ["bundled", "constrained", "likelihood", "generate"])
+def test_a_hook_on_any_module_that_the_model_calls_is_called_in_games(tiny_lm, model):
+    agent = load_agent(model) if model == "bundled" else load_agent(tiny_lm("gpt2"), mode=model)
+
+    def fires(module, run):
+        calls = []
+        with module.register_forward_hook(lambda *_: calls.append(1)):
+            run()
+        return bool(calls)
+
+    def play():
+        agent.begin(episodes(1, 2))([0, 1])
+
+    modules = dict(agent.model.named_modules())
+    if model == "generate":  # Each reply is long.
+        modules = {name: modules[name] for name in ("", "lm_head")}
+    called = [
+        name for name, each in modules.items() if fires(each, lambda: agent.model(torch.tensor([[1, 2]])))
+    ]
+    assert {"", "lm_head"} <= set(called)
+    assert [name for name in called if not fires(modules[name], play)] == []
+
+
+@pytest.mark.parametrize("name", ["", "lm_head", "transformer", "transformer.h.1"])
+def test_a_hook_that_is_added_in_the_middle_of_a_game_acts_from_then_on(name):
+    agent, games = load_agent("bundled"), episodes(3, 60)
+    playing = turns(agent.begin(games), games)
+    for _ in range(3):
+        next(playing)
+    with agent.model.get_submodule(name).register_forward_hook(zeroed):
+        list(playing)
+    assert sum(game.reward for game in games) < 20
+
+
+def test_a_replaced_part_acts_too():
+    agent = load_agent("bundled")
+    agent.model.transformer.h[1].mlp = torch.nn.Threshold(1e9, 0)
+    assert sum(game.reward for game in rollout(agent, episodes(3, 50))) < 15

@@ -87,7 +87,9 @@ def random_agent(seed=0, k=3, **recipe):
     return build_model(recipe, tokenizer, k=k, name_pool=128).eval(), tokenizer
 
 
-def make_trainer(folder, model, tokenizer, *, peft_config=None, tasks=None, callbacks=None, **options):
+def make_trainer(
+    folder, model, tokenizer, *, peft_config=None, tasks=None, callbacks=None, reward_funcs=(), **options
+):
     defaults = {
         "name_pool": 128,
         "depths": [2],
@@ -103,6 +105,7 @@ def make_trainer(folder, model, tokenizer, *, peft_config=None, tasks=None, call
         tasks,
         callbacks,
         peft_config,
+        reward_funcs=reward_funcs,
     )
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -120,7 +121,7 @@ def test_only_an_untouched_base_loses_its_output_layer(tmp_path, hashed):
 
 
 def test_few_names_cannot_leak_a_test_task_into_training():
-    drawn = TaskSource(PPOConfig(depths=[1], name_pool=4)).draw(1, range(500))
+    drawn = list(map(partial(TaskSource(PPOConfig(depths=[1], name_pool=4)).draw, 0), range(500)))
     held_out = {TaskFamily(1, name_pool=4).task(0, index, "test") for index in range(200)}
     assert len(set(drawn)) > 10
     assert not held_out & set(drawn)

@@ -53,10 +53,8 @@ def test_auto_classes_alone_give_the_policy(short_run, tmp_path):
     text, generated, chances = json.loads(done.stdout)
     assert done.stderr == ""
     assert (text.split()[0], len(text.split()), generated) == ("<bos>", 9, 1)
-    record, policy = [], load_agent(short_run)
-    policy.fast = False  # The fast decoder starts at an episode's first move; test_decoding holds them equal.
-    policy.begin([episode], record)([0])
-    torch.testing.assert_close(torch.tensor(chances), record[0].logits[0].softmax(0), atol=1e-5, rtol=0)
+    (trajectory,) = load_agent(short_run).sample([episode])
+    torch.testing.assert_close(torch.tensor(chances), trajectory.logits[0].softmax(0), atol=1e-5, rtol=0)
 
 
 def test_the_saved_recipe_repeats_the_settings(short_run):
@@ -129,6 +127,9 @@ def test_a_recipes_values_mean_what_was_typed(tmp_path, line, value):
         ("", "depths: 1 2", "depths: [1, 2]"),
         ("--goal_prior 1/3 1/3 1/3", "", "0.333"),
         ("--num_layers 90 --max_positions 30000", "", "limit of 8 GB"),
+        ("", "stages: [1, 1:0.2,2:0.8]", "sum to 1"),
+        ("--stages 1 2 --depths 2", "", "disagree"),
+        ("--environment nowhere.py:Variant", "", "FILE.py:CLASS"),
         ("--gamma 2", "", "between 0 and 1"),
         ("--nonsense 1", "", "unrecognized"),
         ("--resume_from_checkpoint nowhere", "", "no checkpoint"),

@@ -1,4 +1,6 @@
 import math
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -8,15 +10,15 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.formats.compact import Transcript
 from agents.inference.models import load_model
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
-from training.rl import batch as experience
+from training.rl import actor_critic
 from training.rl.advantages import generalized_advantages
-from training.rl.curriculum import Curriculum
-from tree_tasks import InputError, TaskFamily
+from training.rl.batch import Batch
+from training.rl.curriculum import Curriculum, TaskSource
+from tree_tasks import InputError, TaskFamily, chat_messages
 
 MODELS = ["small", "small-3-layers", "small-gpt2", "gpt2", "gpt_neo", "llama"]
 
@@ -53,11 +55,11 @@ def test_with_lambda_one_advantages_are_returns_minus_values(values, discount):
 
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=20))
 def test_length_groups_hold_each_row_once_and_never_cost_more(lengths):
-    groups = experience.length_groups(lengths)
+    groups = actor_critic.length_groups(lengths)
     assert sorted(row for rows in groups for row in rows) == list(range(len(lengths)))
-    cost = sum(experience.PASS_TOKENS + len(rows) * max(lengths[row] for row in rows) for rows in groups)
-    assert cost <= experience.PASS_TOKENS + len(lengths) * max(lengths)
-    assert cost <= experience.PASS_TOKENS * len(lengths) + sum(lengths)
+    cost = sum(actor_critic.PASS_TOKENS + len(rows) * max(lengths[row] for row in rows) for rows in groups)
+    assert cost <= actor_critic.PASS_TOKENS + len(lengths) * max(lengths)
+    assert cost <= actor_critic.PASS_TOKENS * len(lengths) + sum(lengths)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -65,40 +67,48 @@ def test_grouping_by_length_changes_no_score_or_gradient(trainer_for, kind, monk
     trainer = trainer_for(kind)
     batch, found = trainer.collect_rollout(), []
     for pass_tokens in (0, 10**6):
-        monkeypatch.setattr(experience, "PASS_TOKENS", pass_tokens)
-        scores = experience.score(trainer.policy, trainer.model, batch)
+        monkeypatch.setattr(actor_critic, "PASS_TOKENS", pass_tokens)
+        scores = trainer.actor_critic(batch)
         weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         found.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
-    assert len(set(batch["token_mask"].sum(1).tolist())) > 1
+    assert len(set(batch.token_mask.sum(1).tolist())) > 1
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_before_any_update_the_ratio_is_one(trainer_for, kind):
     trainer, seen = trainer_for(kind, temperature=1.7, max_steps=1, save_strategy="no"), []
-    clipped_loss = trainer.clipped_loss
-    trainer.clipped_loss = lambda model, batch, scores: (
-        seen.append((batch, scores)) or clipped_loss(model, batch, scores)
+    clipped_surrogate = trainer.clipped_surrogate
+    trainer.clipped_surrogate = lambda model, batch, scores: (
+        seen.append((batch, scores)) or clipped_surrogate(model, batch, scores)
     )
     trainer.train()
     batch, scores = seen[0]
-    assert len(set(batch["step_mask"].sum(1).tolist())) > 1
-    assert ((scores.log_probs - batch["log_probs"]).exp() - 1).abs().max() < 1e-4
-    assert (scores.values - batch["values"]).abs().max() < 1e-4
-    assert batch["log_probs"].min() < -0.5  # The saved top_k of 1 played no part.
+    assert len(set(batch.step_mask.sum(1).tolist())) > 1
+    assert ((scores.log_probs - batch.log_probs).exp() - 1).abs().max() < 1e-4
+    assert batch.log_probs.min() < -0.5  # The saved top_k of 1 played no part.
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_critic_reads_the_same_states_in_sampling_and_in_the_loss(trainer_for, kind):
+    trainer = trainer_for(kind, gamma=0.0)  # With no reward either, an advantage is minus the value.
+    rollout = trainer.assign_credit(trainer.policy.sample(episodes(2, 16, name_pool=128)), torch.zeros(16))
+    values = trainer.actor_critic(rollout).values[rollout.step_mask]
+    expected = (values.mean() - values) / values.std().clamp(min=0.2)
+    torch.testing.assert_close(rollout.advantages[rollout.step_mask], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["small", "gpt2"])
 def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
     policy, games = trainer_for(kind).policy, episodes(2, 16, name_pool=128)
-    batch = experience.collect(policy, games)
+    batch = Batch.of(policy.sample(games), "cpu")
     for row, game in enumerate(games):
         ids, trained = (
-            Transcript(policy.compact, game).ids(),
-            batch["input_ids"][row][batch["token_mask"][row]].tolist(),
+            policy.compact.transcript(game)(),
+            batch.input_ids[row][batch.token_mask[row]].tolist(),
         )
         choices = [
-            batch[name][row][batch["choice_mask"][row]].tolist()
+            getattr(batch, name)[row][batch.choice_mask[row]].tolist()
             for name in ("positions", "branches", "options")
         ]
         assert trained == ids[: len(trained)]
@@ -108,12 +118,12 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
         assert list(zip(*choices[1:], strict=True)) == [
             choice for step in game.steps for choice in policy.trie.paths[step.move.action]
         ]
-        assert batch["rewards"][row].sum() == batch["rewards"][row, len(game.steps) - 1] == game.reward
+        assert batch.step_mask[row].sum() == len(game.steps)
 
 
 def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
     # One pass, so that the hooks see the batch's own rows. Grouping has its own test.
-    monkeypatch.setattr(experience, "length_groups", lambda lengths: [list(range(len(lengths)))])
+    monkeypatch.setattr(actor_critic, "length_groups", lambda lengths: [list(range(len(lengths)))])
     trainer, seen = trainer_for("gpt2"), {}
     batch = trainer.collect_rollout()
 
@@ -127,12 +137,12 @@ def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
     trainer.model.transformer.wte.register_forward_hook(watch("in"))
     trainer.model.transformer.ln_f.register_forward_hook(watch("out"))
     trainer.current_gradient_accumulation_steps = 1
-    trainer.compute_loss(trainer.model, batch).backward()
-    assert torch.equal(seen["in"].grad.abs().sum(-1) > 0, batch["token_mask"])
-    scored = torch.zeros_like(batch["token_mask"])
-    scored[batch["choice_mask"].nonzero()[:, 0], batch["positions"][batch["choice_mask"]]] = True
+    trainer.loss(trainer.actor_critic, batch).backward()
+    assert torch.equal(seen["in"].grad.abs().sum(-1) > 0, batch.token_mask)
+    scored = torch.zeros_like(batch.token_mask)
+    scored[batch.choice_mask.nonzero()[:, 0], batch.positions[batch.choice_mask]] = True
     assert torch.equal(seen["out"].grad.abs().sum(-1) > 0, scored)
-    assert scored.sum() < batch["token_mask"].sum() / 3
+    assert scored.sum() < batch.token_mask.sum() / 3
 
 
 def test_longer_results_leave_advantages_unchanged(trainer_for):
@@ -146,9 +156,9 @@ def test_longer_results_leave_advantages_unchanged(trainer_for):
         for weight in (trainer.model.lm_head.weight, trainer.model.value_head.weight):
             torch.nn.init.zeros_(weight)
         batches.append(trainer.collect_rollout())
-    assert batches[1]["token_mask"].sum() > 1.5 * batches[0]["token_mask"].sum()
-    assert torch.equal(batches[0]["advantages"], batches[1]["advantages"])
-    assert batches[0]["advantages"].abs().max() > 0
+    assert batches[1].token_mask.sum() > 1.5 * batches[0].token_mask.sum()
+    assert torch.equal(batches[0].advantages, batches[1].advantages)
+    assert batches[0].advantages.abs().max() > 0
 
 
 def test_the_loss_matches_one_worked_out_independently(trainer_for):
@@ -162,19 +172,24 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
         "advantage_std_floor": 0.0,
     }
     trainer = trainer_for("small", depths=[1], use_bias_correction_kl=False, **options)
-    model, batch = trainer.model, trainer.collect_rollout()
+    model, games = trainer.model, episodes(1, 32, name_pool=128)
+    trajectories = trainer.policy.sample(games)
+    batch = trainer.assign_credit(trajectories, trainer.rewards(trajectories))
     with torch.no_grad():
         model.lm_head.weight += 0.05 * torch.randn_like(model.lm_head.weight)
     steps = []
-    for row, length in enumerate(batch["step_mask"].sum(1).tolist()):
-        hidden = model.transformer(batch["input_ids"][row : row + 1])[0][0, 2::3].detach()
-        values, later = [*batch["values"][row, :length].tolist(), 0.0], 0.0
+    for row, length in enumerate(batch.step_mask.sum(1).tolist()):
+        hidden = model.transformer(batch.input_ids[row : row + 1])[0][0, 2::3].detach()
+        values, later = [*model.value_head(hidden)[:length, 0].tolist(), 0.0], 0.0
         for step in reversed(range(length)):
             later = (
-                float(batch["rewards"][row, step]) + 0.9 * values[step + 1] - values[step] + 0.9 * 0.7 * later
+                games[row].reward * (step == length - 1)
+                + 0.9 * values[step + 1]
+                - values[step]
+                + 0.9 * 0.7 * later
             )
             log_probs = model.lm_head(hidden[step])[5:9].log_softmax(0).tolist()
-            change = log_probs[batch["options"][row, step]] - float(batch["log_probs"][row, step])
+            change = log_probs[batch.options[row, step]] - float(batch.log_probs[row, step])
             steps.append(
                 (later, change, log_probs, model.value_head(hidden[step]).item() - later - values[step])
             )
@@ -190,7 +205,55 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
         total += 0.1 * sum(math.exp(p) * p for p in log_probs) - 0.05 * sum(log_probs) / 4
     trainer.current_gradient_accumulation_steps = 1
     assert 0 < clipped < len(steps)
-    assert trainer.compute_loss(model, batch).item() == pytest.approx(total / len(steps), abs=1e-5)
+    assert trainer.loss(trainer.actor_critic, batch).item() == pytest.approx(total / len(steps), abs=1e-5)
+    changes, errors = torch.tensor([step[1] for step in steps]), raw
+    expected = {
+        "approx_kl": float((changes.exp() - 1 - changes).mean()),
+        "clip_fraction": clipped / len(steps),
+        "explained_variance": float(1 - errors.var() / batch.returns[batch.step_mask].var()),
+    }
+    assert {name: trainer._metrics["train"][name][-1] for name in expected} == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+def test_reward_functions_get_what_trl_gives_them_and_replace_the_goal(trainer_for):
+    given = {}
+
+    async def constant(prompts, **others):
+        given.update(others, prompts=prompts)
+        return [2.0, None] * (len(prompts) // 2)
+
+    def logged(completions, log_metric, **_):
+        log_metric("mine", 7.0)
+        return [1.0] * len(completions)
+
+    trainer = trainer_for("small", reward_funcs=[constant, logged], reward_weights=[1, -0.5])
+    games = episodes(2, 4, name_pool=128)
+    assert trainer.rewards(trainer.policy.sample(games)).tolist() == [1.5, -0.5] * 2
+    assert trainer._metrics["train"]["mine"] == [7.0]
+    assert [p + c for p, c in zip(given["prompts"], given["completions"], strict=True)] == list(
+        map(chat_messages, games)
+    )
+    assert trainer.policy.compact.tokenizer.decode(given["completion_ids"][0]).split()[0] in (
+        "up()",
+        "down(1)",
+        "down(2)",
+        "down(3)",
+    )
+    assert (given["depth"], given["environments"], given["trainer_state"]) == ([2] * 4, games, trainer.state)
+
+
+def test_a_stage_is_drawn_from_in_its_shares_and_depths_keep_their_meaning():
+    config = PPOConfig(stages=["1", "1:0.2 + 2:0.5 + 2full:0.3"])
+    drawn = Counter(
+        (task.depth, task.shape) for task in map(partial(TaskSource(config).draw, 1), range(2000))
+    )
+    shares = {(1, "perfect"): 400, (2, "perfect"): 1000, (2, "full"): 600}
+    assert (config.depths, dict(drawn)) == ([1, 2], pytest.approx(shares, abs=60))
+    assert TaskSource(PPOConfig(depths=[1, 2], seed=3)).draw(1, 7) == TaskFamily(2).task(3, 7)
+    own = [TaskFamily(depth, shape=shape).task(0, 0) for depth, shape in shares]
+    assert set(map(partial(TaskSource(config, own).draw, 1), range(50))) == set(own)
 
 
 def test_lora_with_a_kl_penalty_trains_and_saves_a_stock_model(trainer_for, tmp_path):
@@ -243,6 +306,9 @@ def test_metrics_reach_reporting_callbacks(trainer_for):
         "stage",
         "episodes",
         "value_loss",
+        "approx_kl",
+        "clip_fraction",
+        "explained_variance",
         "policy_loss",
         "entropy",
         "clip_ratio/region_mean",

@@ -109,8 +109,8 @@ def fit_and_record(self, checkpoint):
     fit(self, checkpoint)
     torch.save(
         {"world": torch.distributed.get_world_size(), "weights": self.model.state_dict(),
-         "curriculum": vars(self.curriculum), "roots": [batch["input_ids"][:, 2].tolist() for batch in seen],
-         "steps": [int(batch["step_mask"].sum()) for batch in seen]},
+         "curriculum": vars(self.curriculum), "roots": [batch.input_ids[:, 2].tolist() for batch in seen],
+         "steps": [int(batch.step_mask.sum()) for batch in seen]},
         f"{self.args.output_dir}/rank{self.args.process_index}.pt",
     )
 trainer.PPOTrainer.collect_rollout, run._fit = watch, fit_and_record

@@ -8,11 +8,13 @@ from agents import load_agent, rollout
 from agents.evaluation.journal import episode_record
 from tests.support.models import episodes
 from training.runs import recipes as recipe
-from training.studies.behaviour import first_mistake, ranking, unevenness
-from training.studies.claims import appears_at
+from training.studies.curriculum import appears_at
 from training.studies.job import run_job
-from training.studies.plan import Run
+from training.studies.measures import first_mistake
+from training.studies.randomized import unevenness
+from training.studies.ranked import ranking
 from training.studies.report import write_report
+from training.studies.study import Run
 from tree_tasks import UP
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -8,6 +8,7 @@ from gymnasium.utils.env_checker import check_env
 
 from tests.support.scripted import perfect_call
 from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, task_record
+from tree_tasks.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["tree_tasks", "agents", "hub_cards", "training", "benchmarks"]
@@ -37,14 +38,24 @@ def test_the_tool_environment_pays_only_for_the_goal():
     assert (env.down(1), env.get_reward()) == ("error: the game is over.", 0)
 
 
-@pytest.mark.parametrize("argv", [["--help"], ["evaluate", "--help"], ["play", "--help"]])
-def test_help_does_not_import_torch(argv):
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_is_short_has_an_example_and_does_not_import_torch(command):
+    argv = [*command.split(), "--help"]
     code = f"import sys, tree_tasks.cli as c\ntry: c.main({argv})\nfinally: print('torch' in sys.modules)"
     output = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout
     assert "usage: tree-tasks" in output
     assert output.endswith("False\n")
+    assert len(output.splitlines()) <= 120
+    assert max(map(len, output.splitlines())) <= 120
+    assert f"Example: tree-tasks {command}" in output
+
+
+def test_help_all_explains_trls_flags_too(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("train", "--help_all")
+    assert {"--adam_epsilon", "--lora_alpha", "--stages"} <= set(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("package", LAYERS)

@@ -43,7 +43,7 @@ def base_model(
             model = small_model.build_model(recipe, tokenizer, k=k, name_pool=name_pool)
             line = bar.add_task("Recall base", total=recipe.base_steps)
             recall.train_recall(model, recipe, seed=seed, on_step=lambda: bar.advance(line))
-        small_model.mark_as_base(model)
+        small_model.record_as_base(model, k, name_pool)
         if not folder.exists():  # Another run may have finished the same base meanwhile.
             with atomic(folder) as partial:
                 model.save_pretrained(partial)

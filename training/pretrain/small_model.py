@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoConfig, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from agents.formats.vocabulary import agent_mark, keywords, mark_as_agent
+from agents.formats.vocabulary import keywords
+from agents.kinds import AgentConfig
 from training.options import ModelRecipe
 from tree_tasks.errors import warn
 
@@ -45,23 +46,23 @@ def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: i
         )
     model = AutoModelForCausalLM.from_config(config)
     _initialise(model, recipe, len(keywords(k)), name_pool)
-    mark_as_agent(model, k=k, name_pool=name_pool)
+    AgentConfig(k, name_pool, "small").attach(model)
     freeze_embeddings(model)
     return model
 
 
-def mark_as_base(model: Any) -> None:
-    model.config.tree_tasks |= {"base": True, "base_sha256": _weights_hash(model)}
+def record_as_base(model: Any, k: int, name_pool: int) -> None:
+    AgentConfig(k, name_pool, "small", base=True, base_sha256=_weights_hash(model)).attach(model)
 
 
 def is_recall_base(model: Any) -> bool:
-    """Whether it is as recall training left it. Other trainers carry the mark along with the config."""
-    mark = agent_mark(model) or {}
-    if not mark.get("base"):
+    """Whether it is as recall training left it. Other trainers carry its config along unchanged."""
+    config = AgentConfig.of(model)
+    if not (config and config.base):
         return False
     # Format 1 has no hash. Recall leaves the names' output rows at zero, and a language-model loss does not.
-    names_unspoken = not model.lm_head.weight[len(keywords(mark["k"])) :].any()
-    if names_unspoken and mark.get("base_sha256") in (None, _weights_hash(model)):
+    names_unspoken = not model.lm_head.weight[len(keywords(config.k)) :].any()
+    if names_unspoken and config.base_sha256 in (None, _weights_hash(model)):
         return True
     warn("this recall base has been trained since, so PPO starts from its output layer as it is.")
     return False

@@ -1,5 +1,7 @@
 """Credit assignment over actions."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -22,18 +24,19 @@ def generalized_advantages(
     return advantages
 
 
-def moments(values: Float[Tensor, " step"]) -> Float[Tensor, " 3"]:
+def moments(values: Float[Tensor, " step"]) -> tuple[float, float, float]:
     """Count, sum and sum of squares, which add up across processes."""
-    values = values.double() if values.device.type != "mps" else values
-    return torch.stack([values.new_tensor(len(values)), values.sum(), values.square().sum()])
+    values = values.cpu().double()
+    return len(values), float(values.sum()), float(values.square().sum())
+
+
+def variance(count: float, total: float, squares: float) -> float:
+    return max(squares - total * (total / count), 0.0) / max(count - 1, 1)
 
 
 def whitened(
-    advantages: Float[Tensor, "episode step"], totals: Float[Tensor, " 3"], *, std_floor: float
+    advantages: Float[Tensor, "episode step"], totals: Sequence[float], *, std_floor: float
 ) -> Float[Tensor, "episode step"]:
     """Centre and scale. The floor keeps noise from being blown up once nearly every episode wins."""
-    count, total, squares = totals.tolist()
-    mean = total / count
-    variance = max(squares - total * mean, 0.0) / max(count - 1, 1)
-    scaled: Tensor = (advantages - mean) / max((variance + 1e-8) ** 0.5, std_floor)
+    scaled: Tensor = (advantages - totals[1] / totals[0]) / max((variance(*totals) + 1e-8) ** 0.5, std_floor)
     return scaled

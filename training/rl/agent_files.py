@@ -1,41 +1,50 @@
 """Turning a language model into an agent, and saving it as a stock model again."""
 
 import copy
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import AddedToken
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import COMPACT_TEMPLATE, agent_mark, mark_as_agent, policy_generation_config
+from agents.formats.vocabulary import COMPACT_TEMPLATE, policy_generation_config
 from agents.inference.decoder import check_cache, context_length
+from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
 from agents.small import fast_path
 from training.config import PPOConfig
 from training.pretrain.small_model import freeze_embeddings, is_recall_base
 from tree_tasks.errors import InputError
-from tree_tasks.rules import DEAD_END, OPEN
 from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.variants import Environment
 
 
 def prepare_agent(
-    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, tasks: Iterable[Task | TaskFamily]
-) -> CompactFormat:
-    """Check that the model can be trained on such tasks, and mark it as an agent."""
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    args: PPOConfig,
+    tasks: Iterable[Task | TaskFamily],
+    environment: Environment,
+) -> tuple[CompactFormat, AgentConfig]:
+    """Check that the model can be trained on such tasks, and set it up for that."""
     check_model(model, args)
-    mark = agent_mark(model) or {"name_pool": None}
-    compact = CompactFormat(tokenizer, args.k, name_pool=mark["name_pool"])
+    start = AgentConfig.of(model) or AgentConfig(args.k)
+    untouched_base = is_recall_base(model)
+    if start.name_pool is not None:
+        _add_words(model, tokenizer, environment.words, args.seed)
+    compact = CompactFormat(tokenizer, args.k, name_pool=start.name_pool)
     for task in tasks:
-        check_fits(compact, context_length(model), task)
-    if is_recall_base(model):  # Recall left it repeating its moves; PPO starts from a uniform policy.
+        check_fits(compact, context_length(model), task, environment)
+    if untouched_base:  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
-    mark_as_agent(model, k=args.k, name_pool=mark["name_pool"])
-    if mark["name_pool"] is not None:
+    if kind_of(start).fixed_embeddings:
         freeze_embeddings(model)
     elif not args.train_embeddings:
         model.get_input_embeddings().requires_grad_(False)
@@ -49,18 +58,41 @@ def prepare_agent(
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         setattr(model.config, name, getattr(tokenizer, name))
     model.generation_config = policy_generation_config(model, compact.actions, args.temperature)
-    return compact
+    return compact, replace(start, base=False, base_sha256=None)
 
 
-def check_fits(compact: CompactFormat, context: int, trees: Task | TaskFamily) -> None:
+@torch.no_grad()
+def _add_words(model: Any, tokenizer: PreTrainedTokenizerBase, words: Sequence[str], seed: int) -> None:
+    """Each new word gets a random embedding, spread as the keywords' are."""
+    if count := tokenizer.add_tokens([AddedToken(word, single_word=True) for word in words]):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            table = model.resize_token_embeddings(len(tokenizer), mean_resizing=False).weight
+            spread = table[: tokenizer.convert_tokens_to_ids("n0")].std(0)
+            table[-count:] = torch.randn(count, len(spread)).to(spread) * spread
+
+
+def parameter_rates(policy: ConstrainedPolicy, args: PPOConfig) -> dict[Tensor, float]:
+    """The weights that train at another rate, with its factor. Short episodes would blur name matching."""
+    matching, weights = policy.kind.matching_weights, policy.model.named_parameters()
+    return {
+        weight: args.attention_lr_scale for name, weight in weights if matching and re.search(matching, name)
+    }
+
+
+def check_fits(
+    compact: CompactFormat, context: int, trees: Task | TaskFamily, environment: Environment
+) -> None:
     """Refuse trees that the format cannot spell, or whose longest legal episode would not fit."""
     task = trees if isinstance(trees, Task) else replace(trees, shape="perfect").task(0, 0)
     compact.check(task)
-    lengths = [len(compact.word(name)) for name in compact.names(task)]
+    episode, aliases = environment(task), compact.aliases(task)
+    seen = [episode.observe(node) for node in range(len(task.names))]
+    lengths = [len(compact.word(aliases.get(name, name))) for _, name in seen]
     if isinstance(trees, TaskFamily) and compact.pool is None:
         numbers = range(trees.name_pool)[-NAME_POOL:]
         lengths = [max(len(compact.word(f"n{number}")) for number in numbers)] * len(lengths)
-    turn = max(map(len, compact.actions)) + max(len(compact.word(status)) for status in (OPEN, DEAD_END))
+    turn = max(map(len, compact.actions)) + max(len(compact.word(status)) for status, _ in seen)
     # Each edge is walked twice, but for those down to the goal. The goal itself is never read.
     edges = sum(
         2 * turn + lengths[node] + lengths[parent] for node, parent in enumerate(task.parents) if node
@@ -76,9 +108,9 @@ def check_fits(compact: CompactFormat, context: int, trees: Task | TaskFamily) -
 
 def check_model(model: Any, args: PPOConfig) -> None:
     """Refuse a model built for another k, or one whose policy we would compute wrongly."""
-    mark = agent_mark(model.eval())
-    if mark and mark["k"] != args.k:
-        raise InputError(f"k is {args.k} but the model was built for k = {mark['k']}.")
+    config = AgentConfig.of(model.eval())
+    if config and config.k != args.k:
+        raise InputError(f"k is {args.k} but the model was built for k = {config.k}.")
     if not fast_path.applies_to(model):
         check_cache(model)
     check_linear_head(model)

@@ -1,18 +1,62 @@
-"""Finding a run's checkpoints, and telling a whole one from a damaged one."""
+"""Our part of a checkpoint: writing it, finding it, and reading it only if it is whole."""
 
 import hashlib
 import re
 import shlex
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
+from safetensors.torch import load_file, save_file
+
+from agents.policies.constrained import ConstrainedPolicy
+from training.rl.agent_files import save_agent, trained_weights
 from tree_tasks.errors import InputError
-from tree_tasks.files import read_json
+from tree_tasks.files import read_json, write_json
 from tree_tasks.integrity import damage
 
 WEIGHTS_FILE = "trained.safetensors"
 STATE_FILE = "ppo_state.json"
 FILES = (STATE_FILE, WEIGHTS_FILE, "trainer_state.json", "optimizer.pt", "scheduler.pt")
 NAME = re.compile(r"checkpoint-(\d+)")
+
+
+@dataclass
+class Progress:
+    """ppo_state.json. The defaults are what a file without that entry means."""
+
+    curriculum: dict[str, Any]
+    processes: int
+    task_fingerprint: str | None
+    holds_out: bool = False
+    sha256: dict[str, str] = field(default_factory=dict)
+    """Of the weight files, since safetensors has no checksum of its own."""
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Progress":
+        stored = read_json(checkpoint / STATE_FILE)
+        return cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
+
+
+def save(folder: Path, policy: ConstrainedPolicy, progress: Progress) -> None:
+    save_file(trained_weights(policy.model), folder / WEIGHTS_FILE)
+    if not hasattr(policy.model, "peft_config"):  # An adapter's checkpoint would double in size.
+        save_agent(policy, folder)
+    write_json(folder / STATE_FILE, asdict(progress) | {"sha256": _hashes(folder)})
+
+
+def load(folder: Path, model: Any, processes: int) -> Progress:
+    check_checkpoint(folder)
+    progress, weights = Progress.read(folder), load_file(folder / WEIGHTS_FILE)
+    if progress.processes != processes:
+        raise InputError(f"{folder} was written by {progress.processes} processes; resume with as many.")
+    stored, ours = ({name: w.shape for name, w in each.items()} for each in (weights, trained_weights(model)))
+    if stored != ours:
+        raise InputError(f"{folder} belongs to another model; resume with the settings that made it.")
+    if (folder / "model.safetensors").is_file():  # It has the frozen weights too.
+        weights = load_file(folder / "model.safetensors") | weights
+    model.load_state_dict(weights, strict=False)
+    return progress
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -25,8 +69,7 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in named if match and is_checkpoint(path)))
 
 
-def weight_hashes(checkpoint: Path) -> dict[str, str]:
-    """safetensors has no checksum of its own."""
+def _hashes(checkpoint: Path) -> dict[str, str]:
     hashes = {}
     for path in (checkpoint / WEIGHTS_FILE, *checkpoint.glob("model.safetensors")):
         with path.open("rb") as file:
@@ -50,16 +93,16 @@ def check_checkpoint(checkpoint: Path) -> None:
 
 
 def _problem(checkpoint: Path) -> str | None:
-    state = {} if damage(checkpoint / STATE_FILE) else read_json(checkpoint / STATE_FILE)
-    if "curriculum" not in state:
+    if damage(checkpoint / STATE_FILE) or "curriculum" not in read_json(checkpoint / STATE_FILE):
         return f"{checkpoint / STATE_FILE} is {damage(checkpoint / STATE_FILE) or 'damaged'}"
-    ranks = [""] if state["processes"] == 1 else [f"_{rank}" for rank in range(state["processes"])]
-    hashes = state.get("sha256", {})  # Format 1 may have none.
+    progress = Progress.read(checkpoint)
+    hashes, ranks = (
+        progress.sha256,
+        [f"_{rank}" * (progress.processes > 1) for rank in range(progress.processes)],
+    )
     weights = [*hashes, *(path.name for path in checkpoint.glob("model.safetensors"))]
     for name in (*FILES, *weights, *(f"rng_state{rank}.pth" for rank in ranks)):
         if found := damage(checkpoint / name):
             return f"{checkpoint / name} is {found}"
-    changed = [
-        name for name, digest in weight_hashes(checkpoint).items() if hashes.get(name, digest) != digest
-    ]
+    changed = [name for name, digest in _hashes(checkpoint).items() if hashes.get(name, digest) != digest]
     return f"{checkpoint / changed[0]} is damaged" if changed else None

@@ -1,8 +1,7 @@
 """Which tasks to train on next, and when a stage has been passed."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -55,26 +54,27 @@ class Curriculum:
 
 
 class TaskSource:
-    """Fresh tasks for each stage or, given the user's own, a random draw of that depth."""
+    """Draws from a stage's mixture: fresh tasks or, given the user's own, those of the depth and shape."""
 
     def __init__(self, args: PPOConfig, tasks: Iterable[Task] | None = None) -> None:
-        self._seed = args.seed
-        self._own: dict[int, list[Task]] = {}
-        self._families = {} if tasks is not None else {depth: args.family(depth) for depth in args.depths}
-        if tasks is not None:
-            self._own = {depth: [] for depth in args.depths}
-            others: Counter[int] = Counter()
-            for task in tasks:
-                self._own.get(task.depth, []).append(task)
-                others[task.depth] += task.depth not in self._own
-            for depth, found in self._own.items():
-                if not found:
-                    raise InputError(f"the training tasks hold no tree of depth {depth}; change depths.")
-            if others.total():
-                warn(
-                    f"{others.total()} of the training tasks are not used: no stage has their depth "
-                    f"({', '.join(map(str, sorted(+others)))})."
-                )
+        self._seed, self._stages = args.seed, args.mixtures
+        wanted = dict.fromkeys(trees for stage in self._stages for trees in stage.trees)
+        self._families = {trees: args.family(*trees) for trees in wanted if tasks is None}
+        given = list(tasks or ())
+        self._own = {
+            trees: [task for task in given if trees in ((task.depth, None), (task.depth, task.shape))]
+            for trees in wanted
+            if tasks is not None
+        }
+        for (depth, shape), found in self._own.items():
+            if not found:
+                kind = f"{shape} tree" if shape else "tree"
+                raise InputError(f"the training tasks hold no {kind} of depth {depth}; change the stages.")
+        if unused := [t.depth for t in given if not wanted.keys() & {(t.depth, None), (t.depth, t.shape)}]:
+            warn(
+                f"{len(unused)} of the training tasks are not used: no stage has such trees (depth "
+                f"{', '.join(map(str, sorted(set(unused))))})."
+            )
         self.holds_out = True
         """Whether draws avoid the validation and test splits. A resumed run keeps what it began with."""
 
@@ -85,14 +85,13 @@ class TaskSource:
 
     def samples(self) -> list[Any]:
         """The tasks, or their families, for checks before training."""
-        own = [task for tasks in self._own.values() for task in tasks]
-        return own or list(self._families.values())
+        return [task for tasks in self._own.values() for task in tasks] or list(self._families.values())
 
-    def draw(self, depth: int, indices: Sequence[int]) -> list[Task]:
-        if not self._own:
-            family = self._families[depth]
-            may_collide = math.perm(family.name_pool, family.k + 1) < DISTINCT_ENOUGH
-            split = "train" if self.holds_out and may_collide else None
-            return [family.task(self._seed, index, split) for index in indices]
-        own = self._own[depth]
-        return [own[Stream("own", self._seed, index).below(len(own))] for index in indices]
+    def draw(self, stage: int, index: int) -> Task:
+        mixture, weights = self._stages[stage]
+        trees = mixture[Stream("mixture", self._seed, index).weighted(weights) if mixture[1:] else 0]
+        if own := self._own.get(trees):
+            return own[Stream("own", self._seed, index).below(len(own))]
+        family = self._families[trees]
+        may_collide = math.perm(family.name_pool, family.k + 1) < DISTINCT_ENOUGH
+        return family.task(self._seed, index, "train" if self.holds_out and may_collide else None)

@@ -1,50 +1,51 @@
-"""PPO for tree search: episodes, a critic and GAE on top of TRL's clipped objective."""
+"""PPO for tree search: play a rollout, compute its advantages, and take steps on the loss.
+
+It departs from textbook PPO in three ways. A time step is an action, not a token. Advantages are
+divided by at least a floor. And a bonus on the log-probability of every action keeps it explored.
+"""
 
 import copy
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from safetensors.torch import load_file, save_file
+from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from agents.policies.constrained import ConstrainedPolicy
+from agents.trajectory import Trajectory
 from training.config import PPOConfig
-from training.rl import batch as experience
-from training.rl.advantages import generalized_advantages, moments, whitened
-from training.rl.agent_files import prepare_agent, save_agent, trained_weights
-from training.rl.batch import Batch, Scores
-from training.rl.callbacks import Interrupted, RolloutBoundaries
-from training.rl.checkpoints import STATE_FILE, WEIGHTS_FILE, check_checkpoint, weight_hashes
+from training.rl import checkpoints
+from training.rl.actor_critic import ActorCritic
+from training.rl.advantages import generalized_advantages, moments, variance, whitened
+from training.rl.agent_files import parameter_rates, prepare_agent, save_agent
+from training.rl.batch import Batch, Rollout
 from training.rl.curriculum import Curriculum, TaskSource
 from training.rl.trl_seam import ActionLevelTrainer
 from tree_tasks.errors import InputError
-from tree_tasks.files import read_json, write_json
 from tree_tasks.folders import OutputFolder
-from tree_tasks.rules import Episode
+from tree_tasks.rules import Outcome
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
-
-MATCHING_WEIGHTS = r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)"
-"""The small model's weights that decide where its heads look: layer 0, and later queries and keys."""
+from tree_tasks.variants import Environment, load_environment, variant_name
 
 
 class PPOTrainer(ActionLevelTrainer):
-    """Trains a causal language model to search, from success reward alone.
+    """Trains a causal language model to search, by default from success reward alone.
 
     Args:
         model: Any causal language model. It gains a `value_head`, which saved agents leave out.
         args: The task, the curriculum and the optimizer.
         processing_class: The model's tokenizer.
-        train_dataset: Tasks to draw from, instead of fresh ones. A stage takes those of its depth.
+        train_dataset: Tasks to draw from, instead of fresh ones. A stage takes those of its depths.
         callbacks: As in `transformers.Trainer`.
         peft_config: As in TRL. `save_model` merges the adapter.
+        reward_funcs: As in TRL. Their weighted sum is paid at an episode's end, in place of its reward.
+        environment: A subclass of `Episode` to play.
     """
 
     _name = "PPO"
@@ -58,134 +59,118 @@ class PPOTrainer(ActionLevelTrainer):
         train_dataset: Iterable[Task] | None = None,
         callbacks: list[TrainerCallback] | None = None,
         peft_config: Any = None,
+        *,
+        reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] = (),
+        environment: Environment | str | None = None,
     ) -> None:
         if args.push_to_hub:
             raise InputError("PPOTrainer does not upload; save the agent and call hub_cards.push on it.")
+        self.environment = load_environment(environment)
         self.tasks = TaskSource(args, train_dataset)
         self.curriculum = Curriculum(list(args.depths), list(args.thresholds or ()))
-        compact = prepare_agent(model, processing_class, args, self.tasks.samples())
+        compact, agent = prepare_agent(model, processing_class, args, self.tasks.samples(), self.environment)
         reference = (
-            copy.deepcopy(model).requires_grad_(False).eval() if args.beta and peft_config is None else None
+            copy.deepcopy(model).requires_grad_(False).eval() if args.beta and not peft_config else None
         )
-        self.boundaries = RolloutBoundaries(self)
-        beta, args.beta = args.beta, 0.0  # Or TRL reloads the reference by name, which ours may lack.
-        try:
-            super().__init__(
-                model=model,
-                reward_funcs=_paid_by_the_episode,
-                args=args,
-                train_dataset=Dataset.from_dict({"prompt": [""]}),
-                processing_class=processing_class,
-                callbacks=[self.boundaries, *(callbacks or [])],
-                peft_config=peft_config,
-            )
-        finally:
-            self.beta = args.beta = beta
-        self.ref_model = None if reference is None else reference.to(self.model.device)
+        super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
+        agent.environment, agent.reward_funcs = variant_name(self.environment), self.reward_names
+        agent.attach(self.model)
+        self.ref_model = reference and reference.to(self.model.device)
         self.policy = ConstrainedPolicy(self.model, compact, temperature=args.temperature)
-        self._add_critic()
+        self.actor_critic = ActorCritic(self.policy)
 
-    def _add_critic(self) -> None:
-        """Scoring has to pass through `forward`, where DDP and mixed precision hook in."""
-        model, stock_forward = self.model, self.model.forward
-        model.value_head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
-        torch.nn.init.zeros_(model.value_head.weight)
-        torch.nn.init.zeros_(model.value_head.bias)
-
-        def forward(*args: Any, ppo_batch: Batch | None = None, **kwargs: Any) -> Any:
-            if ppo_batch is None:
-                return stock_forward(*args, **kwargs)
-            return tuple(experience.score(self.policy, model, ppo_batch))
-
-        forward.__wrapped__ = stock_forward  # type: ignore[attr-defined]  # `generate` reads the signature.
-        model.forward = forward
-
-    def collect_rollout(self) -> Batch:
+    @torch.no_grad()
+    def collect_rollout(self) -> Rollout:
+        """Play this process's share of a rollout, and let the curriculum know how it went."""
         args, curriculum, accelerator = self.args, self.curriculum, self.accelerator
         size = args.generation_batch_size // accelerator.num_processes
         first = curriculum.episodes + accelerator.process_index * size
-        tasks = self.tasks.draw(curriculum.depth, range(first, first + size))
-        episodes = [Episode(task, Stream("train", args.seed, first + i)) for i, task in enumerate(tasks)]
+        episodes = [
+            self.environment(self.tasks.draw(curriculum.stage, index), Stream("train", args.seed, index))
+            for index in range(first, first + size)
+        ]
         self.model.eval()
         with accelerator.autocast():
-            batch = experience.collect(self.policy, episodes)
-            if self.beta:
-                batch["ref_log_probs"] = self._reference_log_probs(batch)
+            trajectories = self.policy.sample(episodes)
+            rollout = self.assign_credit(trajectories, self.rewards(trajectories))
         self.model.train()
-        self.assign_credit(batch)
 
-        totals = torch.stack([batch["rewards"].sum(), batch["step_mask"].sum().float()])
-        successes, actions = accelerator.reduce(totals, "sum").tolist()
-        count = args.generation_batch_size
-        self.record(
-            {"depth": curriculum.depth, "success": successes / count, "episode_length": actions / count}
-        )
-        curriculum.record(count, successes)
-        return batch
-
-    def assign_credit(self, batch: Batch) -> None:
-        """Add the critic's targets, and advantages whitened over the whole rollout."""
-        active, args = batch["step_mask"], self.args
-        advantages = generalized_advantages(
-            batch["rewards"], batch["values"], active, discount=args.gamma, trace_decay=args.lam
-        )
-        totals = self.accelerator.reduce(moments(advantages[active]), "sum")
-        batch["returns"] = advantages + batch["values"]
-        batch["advantages"] = whitened(advantages, totals, std_floor=args.advantage_std_floor) * active
+        won = sum(episode.outcome is Outcome.GOAL for episode in episodes)
+        count, wins, actions = self.total(size, won, rollout.step_mask.sum())
+        self.record(depth=curriculum.depth, success=wins / count, episode_length=actions / count)
+        curriculum.record(int(count), wins)
+        return rollout
 
     @torch.no_grad()
-    def _reference_log_probs(self, batch: Batch) -> Tensor:
-        size = self.args.per_device_train_batch_size
-        parts = [
-            {name: rows[i : i + size] for name, rows in batch.items()}
-            for i in range(0, len(batch["rewards"]), size)
-        ]
-        with self.model.disable_adapter() if self.ref_model is None else nullcontext():
-            model = self.ref_model or self.model
-            return torch.cat([experience.score(self.policy, model, part).log_probs for part in parts])
+    def assign_credit(self, trajectories: Sequence[Trajectory], rewards: Float[Tensor, " row"]) -> Rollout:
+        """GAE on the critic's values, with each reward paid at its last action."""
+        args, batch = self.args, Batch.of(trajectories, self.model.device)
+        logits = torch.cat([trajectory.logits for trajectory in trajectories])
+        states = torch.cat([trajectory.states for trajectory in trajectories])
+        old, active = self.actor_critic.scores(batch, logits, states), batch.step_mask
+        paid = torch.nn.functional.one_hot(active.sum(1) - 1) * rewards[:, None]
+        advantages = generalized_advantages(
+            paid, old.values, active, discount=args.gamma, trace_decay=args.lam
+        )
+        returns = advantages + old.values
 
-    def compute_loss(
-        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Tensor:
-        args, batch = self.args, experience.trimmed(inputs)
-        scores, active = Scores(*model(ppo_batch=batch)), batch["step_mask"]
-        value_loss = 0.5 * (scores.values - batch["returns"])[active].square().mean()
-        # Entropy has no gradient left once an action is nearly ruled out; its log-probability has.
-        left = 1 - self.state.global_step / max(args.exploration_fraction * args.max_steps, 1e-9)
-        bonus = args.exploration_coef * max(left, 0.0) * scores.mean_log_probs[active].mean()
-        self.record({"value_loss": value_loss.item()})
-        ours = (args.vf_coef * value_loss - bonus) / self.current_gradient_accumulation_steps
-        return self.clipped_loss(model, batch, scores) + ours
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """As in `Trainer`. Ctrl-C or SIGTERM checkpoints, and then raises `Interrupted`."""
-        with self.boundaries.catching_signals():
-            output = super().train(*args, **kwargs)
-        if self.boundaries.stopped_by:
-            raise Interrupted(self.boundaries.stopped_by)
-        return output
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(
-            logs | {"episodes": self.curriculum.episodes, "stage": self.curriculum.stage + 1}, start_time
+        of_advantages, of_returns = (self.total(*moments(each[active])) for each in (advantages, returns))
+        if spread := variance(*of_returns):
+            self.record(explained_variance=1 - variance(*of_advantages) / spread)
+        advantages = whitened(advantages, of_advantages, std_floor=args.advantage_std_floor) * active
+        reference = self._reference_log_probs(batch) if args.beta else None
+        return Rollout(
+            **vars(batch),
+            log_probs=old.log_probs,
+            advantages=advantages,
+            returns=returns,
+            ref_log_probs=reference,
         )
 
+    def loss(self, actor_critic: Any, minibatch: Rollout) -> Float[Tensor, ""]:
+        args, active = self.args, minibatch.step_mask
+        new = actor_critic(minibatch)
+        value_loss = 0.5 * (new.values - minibatch.returns)[active].square().mean()
+        # Entropy has no gradient left once an action is nearly ruled out; its log-probability has.
+        left = 1 - self.state.global_step / max(args.exploration_fraction * args.max_steps, 1e-9)
+        exploration = args.exploration_coef * max(left, 0.0) * new.mean_log_probs[active].mean()
+        # TRL's: the mean of -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
+        # + beta * KL(policy, reference) - entropy_coef * entropy, with ratio = exp(new - old log_probs).
+        policy_loss = self.clipped_surrogate(actor_critic, minibatch, new)
+
+        log_ratio = (new.log_probs.detach() - minibatch.log_probs)[active]
+        change = log_ratio.expm1()
+        clipped = (change < -self.epsilon_low) | (change > self.epsilon_high)
+        count, kl, clips = self.total(len(change), (change - log_ratio).sum(), clipped.sum())
+        self.record(value_loss=value_loss.item(), approx_kl=kl / count, clip_fraction=clips / count)
+        return (
+            policy_loss + (args.vf_coef * value_loss - exploration) / self.current_gradient_accumulation_steps
+        )
+
+    def _reference_log_probs(self, batch: Batch) -> Float[Tensor, "row step"]:
+        log_probs, size = (
+            torch.zeros_like(batch.step_mask, dtype=torch.float),
+            self.args.per_device_train_batch_size,
+        )
+        with self.model.disable_adapter() if self.ref_model is None else nullcontext():
+            for rows in (slice(start, start + size) for start in range(0, len(log_probs), size)):
+                found = self.actor_critic(batch.trimmed(rows), self.ref_model).log_probs
+                log_probs[rows, : found.shape[1]] = found
+        return log_probs
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        progress = {"episodes": self.curriculum.episodes, "stage": self.curriculum.stage + 1}
+        super().log(logs | progress, start_time)
+
     def create_optimizer(self, model: Any = None) -> Any:
-        """Slow the matching of names: short episodes would undo what long recall contexts taught."""
+        """`Trainer`'s groups, split where weights have a rate of their own."""
         if self.optimizer is None:
-            optimizer = super().create_optimizer(model)
-            slow = {
-                id(weight)
-                for name, weight in self.model.named_parameters()
-                if self.policy.compact.pool is not None and re.search(MATCHING_WEIGHTS, name)
-            }
+            optimizer, scales = super().create_optimizer(model), parameter_rates(self.policy, self.args)
             for group in list(optimizer.param_groups):
-                moved = [weight for weight in group["params"] if id(weight) in slow]
-                group["params"] = [weight for weight in group["params"] if id(weight) not in slow]
-                if moved:
-                    optimizer.add_param_group(
-                        group | {"params": moved, "lr": group["lr"] * self.args.attention_lr_scale}
-                    )
+                weights, group["params"] = group["params"], [w for w in group["params"] if w not in scales]
+                for scale in dict.fromkeys(scales[weight] for weight in weights if weight in scales):
+                    moved = [weight for weight in weights if scales.get(weight) == scale]
+                    optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * scale})
         return self.optimizer
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -197,38 +182,14 @@ class PPOTrainer(ActionLevelTrainer):
                 save_agent(self.policy, staging)
 
     def write_state(self, folder: Path) -> None:
-        save_file(trained_weights(self.model), folder / WEIGHTS_FILE)
-        if not hasattr(self.model, "peft_config"):  # An adapter's checkpoint would double in size.
-            save_agent(self.policy, folder)
-        write_json(
-            folder / STATE_FILE,
-            {
-                "curriculum": asdict(self.curriculum),
-                "processes": self.accelerator.num_processes,
-                "task_fingerprint": self.tasks.fingerprint,
-                "holds_out": self.tasks.holds_out,
-                "sha256": weight_hashes(folder),
-            },
+        progress = checkpoints.Progress(
+            asdict(self.curriculum),
+            self.accelerator.num_processes,
+            self.tasks.fingerprint,
+            self.tasks.holds_out,
         )
+        checkpoints.save(folder, self.policy, progress)
 
     def read_state(self, folder: Path) -> None:
-        check_checkpoint(folder)
-        state = read_json(folder / STATE_FILE)
-        self.tasks.holds_out = state.get("holds_out", False)
-        if state["processes"] != self.accelerator.num_processes:
-            raise InputError(f"{folder} was written by {state['processes']} processes; resume with as many.")
-        weights = load_file(folder / WEIGHTS_FILE)
-        shapes = [
-            {name: weight.shape for name, weight in found.items()}
-            for found in (weights, trained_weights(self.model))
-        ]
-        if shapes[0] != shapes[1]:
-            raise InputError(f"{folder} belongs to another model; resume with the settings that made it.")
-        if (folder / "model.safetensors").is_file():  # It has the frozen weights too.
-            weights = load_file(folder / "model.safetensors") | weights
-        self.model.load_state_dict(weights, strict=False)
-        self.curriculum = Curriculum(**state["curriculum"])
-
-
-def _paid_by_the_episode(**_: Any) -> list[float]:
-    raise RuntimeError("GRPOTrainer demands a reward function, but rewards come from the episodes.")
+        progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
+        self.curriculum, self.tasks.holds_out = Curriculum(**progress.curriculum), progress.holds_out

@@ -5,28 +5,64 @@ It thinks in tokens; here each of its "completion tokens" is one action.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
+from datasets import Dataset
 from torch import Tensor
 from trl import GRPOTrainer
 
-from training.rl.batch import Batch, Scores
+from agents.trajectory import Trajectory
+from training.rl.actor_critic import ActorCritic, Scores
+from training.rl.batch import Rollout
+from training.rl.callbacks import Interrupted, RolloutBoundaries
 from training.rl.checkpoints import checkpoints_in
+from tree_tasks import InputError, chat_messages, task_record
 from tree_tasks.folders import OutputFolder
 
 
 class ActionLevelTrainer(GRPOTrainer, ABC):
-    """`GRPOTrainer` with its rollouts, log-probabilities and weight files left to a subclass."""
+    """`GRPOTrainer` with its rollouts, loss and weight files left to a subclass."""
 
+    actor_critic: ActorCritic
     _staging: Path | None = None
 
+    def __init__(
+        self, model: Any, args: Any, tokenizer: Any, callbacks: Any, peft_config: Any, reward_funcs: Any
+    ) -> None:
+        functions = (
+            list(reward_funcs)
+            if isinstance(reward_funcs, list | tuple)
+            else [reward_funcs] * bool(reward_funcs)
+        )
+        if args.reward_weights is not None and not functions:
+            raise InputError("reward_weights needs reward_funcs; leave it out.")
+        self._boundaries = RolloutBoundaries(self)
+        beta, args.beta = args.beta, 0.0  # Or TRL reloads the reference by name, which ours may lack.
+        try:
+            super().__init__(
+                model=model,
+                reward_funcs=functions or [lambda **_: None],  # It demands one.
+                args=args,
+                train_dataset=Dataset.from_dict({"prompt": [""]}),
+                processing_class=tokenizer,
+                callbacks=[self._boundaries, *(callbacks or [])],
+                peft_config=peft_config,
+            )
+        finally:
+            self.beta = args.beta = beta
+        self.reward_names: list[str] = self.reward_func_names if functions else []
+
     @abstractmethod
-    def collect_rollout(self) -> Batch:
-        """This process's share of a rollout, with advantages."""
+    def collect_rollout(self) -> Rollout: ...
+
+    @abstractmethod
+    def loss(self, actor_critic: Any, minibatch: Rollout) -> Tensor: ...
 
     @abstractmethod
     def write_state(self, folder: Path) -> None:
@@ -35,31 +71,76 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
     @abstractmethod
     def read_state(self, folder: Path) -> None: ...
 
-    def clipped_loss(self, model: Any, batch: Batch, scores: Scores) -> Tensor:
-        """TRL's loss on scores that are already computed."""
+    def rewards(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        """What each episode pays, or else what `reward_funcs` do. TRL calls them, with a chat for each."""
+        episodes = self.environments = [trajectory.episode for trajectory in trajectories]
+        if not self.reward_names:
+            return torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
+        chats = [chat_messages(episode) for episode in episodes]
+        rows = [task_record(episode.task) | {"outcome": str(episode.outcome)} for episode in episodes]
+        transcript = self.actor_critic.policy.compact.transcript
+        ids = [transcript(each.episode)()[each.choices[0].position + 1 :] for each in trajectories]
+        paid = self._calculate_rewards(rows, [chat[:1] for chat in chats], [chat[1:] for chat in chats], ids)
+        totals: Tensor = (paid * self.reward_weights.to(paid.device)).nansum(1)
+        if paid.isinf().any():
+            raise InputError("a reward function returned an infinite reward.")
+        means = zip(self.reward_names, paid.nanmean(0).tolist(), strict=True)
+        logged = {name: fmean(values) for name, values in self._pending_metrics.items()}
+        self.record(
+            reward=float(totals.mean()), **{f"rewards/{name}/mean": mean for name, mean in means} | logged
+        )
+        self._pending_metrics.clear()
+        self._pending_extra_logs.clear()
+        return totals.view(-1, len(episodes))[self.accelerator.process_index]
+
+    def clipped_surrogate(self, actor_critic: Any, minibatch: Rollout, scores: Scores) -> Tensor:
+        """TRL's loss, on scores that are already computed."""
         self._scores = scores
-        mask = batch["step_mask"].long()
+        mask = minibatch.step_mask.long()
         inputs = {
             "prompt_ids": mask[:, :0],
             "prompt_mask": mask[:, :0],
             "completion_ids": mask,
             "completion_mask": mask,
-            "advantages": batch["advantages"],
-            "old_per_token_logps": batch["log_probs"],
-            "ref_per_token_logps": batch.get("ref_log_probs"),
+            "advantages": minibatch.advantages,
+            "old_per_token_logps": minibatch.log_probs,
+            "ref_per_token_logps": minibatch.ref_log_probs,
         }
-        loss: Tensor = super().compute_loss(model, inputs)
+        loss: Tensor = super().compute_loss(actor_critic, inputs)
         del self._scores
         return loss
 
-    def record(self, metrics: dict[str, float]) -> None:
+    def total(self, *values: float | Tensor) -> list[float]:
+        """Each value, summed over the processes."""
+        return [sum(column) for column in zip(*gather_object([list(map(float, values))]), strict=True)]
+
+    def record(self, **metrics: float) -> None:
         """Add to the metrics that TRL averages and logs."""
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
 
-    def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        batch = self.collect_rollout()
-        return batch | {"completion_ids": batch["step_mask"], "completion_mask": batch["step_mask"]}
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`. Ctrl-C or SIGTERM checkpoints, and then raises `Interrupted`."""
+        with self._boundaries.catching_signals():
+            output = super().train(*args, **kwargs)
+        if self._boundaries.stopped_by:
+            raise Interrupted(self._boundaries.stopped_by)
+        return output
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
+        tensors = {name: tensor for name, tensor in inputs.items() if not name.startswith("completion_")}
+        return self.loss(model, Rollout(**tensors).trimmed())
+
+    def _wrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+        """DDP and mixed precision go around the actor-critic. `self.model` stays a plain language model."""
+        return self.accelerator.prepare(self.actor_critic) if model is self.model else model
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Tensor]:
+        """TRL shuffles these rows, and splits them into minibatches."""
+        tensors = {
+            name: tensor for name, tensor in vars(self.collect_rollout()).items() if tensor is not None
+        }
+        return tensors | dict.fromkeys(("completion_ids", "completion_mask"), tensors["step_mask"])
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, None]:
         return self._scores.log_probs, self._scores.entropies, None

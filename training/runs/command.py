@@ -3,12 +3,16 @@
 from contextlib import suppress
 
 from training.options import LIMITS, check_limits
+from training.runs.help import short_help
 from training.runs.recipes import load_recipe, recipe_flags
 from tree_tasks.commands import Parser
 from tree_tasks.errors import InputError
 
 
 def main(argv: list[str]) -> int:
+    if "--help" in argv or "-h" in argv:
+        print(short_help())
+        raise SystemExit(0)
     _refuse_early(argv)
     from training.runs.run import train
 

@@ -92,7 +92,7 @@ class RunFolder(OutputFolder):
                     f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; continue it with "
                     f"just --resume_from_checkpoint {run}, choose another output_dir, or pass --overwrite."
                 )
-        if read_json(self.checkpoint / checkpoints.STATE_FILE)["task_fingerprint"] != fingerprint:
+        if checkpoints.Progress.read(self.checkpoint).task_fingerprint != fingerprint:
             raise InputError(
                 f"{self.checkpoint} was trained on other tasks than those given now; restore them, or choose "
                 "another output_dir."
@@ -127,7 +127,7 @@ class RunFolder(OutputFolder):
             self.adopt_card(lambda: model_card(self.path))
         history, outdated = [], ["*"]
         if self.checkpoint:
-            played = read_json(self.checkpoint / checkpoints.STATE_FILE)["curriculum"]["episodes"]
+            played = checkpoints.Progress.read(self.checkpoint).curriculum["episodes"]
             history = [
                 path for count, path in run_folder.snapshots(self.checkpoint.parent) if count <= played
             ]

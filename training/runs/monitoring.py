@@ -9,7 +9,6 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from agents.inference.models import SMALL_MODEL
 from agents.run_folder import snapshot_path
 from training.config import PPOConfig
 from training.rl.agent_files import trained_weights
@@ -20,6 +19,8 @@ from tree_tasks.files import FORMAT_VERSION
 from tree_tasks.folders import OutputFolder
 
 SNAPSHOT_PERCENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 100)
+SNAPSHOT_PARAMETERS = 5_000_000
+"""More than this would fill the disk."""
 
 
 class ProgressBar(TrainerCallback):
@@ -65,7 +66,7 @@ class FirstStep(TrainerCallback):
 
 
 class Snapshots(TrainerCallback):
-    """Saves a small model's trained weights, most often early on, when they change fastest."""
+    """Saves the trained weights, most often early on, when they change fastest."""
 
     def on_step_end(
         self, args: PPOConfig, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
@@ -78,7 +79,7 @@ class Snapshots(TrainerCallback):
         if (
             due
             and args.should_save
-            and model.num_parameters() < SMALL_MODEL
+            and model.num_parameters() < SNAPSHOT_PARAMETERS
             and not hasattr(model, "peft_config")
         ):
             weights = {

@@ -15,9 +15,10 @@ from trl import get_peft_config
 
 from agents import run_folder
 from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import agent_mark, build_tokenizer
+from agents.formats.vocabulary import build_tokenizer
 from agents.inference.decoder import context_length
 from agents.inference.models import load_model
+from agents.kinds import AgentConfig
 from agents.options import AgentOptions
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
@@ -33,11 +34,10 @@ from training.runs.settings import Settings, build_settings, given_values
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
 from tree_tasks.files import library_versions, write_json
+from tree_tasks.rules import Episode
 from tree_tasks.task_files import TaskReader
 from tree_tasks.tasks import Task
-
-DEEPEST_DEFAULT = {False: 5, True: 3}
-"""The final evaluation's deepest trees, for the small model and for pretrained ones."""
+from tree_tasks.variants import load_environment, variant_name
 
 
 def train(argv: list[str]) -> int:
@@ -49,7 +49,8 @@ def train(argv: list[str]) -> int:
     settings = build_settings(given | {"output_dir": str(folder.path)}, folder.stored if resumes else None)
     args, checkpoint = settings.args, folder.checkpoint
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    torch.set_num_threads(settings.run.threads or (max(cores, 1) if settings.pretrained else 1))
+    torch.set_num_threads(settings.run.threads or (1 if settings.kind.tiny else max(cores, 1)))
+    environment = load_environment(settings.run.environment)
     start = _load_named_model(settings)
     tokenizer = start[1] if start else build_tokenizer(args.k, args.name_pool, settings.small.max_positions)
     tasks, eval_depths = _check_tasks(settings, start and start[0], tokenizer)
@@ -72,14 +73,20 @@ def train(argv: list[str]) -> int:
             if main:
                 held.enter_context(folder.claim())
             model, tokenizer = start or _base(settings, checkpoint)
-        base = () if start else (copy.deepcopy(model), tokenizer)
+        base = () if start else copy.deepcopy((model, tokenizer))
         first_step = FirstStep(partial(folder.begin, settings, base))
         del base
         try:
             with first_step.guarding(folder.path):
                 callbacks = [first_step, Snapshots()]
                 trainer = PPOTrainer(
-                    model, args, tokenizer, tasks, callbacks, get_peft_config(settings.model)
+                    model,
+                    args,
+                    tokenizer,
+                    tasks,
+                    callbacks,
+                    get_peft_config(settings.model),
+                    environment=environment,
                 )
                 _fit(trainer, checkpoint)
         except Interrupted as stop:
@@ -130,26 +137,27 @@ def _base(settings: Settings, checkpoint: Path | None) -> tuple[Any, Any]:
 def _check_tasks(settings: Settings, model: Any, tokenizer: Any) -> tuple[list[Task] | None, list[int]]:
     """Make sure that every tree fits the model. Returns the user's own tasks, and the depths to evaluate."""
     args, run = settings.args, settings.run
-    name_pool = (agent_mark(model) or {}).get("name_pool") if model else args.name_pool
+    name_pool = getattr(AgentConfig.of(model), "name_pool", None) if model else args.name_pool
     context = context_length(model) if model else settings.small.max_positions
     compact = CompactFormat(tokenizer, args.k, name_pool=name_pool)
+    trained = {trees.depth for stage in args.mixtures for trees in stage.trees}
 
     def check(task: Task) -> None:
-        if task.depth in args.depths:
-            check_fits(compact, context, task)
+        if task.depth in trained:
+            check_fits(compact, context, task, Episode)
 
     def check_depth(depth: int) -> int:
-        check_fits(compact, context, args.family(depth))
+        check_fits(compact, context, args.family(depth), Episode)
         return depth
 
     tasks = None
     if run.tasks:
         tasks = list(TaskReader(run.tasks, "train", run.dataset_config, run.dataset_revision).read(check))
-    for depth in [*(() if run.tasks else args.depths), *(run.eval_depths or ())]:
+    for depth in [*(() if run.tasks else sorted(trained)), *(run.eval_depths or ())]:
         check_depth(depth)
     depths = sorted(set(run.eval_depths or ()))
     with suppress(InputError):
-        for depth in () if depths else range(1, DEEPEST_DEFAULT[settings.pretrained] + 1):
+        for depth in () if depths else range(1, settings.kind.deepest_evaluation + 1):
             depths.append(check_depth(depth))
     return tasks, depths
 
@@ -176,9 +184,11 @@ def _finish(
     with output.writing() as staging:
         save_agent(trainer.policy, staging)
         stages = summary.write_metrics(trainer, staging)
-    first_moves = summary.final_evaluation(settings, depths, folder) if settings.run.eval_episodes else None
+    first_moves = (
+        summary.final_evaluation(trainer, settings, depths, folder) if settings.run.eval_episodes else None
+    )
     if settings.run.analyze:
-        summary.final_analysis(settings, folder, max(depths))
+        summary.final_analysis(trainer, settings, folder, max(depths))
     record = {
         "curriculum_complete": trainer.curriculum.complete,
         "stages": stages,
@@ -186,6 +196,7 @@ def _finish(
         "episodes": trainer.curriculum.episodes,
         "first_moves": first_moves,
         "task_fingerprint": trainer.tasks.fingerprint,
+        "environment": variant_name(trainer.environment),
         "recipe": settings.recipe,
         "processes": args.world_size,
         "threads": torch.get_num_threads(),

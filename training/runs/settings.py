@@ -12,6 +12,7 @@ import yaml
 from trl import ModelConfig, TrlParser
 
 from agents.inference.models import locate
+from agents.kinds import KINDS, AgentConfig, ModelKind, kind_of
 from agents.run_folder import recipe_yaml
 from training.config import PPOConfig
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
@@ -30,6 +31,7 @@ OPERATIONAL = frozenset(
     "ddp_find_unused_parameters "
     "ddp_broadcast_buffers dataloader_pin_memory disable_dropout num_generations".split()
 )
+RUN_ONLY_IF_ASKED = "That runs code, so give it yourself, as --environment FILE.py:CLASS."
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Settings:
     run: RunOptions
     recipe: dict[str, Any]
     """All that shapes the agent, defaults included, as a recipe that repeats the run."""
-    pretrained: bool
+    kind: ModelKind
     unused: set[str]
 
 
@@ -60,24 +62,29 @@ class _Parser(TrlParser, Parser):
 
 
 @cache
-def _parser() -> _Parser:
-    kind: Any = _Parser
-    parser: _Parser = kind(
-        _GROUPS,
-        prog="tree-tasks train",
-        description="Train an agent to search, by PPO.",
-        allow_abbrev=False,
-    )
+def _parser() -> Any:
+    options: dict[str, Any] = {"dataclass_types": _GROUPS, "prog": "tree-tasks train", "allow_abbrev": False}
+    parser = _Parser(**options)
     parser.add_argument(
         "--config", help="A YAML recipe, or the name of one in training/recipes. Flags override it."
     )
+    parser.add_argument("--help_all", action="help", help="Show this list.")
     return parser
 
 
 def given_values(argv: list[str]) -> dict[str, Any]:
     """What the user set, in the recipe or by flag."""
     values = _parse(argv)
-    return (read_recipe(values["config"]) if values.get("config") else {}) | values
+    recipe = read_recipe(values["config"]) if values.get("config") else {}
+    if recipe.get("environment") and "environment" not in values:
+        raise InputError(f"{values['config']} names an environment. {RUN_ONLY_IF_ASKED}")
+    return _over(recipe, values)
+
+
+def _over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """`depths` and `stages` say the same thing, so either replaces both."""
+    replaced = ("depths", "stages") if "depths" in upper or "stages" in upper else ()
+    return {key: value for key, value in lower.items() if key not in replaced} | upper
 
 
 def read_recipe(name: str | Path) -> dict[str, Any]:
@@ -104,35 +111,37 @@ def _parse(flags: list[str]) -> dict[str, Any]:
 
 def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
     """Fill in the defaults, and validate. The `stored` recipe of a resumed run takes the defaults' place."""
-    given = (stored or {}) | given
+    if stored and stored.get("environment") and "environment" not in given:
+        raise InputError(f"the run was in the environment {stored['environment']}. {RUN_ONLY_IF_ASKED}")
+    given = _over(stored or {}, given)
     check_limits(given)
     name = given.get("model_name_or_path")
     defaults: dict[str, Any] = {}
-    pretrained, commit = False, None
+    kind, commit = KINDS["small"], None
     if name:
         if small_only := [spec.name for spec in fields(ModelRecipe) if spec.name in given]:
             raise InputError(
                 f"{small_only[0]} describes a new small model, so it cannot go with model_name_or_path."
             )
         folder, commit = locate(name, given.get("model_revision"))
-        mark = read_json(folder / "config.json").get("tree_tasks") or {}
-        pretrained = mark.get("name_pool") is None
-        defaults = read_recipe("pretrained") if pretrained else {"name_pool": mark["name_pool"]}
-        defaults |= {"k": mark["k"]} if mark else {}
+        start = AgentConfig.read(read_json(folder / "config.json").get("tree_tasks"))
+        kind = kind_of(start)
+        defaults = read_recipe(kind.recipe) if kind.recipe else {}
+        defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(start, key, None))}
         given = given | ({"model_revision": commit} if commit else {})
         if given.get("use_peft"):
             defaults["learning_rate"] = 10 * defaults.get("learning_rate", PPOConfig.learning_rate / 10)
-    if not pretrained and int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        defaults["use_cpu"] = True  # A GPU spends longer launching this model's kernels than running them.
-    if pretrained and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
+    if kind.tiny and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        defaults["use_cpu"] = True
+    if not kind.tiny and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
         defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
     if stored is not None:
         defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
-    unused = unused_settings(DEFAULTS | defaults | given, pretrained=pretrained, on_hub=bool(commit))
+    unused = unused_settings(DEFAULTS | _over(defaults, given), kind, on_hub=bool(commit))
     ignored = [key for key in given if key in unused and given[key] != DEFAULTS[key]]
     for key in ignored:
         warn(f"{key} has no effect {unused[key]}.")
-    values = {key: value for key, value in (defaults | given).items() if key not in unused}
+    values = {key: value for key, value in _over(defaults, given).items() if key not in unused}
     if (
         values.get("load_in_4bit")
         or values.get("load_in_8bit")
@@ -141,7 +150,7 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         raise InputError(
             "weights are trained in float32; use --bf16 for mixed precision instead of dtype or quantization."
         )
-    if values.get("use_peft") and not pretrained:
+    if values.get("use_peft") and kind.tiny:
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
 
     def build(group: Any, **fixed: Any) -> Any:
@@ -155,6 +164,8 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         build(RunOptions),
         build(PPOConfig, push_to_hub=False, hub_token=None),
     )
+    if args.stages and values.get("depths", args.depths) != args.depths:
+        raise InputError("depths and stages disagree; give only one of them.")
     recipe = (
         {key: getattr(args, key) for key in PPOOptions.__annotations__}
         | ({} if name else vars(small))
@@ -163,7 +174,7 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     recipe["lr_scheduler_type"] = args.lr_scheduler_type.value
     left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
     recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
-    return Settings(args, small, build(ModelConfig), run, recipe, pretrained, set(unused))
+    return Settings(args, small, build(ModelConfig), run, recipe, kind, set(unused))
 
 
 def recipe_text(recipe: dict[str, Any]) -> str:

@@ -27,10 +27,12 @@ def write_metrics(trainer: PPOTrainer, folder: Path) -> list[dict[str, Any]]:
     """Write the logged history and its figure, and return the stages."""
     progress = trainer.curriculum
     passed = [*progress.passed_at, *[None] * len(progress.depths)]
-    stages = [
+    stages: list[dict[str, Any]] = [
         {"depth": depth, "threshold": threshold, "passed_at": at}
         for depth, threshold, at in zip(progress.depths, progress.thresholds, passed, strict=False)
     ]
+    for stage, mixture in zip(stages, trainer.args.stages or (), strict=False):
+        stage["mixture"] = mixture
     history = [entry for entry in trainer.state.log_history if "success" in entry]
     write_json(folder / run_folder.METRICS_FILE, {"stages": stages, "history": history})
     figure, axes = panels(1, 2, (10, 3.3))
@@ -77,7 +79,7 @@ def resume_command(folder: Path) -> str:
     return f"{program()} train --resume_from_checkpoint {shlex.quote(str(folder))}"
 
 
-def final_evaluation(settings: Settings, depths: list[int], folder: Path) -> list[float]:
+def final_evaluation(trainer: PPOTrainer, settings: Settings, depths: list[int], folder: Path) -> list[float]:
     """Evaluate the saved files beside DFS and random. Returns how often each child is tried first."""
     args, where = settings.args, folder / run_folder.EVALUATION
     agent = load_agent(
@@ -96,12 +98,17 @@ def final_evaluation(settings: Settings, depths: list[int], folder: Path) -> lis
         name_pool=args.name_pool,
         episodes=settings.run.eval_episodes,
         seed=args.seed,
+        environment=trainer.environment,
         quiet=not console().is_terminal,
     )
     title = f"Success on {settings.run.eval_episodes} fresh perfect trees a depth [95% interval]"
     table = Table("Depth", "Agent", "DFS", "Random", title=title, box=box.SIMPLE_HEAD)
     for depth in depths:
-        trained = " (trained)" if depth in args.depths else ""
+        trained = (
+            " (trained)"
+            if any(trees.depth == depth for stage in args.mixtures for trees in stage.trees)
+            else ""
+        )
         table.add_row(
             f"{depth}{trained}", *(success_label(row) for row in results["rows"] if row["depth"] == depth)
         )
@@ -116,15 +123,20 @@ def final_evaluation(settings: Settings, depths: list[int], folder: Path) -> lis
     return shares
 
 
-def final_analysis(settings: Settings, folder: Path, deepest: int) -> None:
+def final_analysis(trainer: PPOTrainer, settings: Settings, folder: Path, deepest: int) -> None:
     args, where = settings.args, folder / run_folder.ANALYSIS
-    depth = min(deepest, max(args.depths), 2) if settings.pretrained else min(deepest, 3)
+    depth = min(
+        deepest,
+        settings.kind.analysis[0],
+        deepest if settings.kind.analysed_past_training else max(args.depths),
+    )
     try:
         circuit = analyze(
             folder,
             where,
             depth=depth,
             seed=args.seed,
+            environment=trainer.environment,
             device=str(args.device),
             trust_remote_code=args.trust_remote_code,
             quiet=not console().is_terminal,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from agents.kinds import ModelKind
 from training.config import IGNORED
 
 _LORA = (
@@ -12,10 +13,11 @@ _LORA = (
 _RECALL = "base_lengths base_weight_decay base_echo base_sharpening base_learning_rate"
 
 
-def unused_settings(values: Mapping[str, Any], *, pretrained: bool, on_hub: bool) -> dict[str, str]:
+def unused_settings(values: Mapping[str, Any], kind: ModelKind, *, on_hub: bool) -> dict[str, str]:
     """The reason for each. `values` has every setting, defaults included."""
     rules = [
         (True, " ".join(IGNORED), "in PPOTrainer"),
+        (True, "reward_weights", "without reward_funcs, which PPOTrainer takes in Python"),
         (True, "lora_dropout", "here: dropout is always off"),
         (True, "disable_tqdm", "on this command's progress bar"),
         (True, "bnb_4bit_quant_type use_bnb_nested_quant bnb_4bit_quant_storage", "without quantization"),
@@ -32,14 +34,14 @@ def unused_settings(values: Mapping[str, Any], *, pretrained: bool, on_hub: bool
             "without push_to_hub",
         ),
         (not values["tasks"], "dataset_config dataset_revision", "without tasks"),
-        (values["shape"] != "full", "branch_probability", "on perfect trees"),
+        ("full" not in str([values["shape"], values["stages"]]), "branch_probability", "on perfect trees"),
         (
             values["tasks"],
             "shape goal_prior branch_probability",
             "with tasks, which have their shapes and goals",
         ),
-        (pretrained, "attention_lr_scale", "on a pretrained model"),
-        (not pretrained, "train_embeddings", "on the small model"),
+        (not kind.matching_weights, "attention_lr_scale", "on a pretrained model"),
+        (kind.fixed_embeddings, "train_embeddings", "on the small model"),
         (not values["base_steps"], _RECALL, "with base_steps 0"),
         (values["architecture"] != "gpt_neo", "copy_init", "unless architecture is gpt_neo"),
         (not values["exploration_coef"], "exploration_fraction", "with exploration_coef 0"),

@@ -1,1 +1,10 @@
-"""The studies that test the paper's claims, and write docs/results.md."""
+"""Tests of the paper's claims. Each study is one file here, with its runs, measures, claims and text."""
+
+from importlib import import_module
+from typing import Any
+
+NAMES = ("depth", "randomized", "curriculum", "ranked", "model", "pretrained")
+
+
+def load_studies() -> dict[str, Any]:
+    return {name: import_module(f"training.studies.{name}").STUDY for name in NAMES}

@@ -6,8 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from training.studies.plan import STUDIES, Run
-from training.studies.report import FILES, write_report
+from training.studies import NAMES
+from training.studies.study import Run
 from tree_tasks.commands import Parser, say, usable_cores
 from tree_tasks.errors import require_at_least
 from tree_tasks.folders import OutputFolder
@@ -15,14 +15,17 @@ from tree_tasks.folders import OutputFolder
 
 def main(argv: list[str]) -> int:
     parser = Parser(
-        "tree-tasks study", description="Run the studies and write their report. Run it again to continue."
+        "tree-tasks study",
+        description="Run the studies and write their report. Run it again to continue.",
+        example="--only depth --docs_dir runs/report",
     )
     parser.add_argument(
         "--only",
         nargs="*",
-        choices=STUDIES,
-        default=list(STUDIES),
-        help="which studies; none only rewrites the report",
+        choices=NAMES,
+        default=NAMES,
+        metavar="NAME",
+        help=f"of {', '.join(NAMES)}; none only rewrites the report",
     )
     parser.add_argument(
         "--output_dir", type=Path, default=Path("runs/studies"), help="for the runs (default runs/studies)"
@@ -38,6 +41,8 @@ def main(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     require_at_least(1, jobs=args.jobs)
+    from training.studies.report import FILES, STUDIES, write_report  # Only now, since it imports torch.
+
     docs, runs = OutputFolder(args.docs_dir, "study"), OutputFolder(args.output_dir, "study")
     docs.require_free(*FILES)
     results = docs.path / "results"
@@ -64,17 +69,14 @@ def main(argv: list[str]) -> int:
         say(f"{run.name}: {'done' if done else 'stopped; see its log'}")
         return done
 
-    todo = [
-        run
-        for run in dict.fromkeys(run for name in args.only for run in STUDIES[name])
-        if not run.result_path(results).exists()
-    ]
+    all_cores = {run: STUDIES[name].all_cores for name in args.only for run in STUDIES[name].runs}
+    todo = [run for run in all_cores if not run.result_path(results).exists()]
     runs.require_free(*(f"{run.name}.log" for run in todo))
     finished: list[bool] = []
-    for jobs, pretrained in ((args.jobs, False), (1, True)):  # A pretrained model takes all cores.
+    for jobs, alone in ((args.jobs, False), (1, True)):
         pool = ThreadPoolExecutor(jobs)
         try:
-            finished += pool.map(work, [run for run in todo if (run in STUDIES["pretrained"]) == pretrained])
+            finished += pool.map(work, [run for run in todo if all_cores[run] == alone])
         finally:
             pool.shutdown(cancel_futures=True)
     write_report(docs.path)

@@ -7,7 +7,7 @@ from agents import load_agent, rollout
 from agents.circuits import analyze
 from agents.circuits.anatomy import Anatomy
 from agents.circuits.measures import Sample
-from agents.circuits.playing import PURPOSES, fresh_episodes, play_ablated
+from agents.circuits.playing import PURPOSES, Games, play_ablated
 from agents.formats.compact import CompactFormat
 from agents.inference.models import load_model
 from agents.policies.constrained import ConstrainedPolicy
@@ -181,7 +181,7 @@ def test_direct_effects_equal_ablation_where_nothing_comes_between():
 
 
 def test_heads_are_picked_and_tested_on_different_tasks():
-    tasks = [game.task for purpose in PURPOSES for game in fresh_episodes(TaskFamily(2), 0, purpose, 50)]
+    tasks = [game.task for purpose in PURPOSES for game in Games(TaskFamily(2), 0).fresh(purpose, 50)]
     assert len(set(tasks)) == len(tasks)
 
 

@@ -1,6 +1,11 @@
-"""The TRL 1.12.0 side of trl_reference.py. It imports nothing of ours."""
+"""Records what TRL 1.12.0's `PPOTrainer` computes on a task of one move, for test_trl_reference.py.
+
+pip install --no-deps --target /tmp/trl trl==1.12.0
+PYTHONPATH=/tmp/trl python tests/training/trl_1_12/record.py
+"""
 
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +14,12 @@ import torch
 import trl
 from datasets import Dataset
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+from transformers import PrinterCallback
 from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+from agents.formats.vocabulary import build_tokenizer
+from training.options import ModelRecipe
+from training.pretrain.small_model import build_model
 
 EPISODES, EPOCHS = 64, 4
 
@@ -36,11 +45,15 @@ class Referee(torch.nn.Module):
         return SimpleNamespace(hidden_states=[(input_ids == self.token).float()[..., None]])
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, scratch: str) -> None:
     if trl.__version__ != "1.12.0":
         raise RuntimeError(f"expected TRL 1.12.0, not {trl.__version__}")
-    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
-    policy, reference = (AutoModelForCausalLM.from_pretrained(folder / "model") for _ in range(2))
+    torch.manual_seed(0)
+    tokenizer, sizes = (
+        build_tokenizer(3, 128, 32),
+        ModelRecipe(hidden_size=16, mlp_size=8, name_size=8, max_positions=32, base_steps=0),
+    )
+    policy, reference = (build_model(sizes, tokenizer, k=3, name_pool=128) for _ in range(2))
     actions = tokenizer.convert_tokens_to_ids(["up()", "down(1)", "down(2)", "down(3)"])
     others = torch.full((len(tokenizer),), -1e4).index_fill(0, torch.tensor(actions), 0)
     for model in (policy, reference):  # Our policy is a softmax over the actions alone.
@@ -52,7 +65,7 @@ def main(folder: Path) -> None:
         {"input_ids": [tokenizer.encode(f"open n{number}") for number in range(EPISODES)]}
     )
     config = PPOConfig(
-        str(folder / "out"),
+        str(scratch),
         per_device_train_batch_size=EPISODES,
         total_episodes=EPISODES,
         num_ppo_epochs=EPOCHS,
@@ -63,7 +76,7 @@ def main(folder: Path) -> None:
         cliprange_value=1e9,
         gamma=0.9,
         lam=0.8,
-        learning_rate=3e-3,
+        learning_rate=2e-2,
         num_sample_generations=0,
         use_cpu=True,
         bf16=False,
@@ -107,4 +120,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(__file__).parent, scratch)

@@ -1,6 +1,6 @@
 """Train a tool-calling model on tree search with TRL's own `GRPOTrainer`.
 
-python docs/examples/grpo_with_tools.py Qwen/Qwen3-0.6B --output_dir runs/grpo --max_steps 100
+python examples/grpo_with_tools.py Qwen/Qwen3-0.6B --output_dir runs/grpo --max_steps 100
 """
 
 import sys

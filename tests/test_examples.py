@@ -1,0 +1,91 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from trl import GRPOTrainer
+
+from agents import evaluate, load_agent, rollout
+from hub_cards.cards import model_card
+from tests.support.scripted import hermes, perfect_call
+from training import ModelRecipe
+from tree_tasks import TaskFamily, chat_messages, compact_transcript
+from tree_tasks.variants import load_environment
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CRUMBS = f"{EXAMPLES / 'breadcrumbs.py'}:Breadcrumbs"
+
+
+def test_stock_grpo_plays_the_environment_and_is_paid_for_goals(tiny_lm, tmp_path, monkeypatch):
+    """A random model never calls a tool, so every second episode is scripted. The rest is TRL's."""
+
+    def scripted(trainer, prompts, *_, **__):
+        tokenizer, replies = trainer.processing_class, []
+        for row, prompt in enumerate(map(tokenizer.decode, prompts)):
+            stops = "goal n" in prompt or (row % 2 and "<tool_response>" not in prompt)
+            replies.append(
+                tokenizer.encode(("Done." if stops else hermes(*perfect_call(prompt))) + "<|im_end|>")
+            )
+        return replies, None, None
+
+    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", scripted)
+    flags = (
+        "--max_steps 1 --per_device_train_batch_size 4 --num_generations 4 --use_cpu --bf16 false "
+        "--logging_steps 1 --max_completion_length 1000"
+    )
+    trainer = runpy.run_path(str(EXAMPLES / "grpo_with_tools.py"))["main"](
+        tiny_lm("llama", "qwen"), "--output_dir", str(tmp_path), *flags.split()
+    )
+    logged = trainer.state.log_history[0]
+    assert (logged["reward"], logged["tools/failure_frequency"]) == (0.5, 0)
+    assert logged["grad_norm"] > 0
+
+
+def test_the_custom_reward_is_paid_logged_and_declared(tmp_path):
+    main = runpy.run_path(str(EXAMPLES / "custom_reward.py"))["main"]
+    trainer = main(str(tmp_path), ModelRecipe(base_steps=0, max_positions=256), max_steps=4, logging_steps=4)
+    logged = trainer.state.log_history[0]
+    assert logged["reward"] == pytest.approx(logged["success"] - 0.01 * logged["episode_length"], abs=1e-6)
+    card = model_card(tmp_path)
+    assert "custom reward functions" in card
+    assert "found\\_goal, brevity" in card
+    results = evaluate(tmp_path, tmp_path / "results", depths=[1], episodes=2, quiet=True)
+    assert results["models"][str(tmp_path)]["reward_funcs"] == ["found_goal", "brevity"]
+
+
+def test_a_variants_observations_stay_as_they_were_seen():
+    game = load_environment(CRUMBS)(TaskFamily(2).task(0, 0))
+    for action in (1, 0, 2):
+        game.step(action)
+    assert compact_transcript(game).split()[::3] == ["open", "open", "visited", "open"]
+    assert chat_messages(game)[4]["content"] == f"visited {game.task.names[0]}"
+
+
+def test_a_variant_is_trained_evaluated_analysed_and_declared(cli, tmp_path):
+    run = tmp_path / "run"
+    flags = "--base_steps 0 --max_positions 100 --name_pool 64 --max_steps 4 --eval_episodes 40".split()
+    assert cli("train", "--environment", CRUMBS, *flags, "--output_dir", run)[0] == 0
+    for name in ("run.json", "evaluation/results.json", "analysis/circuit.json"):
+        assert json.loads((run / name).read_text())["environment"] == "Breadcrumbs"
+    assert " visited n" in (run / "evaluation" / "transcripts.jsonl").read_text()
+    card = (run / "README.md").read_text()
+    assert ("variant of the environment, Breadcrumbs" in card, str(EXAMPLES) in card) == (True, False)
+
+    extend = ["train", "--resume_from_checkpoint", run, "--max_steps", 8, "--analyze", "false"]
+    assert "give it yourself" in cli(*extend)[2]
+    assert "give it yourself" in cli("train", "--config", run / "recipe.yaml")[2]
+    assert cli(*extend, "--environment", CRUMBS, "--eval_episodes", 0)[0] == 0
+    plain = ["evaluate", "--depths", 1, "--episodes", 40, "--output_dir", tmp_path / "plain"]
+    assert "trained in the variant Breadcrumbs" in cli(*plain, "--model", run)[2]
+    assert "environment None" in cli(*plain, "--model", run, "--environment", CRUMBS)[2]
+    assert (
+        "no token for 'visited'"
+        in cli(*plain, "--model", "bundled", "--environment", CRUMBS, "--overwrite")[2]
+    )
+
+
+def test_a_prompted_model_is_told_about_the_variant(tiny_lm):
+    agent, game = load_agent(tiny_lm("gpt2"), examples=3), load_environment(CRUMBS)(TaskFamily(1).task(0, 0))
+    compact = agent.format_for(rollout(agent, [game]))
+    prompt = compact.tokenizer.decode(compact.prefix)
+    assert (game.extra_rules in prompt, "up() visited n" in prompt) == (True, True)

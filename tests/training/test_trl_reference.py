@@ -1,0 +1,46 @@
+"""Our advantages and losses beside those that TRL 1.12.0's own `PPOTrainer` computed, epoch by epoch."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from agents.formats.vocabulary import keywords
+from agents.trajectory import Choice, Trajectory
+from tests.support.models import make_trainer, random_agent
+
+
+@torch.no_grad()
+def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
+    epochs = [load_file(path) for path in sorted(Path(__file__).with_name("trl_1_12").glob("*.safetensors"))]
+    model, tokenizer = random_agent(hidden_size=16, mlp_size=8, name_size=8, max_positions=32)
+    plain = {"entropy_coef": 0, "exploration_coef": 0, "advantage_std_floor": 0, "gamma": 0.9, "lam": 0.8}
+    trainer = make_trainer(tmp_path, model, tokenizer, depths=[1], **plain)
+    trainer.current_gradient_accumulation_steps = 1
+    up = keywords(3).index("up()")
+    for number, theirs in enumerate(epochs):
+        model.load_state_dict({name: theirs[name] for name in model.state_dict()})
+        if number == 0:
+            states = model.transformer(theirs["ids"][:, :-1])[0][:, -1:]
+            trajectories = [
+                Trajectory(
+                    None,
+                    ids[:-1],
+                    [Choice(0, 2, 0, ids[-1] - up)],
+                    model.lm_head(state)[:, up : up + 4],
+                    state,
+                )
+                for ids, state in zip(theirs["ids"].tolist(), states, strict=True)
+            ]
+            rollout = trainer.assign_credit(trajectories, theirs["rewards"])
+        policy_loss, total = (
+            trainer.loss(trainer.actor_critic, rollout) for trainer.args.vf_coef in (0.0, 1.0)
+        )
+        ours = {
+            "advantages": rollout.advantages,
+            "policy_loss": policy_loss,
+            "value_loss": total - policy_loss,
+        }
+        torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=1e-5, rtol=0)
+    assert len(epochs) == 4
+    assert epochs[-1]["clipped"] > 0.3

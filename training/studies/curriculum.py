@@ -1,0 +1,119 @@
+"""Does the curriculum matter, and in what order do the skills appear?"""
+
+from statistics import median
+
+from matplotlib.figure import Figure
+
+from agents.reporting.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels
+from training.studies.study import (
+    Claim,
+    Result,
+    Results,
+    Study,
+    listed,
+    seeds,
+    successes,
+)
+
+CURRICULA = {"default": "Depth 1, then 2", "depth2-only": "Depth 2 alone", "depth1-only": "Depth 1 alone"}
+SKILLS = {
+    "backtracks": "up at dead ends",
+    "avoids_repeats": "no repeats",
+    "leaves_exhausted": "up at exhausted nodes",
+}
+SKILL_LEVEL = 0.9
+TEXT = """\
+{% if "default" in results %}
+
+## Curriculum
+
+All runs have the same budget and start from the recall base, so this does not test whether a model without one needs
+the curriculum. A skill appears at the first snapshot from which the right kind of move keeps a probability of {{ SKILL_LEVEL }}
+on DFS transcripts of depth 3. Snapshots are sparse, so these counts of episodes are upper bounds.
+
+| Training | Seed | First stage passed | {{ SKILLS.values() | map("capitalize") | join(" | ") }} | Depth 2 | Depth 4 |
+| --- | --- | --- | --- | --- | --- | --- | --- |
+{% for recipe, title in CURRICULA.items() if recipe in results %}
+{% for run in results[recipe] %}
+| {{ title }} | {{ run.recipe.seed }} | {{ count(run.stages[0].passed_at) }} |{% for skill in SKILLS %} {{ count(appears_at(run, skill)) }} |{% endfor %}{{ rates(run, [2, 4]) }}
+{% endfor %}
+{% endfor %}
+
+![Skills over training, seeds 0 to 2; the shading is seed 0's stages](results/curriculum.png)
+{% endif %}
+"""
+
+
+def appears_at(result: Result, skill: str) -> int | None:
+    """The first snapshot from which the skill stays at `SKILL_LEVEL` or above."""
+    timeline = result["circuit"]["timeline"]
+    levels = timeline[skill]
+    return next(
+        (
+            episodes
+            for index, episodes in enumerate(timeline["episodes"])
+            if min(levels[index:]) >= SKILL_LEVEL
+        ),
+        None,
+    )
+
+
+def _needs_more_than(with_curriculum: list[Result], without: list[Result]) -> tuple[str, bool]:
+    ours, theirs = successes(with_curriculum, 4)[: len(without)], successes(without, 4)
+    return f"{listed(theirs)} against {listed(ours)}", median(theirs) < median(ours) - 0.1
+
+
+def _in_stages(runs: list[Result]) -> tuple[str, bool]:
+    orders = [[appears_at(run, skill) or float("inf") for skill in SKILLS] for run in runs]
+    staged = sum(first <= second < third < float("inf") for first, second, third in orders)
+    return f"{staged} of {len(runs)} runs", staged == len(runs)
+
+
+def _figure(results: Results) -> Figure:
+    shown = [recipe for recipe in CURRICULA if recipe in results]
+    figure, axes = panels(1, len(shown), (max(4.3 * len(shown), 8), 3.7), sharey=True)
+    curves = SKILLS | {"success": "success at depth 3"}
+    for axis, recipe in zip(axes, shown, strict=True):
+        for (key, label), colour in zip(curves.items(), (ORANGE, BLUE, PURPLE, GREEN), strict=True):
+            for seed, run in enumerate(results[recipe][:3]):
+                timeline = run["circuit"]["timeline"]
+                axis.plot(
+                    timeline["episodes"],
+                    timeline[key],
+                    color=colour,
+                    alpha=0.8,
+                    linewidth=1.2,
+                    label=None if seed or recipe != "default" else label,
+                )
+        axis.set_title(CURRICULA[recipe], pad=16, fontsize=11)
+        episode_axis(axis, results[recipe][0]["stages"])
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+STUDY = Study(
+    seeds(3, *CURRICULA),
+    [
+        Claim(
+            "The curriculum matters: depth 2 alone",
+            "Median at depth 4 lower by 0.1",
+            ["default", "depth2-only"],
+            _needs_more_than,
+        ),
+        Claim(
+            "The curriculum matters: depth 1 alone",
+            "Median at depth 4 lower by 0.1",
+            ["default", "depth1-only"],
+            _needs_more_than,
+        ),
+        Claim(
+            "The mechanism emerges in stages",
+            "Up at dead ends no later than no repeats; exhausted nodes last",
+            ["default"],
+            _in_stages,
+        ),
+    ],
+    TEXT,
+    {"CURRICULA": CURRICULA, "SKILLS": SKILLS, "SKILL_LEVEL": SKILL_LEVEL, "appears_at": appears_at},
+    figure=_figure,
+)

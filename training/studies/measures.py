@@ -1,0 +1,75 @@
+"""From a run folder's evaluations and analysis to the few figures that a result file keeps."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from agents import evaluate, load_agent, run_folder
+from agents.circuits.report import CIRCUIT_FILE
+from agents.evaluation import journal
+from agents.evaluation.journal import Record
+from agents.evaluation.run import RESULTS_FILE
+from training.studies.study import Run
+from tree_tasks import UP, Episode, task_from_record
+from tree_tasks.files import read_json
+from tree_tasks.rules import DEAD_END
+
+
+def further_rows(
+    run: Run, folder: Path, shape: str, depths: list[int], episodes: int
+) -> list[dict[str, Any]]:
+    """An evaluation beyond the run's own."""
+    agent, where = load_agent(folder), folder / "-".join(map(str, [shape, *depths]))
+    agent.name = run_folder.AGENT
+    evaluate(agent, where, shape=shape, depths=depths, episodes=episodes, seed=run.seed, quiet=True)
+    return rows_of(where, agent.name)
+
+
+def first_mistake(record: Record) -> str | None:
+    """The first move that DFS would not have made."""
+    episode = Episode(task_from_record(record["task"]))
+    for action in record["actions"]:
+        untried = episode.untried()
+        if action == UP and untried:
+            return "up at a new node" if len(untried) == episode.task.k else "up with children left"
+        if action != UP and action not in untried:
+            if episode.observation.status == DEAD_END:
+                return "down at a leaf"
+            return "repeat with children left" if untried else "repeat at an exhausted node"
+        episode.step(action)
+    return None
+
+
+def rows_of(folder: Path, model: str) -> list[dict[str, Any]]:
+    mistakes: dict[int, Counter[str]] = {}
+    for record in journal.read_records(folder / journal.FILE):
+        if record["model"] == model and record["outcome"] != "goal":
+            mistakes.setdefault(record["task"]["depth"], Counter())[
+                first_mistake(record) or record["outcome"]
+            ] += 1
+    keys = ("depth", "shape", "episodes", "success_rate", "success_interval", "task_fingerprint")
+    rows = [row for row in read_json(folder / RESULTS_FILE)["rows"] if row["model"] == model]
+    return [
+        {key: row[key] for key in keys} | {"first_mistakes": mistakes.get(row["depth"], {})} for row in rows
+    ]
+
+
+def circuit_of(folder: Path) -> dict[str, Any] | None:
+    if not (folder / CIRCUIT_FILE).exists():
+        return None
+    circuit = read_json(folder / CIRCUIT_FILE)
+    points = circuit["timeline"]["points"] if circuit["timeline"] else []
+    return {
+        **{key: circuit[key] for key in ("verdict", "scored_on", "depth")},
+        "roles": {role: _role(evidence) for role, evidence in circuit["roles"].items()},
+        "timeline": {
+            key: [round(point[key], 3) for point in points] for key in (points[0] if points else ())
+        },
+    }
+
+
+def _role(evidence: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: evidence[key] for key in ("heads", "established", "gap", "error_beyond_control")},
+        "share": evidence["group_patch"] and evidence["group_patch"]["share"],
+    }

@@ -1,0 +1,105 @@
+"""With imbalanced goals and a discount, does the agent try the likeliest child first?"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from agents import run_folder
+from agents.evaluation import journal
+from agents.evaluation.journal import Record
+from training.studies.study import (
+    Claim,
+    Result,
+    Run,
+    Study,
+    listed,
+    seeds,
+    successes,
+)
+from tree_tasks import UP, Outcome, dfs_actions, task_from_record
+
+_RANKED = "In order at 95% of nodes, length within 5% of ranked DFS, success 0.97"
+TEXT = """\
+{% if "ranked" in results %}
+
+## Ranked DFS
+
+On 500 trees of depth 3. A node is in order if the children tried there follow the prior from the likeliest down.
+Length is the agent's actions over ranked DFS's, on the tasks that the agent solved. All runs have an entropy bonus of
+0.02, half the default. It works against a fixed order, most where the order gains least.
+
+| Prior | Discount | Seed | Success | In order | Length |
+| --- | --- | --- | --- | --- | --- |
+{% for recipe in ("ranked", "ranked-permuted", "ranked-undiscounted", "ranked-mild") if recipe in results %}
+{% for run in results[recipe] %}
+| {{ run.recipe.goal_prior | join(", ") }} | {{ run.recipe.gamma }} | {{ run.recipe.seed }} |{{ rates(run, [3]) }} {{ rate(run.ranking.in_order) }} | {{ rate(run.ranking.length_ratio) }} |
+{% endfor %}
+{% endfor %}
+{% endif %}
+"""
+
+
+def ranking(records: Iterable[Record]) -> dict[str, Any]:
+    """How often a node's children are tried in the prior's order, and length beside ranked DFS."""
+    nodes = in_order = actions = ranked_actions = 0.0
+    for record in records:
+        task = task_from_record(record["task"])
+        prior = task.goal_prior or (1,) * task.k
+        order = sorted(range(1, task.k + 1), key=lambda child: -prior[child - 1])
+        tried: dict[int, list[int]] = defaultdict(list)
+        for node, action in zip([0, *record["nodes"]], record["actions"], strict=False):
+            if action != UP and task.children(node):
+                tried[node].append(action)
+        nodes += len(tried)
+        in_order += sum(children == order[: len(children)] for children in tried.values())
+        if record["outcome"] == Outcome.GOAL:
+            actions += len(record["actions"])
+            ranked_actions += dfs_actions(task, ranked=True)
+    return {
+        "in_order": in_order / nodes if nodes else None,
+        "length_ratio": actions / ranked_actions if actions else None,
+    }
+
+
+def _measure(run: Run, folder: Path) -> Result:
+    records = journal.read_records(folder / run_folder.EVALUATION / journal.FILE)
+    return {
+        "ranking": ranking(r for r in records if r["model"] == run_folder.AGENT and r["task"]["depth"] == 3)
+    }
+
+
+def _ranked(runs: list[Result]) -> tuple[str, bool]:
+    order, length = ([run["ranking"][key] for run in runs] for key in ("in_order", "length_ratio"))
+    holds = all((share or 0) >= 0.95 for share in order) and all(
+        abs((ratio or 0) - 1) <= 0.05 for ratio in length
+    )
+    return (
+        f"in order {listed(order)}; length {listed(length)}; success {listed(successes(runs, 3))}",
+        holds and min(successes(runs, 3)) >= 0.97,
+    )
+
+
+def _unranked(runs: list[Result]) -> tuple[str, bool]:
+    order = [run["ranking"]["in_order"] for run in runs]
+    return f"in order {listed(order)}", all((share or 0) < 0.5 for share in order)
+
+
+STUDY = Study(
+    seeds(3, "ranked", "ranked-undiscounted", "ranked-permuted", "ranked-mild"),
+    [
+        Claim("A discount and imbalanced goals give ranked DFS", _RANKED, ["ranked"], _ranked),
+        Claim("The order follows the prior", "The same, with a permuted prior", ["ranked-permuted"], _ranked),
+        Claim(
+            "The order needs the discount",
+            "In order at under 50% of nodes with discount 1",
+            ["ranked-undiscounted"],
+            _unranked,
+        ),
+        Claim(
+            "The paper's mild prior gives ranked DFS", "The same as for ranked DFS", ["ranked-mild"], _ranked
+        ),
+    ],
+    TEXT,
+    measure=_measure,
+)

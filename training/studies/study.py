@@ -1,0 +1,73 @@
+"""What a study is made of, and the ways of reading result files that several share."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+Result = dict[str, Any]
+Results = dict[str, list[Result]]
+"""By recipe, in the order of the seeds. A recipe appears only once all its seeds have run."""
+Check = Callable[..., tuple[str, bool]]
+
+
+class Run(NamedTuple):
+    recipe: str
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe}-seed{self.seed}"
+
+    def result_path(self, results: Path) -> Path:
+        return results / f"{self.name}.json"
+
+
+class Claim(NamedTuple):
+    claim: str
+    test: str
+    recipes: list[str]
+    check: Check
+    """From the results of each recipe: what was measured, and whether the claim holds."""
+
+
+@dataclass(frozen=True)
+class Study:
+    runs: list[Run]
+    """Their seeds were fixed before any of them was run."""
+    claims: list[Claim]
+    text: str
+    """Its section of results.md: a template that sees `results`, `helpers` and results.md.jinja's macros."""
+    helpers: Mapping[str, Any] = field(default_factory=dict)
+    measure: Callable[[Run, Path], Result] | None = None
+    """What it adds to the result of one of its runs, given the run's folder."""
+    figure: Callable[[Results], Figure] | None = None
+    all_cores: bool = False
+
+
+def seeds(count: int, *recipes: str) -> list[Run]:
+    return [Run(recipe, seed) for recipe in recipes for seed in range(count)]
+
+
+def success(result: Result, depth: int, shape: str = "perfect") -> float | None:
+    return next(
+        (row["success_rate"] for row in result["rows"] if (row["depth"], row["shape"]) == (depth, shape)),
+        None,
+    )
+
+
+def successes(runs: list[Result], depth: int, shape: str = "perfect") -> list[float]:
+    return [rate for run in runs if (rate := success(run, depth, shape)) is not None]
+
+
+def listed(values: list[float | None] | list[float]) -> str:
+    return ", ".join("-" if value is None else f"{value:.3f}" for value in values)
+
+
+def commonest_mistake(result: Result) -> str:
+    """Over the lost episodes of all of a run's evaluations."""
+    counts = sum((Counter(row["first_mistakes"]) for row in result["rows"]), Counter[str]())
+    return next((f"{kind} ({count / counts.total():.0%})" for kind, count in counts.most_common(1)), "-")
