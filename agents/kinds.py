@@ -11,8 +11,6 @@ from tree_tasks.files import FORMAT_VERSION, check_version
 class ModelKind:
     """Code reads one of these fields, and never asks which kind it has."""
 
-    recipe: str | None
-    """The shipped recipe that holds its defaults for training."""
     tiny: bool
     """One CPU thread is fastest for it: a GPU would spend longer launching kernels than running them."""
     batch_size: int
@@ -29,7 +27,6 @@ class ModelKind:
 
 KINDS = {
     "small": ModelKind(
-        recipe=None,
         tiny=True,
         batch_size=128,
         matching_weights=r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)",
@@ -40,7 +37,6 @@ KINDS = {
         license="apache-2.0",
     ),
     "pretrained": ModelKind(
-        recipe="pretrained",
         tiny=False,
         batch_size=32,
         matching_weights=None,

@@ -8,7 +8,7 @@ from typing import Any
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
 from tree_tasks.searchers import SEARCHERS
 
-BUILT_IN = (*SEARCHERS, "bundled", "constructed")
+BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
 DTYPES = ("auto", "float32", "bfloat16", "float16")

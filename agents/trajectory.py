@@ -30,3 +30,5 @@ class Trajectory:
     logits: Float[Tensor, "choice option"]
     states: Float[Tensor, "choice width"]
     """Final hidden states, which the critic reads."""
+    frozen_states: Float[Tensor, "token width"] | None = None
+    """What the frozen lower layers gave, if there are any, so that the loss need not run them again."""

@@ -14,7 +14,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from agents.inference.models import BUNDLED
+from agents.inference.models import folder_of
 from hub_cards import cards
 from hub_cards.cards import HERE, MANIFEST_FILE
 from hub_cards.contents import Contents, gather
@@ -46,7 +46,7 @@ def push(
 ) -> Pushed:
     """Publish an agent, a dataset or evaluation results. A dry run needs no token and no network."""
     target = Target(repo_id, private, revision, token)
-    path = BUNDLED if folder == "bundled" else Path(folder).expanduser()
+    path = folder_of(folder)
     with tempfile.TemporaryDirectory() as scratch:
         contents = gather(path, Path(scratch))
         url = None if dry_run else target.commit(path, contents)

@@ -5,10 +5,12 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig
 
 from training.options import LIMITS, PPOOptions, check_limits
+from training.rl.shared_context import MAX_ACTIONS
 from training.stages import Stage, stages_of
 from tree_tasks.errors import (
     InputError,
@@ -91,6 +93,14 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for name in UNSUPPORTED:
             if getattr(self, name) != defaults[name]:
                 raise InputError(f"{name} is a TRL option that PPOTrainer does not support; leave it out.")
+        if chosen := [
+            name
+            for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
+            if parse_flag_from_env(f"ACCELERATE_USE_{name}")
+        ]:
+            raise InputError(
+                f"accelerate is set up for {chosen[0]}, which PPOTrainer does not support; use DDP."
+            )
         for name in sorted(IGNORED):
             if defaults[name] not in (MISSING, getattr(self, name)):
                 warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
@@ -113,14 +123,23 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for threshold in thresholds:
             require_fraction(thresholds=threshold)
         require_fraction(gamma=self.gamma, lam=self.lam, exploration_fraction=self.exploration_fraction)
+        require_fraction(final_lam=self.final_lam or 0)
         require_at_least(
             1,
             max_steps=self.max_steps,
+            train_layers=self.train_layers or None,
             num_iterations=self.num_iterations,
             steps_per_generation=self.steps_per_generation,
             generation_batch_size=self.generation_batch_size,
             gradient_accumulation_steps=self.gradient_accumulation_steps,
         )
+        for length in self.context_actions or ():
+            require_at_least(0, context_actions=length)
+            require_at_most(MAX_ACTIONS, context_actions=length)
+            if length > self.name_pool:
+                warn(
+                    f"contexts end after {self.name_pool} actions, not {length}: name_pool has no more names."
+                )
         require_at_least(1e-3, temperature=self.temperature)
         require_at_least(
             0,
@@ -131,7 +150,9 @@ class PPOConfig(PPOOptions, GRPOConfig):
             advantage_std_floor=self.advantage_std_floor,
             exploration_coef=self.exploration_coef,
             attention_lr_scale=self.attention_lr_scale,
+            head_lr_scale=self.head_lr_scale,
             entropy_coef=self.entropy_coef,
+            final_entropy_coef=self.final_entropy_coef,
             epsilon=self.epsilon,
             adam_epsilon=self.adam_epsilon,
             weight_decay=self.weight_decay,

@@ -3,6 +3,7 @@
 A stored recipe lacks the settings that came after it, so a new setting's default must change nothing.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,8 @@ class PPOOptions:
 
     gamma: float = option(1.0, "The discount per action.")
     lam: float = option(0.5, "GAE's lambda.")
+    final_lam: float | None = option(None, "Move lambda to this, linearly over the run.")
+    final_entropy_coef: float | None = option(None, "Move the entropy bonus to this, linearly over the run.")
     vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
     advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.")
     exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
@@ -64,8 +67,16 @@ class PPOOptions:
     attention_lr_scale: float = option(
         0.03, "The relative learning rate of what decides where the small model's heads look."
     )
+    head_lr_scale: float = option(1.0, "The relative learning rate of the output layer and the critic.")
     train_embeddings: bool = option(
         False, "Also train a pretrained model's token embeddings and output layer."
+    )
+
+    train_layers: int | None = option(
+        None, "Train only this many of a pretrained model's top layers; 0 is all."
+    )
+    context_actions: list[int] | None = option(
+        None, "Let games share contexts of this many actions. See docs/training.md."
     )
 
     output_dir: str = option("runs/default", "The run folder.")
@@ -79,7 +90,7 @@ class PPOOptions:
         "warmup_stable_decay", "By default constant, then falling over the second half."
     )
     adam_beta2: float = option(0.98, "AdamW's second beta.")
-    entropy_coef: float = option(0.04, "A constant bonus on the entropy over actions.")
+    entropy_coef: float = option(0.04, "A bonus on the entropy over actions.")
     loss_type: str = option("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
     logging_steps: float = option(20, "Steps between logged metrics.")
     save_steps: float = option(200, "Steps between checkpoints, rounded up to the end of a rollout.")
@@ -166,6 +177,10 @@ class ModelRecipe:
 class RunOptions:
     """What the command does around the trainer."""
 
+    single_tokens: bool = option(False, "Give a pretrained model a vocabulary with one token a word.")
+    keep_layers: str = option(
+        "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads)."
+    )
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
         None, "Train on these tasks: a file, a dataset folder or a Hub dataset (its train split)."
@@ -185,3 +200,5 @@ class RunOptions:
     def __post_init__(self) -> None:
         require_at_least(0, eval_episodes=self.eval_episodes)
         require_at_least(1, threads=self.threads)
+        if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
+            raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")

@@ -1,5 +1,6 @@
 """The compact transcript as token ids, in any tokenizer."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import count
@@ -58,9 +59,13 @@ class CompactFormat:
         if self.pool is None or self.pool.issuperset(task.names):
             return {}
         self.check(task)
-        taken = set(task.names)
-        spare = (name for number in count() if (name := f"n{number}") not in taken)
-        return {name: next(spare) for name in task.names if name not in self.pool}
+        taken, aliases = set(task.names), {}
+        for name in (name for name in task.names if name not in self.pool):
+            number = int(name[1:]) if re.fullmatch(r"n[0-9]+", name) else 0  # Drawn names stay as varied.
+            spare = (f"n{other % len(self.pool)}" for other in count(number))
+            aliases[name] = next(alias for alias in spare if alias not in taken)
+            taken.add(aliases[name])
+        return aliases
 
     def transcript(self, episode: Episode) -> Callable[[], list[int]]:
         word, aliases, ids, written = self.word, self.aliases(episode.task), list(self.prefix), 0

@@ -7,6 +7,7 @@ from tree_tasks.rules import STATUSES
 from tree_tasks.text import action_text
 
 PAD, BOS = "<pad>", "<bos>"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 COMPACT_TEMPLATE = """\
 {{- bos_token or eos_token -}}
@@ -59,14 +60,12 @@ def policy_generation_config(
 ) -> GenerationConfig:
     """Plain sampling. Where each action is one token, `generate` is then exactly the policy."""
     longest = max(map(len, actions))
-    others = sorted(set(range(model.config.vocab_size)) - {tokens[0] for tokens in actions})
+    others = sorted(set(range(model.config.get_text_config().vocab_size)) - {tokens[0] for tokens in actions})
     return GenerationConfig(
         do_sample=True,
         temperature=temperature,
         top_k=0,
         max_new_tokens=longest,
         suppress_tokens=others if longest == 1 else None,
-        bos_token_id=model.config.bos_token_id,
-        eos_token_id=model.config.eos_token_id,
-        pad_token_id=model.config.pad_token_id,
+        **{name: getattr(model.config.get_text_config(), name) for name in SPECIAL_IDS},
     )

@@ -27,7 +27,8 @@ def context_length(model: Any) -> int:
 
 def trunk_of(model: Any) -> Any:
     """The transformer below the output layer, looking through a PEFT wrapper."""
-    return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    return model.model if model.base_model is model else model.base_model  # Llama 4 misnames its base.
 
 
 def is_hooked(*modules: Any) -> bool:
@@ -101,6 +102,8 @@ class Decoder:
         self._reset()
         self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
         """The rows and columns, in the forward pass under way, whose outputs will be used."""
+        self.written: tuple[list[int], Tensor, Tensor] = ([], *self.read)
+        """Its rows (none for a prefix that all share), its tokens' positions, and which are no padding."""
         self.states = torch.empty(0)
         """The hidden states behind the last `logits`."""
 
@@ -219,7 +222,7 @@ class Decoder:
         self._mask = torch.cat([self._mask, real], dim=1)
         wanted = real & (columns >= lengths - torch.tensor(counts, device=self._device)[:, None])
         rows, read = wanted.nonzero(as_tuple=True)
-        self.read = (rows, read)
+        self.read, self.written = (rows, read), (list(self._seen), positions, real)
         return {
             "input_ids": ids,
             "attention_mask": self._mask.long(),

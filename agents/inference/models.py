@@ -11,12 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from agents.formats.compact import CompactFormat
+from agents.inference.overlay import assembled
 from agents.kinds import AgentConfig, ModelKind, kind_of
 from agents.options import BUILT_IN, AgentOptions
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
+BUNDLED_GPT2 = BUNDLED.with_name("bundled_gpt2")
 _IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja")
 
 
@@ -41,7 +43,7 @@ class Loaded(NamedTuple):
 
 
 def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
-    """Load `bundled`, `constructed` (built for `k`), a folder or a Hub id."""
+    """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id."""
     options = options or AgentOptions()
     logging.disable_progress_bar()
     if name == "constructed":
@@ -57,9 +59,15 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
     return Loaded(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
 
 
+def folder_of(name: str | Path) -> Path:
+    if name == "bundled-gpt2":
+        return assembled(BUNDLED_GPT2, _digest(BUNDLED_GPT2).removeprefix("sha256:"))
+    return BUNDLED if name == "bundled" else Path(name).expanduser()
+
+
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The folder that holds a model's config.json, and its commit if it is on the Hub."""
-    folder = BUNDLED if name == "bundled" else Path(name).expanduser()
+    folder = folder_of(name)
     if (folder / "config.json").is_file():
         return folder, None
     if folder.exists():
@@ -78,7 +86,7 @@ def _from_pretrained(
     name: str, options: AgentOptions, overrides: dict[str, Any]
 ) -> tuple[Any, Any, dict[str, Any]]:
     folder, commit = locate(name, options.revision)
-    source = "hub" if commit else "built-in" if name == "bundled" else "folder"
+    source = "hub" if commit else "built-in" if name in BUILT_IN else "folder"
     where, shared = (
         name if commit else str(folder),
         {"revision": commit, "trust_remote_code": options.trust_remote_code},

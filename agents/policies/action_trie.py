@@ -42,6 +42,11 @@ class ActionTrie:
         )
         self.tokens = tokens.clamp(min=0)
         self.used = tokens >= 0
+        self.leaves = torch.zeros(tokens.shape)
+        """How many actions each option of each branch leads to."""
+        for path in self.paths:
+            for branch, option in path:
+                self.leaves[branch, option] += 1
 
     def _grow(self, actions: dict[int, Sequence[int]], position: int) -> int:
         if len(actions) == 1:

@@ -1,6 +1,7 @@
 """A language model as a policy over the k + 1 actions, reading the compact transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from agents.formats.compact import CompactFormat
 from agents.inference.decoder import Decoder, Sequences, context_length, is_hooked
+from agents.inference.layers import blocks_of, frozen_blocks, last_mlp_only_at
 from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import ActionTrie, sample
 from agents.rollouts import Agent, turns
@@ -39,11 +41,12 @@ class ConstrainedPolicy(Agent):
     def begin(self, episodes: Sequence[Episode]) -> "Sampler":
         return Sampler(self, episodes)
 
-    def sample(self, episodes: Sequence[Episode]) -> list[Trajectory]:
-        """Play the episodes to their ends."""
-        sampler = Sampler(self, episodes, record=True)
-        for _ in turns(sampler, episodes):
-            pass
+    def sample(self, episodes: Sequence[Episode], *, for_training: bool = False) -> list[Trajectory]:
+        """Play the episodes to their ends. `for_training` saves work where lower layers are frozen."""
+        sampler, frozen = Sampler(self, episodes, record=True), for_training and frozen_blocks(self.model)
+        with sampler.keeping_input_of(frozen) if frozen else nullcontext():
+            for _ in turns(sampler, episodes):
+                pass
         return sampler.trajectories()
 
     def check(self, task: Task) -> None:
@@ -67,6 +70,7 @@ class Sampler:
         fast = policy.fast and fast_path.applies_to(policy.model)
         self._fast = fast_path.FastDecoder(policy.model, len(episodes)) if fast else None
         self._choices: list[list[Choice]] = [[] for _ in episodes]
+        self._inputs: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
         self._read: dict[int, Any] = {}
         self._passes: list[tuple[list[int], Tensor, Tensor]] = []
         self.decoder = Decoder(policy.model)
@@ -100,15 +104,48 @@ class Sampler:
         full = Move(None, Outcome.CONTEXT_FULL)
         return [moves.get(row, full) for row in live]
 
+    @contextmanager
+    def keeping_input_of(self, block: int) -> Iterator[None]:
+        model = self._policy.model
+        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+
+        def keep(_: Any, inputs: tuple[Tensor]) -> None:
+            rows, positions, real = self.decoder.written
+            if not rows:
+                rows, real = list(range(len(self._episodes))), real.expand(len(self._episodes), -1)
+            slots, columns = real.nonzero(as_tuple=True)
+            at = (torch.tensor(rows, device=real.device)[slots], positions.expand_as(real)[slots, columns])
+            self._inputs.append((at, inputs[0].expand(len(rows), -1, -1)[slots, columns]))
+
+        with (
+            blocks_of(model)[block].register_forward_pre_hook(keep),
+            last_mlp_only_at(model, lambda: self.decoder.read),
+        ):
+            try:
+                for weight in frozen:  # Autocast keeps only a trainable weight's cast from pass to pass.
+                    weight.requires_grad_(True)
+                yield
+            finally:
+                for weight in frozen:
+                    weight.requires_grad_(False)
+
     def trajectories(self) -> list[Trajectory]:
         rows, logits, states = zip(*self._passes, strict=True)
         order = torch.tensor([row for part in rows for row in part]).argsort(stable=True)
         sizes = [len(choices) for choices in self._choices]
         logits, states = (torch.cat(tensors)[order].split(sizes) for tensors in (logits, states))
-        return [
+        trajectories = [
             Trajectory(episode, self._read[row], self._choices[row], logits[row], states[row])
             for row, episode in enumerate(self._episodes)
         ]
+        if self._inputs:
+            some = self._inputs[0][1]
+            kept = some.new_zeros(len(trajectories), max(map(len, self._read.values())), some.shape[1])
+            for at, written in self._inputs:
+                kept[at] = written
+            for trajectory, row in zip(trajectories, kept, strict=True):
+                trajectory.frozen_states = row[: len(trajectory.ids)]
+        return trajectories
 
     def _choose(self, sequences: Sequences, pending: dict[int, int]) -> list[int]:
         policy, rows = self._policy, list(pending)

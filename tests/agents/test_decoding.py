@@ -131,7 +131,7 @@ def test_unknown_names_become_distinct_known_ones():
         }
     )
     compact = CompactFormat(random_agent()[1], 3, name_pool=128)
-    assert compact.aliases(task) == {"hall": "n1", "up()": "n2", "n999": "n3"}
+    assert compact.aliases(task) == {"hall": "n1", "up()": "n2", "n999": "n103"}
     assert compact.tokenizer.decode(compact.transcript(Episode(task))()) == "<bos> open n1"
 
 

@@ -34,3 +34,12 @@ def test_flags(cli, capsys, command, flags):
     with pytest.raises(SystemExit):
         cli(command, "--help")
     assert {f"--{flag}" for flag in flags.split()} <= set(capsys.readouterr().out.split())
+
+
+def test_fine_tuning_flags(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("train", "--help")
+    flags = (
+        "single_tokens keep_layers train_layers context_actions head_lr_scale final_lam final_entropy_coef"
+    )
+    assert {f"--{flag}" for flag in flags.split()} <= set(capsys.readouterr().out.split())

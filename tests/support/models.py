@@ -26,6 +26,10 @@ KINDS = {
     "llama": LLAMA | {"attention_dropout": 0.3},
     "mistral": LLAMA | {"sliding_window": 6},
     "opt": SHAPE | {"ffn_dim": 32, "word_embed_proj_dim": 32},
+    "gpt_neox": SHAPE | {"intermediate_size": 32},
+    "qwen3_moe": LLAMA | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+    "gemma3": LLAMA | {"head_dim": 8, "sliding_window": 6},
+    "llama4_text": LLAMA | {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "cohere": LLAMA,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1},
 }
@@ -61,7 +65,7 @@ def byte_pairs():
     return backend.to_str()
 
 
-def save_tiny_lm(folder, kind, template=None):
+def save_tiny_lm(folder, kind, template=None, **changes):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(byte_pairs()),
         eos_token="<|im_end|>",
@@ -69,9 +73,13 @@ def save_tiny_lm(folder, kind, template=None):
     )
     ids = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer), initializer_range=0.2, **ids, **KINDS[kind]
-    )
+    settings = {"vocab_size": len(tokenizer), "initializer_range": 0.2} | ids | KINDS[kind] | changes
+    if kind == "gemma3":  # It is multimodal, so all that is nested.
+        settings = {
+            "text_config": settings,
+            "vision_config": SHAPE | {"intermediate_size": 32, "image_size": 32},
+        }
+    config = AutoConfig.for_model(kind, **settings)
     model = AutoModelForCausalLM.from_config(config)
     model.generation_config.update(do_sample=True, top_k=1)
     model.save_pretrained(folder)

@@ -93,7 +93,7 @@ def test_a_resumed_run_takes_no_newer_default(cli, tiny_lm, tmp_path, monkeypatc
     )
     before = json.loads((run / "run.json").read_text())["recipe"]
     monkeypatch.setattr(recipes, "RECIPES", shutil.copytree(recipes.RECIPES, tmp_path / "recipes"))
-    with (recipes.RECIPES / "pretrained.yaml").open("a") as file:
+    with (recipes.RECIPES / "own-tokens.yaml").open("a") as file:
         file.write("epsilon: 0.01\n")
     assert cli("train", "--resume_from_checkpoint", run, "--max_steps", 16, *QUICK)[0] == 0
     assert json.loads((run / "run.json").read_text())["recipe"] == before | {"max_steps": 16}

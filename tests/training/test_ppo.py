@@ -16,7 +16,7 @@ from training import PPOConfig
 from training.pretrain.recall import recall_batch
 from training.rl import actor_critic
 from training.rl.advantages import generalized_advantages
-from training.rl.batch import Batch
+from training.rl.batch import Batch, Games
 from training.rl.curriculum import Curriculum, TaskSource
 from tree_tasks import InputError, TaskFamily, chat_messages
 
@@ -92,7 +92,8 @@ def test_before_any_update_the_ratio_is_one(trainer_for, kind):
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_critic_reads_the_same_states_in_sampling_and_in_the_loss(trainer_for, kind):
     trainer = trainer_for(kind, gamma=0.0)  # With no reward either, an advantage is minus the value.
-    rollout = trainer.assign_credit(trainer.policy.sample(episodes(2, 16, name_pool=128)), torch.zeros(16))
+    trajectories = trainer.policy.sample(episodes(2, 16, name_pool=128))
+    rollout = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), torch.zeros(16))
     values = trainer.actor_critic(rollout).values[rollout.step_mask]
     expected = (values.mean() - values) / values.std().clamp(min=0.2)
     torch.testing.assert_close(rollout.advantages[rollout.step_mask], expected, atol=1e-3, rtol=0)
@@ -174,7 +175,7 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
     trainer = trainer_for("small", depths=[1], use_bias_correction_kl=False, **options)
     model, games = trainer.model, episodes(1, 32, name_pool=128)
     trajectories = trainer.policy.sample(games)
-    batch = trainer.assign_credit(trajectories, trainer.rewards(trajectories))
+    batch = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), trainer.rewards(games))
     with torch.no_grad():
         model.lm_head.weight += 0.05 * torch.randn_like(model.lm_head.weight)
     steps = []
@@ -230,7 +231,7 @@ def test_reward_functions_get_what_trl_gives_them_and_replace_the_goal(trainer_f
 
     trainer = trainer_for("small", reward_funcs=[constant, logged], reward_weights=[1, -0.5])
     games = episodes(2, 4, name_pool=128)
-    assert trainer.rewards(trainer.policy.sample(games)).tolist() == [1.5, -0.5] * 2
+    assert trainer.rewards(rollout(trainer.policy, games)).tolist() == [1.5, -0.5] * 2
     assert trainer._metrics["train"]["mine"] == [7.0]
     assert [p + c for p, c in zip(given["prompts"], given["completions"], strict=True)] == list(
         map(chat_messages, games)

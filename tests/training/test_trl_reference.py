@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 
 from agents.formats.vocabulary import keywords
 from agents.trajectory import Choice, Trajectory
-from tests.support.models import make_trainer, random_agent
+from tests.support.models import episodes, make_trainer, random_agent
+from training.rl.batch import Games
 
 
 @torch.no_grad()
@@ -17,6 +18,8 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
     plain = {"entropy_coef": 0, "exploration_coef": 0, "advantage_std_floor": 0, "gamma": 0.9, "lam": 0.8}
     trainer = make_trainer(tmp_path, model, tokenizer, depths=[1], **plain)
     trainer.current_gradient_accumulation_steps = 1
+    (game,) = episodes(1, 1)
+    game.step(0)  # Any game of one move will do.
     up = keywords(3).index("up()")
     for number, theirs in enumerate(epochs):
         model.load_state_dict({name: theirs[name] for name in model.state_dict()})
@@ -24,7 +27,7 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
             states = model.transformer(theirs["ids"][:, :-1])[0][:, -1:]
             trajectories = [
                 Trajectory(
-                    None,
+                    game,
                     ids[:-1],
                     [Choice(0, 2, 0, ids[-1] - up)],
                     model.lm_head(state)[:, up : up + 4],
@@ -32,7 +35,7 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
                 )
                 for ids, state in zip(theirs["ids"].tolist(), states, strict=True)
             ]
-            rollout = trainer.assign_credit(trajectories, theirs["rewards"])
+            rollout = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), theirs["rewards"])
         policy_loss, total = (
             trainer.loss(trainer.actor_critic, rollout) for trainer.args.vf_coef in (0.0, 1.0)
         )

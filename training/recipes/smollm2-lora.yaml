@@ -1,4 +1,4 @@
-# A Llama-style chat model with LoRA and a KL penalty, on top of the defaults in pretrained.yaml.
+# A Llama-style chat model with LoRA and a KL penalty, on top of the defaults in own-tokens.yaml.
 # Depth 1 only: an episode costs it several times what it costs distilgpt2.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 depths: [1]

@@ -1,6 +1,8 @@
 """The model and its critic as one module, which scores the actions of a batch."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from agents.inference.decoder import plain_states
+from agents.inference.layers import frozen_blocks, last_mlp_only_at, starting_at
 from agents.policies.constrained import ConstrainedPolicy
 from agents.small import fast_path
 from training.rl.batch import Batch
@@ -51,18 +54,23 @@ class ActorCritic(nn.Module):
     def scores(
         self, batch: Batch, logits: Float[Tensor, "choice option"], states: Float[Tensor, "choice width"]
     ) -> Scores:
-        """Sum over each action's choices. The critic reads the state at the first of them."""
+        """Sum over each action's choices. The critic reads the state at the first of them.
+
+        Only the branches that were sampled are known. Weighting each option by the actions under it
+        gives both bonuses their maximum where all actions, not all options, are equally likely.
+        """
         with torch.autocast(states.device.type, enabled=False):
             values = self.model.value_head(states.float())[:, 0]
         active = batch.choice_mask
         branches = batch.branches[active]
-        used = self.policy.trie.used.to(logits.device)[branches]
+        leaves = self.policy.trie.leaves.to(logits.device)[branches]
         log_probs = (logits / self.policy.temperature).log_softmax(-1)
         per_choice = torch.stack(
             [
                 log_probs.gather(1, batch.options[active][:, None])[:, 0],
-                -(log_probs.exp() * log_probs).sum(-1),
-                (log_probs * used).sum(-1) / used.sum(-1),
+                -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
+                - leaves.sum(-1).log() * (branches > 0),
+                (log_probs * leaves).sum(-1) / len(self.policy.trie.paths),
                 values * (branches == 0),
             ]
         )
@@ -76,7 +84,21 @@ class ActorCritic(nn.Module):
         groups = [list(range(len(lengths)))] if self.policy.kind.tiny else length_groups(lengths)
         parts = []
         for rows in groups:
-            states = plain_states(model, batch.input_ids[rows, : max(lengths[row] for row in rows)])
+            width = max(lengths[row] for row in rows)
+            with ExitStack() as shortcuts:
+                # Activation checkpointing would run the blocks again after the shortcuts had ended.
+                if (
+                    batch.frozen_states is not None
+                    and model is self.model
+                    and not model.is_activation_checkpointing
+                ):
+                    chosen = batch.choice_mask[rows]
+                    where = (chosen.nonzero()[:, 0], batch.positions[rows][chosen])
+                    shortcuts.enter_context(last_mlp_only_at(model, partial(tuple, where)))
+                    shortcuts.enter_context(
+                        starting_at(model, frozen_blocks(model), batch.frozen_states[rows, :width])
+                    )
+                states = plain_states(model, batch.input_ids[rows, :width])
             parts.append(nn.functional.pad(states, (0, 0, 0, max(lengths) - states.shape[1])))
         return torch.cat(parts)[torch.tensor(list(chain.from_iterable(groups))).argsort()]
 

@@ -31,12 +31,14 @@ def moments(values: Float[Tensor, " step"]) -> tuple[float, float, float]:
 
 
 def variance(count: float, total: float, squares: float) -> float:
-    return max(squares - total * (total / count), 0.0) / max(count - 1, 1)
+    return max(squares - total * (total / max(count, 1)), 0.0) / max(count - 1, 1)
 
 
 def whitened(
     advantages: Float[Tensor, "episode step"], totals: Sequence[float], *, std_floor: float
 ) -> Float[Tensor, "episode step"]:
     """Centre and scale. The floor keeps noise from being blown up once nearly every episode wins."""
-    scaled: Tensor = (advantages - totals[1] / totals[0]) / max((variance(*totals) + 1e-8) ** 0.5, std_floor)
+    scaled: Tensor = (advantages - totals[1] / max(totals[0], 1)) / max(
+        (variance(*totals) + 1e-8) ** 0.5, std_floor
+    )
     return scaled

@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import COMPACT_TEMPLATE, policy_generation_config
+from agents.formats.vocabulary import COMPACT_TEMPLATE, SPECIAL_IDS, policy_generation_config
 from agents.inference.decoder import check_cache, context_length
+from agents.inference.layers import blocks_of, modules_after_blocks
 from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
@@ -32,9 +33,10 @@ def prepare_agent(
     args: PPOConfig,
     tasks: Iterable[Task | TaskFamily],
     environment: Environment,
+    peft_config: Any,
 ) -> tuple[CompactFormat, AgentConfig]:
     """Check that the model can be trained on such tasks, and set it up for that."""
-    check_model(model, args)
+    check_model(model.float(), args)  # In half precision, most updates would round to nothing.
     start = AgentConfig.of(model) or AgentConfig(args.k)
     untouched_base = is_recall_base(model)
     if start.name_pool is not None:
@@ -44,21 +46,35 @@ def prepare_agent(
         check_fits(compact, context_length(model), task, environment)
     if untouched_base:  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
-    if kind_of(start).fixed_embeddings:
-        freeze_embeddings(model)
-    elif not args.train_embeddings:
-        model.get_input_embeddings().requires_grad_(False)
-        model.get_output_embeddings().requires_grad_(False)
+    _choose_trained_weights(model, start, args, peft_config)
     for module in model.modules():  # TRL only turns off `nn.Dropout`. Llama's attention keeps a plain number.
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                 setattr(module, name, 0.0)
     tokenizer.chat_template = COMPACT_TEMPLATE
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        setattr(model.config, name, getattr(tokenizer, name))
+    if tokenizer.pad_token is None or tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
+        tokenizer.pad_token = tokenizer.eos_token
+    for name in SPECIAL_IDS:
+        setattr(model.config.get_text_config(), name, getattr(tokenizer, name))
     model.generation_config = policy_generation_config(model, compact.actions, args.temperature)
     return compact, replace(start, base=False, base_sha256=None)
+
+
+def _choose_trained_weights(model: Any, start: AgentConfig, args: PPOConfig, peft_config: Any) -> None:
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if kind_of(start).fixed_embeddings:
+        return freeze_embeddings(model)
+    if args.train_layers:
+        model.requires_grad_(False)
+        for module in (*blocks_of(model)[-args.train_layers :], *modules_after_blocks(model)):
+            module.requires_grad_(True)
+    embeddings.requires_grad_(args.train_embeddings)
+    head.requires_grad_(args.train_embeddings or start.name_pool is not None)  # That one is new.
+    if peft_config:
+        names = {module: name for name, module in model.named_modules()}
+        whole = [names[module] for module in (embeddings, head) if module.weight.requires_grad]
+        if whole:  # PEFT freezes all but its own weights.
+            peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), *whole]
 
 
 @torch.no_grad()
@@ -74,10 +90,11 @@ def _add_words(model: Any, tokenizer: PreTrainedTokenizerBase, words: Sequence[s
 
 def parameter_rates(policy: ConstrainedPolicy, args: PPOConfig) -> dict[Tensor, float]:
     """The weights that train at another rate, with its factor. Short episodes would blur name matching."""
-    matching, weights = policy.kind.matching_weights, policy.model.named_parameters()
-    return {
-        weight: args.attention_lr_scale for name, weight in weights if matching and re.search(matching, name)
-    }
+    model, matching = policy.model, policy.kind.matching_weights
+    slow = [weight for name, weight in model.named_parameters() if matching and re.search(matching, name)]
+    heads = [*model.get_output_embeddings().parameters(), *model.value_head.parameters()]
+    rates = dict.fromkeys(heads if args.head_lr_scale != 1 else (), args.head_lr_scale)
+    return dict.fromkeys(slow, args.attention_lr_scale) | rates
 
 
 def check_fits(
@@ -124,11 +141,27 @@ def trained_weights(model: Any) -> dict[str, Tensor]:
     }
 
 
+def _merged(adapted: Any) -> Any:
+    """An adapter may have changed only one of two tied layers, so they are merged apart."""
+    model = copy.deepcopy(adapted)
+    head = model.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
+    if "weight" in head._parameters:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model = model.merge_and_unload()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if model.config.tie_word_embeddings and torch.equal(embeddings.weight, head.weight):
+        head.weight = embeddings.weight
+    else:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
 def save_agent(policy: ConstrainedPolicy, folder: Path) -> None:
     """Write the model without its critic, any adapter merged in."""
     model = policy.model
     if hasattr(model, "peft_config"):
-        model = copy.deepcopy(model).merge_and_unload()
+        model = _merged(model)
     weights = {name: weight for name, weight in model.state_dict().items() if "value_head" not in name}
     model.config.use_cache = True  # `Trainer` turns it off.
     model.save_pretrained(folder, state_dict=weights)

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from agents.trajectory import Trajectory
+from training.rl.shared_context import SharedContext
+from tree_tasks.rules import Episode
 
-_COLUMNS = dict.fromkeys(("input_ids", "token_mask"), "token") | dict.fromkeys(
+_COLUMNS = dict.fromkeys(("input_ids", "token_mask", "frozen_states"), "token") | dict.fromkeys(
     ("steps", "positions", "branches", "options", "choice_mask"), "choice"
 )
 
@@ -29,6 +32,7 @@ class Batch:
     options: Int[Tensor, "row choice"]
     choice_mask: Bool[Tensor, "row choice"]
     step_mask: Bool[Tensor, "row step"]
+    frozen_states: Float[Tensor, "row token width"] | None = None
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory], device: torch.device) -> "Batch":
@@ -50,8 +54,17 @@ class Batch:
             padded(column, choice_mask) for column in choices.reshape(-1, 4).T
         )
         step_mask = mask([each.choices[-1].step + 1 for each in trajectories])
+        frozen = [each.frozen_states for each in trajectories if each.frozen_states is not None]
         return cls(
-            padded(ids, token_mask), token_mask, steps, positions, branches, options, choice_mask, step_mask
+            padded(ids, token_mask),
+            token_mask,
+            steps,
+            positions,
+            branches,
+            options,
+            choice_mask,
+            step_mask,
+            pad_sequence(frozen, batch_first=True) if frozen else None,
         )
 
     def trimmed(self, rows: slice = slice(None)) -> Self:
@@ -66,7 +79,7 @@ class Batch:
         )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Rollout(Batch):
     """A batch with what PPO holds fixed while it learns from it."""
 
@@ -74,3 +87,38 @@ class Rollout(Batch):
     advantages: Float[Tensor, "row step"]
     returns: Float[Tensor, "row step"]
     ref_log_probs: Float[Tensor, "row step"] | None = None
+
+
+@dataclass
+class Games:
+    """Where each game's steps lie in a batch. A row is one game, unless several share its context."""
+
+    finished: list[Episode]
+    is_finished: Bool[Tensor, " game"]
+    active: Bool[Tensor, "game step"]
+    rows: Int[Tensor, " active_step"]
+    steps: Int[Tensor, " active_step"]
+
+    @classmethod
+    def of(cls, trajectories: Sequence[Trajectory], device: torch.device) -> "Games":
+        found: list[tuple[int, Episode, Sequence[int]]] = []
+        for row, played in enumerate(trajectory.episode for trajectory in trajectories):
+            shared = played.games if isinstance(played, SharedContext) else {played: range(len(played.steps))}
+            found += [(row, game, steps) for game, steps in shared.items()]
+        rows, games, steps = zip(*found, strict=True)
+        lengths = np.array(list(map(len, steps)))
+        arrays = (
+            np.array([game.outcome is not None for game in games]),
+            np.arange(lengths.max()) < lengths[:, None],
+            np.repeat(rows, lengths),
+            np.fromiter(chain.from_iterable(steps), np.int64),
+        )
+        return cls(
+            [game for game in games if game.outcome], *(torch.from_numpy(each).to(device) for each in arrays)
+        )
+
+    def gather(self, by_row: Float[Tensor, "row step"]) -> Float[Tensor, "game step"]:
+        return by_row.new_zeros(self.active.shape).masked_scatter(self.active, by_row[self.rows, self.steps])
+
+    def scatter(self, by_game: Float[Tensor, "game step"], like: Tensor) -> Float[Tensor, "row step"]:
+        return torch.zeros_like(like).index_put((self.rows, self.steps), by_game[self.active])

@@ -23,12 +23,13 @@ from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic
 from training.rl.advantages import generalized_advantages, moments, variance, whitened
 from training.rl.agent_files import parameter_rates, prepare_agent, save_agent
-from training.rl.batch import Batch, Rollout
+from training.rl.batch import Batch, Games, Rollout
 from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer
 from tree_tasks.errors import InputError
 from tree_tasks.folders import OutputFolder
-from tree_tasks.rules import Outcome
+from tree_tasks.rules import Episode, Outcome
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 from tree_tasks.variants import Environment, load_environment, variant_name
@@ -65,10 +66,14 @@ class PPOTrainer(ActionLevelTrainer):
     ) -> None:
         if args.push_to_hub:
             raise InputError("PPOTrainer does not upload; save the agent and call hub_cards.push on it.")
+        if reward_funcs and args.context_actions and args.world_size > 1:
+            raise InputError("reward_funcs with context_actions needs a single process.")
         self.environment = load_environment(environment)
         self.tasks = TaskSource(args, train_dataset)
         self.curriculum = Curriculum(list(args.depths), list(args.thresholds or ()))
-        compact, agent = prepare_agent(model, processing_class, args, self.tasks.samples(), self.environment)
+        compact, agent = prepare_agent(
+            model, processing_class, args, self.tasks.samples(), self.environment, peft_config
+        )
         reference = (
             copy.deepcopy(model).requires_grad_(False).eval() if args.beta and not peft_config else None
         )
@@ -82,49 +87,67 @@ class PPOTrainer(ActionLevelTrainer):
     @torch.no_grad()
     def collect_rollout(self) -> Rollout:
         """Play this process's share of a rollout, and let the curriculum know how it went."""
-        args, curriculum, accelerator = self.args, self.curriculum, self.accelerator
-        size = args.generation_batch_size // accelerator.num_processes
-        first = curriculum.episodes + accelerator.process_index * size
-        episodes = [
-            self.environment(self.tasks.draw(curriculum.stage, index), Stream("train", args.seed, index))
-            for index in range(first, first + size)
-        ]
+        rows = self._next_rows()
         self.model.eval()
-        with accelerator.autocast():
-            trajectories = self.policy.sample(episodes)
-            rollout = self.assign_credit(trajectories, self.rewards(trajectories))
+        with self.accelerator.autocast():
+            trajectories = self.policy.sample(rows, for_training=True)
+            games = Games.of(trajectories, self.model.device)
+            rollout = self.assign_credit(trajectories, games, self.rewards(games.finished))
         self.model.train()
 
-        won = sum(episode.outcome is Outcome.GOAL for episode in episodes)
-        count, wins, actions = self.total(size, won, rollout.step_mask.sum())
-        self.record(depth=curriculum.depth, success=wins / count, episode_length=actions / count)
-        curriculum.record(int(count), wins)
+        won = sum(game.outcome is Outcome.GOAL for game in games.finished)
+        count, wins, actions = self.total(len(games.finished), won, sum(len(g.steps) for g in games.finished))
+        if count:
+            self.record(depth=self.curriculum.depth, success=wins / count, episode_length=actions / count)
+            self.curriculum.record(int(count), wins)
         return rollout
 
+    def _next_rows(self) -> list[Any]:
+        """Episodes, or contexts that several share. The first length serves until every stage is passed."""
+        args, stage = self.args, self.curriculum.stage
+        number, size = self.state.global_step // args.steps_per_rollout, args.generation_batch_size
+        first, *later = args.context_actions or [0]
+        length = later[number % len(later)] if later and self.curriculum.complete else first
+
+        def game(index: int) -> Episode:
+            return self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
+
+        def context(index: int) -> SharedContext:
+            stream = Stream("context", args.seed, index)
+            return SharedContext(lambda own: game((index + 1 << 32) + own), length, args.name_pool, stream)
+
+        start = number * size if args.context_actions else self.curriculum.episodes
+        share = size // self.accelerator.num_processes
+        start += self.accelerator.process_index * share
+        return [context(index) if length else game(index) for index in range(start, start + share)]
+
     @torch.no_grad()
-    def assign_credit(self, trajectories: Sequence[Trajectory], rewards: Float[Tensor, " row"]) -> Rollout:
-        """GAE on the critic's values, with each reward paid at its last action."""
+    def assign_credit(
+        self, trajectories: Sequence[Trajectory], games: Games, rewards: Float[Tensor, " finished"]
+    ) -> Rollout:
+        """GAE on the critic's values, game by game, with each reward paid at its game's last action."""
         args, batch = self.args, Batch.of(trajectories, self.model.device)
         logits = torch.cat([trajectory.logits for trajectory in trajectories])
         states = torch.cat([trajectory.states for trajectory in trajectories])
-        old, active = self.actor_critic.scores(batch, logits, states), batch.step_mask
-        paid = torch.nn.functional.one_hot(active.sum(1) - 1) * rewards[:, None]
-        advantages = generalized_advantages(
-            paid, old.values, active, discount=args.gamma, trace_decay=args.lam
-        )
-        returns = advantages + old.values
+        old = self.actor_critic.scores(batch, logits, states)
+        values, last = games.gather(old.values), torch.nn.functional.one_hot(games.active.sum(1) - 1).bool()
+        # A game that its context cut off is worth what the critic says, and its last action teaches nothing.
+        paid = last * values[last].masked_scatter(games.is_finished, rewards)[:, None]
+        known = games.active & (games.is_finished[:, None] | ~last)
+        lam = self._annealed(args.lam, args.final_lam)
+        advantages = generalized_advantages(paid, values, games.active, discount=args.gamma, trace_decay=lam)
+        returns = advantages + values
 
-        of_advantages, of_returns = (self.total(*moments(each[active])) for each in (advantages, returns))
+        of_advantages, of_returns = (self.total(*moments(each[known])) for each in (advantages, returns))
         if spread := variance(*of_returns):
             self.record(explained_variance=1 - variance(*of_advantages) / spread)
-        advantages = whitened(advantages, of_advantages, std_floor=args.advantage_std_floor) * active
-        reference = self._reference_log_probs(batch) if args.beta else None
+        advantages = whitened(advantages, of_advantages, std_floor=args.advantage_std_floor) * known
         return Rollout(
             **vars(batch),
             log_probs=old.log_probs,
-            advantages=advantages,
-            returns=returns,
-            ref_log_probs=reference,
+            advantages=games.scatter(advantages, old.values),
+            returns=games.scatter(returns, old.values),
+            ref_log_probs=self._reference_log_probs(batch) if args.beta else None,
         )
 
     def loss(self, actor_critic: Any, minibatch: Rollout) -> Float[Tensor, ""]:
@@ -132,8 +155,10 @@ class PPOTrainer(ActionLevelTrainer):
         new = actor_critic(minibatch)
         value_loss = 0.5 * (new.values - minibatch.returns)[active].square().mean()
         # Entropy has no gradient left once an action is nearly ruled out; its log-probability has.
-        left = 1 - self.state.global_step / max(args.exploration_fraction * args.max_steps, 1e-9)
-        exploration = args.exploration_coef * max(left, 0.0) * new.mean_log_probs[active].mean()
+        weight = self._annealed(args.exploration_coef, 0.0, args.exploration_fraction)
+        exploration = weight * new.mean_log_probs[active].mean()
+        if args.final_entropy_coef is not None:
+            self.entropy_coef = self._annealed(args.entropy_coef, args.final_entropy_coef)
         # TRL's: the mean of -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
         # + beta * KL(policy, reference) - entropy_coef * entropy, with ratio = exp(new - old log_probs).
         policy_loss = self.clipped_surrogate(actor_critic, minibatch, new)
@@ -146,6 +171,11 @@ class PPOTrainer(ActionLevelTrainer):
         return (
             policy_loss + (args.vf_coef * value_loss - exploration) / self.current_gradient_accumulation_steps
         )
+
+    def _annealed(self, start: float, end: float | None, fraction: float = 1.0) -> float:
+        """Linearly, over that fraction of the run."""
+        left = max(1 - self.state.global_step / max(fraction * self.args.max_steps, 1e-9), 0.0)
+        return start if end is None else end + (start - end) * left
 
     def _reference_log_probs(self, batch: Batch) -> Float[Tensor, "row step"]:
         log_probs, size = (

@@ -5,7 +5,6 @@ It thinks in tokens; here each of its "completion tokens" is one action.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
@@ -17,12 +16,11 @@ from datasets import Dataset
 from torch import Tensor
 from trl import GRPOTrainer
 
-from agents.trajectory import Trajectory
 from training.rl.actor_critic import ActorCritic, Scores
 from training.rl.batch import Rollout
 from training.rl.callbacks import Interrupted, RolloutBoundaries
 from training.rl.checkpoints import checkpoints_in
-from tree_tasks import InputError, chat_messages, task_record
+from tree_tasks import Episode, InputError, chat_messages, task_record
 from tree_tasks.folders import OutputFolder
 
 
@@ -56,6 +54,7 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
             )
         finally:
             self.beta = args.beta = beta
+        self.aux_loss_enabled = False  # A mixture of experts trains without its load-balancing loss.
         self.reward_names: list[str] = self.reward_func_names if functions else []
 
     @abstractmethod
@@ -71,15 +70,15 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
     @abstractmethod
     def read_state(self, folder: Path) -> None: ...
 
-    def rewards(self, trajectories: Sequence[Trajectory]) -> Tensor:
+    def rewards(self, episodes: list[Episode]) -> Tensor:
         """What each episode pays, or else what `reward_funcs` do. TRL calls them, with a chat for each."""
-        episodes = self.environments = [trajectory.episode for trajectory in trajectories]
-        if not self.reward_names:
+        self.environments = episodes
+        if not (self.reward_names and episodes):
             return torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
         chats = [chat_messages(episode) for episode in episodes]
         rows = [task_record(episode.task) | {"outcome": str(episode.outcome)} for episode in episodes]
         transcript = self.actor_critic.policy.compact.transcript
-        ids = [transcript(each.episode)()[each.choices[0].position + 1 :] for each in trajectories]
+        ids = [transcript(each)()[len(transcript(type(each)(each.task))()) :] for each in episodes]
         paid = self._calculate_rewards(rows, [chat[:1] for chat in chats], [chat[1:] for chat in chats], ids)
         totals: Tensor = (paid * self.reward_weights.to(paid.device)).nansum(1)
         if paid.isinf().any():

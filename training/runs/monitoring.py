@@ -68,6 +68,9 @@ class FirstStep(TrainerCallback):
 class Snapshots(TrainerCallback):
     """Saves the trained weights, most often early on, when they change fastest."""
 
+    def __init__(self, episodes: Callable[[], int]) -> None:
+        self._episodes = episodes
+
     def on_step_end(
         self, args: PPOConfig, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
     ) -> None:
@@ -86,6 +89,6 @@ class Snapshots(TrainerCallback):
                 name: weight for name, weight in trained_weights(model).items() if "value_head" not in name
             }
             with OutputFolder(args.output_dir, "train").writing() as staging:
-                path = snapshot_path(staging, rollouts * args.generation_batch_size)
+                path = snapshot_path(staging, self._episodes())
                 path.parent.mkdir()
                 save_file(weights, path, {"format_version": str(FORMAT_VERSION)})

@@ -22,6 +22,7 @@ from agents.kinds import AgentConfig
 from agents.options import AgentOptions
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
+from training.pretrain import adapt
 from training.pretrain.base import base_model
 from training.rl.agent_files import check_fits, check_model, save_agent
 from training.rl.callbacks import Interrupted
@@ -78,7 +79,7 @@ def train(argv: list[str]) -> int:
         del base
         try:
             with first_step.guarding(folder.path):
-                callbacks = [first_step, Snapshots()]
+                callbacks = [first_step, Snapshots(lambda: trainer.curriculum.episodes)]
                 trainer = PPOTrainer(
                     model,
                     args,
@@ -120,7 +121,15 @@ def _load_named_model(settings: Settings) -> tuple[Any, Any] | None:
     )
     overrides = {"attn_implementation": config.attn_implementation} if config.attn_implementation else {}
     model, tokenizer, _ = load_model(config.model_name_or_path, options, **overrides)
-    check_model(model, settings.args)
+    args, run = settings.args, settings.run
+    check_model(model, args)
+    if run.single_tokens and not getattr(AgentConfig.of(model), "name_pool", None):
+        model, tokenizer = adapt.with_single_tokens(model, tokenizer, k=args.k, name_pool=args.name_pool)
+    if run.keep_layers != "all":
+        had = model.config.num_hidden_layers
+        count = adapt.layers_through_induction(model) if run.keep_layers == "auto" else int(run.keep_layers)
+        model, settings.recipe["keep_layers"] = adapt.with_layers(model, count), str(count)
+        say(f"Keeping the lowest {count} of the model's {had} layers.", quiet=args.process_index != 0)
     return model, tokenizer
 
 
@@ -201,6 +210,7 @@ def _finish(
         "processes": args.world_size,
         "threads": torch.get_num_threads(),
         "device": args.device.type,
+        "processor": torch.cpu.get_capabilities().get("cpu_name"),
         **timing,
         "versions": library_versions(),
     }

@@ -124,9 +124,10 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
                 f"{small_only[0]} describes a new small model, so it cannot go with model_name_or_path."
             )
         folder, commit = locate(name, given.get("model_revision"))
-        start = AgentConfig.read(read_json(folder / "config.json").get("tree_tasks"))
+        config = read_json(folder / "config.json")
+        start = AgentConfig.read(config.get("tree_tasks"))
         kind = kind_of(start)
-        defaults = read_recipe(kind.recipe) if kind.recipe else {}
+        defaults = {} if kind.fixed_embeddings else _pretrained_defaults(config, start, given)
         defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(start, key, None))}
         given = given | ({"model_revision": commit} if commit else {})
         if given.get("use_peft"):
@@ -175,6 +176,23 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
     recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
     return Settings(args, small, build(ModelConfig), run, recipe, kind, set(unused))
+
+
+def _pretrained_defaults(
+    config: dict[str, Any], start: AgentConfig | None, given: dict[str, Any]
+) -> dict[str, Any]:
+    """The short recipe borrows ordinary words, so it needs a plain text model with a real vocabulary."""
+    has_words = config.get("vocab_size", 0) >= max(10_000, 2 * given.get("name_pool", 0))
+    if not given.get("single_tokens", start.name_pool if start else has_words and not given.get("use_peft")):
+        return read_recipe("own-tokens")
+    defaults = read_recipe("pretrained") | ({"keep_layers": "all"} if start else {})
+    if "depths" in given or "stages" in given:  # The thresholds belong to the recipe's own stages.
+        del defaults["thresholds"]
+    if not given.get("fp16") and any(
+        torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx")
+    ):
+        defaults["bf16"] = True
+    return defaults
 
 
 def recipe_text(recipe: dict[str, Any]) -> str:
