@@ -8,7 +8,7 @@ thresholds: [0.85, 0.7]
 context_actions: [24, 96]
 per_device_train_batch_size: 6
 steps_per_generation: 4
-max_steps: 480
+max_steps: 320
 learning_rate: 2.0e-4
 warmup_steps: 10
 head_lr_scale: 2.5
