@@ -39,11 +39,13 @@ def test_credit_stays_within_a_game_and_a_cut_game_is_bootstrapped(tmp_path):
 
 
 def test_contexts_grow_only_once_every_stage_is_passed(tmp_path):
-    trainer = make_trainer(tmp_path, *random_agent(), thresholds=[0.0], context_actions=[5, 9, 13])
+    trainer = make_trainer(
+        tmp_path, *random_agent(), thresholds=[0.0], context_actions=[5, 9, 13], max_steps=16
+    )
     lengths = []
     for trainer.state.global_step in range(0, 16, 4):
         lengths.append(trainer.collect_rollout().step_mask.shape[1])
-    assert lengths == [5, 13, 9, 13]
+    assert lengths == [5, 9, 13, 13]
 
 
 def test_lambda_and_the_entropy_bonus_move_to_their_final_values(tmp_path):

@@ -1,3 +1,11 @@
-# Full fine-tuning, on top of the defaults in pretrained.yaml.
+# The short recipe of pretrained.yaml, run for longer, and ending in contexts as long as a game of depth 4.
 model_name_or_path: distilbert/distilgpt2
-thresholds: [0.9]
+context_actions: [24, 96, 96, 240]
+per_device_train_batch_size: 3
+steps_per_generation: 8
+max_steps: 864
+learning_rate: 1.5e-4
+lr_scheduler_kwargs: {num_decay_steps: 288, decay_type: linear}
+exploration_fraction: 0.75
+logging_steps: 8
+eval_depths: [1, 2, 3, 4]

@@ -103,11 +103,15 @@ class PPOTrainer(ActionLevelTrainer):
         return rollout
 
     def _next_rows(self) -> list[Any]:
-        """Episodes, or contexts that several share. The first length serves until every stage is passed."""
+        """Episodes, or contexts that several share.
+
+        The first length serves until every stage is passed. The others each have an equal part of the run.
+        """
         args, stage = self.args, self.curriculum.stage
         number, size = self.state.global_step // args.steps_per_rollout, args.generation_batch_size
         first, *later = args.context_actions or [0]
-        length = later[number % len(later)] if later and self.curriculum.complete else first
+        phase = min(len(later) * self.state.global_step // args.max_steps, len(later) - 1)
+        length = later[phase] if later and self.curriculum.complete else first
 
         def game(index: int) -> Episode:
             return self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
