@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from agents.options import BUILT_IN, ENDPOINT, AgentOptions, loading_options
+from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions, loading_options
 from agents.rollouts import Agent, SearcherAgent
 from tree_tasks.searchers import SEARCHERS
 
@@ -28,7 +28,7 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     elif options.base_url and name not in BUILT_IN:
         from agents.policies.endpoint import EndpointAgent
 
-        return EndpointAgent(name, options), {*ENDPOINT, "mode", "examples", "temperature", "max_new_tokens"}
+        return EndpointAgent(name, options), {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens"}
     else:
         agent, used = _local_agent(name, k, options)
     agent.batch_size = options.batch_size or agent.batch_size
@@ -36,11 +36,12 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
 
 
 def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
+    from agents.inference.caching import check_cache
     from agents.inference.models import load_model
     from agents.policies.constrained import ConstrainedPolicy
     from agents.policies.generating import GeneratingPolicy
     from agents.policies.likelihood import LikelihoodPolicy
-    from agents.policies.prompted import PromptedConstrainedPolicy
+    from agents.policies.prompted import PromptedConstrainedPolicy, is_chat_model
 
     loaded = load_model(name, options, k=k)
     used, compact = {"temperature", *loading_options(loaded.identity)}, loaded.trained_format()
@@ -48,9 +49,11 @@ def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[s
         by_mode = {
             each.mode: each for each in (GeneratingPolicy, LikelihoodPolicy, PromptedConstrainedPolicy)
         }
-        by_mode["auto"] = GeneratingPolicy if loaded.tokenizer.chat_template else LikelihoodPolicy
+        by_mode["auto"] = GeneratingPolicy if is_chat_model(loaded) else LikelihoodPolicy
         agent = by_mode[options.mode](name, loaded, options)
         return agent, used | set(agent.describe())
+    if not loaded.kind.tiny:
+        check_cache(loaded.model)
     notes = []
     if options.examples or options.mode != "auto":
         notes = ["A trained agent acts as it was trained to: mode and examples do not apply."]

@@ -1,11 +1,14 @@
 """How a model is loaded and how it acts."""
 
 import argparse
+import json
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.prompts import MAX_EXAMPLES, Briefing, read_rules
 from tree_tasks.searchers import SEARCHERS
 
 BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "constructed")
@@ -14,9 +17,20 @@ MODES = ("auto", "generate", "likelihood", "constrained")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOADING = ("revision", "trust_remote_code", "device", "dtype")
 ENDPOINT = ("base_url", "api_key_env", "concurrency", "max_retries", "timeout")
+PROMPT = ("examples", "rules_file", "chat_template_kwargs", "request_fields")
+_OUR_FIELDS = ("model", "messages", "tools", "stream", "n")
 
 
-def _flag(default: Any, kind: type, text: str) -> Any:
+def json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(
+            """give JSON in single quotes, such as '{"name": false}'"""
+        ) from None
+
+
+def _flag(default: Any, kind: Any, text: str) -> Any:
     return field(default=default, metadata={"type": kind, "help": text})
 
 
@@ -40,8 +54,17 @@ class AgentOptions:
     concurrency: int = _flag(4, int, "requests in flight")
     max_retries: int = _flag(4, int, "retries after a 429, a 5xx or a time-out")
     timeout: float = _flag(120.0, float, "seconds to wait for a reply")
+    rules_file: str | None = _flag(None, str, "your own rules, in place of ours; {k} is filled in")
+    chat_template_kwargs: dict[str, Any] | None = _flag(None, json_object, "for the chat template, as JSON")
+    request_fields: dict[str, Any] | None = _flag(None, json_object, "more fields for each request, as JSON")
 
     def __post_init__(self) -> None:
+        for name in ("chat_template_kwargs", "request_fields"):
+            if not isinstance(getattr(self, name), dict | None):
+                raise InputError(f'{name} must map names to values, as in {{"name": false}}.')
+        for name in self.request_fields or ():
+            if name in _OUR_FIELDS or name.lower().replace("_", "") in ("apikey", "token", "authorization"):
+                raise InputError(f"request_fields cannot set {name}: it is ours to set, or would be stored.")
         require_one_of(MODES, mode=self.mode)
         require_one_of(DTYPES, dtype=self.dtype)
         require_at_least(
@@ -51,10 +74,18 @@ class AgentOptions:
             1, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, concurrency=self.concurrency
         )
         require_at_least(0.001, timeout=self.timeout)
-        require_at_most(50, examples=self.examples)
+        require_at_most(MAX_EXAMPLES, examples=self.examples)
         require_at_most(1024, concurrency=self.concurrency)
         if self.base_url and self.mode not in ("auto", "generate"):
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
+
+    def briefing(self) -> Briefing:
+        return Briefing(self.examples, self.rules_file and read_rules(self.rules_file))
+
+    def prompt_settings(self) -> dict[str, Any]:
+        """What results record. Their first prompt holds the rules themselves."""
+        chosen = {name: getattr(self, name) for name in PROMPT if getattr(self, name) or name == "examples"}
+        return chosen | ({"rules_file": Path(self.rules_file).name} if self.rules_file else {})
 
     def warn_unused(self, used: Container[str], by: str) -> None:
         for spec in fields(self):

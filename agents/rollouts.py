@@ -29,6 +29,10 @@ class Agent(ABC):
         """What results record about this agent. A run only continues while it is unchanged."""
         return {}
 
+    def first_prompt(self, episode: Episode) -> str | None:
+        """Exactly what a prompted model reads before its first move. Results keep it."""
+        return None
+
     def check(self, task: Task) -> None:  # noqa: B027 - most agents can play any task
         """Raise `InputError` if this agent cannot play the task."""
 

@@ -13,12 +13,12 @@ from transformers import PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
 from agents.formats.compact import CompactFormat
-from agents.formats.prompts import base_preamble
 from agents.inference.models import load_model
 from agents.rollouts import turns
 from benchmarks import stock_grpo
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Stream, TaskFamily
+from tree_tasks.prompts import base_preamble
 
 STEPS_PER_ROLLOUT = 4
 
@@ -48,7 +48,7 @@ def _measure(trainer: Any, actions: Callable[[], int]) -> dict[str, float]:
     return {
         "actions_per_second": median(count / seconds for seconds, count in spans),
         "seconds_per_rollout": median(seconds for seconds, _ in spans),
-        "actions_per_episode": clock.marks[-1][1] / (256 * len(clock.marks)),
+        "actions_per_rollout": clock.marks[-1][1] / len(clock.marks),
     }
 
 
@@ -79,16 +79,8 @@ def training(rollouts: int = 8) -> dict[str, Any]:
             disable_tqdm=True,
             use_cpu=True,
         )
-        trainer, batches = PPOTrainer(model, config, tokenizer), []
-        collect = trainer.collect_rollout
-
-        def collect_and_keep() -> Any:
-            batches.append(collect())
-            return batches[-1]
-
-        trainer.collect_rollout = collect_and_keep  # type: ignore[method-assign]
-        results["ours"] = _measure(trainer, lambda: sum(int(batch.step_mask.sum()) for batch in batches))
-    bare = median(_bare_seconds(model, batch) for batch in batches[: 2 * rollouts])
+        results["ours"], batches = measure_ppo(PPOTrainer(model, config, tokenizer))
+    bare = median(bare_seconds(model, batch) for batch in batches[: 2 * rollouts])
     peer = max(results[name]["actions_per_second"] for name in ("rollout_func", "environment_factory"))
     return results | {
         "bare_seconds_per_rollout": bare,
@@ -97,12 +89,24 @@ def training(rollouts: int = 8) -> dict[str, Any]:
     }
 
 
-def _bare_seconds(model: Any, batch: Any) -> float:
+def measure_ppo(trainer: Any) -> tuple[dict[str, float], list[Any]]:
+    """Its speed, and the rollouts that it played."""
+    collect, batches = trainer.collect_rollout, []
+
+    def collect_and_keep() -> Any:
+        batches.append(collect())
+        return batches[-1]
+
+    trainer.collect_rollout = collect_and_keep
+    return _measure(trainer, lambda: sum(int(batch.step_mask.sum()) for batch in batches)), batches
+
+
+def bare_seconds(model: Any, batch: Any, rows_at_once: int = 256) -> float:
     """The stock trunk alone: no output layer, no optimizer, and rows of equal length batched together."""
     rows = defaultdict(list)
     for ids, mask in zip(batch.input_ids, batch.token_mask, strict=True):
         rows[int(mask.sum())].append(ids[mask])
-    groups = [torch.stack(group) for group in rows.values()]
+    groups = [part for group in rows.values() for part in torch.stack(group).split(rows_at_once)]
     start = time.perf_counter()
     for ids in groups:
         with torch.no_grad():

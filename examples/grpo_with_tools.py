@@ -8,7 +8,7 @@ import sys
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer, TrlParser
 
-from tree_tasks import TaskFamily, TreeToolEnvironment, task_record
+from tree_tasks import TaskFamily, TreeToolEnvironment, rule_penalty, task_record
 
 
 def main(model: str, *flags: str) -> GRPOTrainer:
@@ -19,7 +19,9 @@ def main(model: str, *flags: str) -> GRPOTrainer:
     tasks = Dataset.from_list(
         [task_record(family.task(0, index, "train")) | {"prompt": prompt} for index in range(1000)]
     )
-    trainer = GRPOTrainer(model, args=config, train_dataset=tasks, environment_factory=TreeToolEnvironment)
+    trainer = GRPOTrainer(
+        model, rule_penalty, args=config, train_dataset=tasks, environment_factory=TreeToolEnvironment
+    )
     trainer.train()
     trainer.save_model()
     return trainer

@@ -14,7 +14,6 @@ from datasets import Features, Json, List, Value
 
 from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_tasks
-from agents.formats.prompts import conversation
 from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.local_paths import public_name
 from tree_tasks import benchmark
@@ -22,6 +21,7 @@ from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError, require_at_least, require_at_most
 from tree_tasks.files import library_versions, read_json, write_json, write_text
 from tree_tasks.folders import CARD_FILE, OutputFolder
+from tree_tasks.prompts import conversation
 from tree_tasks.records import task_record
 from tree_tasks.rules import Outcome
 from tree_tasks.tasks import NAME_POOL, Task

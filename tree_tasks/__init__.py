@@ -1,6 +1,6 @@
 """Tree-search tasks as text: trees, rules, reference searchers and task files. Imports no torch."""
 
-from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment
+from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment, rule_penalty
 from tree_tasks.errors import InputError
 from tree_tasks.records import task_from_record, task_record
 from tree_tasks.replies import parse_reply
@@ -31,6 +31,7 @@ __all__ = [
     "randomized_dfs",
     "ranked_dfs",
     "read_tasks",
+    "rule_penalty",
     "rules_text",
     "task_from_record",
     "task_record",

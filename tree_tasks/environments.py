@@ -1,16 +1,40 @@
 """The rules behind two standard interfaces: Gymnasium's, and TRL's `environment_factory`."""
 
 import string
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
+from gymnasium.vector.utils import read_from_shared_memory
 
 from tree_tasks.records import task_from_record
 from tree_tasks.replies import move_from_call
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.tasks import TaskFamily
-from tree_tasks.text import compact_transcript, result_text, rules_text
+from tree_tasks.text import Message, compact_transcript, result_text, rules_text
+
+
+class _Text(spaces.Text):
+    """`AsyncVectorEnv` reads a plain `Text` from shared memory only once, and never sees it change."""
+
+
+class _SharedTexts(Sequence[str]):
+    def __init__(self, space: _Text, memory: Any, n: int = 1) -> None:
+        self._read = partial(read_from_shared_memory.dispatch(spaces.Text), space, memory, n)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __deepcopy__(self, _: Any) -> Any:
+        return self._read()
+
+
+read_from_shared_memory.register(_Text, _SharedTexts)  # type: ignore[arg-type]
 
 
 class TreeSearchEnv(gymnasium.Env[str, int]):
@@ -28,7 +52,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         self.lenient = lenient
         self.render_mode = render_mode
         self.action_space: Any = spaces.Discrete(self.family.k + 1)
-        self.observation_space = spaces.Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
+        self.observation_space = _Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
         self._index = 0
         self._episode: Episode | None = None
 
@@ -59,7 +83,7 @@ class TreeToolEnvironment:
     """Pass this class to `GRPOTrainer` as `environment_factory`.
 
     Dataset rows are task records with a `prompt`. TRL offers every other public method as a
-    tool, and builds its schema from the docstring.
+    tool, and builds its schema from the docstring. Add `rule_penalty` to `reward_funcs`.
     """
 
     def __init__(self, *, show_rules: bool = True) -> None:
@@ -94,3 +118,23 @@ class TreeToolEnvironment:
             return "error: the game is over."
         episode.step(move)
         return result_text(episode, -1)
+
+
+def rule_penalty(
+    completions: list[list[Message]], environments: list[TreeToolEnvironment], **_: Any
+) -> list[float]:
+    """A reward function that takes back the reward of a game which evaluation would have ended or changed.
+
+    The environment cannot see that: TRL runs every call in a reply, and answers a wrong one itself.
+    """
+    penalties = []
+    for chat, environment in zip(completions, environments, strict=True):
+        episode = Episode(environment._episode.task)
+        for calls in (each.get("tool_calls") for each in chat if each["role"] == "assistant"):
+            if episode.outcome is None:
+                function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}
+                episode.step(
+                    move_from_call(function.get("name"), function.get("arguments"), k=episode.task.k)
+                )
+        penalties.append(min(episode.reward - environment.get_reward(), 0.0))
+    return penalties

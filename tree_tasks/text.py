@@ -1,5 +1,6 @@
 """Episodes as text: tool schemas, chat messages, the compact transcript and the rules in words."""
 
+import json
 from typing import Any
 
 from tree_tasks.rules import UP, Episode, Outcome, Step
@@ -83,6 +84,20 @@ def chat_messages(episode: Episode, *, plain: bool = False) -> list[Message]:
         messages.append({"role": "assistant", "content": step.move.content, "tool_calls": [call]})
         messages.append({"role": "tool", "name": name, "tool_call_id": call_id, "content": result})
     return messages
+
+
+def with_json_arguments(messages: list[Message]) -> list[Message]:
+    """Each call's arguments as text, as endpoints and a few templates want them."""
+
+    def as_text(call: Message) -> Message:
+        return call | {
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        }
+
+    return [
+        each | {"tool_calls": list(map(as_text, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in messages
+    ]
 
 
 def compact_transcript(episode: Episode) -> str:

@@ -19,7 +19,6 @@ from agents.circuits.report import CIRCUIT_FILE, REPORT_FILE, example_episode, f
 from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS, Pick, confirm, exhaustion_heads, explain, pick_heads, verdict
 from agents.formats.compact import CompactFormat
-from agents.formats.prompts import base_preamble
 from agents.inference.models import load_model
 from agents.kinds import warn_of_other_environment
 from agents.options import AgentOptions, loading_options
@@ -30,6 +29,7 @@ from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError
 from tree_tasks.files import library_versions, read_json
 from tree_tasks.folders import OutputFolder
+from tree_tasks.prompts import base_preamble
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.streams import Stream

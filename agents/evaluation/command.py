@@ -1,7 +1,9 @@
 """`tree-tasks evaluate`."""
 
+from collections import Counter
 from pathlib import Path
 
+from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
@@ -45,5 +47,15 @@ def main(argv: list[str]) -> int:
     rows = results["rows"]
     if errors := sum(row["episodes"] - row["scored_episodes"] for row in rows):
         say(f"{errors} episodes ended in an endpoint error. Run the same command again to retry them.")
+    records = journal.read_records(args.output_dir / journal.FILE) if errors else ()
+    reasons = Counter(
+        f"{each['model']}: {each['detail']}" for each in records if each["outcome"] == "endpoint_error"
+    )
+    for reason, count in reasons.most_common(5):
+        say(f"  {count} of {reason}")
+    for model in dict.fromkeys(
+        row["model"] for row in rows if 2 * row["outcomes"]["reply_cut_off"] > row["episodes"]
+    ):
+        say(f"{model} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
     scored = {row["model"] for row in rows if row["scored_episodes"]}
     return 0 if scored == set(results["models"]) else 1

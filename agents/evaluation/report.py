@@ -12,7 +12,7 @@ from agents.evaluation.tally import cell_of
 from agents.reporting.pages import write_page
 from tree_tasks.rules import Outcome
 
-REPORT_FILE = "report.html"
+REPORT_FILE, PLOT_FILE = "report.html", "success.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
 REPLAYS_PER_OUTCOME = 2
 MAX_REPLAY_NODES = 1500
@@ -71,6 +71,21 @@ def results_table(results: dict[str, Any]) -> Table:
     return table
 
 
+def _curves(results: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """The rows of each model and kind of tree, by depth."""
+    curves: dict[str, list[dict[str, Any]]] = {}
+    for row in results["rows"]:
+        if row["success_rate"] is not None:
+            curves.setdefault(
+                row["model"] + trees_label(row).removeprefix(f"depth {row['depth']}"), []
+            ).append(row)
+    return curves
+
+
+def write_plot(path: Path, results: dict[str, Any]) -> None:
+    write_page(path, "success.svg", curves=_curves(results))
+
+
 def write_report(path: Path, results: dict[str, Any], records: Iterable[Record]) -> None:
     """The page replays the first episodes of each row and outcome, so its size is bounded."""
     groups: dict[tuple[Any, ...], list[Record]] = {}
@@ -100,4 +115,12 @@ def write_report(path: Path, results: dict[str, Any], records: Iterable[Record])
     ]
     replays.sort(key=lambda replay: (models.index(replay["model"]), replay["index"]))
     rows = [(row, cells(row)) for row in results["rows"]]
-    write_page(path, "evaluation.html", results=results, columns=COLUMNS, rows=rows, replays=replays)
+    write_page(
+        path,
+        "evaluation.html",
+        results=results,
+        columns=COLUMNS,
+        rows=rows,
+        replays=replays,
+        curves=_curves(results),
+    )

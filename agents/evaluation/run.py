@@ -9,25 +9,28 @@ from typing import Any
 
 from agents.evaluation import journal
 from agents.evaluation.playing import play_tasks
-from agents.evaluation.report import REPORT_FILE, write_report
+from agents.evaluation.report import PLOT_FILE, REPORT_FILE, write_plot, write_report
 from agents.evaluation.tally import Tally, cell_of
 from agents.evaluation.task_set import TaskSet
 from agents.kinds import warn_of_other_environment
 from agents.loading import open_agent
-from agents.options import AgentOptions
+from agents.options import PROMPT, AgentOptions
 from agents.rollouts import Agent
 from tree_tasks.benchmark import Cell, Fingerprints
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError, require_at_least, require_at_most
 from tree_tasks.files import library_versions, read_json, write_json
 from tree_tasks.folders import OutputFolder
+from tree_tasks.rules import Episode
 from tree_tasks.task_files import TaskInput
 from tree_tasks.tasks import NAME_POOL
 from tree_tasks.variants import Environment, load_environment, variant_name
 
 RESULTS_FILE = "results.json"
 SETTINGS_FILE = "settings.json"
-EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, SETTINGS_FILE, journal.FILE)
+EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, PLOT_FILE, SETTINGS_FILE, journal.FILE)
+_LEARNED = ("prompt", "first_prompt", "temperature", "sent_fields", "refused_fields")
+"""Known only once an endpoint has answered."""
 MAX_STEPS = 10_000_000
 Model = str | os.PathLike[str] | Agent
 
@@ -85,6 +88,7 @@ def evaluate(
     )
     fingerprints = Fingerprints(task_set.read())
     task_set.warn_of_gaps(fingerprints.counts)
+    first = environment(next(task_set.read()), lenient=lenient)
     used: set[str] = set()
 
     def load(source: Model) -> Agent:
@@ -100,7 +104,7 @@ def evaluate(
     for name, source in reversed(list(zip(names, sources, strict=True))):
         agent = None
         agent = load(source)
-        described[name] = json.loads(json.dumps(agent.describe()))  # As it will be read back.
+        described[name] = _describe(agent, first)
         warn_of_other_environment(name, described[name].get("trained_in"), variant)
         if type(agent).check is not Agent.check:
             _check_tasks(agent, task_set)
@@ -118,7 +122,7 @@ def evaluate(
         run = _Run(folder, settings, sum(fingerprints.counts.values()), overwrite)
         for name, source in zip(names, sources, strict=True):
             if run.missing(name):
-                run.play(name, agent or load(source), task_set, environment, quiet)
+                run.play(name, agent or load(source), task_set, first, quiet)
             agent = None
         rows = [
             {
@@ -145,8 +149,15 @@ def evaluate(
                 {"rows": rows, **settings, "tasks": origin, "versions": library_versions()},
             )
             results = read_json(staging / RESULTS_FILE)
+            write_plot(staging / PLOT_FILE, results)
             write_report(staging / REPORT_FILE, results, journal.read_records(folder.path / journal.FILE))
     return results
+
+
+def _describe(agent: Agent, first: Episode) -> dict[str, Any]:
+    """As it will be read back."""
+    prompt = agent.first_prompt(first)
+    return dict(json.loads(json.dumps(agent.describe() | ({"first_prompt": prompt} if prompt else {}))))
 
 
 def _check_tasks(agent: Agent, task_set: TaskSet) -> None:
@@ -191,13 +202,22 @@ class _Run:
         self._done[record["model"]][record["index"]] = 1
         self.tallies[record["model"], cell_of(record)].add(record)
 
-    def play(self, name: str, agent: Agent, task_set: TaskSet, environment: Environment, quiet: bool) -> None:
+    def _update(self, name: str, current: dict[str, Any], quiet: bool) -> None:
+        known = self._settings["models"]
+        _reconcile({"models": {name: current}}, {"models": {name: known[name]}}, self._folder.path)
+        if current != known[name]:
+            for note in current["notes"][len(known[name]["notes"] or ()) :]:
+                say(f"{name}: {note}", quiet=quiet)
+            known[name] = current
+            self._save_settings()
+
+    def play(self, name: str, agent: Agent, task_set: TaskSet, first: Episode, quiet: bool) -> None:
         settings, done = self._settings, self._done[name]
         for note in settings["models"][name].get("notes") or ():
             say(f"{name}: {note}", quiet=quiet)
         todo = ((index, task) for index, task in enumerate(task_set.read()) if not done[index])
         rules = {key: settings[key] for key in ("seed", "lenient", "step_limit")}
-        played = play_tasks(agent, todo, environment=environment, **rules)
+        played = play_tasks(agent, todo, environment=type(first), **rules)
         tokens = [0, 0]
         with (
             progress_bar(quiet=quiet) as bar,
@@ -205,12 +225,10 @@ class _Run:
         ):
             line = bar.add_task(name, total=self._size, completed=self._size - self.missing(name))
             for index, episode in played:
-                if None in settings["models"][name].values():  # An endpoint that was down at first.
-                    current = {"models": settings["models"] | {name: agent.describe()}}
-                    _reconcile(current, {"models": settings["models"]}, self._folder.path)
-                    if current["models"] != settings["models"]:
-                        settings.update(current)
-                        self._save_settings()
+                if (
+                    settings["models"][name].get("source") == "endpoint"
+                ):  # It learns of its server as it plays.
+                    self._update(name, _describe(agent, first), quiet)
                 record = journal.episode_record(name, index, episode)
                 file.write(journal.line_of(record))
                 file.flush()
@@ -235,8 +253,18 @@ def _reconcile(settings: dict[str, Any], stored: dict[str, Any], folder: Path) -
         if key != "models" and stored.get(key) != value:
             refuse(key, stored.get(key), value)
     for name, new in settings["models"].items():
-        for key, old in stored["models"][name].items():
-            if key in ("prompt", "notes") and None in (old, new.get(key)):
-                new[key] = new.get(key) if old is None else old
-            elif key != "notes" and old != new.get(key):
-                refuse(f"{name}'s {key}", old, new.get(key))
+        old = stored["models"][name]
+        if old.get("prompt") and "first_prompt" not in old and new.get("first_prompt"):
+            new["notes"] = [
+                *new["notes"],
+                "An earlier release began this run, perhaps with other prompts or sampling.",
+            ]
+        for key in [*old, *(key for key in PROMPT if key in new)]:
+            if key == "notes":
+                new[key] = list(dict.fromkeys([*(old[key] or ()), *(new.get(key) or ())])) or new.get(key)
+            elif key in _LEARNED and None in (old.get("prompt"), new.get("prompt")):
+                new[key] = old[key] if new.get("prompt") is None else new.get(key)
+            elif key == "first_prompt" and old[key] != new.get(key):
+                refuse(f"{name}'s prompt", f"as in {SETTINGS_FILE}", "this one")
+            elif old.get(key) != new.get(key):
+                refuse(f"{name}'s {key}", old.get(key), new.get(key))

@@ -7,6 +7,7 @@ from itertools import count
 
 from transformers import PreTrainedTokenizerBase
 
+from agents.formats.encoding import Encoder, start_of_text
 from tree_tasks.errors import InputError
 from tree_tasks.rules import OPEN, Episode, Step
 from tree_tasks.tasks import Task
@@ -29,20 +30,16 @@ class CompactFormat:
         self.pool = None if name_pool is None else frozenset(f"n{number}" for number in range(name_pool))
         self._vocabulary = set() if name_pool is None else set(tokenizer.get_vocab())
         self.word = lru_cache(maxsize=1 << 15)(self._word)
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        self.prefix: list[int] = [*([] if start is None else [start]), *self._encode(preamble)]
+        self._encoder = Encoder(tokenizer)
+        self.prefix = start_of_text(tokenizer) + self._encoder.encode(self._encoder.literal(preamble))
         self.actions = [self.word(action_text(action)) for action in range(k + 1)]
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
     def _word(self, text: str) -> tuple[int, ...]:
         if self.pool is not None and (unknown := set(text.split()) - self._vocabulary):
             raise InputError(
                 f"the agent has no token for {min(unknown)!r}; train it in a variant whose `words` list that."
             )
-        # SentencePiece spells a word differently at the start of a text, so put one before it.
-        return tuple(self._encode(f"{OPEN} {text}")[len(self._encode(OPEN)) :])
+        return tuple(self._encoder.after(OPEN, f" {self._encoder.literal(text)}"))
 
     def check(self, task: Task) -> None:
         if task.k != self.k:

@@ -12,8 +12,6 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from tree_tasks.errors import InputError, first_line
-
 Sequences = Mapping[int, Sequence[int]]
 """Whole token sequences by row. A row that is left out has finished for good."""
 
@@ -130,15 +128,17 @@ class Decoder:
         Those of `earlier` hidden states come first: the output layer is read from memory only once.
         """
         inputs = self._inputs(self._unseen(sequences, counts), counts)
+        logits: Tensor = self._through_head(inputs, earlier).logits[0]
+        return logits.float()
 
+    def _through_head(self, inputs: dict[str, Any], earlier: Sequence[Tensor]) -> Any:
         def only_read(_: Any, hidden: tuple[Tensor]) -> tuple[Tensor]:
             self.states = torch.cat([*earlier, hidden[0][self.read]])
             return (self.states[None],)
 
         # A hook, not a call of the layer, so that the model's own scaling of logits still applies.
         with self._model.get_output_embeddings().register_forward_pre_hook(only_read, prepend=True):
-            logits: Tensor = self._model(**inputs).logits[0]
-        return logits.float()
+            return self._model(**inputs)
 
     def _hidden(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> Tensor:
         hidden: Tensor = trunk_of(self._model)(**self._inputs(chunks, counts))[0]
@@ -230,24 +230,6 @@ class Decoder:
             "cache": self._cache,
             "use_cache": True,
         }
-
-
-@torch.no_grad()
-def check_cache(model: Any) -> None:
-    """Refuse a model whose cached, ragged decoding does not give the logits of a plain forward pass."""
-    kind = model.config.model_type
-    advice = "serve it with `transformers serve` and use base_url instead"
-    try:
-        decoder = Decoder(model)
-        decoder.logits({0: [1, 2, 3, 4, 5], 1: [1, 5]}, [1, 1])
-        cached = decoder.logits({0: [1, 2, 3, 4, 5, 6], 1: [1, 5, 4, 3]}, [1, 1])[1]
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise InputError(
-            f"{kind} models need another kind of cache ({first_line(error)}); {advice}."
-        ) from error
-    plain = model(torch.tensor([[1, 5, 4, 3]], device=model.device)).logits[0, -1].float()
-    if (cached.softmax(-1) - plain.softmax(-1)).abs().sum() > (1e-3 if model.dtype == torch.float32 else 0.5):
-        raise InputError(f"{kind} models give other logits with a padded cache; {advice}.")
 
 
 def _common_length(old: Sequence[int], new: Sequence[int]) -> int:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from agents.inference.caching import RowDecoder, decoder_class
 from agents.inference.decoder import trunk_of
 from tree_tasks.errors import InputError
 
@@ -37,7 +38,8 @@ def modules_after_blocks(model: Any) -> list[nn.Module]:
 
 def frozen_blocks(model: Any) -> int:
     """How many blocks at the bottom give the same output throughout training, where that can be used."""
-    if model.config.model_type not in _PLAIN_STACKS or hasattr(model, "peft_config"):
+    plain = model.config.model_type in _PLAIN_STACKS and decoder_class(model) is not RowDecoder
+    if not plain or hasattr(model, "peft_config"):
         return 0
     above = {
         weight

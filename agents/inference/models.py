@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from agents.kinds import AgentConfig, ModelKind, kind_of
 from agents.options import BUILT_IN, AgentOptions
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
+from tree_tasks.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_GPT2 = BUNDLED.with_name("bundled_gpt2")
@@ -48,18 +50,15 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
     logging.disable_progress_bar()
     if name == "constructed":
         model, tokenizer = constructed_model(k)
+        model.to(getattr(torch, options.dtype.replace("auto", "float32")))
         identity: dict[str, Any] = {"source": "built-in", "revision": f"k={k}"}
     else:
         model, tokenizer, identity = _from_pretrained(name, options, overrides)
-    tiny = kind_of(AgentConfig.of(model)).tiny
-    device = _device("cpu" if tiny and options.device == "auto" else options.device)
-    if options.dtype != "auto" or device.type == "cpu" or tiny:
-        model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
-    model.to(device).eval()
+    model.to(_device(options.device, AgentConfig.of(model))).eval()
     return Loaded(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
 
 
-def folder_of(name: str | Path) -> Path:
+def folder_of(name: str | PathLike[str]) -> Path:
     if name == "bundled-gpt2":
         return assembled(BUNDLED_GPT2, _digest(BUNDLED_GPT2).removeprefix("sha256:"))
     return BUNDLED if name == "bundled" else Path(name).expanduser()
@@ -91,9 +90,13 @@ def _from_pretrained(
         name if commit else str(folder),
         {"revision": commit, "trust_remote_code": options.trust_remote_code},
     )
+    agent = AgentConfig.read(read_json(folder / "config.json").get("tree_tasks"))
+    exact = kind_of(agent).tiny or _device(options.device, agent).type == "cpu"
+    # Loaded in its precision, not cast to it: a cast would round the rotary frequencies too.
+    dtype = "float32" if options.dtype == "auto" and exact else options.dtype
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            where, use_safetensors=True, output_loading_info=True, **shared, **overrides
+            where, dtype=dtype, use_safetensors=True, output_loading_info=True, **shared, **overrides
         )
         tokenizer = AutoTokenizer.from_pretrained(where, **shared)
     except Exception as error:  # The Hub client, safetensors and transformers share no base class.
@@ -116,7 +119,9 @@ def _digest(folder: Path) -> str:
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str, agent: AgentConfig | None) -> torch.device:
+    if name == "auto" and kind_of(agent).tiny:
+        return torch.device("cpu")
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

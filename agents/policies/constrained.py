@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from agents.formats.compact import CompactFormat
-from agents.inference.decoder import Decoder, Sequences, context_length, is_hooked
+from agents.inference.caching import decoder_class
+from agents.inference.decoder import Sequences, context_length, is_hooked
 from agents.inference.layers import blocks_of, frozen_blocks, last_mlp_only_at
 from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import ActionTrie, sample
@@ -73,7 +74,7 @@ class Sampler:
         self._inputs: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
         self._read: dict[int, Any] = {}
         self._passes: list[tuple[list[int], Tensor, Tensor]] = []
-        self.decoder = Decoder(policy.model)
+        self.decoder = decoder_class(policy.model)(policy.model)
         self.branches: dict[int, int] = {}
         """The branch at which each row of the forward pass under way stands."""
 

@@ -1,206 +1,276 @@
 """A model behind an OpenAI-compatible endpoint."""
 
 import json
-import os
 import re
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
-from urllib.parse import urlsplit
 
 import openai
 
-from agents.formats.prompts import conversation, dropped_parts, fallback_note, sample_episode
+from agents.inference.chat_api import Cause, ChatClient, Failure, Reply
 from agents.options import AgentOptions
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.prompts import (
+    MARKER,
+    conversation,
+    dropped_parts,
+    fallback_note,
+    sample_episode,
+    without_markup,
+)
 from tree_tasks.replies import move_from_call, parse_reply
 from tree_tasks.rules import Episode, Move, Outcome
-from tree_tasks.text import Message, tool_schemas
+from tree_tasks.text import Message, tool_schemas, with_json_arguments
 
-_TOO_LONG = re.compile(
-    r"context.(length|window|size)|maximum context|max.model.len|too (long|many tokens)", re.I
+_UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
+"""Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
+_SIGNED = (
+    "extra_content",
+    "reasoning_details",
+    "thinking_blocks",
+    "thought_signature",
+    "provider_specific_fields",
 )
-_REFUSED = (openai.BadRequestError, openai.UnprocessableEntityError)
+_REASONING = ("reasoning_content", "reasoning")
+_NEEDS_REASONING = "The provider requires the model's reasoning, so it is sent back."
+_UNCHECKED = "The endpoint does not count prompt tokens, so its template is unchecked."
+_TRUNCATES = "The server silently drops early turns of long chats; those episodes are endpoint errors."
 
 
-class _Malformed(Exception):
-    """A 200 response that is no chat completion."""
+@dataclass
+class _History:
+    """What the endpoint has said in one episode."""
 
-
-_FAILED = (openai.APIError, _Malformed)
+    replies: list[Reply | None] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
 
 
 class EndpointAgent(Agent):
-    """The `openai` client does the retrying. What still fails ends the episode as an endpoint error."""
+    """A failure that is not the model's ends the episode as an endpoint error, outside every rate."""
 
     batch_size = 1
 
     def __init__(self, name: str, options: AgentOptions) -> None:
         self.name, self.concurrency, self._options = name, options.concurrency, options
-        url = urlsplit(options.base_url or "")
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise InputError("base_url must be a URL such as http://localhost:8000/v1.")
-        self._public_url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
-        self._key = os.environ.get(options.api_key_env, "").strip()
-        self._client = openai.OpenAI(
-            base_url=options.base_url,
-            api_key=self._key or "none",
-            max_retries=options.max_retries,
-            timeout=options.timeout,
-        )
-        self._length_field = "max_tokens"
+        self._client, self._briefing = ChatClient(name, options), options.briefing()
+        self._own = dict(options.request_fields or {})
+        if options.chat_template_kwargs:
+            self._own["chat_template_kwargs"] = options.chat_template_kwargs
+        sampling = {
+            "do_sample": options.temperature > 0,
+            "top_k": 0,
+            "min_p": None,
+            "repetition_penalty": 1.0,
+        }
+        # A server may refuse any of these. The least needed come first.
+        self._optional = {"generation_config": json.dumps(sampling), **_UNFILTERED, "top_p": 1.0, "seed": 0}
+        self._optional |= {"max_tokens": 0, "temperature": options.temperature}
+        self._sent = [name for name in self._optional if name not in self._own]
         self._lock = threading.Lock()
         self.prompt: str | None = None
         """`tools` or `plain`, once the endpoint has answered the template check."""
-        self.notes: list[str] | None = None
+        self.notes: list[str] = []
         try:
             self._check_template()
-        except _FAILED as error:
-            if type(error) is openai.APIConnectionError:
-                raise InputError(f"cannot connect to {self._public_url}; is the server running?") from None
+        except Failure as failure:
+            if type(failure.__cause__) is openai.APIConnectionError:
+                raise InputError(f"cannot connect to {self._client.url}; is the server running?") from None
 
     def describe(self) -> dict[str, Any]:
-        options = self._options
+        fields = self._fields(self._sent, self._options.max_new_tokens, "drawn for each request")
+        refused = sorted(self._optional.keys() - fields.keys())
         return {
             "source": "endpoint",
-            "base_url": self._public_url,
+            "base_url": self._client.url,
             "mode": "generate",
             "prompt": self.prompt,
-            "temperature": options.temperature,
-            "examples": options.examples,
-            "max_new_tokens": options.max_new_tokens,
-            "notes": self.notes,
+            "temperature": fields.get("temperature") if self.prompt else None,
+            "max_new_tokens": self._options.max_new_tokens,
+            **self._options.prompt_settings(),
+            "sent_fields": fields if self.prompt else None,
+            "refused_fields": refused if self.prompt else None,
+            "notes": list(self.notes) if self.prompt else None,
         }
 
-    def begin(self, episodes: Sequence[Episode]) -> Act:
-        return lambda live: [self._move(episodes[row]) for row in live]
+    def first_prompt(self, episode: Episode) -> str | None:
+        chat = self._chat(
+            conversation(episode, plain=self.prompt == "plain", briefing=self._briefing), episode.task.k
+        )
+        return json.dumps(chat, indent=1, ensure_ascii=False) if self.prompt else None
 
-    def _move(self, episode: Episode) -> Move:
-        k = episode.task.k
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        histories = [_History() for _ in episodes]
+        return lambda live: [self._move(episodes[row], histories[row]) for row in live]
+
+    def _move(self, episode: Episode, history: _History) -> Move:
+        k, seed, reply = episode.task.k, episode.stream.below(2**31), None
         try:
             self._check_template()
-            plain = self.prompt == "plain"
-            messages = conversation(episode, plain=plain, examples=self._options.examples)
-            response = self._request(
-                messages, None if plain else k, self._options.max_new_tokens, episode.stream.below(2**31)
-            )
-        except _FAILED as error:
-            full = _TOO_LONG.search(_text(error)) and getattr(error, "status_code", None) in (400, 413, 422)
-            return Move(None, Outcome.CONTEXT_FULL if full else Outcome.ENDPOINT_ERROR, self._explain(error))
-        if response.usage:
-            episode.prompt_tokens += response.usage.prompt_tokens or 0
-            episode.reply_tokens += response.usage.completion_tokens or 0
-        choice = response.choices[0]
-        text, cut_off = choice.message.content or "", choice.finish_reason == "length"
-        function = (
-            getattr(choice.message.tool_calls[0], "function", None) if choice.message.tool_calls else None
-        )
-        if function is None:
-            return parse_reply(text, k, cut_off=cut_off)
-        move = move_from_call(function.name, function.arguments, k=k)
-        if cut_off and move.error is Outcome.UNREADABLE_REPLY:
-            move = Move(None, Outcome.REPLY_CUT_OFF)
-        call = json.dumps({"name": function.name, "arguments": function.arguments})
-        return move._replace(reply=f"{text}\n{call}".strip(), content=text)
+            reply = self._ask(episode, history, seed)
+        except Failure as failure:
+            if failure.cause not in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
+                full = failure.cause is Cause.PROMPT_TOO_LONG
+                return Move(
+                    None, Outcome.CONTEXT_FULL if full else Outcome.ENDPOINT_ERROR, first_line(failure)
+                )
+            return parse_reply(failure.attempt, k, cut_off=failure.cause is Cause.REPLY_TOO_LONG)
+        finally:
+            history.replies.append(reply)
+        episode.prompt_tokens += reply.prompt_tokens
+        episode.reply_tokens += reply.reply_tokens
+        if reply.call is None:
+            return parse_reply(reply.text, k, cut_off=reply.cut_off)
+        call = {key: reply.call["function"].get(key) for key in ("name", "arguments")}
+        move = move_from_call(*call.values(), k=k, cut_off=reply.cut_off)
+        return move._replace(reply=f"{reply.text}\n{json.dumps(call)}".strip(), content=reply.text)
 
-    def _request(self, messages: list[Message], k: int | None, length: int, seed: int = 0) -> Any:
-        """Send a chat, with the tools if `k` is given. A wrong key or name ends the whole run."""
-        arguments: dict[str, Any] = {self._length_field: length} | ({"tools": tool_schemas(k)} if k else {})
-        wire: Any = [_on_the_wire(message) for message in messages]
+    def _ask(self, episode: Episode, history: _History, seed: int) -> Reply:
+        plain, returning = self.prompt == "plain", _NEEDS_REASONING in self.notes
+        messages = conversation(episode, plain=plain, briefing=self._briefing)
+        earlier = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index, reply in zip(reversed(earlier), reversed(history.replies), strict=False):
+            if reply:
+                _return_reasoning(reply, *messages[index : index + 2], text_too=returning)
         try:
-            response = self._client.chat.completions.create(
-                model=self.name, messages=wire, temperature=self._options.temperature, seed=seed, **arguments
-            )
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise InputError(
-                f"the endpoint refused the key in {self._options.api_key_env} (HTTP {error.status_code})."
-            ) from None
-        except openai.NotFoundError as error:
-            raise InputError(
-                f"{self._public_url} has no model {self.name}; check both. {self._explain(error)}"
-            ) from None
-        except openai.BadRequestError as error:
-            if (
-                "max_tokens" in arguments
-                and "max_completion_tokens" in _text(error)
-                and not _TOO_LONG.search(_text(error))
-            ):
-                self._length_field = "max_completion_tokens"
-                return self._request(messages, k, length, seed)
-            raise
-        except json.JSONDecodeError as error:
-            raise _Malformed("the response is not JSON") from error
-        choices = getattr(response, "choices", None)
-        if (
-            not choices
-            or choices[0].message is None
-            or not isinstance(choices[0].message.content, str | None)
-        ):
-            raise _Malformed("the response holds no message")
-        return response
+            reply = self._send(messages, episode.task.k, self._options.max_new_tokens, seed)
+        except Failure as failure:
+            if failure.cause is not Cause.NEEDS_REASONING or returning:
+                raise
+            self._note(_NEEDS_REASONING)
+            return self._ask(episode, history, seed)
+        history.sizes.append(reply.prompt_tokens)
+        *before, growth = [0, *(later - size for size, later in pairwise(history.sizes))]
+        if before and reply.prompt_tokens and 2 * growth <= max(min(before[1:], default=0), 0):
+            # The prompt has hardly grown. If a longer first observation changes nothing, that was dropped.
+            messages[0 if plain else 1]["content"] += MARKER
+            size = self._size(messages, episode.task.k)
+            if abs(size - reply.prompt_tokens) < 10 and _UNCHECKED not in self.notes:
+                self._note(_TRUNCATES)
+                raise Failure(
+                    f"the server cut the prompt to {reply.prompt_tokens:,} tokens; enlarge its context"
+                )
+        return reply
+
+    def _note(self, note: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, note]))
+
+    def _chat(self, messages: list[Message], k: int | None) -> dict[str, Any]:
+        """The API wants arguments as a JSON string, and no name on a tool result."""
+        wire = [
+            {key: value for key, value in each.items() if key != "name"}
+            for each in with_json_arguments(messages)
+        ]
+        return {"messages": without_markup(wire)} | (
+            {"tools": tool_schemas(k)} if k and self.prompt != "plain" else {}
+        )
+
+    def _fields(self, names: list[str], length: int, seed: Any) -> dict[str, Any]:
+        values = self._optional | {"seed": seed, "max_tokens": length, "max_completion_tokens": length}
+        return {name: values[name] for name in names} | self._own
+
+    def _send(self, messages: list[Message], k: int | None, length: int, seed: int = 0) -> Reply:
+        """Until the check is over, a field that the server refuses is left out from then on."""
+        names = self._sent
+        while True:
+            try:
+                reply = self._client.send(self._chat(messages, k) | self._fields(names, length, seed))
+            except Failure as failure:
+                if failure.cause in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
+                    self._sent = names
+                fewer = _without_refused(names, str(failure), guess=k is None and failure.status != 404)
+                if self.prompt or failure.cause is not Cause.REFUSED or fewer == names:
+                    raise
+                names = fewer
+            else:
+                self._sent = names
+                return reply
+
+    def _size(self, messages: list[Message], k: int | None = 3) -> int:
+        """The prompt's tokens, or 0 if the server does not say. Some fail a reply that is cut short."""
+        for length in (16, self._options.max_new_tokens):
+            try:
+                return self._send(messages, k, length).prompt_tokens
+            except Failure as failure:
+                if failure.cause not in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
+                    raise
+        return 0
 
     def _check_template(self) -> None:
         """Choose the chat style. If the endpoint is down now, a later episode tries again."""
         with self._lock:
-            if self.prompt is not None:
-                return
+            if self.prompt is None:
+                self._check_plain_chat()
+                self.prompt, self.notes = self._choose_chat()
 
-            def size(messages: list[Message], k: int | None = 3) -> int:
-                usage = self._request(messages, k, 16).usage
-                return (usage and usage.prompt_tokens) or 0
-
-            plain = conversation(sample_episode(), plain=True)
-            try:
-                size(plain, None)
-            except _REFUSED as error:
-                raise InputError(
-                    f"the endpoint rejects a plain chat with {self.name}: {self._explain(error)}"
-                ) from None
-            try:
-                dropped = dropped_parts(size, plain=False)
-                reason = f"drops the {' and '.join(dropped)}" if dropped else None
-            except (*_REFUSED, openai.InternalServerError) as error:
-                # Some servers answer 500 when a template raises. That differs from an outage
-                # in that a plain chat still works, and the same chat with tools fails again.
-                dropped, reason = [], f"rejects the chat (HTTP {error.status_code})"
-                if isinstance(error, openai.InternalServerError):
-                    size(plain, None)
-                    if not self._fails_with_tools():
-                        raise
-            if len(dropped) == 3:
-                self.prompt, self.notes = (
-                    "tools",
-                    ["The endpoint does not count prompt tokens, so its template is unchecked."],
-                )
-            else:
-                self.prompt, self.notes = ("plain", [fallback_note(reason)]) if reason else ("tools", [])
-
-    def _fails_with_tools(self) -> bool:
+    def _check_plain_chat(self) -> None:
         try:
-            self._request(conversation(sample_episode(), plain=False), 3, 16)
-        except openai.InternalServerError as error:
-            return error.status_code == 500
+            self._size(conversation(sample_episode(0), plain=True), None)
+        except Failure as failure:
+            if failure.cause is Cause.OUTAGE:
+                raise
+            cause = (
+                f"{self._client.url} has no model {self.name}; check both." if failure.status == 404 else None
+            )
+            cause = cause or f"the endpoint rejects a plain chat with {self.name}:"
+            raise InputError(f"{cause} {first_line(failure)}") from None
+
+    def _choose_chat(self) -> tuple[str, list[str]]:
+        sizes: list[int] = []
+
+        def size(messages: list[Message]) -> int:
+            sizes.append(self._size(messages))
+            return sizes[-1]
+
+        try:
+            dropped = dropped_parts(size, plain=False)
+        except Failure as failure:
+            if failure.cause is Cause.NEEDS_REASONING:  # The check's chat is made up, and has none.
+                return "tools", [_NEEDS_REASONING]
+            if failure.cause is Cause.OUTAGE and not self._template_raises(failure):
+                raise
+            return "plain", [fallback_note(f"rejects the chat (HTTP {failure.status})")]
+        if len(dropped) == 3 or not all(sizes):
+            return "tools", [_UNCHECKED]
+        return ("plain", [fallback_note(f"drops the {' and '.join(dropped)}")]) if dropped else ("tools", [])
+
+    def _template_raises(self, failure: Failure) -> bool:
+        """Some servers then answer 500. Unlike in an outage, a plain chat works, and tools fail again."""
+        if failure.status == 500:
+            self._check_plain_chat()
+            try:
+                self._size(conversation(sample_episode(), plain=False))
+            except Failure as again:
+                return again.status == 500
         return False
 
-    def _explain(self, error: Exception) -> str:
-        text = _text(error).replace(self._key, "***") if self._key else _text(error)
-        return first_line(Exception(text or type(error).__name__))
+
+def _without_refused(names: list[str], error: str, *, guess: bool) -> list[str]:
+    """The fields to try next. If the error names none, `guess` leaves out those outside the specification."""
+    named = next((name for name in names if re.search(rf"\b{name}\b", error)), None)
+    if named == "max_tokens":
+        return (
+            [name.replace(named, "max_completion_tokens") for name in names]
+            if "max_completion_tokens" in error
+            else names
+        )
+    unusual = ("generation_config", *_UNFILTERED) if guess else ()
+    return [
+        name
+        for name in names
+        if name not in ([named] if named != "max_completion_tokens" and named else unusual)
+    ]
 
 
-def _text(error: Exception) -> str:
-    """The error with what the server said, which the client's own message may leave out."""
-    if isinstance(error, openai.APIStatusError):
-        return f"HTTP {error.status_code} {' '.join(error.response.text.split())}"
-    return str(error)
-
-
-def _on_the_wire(message: Message) -> Message:
-    """The API wants arguments as a JSON string, and no name on a tool result."""
-    message = {key: value for key, value in message.items() if key != "name"}
-    if "tool_calls" in message:
-        message["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-            for call in message["tool_calls"]
-        ]
-    return message
+def _return_reasoning(reply: Reply, message: Message, result: Message, *, text_too: bool) -> None:
+    """Signatures always go back. Text goes only on demand, since a local model's history has none."""
+    kept = _SIGNED + _REASONING * text_too
+    message.update({key: value for key in kept if (value := reply.message.get(key)) is not None})
+    if reply.call and "tool_calls" in message:
+        signed = {key: value for key in _SIGNED if (value := reply.call.get(key))}
+        if (signed or message.keys() & set(kept)) and reply.call.get("id"):
+            signed["id"] = result["tool_call_id"] = reply.call["id"]
+        message["tool_calls"][0].update(signed)

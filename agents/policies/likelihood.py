@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from agents.formats.chat import ScoredChat
 from agents.inference.decoder import Decoder, Sequences
 from agents.policies.action_trie import sample
 from agents.policies.prompted import PromptedPolicy
@@ -12,7 +13,7 @@ from tree_tasks.rules import Episode, Move
 
 
 class LikelihoodPolicy(PromptedPolicy):
-    mode, prompts = "likelihood", ("plain",)
+    mode, prompts, chat_class = "likelihood", ("plain",), ScoredChat
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return self.acting(episodes, max(map(len, self.format_for(episodes).actions)), self._choose)

@@ -6,66 +6,99 @@ from typing import Any
 
 import torch
 
-from agents.formats import Format
-from agents.formats.chat import ChatFormat
+from agents.formats.base import BaseFormat
+from agents.formats.chat import Chat
 from agents.formats.compact import CompactFormat
-from agents.formats.prompts import base_preamble, fallback_note
-from agents.inference.decoder import Decoder, check_cache, context_length
+from agents.inference.caching import check_cache, decoder_class
+from agents.inference.decoder import Decoder, context_length
 from agents.inference.models import Loaded
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Act, Agent
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputError, warn
+from tree_tasks.prompts import base_preamble, fallback_note
 from tree_tasks.rules import Episode, Move, Outcome
 
 Choose = Callable[[Decoder, dict[int, list[int]], Sequence[Episode]], dict[int, Move]]
+
+
+def stop_tokens(loaded: Loaded) -> set[int]:
+    ends = loaded.model.generation_config.eos_token_id
+    return {loaded.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+
+
+def is_chat_model(loaded: Loaded) -> bool:
+    """Some base models ship a chat template, but do not stop where its turns end."""
+    if not loaded.tokenizer.chat_template:
+        return False
+    chat = Chat(loaded.tokenizer, 3, plain=True)
+    ends = [] if chat.problem() else chat.turn_ends()
+    return not ends or not stop_tokens(loaded).isdisjoint(ends)
 
 
 class PromptedPolicy(Agent):
     """`prompt` names the format: `tools` or `plain` for a chat model, and `compact` for a base model."""
 
     mode: str
-    prompts: tuple[str, ...]
+    prompts: tuple[str, ...] = ()
     """The chat formats that this way of choosing can use, the better first."""
+    chat_class: type[Chat] = Chat
 
     def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
         self.name, self._options, self.batch_size = name, options, loaded.kind.batch_size
         self.model, self._tokenizer, self._identity = loaded
         check_cache(self.model)
-        self._context = context_length(self.model)
-        self._format: Callable[..., Format] = cache(self._make_format)
+        self._context, self._briefing = context_length(self.model), options.briefing()
+        self._format: Callable[..., Any] = cache(self._make_format)
         self.notes: list[str] = []
-        self.prompt = self._choose_chat() if self._tokenizer.chat_template and self.prompts else "compact"
+        self.prompt = "compact"
+        if self._tokenizer.chat_template and self.prompts:
+            if options.mode == "generate" or is_chat_model(loaded):
+                self.prompt = self._choose_chat()
+            else:
+                self.notes.append(
+                    "It does not stop where its chat template ends a turn, so it plays as a base model. "
+                    "Mode generate uses the template."
+                )
+        for key in options.chat_template_kwargs or ():
+            if self.prompt != "compact" and key not in str(self._tokenizer.chat_template):
+                warn(f"the chat template of {name} does not use {key}.")
 
     def describe(self) -> dict[str, Any]:
-        options = self._options
-        acting = {"mode": self.mode, "prompt": self.prompt, "temperature": options.temperature}
-        return {**self._identity, **acting, "examples": options.examples, "notes": self.notes}
+        acting = {"mode": self.mode, "prompt": self.prompt, "temperature": self._options.temperature}
+        unused = ("request_fields", *["chat_template_kwargs"] * (self.prompt == "compact"))
+        settings = {key: value for key, value in self._options.prompt_settings().items() if key not in unused}
+        return {**self._identity, **acting, **settings, "notes": self.notes}
+
+    def first_prompt(self, episode: Episode) -> str:
+        return str(self._tokenizer.decode(self.format_for([episode]).transcript(episode)()))
 
     def format_for(self, episodes: Sequence[Episode]) -> Any:
         if len({(episode.task.k, type(episode)) for episode in episodes}) > 1:
             raise InputError("the episodes of one batch must have the same k and environment.")
         return self._format(episodes[0].task.k, episodes[0].lenient, type(episodes[0]))
 
+    def _chat(self, k: int, prompt: str) -> Chat:
+        options = {"briefing": self._briefing, "arguments": self._options.chat_template_kwargs}
+        return self.chat_class(self._tokenizer, k, plain=prompt == "plain", **options)  # type: ignore[arg-type]
+
     def _choose_chat(self) -> str:
         for prompt in self.prompts:
-            if not (reason := ChatFormat(self._tokenizer, 3, plain=prompt == "plain").problem()):
+            if not (reason := self._chat(3, prompt).problem()):
                 return prompt
             self.notes.append(fallback_note(reason))
         raise InputError(f"the chat template of {self.name} {reason}, even in plain turns.")
 
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> Format:
-        examples = self._options.examples
+    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> Any:
         if self.prompt == "compact":
-            return CompactFormat(
-                self._tokenizer, k, preamble=base_preamble(k, lenient, examples, environment)
-            )
-        return ChatFormat(self._tokenizer, k, plain=self.prompt == "plain", examples=examples)
+            return BaseFormat(self._tokenizer, k, base_preamble(k, lenient, self._briefing, environment))
+        return self._chat(k, self.prompt)
 
     def acting(self, episodes: Sequence[Episode], reserve: int, choose: Choose) -> Act:
         """Moves by `choose` wherever the prompt leaves `reserve` tokens of the context free."""
-        decoder, transcripts = Decoder(self.model), list(map(self.format_for(episodes).transcript, episodes))
+        decoder = decoder_class(self.model)(self.model)
+        transcripts = list(map(self.format_for(episodes).transcript, episodes))
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
@@ -81,11 +114,16 @@ class PromptedPolicy(Agent):
 class PromptedConstrainedPolicy(PromptedPolicy):
     """Samples as a trained agent does, with the rules in front."""
 
-    mode, prompts = "constrained", ()
+    mode = "constrained"
 
     def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
         super().__init__(name, loaded, options)
         check_linear_head(self.model)
+
+    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> CompactFormat:
+        return CompactFormat(
+            self._tokenizer, k, preamble=base_preamble(k, lenient, self._briefing, environment)
+        )
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         compact = self.format_for(episodes)

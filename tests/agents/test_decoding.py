@@ -4,10 +4,12 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from agents import load_agent, rollout
+from agents import AgentOptions, load_agent, rollout
 from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import COMPACT_TEMPLATE
+from agents.inference.caching import check_cache, decoder_class
 from agents.inference.decoder import Decoder
 from agents.inference.models import load_model
 from agents.policies.action_trie import ActionTrie, sample
@@ -15,7 +17,7 @@ from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.likelihood import action_log_likelihoods
 from agents.rollouts import turns
 from agents.small import fast_path
-from tests.support.models import episodes, random_agent
+from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
 
 
@@ -25,17 +27,39 @@ def _no_gradients():
         yield
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "llama", "mistral", "opt", "cohere"])
-@pytest.mark.parametrize("context", [None, 70])
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+FAMILIES = {kind: (kind, {}) for kind in KINDS} | {
+    "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 30}),
+    "yarn": (
+        "llama",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 30}},
+    ),
+    "dynamic": (
+        "llama",
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 70},
+    ),
+    "llama4_text": ("llama4_text", {"attention_chunk_size": 8, "floor_scale": 8, "no_rope_layers": [1, 0]}),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "context"),
+    [*((family, None) for family in FAMILIES), ("gpt2", 70), ("gpt_neo", 70), ("mistral", 70)],
+)
 def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
-    tiny_lm, kind, context, monkeypatch
+    tmp_path, family, context, monkeypatch
 ):
     monkeypatch.setattr("agents.inference.decoder.PREFILL_TOKENS", 16)
-    model, rng = load_model(tiny_lm(kind)).model, random.Random(0)
+    kind, changes = FAMILIES[family]
+    model, rng = load_model(save_tiny_lm(tmp_path, kind, **changes)).model, random.Random(0)
     if context:
         monkeypatch.setattr("agents.inference.decoder.context_length", lambda _: context)
-    decoder = Decoder(model)
-    sequences = {row: [5, 6, 7, *rng.choices(range(300), k=1 + 9 * row)] for row in range(5)}
+    check_cache(model)
+    decoder = decoder_class(model)(model)
+    assert (type(decoder) is Decoder) != (
+        family in ("mamba", "lfm2", "qwen3_5_text", "longrope", "llama4_text")
+    )
+    sequences = {row: [5, 6, 7, *rng.choices(range(300), k=(1 + 9 * row if row else 20))] for row in range(5)}
     for turn in range(14):
         counts = [rng.randrange(3) if row else 1 for row in sequences]
         plain = [
@@ -46,9 +70,8 @@ def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
         if turn in (3, 8):
             del sequences[list(sequences)[1]]
         for row, ids in sequences.items():
-            sequences[row] = (
-                ids[: max(len(ids) - rng.choice([0, 0, 3]), 3)] + rng.choices(range(300), k=rng.randrange(9))
-            )[:70]
+            dropped, added = (rng.choice([0, 0, 3]), rng.randrange(9)) if row and turn % 3 else (0, 1)
+            sequences[row] = (ids[: max(len(ids) - dropped, 3)] + rng.choices(range(300), k=added))[:70]
 
 
 def test_the_rules_and_earlier_turns_are_run_once(tiny_lm):
@@ -58,9 +81,22 @@ def test_the_rules_and_earlier_turns_are_run_once(tiny_lm):
     assert sum(fed) < sum(game.prompt_tokens for game in games) / 10
 
 
-def test_a_model_with_another_kind_of_cache_is_refused(tiny_lm):
-    with pytest.raises(InputError, match=r"mamba.*base_url"):
-        load_agent(tiny_lm("mamba"))
+def test_a_model_whose_cache_changes_its_logits_is_refused(tiny_lm):
+    model = load_model(tiny_lm("gpt2")).model
+    model.transformer.wte.register_forward_hook(lambda _, __, output: output * output.shape[1])
+    with pytest.raises(InputError, match=r"gpt2 models give other logits.*base_url"):
+        check_cache(model)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
+def test_precision_is_that_of_from_pretrained(tiny_lm, tmp_path, dtype):
+    model, tokenizer, _ = load_model(tiny_lm("llama"))
+    model.bfloat16().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    ours = load_model(str(tmp_path), AgentOptions(dtype=dtype)).model
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype.replace("auto", "float32"))
+    ids = torch.arange(900)[None] % 300
+    assert torch.equal(ours(ids).logits, stock(ids).logits)
 
 
 def test_likelihoods_are_those_of_whole_actions(tiny_lm):

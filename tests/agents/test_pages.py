@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from agents import Agent, evaluate
+from agents import Agent, evaluate, load_agent
 from agents.circuits import analyze
 from tree_tasks import UP, Move
 
@@ -63,3 +64,13 @@ def test_the_circuit_page_draws_attention_on_the_transcript_and_the_tree(page, t
     assert page.locator('#tree line.heat[opacity="1"]').count() == 1
     page.select_option("#head", label="L0H1 · failure")
     assert page.text_content('#log span[title="attention 1"]') == "open"
+
+
+def test_the_plot_has_a_line_for_each_model_and_shape_and_names_stay_text(tmp_path):
+    odd = load_agent("dfs")
+    odd.name = "<a> & $b$"
+    evaluate([odd, "random"], tmp_path, depths=[1, 3], shape=["perfect", "full"], episodes=5, quiet=True)
+    plot = ElementTree.parse(tmp_path / "success.svg").getroot()
+    labels = [text.text for text in plot.findall("{*}text")][-4:]
+    assert labels == ["<a> & $b$", "<a> & $b$, full", "random", "random, full"]
+    assert plot.find("{*}g/{*}polyline").get("points").split() == ["200.0,15.0", "480.0,15.0"]

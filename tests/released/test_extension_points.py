@@ -43,3 +43,12 @@ def test_fine_tuning_flags(cli, capsys):
         "single_tokens keep_layers train_layers context_actions head_lr_scale final_lam final_entropy_coef"
     )
     assert {f"--{flag}" for flag in flags.split()} <= set(capsys.readouterr().out.split())
+
+
+def test_prompt_control(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("evaluate", "--help")
+    assert {"--rules_file", "--chat_template_kwargs", "--request_fields"} <= set(
+        capsys.readouterr().out.split()
+    )
+    assert {"completions", "environments"} <= set(inspect.signature(tree_tasks.rule_penalty).parameters)

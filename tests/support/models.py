@@ -31,6 +31,16 @@ KINDS = {
     "gemma3": LLAMA | {"head_dim": 8, "sliding_window": 6},
     "llama4_text": LLAMA | {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "cohere": LLAMA,
+    "qwen3": LLAMA | {"head_dim": 8},
+    "gemma2": LLAMA | {"head_dim": 8, "sliding_window": 6},
+    "gpt_oss": LLAMA | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "phi3": LLAMA,
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "qwen3_5_text": LLAMA
+    | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8)
+    | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1},
 }
 TURNS = (
@@ -45,6 +55,7 @@ TEMPLATES = {
     "drops_results": (
         "{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ m.tool_calls }}\n{% endfor %}"
     ),
+    "other_ending": TURNS.replace("<|im_end|>", "<|im_start|>"),
     "last_turn_only": "{{ messages[-1].content }}",
 }
 

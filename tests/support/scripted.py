@@ -37,6 +37,34 @@ FORMATS = {
     "fenced": lambda name, arguments: (
         f"```json\n{json.dumps({'name': name, 'arguments': arguments}, indent=2)}\n```"
     ),
+    "harmony": lambda name, arguments: (
+        "<|channel|>analysis<|message|>Not up(), nor down(1).<|end|><|start|>assistant<|channel|>commentary "
+        f"to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}<|call|>"
+    ),
+    "harmony-stripped": lambda name, arguments: (
+        f"analysisNot up(), nor down(1).assistantcommentary to=functions.{name} json{json.dumps(arguments)}"
+    ),
+    "glm": lambda name, arguments: (
+        f"down(1) was a leaf.<tool_call>{name}"
+        + "".join(
+            f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items()
+        )
+        + "</tool_call>"
+    ),
+    "deepseek": lambda name, arguments: (
+        f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{json.dumps(arguments)}<｜tool▁call▁end｜>"
+    ),
+    "kimi": lambda name, arguments: (
+        f"◁think▷up()?◁/think▷<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>"
+        f"{json.dumps(arguments)}<|tool_call_end|>"
+    ),
+    "gemma": lambda name, arguments: (
+        f"<|tool_call>call:{name}{str(arguments).replace(chr(39), '')}<tool_call|>"
+    ),
+    "cohere": lambda name, arguments: (
+        "<|START_THINKING|>up()?<|END_THINKING|><|START_ACTION|>"
+        + json.dumps([{"tool_call_id": "0", "tool_name": name, "parameters": arguments}])
+    ),
     "react": lambda name, arguments: f"Thought: on.\nAction: {name}\nAction Input: {json.dumps(arguments)}",
 }
 
@@ -58,6 +86,9 @@ class ScriptedEndpoint(LoopbackServer):
             return 404, {"error": {"message": "no such model"}}
         if response := self.fault(request):
             return response
+        return self.answer(request)
+
+    def answer(self, request):
         shown = [
             (m["content"], m.get("tool_calls") if self.shows_calls else None) for m in request["messages"]
         ]
@@ -67,12 +98,20 @@ class ScriptedEndpoint(LoopbackServer):
             message = {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]}
         else:
             message = {"content": FORMATS[self.style](name, arguments)}
-        return completion(message, prompt_tokens=len(str(shown)))
+        return completion(message, prompt_tokens=len(str(shown)) // 4)
 
 
 def completion(message, finish_reason="stop", prompt_tokens=1):
     choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", **message}}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 5}}
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 5, "total_tokens": prompt_tokens + 5}
+    return 200, {
+        "id": "1",
+        "object": "chat.completion",
+        "created": 0,
+        "model": "scripted",
+        "choices": [choice],
+        "usage": usage,
+    }
 
 
 def failure(status, message="try later"):
@@ -81,4 +120,4 @@ def failure(status, message="try later"):
 
 def in_game(request):
     """Whether a request is a move, and not part of the check before the run."""
-    return request["seed"] != 0
+    return bool(request.get("seed"))

@@ -3,11 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.support.scripted import perfect_call
-from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, task_record
+from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, rule_penalty, task_record
 from tree_tasks.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
@@ -72,3 +73,28 @@ def test_imports_go_one_way(package):
             )
             assert not banned & {module.split(".")[0] for module in modules}, path
             assert "tree_tasks.cli" not in modules, path
+
+
+def test_a_vector_of_environments_in_processes_shows_real_observations():
+    seen = []
+    for vector in (gymnasium.vector.AsyncVectorEnv, gymnasium.vector.SyncVectorEnv):
+        games = vector([TreeSearchEnv] * 2)
+        seen.append([games.reset(seed=3)[0], games.step([1, 2])[0]])
+        games.close()
+    assert seen[0] == seen[1]
+    assert seen[0][0][0].startswith("open n")
+
+
+@pytest.mark.parametrize(("before", "total"), [([], 1), ([["jump"]], 0), ([["down", "up"]], 0)])
+def test_the_rule_penalty_takes_back_what_evaluation_would_not_pay(before, total):
+    task, environment = TaskFamily(1).task(0, 0), TreeToolEnvironment()
+    environment.reset(**task_record(task))
+    environment.down(task.goal)
+    chat = [
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": name, "arguments": {"child": task.goal}}} for name in names],
+        }
+        for names in [*before, ["down"]]
+    ]
+    assert environment.get_reward() + rule_penalty([chat], [environment])[0] == total

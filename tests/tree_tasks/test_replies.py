@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,6 +35,20 @@ def test_every_format_round_trips(style, action):
         ("<|tool_call_start|>[down(child=3), up()]<|tool_call_end|>", 3),
         ("Action: down\nAction Input: 3\nObservation: dead_end n1\nAction: up", 3),
         ("Action: down(3)\nObservation: dead_end n1\nAction: up()", 3),
+        (hermes("down", json.dumps('{"child": 3}')), 3),
+        (hermes("down", '```json\n{"child": 3}\n```'), 3),
+        (hermes("down", [3]), 3),
+        (hermes("down", "{child: 3}"), 3),
+        (hermes("down", '{"child": 3}{"child": 1}'), 3),
+        (hermes("down", {"arguments": {"child": 3.0}}), 3),
+        (hermes("down(3)", {}), 3),
+        (hermes("default_api.up", ""), 0),
+        (hermes("up<|channel|>commentary", "{}"), 0),
+        (
+            "<|channel|>analysis<|message|>up()?<|end|><|start|>assistant<|channel|>final<|message|>down(3)",
+            3,
+        ),
+        ("<function_calls>down(child=3)\nup()</function_calls>", 3),
         ('At {"name": "n4"} I go down(3)', 3),
     ],
 )
@@ -49,6 +65,10 @@ def test_readable_replies(reply, action):
         ("setup() and countdown(2)", Outcome.UNREADABLE_REPLY),
         ("[down(child=4-1)]", Outcome.UNREADABLE_REPLY),
         (ONE[:-22], Outcome.UNREADABLE_REPLY),
+        (f"down(2) is spent. {ONE[:-22]}", Outcome.UNREADABLE_REPLY),
+        ("up() is wrong. <tool_call>down<arg_key>child</arg_key><arg_value>1", Outcome.UNREADABLE_REPLY),
+        ("<|channel|>analysis<|message|>Perhaps down(2)", Outcome.UNREADABLE_REPLY),
+        ("<function=up", Outcome.UNREADABLE_REPLY),
         (f"<think>Say {ONE}", Outcome.UNREADABLE_REPLY),
         (hermes("down", {"child": True}), Outcome.UNREADABLE_REPLY),
         (hermes("down", {}), Outcome.UNREADABLE_REPLY),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from agents.formats.encoding import start_of_text
 from agents.formats.vocabulary import SPECIAL_IDS, build_tokenizer
 from agents.inference.decoder import context_length, trunk_of
 from agents.kinds import AgentConfig
@@ -30,7 +31,6 @@ def with_single_tokens(model: Any, tokenizer: Any, *, k: int, name_pool: int) ->
     a full stop, after which a name is least coloured by what came before.
     """
     table, words = model.get_input_embeddings().weight, build_tokenizer(k, name_pool, context_length(model))
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     statuses = [tokenizer.encode(f"a{text}", add_special_tokens=False)[-1] for text in "\n.!"]
     tokens = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), len(table))))
     ordinary = sorted(set(range(len(tokens))) - {*statuses, *tokenizer.all_special_ids})
@@ -39,7 +39,11 @@ def with_single_tokens(model: Any, tokenizer: Any, *, k: int, name_pool: int) ->
     if count > len(ordinary):
         raise InputError(f"the model has too few tokens for {name_pool:,} names; lower name_pool.")
     pool = torch.tensor(common if count <= len(common) else ordinary)
-    chosen = [start or 0] * 2 + statuses + pool[_far_apart(table[pool], table[statuses[:2]], count)].tolist()
+    chosen = (
+        (start_of_text(tokenizer) or [0]) * 2
+        + statuses
+        + pool[_far_apart(table[pool], table[statuses[:2]], count)].tolist()
+    )
 
     config = copy.deepcopy(model.config)
     config.update({"vocab_size": len(words), "tie_word_embeddings": False})

@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import COMPACT_TEMPLATE, SPECIAL_IDS, policy_generation_config
-from agents.inference.decoder import check_cache, context_length
+from agents.inference.caching import check_cache
+from agents.inference.decoder import context_length
 from agents.inference.layers import blocks_of, modules_after_blocks
 from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import check_linear_head

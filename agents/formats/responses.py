@@ -1,0 +1,52 @@
+"""Reading a local model's reply: by its family's response template, and else by our patterns."""
+
+from contextlib import suppress
+from typing import Any
+
+from tree_tasks.replies import THOUGHT_END, THOUGHT_START, move_from_call, parse_reply, without_reasoning
+from tree_tasks.rules import Move
+
+_PROSE = "Well, up() is wrong, down(1) too."
+
+
+class ReplyReader:
+    def __init__(self, tokenizer: Any, config: Any, *, tools: bool) -> None:
+        self._tokenizer = tokenizer
+        self._template = _response_template(tokenizer, config) if tools else None
+        if self._call("", _PROSE):  # LFM2's takes a call after any comma.
+            self._template = None
+
+    def read(self, prompt: str, text: str, ending: str | None, k: int) -> Move:
+        """`ending` is the token that the model stopped with, or None if it was cut off."""
+        tail = THOUGHT_END.split(prompt[-20:])[-1]
+        opened = found[0] if (found := THOUGHT_START.search(tail)) else ""  # Some templates do that for it.
+        if ending is not None and (call := self._call(prompt, text + ending)):
+            function, content = call
+            move = move_from_call(function.get("name"), function.get("arguments"), k=k)
+            # A template may miss reasoning that was never opened, or never closed.
+            if (
+                not move.error
+                and without_reasoning(content) == content
+                and without_reasoning(opened + text).strip()
+            ):
+                return move._replace(reply=text, content=content)
+        return parse_reply(opened + text + (ending or ""), k, cut_off=ending is None)._replace(reply=text)
+
+    def _call(self, prompt: str, reply: str) -> tuple[dict[str, Any], str] | None:
+        """The first call, and the text beside it."""
+        with suppress(ValueError, TypeError, LookupError, AttributeError):
+            if self._template:
+                message = self._tokenizer.parse_response(reply, self._template, prefix=prompt)
+                return dict(message["tool_calls"][0]["function"]), str(message.get("content") or "")
+        return None
+
+
+def _response_template(tokenizer: Any, config: Any) -> Any:
+    """The tokenizer's own, or TRL's for its chat template, or that of transformers for its family."""
+    from transformers.cli.serving.utils import get_response_template
+    from trl.chat_template_utils import add_response_schema
+
+    if getattr(tokenizer, "response_template", None) is None:
+        with suppress(ValueError):
+            add_response_schema(tokenizer)
+    return get_response_template(tokenizer, config)

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.scripted import FORMATS, ScriptedEndpoint, perfect_call
+from tree_tasks import benchmark, task_from_record
+from tree_tasks.prompts import Briefing, instructions
+from tree_tasks.rules import Episode
+
+inspect_ai = pytest.importorskip("inspect_ai")
+from inspect_ai.model import ModelOutput, ModelUsage, get_model  # noqa: E402
+
+from tree_tasks.inspect_task import search  # noqa: E402
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+    def evaluate(answer, **arguments):
+        def output(messages, *_):
+            reply = answer(*perfect_call(" ".join(message.text for message in messages)))
+            return reply.model_copy(update={"usage": ModelUsage()})
+
+        model = get_model("mockllm/model", custom_outputs=output)
+        return inspect_ai.eval(search(**arguments), model, log_dir=str(tmp_path), display="none")[0]
+
+    return evaluate
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_perfect_player_wins(run, native):
+    def answer(*call):
+        return (
+            ModelOutput.for_tool_call("", *call)
+            if native
+            else ModelOutput.from_content("", FORMATS["glm"](*call))
+        )
+
+    log = run(answer, depths=[1, 2], episodes=2, plain=not native)
+    metrics = {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
+    assert metrics == {"accuracy": 1, "stderr": 0, "depth 1": 1, "depth 2": 1}
+    assert log.samples[0].messages[0].text.startswith(instructions(3, False, Briefing(), Episode))
+
+
+def test_a_wrong_tool_loses(run):
+    log = run(lambda *_: ModelOutput.for_tool_call("", "jump", {}), depths=1, episodes=2)
+    assert [sample.scores["reached_goal"].answer for sample in log.samples] == ["no_such_action"] * 2
+    assert log.results.scores[0].metrics["accuracy"].value == 0
+
+
+def test_the_tasks_are_the_benchmarks():
+    found = benchmark.Fingerprints(task_from_record(sample.metadata["task"]) for sample in search().dataset)
+    assert [found.benchmark(cell) for cell in found.counts] == ["v1"] * 3
+
+
+def test_the_command_finds_the_task_by_name(run, tmp_path, monkeypatch):
+    server = ScriptedEndpoint()
+    monkeypatch.setenv("LOCAL_API_KEY", "none")
+    monkeypatch.setenv("LOCAL_BASE_URL", server.base_url)
+    command = (
+        "eval tree_tasks/search --model openai-api/local/scripted -T depths=1,2 -T episodes=1 --display none"
+    )
+    subprocess.run([Path(sys.executable).with_name("inspect"), *command.split()], cwd=tmp_path, check=True)
+    server.close()
+    log = inspect_ai.log.read_eval_log(next(tmp_path.glob("logs/*.eval")))
+    assert [sample.error or sample.metadata["outcome"] for sample in log.samples] == ["goal"] * 2

@@ -1,0 +1,122 @@
+"""What a model that was not trained on the task is told, and the check that it gets to see it."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.rules import UP, Episode
+from tree_tasks.searchers import randomized_dfs
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import NAME_POOL, TaskFamily
+from tree_tasks.text import Message, chat_messages, compact_transcript, rules_text
+
+MARKER = " ".join(str(number) for number in range(40))
+MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
+
+
+class Briefing(NamedTuple):
+    examples: int = 0
+    rules: str | None = None
+    """The user's own, in place of ours. `{k}` stands for the number of children."""
+
+
+def read_rules(name: str) -> str:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(MAX_RULES_BYTES + 1)
+        text = "" if len(data) > MAX_RULES_BYTES else data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"cannot read the rules {name}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{name} is not UTF-8 text ({first_line(error)}); save it as that.") from None
+    if not text.strip() or "\0" in text:
+        raise InputError(f"{name} must hold the rules as plain text, of at most {MAX_RULES_BYTES:,} bytes.")
+    return "\n".join(text.strip().splitlines())
+
+
+@cache
+def instructions(k: int, lenient: bool, briefing: Briefing, environment: Any) -> str:
+    """The rules, then games of randomized DFS on train tasks. Each shows a dead end and an up."""
+    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else rules_text(k, lenient=lenient)
+    parts = [f"{rules} {environment.extra_rules}".strip()]
+    for index in range(briefing.examples):
+        family = TaskFamily(2 - index % 2, k, "full", name_pool=max(NAME_POOL, k * k + k + 1))
+        for attempt in range(index, 1000 * MAX_EXAMPLES, MAX_EXAMPLES):
+            episode = environment(family.task(0, attempt, "train"), Stream("example", attempt))
+            while episode.outcome is None:
+                episode.step(randomized_dfs(episode))
+            if any(step.move.action == UP for step in episode.steps):
+                break
+        parts.append(f"Example game: {compact_transcript(episode)}")
+    return "\n\n".join(parts)
+
+
+def base_preamble(
+    k: int, lenient: bool = False, briefing: Briefing = Briefing(), environment: Any = Episode
+) -> str:
+    """What comes before the compact transcript for a model with no chat template."""
+    return f"{instructions(k, lenient, briefing, environment)}\n\nGame:"
+
+
+def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
+    """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
+    environment: Any = type(episode)
+    rules = instructions(episode.task.k, episode.lenient, briefing, environment)
+    first, *rest = chat_messages(episode, plain=plain)
+    if not plain:
+        return [{"role": "system", "content": rules}, first, *rest]
+    how = "" if briefing.rules else "\nReply with just your call, such as down(1) or up()."
+    return [{"role": "user", "content": f"{rules}{how}\n\n{first['content']}"}, *rest]
+
+
+def without_markup(messages: list[Message]) -> list[Message]:
+    """For a server, whose tokenizer is unknown: a zero-width space breaks what looks like a control token.
+
+    Only observations are changed. They are the last line of a user's or a tool's message.
+    """
+
+    def broken(text: str) -> str:
+        before, newline, last = text.rpartition("\n")
+        return before + newline + re.sub(r"<(?=[^<>]+>)|\[(?=/?[A-Za-z_]{3,}\])", "\\g<0>\u200b", last)
+
+    return [
+        each | {"content": broken(each["content"])} if each["role"] in ("user", "tool") else each
+        for each in messages
+    ]
+
+
+def sample_episode(moves: int = 2) -> Episode:
+    """A game for trying out templates."""
+    episode = Episode(TaskFamily(3).task(0, 0, "train"))
+    for child in range(1, moves + 1):
+        episode.step(child)
+    return episode
+
+
+def dropped_parts(size: Callable[[list[Message]], int], *, plain: bool) -> list[str]:
+    """The parts of a chat that never reach the model.
+
+    `size` measures a rendered chat. A part that is shown makes it larger when it is lengthened,
+    which can be seen even through an endpoint that reports nothing but token counts.
+    """
+
+    def lengthened(index: int) -> list[Message]:
+        messages = conversation(sample_episode(), plain=plain)
+        target: Any = messages[index]
+        if "tool_calls" in target:
+            target["tool_calls"][0]["function"]["arguments"]["child"] = int("1234567890" * 4)
+        else:
+            target["content"] += MARKER
+        return messages
+
+    whole = size(conversation(sample_episode(), plain=plain))
+    parts = {"rules": 0, "calls": -4, "results": -3}
+    return [part for part, index in parts.items() if size(lengthened(index)) <= whole]
+
+
+def fallback_note(reason: str) -> str:
+    return f"The chat template {reason}, so the game is played in plain turns."
