@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from trl import GRPOTrainer
 
-from agents import evaluate, load_agent, rollout
+from agents import evaluate, load_agent
 from hub_cards.cards import model_card
 from tests.support.scripted import hermes, perfect_call
 from training import ModelRecipe
@@ -86,6 +86,5 @@ def test_a_variant_is_trained_evaluated_analysed_and_declared(cli, tmp_path):
 
 def test_a_prompted_model_is_told_about_the_variant(tiny_lm):
     agent, game = load_agent(tiny_lm("gpt2"), examples=3), load_environment(CRUMBS)(TaskFamily(1).task(0, 0))
-    compact = agent.format_for(rollout(agent, [game]))
-    prompt = compact.tokenizer.decode(compact.prefix)
+    prompt = agent.first_prompt(game)
     assert (game.extra_rules in prompt, "up() visited n" in prompt) == (True, True)

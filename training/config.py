@@ -136,10 +136,6 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for length in self.context_actions or ():
             require_at_least(0, context_actions=length)
             require_at_most(MAX_ACTIONS, context_actions=length)
-            if length > self.name_pool:
-                warn(
-                    f"contexts end after {self.name_pool} actions, not {length}: name_pool has no more names."
-                )
         require_at_least(1e-3, temperature=self.temperature)
         require_at_least(
             0,

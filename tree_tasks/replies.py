@@ -40,7 +40,8 @@ _STRUCTURED = re.compile(
         | <｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?     # DeepSeek V3
         | <\|tool_call_begin\|>\s*                            # Kimi
         | \bcall:(?=\w+\{)                                    # Gemma
-        | <tool_call>\s*(?=[\w.-]+\s*[<{])                    # GLM
+        | <tool_call>\s*(?=[\w.-]+\s*<|(?:up|down)\s*[{`])    # GLM, Hunyuan
+        | ^(?:>>>)?(?=(?:up|down)\n\{)                        # GLM-4, Functionary
       )(?P<named>[\w.-]+)""",
     re.VERBOSE | re.MULTILINE,
 )

@@ -18,6 +18,7 @@ from tree_tasks.text import Message, action_text, tool_schemas, with_json_argume
 TODAY = date(2026, 1, 1)
 """For templates that state the date, so that a prompt is the same on any day."""
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_CLOSING = {"<|channel>thought": "<channel|>", "<|START_THINKING|>": "<|END_THINKING|>"}
 _ANSWER, _NEXT = "ANSWER3141", "NEXT2718"
 
 
@@ -105,5 +106,5 @@ class ScoredChat(Chat):
         if (opened := THOUGHT_START.search(text, len(text) - 20)) and not THOUGHT_END.search(
             text, opened.end()
         ):
-            text += "\n" + opened[0][0] + "/" + opened[0][1:] + "\n\n"
+            text += f"\n{_CLOSING.get(opened[0], f'{opened[0][0]}/{opened[0][1:]}')}\n\n"
         return text

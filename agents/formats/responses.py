@@ -30,7 +30,7 @@ class ReplyReader:
                 and without_reasoning(opened + text).strip()
             ):
                 return move._replace(reply=text, content=content)
-        return parse_reply(opened + text + (ending or ""), k, cut_off=ending is None)._replace(reply=text)
+        return parse_reply(f"{opened}{text}\n{ending or ''}", k, cut_off=ending is None)._replace(reply=text)
 
     def _call(self, prompt: str, reply: str) -> tuple[dict[str, Any], str] | None:
         """The first call, and the text beside it."""

@@ -32,7 +32,7 @@ _WORDS = {
     Cause.REPLY_TOO_LONG: r"output limit was reached",
     Cause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
     r"too (long|many tokens)",
-    Cause.NEEDS_REASONING: r"(?=.*(missing|must|require|expected))"
+    Cause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
     r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)",
 }
 _BROKEN_FINISH = re.compile(

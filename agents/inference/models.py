@@ -107,7 +107,11 @@ def _from_pretrained(
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model.")
-    return model, tokenizer, {"source": source, "revision": commit or _digest(folder)}
+    return (
+        model,
+        tokenizer,
+        {"source": source, "revision": commit or _digest(BUNDLED_GPT2 if name == "bundled-gpt2" else folder)},
+    )
 
 
 def _digest(folder: Path) -> str:

@@ -66,8 +66,9 @@ def assembled(overlay: Path, key: str) -> Path:
         if not folder.exists():  # Another process may have made it meanwhile.
             with atomic(folder) as partial:
                 model.save_pretrained(partial)
-                for name in _COPIED:
-                    shutil.copy(overlay / name, partial)
+                shutil.copytree(
+                    overlay, partial, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True
+                )
     return folder
 
 

@@ -205,6 +205,8 @@ class EndpointAgent(Agent):
             if self.prompt is None:
                 self._check_plain_chat()
                 self.prompt, self.notes = self._choose_chat()
+                for name in sorted({"seed", "temperature"} - {*self._sent, *self._own}):
+                    self._note(f"The server refuses a {name}, so none is sent.")
 
     def _check_plain_chat(self) -> None:
         try:

@@ -83,6 +83,7 @@ def test_a_response_template_comes_before_our_patterns():
         },
     }
     assert ReplyReader(tokenizer, None, tools=True).read("assistant\n", "up() CALL 2!", "", 3).action == 2
+    assert ReplyReader(tokenizer, None, tools=False).read("", "Action: up", "<|im_end|>", 3).action == 0
     qwen = ReplyReader(tokenizer_with(TURNS), SimpleNamespace(model_type="qwen3"), tools=True)
     reply = 'Hm.<tool_call>{"name": "up", "arguments": {}}</tool_call>'
     assert qwen.read("<|im_start|>assistant\n", reply, "<|im_end|>", 3).content == "Hm."

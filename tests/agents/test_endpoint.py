@@ -11,7 +11,7 @@ import pytest
 
 from agents import evaluate
 from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, failure, in_game
-from tree_tasks import InputError
+from tree_tasks import InputError, TaskFamily
 
 
 @pytest.fixture
@@ -182,8 +182,7 @@ def test_against_a_real_transformers_serve(tiny_lm, tmp_path):
                     time.sleep(0.5)
             options = {
                 "base_url": f"http://127.0.0.1:{port}/v1",
-                "depths": [1],
-                "episodes": 3,
+                "tasks": [TaskFamily(1).task(0, 0)] * 3,
                 "max_new_tokens": 4,
                 "quiet": True,
             }
@@ -195,3 +194,5 @@ def test_against_a_real_transformers_serve(tiny_lm, tmp_path):
     assert results["models"][model]["prompt"] == "plain"
     assert results["rows"][0]["scored_episodes"] == 3
     assert 0 < results["rows"][0]["reply_tokens"] <= 12
+    lines = (tmp_path / "served" / "transcripts.jsonl").read_text().splitlines()
+    assert len({json.loads(line)["replies"][0] for line in lines}) == 3  # The model's saved top_k is 1.

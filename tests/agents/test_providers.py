@@ -122,6 +122,7 @@ def test_a_refused_field_is_dropped_and_recorded(play, server, field):
     )
     outcomes, model = play(lambda request: field in request and refusal, temperature=0.5)
     assert (outcomes, model["refused_fields"]) == ({"goal"}, [field])
+    assert (field in "".join(model["notes"])) == (field in ("seed", "temperature"))
     assert model["temperature"] == (None if field == "temperature" else 0.5)
     assert model["sent_fields"].keys() == server.requests[-1].keys() - {"model", "messages", "tools"}
 

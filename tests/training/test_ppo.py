@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from agents import load_agent, rollout
 from agents.inference.models import load_model
+from agents.small import fast_path
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
@@ -279,6 +280,14 @@ def test_lora_with_a_kl_penalty_trains_and_saves_a_stock_model(trainer_for, tmp_
         for agent in (trainer.policy, load_agent(tmp_path))
     ]
     assert played[0] == played[1]
+
+
+def test_training_keeps_the_fast_path_until_a_forward_is_replaced(trainer_for):
+    trainer = trainer_for("small", save_strategy="no")
+    trainer.train()
+    assert fast_path.applies_to(trainer.model)
+    trainer.model.lm_head.forward = torch.zeros_like
+    assert not fast_path.applies_to(trainer.model)
 
 
 def test_frozen_weights_stay_frozen_after_a_reload(short_run, tmp_path):

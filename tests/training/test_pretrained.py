@@ -1,5 +1,6 @@
 """Fine-tuning models that were not made for the game."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -197,3 +198,13 @@ def test_an_overlay_holds_what_was_trained_and_gives_the_agent_back(run, tmp_pat
     for name, weight in load_file(run / "model.safetensors").items():
         assert torch.equal(whole[name], weight.half().float() if name in stored else weight)
     assert all(game.outcome for game in rollout(load_agent("bundled-gpt2"), episodes(2, 4)))
+
+
+def test_the_bundled_gpt2_is_small_was_measured_as_it_is_and_says_when_it_cannot_be_assembled(
+    cli, hub, tmp_path
+):
+    results = json.loads((models.BUNDLED_GPT2 / "evaluation" / "results.json").read_text())
+    assert results["models"]["bundled-gpt2"]["revision"] == models._digest(models.BUNDLED_GPT2)
+    assert sum(path.stat().st_size for path in models.BUNDLED_GPT2.rglob("*")) < 30e6
+    status, _, error = cli("evaluate", "--model", "bundled-gpt2", "--output_dir", tmp_path)
+    assert (status, error.count("\n"), "distilgpt2, which must be downloaded once" in error) == (2, 1, True)

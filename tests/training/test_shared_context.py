@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,7 @@ from tests.support.models import make_trainer, random_agent
 from training.rl.batch import Games
 from training.rl.shared_context import SharedContext
 from tree_tasks import Episode, Move, Stream, TaskFamily
+from tree_tasks.errors import InputWarning
 
 
 @given(st.integers(0, 1000), st.integers(1, 120))
@@ -69,3 +71,9 @@ def test_lambda_and_the_entropy_bonus_move_to_their_final_values(tmp_path):
     rollout = trainer.collect_rollout()  # With lambda 1, a return is the reward.
     returns = rollout.returns[rollout.step_mask]
     torch.testing.assert_close(returns, returns.round().clamp(0, 1))
+
+
+def test_a_context_uses_only_names_that_the_model_has(tmp_path):
+    with pytest.warns(InputWarning, match="end after 128 actions"):
+        trainer = make_trainer(tmp_path, *random_agent(), name_pool=2048, context_actions=[150])
+    assert trainer.collect_rollout().step_mask.shape[1] == 128

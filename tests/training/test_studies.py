@@ -8,6 +8,7 @@ from agents import load_agent, rollout
 from agents.evaluation.journal import episode_record
 from tests.support.models import episodes
 from training.runs import recipes as recipe
+from training.runs.settings import OPERATIONAL, read_recipe
 from training.studies.curriculum import appears_at
 from training.studies.job import run_job
 from training.studies.measures import first_mistake
@@ -68,29 +69,34 @@ def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, 
     shutil.copytree(recipe.RECIPES, recipes)
     monkeypatch.setattr(recipe, "RECIPES", recipes)
     settings = {
-        "model_name_or_path": str(tiny_lm("gpt2")),
+        "model_name_or_path": tiny_lm("gpt2"),
+        "single_tokens": True,
+        "keep_layers": 2,
         "max_steps": 8,
-        "depths": [1],
-        "eval_episodes": 200,
     }
-    (recipes / "distilgpt2-depth1.yaml").write_text(json.dumps(settings))
-    run = Run("distilgpt2-depth1", 0)
+    (recipes / "gpt2-short.yaml").write_text(json.dumps(settings | {"eval_episodes": 20, "analyze": False}))
+    run = Run("gpt2-short", 0)
     assert run_job(run, tmp_path / "runs", results) == 0
     result = json.loads(run.result_path(results).read_text())
-    before, after = ([row["task_fingerprint"] for row in each["rows"]] for each in (result["before"], result))
-    assert before == after[:3]
-    assert result["history"]["episodes"] == [64, 128]
+    assert result["history"]["episodes"][1:] == [result["episodes"]]
 
     run.result_path(results).unlink()  # As if killed while measuring: the agent is not trained again.
     monkeypatch.setattr("training.studies.job.train", None)
     assert run_job(run, tmp_path / "runs", results) == 0
     assert json.loads(run.result_path(results).read_text()) == result
 
+    for path in (DOCS / "results").glob("distilgpt2-seed*.json"):
+        shutil.copy(path, results)
     write_report(results.parent)
     rows = (results.parent / "results.md").read_text().splitlines()
-    assert next(row for row in rows if "distilgpt2 learns from reward" in row).endswith("**no** |")
-    assert next(row for row in rows if "SmolLM2 with LoRA" in row).endswith("not run | - |")
-    assert any(row.startswith("| distilgpt2-depth1 | 1 | never | - |") for row in rows)
+    assert next(row for row in rows if "it needs long contexts" in row).endswith("not run | - |")
+    assert any(row.startswith(f"| gpt2-short | 0 | 2 | {result['episodes']:,} |") for row in rows)
+
+
+def test_the_control_that_spells_out_the_short_recipe_keeps_up_with_it():
+    ours, short = read_recipe("distilgpt2-no-single-tokens"), read_recipe("pretrained")
+    changed = {key for key in short.keys() - OPERATIONAL if ours.get(key) != short[key]}
+    assert changed == {"single_tokens", "keep_layers"}  # It has to be told what `auto` finds.
 
 
 def test_a_skill_appears_only_once_it_stays():

@@ -48,6 +48,8 @@ def test_every_format_round_trips(style, action):
             "<|channel|>analysis<|message|>up()?<|end|><|start|>assistant<|channel|>final<|message|>down(3)",
             3,
         ),
+        ('<tool_call>\njson\n{"name": "up", "arguments": {}}', 0),
+        ('>>>down\n{"child": 3}', 3),
         ("<function_calls>down(child=3)\nup()</function_calls>", 3),
         ('At {"name": "n4"} I go down(3)', 3),
     ],

@@ -27,7 +27,7 @@ from training.rl.batch import Batch, Games, Rollout
 from training.rl.curriculum import Curriculum, TaskSource
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputError, warn
 from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import Episode, Outcome
 from tree_tasks.streams import Stream
@@ -74,6 +74,9 @@ class PPOTrainer(ActionLevelTrainer):
         compact, agent = prepare_agent(
             model, processing_class, args, self.tasks.samples(), self.environment, peft_config
         )
+        self._names = min(args.name_pool, agent.name_pool or args.name_pool)
+        if max(args.context_actions or [0]) > self._names:
+            warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
         reference = (
             copy.deepcopy(model).requires_grad_(False).eval() if args.beta and not peft_config else None
         )
@@ -118,7 +121,7 @@ class PPOTrainer(ActionLevelTrainer):
 
         def context(index: int) -> SharedContext:
             stream = Stream("context", args.seed, index)
-            return SharedContext(lambda own: game((index + 1 << 32) + own), length, args.name_pool, stream)
+            return SharedContext(lambda own: game((index + 1 << 32) + own), length, self._names, stream)
 
         start = number * size if args.context_actions else self.curriculum.episodes
         share = size // self.accelerator.num_processes

@@ -41,6 +41,7 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         if args.reward_weights is not None and not functions:
             raise InputError("reward_weights needs reward_funcs; leave it out.")
         self._boundaries = RolloutBoundaries(self)
+        own_forward = {"forward": model.forward} if "forward" in vars(model) else {}
         beta, args.beta = args.beta, 0.0  # Or TRL reloads the reference by name, which ours may lack.
         try:
             super().__init__(
@@ -54,6 +55,8 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
             )
         finally:
             self.beta = args.beta = beta
+        del model.forward  # TRL's fused head is not used here, and would count as a hook on the model.
+        vars(model).update(own_forward)
         self.aux_loss_enabled = False  # A mixture of experts trains without its load-balancing loss.
         self.reward_names: list[str] = self.reward_func_names if functions else []
 

@@ -36,9 +36,7 @@ def main(argv: list[str]) -> int:
         default=Path("docs"),
         help="for results.md, and results/; a run with a file there is skipped",
     )
-    parser.add_argument(
-        "--jobs", type=int, default=min(usable_cores(), 4), help="small-model runs at once, a core each"
-    )
+    parser.add_argument("--jobs", type=int, default=min(usable_cores(), 4), help="runs at once, a core each")
     args = parser.parse_args(argv)
     require_at_least(1, jobs=args.jobs)
     from training.studies.report import FILES, STUDIES, write_report  # Only now, since it imports torch.
@@ -69,16 +67,14 @@ def main(argv: list[str]) -> int:
         say(f"{run.name}: {'done' if done else 'stopped; see its log'}")
         return done
 
-    all_cores = {run: STUDIES[name].all_cores for name in args.only for run in STUDIES[name].runs}
-    todo = [run for run in all_cores if not run.result_path(results).exists()]
+    planned = dict.fromkeys(run for name in args.only for run in STUDIES[name].runs)
+    todo = [run for run in planned if not run.result_path(results).exists()]
     runs.require_free(*(f"{run.name}.log" for run in todo))
-    finished: list[bool] = []
-    for jobs, alone in ((args.jobs, False), (1, True)):
-        pool = ThreadPoolExecutor(jobs)
-        try:
-            finished += pool.map(work, [run for run in todo if all_cores[run] == alone])
-        finally:
-            pool.shutdown(cancel_futures=True)
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        finished = list(pool.map(work, todo))
+    finally:
+        pool.shutdown(cancel_futures=True)
     write_report(docs.path)
     say(f"Wrote {docs.path / 'results.md'}.")
     return int(not all(finished))

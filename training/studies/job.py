@@ -15,7 +15,7 @@ from tree_tasks.folders import OutputFolder
 
 def run_job(run: Run, runs: Path, results: Path) -> int:
     folder = runs / run.name
-    flags = ["--config", run.recipe, "--seed", str(run.seed), "--output_dir", str(folder)]
+    flags = ["--config", run.recipe, "--seed", str(run.seed), "--output_dir", str(folder), "--threads", "1"]
     if not (folder / run_folder.RUN_FILE).exists() and (status := train(flags)):
         return status
     result = read_json(folder / run_folder.RUN_FILE)

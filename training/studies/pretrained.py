@@ -1,182 +1,141 @@
-"""Do pretrained language models learn search from reward?"""
+"""Do pretrained language models learn search from reward, and carry it to deeper trees?"""
 
-import math
-from bisect import bisect_left
-from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 from matplotlib.figure import Figure
 
-from agents import evaluate, run_folder
-from agents.circuits import analyze
-from agents.circuits.report import CIRCUIT_FILE
-from agents.reporting.plotting import GREEN, episode_axis, panels
-from training.studies.measures import circuit_of, further_rows, rows_of
-from training.studies.study import (
-    Check,
-    Claim,
-    Result,
-    Results,
-    Run,
-    Study,
-    seeds,
-    successes,
-)
+from agents import run_folder
+from agents.evaluation.report import success_label
+from agents.evaluation.run import RESULTS_FILE
+from agents.inference.models import BUNDLED_GPT2
+from agents.reporting.plotting import episode_axis, panels
+from training.studies.study import Claim, Result, Results, Run, Study, listed, seeds, successes
 from tree_tasks.files import read_json
 
-RECIPES = ("distilgpt2-depth1", "distilgpt2", "smollm2-lora")
+TARGETS = {1: 0.98, 2: 0.97, 3: 0.9, 4: 0.8}
+SHORT = ("distilgpt2-short", "gpt2-short", "pythia-short")
+CONTROLS = ("distilgpt2-no-long-contexts", "distilgpt2-no-single-tokens")
 TEXT = """\
-{% set pretrained = finished(results) %}
-{% if pretrained %}
+{% macro pretrained_rows(recipes, depths) %}
+| Recipe | Seed | Layers | Episodes | Minutes | {% for depth in depths %}{{ "Depth " if loop.first }}{{ depth }} | {% endfor %}Commonest first mistake |
+|{{ " --- |" * (6 + depths | length) }}
+{% for recipe in recipes %}
+{% for run in results.get(recipe, []) %}
+| {{ recipe }} | {{ run.recipe.seed }} | {{ run.recipe.keep_layers }} | {{ count(run.episodes) }} | {{ (run.training_seconds / 60) | round | int }} | {{ intervals(run, depths) }} | {{ commonest_mistake(run) }} |
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+{% if "distilgpt2" in results %}
 
 ## Pretrained models
 
-One seed each, on the same 200 trees a depth before and after. Before, a model is told the rules and samples among the
-actions (`--mode constrained`). After, it has only the transcript. The settings come from three short runs of
-distilgpt2 with seed 100, compared by training success. `distilgpt2-depth1` was added after `distilgpt2` had been
-measured, to test depth 1 before the second stage changes it. The number of threads affects rounding, so a run on more
-cores takes another course.
+```bash
+accelerate launch training/ppo.py --config RECIPE --seed SEED --threads 1 --output_dir runs/RECIPE
+```
 
-| Recipe | When | Depth 1 | 2 | 3 | Irregular 2 | Commonest first mistake | Circuit |
-| --- | --- | --- | --- | --- | --- | --- | --- |
-{% for recipe, run in pretrained.items() %}
-| {{ recipe }} | before |{{ rates(run.before, [1, 2, 3]) }} - | {{ commonest_mistake(run.before) }} | {{ run.before.circuit.verdict }} |
-| | after {{ count(run.episodes) }} episodes |{{ rates(run, [1, 2, 3]) }}{{ rates(run, [2], "full") }} {{ commonest_mistake(run) }} | {{ run.circuit.verdict }} |
-{% endfor %}
+Success on 200 fresh perfect trees a depth, with 95% intervals. **No training tree is deeper than 2, but training
+contexts are long:** shallow games take turns in contexts of up to 240 actions, the most that a game of depth 4 takes.
+Upper layers are dropped, and each word is one token; [training.md](training.md#pretrained-models) has the method. Every
+run starts from the uniform policy. All are in float32 on one core of an {{ results.distilgpt2[0].processor }}, which
+other work shared at times, so the minutes are upper bounds.
 
-A stage passes at a running success of 0.9. Minutes are those spent on rollouts and gradients; optimizer steps and
-checkpoints come on top. SmolLM2 shared its core for part of its run, so its minutes are upper bounds.
+{{ pretrained_rows(["distilgpt2"], [1, 2, 3, 4]) }}
+`bundled-gpt2` is seed 0, with its trained weights rounded to half precision. On the benchmark's tasks:
 
-| Recipe | Training depth | Passed after episodes | Minutes | Minutes in all |
-| --- | --- | --- | --- | --- |
-{% for recipe, run in pretrained.items() %}
-{% for stage in run.stages %}
-| {{ recipe }} | {{ stage.depth }} | {{ count(stage.passed_at) }} | {{ minutes(run, stage.passed_at) if stage.passed_at else "-" }} | {{ minutes(run, run.episodes) if loop.last }} |
-{% endfor %}
-{% endfor %}
+```bash
+tree-tasks evaluate --model bundled-gpt2 --depths 1 2 3 4 --output_dir runs/bundled-gpt2
+```
+
+| Depth 1 | 2 | 3 | 4 |
+| --- | --- | --- | --- |
+| {{ intervals(bundled(), [1, 2, 3, 4]) }} |
+
+The seeds, and the one to ship, were fixed beforehand. The recipe was tuned on seeds 100 to 102, and **depth 4 informed
+it**: the phases of its contexts and its length were chosen after seeing that depth on those seeds. Which ordinary
+tokens the words borrow was chosen by a linear probe for recall on DFS transcripts of depth 3; no agent saw those.
 
 ![Success in training](results/pretrained.png)
 
-The circuit is analysed at the deepest training depth, with 16 probes of each kind, so the intervals are wide. The
-verdict `absent` means that neither role is established, not that no head carries the fact: see the shares.
+### Other models, and what matters
 
-{{ role_header }}
-{% for recipe, run in pretrained.items() %}
-{{ roles(recipe ~ ", before", run.before.circuit) }}{{ roles(recipe ~ ", after", run.circuit) }}{% endfor %}
-{% endif %}
+One seed each of the short recipe, whose contexts end at 96 actions. It was tuned on distilgpt2 alone. The controls
+each change one thing in `distilgpt2-short`. They stop at depth 3, since GPT-2's own spellings overrun its 1,024
+positions at depth 4.
+
+{{ pretrained_rows(short_runs, [1, 2, 3]) }}{% endif %}
 """
 
 
-def finished(results: Results) -> dict[str, Result]:
-    return {recipe: results[recipe][0] for recipe in RECIPES if recipe in results}
+def intervals(result: Result, depths: list[int]) -> str:
+    labels = {row["depth"]: success_label(row) for row in result["rows"]}
+    return " | ".join(labels.get(depth, "-") for depth in depths)
+
+
+def bundled() -> Result:
+    return read_json(BUNDLED_GPT2 / run_folder.EVALUATION / RESULTS_FILE)
 
 
 def _measure(run: Run, folder: Path) -> Result:
-    recipe, depth = (
-        read_json(folder / run_folder.RUN_FILE)["recipe"],
-        read_json(folder / run_folder.ANALYSIS / CIRCUIT_FILE)["depth"],
-    )
-    return {
-        "rows": further_rows(run, folder, "full", [2], 200),
-        "history": _history(folder),
-        "before": _before(recipe, folder / "before", depth=depth),
-    }
-
-
-def _history(folder: Path) -> dict[str, list[float]]:
-    """The learning curve. TRL's step times are summed, since they survive a resume."""
     entries = read_json(folder / run_folder.METRICS_FILE)["history"]
-    steps = pairwise([0, *(entry["step"] for entry in entries)])
-    seconds = (entry["step_time"] * (end - start) for entry, (start, end) in zip(entries, steps, strict=True))
-    return {
-        "episodes": [entry["episodes"] for entry in entries],
-        "success": [round(entry["success"], 3) for entry in entries],
-        "seconds": [round(total) for total in accumulate(seconds)],
-    }
+    return {"history": {key: [round(entry[key], 3) for entry in entries] for key in ("episodes", "success")}}
 
 
-def _before(recipe: dict[str, Any], folder: Path, *, depth: int) -> dict[str, Any]:
-    """The untrained model on the same tasks. It is told the rules, and samples as in training."""
-    model = recipe["model_name_or_path"]
-    options = {"revision": recipe.get("model_revision"), "seed": recipe["seed"], "quiet": True}
-    evaluate(model, folder, mode="constrained", **options)
-    if not (folder / CIRCUIT_FILE).exists():
-        analyze(model, folder, depth=depth, **options)
-    return {"rows": rows_of(folder, model), "circuit": circuit_of(folder)}
+def _reaches_targets(runs: list[Result]) -> tuple[str, bool]:
+    medians = [median(successes(runs, depth)) for depth in TARGETS]
+    return listed(medians), all(
+        found >= target for found, target in zip(medians, TARGETS.values(), strict=True)
+    )
 
 
-def minutes(result: Result, episodes: int) -> int:
-    """The training time until the first log entry that covers these episodes."""
-    history = result["history"]
-    index = min(bisect_left(history["episodes"], episodes), len(history["seconds"]) - 1)
-    return math.ceil(history["seconds"][index] / 60)
+def _learns_depth_2(*recipes: list[Result]) -> tuple[str, bool]:
+    rates = [successes(runs, 2)[0] for runs in recipes]
+    return listed(rates), min(rates) >= 0.9
 
 
-def _learns(depth: int) -> Check:
-    def check(runs: list[Result]) -> tuple[str, bool]:
-        (before,), (after,) = successes([runs[0]["before"]], depth), successes(runs, depth)
-        return f"{after:.3f}, from {before:.3f}", after >= 0.9
-
-    return check
-
-
-def _grows_circuit(runs: list[Result]) -> tuple[str, bool]:
-    before, after = (stage["circuit"]["verdict"] for stage in (runs[0]["before"], runs[0]))
-    return f"{after}, from {before}", after == "found"
+def _matters(full: list[Result], control: list[Result]) -> tuple[str, bool]:
+    whole, without = (next(row for row in runs[0]["rows"] if row["depth"] == 3) for runs in (full, control))
+    measured = f"{whole['success_rate']:.3f} against {without['success_rate']:.3f}"
+    return measured, whole["success_interval"][0] > without["success_interval"][1]
 
 
 def _figure(results: Results) -> Figure:
-    runs = finished(results)
-    figure, axes = panels(1, len(runs), (5 * len(runs), 3.4), sharey=True)
-    for axis, (recipe, run) in zip(axes, runs.items(), strict=True):
-        axis.plot(run["history"]["episodes"], run["history"]["success"], color=GREEN)
-        axis.set_title(recipe, pad=16, fontsize=11)
-        episode_axis(axis, run["stages"])
-    axes[0].set(ylabel="success in training", ylim=(0, 1.02))
+    figure, (axis,) = panels(1, 1, (7, 3.4))
+    for seed, run in enumerate(results["distilgpt2"]):
+        axis.plot(run["history"]["episodes"], run["history"]["success"], label=f"seed {seed}", linewidth=1)
+    episode_axis(axis, results["distilgpt2"][0]["stages"])
+    axis.set(ylabel="distilgpt2's success in training", ylim=(0, 1.02))
+    axis.legend(frameon=False, loc="lower right")
     return figure
 
 
 STUDY = Study(
-    seeds(1, *RECIPES),
+    [*seeds(3, "distilgpt2"), *seeds(1, "distilgpt2-six-layers", *SHORT, *CONTROLS)],
     [
         Claim(
-            "Past the paper: distilgpt2 learns from reward",
-            "0.90 at depth 1",
-            ["distilgpt2-depth1"],
-            _learns(1),
-        ),
-        Claim(
-            "Past the paper: distilgpt2 learns to leave subtrees",
-            "0.90 at depth 2",
+            "Past the paper: distilgpt2 searches deeper than it was trained",
+            f"Medians of {listed(list(TARGETS.values()))} at depths 1 to 4",
             ["distilgpt2"],
-            _learns(2),
+            _reaches_targets,
         ),
         Claim(
-            "Past the paper: distilgpt2 then keeps depth 1",
-            "0.90 at depth 1, after depth 2",
-            ["distilgpt2"],
-            _learns(1),
+            "Past the paper: the short recipe suits distilgpt2, GPT-2 and Pythia",
+            "0.90 at depth 2 for each",
+            list(SHORT),
+            _learns_depth_2,
         ),
-        Claim(
-            "Past the paper: distilgpt2 generalises in depth", "0.90 at depth 3", ["distilgpt2"], _learns(3)
-        ),
-        Claim(
-            "Past the paper: distilgpt2 grows the circuit",
-            "The analysis finds both heads",
-            ["distilgpt2"],
-            _grows_circuit,
-        ),
-        Claim(
-            "Past the paper: SmolLM2 with LoRA learns from reward",
-            "0.90 at depth 1",
-            ["smollm2-lora"],
-            _learns(1),
+        *(
+            Claim(
+                f"Past the paper: it needs {what}",
+                "Better at depth 3, with intervals apart",
+                [SHORT[0], control],
+                _matters,
+            )
+            for what, control in zip(("long contexts", "single tokens"), CONTROLS, strict=True)
         ),
     ],
     TEXT,
-    {"finished": finished, "minutes": minutes},
+    {"intervals": intervals, "bundled": bundled, "short_runs": [*SHORT, "distilgpt2-six-layers", *CONTROLS]},
     _measure,
     _figure,
-    all_cores=True,
 )

@@ -45,7 +45,6 @@ class Study:
     measure: Callable[[Run, Path], Result] | None = None
     """What it adds to the result of one of its runs, given the run's folder."""
     figure: Callable[[Results], Figure] | None = None
-    all_cores: bool = False
 
 
 def seeds(count: int, *recipes: str) -> list[Run]:
