@@ -1,22 +1,11 @@
 """What a policy hands the trainer."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tree_tasks.rules import Episode
-
-
-class Choice(NamedTuple):
-    """One sampled token. An action takes one at each branch of the `ActionTrie` on its way."""
-
-    step: int
-    position: int
-    """Of the last token that was read before choosing."""
-    branch: int
-    option: int
 
 
 @dataclass
@@ -26,7 +15,11 @@ class Trajectory:
     episode: Episode
     ids: list[int]
     """Up to the last choice."""
-    choices: list[Choice]
+    choices: Int[Tensor, "choice 4"]
+    """For each sampled token: its step, the position that it was chosen at, its branch and its option.
+
+    An action takes one at each branch of the `ActionTrie` on its way.
+    """
     logits: Float[Tensor, "choice option"]
     states: Float[Tensor, "choice width"]
     """Final hidden states, which the critic reads."""

@@ -1,6 +1,7 @@
 """The rules of the game. Training, evaluation, analysis and both environments step this class."""
 
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from tree_tasks.streams import Stream
@@ -37,6 +38,10 @@ class Observation(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.status} {self.name}"
+
+
+_observation = lru_cache(maxsize=1 << 15)(Observation)
+"""Shared, since a new one at every step would keep the garbage collector busy."""
 
 
 class Move(NamedTuple):
@@ -101,7 +106,7 @@ class Episode:
 
     def observe(self, node: int) -> Observation:
         """What the agent sees on arriving at `node`. It is asked once a step."""
-        return Observation(self.status(node), self.task.names[node])
+        return _observation(self.status(node), self.task.names[node])
 
     @property
     def observations(self) -> list[Observation]:
@@ -133,7 +138,8 @@ class Episode:
         if move.error is Outcome.CONTEXT_FULL or move.error is Outcome.ENDPOINT_ERROR:
             self.outcome, self.detail = move.error, move.reply
             return
-        _ = self.observations  # What was seen here is recorded before it changes.
+        if len(self._observations) <= len(self.steps):  # What was seen here is recorded before it changes.
+            self._observations.append(self.observe(self.node))
         error = move.error or self._walk(move.action)
         self.steps.append(Step(move, self.node, error))
         if self.node == self.task.goal:

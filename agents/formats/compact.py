@@ -30,6 +30,7 @@ class CompactFormat:
         self.pool = None if name_pool is None else frozenset(f"n{number}" for number in range(name_pool))
         self._vocabulary = set() if name_pool is None else set(tokenizer.get_vocab())
         self.word = lru_cache(maxsize=1 << 15)(self._word)
+        self._words = lru_cache(maxsize=1 << 15)(lambda words: sum(map(self.word, words), ()))
         self._encoder = Encoder(tokenizer)
         self.prefix = start_of_text(tokenizer) + self._encoder.encode(self._encoder.literal(preamble))
         self.actions = [self.word(action_text(action)) for action in range(k + 1)]
@@ -65,21 +66,22 @@ class CompactFormat:
         return aliases
 
     def transcript(self, episode: Episode) -> Callable[[], list[int]]:
-        word, aliases, ids, written = self.word, self.aliases(episode.task), list(self.prefix), 0
+        aliases, ids, written = self.aliases(episode.task), list(self.prefix), 0
 
         def so_far() -> list[int]:
             nonlocal written
-            for status, name in episode.observations[written:]:
+            for seen in episode.observations[written:]:
                 if written:
-                    ids.extend(self._move(episode.steps[written - 1]))
-                ids.extend(word(status) + word(aliases.get(name, name)))
+                    step = episode.steps[written - 1]
+                    ids.extend(self._refused(step) if step.error else self.actions[step.move.action or 0])
+                ids.extend(self._words((seen.status, aliases.get(seen.name, seen.name)) if aliases else seen))
                 written += 1
             return ids
 
         return so_far
 
-    def _move(self, step: Step) -> tuple[int, ...]:
+    def _refused(self, step: Step) -> tuple[int, ...]:
         """A vocabulary of one token a word has none for errors: the node just repeats."""
         action = step.move.action
         tokens = self.word(move_text(step)) if action is None else self.actions[action]
-        return tokens + self.word(error_text(step)) if step.error and self.pool is None else tokens
+        return tokens + self.word(error_text(step)) if self.pool is None else tokens

@@ -8,6 +8,7 @@ there is one branch, and this is a softmax over the action tokens.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
@@ -107,5 +108,5 @@ def sample(
     if temperature == 0:
         return logits.argmax(-1).cpu()
     cumulative = (logits.cpu().double() / temperature).softmax(-1).cumsum(-1)
-    points = torch.tensor(draws, dtype=torch.float64)[:, None] * cumulative[:, -1:]
+    points = torch.from_numpy(np.array(draws, dtype=np.float64))[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points, right=True)[:, 0]

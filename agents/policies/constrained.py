@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from agents.kinds import AgentConfig, kind_of
 from agents.policies.action_trie import ActionTrie, sample
 from agents.rollouts import Agent, turns
 from agents.small import fast_path
-from agents.trajectory import Choice, Trajectory
+from agents.trajectory import Trajectory
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.tasks import Task
 
@@ -70,17 +71,16 @@ class Sampler:
         self._transcripts = [policy.compact.transcript(episode) for episode in episodes]
         fast = policy.fast and fast_path.applies_to(policy.model)
         self._fast = fast_path.FastDecoder(policy.model, len(episodes)) if fast else None
-        self._choices: list[list[Choice]] = [[] for _ in episodes]
         self._inputs: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
         self._read: dict[int, Any] = {}
-        self._passes: list[tuple[list[int], Tensor, Tensor]] = []
+        self._passes: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
         self.decoder = decoder_class(policy.model)(policy.model)
         self.branches: dict[int, int] = {}
         """The branch at which each row of the forward pass under way stands."""
 
     @torch.no_grad()
     def __call__(self, live: list[int]) -> list[Move]:
-        branches = self._policy.trie.branches
+        branches, actions = self._policy.trie.branches, self._policy.compact.actions
         prompts = {row: ids for row in live if len(ids := self._transcripts[row]()) <= self._room}
         moves: dict[int, Move] = {}
         pending = dict.fromkeys(prompts, 0)
@@ -92,16 +92,14 @@ class Sampler:
             for row, branch in pending.items():
                 stem = branches[branch].stem
                 sequences[row] = prompts[row] + stem if stem else prompts[row]
-            options = self._choose(sequences, pending)
-            leads = {
-                row: branches[branch].leads_to[option]
-                for (row, branch), option in zip(pending.items(), options, strict=True)
-            }
-            pending = {row: ~lead for row, lead in leads.items() if lead < 0}
-            moves |= {row: self._moves[lead] for row, lead in leads.items() if lead >= 0}
-        for row, move in moves.items():
-            self._episodes[row].prompt_tokens += len(prompts[row])
-            self._episodes[row].reply_tokens += len(self._policy.compact.actions[move.action or 0])
+            chosen, pending = zip(pending.items(), self._choose(sequences, pending), strict=True), {}
+            for (row, branch), option in chosen:
+                if (lead := branches[branch].leads_to[option]) < 0:
+                    pending[row] = ~lead
+                else:
+                    moves[row] = self._moves[lead]
+                    self._episodes[row].prompt_tokens += len(prompts[row])
+                    self._episodes[row].reply_tokens += len(actions[lead])
         full = Move(None, Outcome.CONTEXT_FULL)
         return [moves.get(row, full) for row in live]
 
@@ -131,12 +129,11 @@ class Sampler:
                     weight.requires_grad_(False)
 
     def trajectories(self) -> list[Trajectory]:
-        rows, logits, states = zip(*self._passes, strict=True)
-        order = torch.tensor([row for part in rows for row in part]).argsort(stable=True)
-        sizes = [len(choices) for choices in self._choices]
-        logits, states = (torch.cat(tensors)[order].split(sizes) for tensors in (logits, states))
+        rows, *recorded = map(torch.cat, zip(*self._passes, strict=True))
+        order, sizes = rows.argsort(stable=True), rows.bincount(minlength=len(self._episodes)).tolist()
+        choices, logits, states = (each[order].split(sizes) for each in recorded)
         trajectories = [
-            Trajectory(episode, self._read[row], self._choices[row], logits[row], states[row])
+            Trajectory(episode, self._read[row], choices[row], logits[row], states[row])
             for row, episode in enumerate(self._episodes)
         ]
         if self._inputs:
@@ -150,7 +147,8 @@ class Sampler:
 
     def _choose(self, sequences: Sequences, pending: dict[int, int]) -> list[int]:
         policy, rows = self._policy, list(pending)
-        logits, states = self._forward(sequences, torch.tensor([self.branches[row] for row in sequences]))
+        branches = torch.from_numpy(np.array([self.branches[row] for row in sequences]))
+        logits, states = self._forward(sequences, branches)
         if len(pending) < len(sequences):
             slots = [slot for slot, row in enumerate(sequences) if row in pending]
             logits, states = logits[slots], states[slots]
@@ -158,10 +156,10 @@ class Sampler:
         options: list[int] = sample(logits, draws, policy.temperature).tolist()
         if self._record:
             self._read.update(sequences)
-            self._passes.append((rows, logits, states))
-            for row, option in zip(rows, options, strict=True):
-                step = len(self._episodes[row].steps)
-                self._choices[row].append(Choice(step, len(sequences[row]) - 1, pending[row], option))
+            steps = [len(self._episodes[row].steps) for row in rows]
+            positions = [len(sequences[row]) - 1 for row in rows]
+            columns = torch.from_numpy(np.array([rows, steps, positions, list(pending.values()), options]))
+            self._passes.append((columns[0], columns[1:].T, logits, states))
         return options
 
     def _forward(self, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:

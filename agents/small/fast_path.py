@@ -145,7 +145,9 @@ class FastDecoder:
         attended = F.scaled_dot_product_attention(query, keys, values, scale=1.0)
         hidden = trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, last), attended.reshape(rows, -1)))
         slot_of = {row: slot for slot, row in enumerate(self._slots)}
-        return hidden.index_select(0, torch.tensor([slot_of[row] for row in sequences], device=self._device))
+        return hidden.index_select(
+            0, torch.from_numpy(np.array([slot_of[row] for row in sequences])).to(self._device)
+        )
 
     def _drop_finished(self, live: Sequences) -> None:
         """Move the last live rows into the gaps, so that most of the cache stays where it is."""

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from agents.formats.vocabulary import keywords
-from agents.trajectory import Choice, Trajectory
+from agents.trajectory import Trajectory
 from tests.support.models import episodes, make_trainer, random_agent
 from training.rl.batch import Games
 
@@ -29,7 +29,7 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
                 Trajectory(
                     game,
                     ids[:-1],
-                    [Choice(0, 2, 0, ids[-1] - up)],
+                    torch.tensor([[0, 2, 0, ids[-1] - up]]),
                     model.lm_head(state)[:, up : up + 4],
                     state,
                 )

@@ -39,21 +39,15 @@ class Batch:
         def mask(lengths: list[int]) -> Tensor:
             return torch.from_numpy(np.arange(max(lengths)) < np.array(lengths)[:, None]).to(device)
 
-        def padded(flat: np.ndarray, mask: Tensor) -> Tensor:
-            return torch.zeros_like(mask, dtype=torch.long).masked_scatter(
-                mask, torch.tensor(flat, device=device)
-            )
+        def padded(flat: Tensor, mask: Tensor) -> Tensor:
+            return torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, flat.to(device))
 
-        ids = np.fromiter(chain.from_iterable(each.ids for each in trajectories), np.int64)
-        choices = np.fromiter(
-            chain.from_iterable(chain.from_iterable(each.choices for each in trajectories)), np.int64
-        )
+        ids = torch.from_numpy(np.fromiter(chain.from_iterable(each.ids for each in trajectories), np.int64))
         token_mask = mask([len(each.ids) for each in trajectories])
-        choice_mask = mask([len(each.choices) for each in trajectories])
-        steps, positions, branches, options = (
-            padded(column, choice_mask) for column in choices.reshape(-1, 4).T
-        )
-        step_mask = mask([each.choices[-1].step + 1 for each in trajectories])
+        choice_mask = mask([each.choices.shape[0] for each in trajectories])
+        choices = torch.cat([each.choices for each in trajectories])
+        steps, positions, branches, options = (padded(column, choice_mask) for column in choices.T)
+        step_mask = mask((steps.amax(1) + 1).tolist())
         frozen = [each.frozen_states for each in trajectories if each.frozen_states is not None]
         return cls(
             padded(ids, token_mask),
