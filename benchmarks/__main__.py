@@ -19,9 +19,7 @@ def main() -> None:
         "fine_tuning": fine_tuning.fine_tuning,
         "evaluation": lambda: {
             "bundled": throughput.evaluation("bundled", 4, 32),
-            "distilgpt2": throughput.evaluation(
-                "distilbert/distilgpt2", 2, 32, ("likelihood", "constrained")
-            ),
+            "distilgpt2": throughput.evaluation("distilbert/distilgpt2", 2, 4, ("likelihood", "constrained")),
         },
         "tenfold": scaling.tenfold,
         "processes": scaling.processes,
@@ -29,12 +27,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--threads", type=int, default=1, help="for both sides of a comparison (default 1)")
+    parser.add_argument("--repeats", type=int, default=1, help="of each part (default 1)")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no part is called {unknown.pop()}")
     torch.set_num_threads(args.threads)
+    processor = torch.cpu.get_capabilities().get("cpu_name")
     for name in args.parts or parts:
-        print(json.dumps({name: parts[name]()}), flush=True)
+        for _ in range(args.repeats):
+            print(json.dumps({name: parts[name](), "processor": processor}), flush=True)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def _actions(episodes: Sequence[Episode]) -> int:
     return sum(len(episode.steps) for episode in episodes)
 
 
-def training(rollouts: int = 8) -> dict[str, Any]:
+def training(rollouts: int = 4) -> dict[str, Any]:
     """The bundled agent at depth 2 with a learning rate of 0, so that all episodes are alike."""
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
