@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -35,7 +36,8 @@ def read_rules(name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text ({first_line(error)}); save it as that.") from None
     if not text.strip() or "\0" in text:
         raise InputError(f"{name} must hold the rules as plain text, of at most {MAX_RULES_BYTES:,} bytes.")
-    return "\n".join(text.strip().splitlines())
+    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").strip().splitlines()
+    return "\n".join(line.rstrip() for line in lines)  # What an editor hides must not change the tokens.
 
 
 @cache

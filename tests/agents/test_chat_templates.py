@@ -203,7 +203,7 @@ def test_every_example_shows_a_dead_end_and_an_up(k):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_own_rules_and_template_arguments_reach_the_saved_first_prompt(cli, tiny_lm, tmp_path, encoding):
     rules = tmp_path / "rules.txt"
-    rules.write_text("Trouvé: {k} <b>children</b>.\r\nGo.\r\n", encoding=encoding, newline="")
+    rules.write_text("Trouve\u0301:\xa0{k} <b>children</b>. \r\nGo.\r\n", encoding=encoding, newline="")
     flags = ["--model", tiny_lm("llama", "qwen"), "--depths", 1, "--episodes", 1, "--max_new_tokens", 2]
     flags += ["--rules_file", rules, "--chat_template_kwargs", '{"enable_thinking": false}']
     status, out, _ = cli("evaluate", *flags, "--output_dir", tmp_path / "out")
