@@ -36,11 +36,13 @@ accelerate launch training/ppo.py --config RECIPE --seed SEED --threads 1 --outp
 
 Success on 200 fresh perfect trees a depth, with 95% intervals. **No training tree is deeper than 2, but training
 contexts are long:** shallow games take turns in contexts of up to 240 actions, the most that a game of depth 4 takes.
-Upper layers are dropped, and each word is one token; [training.md](training.md#pretrained-models) has the method. Every
-run starts from the uniform policy. All are in float32 on one core of an {{ results.distilgpt2[0].processor }}, which
+Upper layers are dropped, and each word is one token; [training.md](training.md#pretrained-models) has the method. With
+single tokens, a run starts from the uniform policy. All are in float32 on one core of an {{ results.distilgpt2[0].processor }}, which
 other work shared at times, so the minutes are upper bounds.
 
 {{ pretrained_rows(["distilgpt2"], [1, 2, 3, 4]) }}
+Seeds differ widely at depth 4. Unlike the small model, these agents prefer some children to others.
+
 `bundled-gpt2` is seed 0, with its trained weights rounded to half precision. On the benchmark's tasks:
 
 ```bash
@@ -59,9 +61,11 @@ tokens the words borrow was chosen by a linear probe for recall on DFS transcrip
 
 ### Other models, and what matters
 
-One seed each of the short recipe, whose contexts end at 96 actions. It was tuned on distilgpt2 alone. The controls
-each change one thing in `distilgpt2-short`. They stop at depth 3, since GPT-2's own spellings overrun its 1,024
-positions at depth 4.
+One seed each of the short recipe, whose contexts end at 96 actions. It was tuned on distilgpt2 alone. The last three
+each change one thing in `distilgpt2-short`. The run with no long contexts takes more steps, to play about as many actions.
+The run in GPT-2's own tokens keeps its frozen output layer. It takes the same steps and about the same time, but never
+passes the second stage, so its contexts stay short; a longer or retuned run might do better.
+All stop at depth 3, since GPT-2's own spellings overrun its 1,024 positions at depth 4.
 
 {{ pretrained_rows(short_runs, [1, 2, 3]) }}{% endif %}
 """
@@ -126,7 +130,7 @@ STUDY = Study(
         ),
         *(
             Claim(
-                f"Past the paper: it needs {what}",
+                f"Past the paper: it needs {what}, in this budget",
                 "Better at depth 3, with intervals apart",
                 [SHORT[0], control],
                 _matters,
