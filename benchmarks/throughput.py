@@ -13,6 +13,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
 from agents.formats.compact import CompactFormat
+from agents.inference.decoder import plain_states
 from agents.inference.models import load_model
 from agents.rollouts import turns
 from benchmarks import stock_grpo
@@ -110,8 +111,8 @@ def bare_seconds(model: Any, batch: Any, rows_at_once: int = 256) -> float:
     start = time.perf_counter()
     for ids in groups:
         with torch.no_grad():
-            model.transformer(ids, use_cache=False)
-        model.transformer(ids, use_cache=False)[0].sum().backward()
+            plain_states(model, ids)
+        plain_states(model, ids).sum().backward()
     return time.perf_counter() - start
 
 

@@ -68,7 +68,8 @@ def decoder_class(model: Any) -> type[Decoder]:
 @torch.no_grad()
 def check_cache(model: Any) -> None:
     """Settle on a decoder that gives the logits of a plain forward pass, or refuse the model."""
-    plain = model(torch.tensor([[1, 5, 4, 3, 2]], device=model.device)).logits[0, -1].float().softmax(-1)
+    ids = torch.tensor([[1, 5, 4, 3, 2]], device=model.device)
+    plain = model(ids, attention_mask=torch.ones_like(ids)).logits[0, -1].float().softmax(-1)
     cause = "give other logits with a cache"
     for kind in dict.fromkeys([decoder_class(model), RowDecoder]):
         try:

@@ -92,7 +92,9 @@ def check_linear_head(model: PreTrainedModel) -> None:
     """`ActionTrie.logits` would be wrong for a model that rescales what its output layer gives."""
     ids = torch.arange(4, device=model.device)[None]
     ours = model.get_output_embeddings()(plain_states(model, ids))
-    if not torch.allclose(ours.float(), model(input_ids=ids).logits.float(), atol=1e-4):
+    if not torch.allclose(
+        ours.float(), model(ids, attention_mask=torch.ones_like(ids)).logits.float(), atol=1e-4
+    ):
         raise InputError(
             f"{model.config.model_type} models scale or cap their logits, so they cannot be trained or "
             "constrained here."
