@@ -21,7 +21,12 @@ def _run(name: str, recipe: dict[str, Any], rollouts: int, **options: Any) -> di
     sizes = {key: recipe[key] for key in ("per_device_train_batch_size", "steps_per_generation")}
     steps, (model, tokenizer, _) = rollouts * sizes["steps_per_generation"], load_model(name)
     with tempfile.TemporaryDirectory() as folder:
-        fixed = {"learning_rate": 0.0, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        fixed: dict[str, Any] = {
+            "learning_rate": 0.0,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+            "use_cpu": True,
+        }
         config = PPOConfig(folder, depths=[2], max_steps=steps, **fixed | sizes | options)
         speed, batches = measure_ppo(PPOTrainer(model, config, tokenizer, environment=_Guided))
     bare = bare_seconds(model, batches[-1], sizes["per_device_train_batch_size"])
