@@ -19,7 +19,9 @@ def main() -> None:
         "fine_tuning": fine_tuning.fine_tuning,
         "evaluation": lambda: {
             "bundled": throughput.evaluation("bundled", 4, 32),
-            "distilgpt2": throughput.evaluation("distilbert/distilgpt2", 2, 4, ("likelihood", "constrained")),
+            "distilgpt2": throughput.evaluation(
+                "distilbert/distilgpt2", 2, 32, ("likelihood", "constrained")
+            ),
         },
         "tenfold": scaling.tenfold,
         "processes": scaling.processes,

@@ -1,7 +1,6 @@
 """Whole commands in their own processes: ten times the work, and two CPU processes beside one."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,11 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-c", "import sys; from tree_tasks.cli import main; sys.exit(main())"]
 TRAIN = "--model_name_or_path bundled --depths 2 --eval_episodes 0 --analyze false --use_cpu --max_steps"
+# A child starts with its parent's peak memory, so a small process stands in between.
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 WORK = {
     "evaluate": ("evaluate --model bundled --depths 4 --episodes", 500),
     "train": (f"train {TRAIN}", 100),
@@ -23,14 +27,12 @@ def measure(command: list[str]) -> dict[str, float]:
     """Wall time and peak memory, start-up included."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        process = subprocess.Popen([*command, "--output_dir", folder], cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
+        peak = subprocess.check_output(
+            [sys.executable, "-c", PEAK, *command, "--output_dir", folder], cwd=ROOT
+        )
         result = {
             "seconds": time.perf_counter() - start,
-            "peak_mb": usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3),
+            "peak_mb": int(peak) / (1e6 if sys.platform == "darwin" else 1e3),
         }
         if (run := Path(folder, "run.json")).exists():
             result["training_seconds"] = json.loads(run.read_text())["training_seconds"]
