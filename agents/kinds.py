@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tree_tasks.errors import require_one_of, warn
-from tree_tasks.files import FORMAT_VERSION, check_version
+from tree_tasks.storage.files import FORMAT_VERSION, check_version
 
 
 @dataclass(frozen=True)

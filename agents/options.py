@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
-from tree_tasks.prompts import MAX_EXAMPLES, Briefing, read_rules
 from tree_tasks.searchers import SEARCHERS
+from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"

@@ -11,11 +11,11 @@ from agents.rollouts import Act, turns
 from tree_tasks.benchmark import families_of
 from tree_tasks.commands import Parser, add_tree_flags, console, say
 from tree_tasks.errors import require_at_least
-from tree_tasks.replies import parse_reply
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.streams import Stream
-from tree_tasks.text import move_text, result_text, rules_text
+from tree_tasks.text.messages import move_text, result_text, rules_text
+from tree_tasks.text.replies import parse_reply
 from tree_tasks.variants import ENVIRONMENT_HELP, load_environment
 
 MAX_DRAWN_NODES = 150

@@ -19,7 +19,7 @@ from agents.rollouts import turns
 from benchmarks import stock_grpo
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Stream, TaskFamily
-from tree_tasks.prompts import base_preamble
+from tree_tasks.text.prompts import base_preamble
 
 STEPS_PER_ROLLOUT = 4
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from agents.circuits import Lab
 from agents.reporting.plotting import BLUE, GREY, panels, save
-from tree_tasks.files import write_json
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.files import write_json
+from tree_tasks.storage.folders import OutputFolder
 
 DEPTH, PAIRS, GAMES = 2, 64, 100
 PARTS = {

@@ -29,10 +29,10 @@ from agents.kinds import AgentConfig, kind_of
 from hub_cards.features import TRANSCRIPT_FEATURES
 from hub_cards.local_paths import public_recipe, public_results
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.files import read_json
-from tree_tasks.folders import CARD_FILE, OutputFolder
+from tree_tasks.storage.files import read_json
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.tasks import NAME_POOL
-from tree_tasks.text import rules_text, tool_schemas
+from tree_tasks.text.messages import rules_text, tool_schemas
 
 TEMPLATES = Path(__file__).parent / "templates"
 MANIFEST_FILE = "manifest.json"

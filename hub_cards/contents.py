@@ -21,9 +21,9 @@ from hub_cards.cards import MANIFEST_FILE
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
 from tree_tasks.errors import InputError
-from tree_tasks.files import read_json
-from tree_tasks.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
-from tree_tasks.integrity import require_intact
+from tree_tasks.storage.files import read_json
+from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
+from tree_tasks.storage.integrity import require_intact
 
 AGENT_FILES = (
     "model.safetensors",

@@ -20,13 +20,13 @@ from hub_cards.local_paths import public_name
 from tree_tasks import benchmark
 from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.files import library_versions, read_json, write_json, write_text
-from tree_tasks.folders import CARD_FILE, OutputFolder
-from tree_tasks.prompts import conversation
-from tree_tasks.records import task_record
 from tree_tasks.rules import Outcome
+from tree_tasks.sources.records import task_record
+from tree_tasks.storage.files import library_versions, read_json, write_json, write_text
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.tasks import NAME_POOL, Task
-from tree_tasks.text import tool_schemas
+from tree_tasks.text.messages import tool_schemas
+from tree_tasks.text.prompts import conversation
 
 NODES_PER_ROW_GROUP = 30_000
 

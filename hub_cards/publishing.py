@@ -23,8 +23,8 @@ from hub_cards.contents import Contents, gather
 from hub_cards.leaderboard import BENCHMARK_FILE, SCORES_FILE, benchmark_files, scores_file
 from tree_tasks.commands import program
 from tree_tasks.errors import InputError, first_line, warn
-from tree_tasks.files import read_json
-from tree_tasks.folders import CARD_FILE, OutputFolder
+from tree_tasks.storage.files import read_json
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 
 RETRY_DELAYS = (1, 4)
 _FAILURES = (httpx.HTTPError, OSError, RuntimeError, ValueError)

@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from tree_tasks.commands import exit_status
-from tree_tasks.files import library_versions
+from tree_tasks.storage.files import library_versions
 
 COMMANDS = {
     "train": ("training.runs.command", "Train an agent with PPO."),

@@ -9,11 +9,11 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.vector.utils import read_from_shared_memory
 
-from tree_tasks.records import task_from_record
-from tree_tasks.replies import move_from_call
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.sources.records import task_from_record
 from tree_tasks.tasks import TaskFamily
-from tree_tasks.text import Message, compact_transcript, result_text, rules_text
+from tree_tasks.text.messages import Message, compact_transcript, result_text, rules_text
+from tree_tasks.text.replies import move_from_call
 
 
 class _Text(spaces.Text):

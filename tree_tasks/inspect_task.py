@@ -18,12 +18,12 @@ from inspect_ai.tool import ToolInfo
 
 from tree_tasks import benchmark
 from tree_tasks.errors import require_at_least, require_at_most
-from tree_tasks.prompts import MAX_EXAMPLES, Briefing, conversation, read_rules, without_markup
-from tree_tasks.records import task_from_record, task_record
-from tree_tasks.replies import move_from_call, parse_reply
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.tasks import NAME_POOL
-from tree_tasks.text import compact_transcript, tool_schemas
+from tree_tasks.text.messages import compact_transcript, tool_schemas
+from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, conversation, read_rules, without_markup
+from tree_tasks.text.replies import move_from_call, parse_reply
 
 
 @task

@@ -15,8 +15,8 @@ from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError
-from tree_tasks.files import library_versions, read_json
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.files import library_versions, read_json
+from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.variants import Environment, variant_name
 
 

@@ -20,11 +20,11 @@ from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
 from tree_tasks.errors import InputError, require_at_least, require_one_of
-from tree_tasks.prompts import base_preamble
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
+from tree_tasks.text.prompts import base_preamble
 from tree_tasks.variants import Environment, load_environment, variant_name
 
 BLOCK = 1_000_000

@@ -20,8 +20,8 @@ from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
 from agents.rollouts import rollout
 from tree_tasks.commands import console, say
-from tree_tasks.files import write_json
-from tree_tasks.records import task_record
+from tree_tasks.sources.records import task_record
+from tree_tasks.storage.files import write_json
 
 CIRCUIT_FILE = "circuit.json"
 REPORT_FILE = "circuit.html"

@@ -13,7 +13,7 @@ from agents.circuits.lab import Lab
 from agents.circuits.roles import ROLES
 from agents.circuits.study import play_summary
 from agents.run_folder import BASE, METRICS_FILE, snapshots
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 PROBES, EPISODES = 32, 100
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError
-from tree_tasks.files import FORMAT_VERSION, check_version
-from tree_tasks.folders import OutputFolder
-from tree_tasks.records import task_record
 from tree_tasks.rules import DEAD_END, UP, Episode, Outcome
 from tree_tasks.searchers import dfs_actions
-from tree_tasks.text import compact_transcript
+from tree_tasks.sources.records import task_record
+from tree_tasks.storage.files import FORMAT_VERSION, check_version
+from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.text.messages import compact_transcript
 
 FILE = "transcripts.jsonl"
 Record = dict[str, Any]

@@ -19,10 +19,10 @@ from agents.rollouts import Agent
 from tree_tasks.benchmark import Cell, Fingerprints
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.files import library_versions, read_json, write_json
-from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import Episode
-from tree_tasks.task_files import TaskInput
+from tree_tasks.sources.task_files import TaskInput
+from tree_tasks.storage.files import library_versions, read_json, write_json
+from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.tasks import NAME_POOL
 from tree_tasks.variants import Environment, load_environment, variant_name
 

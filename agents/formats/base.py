@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agents.formats.encoding import Encoder, start_of_text
-from tree_tasks.prompts import sample_episode
 from tree_tasks.rules import Episode
-from tree_tasks.text import action_text, compact_transcript
+from tree_tasks.text.messages import action_text, compact_transcript
+from tree_tasks.text.prompts import sample_episode
 
 
 class BaseFormat:

@@ -10,10 +10,10 @@ from jinja2 import TemplateError
 
 from agents.formats.encoding import Encoder
 from tree_tasks.errors import first_line
-from tree_tasks.prompts import Briefing, conversation, dropped_parts, sample_episode
-from tree_tasks.replies import THOUGHT_END, THOUGHT_START
 from tree_tasks.rules import UP, Episode
-from tree_tasks.text import Message, action_text, tool_schemas, with_json_arguments
+from tree_tasks.text.messages import Message, action_text, tool_schemas, with_json_arguments
+from tree_tasks.text.prompts import Briefing, conversation, dropped_parts, sample_episode
+from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START
 
 TODAY = date(2026, 1, 1)
 """For templates that state the date, so that a prompt is the same on any day."""

@@ -11,7 +11,7 @@ from agents.formats.encoding import Encoder, Span, opening_spans, start_of_text
 from tree_tasks.errors import InputError
 from tree_tasks.rules import OPEN, Episode, Observation, Step
 from tree_tasks.tasks import NAME_POOL, Task
-from tree_tasks.text import action_text, error_text, move_text
+from tree_tasks.text.messages import action_text, error_text, move_text
 
 
 class CompactFormat:

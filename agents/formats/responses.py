@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from tree_tasks.replies import THOUGHT_END, THOUGHT_START, move_from_call, parse_reply, without_reasoning
 from tree_tasks.rules import Move
+from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START, move_from_call, parse_reply, without_reasoning
 
 _PROSE = "Well, up() is wrong, down(1) too."
 

@@ -12,8 +12,8 @@ from typing import Any
 from agents.formats.chat import Chat
 from agents.formats.responses import response_template
 from tree_tasks.errors import InputError
-from tree_tasks.prompts import conversation, sample_episode
-from tree_tasks.text import tool_schemas
+from tree_tasks.text.messages import tool_schemas
+from tree_tasks.text.prompts import conversation, sample_episode
 
 _TOOLS = """\
   {%- if loop.first and tools -%}

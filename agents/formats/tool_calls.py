@@ -11,10 +11,10 @@ from typing import Any
 from agents.formats.chat import Chat
 from agents.formats.encoding import Span, opening_spans
 from tree_tasks.errors import InputError
-from tree_tasks.prompts import sample_episode
 from tree_tasks.rules import UP, Episode, Observation
 from tree_tasks.tasks import Task
-from tree_tasks.text import action_text, result_text, turn_messages
+from tree_tasks.text.messages import action_text, result_text, turn_messages
+from tree_tasks.text.prompts import sample_episode
 
 
 class ChatFormat(Chat):

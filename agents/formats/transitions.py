@@ -7,7 +7,7 @@ from agents.formats.compact import CompactFormat
 from agents.formats.encoding import Span
 from tree_tasks.errors import InputError
 from tree_tasks.rules import STATUSES, Episode, Observation
-from tree_tasks.text import action_text
+from tree_tasks.text.messages import action_text
 
 
 def unpacked(ids: Any, k: int, name_pool: int) -> tuple[Any, Any, Any, Any]:

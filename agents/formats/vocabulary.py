@@ -6,7 +6,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tree_tasks.rules import STATUSES
-from tree_tasks.text import action_text
+from tree_tasks.text.messages import action_text
 
 PAD, BOS = "<pad>", "<bos>"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

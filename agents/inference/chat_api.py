@@ -11,7 +11,7 @@ import openai
 
 from agents.options import AgentOptions
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.text import Message
+from tree_tasks.text.messages import Message
 
 
 class Cause(Enum):

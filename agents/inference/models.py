@@ -20,7 +20,7 @@ from agents.options import BUILT_IN, AgentOptions
 from agents.small import paper  # noqa: F401 - importing it lets the Auto classes load that model
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_GPT2 = BUNDLED.with_name("bundled_gpt2")

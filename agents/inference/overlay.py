@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from agents.run_folder import RUN_FILE
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.files import atomic, read_json
+from tree_tasks.storage.files import atomic, read_json
 
 OVERLAY_FILE = "overlay.safetensors"
 _COPIED = (

@@ -14,7 +14,9 @@ from agents.inference.chat_api import Cause, ChatClient, Failure, Reply
 from agents.options import AgentOptions
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.prompts import (
+from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.text.messages import Message, tool_schemas, with_json_arguments
+from tree_tasks.text.prompts import (
     MARKER,
     conversation,
     dropped_parts,
@@ -22,9 +24,7 @@ from tree_tasks.prompts import (
     sample_episode,
     without_markup,
 )
-from tree_tasks.replies import move_from_call, parse_reply
-from tree_tasks.rules import Episode, Move, Outcome
-from tree_tasks.text import Message, tool_schemas, with_json_arguments
+from tree_tasks.text.replies import move_from_call, parse_reply
 
 _UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
 """Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""

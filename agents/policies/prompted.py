@@ -17,8 +17,8 @@ from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, warn
-from tree_tasks.prompts import base_preamble, fallback_note
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.text.prompts import base_preamble, fallback_note
 
 Choose = Callable[[Decoder, dict[int, list[int]], Sequence[Episode]], dict[int, Move]]
 

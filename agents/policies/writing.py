@@ -10,8 +10,8 @@ from torch import Tensor
 from agents.formats.responses import ReplyReader
 from agents.inference.decoder import Decoder
 from agents.policies.action_trie import sample
-from tree_tasks.replies import parse_reply, through_first_call
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.text.replies import parse_reply, through_first_call
 
 Watch = Callable[[dict[int, list[int]], list[int], Tensor, Tensor], None]
 """Told of each sampling: the rows' replies so far, their next tokens, the logits and the hidden states."""

@@ -20,7 +20,7 @@ from agents.small.neo import GPTNeoConfig, GPTNeoForCausalLM
 from tree_tasks.errors import InputError
 from tree_tasks.rules import DEAD_END, STATUSES, UP
 from tree_tasks.tasks import NAME_POOL
-from tree_tasks.text import action_text
+from tree_tasks.text.messages import action_text
 
 BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD = (0, 0), (0, 1), (1, 0), (1, 1)
 MAX_K = 16

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from agents.reporting.pages import write_page
 from tree_tasks.rules import Episode
-from tree_tasks.text import move_text
+from tree_tasks.text.messages import move_text
 
 WIDTH, MARGIN, LEVEL = 720, 20, 62
 

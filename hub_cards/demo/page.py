@@ -21,10 +21,10 @@ from hub_cards.demo.animation import write_animation
 from hub_cards.demo.weights import MOST_NAMES, page_weights
 from hub_cards.local_paths import public_name
 from tree_tasks.errors import InputError
-from tree_tasks.files import read_json
-from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS
+from tree_tasks.storage.files import read_json
+from tree_tasks.storage.folders import OutputFolder
 
 MAX_BYTES, DEEPEST, DONORS = 3_000_000, 4, 64
 TOO_LARGE = f"is too large for the page, which holds {MAX_BYTES // 10**6} MB"

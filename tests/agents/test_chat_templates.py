@@ -22,8 +22,8 @@ from agents.policies.prompted import PromptedConstrainedPolicy
 from tests.support.models import TURNS, byte_pairs, episodes
 from tree_tasks import Episode, InputError, Outcome, compact_transcript, parse_reply, task_from_record
 from tree_tasks.errors import InputWarning
-from tree_tasks.prompts import Briefing, base_preamble, conversation, instructions, sample_episode
-from tree_tasks.text import action_text
+from tree_tasks.text.messages import action_text
+from tree_tasks.text.prompts import Briefing, base_preamble, conversation, instructions, sample_episode
 
 SHIPPED = {
     path.name.removesuffix(".jinja"): path.read_text(encoding="utf-8")

@@ -14,8 +14,8 @@ from hub_cards.cards import model_card
 from tests.support.cards import play_card
 from tests.support.server import transformers_serve
 from tree_tasks import TaskFamily
-from tree_tasks.prompts import conversation, sample_episode
-from tree_tasks.text import tool_schemas, with_json_arguments
+from tree_tasks.text.messages import tool_schemas, with_json_arguments
+from tree_tasks.text.prompts import conversation, sample_episode
 
 UP_CALL = {"type": "function", "function": {"name": "up", "arguments": {}}}
 

@@ -15,7 +15,7 @@ from agents.inference.models import BUNDLED
 from hub_cards import push
 from hub_cards.demo.page import build_demo
 from tree_tasks import InputError
-from tree_tasks.records import task_record
+from tree_tasks.sources.records import task_record
 
 PLAY = """([task, off, draws]) => {
   const game = new Game(task), reader = new Reader(weights, game, off, (turn) => turn % 64), logits = [];

@@ -20,8 +20,8 @@ from training.rl import passes
 from training.rl.batch import Batch
 from training.runs.settings import build_settings, given_values
 from tree_tasks import InputError, Outcome, Stream
-from tree_tasks.prompts import conversation, sample_episode
-from tree_tasks.text import tool_schemas
+from tree_tasks.text.messages import tool_schemas
+from tree_tasks.text.prompts import conversation, sample_episode
 
 
 def chat_trainer(folder, start, **options):

@@ -6,7 +6,7 @@ import pytest
 
 from tree_tasks import InputError
 from tree_tasks.errors import InputWarning
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.folders import OutputFolder
 
 
 def write(folder, *names, replaces=()):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.scripted import FORMATS, ScriptedEndpoint, perfect_call
 from tree_tasks import benchmark, task_from_record
-from tree_tasks.prompts import Briefing, instructions
 from tree_tasks.rules import Episode
+from tree_tasks.text.prompts import Briefing, instructions
 
 inspect_ai = pytest.importorskip("inspect_ai")
 from inspect_ai.model import ModelOutput, ModelUsage, get_model  # noqa: E402

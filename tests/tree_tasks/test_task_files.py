@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from tree_tasks import InputError, TaskFamily, read_tasks, task_from_record, write_tasks
-from tree_tasks.files import atomic
+from tree_tasks.storage.files import atomic
 
 
 def node(name, *children):

@@ -16,7 +16,7 @@ from training.options import ModelRecipe, check_limits
 from training.pretrain import recall, small_model
 from tree_tasks.commands import progress_bar
 from tree_tasks.errors import require_at_most
-from tree_tasks.files import atomic
+from tree_tasks.storage.files import atomic
 from tree_tasks.tasks import NAME_POOL
 
 MAX_PAPER_NAMES = 10_000

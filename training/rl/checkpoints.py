@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from agents.policies.trained import TrainedPolicy
 from training.rl.agent_files import save_agent, trained_weights
 from tree_tasks.errors import InputError
-from tree_tasks.files import read_json, write_json
-from tree_tasks.integrity import damage
+from tree_tasks.storage.files import read_json, write_json
+from tree_tasks.storage.integrity import damage
 
 WEIGHTS_FILE = "trained.safetensors"
 STATE_FILE = "ppo_state.json"

@@ -13,8 +13,8 @@ from agents.inference.decoder import context_length
 from agents.inference.models import stop_tokens
 from agents.policies.writing import Writer
 from training.rl.trl_seam import generate_turn
-from tree_tasks.records import task_from_record, task_record
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.tasks import Task
 
 

@@ -32,8 +32,8 @@ from training.rl.rates import set_rates
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer
 from tree_tasks.errors import InputError, warn
-from tree_tasks.folders import OutputFolder
 from tree_tasks.rules import UNREAD, Episode, Outcome
+from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 from tree_tasks.variants import Environment, load_environment, variant_name

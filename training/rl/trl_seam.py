@@ -21,7 +21,7 @@ from training.rl.batch import Rollout
 from training.rl.callbacks import Interrupted, RolloutBoundaries
 from training.rl.checkpoints import checkpoints_in
 from tree_tasks import Episode, InputError, chat_messages, task_record
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.folders import OutputFolder
 
 
 class ActionLevelTrainer(GRPOTrainer, ABC):

@@ -15,8 +15,8 @@ from training.options import PPOOptions
 from training.rl import checkpoints
 from training.runs.settings import DEFAULTS, OPERATIONAL, Settings, read_recipe, recipe_text
 from tree_tasks.errors import InputError, warn
-from tree_tasks.files import read_json, write_text
-from tree_tasks.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
+from tree_tasks.storage.files import read_json, write_text
+from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
 _MODEL = ("config.json", "generation_config.json", "model.safetensors", "chat_template.jinja")
 _RECORDS = (RUN_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)

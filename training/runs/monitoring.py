@@ -14,8 +14,8 @@ from training.config import PPOConfig
 from training.rl.agent_files import trained_weights
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.files import FORMAT_VERSION
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.files import FORMAT_VERSION
+from tree_tasks.storage.folders import OutputFolder
 
 SNAPSHOT_PERCENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 100)
 SNAPSHOT_PARAMETERS = 5_000_000

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from tree_tasks.errors import InputError
-from tree_tasks.files import check_version
+from tree_tasks.storage.files import check_version
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MAX_BYTES, MAX_NESTING = 100_000, 10

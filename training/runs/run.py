@@ -36,9 +36,9 @@ from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.settings import Settings, build_settings, given_values
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
-from tree_tasks.files import library_versions, write_json
 from tree_tasks.rules import Episode
-from tree_tasks.task_files import TaskReader
+from tree_tasks.sources.task_files import TaskReader
+from tree_tasks.storage.files import library_versions, write_json
 from tree_tasks.tasks import Task
 from tree_tasks.variants import load_environment, variant_name
 

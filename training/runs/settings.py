@@ -20,7 +20,7 @@ from training.runs.recipes import load_recipe, recipe_flags
 from training.runs.unused import unused_settings
 from tree_tasks.commands import Parser
 from tree_tasks.errors import InputError, did_you_mean, warn
-from tree_tasks.files import FORMAT_VERSION, read_json
+from tree_tasks.storage.files import FORMAT_VERSION, read_json
 
 # Settings that do not shape the agent. Recipes written by a run leave them out.
 OPERATIONAL = frozenset(

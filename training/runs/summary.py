@@ -20,7 +20,7 @@ from training.rl.trainer import PPOTrainer
 from training.runs.settings import Settings
 from tree_tasks.commands import console, program, say
 from tree_tasks.errors import InputError
-from tree_tasks.files import write_json
+from tree_tasks.storage.files import write_json
 from tree_tasks.variants import Environment
 
 

@@ -6,7 +6,7 @@ from agents import run_folder
 from agents.circuits import analyze
 from training.studies.measures import circuit_of, further_rows
 from training.studies.study import Check, Claim, Result, Run, Study, seeds
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 RECIPE = "smollm2-chat"
 TEXT = """\

@@ -10,7 +10,7 @@ from training.studies import NAMES
 from training.studies.study import Run
 from tree_tasks.commands import Parser, say, usable_cores
 from tree_tasks.errors import require_at_least
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.folders import OutputFolder
 
 
 def main(argv: list[str]) -> int:

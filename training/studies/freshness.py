@@ -9,7 +9,7 @@ from training.options import PPOOptions
 from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, over, read_recipe
 from training.studies import load_studies
 from training.studies.study import Result, Run
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 _OF_THE_MACHINE = {"bf16", "model_revision"}
 

@@ -11,8 +11,8 @@ from training.studies.freshness import changed_settings
 from training.studies.measures import circuit_of, rows_of
 from training.studies.study import Run
 from tree_tasks.commands import exit_status, say
-from tree_tasks.files import read_json, write_json
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.files import read_json, write_json
+from tree_tasks.storage.folders import OutputFolder
 
 
 def run_job(run: Run, runs: Path, results: Path) -> int:

@@ -12,8 +12,8 @@ from agents.evaluation.journal import Record
 from agents.evaluation.run import RESULTS_FILE
 from training.studies.study import Run
 from tree_tasks import UP, Episode, task_from_record
-from tree_tasks.files import read_json
 from tree_tasks.rules import DEAD_END
+from tree_tasks.storage.files import read_json
 
 
 def further_rows(

@@ -11,7 +11,7 @@ from agents.evaluation.run import RESULTS_FILE
 from agents.inference.models import BUNDLED_GPT2
 from agents.reporting.plotting import episode_axis, panels
 from training.studies.study import Claim, Result, Results, Run, Study, listed, seeds, successes
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 MODEL = "pretrained"
 TARGETS = {1: 0.98, 2: 0.97, 3: 0.9, 4: 0.8}

@@ -10,7 +10,7 @@ from agents import load_agent, run_folder
 from agents.policies.constrained import ConstrainedPolicy
 from training.studies.study import Result, Run, Study, listed, on_both, seeds
 from tree_tasks import Episode, Stream, TaskFamily
-from tree_tasks.files import read_json
+from tree_tasks.storage.files import read_json
 
 GAMES, DEPTH = 300, 4
 TEXT = """\

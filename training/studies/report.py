@@ -11,7 +11,7 @@ from agents.reporting.plotting import save
 from training.studies import load_studies
 from training.studies.freshness import current_result
 from training.studies.study import Claim, Results, commonest_mistake, listed, of_paper, success
-from tree_tasks.folders import OutputFolder
+from tree_tasks.storage.folders import OutputFolder
 
 STUDIES = load_studies()
 FILES = ("results.md", *(f"results/{name}.png" for name, study in STUDIES.items() if study.figure))

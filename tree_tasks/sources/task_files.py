@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.files import atomic
-from tree_tasks.json_records import SUFFIXES, Located, json_records
-from tree_tasks.records import task_from_record, task_record
+from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
+from tree_tasks.sources.records import task_from_record, task_record
+from tree_tasks.storage.files import atomic
 from tree_tasks.tasks import Task
 
 TaskInput = str | os.PathLike[str] | Iterable[Task | dict[str, Any]]
@@ -101,7 +101,7 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
         suffixes & {*SUFFIXES, ".parquet"} or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
     ):
         raise InputError(f"{source} does not exist; give a task file, a dataset folder or a Hub id.")
-    from tree_tasks import dataset_records  # `datasets` is slow to import, and JSON files do not need it.
+    from tree_tasks.sources import dataset_records  # Only now, since `datasets` is slow to import.
 
     if path.is_file():
         return partial(dataset_records.parquet_records, path)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from tree_tasks.errors import InputError
-from tree_tasks.files import FORMAT_VERSION, check_version
+from tree_tasks.storage.files import FORMAT_VERSION, check_version
 from tree_tasks.tasks import MAX_DEPTH, MAX_NODES, Task, checked_prior
 
 MAX_NAME_LENGTH = 200

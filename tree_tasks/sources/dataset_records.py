@@ -16,8 +16,8 @@ import datasets
 import pyarrow.parquet as pq
 
 from tree_tasks.errors import InputError, first_line, warn
-from tree_tasks.folders import CARD_FILE
-from tree_tasks.json_records import Located, json_records
+from tree_tasks.sources.json_records import Located, json_records
+from tree_tasks.storage.folders import CARD_FILE
 
 Splits = Mapping[str, Callable[[], Located]]
 

@@ -13,7 +13,7 @@ from tree_tasks.rules import UP, Episode
 from tree_tasks.searchers import randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
-from tree_tasks.text import Message, chat_messages, compact_transcript, rules_text
+from tree_tasks.text.messages import Message, chat_messages, compact_transcript, rules_text
 
 MARKER = " ".join(str(number) for number in range(40))
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000

@@ -13,9 +13,9 @@ from typing import TextIO
 
 from filelock import FileLock, Timeout
 
-from tree_tasks import format_1
 from tree_tasks.errors import InputError, warn
-from tree_tasks.files import read_json, write_json
+from tree_tasks.storage import format_1
+from tree_tasks.storage.files import read_json, write_json
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.new.md"

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from tree_tasks.errors import InputError, first_line, warn
-from tree_tasks.records import KEYS
+from tree_tasks.sources.records import KEYS
 from tree_tasks.tasks import MAX_DEPTH
 
 MAX_LINE_CHARACTERS = 64_000_000

@@ -1,0 +1,1 @@
+"""Tasks as records, and reading them from files and datasets."""

@@ -1,0 +1,1 @@
+"""What models read and write, as plain text: chats, prompts and replies. Nothing here needs a tokenizer."""
