@@ -1,62 +1,41 @@
 """What a saved agent says about itself, and all that follows from the kind of model it is."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+import json
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
-from tree_tasks.errors import require_one_of, warn
+from tree_tasks.errors import InputError, require_one_of, warn
+from tree_tasks.interfaces import UPDOWN, Interface, InterfaceInput, View, load_interface
+from tree_tasks.rules import Episode
 from tree_tasks.storage.files import FORMAT_VERSION, check_version
+from tree_tasks.tasks import TaskFamily
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
 class ModelKind:
-    """Code reads one of these fields, and never asks which kind it has."""
+    """The defaults for a kind of model, which are known before it is loaded. Its `Backbone` runs it."""
 
     tiny: bool
-    """One CPU thread is fastest for it: a GPU would spend longer launching kernels than running them."""
+    """Whether it is one of our own, for which one CPU thread is faster than launching kernels on a GPU."""
     batch_size: int
-    matching_weights: str | None
-    """The weights that decide where its heads look, which train at `attention_lr_scale`."""
-    fixed_embeddings: bool
     deepest_evaluation: int
     analysis: tuple[int, int, int]
     """The default depth, probes and episodes."""
-    analysed_past_training: bool
-    """Whether a run ends with an analysis at that depth even if it trained on none so deep."""
     license: str | None
 
 
 FORMATS = ("compact", "chat")
 KINDS = {
     "small": ModelKind(
-        tiny=True,
-        batch_size=128,
-        matching_weights=r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)",
-        fixed_embeddings=True,
-        deepest_evaluation=5,
-        analysis=(3, 64, 200),
-        analysed_past_training=True,
-        license="apache-2.0",
+        True, batch_size=128, deepest_evaluation=5, analysis=(3, 64, 200), license="apache-2.0"
     ),
     "paper": ModelKind(
-        tiny=True,
-        batch_size=256,
-        matching_weights=r"\.B$",
-        fixed_embeddings=True,
-        deepest_evaluation=4,
-        analysis=(3, 64, 200),
-        analysed_past_training=True,
-        license="apache-2.0",
+        True, batch_size=256, deepest_evaluation=4, analysis=(3, 64, 200), license="apache-2.0"
     ),
-    "pretrained": ModelKind(
-        tiny=False,
-        batch_size=32,
-        matching_weights=None,
-        fixed_embeddings=False,
-        deepest_evaluation=3,
-        analysis=(2, 32, 48),
-        analysed_past_training=False,
-        license=None,
-    ),
+    "pretrained": ModelKind(False, batch_size=32, deepest_evaluation=3, analysis=(2, 32, 48), license=None),
 }
 
 
@@ -78,6 +57,12 @@ class AgentConfig:
     """What paid it in place of the goal, if anything."""
     imitation: bool = False
     """Whether it was shown games of DFS, which makes it a baseline."""
+    interface: str = UPDOWN.name
+    prompt: dict[str, str] = field(default_factory=dict)
+    """In another interface than the default: its rules, its tools and a first observation, for stock tools.
+
+    The tools are JSON text, because saving a config sorts its keys, and that would change the prompt.
+    """
 
     @classmethod
     def read(cls, stored: dict[str, Any] | None) -> "AgentConfig | None":
@@ -92,8 +77,27 @@ class AgentConfig:
         return config
 
     @classmethod
-    def of(cls, model: Any) -> "AgentConfig | None":
+    def of(cls, model: "PreTrainedModel") -> "AgentConfig | None":
         return cls.read(getattr(model.config, "tree_tasks", None))
+
+    def interface_to_play(self, given: InterfaceInput) -> Interface:
+        """The one given, or else its own."""
+        interface = load_interface(given, self.interface)
+        if self.format != "chat" and interface is not UPDOWN:
+            raise InputError(
+                f"an agent in the {self.format} format reads only the interface {UPDOWN.name}, not "
+                f"{interface.name}; use a chat model, and train it with --format chat."
+            )
+        return interface
+
+    def trained_in(self, interface: Interface) -> "AgentConfig":
+        first = View.of(Episode(TaskFamily(1, self.k).task(0, 0, "train")))
+        prompt = {
+            "rules": interface.rules(self.k, False),
+            "tools": json.dumps(interface.tools(self.k)),
+            "observation": interface.show(first),
+        }
+        return replace(self, interface=interface.name, prompt={} if interface is UPDOWN else prompt)
 
     def departures(self) -> dict[str, Any]:
         """How its training differed from the standard experiment. Results and cards state these."""
@@ -104,7 +108,7 @@ class AgentConfig:
         }
         return {name: value for name, value in found.items() if value}
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: "PreTrainedModel") -> None:
         filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
         model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
 

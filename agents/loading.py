@@ -1,11 +1,16 @@
 """From a name to an agent. torch and openai are imported only for the agents that need them."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions, loading_options
+from agents.kinds import AgentConfig
+from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions
 from agents.rollouts import Agent, SearcherAgent
+from tree_tasks.interfaces import load_interface
 from tree_tasks.searchers import SEARCHERS
+from tree_tasks.storage.files import read_json
 
 
 def load_agent(name: str | os.PathLike[str], *, k: int = 3, **options: Any) -> Agent:
@@ -25,48 +30,26 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     used: set[str]
     if name in SEARCHERS:
         agent, used = SearcherAgent(name, SEARCHERS[name]), set()
+        agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
         from agents.policies.endpoint import EndpointAgent
 
-        return EndpointAgent(name, options), {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens"}
-    else:
-        agent, used = _local_agent(name, k, options)
-    agent.batch_size = options.batch_size or agent.batch_size
-    return agent, used | {"batch_size"}
-
-
-def _local_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
-    from agents.inference.caching import check_cache
-    from agents.inference.models import load_model
-    from agents.policies.calling import CallingPolicy
-    from agents.policies.constrained import ConstrainedPolicy
-    from agents.policies.generating import GeneratingPolicy
-    from agents.policies.likelihood import LikelihoodPolicy
-    from agents.policies.prompted import PromptedConstrainedPolicy, is_chat_model
-
-    loaded = load_model(name, options, k=k)
-    used, trained = {"temperature", *loading_options(loaded.identity)}, loaded.trained_format()
-    if loaded.config is None:
-        by_mode = {
-            each.mode: each for each in (GeneratingPolicy, LikelihoodPolicy, PromptedConstrainedPolicy)
+        if (config := Path(name, "config.json")).is_file() and (
+            own := AgentConfig.read(read_json(config).get("tree_tasks"))
+        ):
+            options = replace(options, interface=own.interface_to_play(options.interface))
+        return EndpointAgent(name, options), {
+            *ENDPOINT,
+            *PROMPT,
+            "mode",
+            "temperature",
+            "max_new_tokens",
+            "interface",
         }
-        by_mode["auto"] = GeneratingPolicy if is_chat_model(loaded) else LikelihoodPolicy
-        agent = by_mode[options.mode](name, loaded, options)
-        return agent, used | set(agent.describe())
-    if not loaded.kind.tiny:
-        check_cache(loaded.model)
-    notes = []
-    if options.examples or options.mode != "auto":
-        notes = ["A trained agent acts as it was trained to: mode and examples do not apply."]
-    if loaded.config.imitation:
-        notes.append("An imitation baseline: it was trained on games of DFS, not from reward.")
-    identity = loaded.identity | {"notes": notes} | loaded.config.departures()
-    shared: dict[str, Any] = {"temperature": options.temperature, "name": name, "identity": identity}
-    if trained.name != "chat":
-        return ConstrainedPolicy(loaded.model, trained, **shared), used
-    own = (
-        options.max_new_tokens == AgentOptions.max_new_tokens
-        and loaded.model.generation_config.max_new_tokens
-    )
-    longest = own or options.max_new_tokens
-    return CallingPolicy(loaded.model, trained, max_new_tokens=longest, **shared), used | {"max_new_tokens"}
+    else:
+        from agents.inference.models import load_model
+        from agents.policies.choosing import local_agent
+
+        agent, used = local_agent(name, load_model(name, options, k=k), options)
+    agent.batch_size = options.batch_size or agent.batch_size
+    return agent, used | {"batch_size", "interface"}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.interfaces import INTERFACE_HELP, InterfaceInput, load_interface
 from tree_tasks.searchers import SEARCHERS
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
@@ -57,6 +58,7 @@ class AgentOptions:
     rules_file: str | None = _flag(None, str, "your own rules, in place of ours; {k} is filled in")
     chat_template_kwargs: dict[str, Any] | None = _flag(None, json_object, "for the chat template, as JSON")
     request_fields: dict[str, Any] | None = _flag(None, json_object, "more fields for each request, as JSON")
+    interface: InterfaceInput = _flag(None, str, INTERFACE_HELP)
 
     def __post_init__(self) -> None:
         for name in ("chat_template_kwargs", "request_fields"):
@@ -80,7 +82,9 @@ class AgentOptions:
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
 
     def briefing(self) -> Briefing:
-        return Briefing(self.examples, self.rules_file and read_rules(self.rules_file))
+        return Briefing(
+            load_interface(self.interface), self.examples, self.rules_file and read_rules(self.rules_file)
+        )
 
     def prompt_settings(self) -> dict[str, Any]:
         """What results record. Their first prompt holds the rules themselves."""

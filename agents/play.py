@@ -11,11 +11,12 @@ from agents.rollouts import Act, turns
 from tree_tasks.benchmark import families_of
 from tree_tasks.commands import Parser, add_tree_flags, console, say
 from tree_tasks.errors import require_at_least
-from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.interfaces import Interface, View, load_interface
+from tree_tasks.rules import UP, Episode, Move, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.streams import Stream
-from tree_tasks.text.messages import move_text, result_text, rules_text
-from tree_tasks.text.replies import parse_reply
+from tree_tasks.text.messages import move_text, observation_text, result_text
+from tree_tasks.text.replies import read_reply
 from tree_tasks.variants import ENVIRONMENT_HELP, load_environment
 
 MAX_DRAWN_NODES = 150
@@ -44,20 +45,20 @@ def main(argv: list[str]) -> int:
     if args.model:
         agent = load_agent(args.model, k=family.k, **agent_flags(args))
         agent.check(episode.task)
-        act = agent.begin([episode])
+        act, interface = agent.begin([episode]), agent.interface
     else:
-        AgentOptions(**agent_flags(args)).warn_unused((), "a game that you play yourself")
-        say(
-            f"{rules_text(family.k, lenient=args.lenient)}\nType a child's number, u to go up, or q to "
-            "quit.\n"
-        )
-        act = _keyboard(family.k)
-    say(str(episode.observation))
+        AgentOptions(**agent_flags(args)).warn_unused(["interface"], "a game that you play yourself")
+        interface = load_interface(args.interface)
+        say(interface.rules(family.k, args.lenient))
+        say("Type a call, a child's number, u to go up, or q to quit.\n")
+        act = _keyboard(episode, interface)
+    say(observation_text(episode, 0, interface))
     shown = 0
     try:
         for _ in turns(act, [episode]):
             for number, step in enumerate(episode.steps[shown:], shown):
-                say(f"  {step.move.reply or move_text(step)} -> {result_text(episode, number)}")
+                move = step.move.reply or move_text(episode, number, interface)
+                say(f"  {move} -> {result_text(episode, number, interface)}")
             shown = len(episode.steps)
             time.sleep(args.delay if args.model and sys.stdout.isatty() else 0)
     except EOFError:
@@ -80,15 +81,15 @@ def main(argv: list[str]) -> int:
     return int(episode.outcome is Outcome.ENDPOINT_ERROR)
 
 
-def _keyboard(k: int) -> Act:
+def _keyboard(episode: Episode, interface: Interface) -> Act:
+    k = episode.task.k
+    short = {"u": UP, "up": UP} | {str(child): child for child in range(1, k + 1)}
+
     def act(_: list[int]) -> list[Move]:
-        while (typed := input("> ").strip().lower()) not in ("q", "quit"):
-            number = typed.removeprefix("down").strip()
-            move = parse_reply(
-                "up()" if typed in ("u", "up") else f"down({number})" if number.isdigit() else typed, k
-            )
-            if move.action is not None:
-                return [Move(move.action)]
+        while (typed := input("> ").strip()).lower() not in ("q", "quit"):
+            called = read_reply(typed, interface, View.of(episode)).action
+            if (action := short.get(typed.lower().removeprefix("down").strip(), called)) is not None:
+                return [Move(action)]
             say(f"Type 1 to {k}, u or q.")
         raise EOFError
 

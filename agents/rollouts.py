@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from tree_tasks.rules import Episode, Move
+from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.rules import Episode, Move, Transcript
 from tree_tasks.searchers import Searcher
 from tree_tasks.tasks import Task
 
+T = TypeVar("T", bound=Transcript)
 Act = Callable[[list[int]], Sequence[Move | int]]
 """Given the indices of the episodes still running, return one move for each."""
 
@@ -20,6 +22,8 @@ class Agent(ABC):
     """How many episodes `begin` is given at once."""
     concurrency: int = 1
     """How many batches may be played at the same time, in threads."""
+    interface: Interface = UPDOWN
+    """How the game is shown to it. Its transcripts are written in the same words."""
 
     @abstractmethod
     def begin(self, episodes: Sequence[Episode]) -> Act:
@@ -51,7 +55,7 @@ class SearcherAgent(Agent):
         return {"mode": "reference"}
 
 
-def turns(act: Act, episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
     """Move in all running episodes, turn by turn, and yield those that each turn ended."""
     live = [index for index, episode in enumerate(episodes) if episode.outcome is None]
     while live:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import yaml
 
@@ -18,6 +18,34 @@ EVALUATION = "evaluation"
 ANALYSIS = "analysis"
 AGENT = "agent"
 """The trained model's name in its run's results."""
+
+
+class StageRecord(TypedDict):
+    depth: int
+    threshold: float | None
+    passed_at: int | None
+    mixture: NotRequired[str]
+
+
+class RunRecord(TypedDict, total=False):
+    """run.json. Earlier releases wrote fewer of these."""
+
+    curriculum_complete: bool
+    stages: list[StageRecord]
+    steps: int
+    episodes: int
+    first_moves: list[float] | None
+    task_fingerprint: str | None
+    environment: str | None
+    interface: str
+    recipe: dict[str, Any]
+    processes: int
+    threads: int
+    device: str
+    processor: str | None
+    training_seconds: int
+    resumed: bool
+    versions: dict[str, str]
 
 
 def snapshot_path(run: Path, episodes: int) -> Path:

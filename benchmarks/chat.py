@@ -13,7 +13,6 @@ from typing import Any
 from trl import GRPOConfig, GRPOTrainer
 
 from agents.inference.models import load_model
-from agents.kinds import AgentConfig
 from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
 from training.pretrain.calls import warm_up
@@ -60,7 +59,7 @@ def chat(start: str | None = None) -> dict[str, Any]:
         model, tokenizer, _ = load_model(start or recipe["model_name_or_path"])
         model = warm_up(model, tokenizer, args, 0 if start else recipe["call_steps"], None)
         ppo = speed(PPOTrainer(copy.deepcopy(model), args, tokenizer, environment=Counted))
-        choose_trained_weights(model, AgentConfig(args.k), args, None)
+        choose_trained_weights(model, args, None)
         config = GRPOConfig(num_generations=2, max_completion_length=args.max_new_tokens, **shared)
         tasks = task_prompts(TaskFamily(1).task(0, index) for index in range(EPISODES))
         rollouts = partial(chat_rollouts, environment=Counted)

@@ -90,7 +90,7 @@ def with_rollout_func(folder: str, rollouts: int, played: list[Episode]) -> GRPO
             "won": [episode.reward for episode in episodes],
         }
 
-    def success(won: list[float], **_: Any) -> list[float]:
+    def success(won: list[float], **_: object) -> list[float]:
         return won
 
     prompts = Dataset.from_dict({"prompt": [f"n{index}" for index in range(FAMILY.name_pool)]})
@@ -132,7 +132,7 @@ def with_environment_factory(folder: str, rollouts: int, played: list[Episode]) 
             return "goal"
 
     rows = [
-        task_record(FAMILY.task(0, index)) | {"prompt": [{"role": "user", "content": ""}]}
+        {**task_record(FAMILY.task(0, index)), "prompt": [{"role": "user", "content": ""}]}
         for index in range(512)
     ]
     config = _config(folder, rollouts, generation_kwargs=generation)

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PreTrainedModel, PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
 from agents.formats.compact import CompactFormat
@@ -31,7 +31,7 @@ class _Clock(TrainerCallback):
         self._actions = actions
         self.marks: list[tuple[float, int]] = []
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
         if state.global_step * args.gradient_accumulation_steps % args.steps_per_generation == 0:
             self.marks.append((time.perf_counter(), self._actions()))
 
@@ -102,7 +102,7 @@ def measure_ppo(trainer: Any) -> tuple[dict[str, float], list[Any]]:
     return _measure(trainer, lambda: sum(int(batch.step_mask.sum()) for batch in batches)), batches
 
 
-def bare_seconds(model: Any, batch: Any, rows_at_once: int = 256) -> float:
+def bare_seconds(model: PreTrainedModel, batch: Any, rows_at_once: int = 256) -> float:
     """The stock trunk alone: no output layer, no optimizer, and rows of equal length batched together."""
     rows = defaultdict(list)
     for ids, mask in zip(batch.input_ids, batch.token_mask, strict=True):

@@ -9,11 +9,11 @@ from typing import Any
 from training import ModelRecipe, PPOConfig, PPOTrainer, base_model
 
 
-def found_goal(outcome: list[str], **_: Any) -> list[float]:
+def found_goal(outcome: list[str], **_: object) -> list[float]:
     return [float(each == "goal") for each in outcome]
 
 
-def brevity(completions: list[list[dict[str, Any]]], **_: Any) -> list[float]:
+def brevity(completions: list[list[dict[str, Any]]], **_: object) -> list[float]:
     """A completion is the chat after the first observation: a call and its result for each move."""
     return [-len(chat) / 2 for chat in completions]
 

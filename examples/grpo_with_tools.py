@@ -17,7 +17,7 @@ def main(model: str, *flags: str) -> GRPOTrainer:
     # `reset` gets each row, and adds the rules and the first observation to its prompt.
     prompt = [{"role": "user", "content": ""}]
     tasks = Dataset.from_list(
-        [task_record(family.task(0, index, "train")) | {"prompt": prompt} for index in range(1000)]
+        [{**task_record(family.task(0, index, "train")), "prompt": prompt} for index in range(1000)]
     )
     trainer = GRPOTrainer(
         model, rule_penalty, args=config, train_dataset=tasks, environment_factory=TreeToolEnvironment

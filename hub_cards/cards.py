@@ -5,17 +5,19 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from datasets import DatasetInfo, Features
 from datasets.info import DatasetInfosDict
 from huggingface_hub import (
+    CardData,
     DatasetCard,
     DatasetCardData,
     EvalResult,
     ModelCard,
     ModelCardData,
+    RepoCard,
     SpaceCard,
     SpaceCardData,
 )
@@ -24,11 +26,14 @@ from jinja2 import Template
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation.report import COLUMNS, cells, trees_label
-from agents.evaluation.run import RESULTS_FILE
+from agents.evaluation.run import RESULTS_FILE, read_results
+from agents.evaluation.schema import Results
 from agents.kinds import AgentConfig, kind_of
+from agents.run_folder import RunRecord
 from hub_cards.features import TRANSCRIPT_FEATURES
 from hub_cards.local_paths import public_recipe, public_results
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.interfaces import INTERFACES
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.tasks import NAME_POOL
@@ -43,12 +48,12 @@ HERE = 'repo_id = "."'
 """How a card's snippet names its own folder. Publishing puts the repository's id there."""
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Text that Markdown shows as it is."""
     return re.sub(r"([\\`*_\[\]<>|&!$~#])", r"\\\1", " ".join(str(value).split()))
 
 
-def _table(results: dict[str, Any]) -> str:
+def _table(results: Results) -> str:
     rows = [
         COLUMNS,
         ["---"] * len(COLUMNS),
@@ -57,7 +62,7 @@ def _table(results: dict[str, Any]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _render(card_class: Any, data: Any, template: str, **values: Any) -> str:
+def _render(card_class: type[RepoCard], data: CardData, template: str, **values: Any) -> str:
     citation = (TEMPLATES / "citation.md").read_text(encoding="utf-8")
     card = card_class.from_template(
         data, template_path=str(TEMPLATES / template), here=HERE, citation=citation, text=as_text, **values
@@ -69,15 +74,17 @@ def _optional(path: Path) -> dict[str, Any] | None:
     return read_json(path) if path.is_file() else None
 
 
-def model_card(folder: Path, run: dict[str, Any] | None = None, *, format_1: bool = False) -> str:
+def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = False) -> str:
     """`run` stands in for a run.json that is yet to be written. `format_1` gives that format's card."""
     config = read_json(folder / "config.json")
     agent = AgentConfig.read(config["tree_tasks"])
     assert agent is not None
     kind = kind_of(agent)
-    run = run or _optional(folder / run_folder.RUN_FILE)
-    results = _optional(folder / run_folder.EVALUATION / RESULTS_FILE)
-    results = results and public_results(results)
+    run, evaluation = (
+        run or cast(RunRecord | None, _optional(folder / run_folder.RUN_FILE)),
+        folder / run_folder.EVALUATION,
+    )
+    results = public_results(read_results(evaluation)) if (evaluation / RESULTS_FILE).is_file() else None
     recipe = public_recipe(run["recipe"]) if run else {}
     base = recipe.get("model_name_or_path") if "model_revision" in recipe else None
     inherited = {
@@ -96,12 +103,14 @@ def model_card(folder: Path, run: dict[str, Any] | None = None, *, format_1: boo
         tags=tags + ["trl", "sft"] * agent.imitation,
         **(_format_1_scores(results) if format_1 else {}),
     )
-    use = Template(
-        (TEMPLATES / ("use-format-1.md" if format_1 else "use.md")).read_text(encoding="utf-8")
-    ).render(
+    rules = agent.prompt.get("rules") or rules_text(agent.k)
+    snippet = "use-format-1.md" if format_1 else "use-interface.md" if agent.prompt else "use.md"
+    use = Template((TEMPLATES / snippet).read_text(encoding="utf-8")).render(
+        text=as_text,
+        built_in=agent.interface in INTERFACES,
         agent=agent,
         here=HERE,
-        rules=rules_text(agent.k),
+        rules=rules,
         tools=tool_schemas(agent.k),
         depth=min(max(recipe.get("depths", [1])), 2),
         pool=agent.name_pool or recipe.get("name_pool", NAME_POOL),
@@ -120,7 +129,7 @@ def model_card(folder: Path, run: dict[str, Any] | None = None, *, format_1: boo
         recipe_yaml=run_folder.recipe_yaml(recipe).replace("```", "'''"),
         results=results,
         table=results and _table(results),
-        rules=rules_text(agent.k),
+        rules=rules,
         use=use,
         circuit=_optional(folder / run_folder.ANALYSIS / CIRCUIT_FILE),
         curve=run_folder.CURVE_FILE if (folder / run_folder.CURVE_FILE).is_file() else None,
@@ -132,7 +141,7 @@ def model_card(folder: Path, run: dict[str, Any] | None = None, *, format_1: boo
     )
 
 
-def _format_1_scores(results: dict[str, Any] | None) -> dict[str, Any]:
+def _format_1_scores(results: Results | None) -> dict[str, Any]:
     """They name a dataset that is not on the Hub, so today's cards have none."""
     scores = results and [
         EvalResult(
@@ -235,7 +244,7 @@ def dataset_card(
     return _render(DatasetCard, data, "dataset.md", manifests=manifests)
 
 
-def results_card(results: dict[str, Any], transcripts: str) -> str:
+def results_card(results: Results, transcripts: str) -> str:
     configs = [{"config_name": "default", "data_files": [{"split": "test", "path": transcripts}]}]
     data = DatasetCardData(license=LICENSE, pretty_name="tree-tasks evaluation", tags=TAGS, configs=configs)
     # A large file is read in blocks, and the first may hold only empty lists and nulls to guess types from.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, write_report
-from agents.evaluation.run import RESULTS_FILE
+from agents.evaluation.run import RESULTS_FILE, read_results
 from agents.inference.models import load_model
 from agents.options import AgentOptions
 from hub_cards import cards
@@ -110,7 +111,7 @@ def _agent(folder: Path) -> Contents:
         for path in sorted(folder.glob(pattern))
     }
     files |= {path.name: path for path in _own_code(folder)}
-    cleaners = {
+    cleaners: dict[str, Callable[[Any], object]] = {
         "config.json": without_paths,
         "tokenizer_config.json": without_paths,
         run_folder.RUN_FILE: lambda run: run | {"recipe": public_recipe(run["recipe"])},
@@ -156,7 +157,7 @@ def _check_weights(folder: Path) -> None:
 
 
 def _results(folder: Path, scratch: Path) -> Contents:
-    stored = read_json(folder / RESULTS_FILE)
+    stored = read_results(folder)
     results, names = public_results(stored), public_names(stored["models"])
     with (scratch / journal.FILE).open("w", encoding="utf-8") as file:
         for record in journal.read_records(folder / journal.FILE):
@@ -171,5 +172,5 @@ def _results(folder: Path, scratch: Path) -> Contents:
     )
 
 
-def _json(data: Any) -> bytes:
+def _json(data: object) -> bytes:
     return (json.dumps(data, indent=1) + "\n").encode()

@@ -25,8 +25,7 @@ from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import library_versions, read_json, write_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.tasks import NAME_POOL, Task
-from tree_tasks.text.messages import tool_schemas
-from tree_tasks.text.prompts import conversation
+from tree_tasks.text.prompts import Briefing, conversation
 
 NODES_PER_ROW_GROUP = 30_000
 
@@ -73,6 +72,7 @@ def build_dataset(
         played_by = {
             "name": public_name(agent.name, agent.describe()),
             **agent.describe(),
+            "interface": agent.interface.name,
             "only_solved": only_solved,
         }
     name = config_name or (
@@ -156,7 +156,7 @@ def _write_split(
                 if agent
                 else [(task, {}) for _, task in group]
             )
-            records = [task_record(task) | extra for task, extra in rows]
+            records = [{**task_record(task), **extra} for task, extra in rows]
             if records:
                 writer.write_table(
                     pa.table(
@@ -206,6 +206,7 @@ def _trajectories(
     for _, episode in sorted(play_tasks(agent, tasks, seed=seed), key=lambda pair: pair[0]):
         outcomes[str(episode.outcome)] += 1
         if episode.reward or not (only_solved or episode.outcome is Outcome.ENDPOINT_ERROR):
-            chat = {"messages": conversation(episode, plain=False), "tools": tool_schemas(episode.task.k)}
+            messages = conversation(episode, plain=False, briefing=Briefing(agent.interface))
+            chat = {"messages": messages, "tools": agent.interface.tools(episode.task.k)}
             rows.append((episode.task, chat | {"outcome": str(episode.outcome), "reward": episode.reward}))
     return rows

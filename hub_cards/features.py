@@ -23,7 +23,7 @@ TRANSCRIPT_FEATURES = {
     **dict.fromkeys(("format_version", "index", "dead_ends", "ups_at_dead_ends"), Value("int64")),
     **dict.fromkeys(("prompt_tokens", "reply_tokens", "canonical_replies"), Value("int64")),
     **dict.fromkeys(("actions", "nodes"), List(Value("int64"))),
-    **dict.fromkeys(("errors", "replies", "observations"), List(Value("string"))),
+    **dict.fromkeys(("errors", "replies", "observations", "calls"), List(Value("string"))),
     "left_early": Value("bool"),
     "dfs_actions": Value("float64"),
     "task": TASK_FEATURES,

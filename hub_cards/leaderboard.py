@@ -55,7 +55,11 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
         ]
     entries = [
         EvalResultEntry(
-            dataset_id, task, row["success_rate"], commit, notes=f"{row['episodes']} games, sampled"
+            dataset_id,
+            task,
+            row["success_rate"],
+            commit,
+            notes=f"{row['episodes']} games, sampled, in {row['interface']}",
         )
         for row in rows
         if (task := _task_id(config, row["shape"], row["depth"])) in ids

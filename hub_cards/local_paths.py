@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from agents.evaluation.schema import Results
+
 _PATH = re.compile(r"[/\\]|~|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 
 
@@ -32,8 +34,8 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     public: dict[str, Any] = without_paths(dict(recipe))
     if "model_name_or_path" in recipe and "model_revision" not in recipe:
         public["model_name_or_path"] = _last_part(recipe["model_name_or_path"])
-    if "environment" in recipe:
-        public["environment"] = _last_part(recipe["environment"])
+    for key in recipe.keys() & {"environment", "interface"}:
+        public[key] = _last_part(recipe[key])
     if "tasks" in recipe and (
         Path(recipe["tasks"]).exists() or Path(recipe["tasks"]).suffix or recipe["tasks"].count("/") != 1
     ):
@@ -41,7 +43,7 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return public
 
 
-def public_results(results: Mapping[str, Any]) -> dict[str, Any]:
+def public_results(results: Results) -> Results:
     names = public_names(results["models"])
     return {
         **results,

@@ -1,15 +1,17 @@
 """`PPOConfig`: our settings joined to TRL's, and which of TRL's have an effect here."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
 from transformers.integrations import get_reporting_integration_callbacks
-from trl import GRPOConfig
+from trl import GRPOConfig, ModelConfig
 
 from agents.kinds import FORMATS
+from training.conditions import Idle, Values, always, idle_settings, with_, without
 from training.options import LIMITS, PPOOptions, check_limits
 from training.rl.shared_context import MAX_ACTIONS
 from training.stages import Stage, stages_of
@@ -52,7 +54,43 @@ SUPPORTED = frozenset(
 )
 IGNORED = {spec.name for spec in fields(GRPOConfig) if spec.init}.difference(
     UNSUPPORTED, SUPPORTED, PPOOptions.__annotations__
-) | {"dataloader_pin_memory"}
+)
+# The imitation baseline hands these to `SFTTrainer`, and also reads those below.
+IMITATION_USES = (
+    "seed max_steps per_device_train_batch_size gradient_accumulation_steps learning_rate lr_scheduler_type "
+    "lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
+    "logging_steps use_cpu bf16"
+).split()
+_IMITATION_READS = (
+    "output_dir k depths stages shape branch_probability goal_prior name_pool attention_lr_scale "
+    "head_lr_scale temperature push_to_hub hub_model_id hub_token hub_private_repo hub_revision"
+).split()
+
+
+def _trl_conditions() -> dict[str, list[Idle]]:
+    """When TRL's settings have no effect here. Ours say so themselves, in options.py."""
+    model, trainer = ([spec.name for spec in fields(group)] for group in (ModelConfig, PPOConfig))
+    groups = {
+        with_("imitation"): set(trainer) - {*IMITATION_USES, *_IMITATION_READS},
+        always("in PPOTrainer"): IGNORED,
+        without("use_peft"): [name for name in model if "lora" in name or "dora" in name],
+        always("here: dropout is always off"): ["lora_dropout"],
+        always("without quantization"): [name for name in model if "bnb" in name],
+        without("model_name_or_path"): ["attn_implementation", "trust_remote_code"],
+        Idle("unless model_name_or_path is on the Hub", lambda values: not values["on_hub"]): [
+            "model_revision"
+        ],
+        without("push_to_hub"): ["hub_model_id", "hub_token", "hub_private_repo", "hub_revision"],
+        without("reward_funcs"): ["reward_weights"],
+        without("beta"): ["use_bias_correction_kl"],
+        Idle("on this command's progress bar", lambda values: "analyze" in values): ["disable_tqdm"],
+    }
+    return {name: [idle for idle, names in groups.items() if name in names] for name in (*model, *trainer)}
+
+
+def idle_in(groups: Iterable[type], values: Values) -> dict[str, str]:
+    """The settings of these dataclasses that have no effect in such a run, each with the reason."""
+    return idle_settings((spec for group in groups for spec in fields(group)), _trl_conditions(), values)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 
@@ -9,11 +10,12 @@ from agents.formats.stock import equip_chat
 from agents.inference.models import load_model
 from agents.kinds import AgentConfig
 from agents.options import AgentOptions
-from training.options import option
+from training.conditions import option
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.stages import Stage
 from tree_tasks.commands import exit_status
 from tree_tasks.errors import InputError, require_at_least
+from tree_tasks.interfaces import INTERFACE_HELP
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import TaskFamily
 
@@ -23,10 +25,15 @@ class TaskOptions:
     k: int = option(3, "Children of every inner node.")
     stage: str = option("1", "A depth, or a mixture such as 1:0.1+2:0.9. Run again for the next stage.")
     task_count: int = option(10_000, "How many tasks to draw from the train split.")
+    interface: str | None = option(None, INTERFACE_HELP)
 
 
 def build_trainer(argv: list[str]) -> GRPOTrainer:
     trees, args, config = TrlParser((TaskOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
+    if ":" in (trees.interface or "") and not any(word.startswith("--interface") for word in argv):
+        raise InputError(
+            "the recipe names an interface in a file. That runs code, so give --interface yourself."
+        )
     require_at_least(1, task_count=trees.task_count, max_completion_length=args.max_completion_length or 0)
     if not config.model_name_or_path:
         raise InputError("give a chat model as model_name_or_path.")
@@ -48,7 +55,8 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
         raise InputError(
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
-    agent.attach(model)
+    interface = agent.interface_to_play(trees.interface)
+    agent.trained_in(interface).attach(model)
     equip_chat(model, tokenizer, args.temperature, args.max_completion_length)
     return GRPOTrainer(
         model,
@@ -57,7 +65,7 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
         task_prompts(tasks),
         processing_class=tokenizer,
         peft_config=get_peft_config(config),
-        rollout_func=chat_rollouts,
+        rollout_func=partial(chat_rollouts, interface=interface),
     )
 
 

@@ -3,30 +3,24 @@
 import tempfile
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 import torch.nn.functional as F
 from datasets import IterableDataset
 from torch import Tensor
-from transformers import PrinterCallback, TrainerCallback
+from torch.optim import Optimizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from agents.inference.decoder import plain_states
+from agents.backbones import backbone_of
+from agents.formats.base import TrainedFormat
 from agents.policies.action_trie import ActionTrie
 from agents.rollouts import SearcherAgent, rollout
-from agents.small import fast_path
-from training.config import PPOConfig
+from agents.trajectory import Batch
+from training.config import IMITATION_USES, PPOConfig
 from training.rl.agent_files import prepare_agent
 from training.rl.curriculum import TaskSource
 from training.rl.rates import set_rates
 from tree_tasks import Episode, Stream, Task, randomized_dfs
-
-SHARED = (
-    "seed max_steps per_device_train_batch_size gradient_accumulation_steps learning_rate lr_scheduler_type "
-    "lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
-    "logging_steps use_cpu bf16"
-).split()
-"""The settings that mean the same to both trainers."""
 
 
 class ImitationTrainer(SFTTrainer):
@@ -36,9 +30,9 @@ class ImitationTrainer(SFTTrainer):
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         args: PPOConfig,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         tasks: list[Task] | None,
         callbacks: list[TrainerCallback],
     ) -> None:
@@ -46,9 +40,10 @@ class ImitationTrainer(SFTTrainer):
         self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.samples(), Episode, None)
         agent.imitation = True
         agent.attach(model)
+        self.backbone = backbone_of(model)
         config = SFTConfig(
             tempfile.gettempdir(),
-            **{name: getattr(args, name) for name in SHARED},
+            **{name: getattr(args, name) for name in IMITATION_USES},
             save_strategy="no",
             max_length=None,
             activation_checkpointing=False,
@@ -73,14 +68,15 @@ class ImitationTrainer(SFTTrainer):
         steps: int = self.state.global_step * self.args.gradient_accumulation_steps
         return steps * self.recipe.per_device_train_batch_size
 
-    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
+    def compute_loss(
+        self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
+    ) -> Tensor:
         """Cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
         ids, moves = inputs["input_ids"], inputs["labels"][:, 1:] >= 0
         positions = moves.int().argsort(descending=True, stable=True)[:, : int(moves.sum(1).max())]
-        states = (
-            fast_path.hidden_states(model, ids, positions, moves.gather(1, positions))
-            if fast_path.applies_to(model)
-            else plain_states(model, ids)[:, :-1][moves]
+        chosen, unused = moves.gather(1, positions), positions * 0
+        states = self.backbone.states(
+            Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, chosen, chosen)
         )
         trie = ActionTrie(self.format.actions)
         logits = trie.logits(model, states, ids.new_zeros(len(states)))
@@ -91,16 +87,18 @@ class ImitationTrainer(SFTTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs | {"episodes": self.episodes}, start_time)
 
-    def create_optimizer(self, model: Any = None) -> Any:
+    def create_optimizer(self, model: PreTrainedModel | None = None) -> Optimizer:
         if self.optimizer is None:
-            set_rates(super().create_optimizer(model), self.model, self.recipe, lambda: 0)
+            set_rates(super().create_optimizer(model), self.backbone, self.recipe, lambda: 0)
         return self.optimizer
 
     def _send_telemetry(self) -> None:
         """Training needs no network."""
 
 
-def games_of_dfs(source: TaskSource, stages: int, format: Any, seed: int) -> Iterator[dict[str, list[int]]]:
+def games_of_dfs(
+    source: TaskSource, stages: int, format: TrainedFormat, seed: int
+) -> Iterator[dict[str, list[int]]]:
     """Only the moves have labels."""
     teacher, moves = SearcherAgent("dfs", randomized_dfs), {token for (token,) in format.actions}
     for index in count():

@@ -5,9 +5,10 @@ A stored recipe lacks the settings that came after it, so a new setting's defaul
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from training.conditions import Idle, always, option, unless, with_, without
 from tree_tasks.benchmark import MAX_TASKS
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
 from tree_tasks.tasks import MAX_NODES, NAME_POOL
@@ -35,10 +36,15 @@ def check_limits(values: Mapping[str, Any]) -> None:
             require_at_most(limit, **{name: values.get(name)})
 
 
-def option(default: Any, text: str) -> Any:
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"help": text})
-    return field(default=default, metadata={"help": text})
+ON_OURS = Idle("on the small model", lambda values: values["tiny"])
+ON_PAPERS = Idle("on the paper's model", lambda values: values["architecture"] == "paper")
+ON_PRETRAINED = Idle("on a pretrained model", lambda values: not values["tiny"])
+ON_PERFECT_TREES = Idle(
+    "on perfect trees", lambda values: "full" not in str([values["shape"], values["stages"]])
+)
+WITH_ONE_STAGE = Idle("with a single stage", lambda values: len(values["stages"] or values["depths"]) == 1)
+NOT_IN_A_CHAT = unless("format", "chat")
+NO_BASE = (without("base_steps"), ON_PAPERS)
 
 
 @dataclass
@@ -49,19 +55,27 @@ class PPOOptions:
     depths: list[int] = option([1, 2], "The tree depth of each stage.")
     stages: list[str] | None = option(None, "In place of depths: mixtures such as 1:0.1+2:0.6+2full:0.3.")
     thresholds: list[float] | None = option(
-        None, "Running success that passes each stage: one value, or one a stage. Default 0.85."
+        None,
+        "Running success that passes each stage: one value, or one a stage. Default 0.85.",
+        with_("stage_episodes"),
     )
     stage_episodes: list[int] | None = option(
         None, "In place of thresholds: each stage's length in episodes."
     )
-    frozen_later: list[str] | None = option(None, "Weights that train in the first stage only, by name.")
-    shape: str = option("perfect", "Training trees: perfect, or full (irregular).")
-    branch_probability: float = option(0.7, "In full trees, the chance that a node has children.")
-    goal_prior: list[float] | None = option(None, "The chance that the goal lies under each child.")
+    frozen_later: list[str] | None = option(
+        None, "Weights that train in the first stage only, by name.", WITH_ONE_STAGE
+    )
+    shape: str = option("perfect", "Training trees: perfect, or full (irregular).", with_("tasks"))
+    branch_probability: float = option(
+        0.7, "In full trees, the chance that a node has children.", with_("tasks"), ON_PERFECT_TREES
+    )
+    goal_prior: list[float] | None = option(
+        None, "The chance that the goal lies under each child.", with_("tasks")
+    )
     name_pool: int = option(NAME_POOL, "How many node names there are.")
 
     format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
-    max_new_tokens: int = option(64, "The longest reply in the chat format.")
+    max_new_tokens: int = option(64, "The longest reply in the chat format.", NOT_IN_A_CHAT)
 
     gamma: float = option(1.0, "The discount per action.")
     lam: float = option(0.5, "GAE's lambda.")
@@ -69,20 +83,26 @@ class PPOOptions:
     final_entropy_coef: float | None = option(None, "Move the entropy bonus to this, linearly over the run.")
     vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
     reinforce: bool = option(False, "Do not centre or scale advantages, and sum an episode's loss.")
-    advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.")
+    advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.", with_("reinforce"))
     exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
-    later_exploration_coef: float | None = option(None, "That bonus once the first stage is passed.")
-    exploration_fraction: float = option(0.4, "The part of the run over which the bonus falls to zero.")
+    later_exploration_coef: float | None = option(
+        None, "That bonus once the first stage is passed.", WITH_ONE_STAGE
+    )
+    exploration_fraction: float = option(
+        0.4,
+        "The part of the run over which the bonus falls to zero.",
+        without("exploration_coef", "later_exploration_coef"),
+    )
     attention_lr_scale: float = option(
-        0.03, "The relative learning rate of what decides where the small model's heads look."
+        0.03, "The relative learning rate of what decides where the small model's heads look.", ON_PRETRAINED
     )
     head_lr_scale: float = option(1.0, "The relative learning rate of the output layer and the critic.")
     train_embeddings: bool = option(
-        False, "Also train a pretrained model's token embeddings and output layer."
+        False, "Also train a pretrained model's token embeddings and output layer.", ON_OURS
     )
 
     train_layers: int | None = option(
-        None, "Train only this many of a pretrained model's top layers; 0 is all."
+        None, "Train only this many of a pretrained model's top layers; 0 is all.", ON_OURS, with_("use_peft")
     )
     context_actions: list[int] | None = option(
         None, "Let games share contexts of this many actions. See docs/training.md."
@@ -100,15 +120,23 @@ class PPOOptions:
     )
     adam_beta2: float = option(0.98, "AdamW's second beta.")
     entropy_coef: float = option(0.04, "A bonus on the entropy over actions.")
-    loss_type: str = option("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
+    loss_type: str = option(
+        "bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.", with_("reinforce")
+    )
     logging_steps: float = option(20, "Steps between logged metrics.")
-    save_steps: float = option(200, "Steps between checkpoints, rounded up to the end of a rollout.")
+    save_steps: float = option(
+        200,
+        "Steps between checkpoints, rounded up to the end of a rollout.",
+        unless("save_strategy", "steps"),
+    )
     save_total_limit: int | None = option(2, "How many checkpoints to keep.")
     bf16: bool | None = option(False, "Mixed precision in bfloat16.")
     activation_checkpointing: bool | None = option(False, "Trade time for memory in the update.")
     ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
     ddp_broadcast_buffers: bool | None = option(False, "Off: GPT-Neo's constant masks are 64 MiB a layer.")
-    dataloader_pin_memory: bool = option(False, "Unused: episodes come from rollouts.")
+    dataloader_pin_memory: bool = option(
+        False, "Unused: episodes come from rollouts.", always("in PPOTrainer")
+    )
     disable_dropout: bool = option(True, "Always on: sampling and the loss must use one distribution.")
     num_generations: int = option(1, "Always 1: the critic is the baseline.")
 
@@ -118,25 +146,37 @@ class ModelRecipe:
     """The small model and its recall base. Unused with `--model_name_or_path`."""
 
     architecture: str = option("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).")
-    hidden_size: int = option(64, "The model's width.")
-    num_layers: int = option(2, "Transformer layers.")
-    num_heads: int = option(2, "Attention heads a layer.")
-    mlp_size: int = option(64, "The width of each MLP.")
-    name_size: int = option(24, "Embedding dimensions in which names differ.")
-    copy_init: bool = option(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
-    max_positions: int = option(8192, "The context, in tokens. An action takes three.")
-    base_steps: int = option(2000, "Steps of recall training before PPO; 0 starts from random weights.")
+    hidden_size: int = option(64, "The model's width.", ON_PAPERS)
+    num_layers: int = option(2, "Transformer layers.", ON_PAPERS)
+    num_heads: int = option(2, "Attention heads a layer.", ON_PAPERS)
+    mlp_size: int = option(64, "The width of each MLP.", ON_PAPERS)
+    name_size: int = option(24, "Embedding dimensions in which names differ.", ON_PAPERS)
+    copy_init: bool = option(
+        True,
+        "Start GPT-Neo's first attention layer as a copy of what it attends to.",
+        unless("architecture", "gpt_neo"),
+    )
+    max_positions: int = option(8192, "The context, in tokens. An action takes three.", ON_PAPERS)
+    base_steps: int = option(
+        2000, "Steps of recall training before PPO; 0 starts from random weights.", ON_PAPERS
+    )
     base_lengths: list[int] = option(
-        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training."
+        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training.", *NO_BASE
     )
-    base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.")
-    base_echo: float = option(0.25, "The weight of echoing the word before each name in recall training.")
+    base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.", *NO_BASE)
+    base_echo: float = option(
+        0.25, "The weight of echoing the word before each name in recall training.", *NO_BASE
+    )
     base_sharpening: float = option(
-        2.0, "Multiplies attention scores above the first layer, after recall training."
+        2.0, "Multiplies attention scores above the first layer, after recall training.", *NO_BASE
     )
-    base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.")
-    learned_positions: bool = option(False, "Let GPT-Neo's position embeddings train, from zero.")
-    train_up_row: bool = option(False, "Let the paper's model train P's row for up.")
+    base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.", *NO_BASE)
+    learned_positions: bool = option(
+        False, "Let GPT-Neo's position embeddings train, from zero.", unless("architecture", "gpt_neo")
+    )
+    train_up_row: bool = option(
+        False, "Let the paper's model train P's row for up.", unless("architecture", "paper")
+    )
 
     def __post_init__(self) -> None:
         require_one_of(("gpt_neo", "gpt2", "paper"), architecture=self.architecture)
@@ -186,21 +226,30 @@ class ModelRecipe:
 class RunOptions:
     """What the command does around the trainer."""
 
-    single_tokens: bool = option(False, "Give a pretrained model a vocabulary with one token a word.")
-    keep_layers: str = option(
-        "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads)."
+    single_tokens: bool = option(
+        False, "Give a pretrained model a vocabulary with one token a word.", ON_OURS
     )
-    call_steps: int = option(0, "Steps of warm-up on random calls, for a chat model that writes none.")
+    keep_layers: str = option(
+        "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads).", ON_OURS
+    )
+    call_steps: int = option(
+        0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_IN_A_CHAT
+    )
     imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
         None, "Train on these tasks: a file, a dataset folder or a Hub dataset (its train split)."
     )
-    dataset_config: str | None = option(None, "The configuration of that dataset.")
-    dataset_revision: str | None = option(None, "The revision of that dataset.")
+    dataset_config: str | None = option(None, "The configuration of that dataset.", without("tasks"))
+    dataset_revision: str | None = option(None, "The revision of that dataset.", without("tasks"))
     environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")
+    interface: str | None = option(
+        None, "How a chat model is shown the game: updown, files or FILE.py:CLASS."
+    )
     eval_depths: list[int] | None = option(
-        None, "Depths of the final evaluation. Default: those up to 5 that fit."
+        None,
+        "Depths of the final evaluation. Default: those up to 5 that fit.",
+        without("eval_episodes", "analyze"),
     )
     eval_episodes: int = option(500, "Episodes a depth in the final evaluation; 0 skips it.")
     analyze: bool = option(True, "End by looking for the search circuit.")

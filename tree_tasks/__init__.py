@@ -2,6 +2,7 @@
 
 from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment, rule_penalty
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import Call, Interface, View
 from tree_tasks.rules import UP, Episode, Move, Observation, Outcome
 from tree_tasks.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
 from tree_tasks.sources.records import task_from_record, task_record
@@ -13,8 +14,10 @@ from tree_tasks.text.replies import parse_reply
 
 __all__ = [
     "UP",
+    "Call",
     "Episode",
     "InputError",
+    "Interface",
     "Move",
     "Observation",
     "Outcome",
@@ -23,6 +26,7 @@ __all__ = [
     "TaskFamily",
     "TreeSearchEnv",
     "TreeToolEnvironment",
+    "View",
     "chat_messages",
     "compact_transcript",
     "dfs_actions",

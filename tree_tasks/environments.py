@@ -1,19 +1,23 @@
-"""The rules behind two standard interfaces: Gymnasium's, and TRL's `environment_factory`."""
+"""The rules behind two standard environment classes: Gymnasium's, and TRL's `environment_factory`."""
 
+import inspect
+import json
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 from gymnasium import spaces
 from gymnasium.vector.utils import read_from_shared_memory
 
+from tree_tasks.errors import InputError
+from tree_tasks.interfaces import UPDOWN, Interface, InterfaceInput, Tool, View, load_interface
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.sources.records import task_from_record
 from tree_tasks.tasks import TaskFamily
-from tree_tasks.text.messages import Message, compact_transcript, result_text, rules_text
-from tree_tasks.text.replies import move_from_call
+from tree_tasks.text.messages import Message, compact_transcript, observation_text, result_text
+from tree_tasks.text.replies import read_call
 
 
 class _Text(spaces.Text):
@@ -38,7 +42,7 @@ read_from_shared_memory.register(_Text, _SharedTexts)  # type: ignore[arg-type]
 
 
 class TreeSearchEnv(gymnasium.Env[str, int]):
-    """Observations are text such as `open n17`. Action 0 is `up()`, and i is `down(i)`.
+    """Observations are text such as `open n17`. Action 0 goes up, and i goes to the i-th child.
 
     After `reset(seed=s)`, episodes play `family.task(s, 0)`, `family.task(s, 1)` and so on.
     """
@@ -46,13 +50,23 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 - as Gymnasium declares it
 
     def __init__(
-        self, family: TaskFamily | None = None, *, lenient: bool = False, render_mode: str | None = None
+        self,
+        family: TaskFamily | None = None,
+        *,
+        lenient: bool = False,
+        render_mode: str | None = None,
+        interface: InterfaceInput = None,
     ) -> None:
         self.family = family or TaskFamily(depth=2)
         self.lenient = lenient
         self.render_mode = render_mode
         self.action_space: Any = spaces.Discrete(self.family.k + 1)
-        self.observation_space = _Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
+        self.interface = load_interface(interface)
+        self.observation_space = (
+            _Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
+            if self.interface is UPDOWN
+            else _Text(1000 + 100 * self.family.k, charset=string.printable)
+        )
         self._index = 0
         self._episode: Episode | None = None
 
@@ -63,7 +77,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         index = self._index if seed is None else 0
         self._episode = Episode(self.family.task(self.np_random_seed, index), lenient=self.lenient)
         self._index = index + 1
-        return str(self._episode.observation), {}
+        return observation_text(self._episode, 0, self.interface), {}
 
     def step(self, action: int) -> tuple[str, float, bool, bool, dict[str, Any]]:
         episode = self._episode
@@ -73,10 +87,12 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         truncated = episode.outcome is Outcome.STEP_LIMIT
         terminated = episode.outcome is not None and not truncated
         info = {"outcome": episode.outcome.value} if episode.outcome else {}
-        return result_text(episode, -1), episode.reward, terminated, truncated, info
+        return result_text(episode, -1, self.interface), episode.reward, terminated, truncated, info
 
     def render(self) -> Any:
-        return compact_transcript(self._episode) if self.render_mode and self._episode else None
+        if self.render_mode and self._episode:
+            return compact_transcript(self._episode, interface=self.interface)
+        return None
 
 
 class TreeToolEnvironment:
@@ -86,16 +102,27 @@ class TreeToolEnvironment:
     tool, and builds its schema from the docstring. Add `rule_penalty` to `reward_funcs`.
     """
 
+    _interface: ClassVar[Interface] = UPDOWN
+
+    @classmethod
+    def of(cls, interface: InterfaceInput, k: int = 3) -> type["TreeToolEnvironment"]:
+        """A class whose methods are the tools of that interface, for trees with this k."""
+        interface = load_interface(interface)
+        methods = {tool["function"]["name"]: _as_method(tool) for tool in interface.tools(k)}
+        if taken := methods.keys() & {"reset", "get_reward"}:
+            raise InputError(f"TRL needs the name {taken.pop()}, so no tool can have it.")
+        return type(cls.__name__, (cls,), {"_interface": interface, "down": None, "up": None, **methods})
+
     def __init__(self, *, show_rules: bool = True) -> None:
         self._show_rules = show_rules
 
     def reset(self, **row: Any) -> str:
         self._episode = episode = Episode(task_from_record(row))
-        return (
-            f"{rules_text(episode.task.k)}\n\n{episode.observation}"
-            if self._show_rules
-            else str(episode.observation)
+        rules, seen = (
+            self._interface.rules(episode.task.k, False),
+            observation_text(episode, 0, self._interface),
         )
+        return f"{rules}\n\n{seen}" if self._show_rules else seen
 
     def get_reward(self) -> float:
         return self._episode.reward
@@ -106,18 +133,44 @@ class TreeToolEnvironment:
         Args:
             child: Which child, counting from 1.
         """
-        return self._play(move_from_call("down", child, k=self._episode.task.k))
+        return self._call("down", child)
 
     def up(self) -> str:
         """Move to the parent of the current node."""
-        return self._play(move_from_call("up", None, k=self._episode.task.k))
+        return self._call("up", None)
+
+    def _call(self, name: str, arguments: object) -> str:
+        return self._play(read_call(name, arguments, self._interface, View.of(self._episode)))
 
     def _play(self, move: Move) -> str:
         episode = self._episode
         if episode.outcome is not None:
             return "error: the game is over."
         episode.step(move)
-        return result_text(episode, -1)
+        return result_text(episode, -1, self._interface)
+
+
+def _as_method(tool: Tool) -> Callable[..., str]:
+    """A method from whose signature and docstring TRL builds this schema again."""
+    function = tool["function"]
+    schemas = function["parameters"].get("properties", {})
+
+    def method(self: TreeToolEnvironment, **arguments: object) -> str:
+        return self._call(function["name"], arguments)
+
+    lines = [function["description"], "", "Args:"] if schemas else [function["description"]]
+    for name, schema in schemas.items():
+        choices = f" (choices: {json.dumps(schema['enum'])})" if "enum" in schema else ""
+        lines.append(f"    {name}: {schema.get('description', name)}{choices}")
+    types = {"integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+    method.__name__, method.__doc__ = function["name"], "\n".join(lines)
+    method.__annotations__ = {name: types.get(schema.get("type"), str) for name, schema in schemas.items()}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+        for name, kind in {"self": inspect.Parameter.empty, **method.__annotations__}.items()
+    ]
+    method.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return method
 
 
 def rule_penalty(
@@ -133,8 +186,7 @@ def rule_penalty(
         for calls in (each.get("tool_calls") for each in chat if each["role"] == "assistant"):
             if episode.outcome is None:
                 function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}
-                episode.step(
-                    move_from_call(function.get("name"), function.get("arguments"), k=episode.task.k)
-                )
+                name, arguments = function.get("name"), function.get("arguments")
+                episode.step(read_call(name, arguments, environment._interface, View.of(episode)))
         penalties.append(min(episode.reward - environment.get_reward(), 0.0))
     return penalties

@@ -1,14 +1,15 @@
 """The rules of the game. Training, evaluation, analysis and both environments step this class."""
 
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 
 UP = 0
-"""Actions are integers: 0 is `up()`, and i from 1 to k is `down(i)`."""
+"""Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child."""
 
 OPEN, DEAD_END, GOAL = STATUSES = ("open", "dead_end", "goal")
 STEPS_PER_NODE = 4
@@ -67,6 +68,27 @@ class Step(NamedTuple):
     error: Outcome | None
 
 
+class Transcript(Protocol):
+    """What a trained policy reads and moves in: one episode, or several that take turns in a context."""
+
+    stream: Stream
+    steps: list[Step]
+    outcome: Outcome | None
+    prompt_tokens: int
+    reply_tokens: int
+
+    @property
+    def observations(self) -> list[Observation]: ...
+
+    @property
+    def node_names(self) -> Sequence[str]: ...
+
+    @property
+    def steps_by_episode(self) -> Mapping["Episode", Sequence[int]]: ...
+
+    def step(self, move: Move | int) -> None: ...
+
+
 class Episode:
     """One attempt at a task.
 
@@ -122,6 +144,14 @@ class Episode:
     @property
     def observation(self) -> Observation:
         return self.observations[-1]
+
+    @property
+    def node_names(self) -> Sequence[str]:
+        return self.task.names
+
+    @property
+    def steps_by_episode(self) -> Mapping["Episode", Sequence[int]]:
+        return {self: range(len(self.steps))}
 
     @property
     def reward(self) -> float:

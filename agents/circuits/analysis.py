@@ -15,6 +15,7 @@ from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import InterfaceInput
 from tree_tasks.storage.files import library_versions, read_json
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.variants import Environment, variant_name
@@ -32,6 +33,7 @@ def analyze(
     top_heads: int = 6,
     seed: int = 0,
     environment: Environment | str | None = None,
+    interface: InterfaceInput = None,
     overwrite: bool = False,
     quiet: bool = False,
     revision: str | None = None,
@@ -53,7 +55,7 @@ def analyze(
     run = Path(name).expanduser()
     folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figure_names(has_timeline(run)))
     options = {"revision": revision, "trust_remote_code": trust_remote_code, "device": device, "dtype": dtype}
-    lab = Lab(name, depth=depth, k=k, seed=seed, environment=environment, **options)
+    lab = Lab(name, depth=depth, k=k, seed=seed, environment=environment, interface=interface, **options)
     identity, defaults = lab.loaded.identity, lab.loaded.kind.analysis
 
     with folder.claim(), progress_bar(quiet=quiet) as bar:
@@ -72,7 +74,7 @@ def analyze(
         shown = {head for pick in study.picks.values() for head in [*pick.heads[:12], *pick.candidates]}
         example = example_episode(lab, lab.heads if len(lab.heads) <= 8 else sorted(shown) or lab.heads[:8])
         header = {"model": name, **identity, "seed": seed, "depth": lab.family.depth, "k": lab.family.k}
-        header["environment"] = variant_name(lab.environment)
+        header |= {"environment": variant_name(lab.environment), "interface": lab.interface.name}
         circuit = header | found | {"thresholds": asdict(THRESHOLDS), "versions": library_versions()}
         with folder.writing("*") as staging:
             write_outputs(staging, circuit, example)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tree_tasks.errors import InputError
@@ -33,7 +34,7 @@ def head_name(head: Iterable[int]) -> str:
 
 
 class Anatomy:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         config = model.config
         if config.model_type not in LAYOUTS:
             raise InputError(

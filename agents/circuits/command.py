@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes the games and probes (default 0)")
     parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
-    add_agent_flags(parser, only=LOADING)
+    add_agent_flags(parser, only=(*LOADING, "interface"))
     args = parser.parse_args(argv)
     check_sizes(args.depth, args.probes, args.episodes, args.top_heads)
     from agents.circuits.analysis import analyze  # Only now, since torch takes seconds to import.

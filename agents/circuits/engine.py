@@ -6,7 +6,6 @@ Ablation, patching and attribution differ only in the source, the gates and what
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -27,7 +26,7 @@ STEPS = 4
 
 @contextmanager
 def intervening(anatomy: Anatomy, gates: Gates, where: Where, source: Source) -> Iterator[None]:
-    def hook(layer: int, _: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    def hook(layer: int, _: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
         outputs, positions = anatomy.by_head(inputs[0]), where()
         moved = torch.lerp(outputs[positions], source(layer).to(outputs), gates[layer, :, None].to(outputs))
         return (outputs.index_put(positions, moved).flatten(-2),)

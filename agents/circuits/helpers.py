@@ -74,7 +74,7 @@ def binding_loss(pairs: Pairs, heads: Sequence[Head], donors: Tensor) -> dict[st
     return {"heads": list(heads), "job": "binds moves to their node", "share": ratio(lost, pairs.gap[:count])}
 
 
-def _weights_at(moves: Tensor, _: Any, output: Any) -> Any:
+def _weights_at(moves: Tensor, _: object, output: Any) -> Any:
     return output[1][0, :, moves].float()
 
 

@@ -20,11 +20,12 @@ from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
 from tree_tasks.errors import InputError, require_at_least, require_one_of
+from tree_tasks.interfaces import InterfaceInput, load_interface, require_fixed
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
-from tree_tasks.text.prompts import base_preamble
+from tree_tasks.text.prompts import Briefing, base_preamble
 from tree_tasks.variants import Environment, load_environment, variant_name
 
 BLOCK = 1_000_000
@@ -48,12 +49,13 @@ class Lab:
         k: int | None = None,
         seed: int = 0,
         environment: Environment | str | None = None,
+        interface: InterfaceInput = None,
         **options: object,
     ) -> None:
         check_sizes(depth)
         self.loaded = loaded = model if isinstance(model, Loaded) else _load(os.fspath(model), k, options)
         self.model, self.anatomy, self.seed = loaded.model.requires_grad_(False), Anatomy(loaded.model), seed
-        self.heads, trained = self.anatomy.heads, loaded.trained_format()
+        self.heads, trained = self.anatomy.heads, loaded.trained_format(interface)
         k = k if k is not None else trained.k if trained else 3
         self.environment = load_environment(environment)
         trained_in = getattr(loaded.config, "environment", None)
@@ -63,8 +65,12 @@ class Lab:
             self.family = TaskFamily(depth or loaded.kind.analysis[0], k, name_pool=pool)
         except InputError as error:
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
-        preamble = base_preamble(k, environment=self.environment)
-        self.format = trained or CompactFormat(loaded.tokenizer, k, preamble=preamble)
+        self.interface = trained.interface if trained else load_interface(interface)
+        self.calls = [str(call) for call in require_fixed(self.interface, k, "the analysis")]
+        preamble = base_preamble(k, briefing=Briefing(self.interface), environment=self.environment)
+        self.format = trained or CompactFormat(
+            loaded.tokenizer, k, preamble=preamble, interface=self.interface
+        )
         self.format.check(self.family.task(seed, 0))
         self.policy = ConstrainedPolicy(self.model, self.format)
         self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
@@ -135,7 +141,7 @@ class Lab:
         return games
 
     def _play_patched(self, games: list[Episode], gates: Tensor, source: Outputs, donors: Tensor) -> None:
-        run = self.policy.begin(games)
+        run = self.policy.playing(games, self.policy.backbone.decoder(), None)
 
         def outputs(layer: int) -> Tensor:
             rows, read = list(run.branches), run.decoder.read[0].cpu()

@@ -135,7 +135,8 @@ class ProbeSet:
         return torch.nn.utils.rnn.pad_sequence(owners, batch_first=True).to(self.device)
 
     def _hidden(self) -> Tensor:
-        return self._decoder.hidden(self.sequences, len(self.stem) + 1).unflatten(0, (len(self.probes), -1))
+        counts = [len(self.stem) + 1] * len(self.probes)
+        return self._decoder.hidden(self.sequences, counts).unflatten(0, (len(self.probes), -1))
 
     def _at_branches(self, tensor: Tensor) -> Tensor:
         return tensor[:, self.offsets].float()

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
+from agents.formats.base import TrainedFormat
 from agents.formats.encoding import Span
 from tree_tasks.errors import InputError, require_one_of
 from tree_tasks.rules import DEAD_END, UP, Episode, Observation
@@ -18,7 +18,7 @@ MIN_PROBES = 4
 
 @dataclass(frozen=True, repr=False)
 class Probe:
-    format: Any
+    format: TrainedFormat
     episode: Episode
     seen: tuple[Observation, ...]
     nodes: tuple[int, ...]
@@ -88,7 +88,7 @@ LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
 }
 
 
-def decisions(format: Any, episode: Episode) -> list[Probe]:
+def decisions(format: TrainedFormat, episode: Episode) -> list[Probe]:
     """A probe for every decision of a finished, strict episode."""
     nodes = (0, *(step.node for step in episode.steps))
     actions, seen = tuple(step.move.action or UP for step in episode.steps), tuple(episode.observations)

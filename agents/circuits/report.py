@@ -53,6 +53,7 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> dict[str, Any]:
     attention, last = probes.attention.mean(2), probes.probes[-1]
     return {
         "task": task_record(episode.task),
+        "calls": lab.calls,
         "actions": [step.move.action for step in episode.steps],
         "nodes": [step.node for step in episode.steps],
         "words": [

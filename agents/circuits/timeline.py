@@ -25,7 +25,13 @@ def has_timeline(run: Path) -> bool:
 def timeline(run: Path, final: Lab, heads: Mapping[str, Sequence[Head]]) -> dict[str, Any]:
     """The final model's heads, measured in each snapshot on the same DFS transcripts."""
     loaded = final.loaded._replace(model=copy.deepcopy(final.model))
-    lab = Lab(loaded, depth=final.family.depth, seed=final.seed, environment=final.environment)
+    lab = Lab(
+        loaded,
+        depth=final.family.depth,
+        seed=final.seed,
+        environment=final.environment,
+        interface=final.interface,
+    )
     points = []
     for episodes, weights in _weights(run):
         for name, weight in lab.model.named_parameters():

@@ -3,49 +3,56 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from agents.evaluation.schema import Record
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.rules import DEAD_END, UP, Episode, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import FORMAT_VERSION, check_version
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.text.messages import compact_transcript
+from tree_tasks.text.messages import call_at, compact_transcript, observation_text
 
 FILE = "transcripts.jsonl"
-Record = dict[str, Any]
 
 
-def episode_record(model: str, index: int, episode: Episode) -> Record:
-    """All that results are computed from. `actions`, `nodes` and `errors` have an entry a step."""
+def episode_record(model: str, index: int, episode: Episode, interface: Interface = UPDOWN) -> Record:
+    """All that results are computed from."""
     steps = episode.steps
     starts = [0, *(step.node for step in steps)]
     at_dead_ends = [
         step for node, step in zip(starts, steps, strict=False) if episode.status(node) == DEAD_END
     ]
     replies = [step.move.reply for step in steps]
-    return {
+    record: Record = {
         "format_version": FORMAT_VERSION,
         "model": model,
         "index": index,
-        "outcome": episode.outcome,
+        "outcome": str(episode.outcome),
         "detail": episode.detail,
-        "transcript": compact_transcript(episode),
+        "transcript": compact_transcript(episode, interface=interface),
         "actions": [step.move.action for step in steps],
         "nodes": starts[1:],
         "errors": [step.error for step in steps] if any(step.error for step in steps) else None,
         "replies": replies if any(reply is not None for reply in replies) else None,
-        **({} if type(episode) is Episode else {"observations": list(map(str, episode.observations))}),
         "left_early": episode.left_early,
         "dead_ends": len(at_dead_ends),
         "ups_at_dead_ends": sum(step.move.action == UP for step in at_dead_ends),
         "dfs_actions": dfs_actions(episode.task),
         "prompt_tokens": episode.prompt_tokens,
         "reply_tokens": episode.reply_tokens,
-        **({} if episode.canonical_replies is None else {"canonical_replies": episode.canonical_replies}),
         "task": task_record(episode.task),
     }
+    if type(episode) is not Episode or interface is not UPDOWN:
+        turns = range(len(steps) + 1)
+        record["observations"] = [observation_text(episode, turn, interface) for turn in turns]
+        record["calls"] = [
+            str(call) if (call := call_at(episode, turn, interface)) else None for turn in turns[:-1]
+        ]
+    if episode.canonical_replies is not None:
+        record["canonical_replies"] = episode.canonical_replies
+    return record
 
 
 def read_records(path: Path) -> Iterator[Record]:

@@ -1,16 +1,20 @@
 """Results as a terminal table and as a page."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.table import Column, Table
 
-from agents.evaluation.journal import Record
+from agents.evaluation.schema import Record, Results, Row
 from agents.evaluation.tally import cell_of
 from agents.reporting.pages import write_page
-from tree_tasks.rules import Outcome
+from tree_tasks.benchmark import Cell
+from tree_tasks.interfaces import UPDOWN, View
+from tree_tasks.rules import Episode, Outcome
+from tree_tasks.sources.records import task_from_record
 
 REPORT_FILE, PLOT_FILE = "report.html", "success.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
@@ -18,23 +22,24 @@ REPLAYS_PER_OUTCOME = 2
 MAX_REPLAY_NODES = 1500
 
 
-def trees_label(row: dict[str, Any]) -> str:
+def trees_label(row: Mapping[str, Any]) -> str:
     prior = f", prior {' '.join(f'{p:.2g}' for p in row['goal_prior'])}" if row["goal_prior"] else ""
     return (
         f"depth {row['depth']}"
         + (", full" if row["shape"] == "full" else "")
         + (f", k = {row['k']}" if row["k"] != 3 else "")
         + prior
+        + ("" if row.get("interface", UPDOWN.name) == UPDOWN.name else f", in {row['interface']}")
     )
 
 
-def success_label(row: dict[str, Any]) -> str:
+def success_label(row: Row) -> str:
     if row["success_rate"] is None:
         return "-"
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
 
-def cells(row: dict[str, Any]) -> list[str]:
+def cells(row: Row) -> list[str]:
     """One row of results in words, in the order of `COLUMNS`."""
     success, episodes = success_label(row), str(row["episodes"])
     if row["outcomes"][Outcome.ENDPOINT_ERROR]:
@@ -60,7 +65,7 @@ def cells(row: dict[str, Any]) -> list[str]:
     ]
 
 
-def results_table(results: dict[str, Any]) -> Table:
+def results_table(results: Results) -> Table:
     caption = "Actions: the mean over solved tasks, beside DFS's expectation on those same tasks."
     table = Table(
         *(Column(name, overflow="fold") for name in COLUMNS),
@@ -73,9 +78,9 @@ def results_table(results: dict[str, Any]) -> Table:
     return table
 
 
-def _curves(results: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+def _curves(results: Results) -> dict[str, list[Row]]:
     """The rows of each model and kind of tree, by depth."""
-    curves: dict[str, list[dict[str, Any]]] = {}
+    curves: dict[str, list[Row]] = {}
     for row in results["rows"]:
         if row["success_rate"] is not None:
             curves.setdefault(
@@ -84,38 +89,39 @@ def _curves(results: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return curves
 
 
-def write_plot(path: Path, results: dict[str, Any]) -> None:
+def write_plot(path: Path, results: Results) -> None:
     write_page(path, "success.svg", curves=_curves(results))
 
 
-def write_report(path: Path, results: dict[str, Any], records: Iterable[Record]) -> None:
+def _replay(record: Record) -> dict[str, object]:
+    """A record holds its observations and calls, unless they are those of the default interface."""
+    task = task_from_record(record["task"])
+    views = [View.at(task, node, Episode(task).observe(node)) for node in [0, *record["nodes"]]]
+    calls = [
+        action if action is None else str(UPDOWN.call(action, view))
+        for action, view in zip(record["actions"], views, strict=False)
+    ]
+    return {
+        "observations": list(map(UPDOWN.show, views)),
+        "calls": calls,
+        **record,
+        "transcript": None,
+        "trees": trees_label(record["task"]),
+    }
+
+
+def write_report(path: Path, results: Results, records: Iterable[Record]) -> None:
     """The page replays the first episodes of each row and outcome, so its size is bounded."""
-    groups: dict[tuple[Any, ...], list[Record]] = {}
+    groups: dict[tuple[str, Cell, str], list[Record]] = {}
     for record in records:
         if len(record["task"]["names"]) <= MAX_REPLAY_NODES:
             group = groups.setdefault((record["model"], cell_of(record), record["outcome"]), [])
             group[:] = sorted([*group, record], key=lambda kept: kept["index"])[:REPLAYS_PER_OUTCOME]
     models = list(results["models"])
-    replays = [
-        {
-            key: record[key]
-            for key in (
-                "model",
-                "index",
-                "outcome",
-                "detail",
-                "task",
-                "actions",
-                "nodes",
-                "errors",
-                "replies",
-            )
-        }
-        | {"trees": trees_label(record["task"]), "observations": record.get("observations")}
-        for group in groups.values()
-        for record in group
-    ]
-    replays.sort(key=lambda replay: (models.index(replay["model"]), replay["index"]))
+    kept = sorted(
+        chain.from_iterable(groups.values()),
+        key=lambda record: (models.index(record["model"]), record["index"]),
+    )
     rows = [(row, cells(row)) for row in results["rows"]]
     write_page(
         path,
@@ -123,6 +129,6 @@ def write_report(path: Path, results: dict[str, Any], records: Iterable[Record])
         results=results,
         columns=COLUMNS,
         rows=rows,
-        replays=replays,
+        replays=list(map(_replay, kept)),
         curves=_curves(results),
     )

@@ -5,11 +5,12 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agents.evaluation import journal
 from agents.evaluation.playing import play_tasks
 from agents.evaluation.report import PLOT_FILE, REPORT_FILE, write_plot, write_report
+from agents.evaluation.schema import Description, Record, Results
 from agents.evaluation.tally import Tally, cell_of
 from agents.evaluation.task_set import TaskSet
 from agents.kinds import warn_of_other_environment
@@ -19,6 +20,7 @@ from agents.rollouts import Agent
 from tree_tasks.benchmark import Cell, Fingerprints
 from tree_tasks.commands import progress_bar, say
 from tree_tasks.errors import InputError, require_at_least, require_at_most
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.rules import Episode
 from tree_tasks.sources.task_files import TaskInput
 from tree_tasks.storage.files import library_versions, read_json, write_json
@@ -56,7 +58,7 @@ def evaluate(
     overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
-) -> dict[str, Any]:
+) -> Results:
     """Play every model on the same tasks, and return what is written to `results.json`.
 
     Calling it again with the same arguments continues the run. `options` are the fields of
@@ -127,6 +129,7 @@ def evaluate(
         rows = [
             {
                 "model": name,
+                "interface": described[name]["interface"],
                 **cell._asdict(),
                 **run.tallies[name, cell].row(),
                 "task_fingerprint": fingerprints.of(cell),
@@ -148,16 +151,21 @@ def evaluate(
                 staging / RESULTS_FILE,
                 {"rows": rows, **settings, "tasks": origin, "versions": library_versions()},
             )
-            results = read_json(staging / RESULTS_FILE)
+            results = read_results(staging)
             write_plot(staging / PLOT_FILE, results)
             write_report(staging / REPORT_FILE, results, journal.read_records(folder.path / journal.FILE))
     return results
 
 
-def _describe(agent: Agent, first: Episode) -> dict[str, Any]:
+def read_results(folder: Path) -> Results:
+    return cast(Results, read_json(folder / RESULTS_FILE))
+
+
+def _describe(agent: Agent, first: Episode) -> Description:
     """As it will be read back."""
     prompt = agent.first_prompt(first)
-    return dict(json.loads(json.dumps(agent.describe() | ({"first_prompt": prompt} if prompt else {}))))
+    described = {**agent.describe(), "interface": agent.interface.name}
+    return dict(json.loads(json.dumps(described | ({"first_prompt": prompt} if prompt else {}))))
 
 
 def _check_tasks(agent: Agent, task_set: TaskSet) -> None:
@@ -198,11 +206,11 @@ class _Run:
         with self._folder.writing() as staging:
             write_json(staging / SETTINGS_FILE, self._settings)
 
-    def _count(self, record: journal.Record) -> None:
+    def _count(self, record: Record) -> None:
         self._done[record["model"]][record["index"]] = 1
         self.tallies[record["model"], cell_of(record)].add(record)
 
-    def _update(self, name: str, current: dict[str, Any], quiet: bool) -> None:
+    def _update(self, name: str, current: Description, quiet: bool) -> None:
         known = self._settings["models"]
         _reconcile({"models": {name: current}}, {"models": {name: known[name]}}, self._folder.path)
         if current != known[name]:
@@ -225,11 +233,9 @@ class _Run:
         ):
             line = bar.add_task(name, total=self._size, completed=self._size - self.missing(name))
             for index, episode in played:
-                if (
-                    settings["models"][name].get("source") == "endpoint"
-                ):  # It learns of its server as it plays.
+                if settings["models"][name].get("source") == "endpoint":  # It learns as it plays.
                     self._update(name, _describe(agent, first), quiet)
-                record = journal.episode_record(name, index, episode)
+                record = journal.episode_record(name, index, episode, agent.interface)
                 file.write(journal.line_of(record))
                 file.flush()
                 self._count(record)
@@ -241,7 +247,7 @@ class _Run:
 def _reconcile(settings: dict[str, Any], stored: dict[str, Any], folder: Path) -> None:
     """Refuse changed settings. What an endpoint has not told one run is taken from the other."""
 
-    def refuse(what: str, old: Any, new: Any) -> None:
+    def refuse(what: str, old: object, new: object) -> None:
         raise InputError(
             f"{folder} holds a run with {what} {old}, not {new}; repeat its command to continue it, "
             "choose another output_dir, or pass --overwrite."
@@ -253,7 +259,7 @@ def _reconcile(settings: dict[str, Any], stored: dict[str, Any], folder: Path) -
         if key != "models" and stored.get(key) != value:
             refuse(key, stored.get(key), value)
     for name, new in settings["models"].items():
-        old = stored["models"][name]
+        old = {"interface": UPDOWN.name} | stored["models"][name]
         if old.get("prompt") and "first_prompt" not in old and new.get("first_prompt"):
             new["notes"] = [
                 *new["notes"],

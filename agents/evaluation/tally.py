@@ -1,9 +1,8 @@
 """From episode records to rows of results, in constant memory."""
 
 from collections import Counter
-from typing import Any
 
-from agents.evaluation.journal import Record
+from agents.evaluation.schema import Record, Row
 from agents.reporting.intervals import proportion
 from tree_tasks.benchmark import Cell
 from tree_tasks.rules import UNREAD, Outcome
@@ -11,7 +10,7 @@ from tree_tasks.rules import UNREAD, Outcome
 
 def cell_of(record: Record) -> Cell:
     task = record["task"]
-    return Cell(task["depth"], task["shape"], task["k"], task["goal_prior"] and tuple(task["goal_prior"]))
+    return Cell(task["depth"], task["shape"], task["k"], tuple(task["goal_prior"] or ()) or None)
 
 
 class Tally:
@@ -24,10 +23,10 @@ class Tally:
     def add(self, record: Record) -> None:
         outcome = record["outcome"]
         self.outcomes[outcome] += 1
-        self.sums.update({name: record[name] for name in ("prompt_tokens", "reply_tokens")})
+        self.sums.update(prompt_tokens=record["prompt_tokens"], reply_tokens=record["reply_tokens"])
         if outcome == Outcome.ENDPOINT_ERROR:
             return
-        self.sums.update({name: record[name] for name in ("dead_ends", "ups_at_dead_ends")})
+        self.sums.update(dead_ends=record["dead_ends"], ups_at_dead_ends=record["ups_at_dead_ends"])
         if "canonical_replies" in record:
             unreadable = sum(error in UNREAD for error in record["errors"] or ())
             self.sums.update(
@@ -35,9 +34,9 @@ class Tally:
             )
         self.sums["left_early"] += outcome == Outcome.UP_AT_ROOT and record["left_early"]
         if outcome == Outcome.GOAL:
-            self.sums.update(actions=len(record["actions"]), dfs_actions=record["dfs_actions"])
+            self.sums.update(actions=len(record["actions"]), dfs_actions=record["dfs_actions"])  # type: ignore[call-overload]
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> Row:
         sums, episodes = self.sums, self.outcomes.total()
         wins, errors = self.outcomes[Outcome.GOAL], self.outcomes[Outcome.ENDPOINT_ERROR]
         success = proportion(wins, episodes - errors) if episodes > errors else None

@@ -1,26 +1,51 @@
-"""The rules and the compact transcript as one text, for a model with no chat template."""
+"""What policies, the trainer and the analysis may ask of a format."""
 
-from collections.abc import Callable
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
-from agents.formats.encoding import Encoder, start_of_text
-from tree_tasks.rules import Episode
-from tree_tasks.text.messages import action_text, compact_transcript
-from tree_tasks.text.prompts import sample_episode
+from transformers import PreTrainedTokenizerBase
+
+from agents.formats.encoding import Span
+from tree_tasks.interfaces import Interface
+from tree_tasks.rules import Episode, Observation
+from tree_tasks.tasks import Task
+
+Tokens = tuple[int, ...]
 
 
-class BaseFormat:
-    """It is split anew each turn, as the tokenizer would split it. `CompactFormat` goes word by word."""
+class Format(ABC):
+    """An episode in one interface, as the token ids of one tokenizer."""
 
-    name = "compact"
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    interface: Interface
+    k: int
 
-    def __init__(self, tokenizer: Any, k: int, preamble: str) -> None:
-        self._encoder, self._start, self._preamble = Encoder(tokenizer), start_of_text(tokenizer), preamble
-        texts = [f" {action_text(action)}" for action in range(k + 1)]
-        self.actions = self._encoder.continuations(self._text(sample_episode()), texts)
-
+    @abstractmethod
     def transcript(self, episode: Episode) -> Callable[[], list[int]]:
-        return lambda: self._start + self._encoder.encode(self._text(episode))
+        """A function that gives the ids up to the coming move, as the episode goes on."""
 
-    def _text(self, episode: Episode) -> str:
-        return self._encoder.literal(f"{self._preamble} {compact_transcript(episode)}")
+    @abstractmethod
+    def actions_at(self, episode: Episode) -> Sequence[Tokens]:
+        """The tokens of each action, where the agent stands now."""
+
+
+class TrainedFormat(Format):
+    """A format that agents are trained in. Its ids only ever grow at their end."""
+
+    @property
+    @abstractmethod
+    def actions(self) -> Sequence[Tokens]:
+        """The tokens of each action. Raises `InputError` if they differ from node to node."""
+
+    @abstractmethod
+    def longest_game(self, episode: Episode, pool: int | None) -> int:
+        """In tokens. `pool` is given where names are drawn anew."""
+
+    @abstractmethod
+    def spans(self, episode: Episode, seen: Sequence[Observation], actions: Sequence[int]) -> list[Span]:
+        """The labelled transcript of an episode like this one, had it shown this and taken these actions."""
+
+    def check(self, task: Task) -> None:
+        """Raise `InputError` if the task cannot be shown."""
+        task.require_k(self.k)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 _CUT = "\U0010fffd"
 """A private character that marks where encoding starts anew. It is never encoded itself."""
@@ -34,7 +36,7 @@ def opening_spans(tokens: Sequence[int]) -> list[Span]:
 class Encoder:
     """`split_special_tokens` cannot do this: it spares `<think>` and the like, and ruins a template."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self.controls: dict[int, str] = {
             index: token.content
@@ -68,6 +70,6 @@ class Encoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def start_of_text(tokenizer: Any) -> list[int]:
+def start_of_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     return [] if start is None else [start]

@@ -3,27 +3,38 @@
 from contextlib import suppress
 from typing import Any
 
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from tree_tasks.interfaces import UPDOWN, Interface, View
 from tree_tasks.rules import Move
-from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START, move_from_call, parse_reply, without_reasoning
+from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START, read_call, read_reply, without_reasoning
 
 _PROSE = "Well, up() is wrong, down(1) too."
 
 
 class ReplyReader:
-    def __init__(self, tokenizer: Any, config: Any, *, tools: bool, strict: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: PreTrainedConfig | None,
+        interface: Interface = UPDOWN,
+        *,
+        tools: bool,
+        strict: bool = False,
+    ) -> None:
         """`strict` takes only what the template reads, as a server does."""
-        self._tokenizer, self._strict = tokenizer, strict
+        self._tokenizer, self._strict, self.interface = tokenizer, strict, interface
         self._template = response_template(tokenizer, config) if tools else None
         if self._call("", _PROSE):  # LFM2's takes a call after any comma.
             self._template = None
 
-    def read(self, prompt: str, text: str, ending: str | None, k: int) -> Move:
+    def read(self, prompt: str, text: str, ending: str | None, view: View) -> Move:
         """`ending` is the token that the model stopped with, or None if it was cut off."""
         tail = THOUGHT_END.split(prompt[-20:])[-1]
         opened = found[0] if (found := THOUGHT_START.search(tail)) else ""  # Some templates do that for it.
         if ending is not None and (call := self._call(prompt, text + ending)):
             function, content = call
-            move = move_from_call(function.get("name"), function.get("arguments"), k=k)
+            move = read_call(function.get("name"), function.get("arguments"), self.interface, view)
             # A template may miss reasoning that was never opened, or never closed.
             if (
                 (self._strict or not move.error)
@@ -32,7 +43,7 @@ class ReplyReader:
             ):
                 return move._replace(reply=text, content=content)
         searched = "" if self._strict and self._template else f"{opened}{text}\n{ending or ''}"
-        return parse_reply(searched, k, cut_off=ending is None)._replace(reply=text)
+        return read_reply(searched, self.interface, view, cut_off=ending is None)._replace(reply=text)
 
     def _call(self, prompt: str, reply: str) -> tuple[dict[str, Any], str] | None:
         """The first call, and the text beside it."""
@@ -43,9 +54,10 @@ class ReplyReader:
         return None
 
 
-def response_template(tokenizer: Any, config: Any) -> Any:
+def response_template(
+    tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig | None
+) -> dict[str, object] | None:
     """The tokenizer's own, or TRL's for its chat template, or that of transformers for its family."""
-    from transformers import PreTrainedConfig
     from transformers.cli.serving.utils import get_response_template
     from trl.chat_template_utils import add_response_schema
 

@@ -1,9 +1,10 @@
 """What a saved agent needs so that `generate`, `pipeline`, a server and `SFTTrainer` can use it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.models import WordLevel
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.formats.templates import extend_template
 from agents.formats.vocabulary import COMPACT_TEMPLATE, SPECIAL_IDS, accept_any_text
@@ -31,7 +32,10 @@ COMPACT_RESPONSES = {
 
 
 def equip_compact(
-    model: Any, tokenizer: Any, actions: list[tuple[int, ...]], temperature: float = 1.0
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    actions: Sequence[Sequence[int]],
+    temperature: float = 1.0,
 ) -> None:
     """Where each action is one token, `generate` is then exactly the policy. It stops after one action."""
     tokenizer.chat_template, tokenizer.response_template = COMPACT_TEMPLATE, COMPACT_RESPONSES
@@ -49,7 +53,9 @@ def equip_compact(
     )
 
 
-def equip_chat(model: Any, tokenizer: Any, temperature: float, max_new_tokens: int) -> None:
+def equip_chat(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, temperature: float, max_new_tokens: int
+) -> None:
     extend_template(tokenizer, model.config)
     ends = model.generation_config.eos_token_id
     _sample_plainly(
@@ -61,7 +67,9 @@ def equip_chat(model: Any, tokenizer: Any, temperature: float, max_new_tokens: i
     )
 
 
-def _sample_plainly(model: Any, tokenizer: Any, temperature: float, **settings: Any) -> None:
+def _sample_plainly(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, temperature: float, **settings: Any
+) -> None:
     if tokenizer.pad_token is None or tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
         tokenizer.pad_token = tokenizer.eos_token
     special = {name: getattr(tokenizer, name) for name in SPECIAL_IDS}

@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
 from agents.formats.chat import Chat
 from agents.formats.responses import response_template
 from tree_tasks.errors import InputError
@@ -56,7 +58,7 @@ PARTS  {%- set new.chat = new.chat + [dict(new.rest, role=new.role, content=new.
 """
 
 
-def extend_template(tokenizer: Any, config: Any = None) -> None:
+def extend_template(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig = None) -> None:
     """Make a tokenizer show tools, calls and results, and parse calls. `config` is its model's."""
     from trl.chat_template_utils import get_training_chat_template
 
@@ -85,7 +87,7 @@ def extend_template(tokenizer: Any, config: Any = None) -> None:
     raise InputError(f"the model's chat template {problem}, even when extended; use another model.")
 
 
-def _problem(tokenizer: Any) -> str | None:
+def _problem(tokenizer: PreTrainedTokenizerBase) -> str | None:
     chat = Chat(tokenizer, 3, plain=False)
     if problem := chat.problem():
         return problem
@@ -95,7 +97,7 @@ def _problem(tokenizer: Any) -> str | None:
     return None if later.startswith(first) else "rewrites earlier turns"
 
 
-def _call_list_parser(tokenizer: Any) -> dict[str, Any]:
+def _call_list_parser(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     chat, episode = Chat(tokenizer, 3, plain=False), sample_episode(0)
     opener = chat.text(episode).rpartition(conversation(episode, plain=False)[-1]["content"])[2]
     ends = "|".join(

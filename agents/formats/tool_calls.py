@@ -3,75 +3,87 @@
 Rendering the chat again could change earlier tokens, and the model would train on what it never wrote.
 """
 
+import json
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from agents.formats.base import Tokens, TrainedFormat
 from agents.formats.chat import Chat
 from agents.formats.encoding import Span, opening_spans
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import UPDOWN, Call, Interface, View, require_fixed
 from tree_tasks.rules import UP, Episode, Observation
-from tree_tasks.tasks import Task
-from tree_tasks.text.messages import action_text, result_text, turn_messages
-from tree_tasks.text.prompts import sample_episode
+from tree_tasks.text.messages import call_at, result_text, turn_messages
+from tree_tasks.text.prompts import Briefing, sample_episode
 
 
-class ChatFormat(Chat):
+class ChatFormat(Chat, TrainedFormat):
     """A reply is canonical if it is, token for token, what the template writes for its call."""
 
-    name = "chat"
-
-    def __init__(self, tokenizer: Any, k: int, ends: Collection[int]) -> None:
-        super().__init__(tokenizer, k, plain=False)
-        self.name, self.tokenizer, self.k, self.ends = ChatFormat.name, tokenizer, k, ends
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, k: int, ends: Collection[int], interface: Interface = UPDOWN
+    ) -> None:
+        super().__init__(tokenizer, k, plain=False, briefing=Briefing(interface))
+        self.name, self.ends = "chat", ends
         self._head = self._messages(sample_episode(0))
         self._turn = lru_cache(maxsize=1 << 12)(self._split_turn)
-        self.actions = [self._turn(action, "open")[0] for action in range(k + 1)]
-        game = sample_episode()
-        game.step(UP)
-        self.matches_server = self.transcript(game)() == super().transcript(game)()
+        episode = sample_episode()
+        episode.step(UP)
+        self.matches_server = self.transcript(episode)() == super().transcript(episode)()
         """Whether a chat of canonical replies, rendered whole, gives our tokens."""
 
-    def opening(self, episode: Episode, seen: Observation | None = None) -> list[int]:
-        """The rules, the tools and the first observation."""
+    @cached_property
+    def actions(self) -> list[Tokens]:
+        return list(map(self.reply, require_fixed(self.interface, self.k, "the analysis")))
+
+    def actions_at(self, episode: Episode) -> list[Tokens]:
+        return list(map(self.reply, self.interface.calls(View.of(episode))))
+
+    def opening(self, episode: Episode, seen: str | None = None) -> list[int]:
+        """The rules, the tools and the first observation, or `seen` in its place."""
         rules, first = self._messages(episode)[:2]
-        first |= {"content": self._encoder.literal(str(seen))} if seen else {}
+        if seen:
+            first["content"] = self._encoder.literal(seen)
         return self._encoder.encode(self._render([rules, first]))
 
-    def result(self, action: int | None, text: str) -> tuple[int, ...]:
-        """All that lies between a reply and the next."""
-        return self._turn(action, text)[1]
+    def reply(self, call: Call | None) -> Tokens:
+        """The canonical reply that makes this call, with the token that ends it."""
+        return self._turn(json.dumps(call), "open")[0]
 
-    def after(self, reply: Sequence[int], episode: Episode, number: int = -1) -> list[int]:
-        """That step's reply, ended if it was cut off, and its result."""
-        ending = () if reply[-1] in self.ends else self.actions[UP][-1:]
-        return [
-            *reply,
-            *ending,
-            *self.result(episode.steps[number].move.action, result_text(episode, number)),
-        ]
+    def result(self, call: Call | None, text: str) -> Tokens:
+        """All that lies between a reply and the next."""
+        return self._turn(json.dumps(call), text)[1]
+
+    def after(self, reply: Sequence[int], episode: Episode, turn: int = -1) -> list[int]:
+        """That turn's reply, ended if it was cut off, and its result."""
+        ending = (
+            () if reply[-1] in self.ends else self.reply(self.interface.call(UP, View.sample(self.k)))[-1:]
+        )
+        call, text = call_at(episode, turn, self.interface), result_text(episode, turn, self.interface)
+        return [*reply, *ending, *self.result(call, text)]
 
     def transcript(self, episode: Episode) -> Callable[[], list[int]]:
         """As if every reply had been canonical."""
 
         def so_far() -> list[int]:
             ids = self.opening(episode)
-            for number, step in enumerate(episode.steps):
-                action = step.move.action
-                reply = self._turn(None, "")[0] if action is None else self.actions[action]
-                ids += self.after(reply, episode, number)
+            for turn in range(len(episode.steps)):
+                ids += self.after(self.reply(call_at(episode, turn, self.interface)), episode, turn)
             return ids
 
         return so_far
 
     def spans(self, episode: Episode, seen: Sequence[Observation], actions: Sequence[int]) -> list[Span]:
-        """The transcript of a game like `episode`, had it shown this and taken these actions."""
-        before, *rest = self._labelled(self.opening(episode, seen[0]), seen[0], 0)
+        calls = self.interface.calls(View.sample(self.k))
+        before, *rest = self._labelled(self.opening(episode, str(seen[0])), seen[0], 0)
         spans = [*opening_spans(before.tokens), *rest]
         for turn, (action, then) in enumerate(zip(actions, seen[1:], strict=True)):
-            spans.append(Span("move", turn, action_text(action), self.actions[action]))
-            spans += self._labelled(self.result(action, str(then)), then, turn + 1)
+            spans.append(Span("move", turn, str(calls[action]), self.actions[action]))
+            spans += self._labelled(self.result(calls[action], str(then)), then, turn + 1)
         return spans
 
     def _labelled(self, ids: Sequence[int], seen: Observation, turn: int) -> list[Span]:
@@ -87,23 +99,22 @@ class ChatFormat(Chat):
             Span(kind, turn, text, tuple(ids[a:b])) for (kind, text), (a, b) in zip(parts, cuts, strict=True)
         ]
 
-    def check(self, task: Task) -> None:
-        task.require_k(self.k)
-
     def longest_game(self, episode: Episode, pool: int | None) -> int:
-        """In tokens, if every reply is canonical. `pool` is given where names are drawn anew."""
-        task = episode.task
-        seen = max((str(episode.observe(node)) for node in range(len(task.names))), key=len)
-        turn = max(map(len, self.actions)) + len(self.result(1, f"dead_end n{pool - 1}" if pool else seen))
-        return len(self.opening(episode)) + turn * (
-            2 * (len(task.names) - 1) - len(task.path_to(task.goal)) + 1
+        """If every reply is canonical."""
+        task, nodes = episode.task, range(len(episode.task.names))
+        widest = type(episode)(replace(task, names=(f"n{pool - 1}",) * len(nodes))) if pool else episode
+        views = [View.at(widest.task, node, widest.observe(node)) for node in nodes]
+        call = max(
+            (call for view in views for call in self.interface.calls(view)), key=lambda call: len(str(call))
         )
+        turn = len(self.reply(call)) + len(self.result(call, max(map(self.interface.show, views), key=len)))
+        most_moves = 2 * (len(nodes) - 1) - (len(task.path_to(task.goal)) - 1)
+        return len(self.opening(episode)) + turn * most_moves
 
-    def _split_turn(self, action: int | None, result: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        before = self._render(self._head)
-        whole = self._render(
-            [*self._head, *turn_messages(0, action, "?" * (action is None), self._encoder.literal(result))]
-        )
+    def _split_turn(self, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
+        call = Call(*parts) if (parts := json.loads(call_as_json)) else None
+        turn = turn_messages(0, call, "" if call else "?", result)
+        before, whole = self._render(self._head), self._render([*self._head, *map(self._literal, turn)])
         if not whole.startswith(before):
             raise InputError("the chat template rewrites earlier turns, so a game cannot grow at its end.")
         ids = self._encoder.after(before, whole[len(before) :])

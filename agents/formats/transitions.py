@@ -1,16 +1,17 @@
 """The paper's input: one token for each transition (previous node, previous action, node, label)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from agents.formats.compact import CompactFormat
 from agents.formats.encoding import Span
 from tree_tasks.errors import InputError
-from tree_tasks.rules import STATUSES, Episode, Observation
-from tree_tasks.text.messages import action_text
+from tree_tasks.rules import STATUSES, Episode, Observation, Transcript
 
 
-def unpacked(ids: Any, k: int, name_pool: int) -> tuple[Any, Any, Any, Any]:
+def unpacked(ids: Tensor, k: int, name_pool: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The four parts of each token. The first token's fillers are `name_pool` and k + 1."""
     arrival, departure = ids % (name_pool * len(STATUSES)), ids // (name_pool * len(STATUSES))
     return departure // (k + 2), departure % (k + 2), arrival // len(STATUSES), arrival % len(STATUSES)
@@ -21,7 +22,7 @@ class TransitionFormat(CompactFormat):
 
     name = "transition"
 
-    def __init__(self, tokenizer: Any, k: int, *, name_pool: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, *, name_pool: int) -> None:
         super().__init__(tokenizer, k, name_pool=name_pool)
         self.actions, self._name_pool = [(action,) for action in range(k + 1)], name_pool
         self._arrivals = {
@@ -33,8 +34,8 @@ class TransitionFormat(CompactFormat):
     def longest_game(self, episode: Episode, pool: int | None) -> int:
         return 2 * len(episode.task.names)
 
-    def transcript(self, episode: Episode) -> Callable[[], list[int]]:
-        aliases, steps = self.aliases(episode.task), episode.steps
+    def transcript(self, episode: Transcript) -> Callable[[], list[int]]:
+        aliases, steps = self.aliases(episode.node_names), episode.steps
         ids: list[int] = []
 
         def so_far() -> list[int]:
@@ -45,11 +46,11 @@ class TransitionFormat(CompactFormat):
         return so_far
 
     def spans(self, episode: Episode, seen: Sequence[Observation], actions: Sequence[int]) -> list[Span]:
-        aliases, spans = self.aliases(episode.task), []
+        aliases, spans = self.aliases(episode.node_names), []
         ids: list[int] = []
         for turn, (action, now) in enumerate(zip([None, *actions], seen, strict=False)):
             self._append(ids, action, now, aliases)
-            text = str(now) if action is None else f"{action_text(action)} {now}"
+            text = str(now) if action is None else f"{self.calls[action]} {now}"
             spans.append(Span("transition", turn, text, (ids[-1],)))
         return spans
 

@@ -1,12 +1,10 @@
-"""The tokenizer with one token a word."""
-
-from typing import Any
+"""The tokenizer with one token a word. Its words are those of the default interface."""
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from tree_tasks.interfaces import UPDOWN, View
 from tree_tasks.rules import STATUSES
-from tree_tasks.text.messages import action_text
 
 PAD, BOS = "<pad>", "<bos>"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -35,7 +33,7 @@ COMPACT_TEMPLATE = """\
 
 def keywords(k: int) -> list[str]:
     """The tokens that come before the names, in id order."""
-    return [PAD, BOS, *STATUSES, *map(action_text, range(k + 1))]
+    return [PAD, BOS, *STATUSES, *map(str, UPDOWN.calls(View(k)))]
 
 
 def build_tokenizer(k: int, name_pool: int, positions: int) -> PreTrainedTokenizerBase:
@@ -60,7 +58,7 @@ def build_tokenizer(k: int, name_pool: int, positions: int) -> PreTrainedTokeniz
     return tokenizer
 
 
-def accept_any_text(tokenizer: Any) -> None:
+def accept_any_text(tokenizer: PreTrainedTokenizerBase) -> None:
     """For stock tools, an unknown word reads as padding. `CompactFormat` still refuses it.
 
     A text that begins with an action is decoded after a space, since `pipeline` joins it to the prompt.

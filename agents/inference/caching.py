@@ -1,17 +1,17 @@
 """Which decoder gives a model's own logits, and a slower one for models that cannot share a padded cache."""
 
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from agents.inference.decoder import Decoder, Sequences, trunk_of
 from tree_tasks.errors import InputError, first_line
 
-_CHECKED: WeakKeyDictionary[Any, type[Decoder]] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[PreTrainedModel, type[Decoder]] = WeakKeyDictionary()
 
 
 class RowDecoder(Decoder):
@@ -21,11 +21,13 @@ class RowDecoder(Decoder):
     """
 
     def _reset(self) -> None:
-        self._rows: dict[int, tuple[list[int], Any]] = {}
+        self._rows: dict[int, tuple[list[int], object]] = {}
         self._switch = _rotary_switch(self._model.config.get_text_config())
 
-    def hidden(self, sequences: Sequences, count: int = 1) -> Float[Tensor, "position width"]:
-        self.logits(sequences, [count] * len(sequences))
+    def hidden(
+        self, sequences: Sequences, counts: Sequence[int] | None = None
+    ) -> Float[Tensor, "position width"]:
+        self.logits(sequences, counts or [1] * len(sequences))
         return self.states
 
     def logits(
@@ -51,13 +53,13 @@ class RowDecoder(Decoder):
         return torch.cat(logits)
 
 
-def _rotary_switch(config: Any) -> int | None:
+def _rotary_switch(config: PreTrainedConfig) -> int | None:
     """LongRoPE gives every position other frequencies once a text passes this length."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
-def decoder_class(model: Any) -> type[Decoder]:
+def decoder_class(model: PreTrainedModel) -> type[Decoder]:
     """The config decides where a short check would pass, and a long transcript go wrong."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -66,7 +68,7 @@ def decoder_class(model: Any) -> type[Decoder]:
 
 
 @torch.no_grad()
-def check_cache(model: Any) -> None:
+def check_cache(model: PreTrainedModel) -> None:
     """Settle on a decoder that gives the logits of a plain forward pass, or refuse the model."""
     ids = torch.tensor([[1, 5, 4, 3, 2]], device=model.device)
     plain = model(ids, attention_mask=torch.ones_like(ids)).logits[0, -1].float().softmax(-1)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 Sequences = Mapping[int, Sequence[int]]
@@ -22,17 +23,17 @@ PREFILL_TOKENS = 2048
 """The most tokens in one forward pass, which bounds activation memory."""
 
 
-def context_length(model: Any) -> int:
+def context_length(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 
-def trunk_of(model: Any) -> Any:
+def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
     """The transformer below the output layer, looking through a PEFT wrapper."""
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     return model.model if model.base_model is model else model.base_model  # Llama 4 misnames its base.
 
 
-def is_hooked(*modules: Any) -> bool:
+def is_hooked(*modules: torch.nn.Module) -> bool:
     """Whether calling one of these modules would do more than run its class's `forward`."""
     every = torch.nn.modules.module
     return bool(every._global_forward_hooks or every._global_forward_pre_hooks) or any(
@@ -52,7 +53,7 @@ def keys_not_repeated(device: torch.device) -> Iterator[None]:
         yield
 
 
-def plain_states(model: Any, ids: Tensor) -> Float[Tensor, "row token width"]:
+def plain_states(model: PreTrainedModel, ids: Tensor) -> Float[Tensor, "row token width"]:
     """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
     states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
     return states
@@ -105,7 +106,7 @@ class Decoder:
     A sequence may also differ from its last version, as when a template rewrites earlier turns.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model, self._device = model, model.device
         config = model.config.get_text_config()
         kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
@@ -122,7 +123,7 @@ class Decoder:
         """The hidden states behind the last `logits`."""
 
     def _reset(self) -> None:
-        self._cache: Any = Cache(layer_class_to_replicate=_PreallocatedLayer)
+        self._cache = Cache(layer_class_to_replicate=_PreallocatedLayer)
         self._seen: dict[int, list[int]] = {}
         self._mask = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
 
@@ -139,9 +140,11 @@ class Decoder:
         """Which cache slots hold each row's tokens, in order."""
         return self._mask
 
-    def hidden(self, sequences: Sequences, count: int = 1) -> Float[Tensor, "position width"]:
-        """Final hidden states at the last `count` tokens of each sequence, which are always run anew."""
-        counts = [count] * len(sequences)
+    def hidden(
+        self, sequences: Sequences, counts: Sequence[int] | None = None
+    ) -> Float[Tensor, "position width"]:
+        """Final hidden states at the last `counts[i]` tokens of each sequence, which are always run anew."""
+        counts = counts or [1] * len(sequences)
         return self._hidden(self._unseen(sequences, counts), counts)
 
     def logits(
@@ -156,7 +159,7 @@ class Decoder:
         return logits.float()
 
     def _through_head(self, inputs: dict[str, Any], earlier: Sequence[Tensor]) -> Any:
-        def only_read(_: Any, hidden: tuple[Tensor]) -> tuple[Tensor]:
+        def only_read(_: object, hidden: tuple[Tensor]) -> tuple[Tensor]:
             self.states = torch.cat([*earlier, hidden[0][self.read]])
             return (self.states[None],)
 

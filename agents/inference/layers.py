@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from agents.inference.caching import RowDecoder, decoder_class
 from agents.inference.decoder import trunk_of
@@ -16,7 +17,7 @@ _PLAIN_STACKS = ("gpt2", "gpt_neox", "llama")
 """Families whose trunks treat every block alike, so that the shortcuts here change no result."""
 
 
-def _stack(model: Any) -> tuple[nn.Module, str]:
+def _stack(model: PreTrainedModel) -> tuple[nn.Module, str]:
     count = model.config.get_text_config().num_hidden_layers
     for owner in trunk_of(model).modules():
         for name, child in owner.named_children():
@@ -27,16 +28,16 @@ def _stack(model: Any) -> tuple[nn.Module, str]:
     )
 
 
-def blocks_of(model: Any) -> Any:
+def blocks_of(model: PreTrainedModel) -> Any:
     return getattr(*_stack(model))
 
 
-def modules_after_blocks(model: Any) -> list[nn.Module]:
+def modules_after_blocks(model: PreTrainedModel) -> list[nn.Module]:
     children = list(_stack(model)[0].children())
     return children[children.index(blocks_of(model)) + 1 :]
 
 
-def frozen_blocks(model: Any) -> int:
+def frozen_blocks(model: PreTrainedModel) -> int:
     """How many blocks at the bottom give the same output throughout training, where that can be used."""
     plain = model.config.model_type in _PLAIN_STACKS and decoder_class(model) is not RowDecoder
     if not plain or hasattr(model, "peft_config"):
@@ -53,7 +54,9 @@ def frozen_blocks(model: Any) -> int:
 
 
 @contextmanager
-def starting_at(model: Any, block: int, states: Float[Tensor, "row token width"]) -> Iterator[None]:
+def starting_at(
+    model: PreTrainedModel, block: int, states: Float[Tensor, "row token width"]
+) -> Iterator[None]:
     """Skip the blocks below this one, and give it these states."""
     owner, name = _stack(model)
     blocks = getattr(owner, name)
@@ -66,16 +69,16 @@ def starting_at(model: Any, block: int, states: Float[Tensor, "row token width"]
 
 
 @contextmanager
-def last_mlp_only_at(model: Any, where: Callable[[], tuple[Tensor, ...]]) -> Iterator[None]:
+def last_mlp_only_at(model: PreTrainedModel, where: Callable[[], tuple[Tensor, ...]]) -> Iterator[None]:
     """Nothing reads the last MLP's output but at these rows and columns, so it is zero elsewhere."""
     mlp, shape = blocks_of(model)[-1].mlp, torch.Size()
 
-    def select(_: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    def select(_: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
         nonlocal shape
         shape = inputs[0].shape
         return (inputs[0][where()],)
 
-    def spread(_: Any, __: Any, output: Tensor) -> Tensor:
+    def spread(_: object, __: object, output: Tensor) -> Tensor:
         return output.new_zeros(shape).index_put(where(), output)
 
     with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):

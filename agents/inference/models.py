@@ -4,13 +4,14 @@ import hashlib
 import re
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from agents.formats.base import TrainedFormat
 from agents.formats.compact import CompactFormat
 from agents.formats.tool_calls import ChatFormat
 from agents.formats.transitions import TransitionFormat
@@ -20,6 +21,7 @@ from agents.options import BUILT_IN, AgentOptions
 from agents.small import paper  # noqa: F401 - importing it lets the Auto classes load that model
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
+from tree_tasks.interfaces import InterfaceInput
 from tree_tasks.storage.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -29,11 +31,17 @@ REVISIONS = {"bundled": "sha256:72f24eb06673c93b", "bundled-gpt2": "sha256:81478
 _IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja")
 
 
+class Identity(TypedDict):
+    source: str
+    revision: str
+    """A Hub commit, or a hash of the files."""
+    dtype: str
+
+
 class Loaded(NamedTuple):
-    model: Any
-    tokenizer: Any
-    identity: dict[str, Any]
-    """`source`, `revision` (a Hub commit, or a hash of the files) and `dtype`."""
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    identity: Identity
 
     @property
     def config(self) -> AgentConfig | None:
@@ -43,20 +51,27 @@ class Loaded(NamedTuple):
     def kind(self) -> ModelKind:
         return kind_of(self.config)
 
-    def trained_format(self) -> Any:
+    def trained_format(self, interface: InterfaceInput = None) -> TrainedFormat | None:
         """The format this model was trained on, if it is an agent of ours."""
-        return self.config and format_of(self.model, self.tokenizer, self.config)
+        return format_of(self.model, self.tokenizer, agent, interface) if (agent := self.config) else None
 
 
-def format_of(model: Any, tokenizer: Any, agent: AgentConfig) -> CompactFormat | ChatFormat:
-    if agent.format == ChatFormat.name:
-        return ChatFormat(tokenizer, agent.k, stop_tokens(model, tokenizer))
+def format_of(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    agent: AgentConfig,
+    interface: InterfaceInput = None,
+) -> TrainedFormat:
+    """In the agent's own interface, unless another is given."""
+    interface = agent.interface_to_play(interface)
+    if agent.format == "chat":
+        return ChatFormat(tokenizer, agent.k, stop_tokens(model, tokenizer), interface)
     if agent.format == TransitionFormat.name:
         return TransitionFormat(tokenizer, agent.k, name_pool=model.config.name_pool)
     return CompactFormat(tokenizer, agent.k, name_pool=agent.name_pool)
 
 
-def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
+def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     ends = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
@@ -68,11 +83,15 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
     if name == "constructed":
         model, tokenizer = constructed_model(k)
         model.to(getattr(torch, options.dtype.replace("auto", "float32")))
-        identity: dict[str, Any] = {"source": "built-in", "revision": f"k={k}"}
+        source, revision = "built-in", f"k={k}"
     else:
-        model, tokenizer, identity = _from_pretrained(name, options, overrides)
+        model, tokenizer, source, revision = _from_pretrained(name, options, overrides)
     model.to(_device(options.device, AgentConfig.of(model))).eval()
-    return Loaded(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
+    return Loaded(
+        model,
+        tokenizer,
+        Identity(source=source, revision=revision, dtype=str(model.dtype).removeprefix("torch.")),
+    )
 
 
 def folder_of(name: str | PathLike[str]) -> Path:
@@ -100,13 +119,11 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
 
 def _from_pretrained(
     name: str, options: AgentOptions, overrides: dict[str, Any]
-) -> tuple[Any, Any, dict[str, Any]]:
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, str, str]:
     folder, commit = locate(name, options.revision)
     source = "hub" if commit else "built-in" if name in BUILT_IN else "folder"
-    where, shared = (
-        name if commit else str(folder),
-        {"revision": commit, "trust_remote_code": options.trust_remote_code},
-    )
+    where = name if commit else str(folder)
+    shared = {"revision": commit, "trust_remote_code": options.trust_remote_code}
     agent = AgentConfig.read(read_json(folder / "config.json").get("tree_tasks"))
     exact = kind_of(agent).tiny or _device(options.device, agent).type == "cpu"
     # Loaded in its precision, not cast to it: a cast would round the rotary frequencies too.
@@ -124,11 +141,7 @@ def _from_pretrained(
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model.")
-    return (
-        model,
-        tokenizer,
-        {"source": source, "revision": commit or REVISIONS.get(name) or _digest(folder)},
-    )
+    return model, tokenizer, source, commit or REVISIONS.get(name) or _digest(folder)
 
 
 def _digest(folder: Path) -> str:

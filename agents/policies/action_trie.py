@@ -7,11 +7,12 @@ there is one branch, and this is a softmax over the action tokens.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -29,6 +30,27 @@ class Branch:
     options: list[int]
     leads_to: list[int]
     """For each option an action, or the bitwise complement of the next branch's index."""
+    leaves: list[int]
+    """For each option, how many actions it leads to."""
+
+
+class BranchTable(NamedTuple):
+    """Branches as padded tensors."""
+
+    tokens: Int[Tensor, "branch option"]
+    leaves: Float[Tensor, "branch option"]
+
+    @classmethod
+    def of(cls, branches: Sequence[Branch], width: int) -> "BranchTable":
+        def padded(values: list[int]) -> list[int]:
+            return values + [0] * (width - len(values))
+
+        tokens = torch.tensor([padded(branch.options) for branch in branches])
+        return cls(tokens, torch.tensor([padded(branch.leaves) for branch in branches], dtype=torch.float))
+
+    @property
+    def used(self) -> Bool[Tensor, "branch option"]:
+        return self.leaves > 0
 
 
 class ActionTrie:
@@ -37,17 +59,8 @@ class ActionTrie:
         self.paths: list[list[tuple[int, int]]] = [[] for _ in actions]
         """For each action, its (branch, option) choices."""
         self._grow(dict(enumerate(actions)), 0)
-        width = max(len(branch.options) for branch in self.branches)
-        tokens = torch.tensor(
-            [branch.options + [-1] * (width - len(branch.options)) for branch in self.branches]
-        )
-        self.tokens = tokens.clamp(min=0)
-        self.used = tokens >= 0
-        self.leaves = torch.zeros(tokens.shape)
-        """How many actions each option of each branch leads to."""
-        for path in self.paths:
-            for branch, option in path:
-                self.leaves[branch, option] += 1
+        self.table = BranchTable.of(self.branches, max(len(branch.options) for branch in self.branches))
+        self.tokens, self.used = self.table.tokens, self.table.used
 
     def _grow(self, actions: dict[int, Sequence[int]], position: int) -> int:
         if len(actions) == 1:
@@ -58,12 +71,13 @@ class ActionTrie:
         if len(options) == 1:
             return self._grow(actions, position + 1)
         index = len(self.branches)
-        branch = Branch(list(next(iter(actions.values()))[:position]), options, [])
+        branch = Branch(list(next(iter(actions.values()))[:position]), options, [], [])
         self.branches.append(branch)
         for option, token in enumerate(options):
             group = {action: tokens for action, tokens in actions.items() if tokens[position] == token}
             for action in group:
                 self.paths[action].append((index, option))
+            branch.leaves.append(len(group))
             branch.leads_to.append(self._grow(group, position + 1))
         return ~index
 

@@ -1,32 +1,35 @@
 """A language model as a policy over the k + 1 actions, reading the compact transcript."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from agents.formats.base import TrainedFormat
 from agents.inference.decoder import Decoder, Sequences, context_length, is_hooked
-from agents.policies.action_trie import sample
+from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.trained import Recorder, TrainedPolicy
-from agents.small import fast_path
-from agents.small.paper import PaperDecoder, PaperModel
-from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.rules import Episode, Move, Outcome, Transcript
 
 
 class ConstrainedPolicy(TrainedPolicy):
     """Samples as `ActionTrie` describes. This is the distribution that PPO trains in the compact format."""
 
-    def __init__(self, model: Any, format: Any, *, fast: bool = True, **options: Any) -> None:
+    def __init__(self, model: PreTrainedModel, format: TrainedFormat, **options: Any) -> None:
         super().__init__(model, format, **options)
-        self.fast = fast
+        self.trie = ActionTrie(format.actions)
+        self.table = self.trie.table
 
-    def playing(self, episodes: Sequence[Episode], decoder: Decoder, recorder: Recorder | None) -> "Sampler":
+    def playing(
+        self, episodes: Sequence[Transcript], decoder: Decoder, recorder: Recorder | None
+    ) -> "Sampler":
         return Sampler(self, episodes, decoder, recorder)
 
-    def logits(self, model: Any, states: Tensor, branches: Tensor, options: Tensor) -> Tensor:
-        return self.trie.logits(model, states, branches)
+    def logits(self, states: Tensor, branches: Tensor, options: Tensor) -> Tensor:
+        return self.trie.logits(self.model, states, branches)
 
     def log_probs(self, logits: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = (logits / self.temperature).log_softmax(-1)
@@ -37,27 +40,21 @@ class ConstrainedPolicy(TrainedPolicy):
         return {**self._identity, "mode": mode, "prompt": self.format.name, "temperature": self.temperature}
 
 
-def _fast_decoder(model: Any, rows: int) -> fast_path.FastDecoder | PaperDecoder | None:
-    if isinstance(model, PaperModel):
-        return PaperDecoder(model)
-    return fast_path.FastDecoder(model, rows) if fast_path.applies_to(model) else None
-
-
 class Sampler:
     """A policy playing one batch of episodes."""
 
     def __init__(
         self,
         policy: ConstrainedPolicy,
-        episodes: Sequence[Episode],
+        episodes: Sequence[Transcript],
         decoder: Decoder,
         recorder: Recorder | None,
     ) -> None:
         self._policy, self._episodes, self.decoder, self._recorder = policy, episodes, decoder, recorder
         self._room = context_length(policy.model) - max(len(branch.stem) for branch in policy.trie.branches)
         self._moves = [Move(action) for action in range(len(policy.format.actions))]
-        self._transcripts = [policy.format.transcript(episode) for episode in episodes]
-        self._fast = _fast_decoder(policy.model, len(episodes)) if policy.fast else None
+        self._transcripts = [policy.format.transcript(cast(Episode, each)) for each in episodes]
+        self._fast = policy.backbone.shortcut(len(episodes))
         self.branches: dict[int, int] = {}
         """The branch at which each row of the forward pass under way stands."""
 

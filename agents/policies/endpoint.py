@@ -14,17 +14,19 @@ from agents.inference.chat_api import Cause, ChatClient, Failure, Reply
 from agents.options import AgentOptions
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.interfaces import UPDOWN, View
 from tree_tasks.rules import Episode, Move, Outcome
-from tree_tasks.text.messages import Message, tool_schemas, with_json_arguments
+from tree_tasks.text.messages import Message, with_json_arguments
 from tree_tasks.text.prompts import (
     MARKER,
+    Briefing,
     conversation,
     dropped_parts,
     fallback_note,
     sample_episode,
     without_markup,
 )
-from tree_tasks.text.replies import move_from_call, parse_reply
+from tree_tasks.text.replies import read_call, read_reply
 
 _UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
 """Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
@@ -58,6 +60,7 @@ class EndpointAgent(Agent):
     def __init__(self, name: str, options: AgentOptions) -> None:
         self.name, self.concurrency, self._options = name, options.concurrency, options
         self._client, self._briefing = ChatClient(name, options), options.briefing()
+        self.interface = self._briefing.interface
         self._own = dict(options.request_fields or {})
         if options.chat_template_kwargs:
             self._own["chat_template_kwargs"] = options.chat_template_kwargs
@@ -108,7 +111,7 @@ class EndpointAgent(Agent):
         return lambda live: [self._move(episodes[row], histories[row]) for row in live]
 
     def _move(self, episode: Episode, history: _History) -> Move:
-        k, seed, reply = episode.task.k, episode.stream.below(2**31), None
+        view, seed, reply = View.of(episode), episode.stream.below(2**31), None
         try:
             self._check_template()
             reply = self._ask(episode, history, seed)
@@ -118,15 +121,17 @@ class EndpointAgent(Agent):
                 return Move(
                     None, Outcome.CONTEXT_FULL if full else Outcome.ENDPOINT_ERROR, first_line(failure)
                 )
-            return parse_reply(failure.attempt, k, cut_off=failure.cause is Cause.REPLY_TOO_LONG)
+            return read_reply(
+                failure.attempt, self.interface, view, cut_off=failure.cause is Cause.REPLY_TOO_LONG
+            )
         finally:
             history.replies.append(reply)
         episode.prompt_tokens += reply.prompt_tokens
         episode.reply_tokens += reply.reply_tokens
         if reply.call is None:
-            return parse_reply(reply.text, k, cut_off=reply.cut_off)
+            return read_reply(reply.text, self.interface, view, cut_off=reply.cut_off)
         call = {key: reply.call["function"].get(key) for key in ("name", "arguments")}
-        move = move_from_call(*call.values(), k=k, cut_off=reply.cut_off)
+        move = read_call(call["name"], call["arguments"], self.interface, view, cut_off=reply.cut_off)
         return move._replace(reply=f"{reply.text}\n{json.dumps(call)}".strip(), content=reply.text)
 
     def _ask(self, episode: Episode, history: _History, seed: int) -> Reply:
@@ -163,11 +168,14 @@ class EndpointAgent(Agent):
         """The API wants arguments as a JSON string, and no name on a tool result."""
         wire = [
             {key: value for key, value in each.items() if key != "name"}
-            for each in with_json_arguments(messages)
+            for each in without_markup(with_json_arguments(messages))
         ]
-        return {"messages": without_markup(wire)} | (
-            {"tools": tool_schemas(k)} if k and self.prompt != "plain" else {}
+        return {"messages": wire} | (
+            {"tools": self.interface.tools(k)} if k and self.prompt != "plain" else {}
         )
+
+    def _sample_chat(self, moves: int = 2, *, plain: bool = False) -> list[Message]:
+        return conversation(sample_episode(moves), plain=plain, briefing=Briefing(self.interface))
 
     def _fields(self, names: list[str], length: int, seed: Any) -> dict[str, Any]:
         values = self._optional | {"seed": seed, "max_tokens": length, "max_completion_tokens": length}
@@ -211,7 +219,7 @@ class EndpointAgent(Agent):
 
     def _check_plain_chat(self) -> None:
         try:
-            self._size(conversation(sample_episode(0), plain=True), None)
+            self._size(self._sample_chat(0, plain=True), None)
         except Failure as failure:
             if failure.cause is Cause.OUTAGE:
                 raise
@@ -229,8 +237,13 @@ class EndpointAgent(Agent):
             return sizes[-1]
 
         try:
-            dropped = dropped_parts(size, plain=False)
+            dropped = dropped_parts(size, self.interface, plain=False)
             if "rules" in dropped and "results" not in dropped and self._calls_untold():
+                if self.interface is not UPDOWN:
+                    raise InputError(
+                        f"{self.name} is never shown the rules or the tools, so it cannot read the "
+                        f"interface {self.interface.name}."
+                    )
                 return "tools", [_TRAINED]
         except Failure as failure:
             if failure.cause is Cause.NEEDS_REASONING:  # The check's chat is made up, and has none.
@@ -244,7 +257,7 @@ class EndpointAgent(Agent):
 
     def _calls_untold(self) -> bool:
         """Whether it calls a tool though its template drops the tools too, as a compact agent does."""
-        chat = conversation(sample_episode(), plain=False)
+        chat = self._sample_chat()
         told, untold = (self._send(chat, k, 16) for k in (3, None))
         return told.prompt_tokens == untold.prompt_tokens and told.call is not None
 
@@ -253,7 +266,7 @@ class EndpointAgent(Agent):
         if failure.status == 500:
             self._check_plain_chat()
             try:
-                self._size(conversation(sample_episode(), plain=False))
+                self._size(self._sample_chat())
             except Failure as again:
                 return again.status == 500
         return False
@@ -279,7 +292,7 @@ def _without_refused(names: list[str], error: str, *, guess: bool) -> list[str]:
 def _return_reasoning(reply: Reply, message: Message, result: Message, *, text_too: bool) -> None:
     """Signatures always go back. Text goes only on demand, since a local model's history has none."""
     kept = _SIGNED + _REASONING * text_too
-    message.update({key: value for key in kept if (value := reply.message.get(key)) is not None})
+    message.update({key: value for key in kept if (value := reply.message.get(key)) is not None})  # type: ignore[typeddict-item]
     if reply.call and "tool_calls" in message:
         signed = {key: value for key in _SIGNED if (value := reply.call.get(key))}
         if (signed or message.keys() & set(kept)) and reply.call.get("id"):

@@ -20,7 +20,7 @@ class GeneratingPolicy(PromptedPolicy):
         ends, chats = stop_tokens(self.model, self._tokenizer), self.prompt != "compact"
         if chats and not is_chat_model(loaded):
             ends.add(self._chat(3, "plain").turn_ends()[0])
-        reader = ReplyReader(self._tokenizer, self.model.config, tools=self.prompt == "tools")
+        reader = ReplyReader(self._tokenizer, self.model.config, self.interface, tools=self.prompt == "tools")
         self._writer = Writer(
             self._tokenizer,
             reader,
@@ -35,4 +35,4 @@ class GeneratingPolicy(PromptedPolicy):
         return super().describe() | {"max_new_tokens": self._options.max_new_tokens}
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        return self.acting(episodes, 1, lambda *turn: self._writer.write(*turn)[0])
+        return self.acting(episodes, lambda _: 1, lambda *turn: self._writer.write(*turn)[0])

@@ -1,9 +1,11 @@
 """Choosing among whole actions, by how likely the model finds each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+from jaxtyping import Float
 
+from agents.formats.base import Tokens
 from agents.formats.chat import ScoredChat
 from agents.inference.decoder import Decoder, Sequences
 from agents.policies.action_trie import sample
@@ -16,37 +18,40 @@ class LikelihoodPolicy(PromptedPolicy):
     mode, prompts, chat_class = "likelihood", ("plain",), ScoredChat
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        return self.acting(episodes, max(map(len, self.format_for(episodes).actions)), self._choose)
+        spell = self.format_for(episodes).actions_at
+        return self.acting(episodes, lambda episode: max(map(len, spell(episode))), self._choose)
 
     def _choose(self, decoder: Decoder, prompts: Sequences, episodes: Sequence[Episode]) -> dict[int, Move]:
-        actions, draws = self.format_for(episodes).actions, [episodes[row].stream.random() for row in prompts]
+        spell = self.format_for(episodes).actions_at
+        actions = {row: spell(episodes[row]) for row in prompts}
         scores = action_log_likelihoods(decoder, prompts, actions)
+        draws = [episodes[row].stream.random() for row in prompts]
         chosen = dict(zip(prompts, sample(scores, draws, self._options.temperature).tolist(), strict=True))
         for row, action in chosen.items():
-            episodes[row].reply_tokens += len(actions[action])
+            episodes[row].reply_tokens += len(actions[row][action])
         return {row: Move(action) for row, action in chosen.items()}
 
 
 def action_log_likelihoods(
-    decoder: Decoder, prompts: Sequences, actions: Sequence[tuple[int, ...]]
-) -> torch.Tensor:
+    decoder: Decoder, prompts: Sequences, actions: Mapping[int, Sequence[Tokens]]
+) -> Float[torch.Tensor, "row action"]:
     """The log-probability of each whole action after each prompt. Shared stems are run once."""
-    stems: dict[tuple[int, ...], int] = {}
+    slots: dict[tuple[int, Tokens], int] = {}  # Where the logits that follow a row's stem will lie.
     passes = []
-    for tokens in actions:  # `up()` first: the stem of the downs then stays cached for the next turn.
-        if new := [tokens[:length] for length in range(len(tokens)) if tokens[:length] not in stems]:
-            stems |= {stem: len(stems) + index for index, stem in enumerate(new)}
-            passes.append(({row: [*prompt, *tokens[:-1]] for row, prompt in prompts.items()}, len(new)))
-    *first, (sequences, count) = passes
-    logits = decoder.logits(sequences, [count] * len(prompts), [decoder.hidden(*each) for each in first])
-    spelled = sorted({token for tokens in actions for token in tokens})
-    log_probs = (logits[:, spelled] - logits.logsumexp(-1, keepdim=True)).cpu()
-    parts = log_probs.split([size * len(prompts) for _, size in passes])
-    table = torch.cat([part.unflatten(0, (len(prompts), -1)) for part in parts], dim=1)
-    scores = [
-        table[
-            :, [stems[tokens[:length]] for length in range(len(tokens))], [spelled.index(t) for t in tokens]
-        ].sum(1)
-        for tokens in actions
-    ]
-    return torch.stack(scores, dim=1)
+    for spellings in zip(*actions.values(), strict=True):  # Up first, so that the downs' stem stays cached.
+        sequences, counts = {}, []
+        for (row, prompt), tokens in zip(prompts.items(), spellings, strict=True):
+            known = len(slots)
+            for length in range(len(tokens)):
+                slots.setdefault((row, tokens[:length]), len(slots))
+            sequences[row] = [*prompt, *tokens[:-1]]
+            counts.append(len(slots) - known)
+        if any(counts):
+            passes.append((sequences, counts))
+    *first, last = passes
+    logits = decoder.logits(*last, [decoder.hidden(*each) for each in first])
+    spelled = [(row, tokens) for row in prompts for tokens in actions[row]]
+    at = [slots[row, tokens[:length]] for row, tokens in spelled for length in range(len(tokens))]
+    log_probs = logits[at, [token for _, tokens in spelled for token in tokens]] - logits.logsumexp(-1)[at]
+    parts = log_probs.cpu().split([len(tokens) for _, tokens in spelled])
+    return torch.stack([part.sum() for part in parts]).view(len(prompts), -1)

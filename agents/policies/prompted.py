@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from agents.formats.base import BaseFormat
+from agents.formats.base import Format
 from agents.formats.chat import Chat
 from agents.formats.compact import CompactFormat
+from agents.formats.text import TextFormat
 from agents.inference.caching import check_cache, decoder_class
 from agents.inference.decoder import Decoder, context_length
 from agents.inference.models import Loaded, stop_tokens
@@ -17,6 +18,7 @@ from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, warn
+from tree_tasks.interfaces import require_fixed
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.text.prompts import base_preamble, fallback_note
 
@@ -45,7 +47,8 @@ class PromptedPolicy(Agent):
         self.model, self._tokenizer, self._identity = loaded
         check_cache(self.model)
         self._context, self._briefing = context_length(self.model), options.briefing()
-        self._format: Callable[..., Any] = cache(self._make_format)
+        self.interface = self._briefing.interface
+        self._format: Callable[..., Format] = cache(self._make_format)
         self.notes: list[str] = []
         self.prompt = "compact"
         if self._tokenizer.chat_template and self.prompts:
@@ -62,21 +65,25 @@ class PromptedPolicy(Agent):
 
     def describe(self) -> dict[str, Any]:
         acting = {"mode": self.mode, "prompt": self.prompt, "temperature": self._options.temperature}
-        unused = ("request_fields", *["chat_template_kwargs"] * (self.prompt == "compact"))
+        unused = (
+            ("request_fields", "chat_template_kwargs") if self.prompt == "compact" else ("request_fields",)
+        )
         settings = {key: value for key, value in self._options.prompt_settings().items() if key not in unused}
         return {**self._identity, **acting, **settings, "notes": self.notes}
 
     def first_prompt(self, episode: Episode) -> str:
         return str(self._tokenizer.decode(self.format_for([episode]).transcript(episode)()))
 
-    def format_for(self, episodes: Sequence[Episode]) -> Any:
+    def format_for(self, episodes: Sequence[Episode]) -> Format:
         if len({(episode.task.k, type(episode)) for episode in episodes}) > 1:
             raise InputError("the episodes of one batch must have the same k and environment.")
         return self._format(episodes[0].task.k, episodes[0].lenient, type(episodes[0]))
 
     def _chat(self, k: int, prompt: str) -> Chat:
-        options = {"briefing": self._briefing, "arguments": self._options.chat_template_kwargs}
-        return self.chat_class(self._tokenizer, k, plain=prompt == "plain", **options)  # type: ignore[arg-type]
+        arguments = self._options.chat_template_kwargs
+        return self.chat_class(
+            self._tokenizer, k, plain=prompt == "plain", briefing=self._briefing, arguments=arguments
+        )
 
     def _choose_chat(self) -> str:
         for prompt in self.prompts:
@@ -85,19 +92,24 @@ class PromptedPolicy(Agent):
             self.notes.append(fallback_note(reason))
         raise InputError(f"the chat template of {self.name} {reason}, even in plain turns.")
 
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> Any:
+    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> Format:
         if self.prompt == "compact":
-            return BaseFormat(self._tokenizer, k, base_preamble(k, lenient, self._briefing, environment))
+            return TextFormat(
+                self._tokenizer, k, self.interface, base_preamble(k, lenient, self._briefing, environment)
+            )
         return self._chat(k, self.prompt)
 
-    def acting(self, episodes: Sequence[Episode], reserve: int, choose: Choose) -> Act:
-        """Moves by `choose` wherever the prompt leaves `reserve` tokens of the context free."""
+    def acting(self, episodes: Sequence[Episode], reserve: Callable[[Episode], int], choose: Choose) -> Act:
+        """Moves by `choose` wherever the prompt leaves `reserve(episode)` tokens of the context free."""
         decoder = decoder_class(self.model)(self.model)
         transcripts = list(map(self.format_for(episodes).transcript, episodes))
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
-            prompts = {row: ids for row in live if len(ids := transcripts[row]()) + reserve <= self._context}
+            read = {row: transcripts[row]() for row in live}
+            prompts = {
+                row: ids for row, ids in read.items() if len(ids) + reserve(episodes[row]) <= self._context
+            }
             for row, ids in prompts.items():
                 episodes[row].prompt_tokens += len(ids)
             moves = choose(decoder, prompts, episodes) if prompts else {}
@@ -114,12 +126,12 @@ class PromptedConstrainedPolicy(PromptedPolicy):
     def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
         super().__init__(name, loaded, options)
         check_linear_head(self.model)
+        require_fixed(self.interface, 3, "mode constrained")
 
     def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> CompactFormat:
-        return CompactFormat(
-            self._tokenizer, k, preamble=base_preamble(k, lenient, self._briefing, environment)
-        )
+        preamble = base_preamble(k, lenient, self._briefing, environment)
+        return CompactFormat(self._tokenizer, k, preamble=preamble, interface=self.interface)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        compact = self.format_for(episodes)
+        compact = cast(CompactFormat, self.format_for(episodes))
         return ConstrainedPolicy(self.model, compact, temperature=self._options.temperature).begin(episodes)

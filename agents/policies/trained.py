@@ -1,49 +1,50 @@
 """What the policies that can be trained share: they record what they sample, and can score it again."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from agents.inference.caching import decoder_class
+from agents.backbones import backbone_of
+from agents.formats.base import TrainedFormat
 from agents.inference.decoder import Decoder, Sequences
-from agents.inference.layers import blocks_of, frozen_blocks, last_mlp_only_at
-from agents.kinds import AgentConfig, kind_of
-from agents.policies.action_trie import ActionTrie
+from agents.policies.action_trie import BranchTable
 from agents.rollouts import Act, Agent, turns
-from agents.trajectory import Trajectory
-from tree_tasks.rules import Episode
+from agents.trajectory import Choice, Trajectory
+from tree_tasks.rules import Episode, Transcript
 from tree_tasks.tasks import Task
 
 
 class TrainedPolicy(Agent):
+    table: BranchTable
+    """The branches that choices refer to."""
+
     def __init__(
         self,
-        model: Any,
-        format: Any,
+        model: PreTrainedModel,
+        format: TrainedFormat,
         *,
         temperature: float = 1.0,
         name: str = "policy",
-        identity: dict[str, Any] | None = None,
+        identity: Mapping[str, object] | None = None,
     ) -> None:
         self.model, self.format, self.temperature, self.name = model, format, temperature, name
-        self.trie = ActionTrie(format.actions)
-        self.kind = kind_of(AgentConfig.of(model))
-        self.batch_size = self.kind.batch_size
+        self.backbone, self.interface = backbone_of(model), format.interface
+        self.batch_size = self.backbone.kind.batch_size
         self._identity = identity or {}
 
     @abstractmethod
-    def playing(self, episodes: Sequence[Episode], decoder: Decoder, recorder: "Recorder | None") -> Act: ...
+    def playing(
+        self, episodes: Sequence[Transcript], decoder: Decoder, recorder: "Recorder | None"
+    ) -> Act: ...
 
     @abstractmethod
     def logits(
         self,
-        model: Any,
         states: Float[Tensor, "choice width"],
         branches: Int[Tensor, " choice"],
         options: Int[Tensor, " choice"],
@@ -56,17 +57,17 @@ class TrainedPolicy(Agent):
     ) -> tuple[Float[Tensor, " choice"], Float[Tensor, "choice option"]]:
         """Of what was chosen, and of the options of the choice's branch among themselves."""
 
-    def begin(self, episodes: Sequence[Episode]) -> Any:
-        return self.playing(episodes, decoder_class(self.model)(self.model), None)
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        return self.playing(episodes, self.backbone.decoder(), None)
 
-    def sample(self, episodes: Sequence[Episode], *, for_training: bool = False) -> list[Trajectory]:
-        """Play the episodes to their ends. `for_training` saves work where lower layers are frozen."""
-        decoder, recorder = decoder_class(self.model)(self.model), Recorder(episodes)
-        frozen = for_training and frozen_blocks(self.model)
-        with recorder.keeping_input_of(self.model, frozen, decoder) if frozen else nullcontext():
+    def sample(self, episodes: Sequence[Transcript], *, for_training: bool = False) -> list[Trajectory]:
+        """Play the episodes to their ends. `for_training` lets the backbone prepare for the loss."""
+        decoder, recorder, trajectories = self.backbone.decoder(), Recorder(episodes), list[Trajectory]()
+        with self.backbone.sampling_to_train(decoder, trajectories) if for_training else nullcontext():
             for _ in turns(self.playing(episodes, decoder, recorder), episodes):
                 pass
-        return recorder.trajectories()
+            trajectories += recorder.trajectories()
+        return trajectories
 
     def check(self, task: Task) -> None:
         self.format.check(task)
@@ -75,59 +76,30 @@ class TrainedPolicy(Agent):
 class Recorder:
     """Gathers the choices of a batch of episodes, pass by pass."""
 
-    def __init__(self, episodes: Sequence[Episode]) -> None:
+    def __init__(self, episodes: Sequence[Transcript]) -> None:
         self._episodes = episodes
-        self._inputs: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
-        self._read: dict[int, Any] = {}
-        self._passes: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._read: dict[int, Sequence[int]] = {}
+        self._choices: list[list[Choice]] = [[] for _ in episodes]
+        self._rows: list[int] = []
+        self._outputs: list[tuple[Tensor, Tensor]] = []
 
     def add(
         self, read: Sequences, branches: list[int], options: list[int], logits: Tensor, states: Tensor
     ) -> None:
         """A choice for each row, made after reading those tokens."""
+        for (row, ids), branch, option in zip(read.items(), branches, options, strict=True):
+            self._choices[row].append(Choice(len(self._episodes[row].steps), len(ids) - 1, branch, option))
         self._read.update(read)
-        steps = [len(self._episodes[row].steps) for row in read]
-        positions = [len(ids) - 1 for ids in read.values()]
-        columns = torch.from_numpy(np.array([list(read), steps, positions, branches, options]))
-        self._passes.append((columns[0], columns[1:].T, logits, states))
-
-    @contextmanager
-    def keeping_input_of(self, model: Any, block: int, decoder: Decoder) -> Iterator[None]:
-        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-
-        def keep(_: Any, inputs: tuple[Tensor]) -> None:
-            rows, positions, real = decoder.written
-            if not rows:
-                rows, real = list(range(len(self._episodes))), real.expand(len(self._episodes), -1)
-            slots, columns = real.nonzero(as_tuple=True)
-            at = (torch.tensor(rows, device=real.device)[slots], positions.expand_as(real)[slots, columns])
-            self._inputs.append((at, inputs[0].expand(len(rows), -1, -1)[slots, columns]))
-
-        with (
-            blocks_of(model)[block].register_forward_pre_hook(keep),
-            last_mlp_only_at(model, lambda: decoder.read),
-        ):
-            try:
-                for weight in frozen:  # Autocast keeps only a trainable weight's cast from pass to pass.
-                    weight.requires_grad_(True)
-                yield
-            finally:
-                for weight in frozen:
-                    weight.requires_grad_(False)
+        self._rows += read
+        self._outputs.append((logits, states))
 
     def trajectories(self) -> list[Trajectory]:
-        rows, *recorded = map(torch.cat, zip(*self._passes, strict=True))
-        order, sizes = rows.argsort(stable=True), rows.bincount(minlength=len(self._episodes)).tolist()
-        choices, logits, states = (each[order].split(sizes) for each in recorded)
-        trajectories = [
-            Trajectory(episode, self._read[row], choices[row], logits[row], states[row])
-            for row, episode in enumerate(self._episodes)
+        order, sizes = torch.tensor(self._rows).argsort(stable=True), list(map(len, self._choices))
+        logits, states = (torch.cat(each)[order].split(sizes) for each in zip(*self._outputs, strict=True))
+        return [
+            # A format may have gone on to grow the list that was read.
+            Trajectory(
+                episode, list(self._read[row][: choices[-1].position + 1]), choices, logits[row], states[row]
+            )
+            for row, (episode, choices) in enumerate(zip(self._episodes, self._choices, strict=True))
         ]
-        if self._inputs:
-            some, last = self._inputs[0][1], torch.cat([at[1] for at, _ in self._inputs]).max()
-            kept = some.new_zeros(len(trajectories), int(last) + 1, some.shape[1])
-            for at, written in self._inputs:
-                kept[at] = written
-            for trajectory, row in zip(trajectories, kept, strict=True):
-                trajectory.frozen_states = row[: len(trajectory.ids)]
-        return trajectories

@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from agents.run_folder import StageRecord
+
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#8a8f98"
 
 
@@ -18,7 +20,7 @@ def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -
     return figure, axes
 
 
-def episode_axis(axis: Any, stages: list[dict[str, Any]]) -> None:
+def episode_axis(axis: Any, stages: list[StageRecord]) -> None:
     """Label the x axis in episodes, and shade every second stage of the curriculum.
 
     The scale is a square root, since most is learned in the first tenth of a run.

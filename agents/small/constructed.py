@@ -9,18 +9,18 @@ unused one, which cancels the mean that layer norm subtracts.
 """
 
 from itertools import count
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.formats.stock import equip_compact
 from agents.formats.vocabulary import BOS, build_tokenizer, keywords
 from agents.kinds import AgentConfig
 from agents.small.neo import GPTNeoConfig, GPTNeoForCausalLM
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import UPDOWN, View
 from tree_tasks.rules import DEAD_END, STATUSES, UP
 from tree_tasks.tasks import NAME_POOL
-from tree_tasks.text.messages import action_text
 
 BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD = (0, 0), (0, 1), (1, 0), (1, 1)
 MAX_K = 16
@@ -34,7 +34,7 @@ MARGIN = 20.0
 
 
 @torch.no_grad()
-def constructed_model(k: int = 3) -> tuple[Any, Any]:
+def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model that plays randomized DFS without any training, and its tokenizer."""
     if not 2 <= k <= MAX_K:
         raise InputError(f"k is {k}; the constructed model has room for k from 2 to {MAX_K}.")
@@ -68,6 +68,7 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
 
     one = read(plus) / CONSTANT
     word = keywords(k).index
+    first_action = word(str(UPDOWN.call(UP, View(k))))
     first_name = len(keywords(k))
     embeddings = model.transformer.wte.weight
     embeddings[:, plus], embeddings[:, minus] = CONSTANT, -CONSTANT
@@ -75,7 +76,7 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
     embeddings[[word(status) for status in STATUSES], is_status] = 1
     embeddings[first_name:, code] = (torch.arange(NAME_POOL)[:, None] >> torch.arange(BITS) & 1) * 2.0 - 1
     for index, feature in enumerate(child, 1):
-        embeddings[word(action_text(index)), feature] = 1
+        embeddings[first_action + index, feature] = 1
 
     def plant(
         head: tuple[int, int], matches: list[tuple[torch.Tensor, torch.Tensor]], copies: list[tuple[int, int]]
@@ -102,9 +103,9 @@ def constructed_model(k: int = 3) -> tuple[Any, Any]:
     # Attention is split among up to k tried children, and each share must still sink one below up.
     # The status flips the choice at two thirds, so its mean over a search reads as an open node.
     output = model.lm_head.weight
-    output[word(action_text(UP))] = MARGIN * (3 * read(at_dead_end) - 2 * one)
+    output[first_action + UP] = MARGIN * (3 * read(at_dead_end) - 2 * one)
     for index, feature in enumerate(tried, 1):
-        output[word(action_text(index))] = -3 * MARGIN * k * read(feature)
+        output[first_action + index] = -3 * MARGIN * k * read(feature)
     AgentConfig(k, NAME_POOL, "small").attach(model)
-    equip_compact(model, tokenizer, [(word(action_text(a)),) for a in range(k + 1)])
+    equip_compact(model, tokenizer, [(first_action + action,) for action in range(k + 1)])
     return model, tokenizer

@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from agents.inference.decoder import Sequences, is_hooked
 
 _PARTS = {"LayerNorm", "GPTNeoAttention", "GPTNeoMLP"}
 
 
-def applies_to(model: Any) -> bool:
+def applies_to(model: PreTrainedModel) -> bool:
     config = model.config
     return (
         type(model).__name__ == "GPTNeoForCausalLM"
@@ -31,13 +32,13 @@ def applies_to(model: Any) -> bool:
     )
 
 
-def _has_positions(trunk: Any) -> bool:
+def _has_positions(trunk: PreTrainedModel) -> bool:
     """Training that has not begun leaves them at zero, too."""
     learned = getattr(trunk.config, "learned_positions", False)
     return learned or bool(trunk.wpe.weight.count_nonzero())
 
 
-def _placed_tables(trunk: Any, pairs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
     """What `_first_layer` takes, for pairs of a word at a position: `position * vocabulary + word`."""
     words, (before, now) = pairs.unique(return_inverse=True)
     vocabulary = trunk.config.vocab_size
@@ -49,7 +50,7 @@ def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
     return stream + block.mlp.c_proj(block.mlp.act(block.mlp.c_fc(block.ln_2(stream))))
 
 
-def _word_tables(trunk: Any, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
+def _word_tables(trunk: PreTrainedModel, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
     """The embeddings, and layer 0's queries, keys and values for them."""
     attention, normed = trunk.h[0].attn.attention, trunk.h[0].ln_1(embedded)
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -57,7 +58,10 @@ def _word_tables(trunk: Any, embedded: Float[Tensor, "word width"]) -> tuple[Ten
 
 
 def _first_layer(
-    trunk: Any, tables: tuple[Tensor, ...], before: Int[Tensor, " pair"], now: Int[Tensor, " pair"]
+    trunk: PreTrainedModel,
+    tables: tuple[Tensor, ...],
+    before: Int[Tensor, " pair"],
+    now: Int[Tensor, " pair"],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
 
@@ -76,7 +80,7 @@ def _first_layer(
 
 
 def hidden_states(
-    model: Any,
+    model: PreTrainedModel,
     ids: Int[Tensor, "row token"],
     positions: Int[Tensor, "row choice"],
     active: Bool[Tensor, "row choice"],
@@ -115,7 +119,7 @@ def hidden_states(
 class FastDecoder:
     """Decodes transcripts that all grow by the same number of tokens. See `Decoder.hidden`."""
 
-    def __init__(self, model: Any, rows: int) -> None:
+    def __init__(self, model: PreTrainedModel, rows: int) -> None:
         self._trunk, self._device = model.transformer, model.device
         heads = model.config.num_heads
         self._cache = torch.empty(2, rows, heads, 96, model.config.hidden_size // heads, device=self._device)

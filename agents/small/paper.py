@@ -90,7 +90,7 @@ class Trunk(nn.Module):
         return self.get_submodule("layers.0.attention")
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Any = None, cache: Any = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Any = None, cache: Any = None, **_: object
     ) -> tuple[Tensor]:
         ids, fresh = input_ids, input_ids[:, None, :, None]
         if cache is not None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from agents.reporting.pages import write_page
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.rules import Episode
 from tree_tasks.text.messages import move_text
 
@@ -17,7 +18,10 @@ def write_animation(path: Path, game: Episode) -> None:
         for depth in range(task.depth + 1)
         for index in range(task.k**depth)
     ]
-    moves, frames = ["", *map(move_text, game.steps)], range(len(nodes))
+    moves, frames = (
+        ["", *(move_text(game, turn, UPDOWN) for turn in range(len(game.steps)))],
+        range(len(nodes)),
+    )
     write_page(
         path,
         "search.svg",

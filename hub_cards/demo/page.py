@@ -63,6 +63,7 @@ def build_demo(
                 weights=page_weights(lab, study.donors[:, :DONORS], max(lengths.values())),
                 roles={role: found[f"{role}_heads"] for role in found["roles"]},
                 heads=lab.heads,
+                calls=lab.calls,
                 deepest=max(lengths),
                 listed=listed,
             )

@@ -22,7 +22,7 @@ from agents.policies.prompted import PromptedConstrainedPolicy
 from tests.support.models import TURNS, byte_pairs, episodes
 from tree_tasks import Episode, InputError, Outcome, compact_transcript, parse_reply, task_from_record
 from tree_tasks.errors import InputWarning
-from tree_tasks.text.messages import action_text
+from tree_tasks.interfaces import UPDOWN, View
 from tree_tasks.text.prompts import Briefing, base_preamble, conversation, instructions, sample_episode
 
 SHIPPED = {
@@ -59,14 +59,14 @@ def test_every_call_that_a_shipped_template_shows_is_read_back():
             while not whole.startswith(prompt):  # The prompt opens reasoning that the history leaves out.
                 prompt = prompt.rpartition("<")[0]
             reply = whole[len(prompt) :]
-            moves = reader.read(prompt, reply, "", 12), parse_reply(reply, 12)
+            moves = reader.read(prompt, reply, "", View(12)), parse_reply(reply, 12)
             wrong += [(name, reply, move) for move in moves if move.action != action]
             if TEMPTING in reply:  # It stops in the middle of its reasoning.
                 cut = reply[: reply.index(TEMPTING) + len(TEMPTING)]
                 wrong += [
                     (name, cut, move)
                     for end in ("", None)
-                    if not (move := reader.read(prompt, cut, end, 12)).error
+                    if not (move := reader.read(prompt, cut, end, View(12))).error
                 ]
     assert wrong == []
     assert shown > 100
@@ -82,11 +82,13 @@ def test_a_response_template_comes_before_our_patterns():
             "content": {"content": "text"},
         },
     }
-    assert ReplyReader(tokenizer, None, tools=True).read("assistant\n", "up() CALL 2!", "", 3).action == 2
-    assert ReplyReader(tokenizer, None, tools=False).read("", "Action: up", "<|im_end|>", 3).action == 0
+    assert (
+        ReplyReader(tokenizer, None, tools=True).read("assistant\n", "up() CALL 2!", "", View(3)).action == 2
+    )
+    assert ReplyReader(tokenizer, None, tools=False).read("", "Action: up", "<|im_end|>", View(3)).action == 0
     qwen = ReplyReader(tokenizer_with(TURNS), SimpleNamespace(model_type="qwen3"), tools=True)
     reply = 'Hm.<tool_call>{"name": "up", "arguments": {}}</tool_call>'
-    assert qwen.read("<|im_start|>assistant\n", reply, "<|im_end|>", 3).content == "Hm."
+    assert qwen.read("<|im_start|>assistant\n", reply, "<|im_end|>", View(3)).content == "Hm."
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def test_actions_are_scored_where_the_answer_begins(template, ending):
     tokenizer = tokenizer_with(SHIPPED[template])
     chat = ScoredChat(tokenizer, 3, plain=True)
     ids = chat.transcript(sample_episode())()
-    assert tokenizer.decode([*ids, *chat.actions[2]]).endswith(f"{ending}down(2)")
+    assert tokenizer.decode([*ids, *chat.actions_at(sample_episode())[2]]).endswith(f"{ending}down(2)")
 
 
 def sentence_pieces(style):
@@ -144,15 +146,15 @@ def test_likelihoods_are_those_of_one_plain_pass_over_the_whole_text(tiny_lm, ki
     form = agent.format_for([game])
     for move in (1, 2, 0):
         game.step(move)
-        ours = action_log_likelihoods(decoder, {0: form.transcript(game)()}, form.actions)[0]
+        ours = action_log_likelihoods(decoder, {0: form.transcript(game)()}, {0: form.actions_at(game)})[0]
         if template:
             start, text = [], tokenizer.apply_chat_template(conversation(game, plain=True), tokenize=False)
         else:
             start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
             text = f"{base_preamble(3)} {compact_transcript(game)} "
         plain = []
-        for action in range(4):
-            ids = torch.tensor(start + tokenizer.encode(text + action_text(action), add_special_tokens=False))
+        for call in UPDOWN.calls(View(3)):
+            ids = torch.tensor(start + tokenizer.encode(text + str(call), add_special_tokens=False))
             log_probs = loaded.model(ids[None]).logits[0, :-1].double().log_softmax(-1)
             plain.append(log_probs.gather(1, ids[1:, None]).sum())
         torch.testing.assert_close(
@@ -196,7 +198,7 @@ def test_a_prompt_does_not_depend_on_the_day():
 
 @pytest.mark.parametrize("k", [2, 3, 4, 9])
 def test_every_example_shows_a_dead_end_and_an_up(k):
-    games = instructions(k, False, Briefing(8), Episode).split("Example game:")[1:]
+    games = instructions(k, False, Briefing(examples=8), Episode).split("Example game:")[1:]
     assert [bool(re.search(r"dead_end n\d+ up\(\)", game)) for game in games] == [True] * 8
 
 

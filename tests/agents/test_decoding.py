@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agents import AgentOptions, load_agent, rollout
+from agents.backbones import Backbone
 from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import COMPACT_TEMPLATE
 from agents.inference.caching import check_cache, decoder_class
@@ -102,7 +103,7 @@ def test_precision_is_that_of_from_pretrained(tiny_lm, tmp_path, dtype):
 def test_likelihoods_are_those_of_whole_actions(tiny_lm):
     model, tokenizer, _ = load_model(tiny_lm("llama"))
     actions, prompts = CompactFormat(tokenizer, 12).actions, {0: [3, 4, 5], 1: [3, 9, 8, 7, 6]}
-    scores = action_log_likelihoods(Decoder(model), prompts, actions)
+    scores = action_log_likelihoods(Decoder(model), prompts, dict.fromkeys(prompts, actions))
     for row, prompt in prompts.items():
         for action, tokens in enumerate(actions):
             log_probs = (
@@ -136,7 +137,9 @@ def test_the_fast_decoder_plays_the_same_games_at_any_batch_size():
     model, tokenizer = random_agent()
     compact, played = CompactFormat(tokenizer, 3, name_pool=128), []
     for fast, batch_size in [(True, 128), (True, 7), (False, 128)]:
-        policy = ConstrainedPolicy(model, compact, fast=fast)
+        policy = ConstrainedPolicy(model, compact)
+        if not fast:
+            policy.backbone = Backbone(model)
         policy.batch_size = batch_size
         played.append([game.steps for game in rollout(policy, episodes(2, 40, lenient=True, name_pool=128))])
     assert played[0] == played[1] == played[2]
@@ -167,7 +170,7 @@ def test_unknown_names_become_distinct_known_ones():
         }
     )
     compact = CompactFormat(random_agent()[1], 3, name_pool=128)
-    assert compact.aliases(task) == {"hall": "n1", "up()": "n2", "n999": "n103"}
+    assert compact.aliases(task.names) == {"hall": "n1", "up()": "n2", "n999": "n103"}
     assert compact.tokenizer.decode(compact.transcript(Episode(task))()) == "<bos> open n1"
 
 

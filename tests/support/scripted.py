@@ -13,8 +13,30 @@ def perfect_call(prompt, k=3):
     return ("down", {"child": visits}) if seen[-1][0] == "open" and visits <= k else ("up", {})
 
 
-def bare(name, arguments, keyword=""):
-    return f"{name}({''.join(keyword + str(value) for value in arguments.values())})"
+def perfect_move(prompt):
+    """The same player, with the tool of examples/move_interface.py."""
+    return "move", {"to": str(perfect_call(prompt)[1].get("child", "up"))}
+
+
+def perfect_cd(prompt):
+    """At the n-th listing of a folder, enter its n-th entry."""
+    seen = re.findall(r"(?:open|dead_end) (n\d[\w/]*)(?:: (n\d+(?:, n\d+)*))?", prompt)
+    paths = [*filter(None, seen[-1][1].split(", ")), ".."]
+    return "cd", {"path": paths[seen.count(seen[-1]) - 1]}
+
+
+def bare(name, arguments, keywords=False):
+    values = (f"{key}=" * keywords + json.dumps(value) for key, value in arguments.items())
+    return f"{name}({', '.join(values)})"
+
+
+def gemma(name, arguments):
+    quote = '<|"|>'
+    values = (
+        f"{key}:{quote + value + quote if isinstance(value, str) else value}"
+        for key, value in arguments.items()
+    )
+    return f"<|tool_call>call:{name}{{{','.join(values)}}}<tool_call|>"
 
 
 def hermes(name, arguments):
@@ -27,7 +49,7 @@ FORMATS = {
     "hermes": hermes,
     "reasoning": lambda *call: f"<think>Perhaps {hermes('down', {'child': 1})}?</think>\n{hermes(*call)}",
     "llama": lambda name, arguments: "<|python_tag|>" + json.dumps({"name": name, "parameters": arguments}),
-    "pythonic": lambda *call: f"[{bare(*call, 'child=')}]",
+    "pythonic": lambda *call: f"[{bare(*call, True)}]",
     "mistral": lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}",
     "xml": lambda name, arguments: (
         f"<tool_call><function={name}>"
@@ -58,9 +80,7 @@ FORMATS = {
         f"◁think▷up()?◁/think▷<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>"
         f"{json.dumps(arguments)}<|tool_call_end|>"
     ),
-    "gemma": lambda name, arguments: (
-        f"<|tool_call>call:{name}{str(arguments).replace(chr(39), '')}<tool_call|>"
-    ),
+    "gemma": gemma,
     "cohere": lambda name, arguments: (
         "<|START_THINKING|>up()?<|END_THINKING|><|START_ACTION|>"
         + json.dumps([{"tool_call_id": "0", "tool_name": name, "parameters": arguments}])
@@ -74,6 +94,7 @@ class ScriptedEndpoint(LoopbackServer):
 
     def __init__(self, style="native", shows_calls=True):
         super().__init__()
+        self.player = perfect_call
         self.style, self.shows_calls, self.fault, self.requests = style, shows_calls, lambda request: None, []
         self.base_url = f"{self.url}/v1"
 
@@ -92,7 +113,7 @@ class ScriptedEndpoint(LoopbackServer):
         shown = [
             (m["content"], m.get("tool_calls") if self.shows_calls else None) for m in request["messages"]
         ]
-        name, arguments = perfect_call(" ".join(content or "" for content, _ in shown))
+        name, arguments = self.player(" ".join(content or "" for content, _ in shown))
         if self.style == "native":
             function = {"name": name, "arguments": json.dumps(arguments)}
             message = {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]}

@@ -11,15 +11,16 @@ from agents import evaluate, load_agent
 from agents.formats.chat import Chat
 from agents.formats.responses import ReplyReader
 from agents.formats.tool_calls import ChatFormat
+from agents.inference import passes
+from agents.inference.frozen import FrozenStates
 from agents.inference.models import load_model
+from agents.trajectory import Batch
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, episodes, make_trainer
 from training import extend_template
 from training.pretrain.calls import random_chat
-from training.rl import passes
-from training.rl.batch import Batch
 from training.runs.settings import build_settings, given_values
-from tree_tasks import InputError, Outcome, Stream
+from tree_tasks import InputError, Outcome, Stream, View
 from tree_tasks.text.messages import tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
 
@@ -48,7 +49,9 @@ def test_shipped_templates_are_kept_or_extended_so_that_calls_are_read_back():
             ReplyReader(tokenizer, None, tools=True, strict=True),
         )
         for action, tokens in enumerate(chat.actions):
-            assert reader.read(prompt, tokenizer.decode(tokens[:-1]), "<|im_end|>", 3).action == action, name
+            assert (
+                reader.read(prompt, tokenizer.decode(tokens[:-1]), "<|im_end|>", View(3)).action == action
+            ), name
     assert min(kept, extended) >= 2
     assert exact >= 8
 
@@ -81,7 +84,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
 def test_only_a_call_that_a_server_reads_is_a_move(caller, reply, read):
     policy = load_agent(caller)
     tokens = policy.format.tokenizer.encode(reply + "<|im_end|>", add_special_tokens=False)
-    move = policy.writer.move(policy.format.opening(sample_episode(0)), tokens, 3)
+    move = policy.writer.move(policy.format.opening(sample_episode(0)), tokens, View(3))
     assert (move.error or move.action) == read
 
 
@@ -92,7 +95,7 @@ def test_what_is_trained_on_is_what_was_sampled(caller, tmp_path):
     batch = Batch.of(trajectories, "cpu")
     scores = trainer.actor_critic(batch)
     for row, (game, trajectory) in enumerate(zip(games, trajectories, strict=True)):
-        steps, positions, _, tokens = trajectory.choices.T
+        steps, positions, _, tokens = torch.tensor(trajectory.choices).T
         assert [trajectory.ids[at + 1] for at in positions[:-1]] == tokens[:-1].tolist()
         plain = (trainer.model(torch.tensor([trajectory.ids])).logits[0, positions] / 1.6).log_softmax(-1)
         for number, step in enumerate(game.steps):
@@ -120,12 +123,12 @@ def test_a_server_renders_our_prompt_after_canonical_replies(caller):
     assert compared >= 3
 
 
-def test_guessing_ahead_saves_passes_and_changes_no_token(caller):
+def test_guessing_ahead_saves_passes_and_changes_no_token(caller, monkeypatch):
     played, counts = [], []
     for guesses in (True, False):
         policy, calls = load_agent(caller, temperature=1.3), []
         if not guesses:
-            policy.writer.guess = lambda _: ()
+            monkeypatch.setattr("agents.policies.calling.likely_tokens", lambda *_: ())
         with policy.model.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
             played.append([each.ids for each in policy.sample(episodes(2, 12, lenient=False))])
         counts.append(len(calls))
@@ -145,7 +148,7 @@ def test_running_the_rules_once_changes_no_gradient(caller, tmp_path, monkeypatc
         (scores.log_probs + scores.entropies).sum().backward()
         gradients.append([weight.grad for weight in trainer.model.parameters() if weight.grad is not None])
         monkeypatch.setattr(passes, "_shared_length", lambda *_: 0)
-        batch.frozen_states = None
+        trainer.policy.backbone._frozen = FrozenStates()
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
 
 

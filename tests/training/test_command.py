@@ -9,7 +9,7 @@ import torch
 from agents import load_agent
 from training.runs.recipes import RECIPES
 from training.runs.settings import build_settings, given_values, read_recipe
-from tree_tasks import Episode, TaskFamily, chat_messages, task_record
+from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
 TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
 FRESH_PROCESS = """
@@ -217,3 +217,21 @@ def test_the_users_files_are_not_taken_for_leftovers(cli, tmp_path, name):
     (tmp_path / name).write_text("mine")
     status, _, error = cli("train", *TINY.split(), "--output_dir", tmp_path)
     assert (status, "choose another output_dir" in error, (tmp_path / name).read_text()) == (2, True, "mine")
+
+
+def test_a_recipe_extends_a_shipped_one_or_a_file_beside_it(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: ranked\nstages: [1, 2full]\nseed: 4")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\ndepths: [2]\ngamma: 0.5")
+    assert read_recipe(tmp_path / "mine.yaml") == read_recipe("ranked") | {
+        "seed": 4,
+        "depths": [2],
+        "gamma": 0.5,
+    }
+    for text, cause in [
+        ("mine.yaml", "in a circle"),
+        ("nothing", "does not exist"),
+        ("[a, b]", "one recipe"),
+    ]:
+        (tmp_path / "base.yaml").write_text(f"extends: {text}")
+        with pytest.raises(InputError, match=cause):
+            read_recipe(tmp_path / "mine.yaml")

@@ -10,14 +10,15 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from agents import load_agent, rollout
+from agents.inference import passes
 from agents.inference.models import load_model
 from agents.small import fast_path
+from agents.trajectory import Batch
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
-from training.rl import passes
 from training.rl.advantages import generalized_advantages
-from training.rl.batch import Batch, Games
+from training.rl.batch import Games
 from training.rl.curriculum import Curriculum, TaskSource
 from tree_tasks import InputError, TaskFamily, chat_messages
 
@@ -138,7 +139,6 @@ def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
 
     trainer.model.transformer.wte.register_forward_hook(watch("in"))
     trainer.model.transformer.ln_f.register_forward_hook(watch("out"))
-    trainer.current_gradient_accumulation_steps = 1
     trainer.loss(trainer.actor_critic, batch).backward()
     assert torch.equal(seen["in"].grad.abs().sum(-1) > 0, batch.token_mask)
     scored = torch.zeros_like(batch.token_mask)
@@ -205,7 +205,6 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
         total -= min(ratio * advantage, min(max(ratio, 0.8), 1.2) * advantage)
         total += 0.3 * (math.exp(-change) + change - 1) + 0.8 * 0.5 * miss**2
         total += 0.1 * sum(math.exp(p) * p for p in log_probs) - 0.05 * sum(log_probs) / 4
-    trainer.current_gradient_accumulation_steps = 1
     assert 0 < clipped < len(steps)
     assert trainer.loss(trainer.actor_critic, batch).item() == pytest.approx(total / len(steps), abs=1e-5)
     changes, errors = torch.tensor([step[1] for step in steps]), raw
@@ -223,7 +222,7 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
 def test_the_later_exploration_bonus_acts_once_a_stage_is_passed(trainer_for, passed_at, acting):
     def loss(**bonuses):
         trainer = trainer_for("small", depths=[1, 2], **bonuses)
-        trainer.curriculum.passed_at, trainer.current_gradient_accumulation_steps = list(passed_at), 1
+        trainer.curriculum.passed_at = list(passed_at)
         return trainer.loss(trainer.actor_critic, trainer.collect_rollout()).item()
 
     found = loss(exploration_coef=0.05, later_exploration_coef=0.3)

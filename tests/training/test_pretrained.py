@@ -1,7 +1,6 @@
 """Fine-tuning models that were not made for the game."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent, rollout
 from agents.inference import models, overlay
+from agents.inference.frozen import FrozenStates
 from agents.inference.models import load_model
+from agents.trajectory import Batch
 from tests.support.models import episodes, make_trainer, save_tiny_lm
 from training import PPOConfig
 from training.pretrain import adapt
-from training.rl.batch import Batch
 from training.runs.settings import build_settings
 from tree_tasks import InputError
 
@@ -36,8 +36,8 @@ def test_the_bonuses_are_largest_when_all_actions_are_equally_likely(tiny_lm, tm
     trainer = make_trainer(tmp_path, *load_model(tiny_lm("gpt2"))[:2])
     trie, batch = trainer.policy.trie, Batch.of(trainer.policy.sample(episodes(1, 8)), "cpu")
     branches = batch.branches[batch.choice_mask]
-    assert trie.leaves[0, :2].tolist() == [1, 3]  # Up, or one of three downs.
-    even = trie.leaves.log().clamp(min=-1e9).requires_grad_()
+    assert trie.table.leaves[0, :2].tolist() == [1, 3]  # Up, or one of three downs.
+    even = trie.table.leaves.log().clamp(min=-1e9).requires_grad_()
     scores = trainer.actor_critic.scores(batch, even[branches], torch.zeros(len(branches), 32))
     torch.testing.assert_close(scores.log_probs[batch.step_mask].exp().unique(), torch.tensor([0.25]))
     (slope,) = torch.autograd.grad(getattr(scores, bonus).sum(), even)
@@ -109,9 +109,10 @@ def test_skipping_frozen_work_changes_no_score_or_gradient(tmp_path, kind, singl
         torch.nn.init.normal_(head.weight, std=0.2)
     batch, found = trainer.collect_rollout(), []
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    assert batch.frozen_states.shape[:2] == batch.input_ids.shape
-    for frozen_states in (batch.frozen_states, None):
-        scores = trainer.actor_critic(replace(batch, frozen_states=frozen_states))
+    backbone = trainer.policy.backbone
+    assert backbone._frozen.of(batch).shape[:2] == batch.input_ids.shape
+    for _ in range(2):
+        scores, backbone._frozen = trainer.actor_critic(batch), FrozenStates()
         found.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(scores.log_probs, batch.log_probs, atol=1e-4, rtol=0)

@@ -15,9 +15,11 @@ def test_each_game_sees_its_own_tree_under_names_that_no_other_has(seed, actions
     context = SharedContext(lambda i: Episode(TaskFamily(2).task(seed, i)), actions, 128, Stream(seed))
     while context.outcome is None:
         context.step(Move(context.stream.below(4)))
-    assert sorted(step for steps in context.games.values() for step in steps) == list(range(actions))
+    assert sorted(step for steps in context.steps_by_episode.values() for step in steps) == list(
+        range(actions)
+    )
     owners = {}
-    for game, steps in context.games.items():
+    for game, steps in context.steps_by_episode.items():
         for own, step in zip(game.observations, steps, strict=False):
             shown = context.observations[step]
             assert shown.status == own.status
@@ -33,7 +35,7 @@ def test_credit_stays_within_a_game_and_a_cut_game_is_bootstrapped(tmp_path):
     rollout = trainer.assign_credit(trajectories, games, trainer.rewards(games.finished))
     expected = torch.zeros_like(rollout.returns)
     for row, trajectory in enumerate(trajectories):
-        for game, steps in trajectory.episode.games.items():
+        for game, steps in trajectory.episode.steps_by_episode.items():
             expected[row, steps] = game.reward if game.outcome else 0.3
             assert game.outcome or rollout.advantages[row, steps[-1]] == 0
     assert len(expected.unique()) == 3

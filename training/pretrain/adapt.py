@@ -5,12 +5,12 @@ The result is still a stock model of its family.
 
 import copy
 import re
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.formats.encoding import start_of_text
 from agents.formats.vocabulary import SPECIAL_IDS, build_tokenizer
@@ -24,7 +24,9 @@ COMMON_TOKENS = 20_000
 
 
 @torch.no_grad()
-def with_single_tokens(model: Any, tokenizer: Any, *, k: int, name_pool: int) -> tuple[Any, Any]:
+def with_single_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Each word of the game takes the embedding of an ordinary token. The output layer starts at zero.
 
     Names and actions take capitalised words that lie far apart. The two statuses take a line break and
@@ -57,7 +59,7 @@ def with_single_tokens(model: Any, tokenizer: Any, *, k: int, name_pool: int) ->
     return adapted, words
 
 
-def with_layers(model: Any, count: int) -> Any:
+def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
     """The model without its upper layers."""
     config, had = copy.deepcopy(model.config), model.config.num_hidden_layers
     if count > had:
@@ -72,7 +74,7 @@ def with_layers(model: Any, count: int) -> Any:
 
 
 @torch.no_grad()
-def induction_scores(model: Any) -> Float[Tensor, " layer"]:
+def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
     """For each layer, how much its best head attends from a name to the moves that followed it earlier.
 
     The text is random, and holds no tree and no rule.
@@ -93,7 +95,7 @@ def induction_scores(model: Any) -> Float[Tensor, " layer"]:
     return torch.stack(mass).amax(1) / same.any(-1).sum()
 
 
-def layers_through_induction(model: Any) -> int:
+def layers_through_induction(model: PreTrainedModel) -> int:
     """Up to the first layer whose induction heads are nearly as good as the best."""
     scores = induction_scores(model)
     return int((scores >= 0.8 * scores.max()).nonzero()[0]) + 1
@@ -113,7 +115,9 @@ def _far_apart(
     return chosen
 
 
-def _rebuilt(model: Any, config: Any, replaced: dict[str, Tensor]) -> Any:
+def _rebuilt(
+    model: PreTrainedModel, config: PreTrainedConfig, replaced: dict[str, Tensor]
+) -> PreTrainedModel:
     if getattr(config, "activation_function", None) == "gelu_new":  # The same function, in one kernel.
         config.activation_function = "gelu_pytorch_tanh"
     with torch.random.fork_rng(devices=[]):

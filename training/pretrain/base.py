@@ -2,10 +2,10 @@
 
 import hashlib
 import inspect
-from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.formats.vocabulary import build_tokenizer
 from agents.inference.models import load_model
@@ -30,7 +30,7 @@ def base_model(
     name_pool: int = NAME_POOL,
     seed: int = 0,
     quiet: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model that the default run starts PPO from, and its tokenizer.
 
     It is trained on the CPU once for each set of arguments, and kept under `HF_HOME/assets`.
@@ -40,7 +40,9 @@ def base_model(
     check_limits({"name_pool": name_pool})
     if recipe.architecture == "paper":
         require_at_most(MAX_PAPER_NAMES, name_pool=name_pool)
-        model: Any = PaperModel(PaperConfig(k=k, name_pool=name_pool, train_up_row=recipe.train_up_row))
+        model: PreTrainedModel = PaperModel(
+            PaperConfig(k=k, name_pool=name_pool, train_up_row=recipe.train_up_row)
+        )
         AgentConfig(k, name_pool, "paper", "transition").attach(model)
         return model, build_tokenizer(k, name_pool, recipe.max_positions)
     code = inspect.getsource(recall) + inspect.getsource(small_model)

@@ -4,20 +4,19 @@ Its chats are not games: every observation and every call is drawn uniformly, wh
 """
 
 import copy
-from typing import Any
+from typing import cast
 
 import torch
-from peft import get_peft_model
-from transformers import get_wsd_schedule
+from peft import PeftConfig, get_peft_model
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
 from agents.formats.tool_calls import ChatFormat
-from agents.inference.models import format_of
-from agents.trajectory import Trajectory
+from agents.inference.passes import chosen_states
+from agents.trajectory import Batch, Choice, Trajectory
 from training.config import PPOConfig
 from training.rl.agent_files import adopt_format, choose_trained_weights, merged
-from training.rl.batch import Batch
-from training.rl.passes import chosen_states
 from tree_tasks.commands import progress_bar
+from tree_tasks.interfaces import InterfaceInput, View
 from tree_tasks.rules import DEAD_END, OPEN, Episode
 from tree_tasks.streams import Stream
 
@@ -28,24 +27,34 @@ RATE, LORA_RATE = 3e-4, 1e-3
 
 def random_chat(chat: ChatFormat, args: PPOConfig, turns: int, stream: Stream) -> Trajectory:
     episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"))
-    ids, choices = chat.opening(episode), []
+    ids, choices, view = chat.opening(episode), [], View.of(episode)
+    names = Stream("entries", *episode.task.names)
     for turn in range(turns):
-        action = stream.below(chat.k + 1)
-        choices += [
-            (turn, len(ids) - 1 + offset, 0, token) for offset, token in enumerate(chat.actions[action])
-        ]
-        seen = f"{(OPEN, DEAD_END)[stream.below(2)]} n{stream.below(args.name_pool)}"
-        ids += [*chat.actions[action], *chat.result(action, seen)]
-    return Trajectory(
-        episode, ids[: choices[-1][1] + 1], torch.tensor(choices), torch.empty(0), torch.empty(0)
-    )
+        call = chat.interface.call(stream.below(chat.k + 1), view)
+        reply = chat.reply(call)
+        choices += [Choice(turn, len(ids) - 1 + offset, 0, token) for offset, token in enumerate(reply)]
+        status, name = (OPEN, DEAD_END)[stream.below(2)], f"n{stream.below(args.name_pool)}"
+        children = tuple(f"n{number}" for number in names.distinct(chat.k, args.name_pool))
+        listed_last = view.children or view.siblings
+        view = View(
+            chat.k, status, name, episode.task.names[:1], children if status == OPEN else (), listed_last
+        )
+        ids += [*reply, *chat.result(call, chat.interface.show(view))]
+    return Trajectory(episode, ids[: choices[-1].position + 1], choices, torch.empty(0), torch.empty(0))
 
 
-def warm_up(model: Any, tokenizer: Any, args: PPOConfig, steps: int, peft_config: Any) -> Any:
+def warm_up(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: PPOConfig,
+    steps: int,
+    peft_config: PeftConfig | None,
+    interface: InterfaceInput = None,
+) -> PreTrainedModel:
     """Trains the weights that PPO will. An adapter is merged, so that a KL penalty refers to the result."""
-    agent, peft_config = adopt_format(model, tokenizer, args), copy.deepcopy(peft_config)
-    chat: Any = format_of(model, tokenizer, agent)
-    choose_trained_weights(model, agent, args, peft_config)
+    format, agent = adopt_format(model, tokenizer, args, interface)
+    chat, peft_config = cast(ChatFormat, format), copy.deepcopy(peft_config)
+    choose_trained_weights(model, args, peft_config)
     torch.manual_seed(args.seed)
     model = (get_peft_model(model, peft_config) if peft_config else model).to(args.device).eval()
     weights = [weight for weight in model.parameters() if weight.requires_grad]

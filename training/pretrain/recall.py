@@ -6,12 +6,13 @@ the opposite of search.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from agents.formats.vocabulary import BOS, keywords
 from agents.small import fast_path
@@ -47,7 +48,7 @@ def recall_batch(
 
 
 def train_recall(
-    model: Any,
+    model: PreTrainedModel,
     recipe: ModelRecipe,
     *,
     seed: int,
@@ -99,7 +100,7 @@ def train_recall(
 
 
 @torch.no_grad()
-def _sharpen(model: Any, factor: float) -> None:
+def _sharpen(model: PreTrainedModel, factor: float) -> None:
     """Scale the attention scores after the first layer, so that a match outweighs a longer context."""
     for block in model.transformer.h[1:]:
         if model.config.model_type == "gpt2":

@@ -7,18 +7,26 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.pytorch_utils import Conv1D
 
+from agents.backbones import SmallBackbone
 from agents.formats.vocabulary import keywords
 from agents.kinds import AgentConfig
 from agents.small.neo import GPTNeoConfig
-from agents.small.paper import PaperModel
 from training.options import ModelRecipe
 from tree_tasks.errors import warn
 
 
-def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int) -> Any:
+def build_model(
+    recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int
+) -> PreTrainedModel:
     """Draws from torch's global generator."""
     shared: dict[str, Any] = {
         "vocab_size": len(tokenizer),
@@ -32,7 +40,7 @@ def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: i
         "max_position_embeddings": recipe.max_positions,
         "activation_function": "gelu",
     }
-    config: Any
+    config: PreTrainedConfig
     if recipe.architecture == "gpt2":
         config = GPT2Config(
             n_inner=recipe.mlp_size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **shared
@@ -50,15 +58,15 @@ def build_model(recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: i
     model = AutoModelForCausalLM.from_config(config)
     _initialise(model, recipe, len(keywords(k)), name_pool)
     AgentConfig(k, name_pool, "small").attach(model)
-    freeze_embeddings(model)
+    SmallBackbone(model).freeze()
     return model
 
 
-def record_as_base(model: Any, k: int, name_pool: int) -> None:
+def record_as_base(model: PreTrainedModel, k: int, name_pool: int) -> None:
     AgentConfig(k, name_pool, "small", base=True, base_sha256=_weights_hash(model)).attach(model)
 
 
-def is_recall_base(model: Any) -> bool:
+def is_recall_base(model: PreTrainedModel) -> bool:
     """Whether it is as recall training left it. Other trainers carry its config along unchanged."""
     config = AgentConfig.of(model)
     if not (config and config.base):
@@ -71,23 +79,15 @@ def is_recall_base(model: Any) -> bool:
     return False
 
 
-def _weights_hash(model: Any) -> str:
+def _weights_hash(model: PreTrainedModel) -> str:
     digest = hashlib.sha256()
     for _, weight in sorted(model.named_parameters()):
         digest.update(weight.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
-def freeze_embeddings(model: Any) -> None:
-    """Token embeddings never train, nor do GPT-Neo's zero positions. Loading forgets this."""
-    if not isinstance(model, PaperModel):
-        learned = getattr(model.config, "learned_positions", model.config.model_type == "gpt2")
-        model.transformer.wte.requires_grad_(False)
-        model.transformer.wpe.requires_grad_(learned)
-
-
 @torch.no_grad()
-def _initialise(model: Any, recipe: ModelRecipe, keyword_count: int, name_pool: int) -> None:
+def _initialise(model: PreTrainedModel, recipe: ModelRecipe, keyword_count: int, name_pool: int) -> None:
     width = recipe.hidden_size
     for name, module in model.transformer.named_modules():
         if isinstance(module, nn.Linear):

@@ -1,21 +1,5 @@
-# A control for distilgpt2-short: pretrained.yaml's settings, with names and actions in GPT-2's own tokens.
+# A control for distilgpt2-short, with names and actions in GPT-2's own tokens.
+extends: pretrained
 model_name_or_path: distilbert/distilgpt2
 single_tokens: false
-name_pool: 256
 keep_layers: 4
-train_layers: 2
-stages: [1, 1:0.1+2:0.63+2full:0.27]
-thresholds: [0.85, 0.7]
-context_actions: [24, 96]
-per_device_train_batch_size: 6
-steps_per_generation: 4
-max_steps: 320
-learning_rate: 2.0e-4
-warmup_steps: 10
-head_lr_scale: 2.5
-lam: 0.5
-final_lam: 0.9
-entropy_coef: 0.04
-final_entropy_coef: 0.005
-exploration_coef: 0.02
-exploration_fraction: 0.6

@@ -1,15 +1,3 @@
-# paper.yaml with no curriculum: all at depth 2.
+# No curriculum: all at depth 2.
+extends: paper
 depths: [2]
-architecture: paper
-name_pool: 131
-per_device_train_batch_size: 256
-steps_per_generation: 1
-max_steps: 2000
-learning_rate: 0.3
-attention_lr_scale: 0.4
-adam_beta2: 0.99
-lam: 1
-vf_coef: 0
-entropy_coef: 0.03
-exploration_coef: 0.01
-exploration_fraction: 0.5

@@ -1,16 +1,13 @@
 """The model and its critic as one module, which scores the actions of a batch."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from agents.policies.trained import TrainedPolicy
-from agents.small import fast_path
-from training.rl.batch import Batch
-from training.rl.passes import chosen_states
+from agents.trajectory import Batch
 
 
 class Scores(NamedTuple):
@@ -35,15 +32,10 @@ class ActorCritic(nn.Module):
         nn.init.zeros_(self.model.value_head.weight)
         nn.init.zeros_(self.model.value_head.bias)
 
-    def forward(self, batch: Batch, reference: Any = None) -> Scores:
-        """Score the batch again, under the policy's model or a `reference`."""
-        model, active = reference or self.model, batch.choice_mask
-        if fast_path.applies_to(model):
-            states = fast_path.hidden_states(model, batch.input_ids, batch.positions, active)
-        else:
-            whole = replace(batch, frozen_states=None) if reference else batch
-            states = chosen_states(model, whole, one_pass=self.policy.kind.tiny)
-        logits = self.policy.logits(model, states, batch.branches[active], batch.options[active])
+    def forward(self, batch: Batch) -> Scores:
+        """Score the batch again, with the weights as they are now."""
+        states, active = self.policy.backbone.states(batch), batch.choice_mask
+        logits = self.policy.logits(states, batch.branches[active], batch.options[active])
         return self.scores(batch, logits, states)
 
     def scores(
@@ -56,20 +48,21 @@ class ActorCritic(nn.Module):
         """
         with torch.autocast(states.device.type, enabled=False):
             values = self.model.value_head(states.float())[:, 0]
-        active = batch.choice_mask
+        active, actions = batch.choice_mask, self.policy.format.k + 1
         branches = batch.branches[active]
-        leaves = self.policy.trie.leaves.to(logits.device)[branches]
         taken, log_probs = self.policy.log_probs(logits, batch.options[active])
+
+        leaves = self.policy.table.leaves.to(logits.device)[branches]
+        entropies = -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
+        # An earlier branch has already counted the actions under this one as equally likely.
+        counted = leaves.sum(-1).log() * (leaves.sum(-1) < actions)
+        mean_log_probs = (log_probs * leaves).sum(-1) / actions
+
         rows, steps = batch.step_mask.shape
         cells = active.nonzero()[:, 0] * steps + batch.steps[active]
-        entropies = -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
+        on_trie, is_first = branches >= 0, cells.diff(prepend=cells[:1] - 1) > 0
         per_choice = torch.stack(
-            [
-                taken,
-                (entropies - leaves.sum(-1).log() * (branches > 0)) * (branches >= 0),
-                (log_probs * leaves).sum(-1) / len(self.policy.trie.paths) * (branches >= 0),
-                values * (cells.diff(prepend=cells[:1] - 1) > 0),
-            ]
+            [taken, (entropies - counted) * on_trie, mean_log_probs * on_trie, values * is_first]
         )
         totals = per_choice.new_zeros(len(per_choice), rows * steps).index_add(1, cells, per_choice)
         return Scores(*totals.view(-1, rows, steps))

@@ -4,48 +4,46 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from peft import PeftConfig
 from tokenizers import AddedToken
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from agents.backbones import backbone_of
+from agents.formats.base import TrainedFormat
 from agents.formats.stock import equip_chat, equip_compact
-from agents.inference.caching import check_cache
 from agents.inference.decoder import context_length
-from agents.inference.layers import blocks_of, modules_after_blocks
 from agents.inference.models import format_of
-from agents.kinds import AgentConfig, kind_of
+from agents.kinds import AgentConfig
 from agents.policies.action_trie import check_linear_head
-from agents.small import fast_path
 from training.config import PPOConfig
-from training.pretrain.small_model import freeze_embeddings, is_recall_base
+from training.pretrain.small_model import is_recall_base
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import InterfaceInput
 from tree_tasks.tasks import Task, TaskFamily
 from tree_tasks.variants import Environment
 
 
 def prepare_agent(
-    model: Any,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     args: PPOConfig,
     tasks: Iterable[Task | TaskFamily],
     environment: Environment,
-    peft_config: Any,
-) -> tuple[Any, AgentConfig]:
+    peft_config: PeftConfig | None,
+    interface: InterfaceInput = None,
+) -> tuple[TrainedFormat, AgentConfig]:
     """Check that the model can be trained on such tasks, and set it up for that. Returns its format."""
     check_model(model.float(), args)  # In half precision, most updates would round to nothing.
     untouched_base = is_recall_base(model)
-    start = adopt_format(model, tokenizer, args)
-    if start.name_pool is not None and start.format == "compact":
-        _add_words(model, tokenizer, environment.words, args.seed)
-    format = format_of(model, tokenizer, start)
+    format, start = adopt_format(model, tokenizer, args, interface, environment.words)
     for task in tasks:
         check_fits(format, context_length(model), task, environment)
     if untouched_base:  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
-    choose_trained_weights(model, start, args, peft_config)
+    choose_trained_weights(model, args, peft_config)
     for module in model.modules():  # TRL only turns off `nn.Dropout`. Llama's attention keeps a plain number.
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
@@ -53,8 +51,14 @@ def prepare_agent(
     return format, replace(start, base=False, base_sha256=None)
 
 
-def adopt_format(model: Any, tokenizer: Any, args: PPOConfig) -> AgentConfig:
-    """Give the tokenizer and the generation settings what stock tools need to play the agent."""
+def adopt_format(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: PPOConfig,
+    interface: InterfaceInput = None,
+    words: Sequence[str] = (),
+) -> tuple[TrainedFormat, AgentConfig]:
+    """Settle the format, and give the model what stock tools need to play in it. `words` are a variant's."""
     start = AgentConfig.of(model) or AgentConfig(args.k)
     if args.format == "chat" and start.format != "chat" and AgentConfig.of(model):
         raise InputError("format chat needs a chat model, not an agent that reads the compact format.")
@@ -63,32 +67,29 @@ def adopt_format(model: Any, tokenizer: Any, args: PPOConfig) -> AgentConfig:
     start = replace(start, format=args.format or start.format)
     if start.format != "compact" and any(args.context_actions or ()):
         raise InputError("context_actions needs the compact format; leave it out.")
+    interface = start.interface_to_play(interface)
     if start.format == "chat":
         equip_chat(model, tokenizer, args.temperature, args.max_new_tokens)
     elif start.format == "compact":
         equip_compact(model, tokenizer, format_of(model, tokenizer, start).actions, args.temperature)
-    return start
+        _add_words(model, tokenizer, words if start.name_pool else (), args.seed)
+    return format_of(model, tokenizer, start, interface), start.trained_in(interface)
 
 
-def choose_trained_weights(model: Any, start: AgentConfig, args: PPOConfig, peft_config: Any) -> None:
-    if kind_of(start).fixed_embeddings:
-        return freeze_embeddings(model)
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if args.train_layers:
-        model.requires_grad_(False)
-        for module in (*blocks_of(model)[-args.train_layers :], *modules_after_blocks(model)):
-            module.requires_grad_(True)
-    embeddings.requires_grad_(args.train_embeddings)
-    head.requires_grad_(args.train_embeddings or start.name_pool is not None)  # That one is new.
+def choose_trained_weights(model: PreTrainedModel, args: PPOConfig, peft_config: PeftConfig | None) -> None:
+    backbone_of(model).freeze(args.train_layers, args.train_embeddings)
     if peft_config:
         names = {module: name for name, module in model.named_modules()}
-        whole = [names[module] for module in (embeddings, head) if module.weight.requires_grad]
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        whole = [names[module] for module in ends if module.weight.requires_grad]
         if whole:  # PEFT freezes all but its own weights.
             peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), *whole]
 
 
 @torch.no_grad()
-def _add_words(model: Any, tokenizer: PreTrainedTokenizerBase, words: Sequence[str], seed: int) -> None:
+def _add_words(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, words: Sequence[str], seed: int
+) -> None:
     """Each new word gets a random embedding, spread as the keywords' are."""
     if count := tokenizer.add_tokens([AddedToken(word, single_word=True) for word in words]):
         with torch.random.fork_rng(devices=[]):
@@ -98,7 +99,9 @@ def _add_words(model: Any, tokenizer: PreTrainedTokenizerBase, words: Sequence[s
             table[-count:] = torch.randn(count, len(spread)).to(spread) * spread
 
 
-def check_fits(format: Any, context: int, trees: Task | TaskFamily, environment: Environment) -> None:
+def check_fits(
+    format: TrainedFormat, context: int, trees: Task | TaskFamily, environment: Environment
+) -> None:
     """Refuse trees that the format cannot spell, or whose longest legal episode would not fit."""
     task = trees if isinstance(trees, Task) else replace(trees, shape="perfect").task(0, 0)
     format.check(task)
@@ -110,17 +113,16 @@ def check_fits(format: Any, context: int, trees: Task | TaskFamily, environment:
         )
 
 
-def check_model(model: Any, args: PPOConfig) -> None:
+def check_model(model: PreTrainedModel, args: PPOConfig) -> None:
     """Refuse a model built for another k, or one whose policy we would compute wrongly."""
     config = AgentConfig.of(model.eval())
     if config and config.k != args.k:
         raise InputError(f"k is {args.k} but the model was built for k = {config.k}.")
-    if not fast_path.applies_to(model):
-        check_cache(model)
+    backbone_of(model).check()
     check_linear_head(model)
 
 
-def trained_weights(model: Any) -> dict[str, Tensor]:
+def trained_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     return {
         name: weight.detach().cpu().contiguous()
         for name, weight in model.named_parameters()
@@ -128,7 +130,7 @@ def trained_weights(model: Any) -> dict[str, Tensor]:
     }
 
 
-def merged(adapted: Any) -> Any:
+def merged(adapted: PreTrainedModel) -> PreTrainedModel:
     """An adapter may have changed only one of two tied layers, so they are merged apart."""
     model = copy.deepcopy(adapted)
     head = model.get_output_embeddings()
@@ -144,7 +146,7 @@ def merged(adapted: Any) -> Any:
     return model
 
 
-def save_agent(model: Any, tokenizer: Any, folder: Path) -> None:
+def save_agent(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Write the model without its critic, any adapter merged in."""
     if hasattr(model, "peft_config"):
         model = merged(model)

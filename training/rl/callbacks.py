@@ -4,10 +4,9 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from training.config import PPOConfig
 
@@ -23,7 +22,7 @@ class Interrupted(KeyboardInterrupt):
 class RolloutBoundaries(TrainerCallback):
     """Moves checkpoints and stops to the ends of rollouts, the only places where resuming is exact."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._save_due = False
         self._signal = 0
@@ -34,7 +33,7 @@ class RolloutBoundaries(TrainerCallback):
     def catching_signals(self) -> Iterator[None]:
         """Turn Ctrl-C and SIGTERM into a checkpoint and a stop."""
 
-        def note(number: int, _: Any) -> None:
+        def note(number: int, _: object) -> None:
             self._signal = self._signal or number
 
         self._signal = self.stopped_by = 0
@@ -47,7 +46,7 @@ class RolloutBoundaries(TrainerCallback):
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._save_due |= control.should_save
         control.should_save = False
         if state.global_step % args.steps_per_rollout:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from agents.policies.trained import TrainedPolicy
 from training.rl.agent_files import save_agent, trained_weights
@@ -47,7 +48,7 @@ def save(folder: Path, policy: TrainedPolicy, progress: Progress) -> None:
     write_json(folder / STATE_FILE, asdict(progress) | {"sha256": _hashes(folder)})
 
 
-def load(folder: Path, model: Any, processes: int) -> Progress:
+def load(folder: Path, model: PreTrainedModel, processes: int) -> Progress:
     check_checkpoint(folder)
     progress, weights = Progress.read(folder), load_file(folder / WEIGHTS_FILE)
     if progress.processes != processes:

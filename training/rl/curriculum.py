@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import chain
 
 from training.config import PPOConfig
 from tree_tasks.benchmark import Fingerprints
 from tree_tasks.errors import InputError, warn
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
+from tree_tasks.tasks import Task, TaskFamily
 
 SMOOTHING = 0.2
 """The weight of the newest rollout in the running success, which starts each stage at zero."""
@@ -83,11 +83,11 @@ class TaskSource:
     @cached_property
     def fingerprint(self) -> str | None:
         """Of the user's own tasks, if any."""
-        return Fingerprints(self.samples()).overall() if self._own else None
+        return Fingerprints(chain(*self._own.values())).overall() if self._own else None
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> Sequence[Task | TaskFamily]:
         """The tasks, or their families, for checks before training."""
-        return [task for tasks in self._own.values() for task in tasks] or list(self._families.values())
+        return list(chain(*self._own.values())) or list(self._families.values())
 
     def draw(self, stage: int, index: int) -> Task:
         mixture, weights = self._stages[stage]

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 from datasets import Dataset
+from trl import GRPOTrainer
 
 from agents.formats.responses import ReplyReader
 from agents.formats.tool_calls import ChatFormat
@@ -13,9 +14,16 @@ from agents.inference.decoder import context_length
 from agents.inference.models import stop_tokens
 from agents.policies.writing import Writer
 from training.rl.trl_seam import generate_turn
+from tree_tasks.interfaces import UPDOWN, Interface, View
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.tasks import Task
+
+
+class Token(NamedTuple):
+    id: int
+    sampled: bool
+    log_prob: float | None
 
 
 def task_prompts(tasks: Iterable[Task]) -> Dataset:
@@ -23,44 +31,52 @@ def task_prompts(tasks: Iterable[Task]) -> Dataset:
     return Dataset.from_dict({"prompt": [json.dumps(task_record(task)) for task in tasks]})
 
 
-def success(won: list[float], **_: Any) -> list[float]:
+def success(won: list[float], **_: object) -> list[float]:
     return won
 
 
-def chat_rollouts(prompts: list[str], trainer: Any, environment: type[Episode] = Episode) -> dict[str, Any]:
+def chat_rollouts(
+    prompts: list[str],
+    trainer: GRPOTrainer,
+    environment: type[Episode] = Episode,
+    interface: Interface = UPDOWN,
+) -> dict[str, Any]:
     """A `rollout_func`: a game for each prompt, in the chat format. `max_completion_length` limits a turn."""
     model, tokenizer = trainer.model, trainer.processing_class
     episodes = [environment(task_from_record(json.loads(prompt))) for prompt in prompts]
-    chat = ChatFormat(tokenizer, episodes[0].task.k, stop_tokens(model, tokenizer))
-    reader, context = ReplyReader(tokenizer, model.config, tools=True, strict=True), context_length(model)
+    chat = ChatFormat(tokenizer, episodes[0].task.k, stop_tokens(model, tokenizer), interface)
+    reader, context = (
+        ReplyReader(tokenizer, model.config, interface, tools=True, strict=True),
+        context_length(model),
+    )
     longest = trainer.max_completion_length
     writer = Writer(tokenizer, reader, chat.ends, longest, context, trainer.temperature)
     openings = list(map(chat.opening, episodes))
-    rows: list[list[tuple[int, bool, float | None]]] = [
-        [] for _ in episodes
-    ]  # Token, sampled, log-probability.
+    rows: list[list[Token]] = [[] for _ in episodes]
     live = list(range(len(episodes)))
     # Generation is collective, so a process whose games are over goes on with a prompt that it discards.
     while any(gather_object([bool(live)])):
-        contexts = [openings[row] + [token for token, *_ in rows[row]] for row in live]
+        contexts = [openings[row] + [token.id for token in rows[row]] for row in live]
         replies, log_probs = generate_turn(trainer, contexts or openings[:1])
         for slot, row in enumerate(live):
             episode, reply = episodes[row], list(replies[slot])
             chat.check(episode.task)
-            episode.step(writer.move(contexts[slot], reply, chat.k) or Move(None, Outcome.REPLY_CUT_OFF))
+            episode.step(
+                writer.move(contexts[slot], reply, View.of(episode)) or Move(None, Outcome.REPLY_CUT_OFF)
+            )
             scores = log_probs[slot] if log_probs else [None] * len(reply)
-            rows[row] += zip(reply, [True] * len(reply), scores, strict=True)
+            rows[row] += [Token(token, True, score) for token, score in zip(reply, scores, strict=True)]
             result = [] if episode.outcome else chat.after(reply, episode)[len(reply) :]
             if result and len(contexts[slot]) + len(reply) + len(result) + longest > context:
                 episode.step(Move(None, Outcome.CONTEXT_FULL))
             else:
-                rows[row] += [(token, False, 0.0) for token in result]
+                rows[row] += [Token(token, False, 0.0) for token in result]
         live = [row for row in live if episodes[row].outcome is None]
     return {
         "prompt_ids": openings,
-        "completion_ids": [[token for token, _, _ in row] for row in rows],
-        "env_mask": [[int(sampled) for _, sampled, _ in row] for row in rows],
-        "logprobs": [[score for _, _, score in row] for row in rows] if trainer.use_vllm else None,
+        "completion_ids": [[token.id for token in row] for row in rows],
+        "env_mask": [[int(token.sampled) for token in row] for row in rows],
+        "logprobs": [[token.log_prob for token in row] for row in rows] if trainer.use_vllm else None,
         "won": [episode.reward for episode in episodes],
         "episode": episodes,
     }

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from tree_tasks.rules import Episode, Move, Observation, Outcome, Step
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
 
 ACTIONS_PER_GAME = 14
 """A context holds up to one running game for every so many of its actions."""
@@ -16,13 +15,13 @@ MAX_ACTIONS = 10_000
 
 
 class SharedContext:
-    """To a policy it is one episode. After a move it may show another game, and a game that ends is replaced.
+    """A `Transcript`. After a move it may show another game, and a game that ends is replaced.
 
     Nodes get a name when they are first shown, so that no two games share one.
     """
 
-    task = Task((), (), 0, 0, "")
-    """Stands in for a task. It has no names for a format to swap."""
+    node_names = ()
+    """None is known beforehand, and all will come from the pool."""
 
     def __init__(
         self, new_game: Callable[[int], Episode], actions: int, name_pool: int, stream: Stream
@@ -30,7 +29,7 @@ class SharedContext:
         self._new_game, self._actions, self.stream = new_game, min(actions, name_pool), stream
         self._spare = stream.distinct(self._actions, name_pool)
         self._names: dict[tuple[Episode, str], str] = {}
-        self.games: dict[Episode, list[int]] = {}
+        self.steps_by_episode: dict[Episode, list[int]] = {}
         """Each game that has moved, and at which of the context's steps."""
         self._running = list(map(new_game, range(1 + stream.below(max(actions // ACTIONS_PER_GAME, 1)))))
         self._started, self._turn = len(self._running), 0
@@ -40,13 +39,14 @@ class SharedContext:
         self.prompt_tokens = self.reply_tokens = 0
         self._show()
 
-    def step(self, move: Move) -> None:
+    def step(self, move: Move | int) -> None:
+        move = move if isinstance(move, Move) else Move(move)
         if move.error:
             self.outcome = move.error
             return
         game = self._running[self._turn]
         game.step(move)
-        self.games.setdefault(game, []).append(len(self.steps))
+        self.steps_by_episode.setdefault(game, []).append(len(self.steps))
         self.steps.append(Step(move, game.node, None))
         if len(self.steps) == self._actions:
             self.outcome = Outcome.STEP_LIMIT

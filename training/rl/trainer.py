@@ -4,46 +4,48 @@ It departs from textbook PPO in three ways. A time step is an action, not a toke
 divided by at least a floor. And a bonus on the log-probability of every action keeps it explored.
 """
 
-import copy
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
-from agents.policies.calling import CallingPolicy
-from agents.policies.constrained import ConstrainedPolicy
-from agents.policies.trained import TrainedPolicy
-from agents.trajectory import Trajectory
+from agents.policies.choosing import trained_policy
+from agents.trajectory import Batch, Trajectory
 from training.config import PPOConfig
 from training.rl import checkpoints
-from training.rl.actor_critic import ActorCritic
+from training.rl.actor_critic import ActorCritic, Scores
 from training.rl.advantages import generalized_advantages, moments, variance, whitened
 from training.rl.agent_files import prepare_agent, save_agent
-from training.rl.batch import Batch, Games, Rollout
+from training.rl.batch import Games, Rollout
 from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
 from training.rl.rates import set_rates
+from training.rl.reference import StartingWeights
 from training.rl.shared_context import SharedContext
-from training.rl.trl_seam import ActionLevelTrainer
+from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from tree_tasks.errors import InputError, warn
-from tree_tasks.rules import UNREAD, Episode, Outcome
+from tree_tasks.interfaces import InterfaceInput
+from tree_tasks.rules import UNREAD, Episode, Outcome, Transcript
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
 from tree_tasks.variants import Environment, load_environment, variant_name
+
+EPISODES_PER_CONTEXT = 2**32
+"""Sets the task numbers of each shared context apart, and past those of single episodes."""
 
 
 class PPOTrainer(ActionLevelTrainer):
     """Trains a causal language model to search, by default from success reward alone.
 
     Args:
-        model: Any causal language model. It gains a `value_head`, which saved agents leave out.
+        model: PreTrainedModel causal language model. It gains a `value_head`, which saved agents leave out.
         args: The task, the curriculum and the optimizer.
         processing_class: The model's tokenizer.
         train_dataset: Tasks to draw from, instead of fresh ones. A stage takes those of its depths.
@@ -51,23 +53,27 @@ class PPOTrainer(ActionLevelTrainer):
         peft_config: As in TRL. `save_model` merges the adapter.
         reward_funcs: As in TRL. Their weighted sum is paid at an episode's end, in place of its reward.
         environment: A subclass of `Episode` to play.
+        interface: How a chat model is shown the game. By default its own, or else `updown`.
     """
 
     _name = "PPO"
     _stage_played = 0
+    _reference: PerAction | None = None
+    """The starting policy's log-probabilities for the minibatch in hand, if there is a KL penalty."""
     args: PPOConfig
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         args: PPOConfig,
         processing_class: PreTrainedTokenizerBase,
         train_dataset: Iterable[Task] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         *,
-        reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] = (),
+        reward_funcs: RewardFunction | Sequence[RewardFunction] = (),
         environment: Environment | str | None = None,
+        interface: InterfaceInput = None,
     ) -> None:
         if args.push_to_hub:
             raise InputError("PPOTrainer does not upload; save the agent and call hub_cards.push on it.")
@@ -77,25 +83,16 @@ class PPOTrainer(ActionLevelTrainer):
         self.tasks = TaskSource(args, train_dataset)
         self.curriculum = Curriculum(list(args.depths), list(args.thresholds or ()))
         format, agent = prepare_agent(
-            model, processing_class, args, self.tasks.samples(), self.environment, peft_config
+            model, processing_class, args, self.tasks.samples(), self.environment, peft_config, interface
         )
         self._names = min(args.name_pool, agent.name_pool or args.name_pool)
         if max(args.context_actions or [0]) > self._names:
             warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
-        reference = (
-            copy.deepcopy(model).requires_grad_(False).eval() if args.beta and not peft_config else None
-        )
         super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
         agent.environment, agent.reward_funcs = variant_name(self.environment), self.reward_names
         agent.attach(self.model)
-        self.ref_model = reference and reference.to(self.model.device)
-        self.policy: TrainedPolicy = (
-            CallingPolicy(
-                self.model, format, temperature=args.temperature, max_new_tokens=args.max_new_tokens
-            )
-            if agent.format == "chat"
-            else ConstrainedPolicy(self.model, format, temperature=args.temperature)
-        )
+        self._start = StartingWeights(self.model) if args.beta else None
+        self.policy = trained_policy(self.model, format, args.temperature, args.max_new_tokens)
         self.actor_critic = ActorCritic(self.policy)
         self.began = time.monotonic()
 
@@ -116,7 +113,7 @@ class PPOTrainer(ActionLevelTrainer):
 
         won = sum(game.outcome is Outcome.GOAL for game in games.finished)
         count, wins, actions = self.total(len(games.finished), won, sum(len(g.steps) for g in games.finished))
-        if isinstance(self.policy, CallingPolicy):
+        if any(game.canonical_replies is not None for game in games.finished):
             unread, canonical = self.total(
                 sum(game.outcome in UNREAD for game in games.finished),
                 sum(game.canonical_replies or 0 for game in games.finished),
@@ -127,7 +124,7 @@ class PPOTrainer(ActionLevelTrainer):
             self.curriculum.record(int(count), wins, self.args.stage_episodes)
         return rollout
 
-    def _next_rows(self) -> list[Any]:
+    def _next_rows(self) -> list[Transcript]:
         """Episodes, or contexts that several share.
 
         The first length serves until every stage is passed. The others each have an equal part of the run.
@@ -142,8 +139,8 @@ class PPOTrainer(ActionLevelTrainer):
             return self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
 
         def context(index: int) -> SharedContext:
-            stream = Stream("context", args.seed, index)
-            return SharedContext(lambda own: game((index + 1 << 32) + own), length, self._names, stream)
+            first_game, stream = (index + 1) * EPISODES_PER_CONTEXT, Stream("context", args.seed, index)
+            return SharedContext(lambda number: game(first_game + number), length, self._names, stream)
 
         start = number * size if args.context_actions else self.curriculum.episodes
         share = size // self.accelerator.num_processes
@@ -159,7 +156,8 @@ class PPOTrainer(ActionLevelTrainer):
         logits = torch.cat([trajectory.logits for trajectory in trajectories])
         states = torch.cat([trajectory.states for trajectory in trajectories])
         old = self.actor_critic.scores(batch, logits, states)
-        values, last = games.gather(old.values), torch.nn.functional.one_hot(games.active.sum(1) - 1).bool()
+        values = games.gather(old.values)
+        last = torch.nn.functional.one_hot(games.active.sum(1) - 1).bool()
         # A game that its context cut off is worth what the critic says, and its last action teaches nothing.
         paid = last * values[last].masked_scatter(games.is_finished, rewards)[:, None]
         known = games.active & (games.is_finished[:, None] | ~last)
@@ -172,39 +170,73 @@ class PPOTrainer(ActionLevelTrainer):
             self.record(explained_variance=1 - variance(*of_advantages) / spread)
         if not args.reinforce:
             advantages = whitened(advantages, of_advantages, std_floor=args.advantage_std_floor)
+        trained = batch.step_mask
+        if args.top_entropy_quantile < 1:
+            trained = self.get_high_entropy_mask(old.entropies, trained, 1 - args.top_entropy_quantile)
         return Rollout(
             **vars(batch),
             log_probs=old.log_probs,
             advantages=games.scatter(advantages * known, old.values),
             returns=games.scatter(returns, old.values),
-            ref_log_probs=self._reference_log_probs(batch) if args.beta else None,
+            trained=trained,
         )
 
-    def loss(self, actor_critic: Any, minibatch: Rollout) -> Float[Tensor, ""]:
-        args, active = self.args, minibatch.step_mask
-        new = actor_critic(minibatch)
-        value_loss = 0.5 * (new.values - minibatch.returns)[active].square().mean()
+    def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Float[Tensor, ""]:
+        """This minibatch's part of the loss of an optimizer step."""
+        args, active, step = self.args, minibatch.step_mask, self.step_size(minibatch)
+        self._reference = self._reference_log_probs(minibatch)
+        scores = actor_critic(minibatch)
+
+        policy_loss = self.clipped_loss(actor_critic, minibatch, scores)
+        value_errors = 0.5 * (scores.values - minibatch.returns)[active].square()
+        value_loss = value_errors.sum() / step.actions
         # Entropy has no gradient left once an action is nearly ruled out; its log-probability has.
-        later = args.later_exploration_coef if self._stage_played else None
-        weight = self._annealed(
-            args.exploration_coef if later is None else later, 0.0, args.exploration_fraction
-        )
-        exploration = weight * new.mean_log_probs[active].mean()
-        if args.final_entropy_coef is not None:
-            self.entropy_coef = self._annealed(args.entropy_coef, args.final_entropy_coef)
-        # TRL's: the mean of -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
-        # + beta * KL(policy, reference) - entropy_coef * entropy, with ratio = exp(new - old log_probs).
-        policy_loss = self.clipped_surrogate(actor_critic, minibatch, new)
-        if args.reinforce:
-            policy_loss = policy_loss * active.sum() / len(active)
+        exploration = scores.mean_log_probs[active].sum() / step.actions
 
-        log_ratio = (new.log_probs.detach() - minibatch.log_probs)[active]
-        change = log_ratio.expm1()
-        clipped = (change < -self.epsilon_low) | (change > self.epsilon_high)
-        count, kl, clips = self.total(len(change), (change - log_ratio).sum(), clipped.sum())
-        self.record(value_loss=value_loss.item(), approx_kl=kl / count, clip_fraction=clips / count)
-        return (
-            policy_loss + (args.vf_coef * value_loss - exploration) / self.current_gradient_accumulation_steps
+        self.record(value_loss=value_errors.mean().item())
+        return policy_loss + args.vf_coef * value_loss - self._exploration_coef() * exploration
+
+    def clipped_surrogate(
+        self, actor_critic: nn.Module, minibatch: Rollout, scores: Scores
+    ) -> Float[Tensor, ""]:
+        """The policy's part of the loss: the clipped surrogate, the KL penalty and the entropy bonus."""
+        args, step = self.args, self.step_size(minibatch)
+        weights = policy_weights(minibatch, step, args)
+        self.entropy_coef = self._annealed(args.entropy_coef, args.final_entropy_coef)
+
+        surrogate = clipped_surrogate(scores.log_probs, minibatch, args)
+        kl = torch.zeros_like(scores.log_probs)
+        if self._reference is not None:
+            kl = kl_penalty(scores.log_probs, self._reference, minibatch, args)
+        penalised = (weights * (surrogate.loss + self.beta * kl)).sum()
+        entropy = scores.entropies[minibatch.trained].sum() / (
+            step.rows if args.reinforce else step.trained_actions
+        )
+
+        self._record_means(
+            minibatch, metrics_of(scores, surrogate, kl if self.beta else None, minibatch, args)
+        )
+        self.record(
+            policy_loss=penalised.item() * args.gradient_accumulation_steps, entropy_coef=self.entropy_coef
+        )
+        return penalised - self.entropy_coef * entropy
+
+    def clipped_loss(self, model: nn.Module, batch: Rollout, scores: Scores) -> Float[Tensor, ""]:
+        """`clipped_surrogate` under its first released name. A subclass may override either."""
+        return self.clipped_surrogate(model, batch, scores)
+
+    def _record_means(self, minibatch: Rollout, metrics: dict[str, Tensor]) -> None:
+        """Over the actions of all processes."""
+        active = minibatch.step_mask
+        sums = (torch.stack([each.float() for each in metrics.values()]) * active).sum((1, 2))
+        count, *totals = self.total(active.sum(), *sums.tolist())
+        self.record(**{name: total / count for name, total in zip(metrics, totals, strict=True)})
+
+    def _exploration_coef(self) -> float:
+        args = self.args
+        later = args.later_exploration_coef if self._stage_played else None
+        return self._annealed(
+            args.exploration_coef if later is None else later, 0.0, args.exploration_fraction
         )
 
     def _annealed(self, start: float, end: float | None, fraction: float = 1.0) -> float:
@@ -212,24 +244,24 @@ class PPOTrainer(ActionLevelTrainer):
         left = max(1 - self.state.global_step / max(fraction * self.args.max_steps, 1e-9), 0.0)
         return start if end is None else end + (start - end) * left
 
-    def _reference_log_probs(self, batch: Batch) -> Float[Tensor, "row step"]:
-        log_probs, size = (
-            torch.zeros_like(batch.step_mask, dtype=torch.float),
-            self.args.per_device_train_batch_size,
-        )
-        with self.model.disable_adapter() if self.ref_model is None else nullcontext():
-            for rows in (slice(start, start + size) for start in range(0, len(log_probs), size)):
-                found = self.actor_critic(batch.trimmed(rows), self.ref_model).log_probs
-                log_probs[rows, : found.shape[1]] = found
-        return log_probs
+    @torch.no_grad()
+    def _reference_log_probs(self, minibatch: Batch) -> PerAction | None:
+        """By the same pass as the loss takes, so that rounding adds no divergence."""
+        if self._start is None:
+            return None
+        with self._start.in_place(), self.accelerator.autocast():
+            scores: Scores = self.actor_critic(minibatch)
+        return scores.log_probs
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         progress = {"episodes": self.curriculum.episodes, "stage": self.curriculum.stage + 1}
         super().log(logs | progress, start_time)
 
-    def create_optimizer(self, model: Any = None) -> Any:
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
-            set_rates(super().create_optimizer(model), self.model, self.args, lambda: self._stage_played)
+            set_rates(
+                super().create_optimizer(model), self.policy.backbone, self.args, lambda: self._stage_played
+            )
         return self.optimizer
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -1,10 +1,10 @@
 """Every private method of TRL and `Trainer` that we override, so that an upgrade has one place to look.
 
-TRL supplies the clipped loss, KL penalty, entropy bonus, minibatches, logging and distribution.
-It thinks in tokens; here each of its "completion tokens" is one action.
+TRL supplies the loop, minibatches, reward functions, adapters, checkpoints, logging and distribution.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
@@ -13,15 +13,21 @@ from typing import Any
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
-from torch import Tensor
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from trl import GRPOTrainer
 
-from training.rl.actor_critic import ActorCritic, Scores
+from training.config import PPOConfig
+from training.rl.actor_critic import ActorCritic
 from training.rl.batch import Rollout
 from training.rl.callbacks import Interrupted, RolloutBoundaries
 from training.rl.checkpoints import checkpoints_in
+from training.rl.loss import StepSize
 from tree_tasks import Episode, InputError, chat_messages, task_record
 from tree_tasks.storage.folders import OutputFolder
+
+RewardFunction = Callable[..., object]
 
 
 class ActionLevelTrainer(GRPOTrainer, ABC):
@@ -29,20 +35,24 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
 
     actor_critic: ActorCritic
     _staging: Path | None = None
+    _step_size: StepSize | None = None
 
     def __init__(
-        self, model: Any, args: Any, tokenizer: Any, callbacks: Any, peft_config: Any, reward_funcs: Any
+        self,
+        model: PreTrainedModel,
+        args: PPOConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        callbacks: Sequence[TrainerCallback] | None,
+        peft_config: PeftConfig | None,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | None,
     ) -> None:
-        functions = (
-            list(reward_funcs)
-            if isinstance(reward_funcs, list | tuple)
-            else [reward_funcs] * bool(reward_funcs)
-        )
+        functions = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        functions = [function for function in functions if function is not None]
         if args.reward_weights is not None and not functions:
             raise InputError("reward_weights needs reward_funcs; leave it out.")
         self._boundaries = RolloutBoundaries(self)
         own_forward = {"forward": model.forward} if "forward" in vars(model) else {}
-        beta, args.beta = args.beta, 0.0  # Or TRL reloads the reference by name, which ours may lack.
+        beta, args.beta = args.beta, 0.0  # Or TRL makes a reference model of its own.
         try:
             super().__init__(
                 model=model,
@@ -64,7 +74,7 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
     def collect_rollout(self) -> Rollout: ...
 
     @abstractmethod
-    def loss(self, actor_critic: Any, minibatch: Rollout) -> Tensor: ...
+    def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Tensor: ...
 
     @abstractmethod
     def write_state(self, folder: Path) -> None:
@@ -78,8 +88,8 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         self.environments = episodes
         if not (self.reward_names and episodes):
             return torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
-        chats = [chat_messages(episode) for episode in episodes]
-        rows = [task_record(episode.task) | {"outcome": str(episode.outcome)} for episode in episodes]
+        chats = [chat_messages(episode, interface=self.actor_critic.policy.interface) for episode in episodes]
+        rows = [{**task_record(episode.task), "outcome": str(episode.outcome)} for episode in episodes]
         transcript = self.actor_critic.policy.format.transcript
         ids = [transcript(each)()[len(transcript(type(each)(each.task))()) :] for each in episodes]
         paid = self._calculate_rewards(rows, [chat[:1] for chat in chats], [chat[1:] for chat in chats], ids)
@@ -95,59 +105,60 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         self._pending_extra_logs.clear()
         return totals.view(-1, len(episodes))[self.accelerator.process_index]
 
-    def clipped_surrogate(self, actor_critic: Any, minibatch: Rollout, scores: Scores) -> Tensor:
-        """TRL's loss, on scores that are already computed."""
-        self._scores = scores
-        mask = minibatch.step_mask.long()
-        inputs = {
-            "prompt_ids": mask[:, :0],
-            "prompt_mask": mask[:, :0],
-            "completion_ids": mask,
-            "completion_mask": mask,
-            "advantages": minibatch.advantages,
-            "old_per_token_logps": minibatch.log_probs,
-            "ref_per_token_logps": minibatch.ref_log_probs,
-        }
-        loss: Tensor = super().compute_loss(actor_critic, inputs)
-        del self._scores
-        return loss
+    def step_size(self, minibatch: Rollout) -> StepSize:
+        """Of the optimizer step under way. Outside training, the minibatch is taken for a whole step."""
+        return self._step_size or self._size_of([minibatch])
+
+    def _size_of(self, parts: Sequence[Rollout]) -> StepSize:
+        sizes = [(len(part.step_mask), part.step_mask.sum(), part.trained.sum()) for part in parts]
+        totals = self.total(*map(sum, zip(*sizes, strict=True)))
+        return StepSize(*(max(total, 1) / self.accelerator.num_processes for total in totals))
 
     def total(self, *values: float | Tensor) -> list[float]:
         """Each value, summed over the processes."""
         return [sum(column) for column in zip(*gather_object([list(map(float, values))]), strict=True)]
 
-    def record(self, **metrics: float) -> None:
+    def record(self, metrics: Mapping[str, float] | None = None, **named: float) -> None:
         """Add to the metrics that TRL averages and logs."""
-        for name, value in metrics.items():
+        for name, value in {**(metrics or {}), **named}.items():
             self._metrics["train"][name].append(value)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Ctrl-C or SIGTERM checkpoints, and then raises `Interrupted`."""
-        with self._boundaries.catching_signals():
-            output = super().train(*args, **kwargs)
+        try:
+            with self._boundaries.catching_signals():
+                output = super().train(*args, **kwargs)
+        finally:
+            self._step_size = None
         if self._boundaries.stopped_by:
             raise Interrupted(self._boundaries.stopped_by)
         return output
 
-    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
-        tensors = {name: tensor for name, tensor in inputs.items() if not name.startswith("completion_")}
-        return self.loss(model, Rollout(**tensors).trimmed())
+    def compute_loss(
+        self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
+    ) -> Tensor:
+        return self.loss(model, _as_rollout(inputs).trimmed())
 
-    def _wrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+    def _prepare_inputs(self, generation_batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """TRL plays a rollout when one is due, and returns its next micro-batch."""
+        inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
+        first, count = self._step % self.args.steps_per_generation, self.args.gradient_accumulation_steps
+        if first % count == 0:
+            self._step_size = self._size_of(
+                list(map(_as_rollout, self._buffered_inputs[first : first + count]))
+            )
+        return inputs
+
+    def _wrap_model(self, model: PreTrainedModel, *_: object, **__: object) -> nn.Module:
         """DDP and mixed precision go around the actor-critic. `self.model` stays a plain language model."""
         return self.accelerator.prepare(self.actor_critic) if model is self.model else model
 
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Tensor]:
+    def _generate_and_score_completions(self, inputs: object) -> dict[str, Tensor]:
         """TRL shuffles these rows, and splits them into minibatches."""
-        tensors = {
-            name: tensor for name, tensor in vars(self.collect_rollout()).items() if tensor is not None
-        }
+        tensors = vars(self.collect_rollout())
         return tensors | dict.fromkeys(("completion_ids", "completion_mask"), tensors["step_mask"])
 
-    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, None]:
-        return self._scores.log_probs, self._scores.entropies, None
-
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         """Only a clock: episodes come from rollouts. Its own generator keeps resuming exact."""
         ticks = range(self.args.max_steps * self.args.gradient_accumulation_steps)
         return torch.utils.data.DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
@@ -155,13 +166,13 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
     def _send_telemetry(self) -> None:
         """Training needs no network, and this is not one of TRL's own trainers."""
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
         """TRL would rewrite README.md at every checkpoint. `hub_cards` writes ours."""
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         return str(self._staging or self.args.output_dir)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         """Let TRL write into a hidden folder, which moves into place once every process is done."""
         folder, main = OutputFolder(self.args.output_dir, "train"), self.args.should_save
         with folder.writing() if main else nullcontext() as staging:
@@ -176,16 +187,22 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
             for old in list(checkpoints_in(folder.path).values())[:-keep]:
                 folder.remove(f"{old.name}/*")
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
         """Unlike `Trainer`, write no `training_args.bin`: it is a pickle, and may hold a token."""
         if self.args.should_save:
             self.write_state(Path(output_dir or self.args.output_dir))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel = None) -> None:
         self.read_state(Path(resume_from_checkpoint))
 
 
-def generate_turn(trainer: Any, prompts: list[list[int]]) -> tuple[list[list[int]], list[list[float]] | None]:
+def _as_rollout(inputs: dict[str, Tensor]) -> Rollout:
+    return Rollout(**{name: tensor for name, tensor in inputs.items() if not name.startswith("completion_")})
+
+
+def generate_turn(
+    trainer: GRPOTrainer, prompts: list[list[int]]
+) -> tuple[list[list[int]], list[list[float]] | None]:
     """One reply for each prompt, from whichever engine a stock `GRPOTrainer` was set up with."""
     replies, log_probs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
     return replies, log_probs

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILES
 from agents.evaluation.run import EVALUATION_FILES
@@ -98,7 +100,7 @@ class RunFolder(OutputFolder):
                 "another output_dir."
             )
 
-    def check_room(self, settings: Settings, tokenizer: Any) -> None:
+    def check_room(self, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> None:
         """Refuse now if the run would meet a file of the user's later."""
         with tempfile.TemporaryDirectory() as scratch:
             agent = [

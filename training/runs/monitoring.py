@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from agents.run_folder import snapshot_path
 from training.config import PPOConfig
@@ -25,12 +24,12 @@ SNAPSHOT_PARAMETERS = 5_000_000
 class ProgressBar(TrainerCallback):
     """Outside a terminal, it prints a line at each twentieth of the run instead."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.bar = progress_bar(quiet=not trainer.is_world_process_zero())
         self._line = self.bar.add_task("Training", total=trainer.args.max_steps)
 
-    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         text = f"Imitation, {self._trainer.episodes:,} games"
         if progress := getattr(self._trainer, "curriculum", None):
             text = (
@@ -48,7 +47,7 @@ class FirstStep(TrainerCallback):
     def __init__(self, action: Callable[[], None]) -> None:
         self._action: Callable[[], None] | None = action
 
-    def on_step_end(self, args: PPOConfig, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: PPOConfig, *_: object, **__: object) -> None:
         action, self._action = self._action, None
         if action and args.should_save:
             action()
@@ -72,7 +71,12 @@ class Snapshots(TrainerCallback):
         self._args, self._episodes = args, episodes
 
     def on_step_end(
-        self, args: PPOConfig, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
+        self,
+        args: PPOConfig,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **_: object,
     ) -> None:
         rollouts, mid_rollout = divmod(state.global_step, self._args.steps_per_rollout)
         total = state.max_steps // self._args.steps_per_rollout

@@ -18,11 +18,15 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 MAX_BYTES, MAX_NESTING = 100_000, 10
 
 
-def load_recipe(name: str | Path) -> tuple[Path, dict[str, Any]]:
-    """A file, or a shipped recipe. Each value is None, text, or a list or mapping of those."""
+def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[Path, dict[str, Any]]:
+    """A file or a shipped recipe, over the one that it `extends`. Values stay text, in lists or mappings."""
     path = Path(name).expanduser()
+    if extended_by:
+        path = extended_by[-1].parent / path
     if not path.is_file():
         path = RECIPES / f"{name}.yaml"
+    if path.resolve() in map(Path.resolve, extended_by) or len(extended_by) > MAX_NESTING:
+        raise InputError(f"{extended_by[0]} extends recipes in a circle, or past the limit of {MAX_NESTING}.")
     if not path.is_file():
         shipped = ", ".join(sorted(recipe.stem for recipe in RECIPES.glob("*.yaml")))
         raise InputError(f"the recipe {name} does not exist; give a YAML file, or one of {shipped}.")
@@ -45,7 +49,17 @@ def load_recipe(name: str | Path) -> tuple[Path, dict[str, Any]]:
         raise InputError(f"{path} must hold lines of the form 'key: value'.")
     recipe = _as_typed(root, path)
     check_version({"format_version": _as_json(recipe.pop("format_version", None))}, str(path))
-    return path, recipe
+    if (base := recipe.pop("extends", None)) is None:
+        return path, recipe
+    if not isinstance(base, str):
+        raise InputError(f"{path}: extends must name one recipe.")
+    return path, over(load_recipe(base, (*extended_by, path))[1], recipe)
+
+
+def over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """`depths` and `stages` say the same thing, so either replaces both."""
+    replaced = ("depths", "stages") if "depths" in upper or "stages" in upper else ()
+    return {key: value for key, value in lower.items() if key not in replaced} | upper
 
 
 def recipe_flags(recipe: Mapping[str, Any]) -> list[str]:

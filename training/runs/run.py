@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, ProgressCallback
 from transformers.utils import logging
 from trl import get_peft_config
 
@@ -17,9 +17,10 @@ from agents import run_folder
 from agents.formats.compact import CompactFormat
 from agents.formats.vocabulary import build_tokenizer
 from agents.inference.decoder import context_length
-from agents.inference.models import format_of, load_model
+from agents.inference.models import load_model
 from agents.kinds import AgentConfig
 from agents.options import AgentOptions
+from agents.run_folder import RunRecord
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
 from training.imitation import ImitationTrainer
@@ -36,6 +37,7 @@ from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.settings import Settings, build_settings, given_values
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import Interface, load_interface
 from tree_tasks.rules import Episode
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import library_versions, write_json
@@ -56,7 +58,9 @@ def train(argv: list[str]) -> int:
     environment = load_environment(settings.run.environment)
     start = _base(settings, None) if settings.small.architecture == "paper" else _load_named_model(settings)
     tokenizer = start[1] if start else build_tokenizer(args.k, args.name_pool, settings.small.max_positions)
-    tasks, eval_depths = _check_tasks(settings, start and start[0], tokenizer)
+    agent = start and AgentConfig.of(start[0])
+    interface = load_interface(settings.run.interface, agent.interface if agent else None)
+    tasks, eval_depths = _check_tasks(settings, start and start[0], tokenizer, interface)
     folder.check_unchanged(settings, TaskSource(args, tasks).fingerprint, may_extend=resumes)
     folder.check_room(settings, tokenizer)
     main = args.process_index == 0
@@ -78,7 +82,14 @@ def train(argv: list[str]) -> int:
             model, tokenizer = start or _base(settings, checkpoint)
         if settings.run.call_steps:
             model, tokenizer = _stored_base(checkpoint) or (
-                warm_up(model, tokenizer, args, settings.run.call_steps, get_peft_config(settings.model)),
+                warm_up(
+                    model,
+                    tokenizer,
+                    args,
+                    settings.run.call_steps,
+                    get_peft_config(settings.model),
+                    interface,
+                ),
                 tokenizer,
             )
         base = copy.deepcopy((model, tokenizer)) if settings.has_base else ()
@@ -89,11 +100,18 @@ def train(argv: list[str]) -> int:
             with first_step.guarding(folder.path):
                 callbacks = [first_step, Snapshots(args, lambda: trainer.episodes)]
                 adapter = get_peft_config(settings.model)
-                trainer: Any = (
+                trainer: ImitationTrainer | PPOTrainer = (
                     ImitationTrainer(model, args, tokenizer, tasks, callbacks)
                     if settings.run.imitation
                     else PPOTrainer(
-                        model, args, tokenizer, tasks, callbacks, adapter, environment=environment
+                        model,
+                        args,
+                        tokenizer,
+                        tasks,
+                        callbacks,
+                        adapter,
+                        environment=environment,
+                        interface=interface,
                     )
                 )
                 trainer.began = began  # The base counts too. Reading a checkpoint moves this back.
@@ -101,7 +119,7 @@ def train(argv: list[str]) -> int:
         except Interrupted as stop:
             say(
                 f"Stopped at step {trainer.state.global_step}, with a checkpoint. To continue:\n  "
-                f"{summary.resume_command(folder.path)}",
+                f"{summary.resume_command(folder.path, settings)}",
                 quiet=not main,
             )
             return 128 + stop.signal_number
@@ -109,14 +127,14 @@ def train(argv: list[str]) -> int:
             args.distributed_state.destroy_process_group()
         if main:
             seconds = round(time.monotonic() - trainer.began)
-            timing = {"training_seconds": seconds, "resumed": checkpoint is not None}
-            _finish(trainer, settings, folder, eval_depths, timing)
+            timing: RunRecord = {"training_seconds": seconds, "resumed": checkpoint is not None}
+            _finish(trainer, settings, folder, eval_depths, timing, interface)
     if given.get("push_to_hub") and main:
         say(f"Published at {push(folder.path, repo_id, **hub).url}")
     return 0
 
 
-def _load_named_model(settings: Settings) -> tuple[Any, Any] | None:
+def _load_named_model(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
     config = settings.model
     if not config.model_name_or_path:
         return None
@@ -137,25 +155,27 @@ def _load_named_model(settings: Settings) -> tuple[Any, Any] | None:
     return model, tokenizer
 
 
-def _stored_base(checkpoint: Path | None) -> tuple[Any, Any] | None:
+def _stored_base(checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
     if not (checkpoint and (checkpoint.parent / run_folder.BASE).exists()):
         return None
     return load_model(str(checkpoint.parent / run_folder.BASE), AgentOptions(device="cpu"))[:2]
 
 
-def _base(settings: Settings, checkpoint: Path | None) -> tuple[Any, Any]:
+def _base(settings: Settings, checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     args = settings.args
     return _stored_base(checkpoint) or base_model(
         settings.small, k=args.k, name_pool=args.name_pool, seed=args.seed, quiet=args.process_index != 0
     )
 
 
-def _check_tasks(settings: Settings, model: Any, tokenizer: Any) -> tuple[list[Task] | None, list[int]]:
+def _check_tasks(
+    settings: Settings, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, interface: Interface
+) -> tuple[list[Task] | None, list[int]]:
     """Make sure that every tree fits the model. Returns the user's own tasks, and the depths to evaluate."""
     args, run = settings.args, settings.run
     context = context_length(model) if model else settings.small.max_positions
     format = (
-        format_of(model, tokenizer, adopt_format(model, tokenizer, args))
+        adopt_format(model, tokenizer, args, interface)[0]
         if model
         else CompactFormat(tokenizer, args.k, name_pool=args.name_pool)
     )
@@ -181,7 +201,7 @@ def _check_tasks(settings: Settings, model: Any, tokenizer: Any) -> tuple[list[T
     return tasks, depths
 
 
-def _fit(trainer: Any, checkpoint: Path | None) -> None:
+def _fit(trainer: ImitationTrainer | PPOTrainer, checkpoint: Path | None) -> None:
     progress = ProgressBar(trainer)
     for stock in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(stock)
@@ -193,25 +213,26 @@ def _fit(trainer: Any, checkpoint: Path | None) -> None:
 
 
 def _finish(
-    trainer: Any,
+    trainer: ImitationTrainer | PPOTrainer,
     settings: Settings,
     output: RunFolder,
     depths: list[int],
-    timing: dict[str, Any],
+    timing: RunRecord,
+    interface: Interface,
 ) -> None:
     args, folder = settings.args, output.path
-    stages = [] if settings.run.imitation else summary.stages_of(trainer)
+    stages = summary.stages_of(trainer) if isinstance(trainer, PPOTrainer) else []
     with output.writing() as staging:
         save_agent(trainer.model, trainer.processing_class, staging)
         summary.write_metrics(trainer.state.log_history, stages, staging)
     first_moves = (
-        summary.final_evaluation(trainer.environment, settings, depths, folder)
+        summary.final_evaluation(trainer.environment, interface, settings, depths, folder)
         if settings.run.eval_episodes
         else None
     )
     if settings.run.analyze:
-        summary.final_analysis(trainer.environment, settings, folder, max(depths))
-    record = {
+        summary.final_analysis(trainer.environment, interface, settings, folder, max(depths))
+    record: RunRecord = {
         "curriculum_complete": all(stage["passed_at"] is not None for stage in stages),
         "stages": stages,
         "steps": trainer.state.global_step,
@@ -219,6 +240,7 @@ def _finish(
         "first_moves": first_moves,
         "task_fingerprint": trainer.tasks.fingerprint,
         "environment": variant_name(trainer.environment),
+        "interface": interface.name,
         "recipe": settings.recipe,
         "processes": args.world_size,
         "threads": torch.get_num_threads(),
@@ -230,6 +252,6 @@ def _finish(
     output.write_card(model_card(folder, record))
     with output.writing() as staging:
         write_json(staging / run_folder.RUN_FILE, record)
-    if stages:
-        summary.report_stages(stages, trainer, folder)
-    summary.next_steps(folder, args.k)
+    if isinstance(trainer, PPOTrainer):
+        summary.report_stages(stages, trainer, folder, settings)
+    summary.next_steps(folder, settings)

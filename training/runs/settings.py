@@ -14,12 +14,12 @@ from trl import ModelConfig, TrlParser
 from agents.inference.models import locate
 from agents.kinds import KINDS, AgentConfig, ModelKind, kind_of
 from agents.run_folder import recipe_yaml
-from training.config import PPOConfig
+from training.config import PPOConfig, idle_in
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
-from training.runs.recipes import load_recipe, recipe_flags
-from training.runs.unused import unused_settings
+from training.runs.recipes import load_recipe, over, recipe_flags
 from tree_tasks.commands import Parser
 from tree_tasks.errors import InputError, did_you_mean, warn
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.storage.files import FORMAT_VERSION, read_json
 
 # Settings that do not shape the agent. Recipes written by a run leave them out.
@@ -31,7 +31,6 @@ OPERATIONAL = frozenset(
     "ddp_find_unused_parameters "
     "ddp_broadcast_buffers dataloader_pin_memory disable_dropout num_generations".split()
 )
-RUN_ONLY_IF_ASKED = "That runs code, so give it yourself, as --environment FILE.py:CLASS."
 
 
 @dataclass
@@ -81,15 +80,17 @@ def given_values(argv: list[str]) -> dict[str, Any]:
     """What the user set, in the recipe or by flag."""
     values = _parse(argv)
     recipe = read_recipe(values["config"]) if values.get("config") else {}
-    if recipe.get("environment") and "environment" not in values:
-        raise InputError(f"{values['config']} names an environment. {RUN_ONLY_IF_ASKED}")
+    _refuse_unasked_code(recipe, values, values.get("config", ""))
     return over(recipe, values)
 
 
-def over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """`depths` and `stages` say the same thing, so either replaces both."""
-    replaced = ("depths", "stages") if "depths" in upper or "stages" in upper else ()
-    return {key: value for key, value in lower.items() if key not in replaced} | upper
+def _refuse_unasked_code(recipe: dict[str, Any], given: dict[str, Any], source: str) -> None:
+    for key in ("environment", "interface"):
+        if ":" in (recipe.get(key) or "") and key not in given:
+            raise InputError(
+                f"{source} names the {key} {recipe[key]}. That runs code, so give it yourself, as "
+                f"--{key} FILE.py:CLASS."
+            )
 
 
 def read_recipe(name: str | Path) -> dict[str, Any]:
@@ -116,8 +117,7 @@ def _parse(flags: list[str]) -> dict[str, Any]:
 
 def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
     """Fill in the defaults, and validate. The `stored` recipe of a resumed run takes the defaults' place."""
-    if stored and stored.get("environment") and "environment" not in given:
-        raise InputError(f"the run was in the environment {stored['environment']}. {RUN_ONLY_IF_ASKED}")
+    _refuse_unasked_code(stored or {}, given, "the run's recipe")
     given = over(stored or {}, given)
     check_limits(given)
     name = given.get("model_name_or_path")
@@ -132,7 +132,7 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         config = read_json(folder / "config.json")
         start = AgentConfig.read(config.get("tree_tasks"))
         kind = kind_of(start)
-        defaults = {} if kind.fixed_embeddings else _pretrained_defaults(config, start, given)
+        defaults = {} if kind.tiny else _pretrained_defaults(config, start, given)
         if "depths" in given or "stages" in given:  # The thresholds belong to the recipe's own stages.
             defaults.pop("thresholds", None)
         defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(start, key, None))}
@@ -145,7 +145,8 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
     if stored is not None:
         defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
-    unused = unused_settings(DEFAULTS | over(defaults, given), kind, on_hub=bool(commit))
+    facts = {"tiny": kind.tiny, "on_hub": bool(commit), "reward_funcs": None}
+    unused = idle_in(_GROUPS, DEFAULTS | over(defaults, given) | facts)
     ignored = [key for key in given if key in unused and given[key] != DEFAULTS[key]]
     for key in ignored:
         warn(f"{key} has no effect {unused[key]}.")
@@ -162,6 +163,10 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
     if values.get("format") == "chat" and kind.tiny:
         raise InputError("format chat needs a chat model; give model_name_or_path.")
+    if values.get("interface", UPDOWN.name) != UPDOWN.name and values.get("format") != "chat":
+        raise InputError(
+            f"only a chat model reads the interface {values['interface']}; give one, and --format chat."
+        )
     if values.get("imitation") and (
         name
         or values.get("environment")

@@ -14,20 +14,21 @@ from agents.circuits.report import print_summary
 from agents.evaluation import journal
 from agents.evaluation.report import success_label
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
-from agents.run_folder import AGENT
+from agents.run_folder import AGENT, StageRecord
 from training.rl.checkpoints import checkpoints_in
 from training.rl.trainer import PPOTrainer
 from training.runs.settings import Settings
 from tree_tasks.commands import console, program, say
 from tree_tasks.errors import InputError
+from tree_tasks.interfaces import Interface
 from tree_tasks.storage.files import write_json
 from tree_tasks.variants import Environment
 
 
-def stages_of(trainer: PPOTrainer) -> list[dict[str, Any]]:
+def stages_of(trainer: PPOTrainer) -> list[StageRecord]:
     progress = trainer.curriculum
     passed = [*progress.passed_at, *[None] * len(progress.depths)]
-    stages: list[dict[str, Any]] = [
+    stages: list[StageRecord] = [
         {"depth": depth, "threshold": None if trainer.args.stage_episodes else threshold, "passed_at": at}
         for depth, threshold, at in zip(progress.depths, progress.thresholds, passed, strict=False)
     ]
@@ -36,7 +37,7 @@ def stages_of(trainer: PPOTrainer) -> list[dict[str, Any]]:
     return stages
 
 
-def write_metrics(log: list[dict[str, Any]], stages: list[dict[str, Any]], folder: Path) -> None:
+def write_metrics(log: list[dict[str, Any]], stages: list[StageRecord], folder: Path) -> None:
     """Write the logged history and its figure. Imitation plays no games, so it has only a loss."""
     curves = {"success": "success in training", "episode_length": "actions an episode"}
     curves = curves if stages else {"loss": "loss on the moves of DFS"}
@@ -56,7 +57,7 @@ def write_metrics(log: list[dict[str, Any]], stages: list[dict[str, Any]], folde
     save(figure, folder / run_folder.CURVE_FILE)
 
 
-def report_stages(stages: list[dict[str, Any]], trainer: PPOTrainer, folder: Path) -> None:
+def report_stages(stages: list[StageRecord], trainer: PPOTrainer, folder: Path, settings: Settings) -> None:
     for number, stage in enumerate(stages, 1):
         title = f"Stage {number} (depth {stage['depth']})"
         if stage["passed_at"] is not None:
@@ -73,23 +74,34 @@ def report_stages(stages: list[dict[str, Any]], trainer: PPOTrainer, folder: Pat
             say(f"{title} was never reached.")
     if not trainer.curriculum.complete and checkpoints_in(folder):
         say(
-            f"The checkpoint is kept. To train on:\n  {resume_command(folder)} --max_steps "
+            f"The checkpoint is kept. To train on:\n  {resume_command(folder, settings)} --max_steps "
             f"{2 * trainer.args.max_steps}"
         )
 
 
-def resume_command(folder: Path) -> str:
-    return f"{program()} train --resume_from_checkpoint {shlex.quote(str(folder))}"
+def resume_command(folder: Path, settings: Settings) -> str:
+    return f"{program()} train --resume_from_checkpoint {shlex.quote(str(folder))}{_code_flags(settings)}"
+
+
+def _code_flags(settings: Settings) -> str:
+    """The flags that run the user's code, which no stored file may set."""
+    named = {
+        key: value
+        for key in ("environment", "interface")
+        if ":" in (value := getattr(settings.run, key) or "")
+    }
+    return "".join(f" --{key} {shlex.quote(value)}" for key, value in named.items())
 
 
 def final_evaluation(
-    environment: Environment, settings: Settings, depths: list[int], folder: Path
+    environment: Environment, interface: Interface, settings: Settings, depths: list[int], folder: Path
 ) -> list[float]:
     """Evaluate the saved files beside DFS and random. Returns how often each child is tried first."""
     args, where = settings.args, folder / run_folder.EVALUATION
     agent = load_agent(
         folder,
         temperature=args.temperature,
+        interface=interface,
         device=str(args.device),
         trust_remote_code=args.trust_remote_code,
     )
@@ -104,6 +116,7 @@ def final_evaluation(
         episodes=settings.run.eval_episodes,
         seed=args.seed,
         environment=environment,
+        interface=interface,
         quiet=not console().is_terminal,
     )
     title = f"Success on {settings.run.eval_episodes} fresh perfect trees a depth [95% interval]"
@@ -128,12 +141,14 @@ def final_evaluation(
     return shares
 
 
-def final_analysis(environment: Environment, settings: Settings, folder: Path, deepest: int) -> None:
+def final_analysis(
+    environment: Environment, interface: Interface, settings: Settings, folder: Path, deepest: int
+) -> None:
     args, where = settings.args, folder / run_folder.ANALYSIS
     depth = min(
         deepest,
         settings.kind.analysis[0],
-        deepest if settings.kind.analysed_past_training else max(args.depths),
+        deepest if settings.kind.tiny else max(args.depths),
     )
     try:
         circuit = analyze(
@@ -142,6 +157,7 @@ def final_analysis(environment: Environment, settings: Settings, folder: Path, d
             depth=depth,
             seed=args.seed,
             environment=environment,
+            interface=interface,
             device=str(args.device),
             trust_remote_code=args.trust_remote_code,
             quiet=not console().is_terminal,
@@ -152,12 +168,13 @@ def final_analysis(environment: Environment, settings: Settings, folder: Path, d
         print_summary(circuit, where)
 
 
-def next_steps(folder: Path, k: int) -> None:
-    model, branching = shlex.quote(str(folder)), "" if k == 3 else f" --k {k}"
+def next_steps(folder: Path, settings: Settings) -> None:
+    model, k = shlex.quote(str(folder)), settings.args.k
+    flags = ("" if k == 3 else f" --k {k}") + _code_flags(settings)
     say(
         f"\nThe agent is in {folder}, with {run_folder.CURVE_FILE}. Next:\n"
-        f"  {program()} play --model {model}{branching}\n"
-        f"  {program()} evaluate --model {model} dfs{branching} --shape full --output_dir "
+        f"  {program()} play --model {model}{flags}\n"
+        f"  {program()} evaluate --model {model} dfs{flags} --shape full --output_dir "
         f"{shlex.quote(f'{folder}-irregular')}\n"
         f"  {program()} push {model} --repo_id USER/NAME --dry_run"
     )

@@ -8,8 +8,8 @@ from typing import Any
 from agents import evaluate, load_agent, run_folder
 from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
-from agents.evaluation.journal import Record
 from agents.evaluation.run import RESULTS_FILE
+from agents.evaluation.schema import Record, Row
 from training.studies.study import Run
 from tree_tasks import UP, Episode, task_from_record
 from tree_tasks.rules import DEAD_END
@@ -18,7 +18,7 @@ from tree_tasks.storage.files import read_json
 
 def further_rows(
     run: Run, folder: Path, shape: str, depths: list[int], episodes: int, model: str | Path | None = None
-) -> list[dict[str, Any]]:
+) -> list[Row]:
     """An evaluation beyond the run's own, of its agent or of another `model`."""
     agent, pool = load_agent(model or folder), read_json(folder / run_folder.RUN_FILE)["recipe"]["name_pool"]
     agent.name = run_folder.AGENT
@@ -45,7 +45,7 @@ def first_mistake(record: Record) -> str | None:
     return None
 
 
-def rows_of(folder: Path, model: str) -> list[dict[str, Any]]:
+def rows_of(folder: Path, model: str) -> list[Row]:
     mistakes: dict[int, Counter[str]] = {}
     for record in journal.read_records(folder / journal.FILE):
         if record["model"] == model and record["outcome"] != "goal":

@@ -36,9 +36,9 @@ is another order at each node. Every order earns the same reward here, and both 
 def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:
     """For each state with a choice of untried children, how far the policy among them is from uniform."""
     found = []
-    for trajectory in policy.sample(episodes):
-        replay = Episode(trajectory.episode.task)
-        for step, logits in zip(trajectory.episode.steps, trajectory.logits, strict=True):
+    for episode, trajectory in zip(episodes, policy.sample(episodes), strict=True):
+        replay = Episode(episode.task)
+        for step, logits in zip(episode.steps, trajectory.logits, strict=True):
             if len(untried := replay.untried()) > 1:
                 found.append(float((logits[untried].softmax(0) - 1 / len(untried)).abs().sum() / 2))
             replay.step(step.move)

@@ -18,7 +18,7 @@ from training.studies.study import (
     seeds,
     successes,
 )
-from tree_tasks import UP, Outcome, dfs_actions, task_from_record
+from tree_tasks import Outcome, dfs_actions, task_from_record
 
 _RANKED = "In order at 95% of nodes, length within 5% of ranked DFS, success 0.97"
 TEXT = """\
@@ -51,7 +51,7 @@ def ranking(records: Iterable[Record]) -> dict[str, Any]:
         order = sorted(range(1, task.k + 1), key=lambda child: -prior[child - 1])
         tried: dict[int, list[int]] = defaultdict(list)
         for node, action in zip([0, *record["nodes"]], record["actions"], strict=False):
-            if action != UP and task.children(node):
+            if action and task.children(node):
                 tried[node].append(action)
         nodes += len(tried)
         in_order += sum(children == order[: len(children)] for children in tried.values())

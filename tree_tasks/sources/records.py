@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypedDict
 
 from tree_tasks.errors import InputError
 from tree_tasks.storage.files import FORMAT_VERSION, check_version
@@ -33,8 +33,20 @@ _TASK_KEYS: _Keys = {
 KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents"})
 
 
-def task_record(task: Task) -> dict[str, Any]:
+class TaskRecord(TypedDict):
     """The flat form: each node's name and its parent's index, breadth first."""
+
+    format_version: int
+    names: list[str]
+    parents: list[int]
+    goal: str
+    goal_prior: list[float] | None
+    k: int
+    depth: int
+    shape: str
+
+
+def task_record(task: Task) -> TaskRecord:
     return {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),
@@ -47,7 +59,7 @@ def task_record(task: Task) -> dict[str, Any]:
     }
 
 
-def task_from_record(record: Any) -> Task:
+def task_from_record(record: object) -> Task:
     """Validate a record with a nested `tree`, or with `names` and `parents`. Unrelated keys are ignored."""
     if not isinstance(record, Mapping):
         raise InputError('a task must be an object with "tree" and "goal".')
@@ -144,7 +156,7 @@ def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
     return tuple(first_child), tuple(first_child.values()), k
 
 
-def _name(value: Any, what: str) -> str:
+def _name(value: object, what: str) -> str:
     if type(value) not in (str, int):
         raise InputError(f"{what} must be text or a whole number, not {type(value).__name__}.")
     name = str(value).strip()

@@ -28,7 +28,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def write_json(path: Path, data: Mapping[str, Any]) -> None:
+def write_json(path: Path, data: Mapping[str, object]) -> None:
     versioned = {"format_version": FORMAT_VERSION, **data}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
 

@@ -6,20 +6,24 @@ import unicodedata
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.interfaces import UPDOWN, Interface, View
 from tree_tasks.rules import UP, Episode
 from tree_tasks.searchers import randomized_dfs
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, TaskFamily
-from tree_tasks.text.messages import Message, chat_messages, compact_transcript, rules_text
+from tree_tasks.text.messages import Message, chat_messages, compact_transcript
 
 MARKER = " ".join(str(number) for number in range(40))
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
 
 
 class Briefing(NamedTuple):
+    """How a game is put to a model."""
+
+    interface: Interface = UPDOWN
     examples: int = 0
     rules: str | None = None
     """The user's own, in place of ours. `{k}` stands for the number of children."""
@@ -41,9 +45,10 @@ def read_rules(name: str) -> str:
 
 
 @cache
-def instructions(k: int, lenient: bool, briefing: Briefing, environment: Any) -> str:
+def instructions(k: int, lenient: bool, briefing: Briefing, environment: type[Episode]) -> str:
     """The rules, then games of randomized DFS on train tasks. Each shows a dead end and an up."""
-    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else rules_text(k, lenient=lenient)
+    interface = briefing.interface
+    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else interface.rules(k, lenient)
     parts = [f"{rules} {environment.extra_rules}".strip()]
     for index in range(briefing.examples):
         family = TaskFamily(2 - index % 2, k, "full", name_pool=max(NAME_POOL, k * k + k + 1))
@@ -53,12 +58,12 @@ def instructions(k: int, lenient: bool, briefing: Briefing, environment: Any) ->
                 episode.step(randomized_dfs(episode))
             if any(step.move.action == UP for step in episode.steps):
                 break
-        parts.append(f"Example game: {compact_transcript(episode)}")
+        parts.append(f"Example game: {compact_transcript(episode, interface=interface)}")
     return "\n\n".join(parts)
 
 
 def base_preamble(
-    k: int, lenient: bool = False, briefing: Briefing = Briefing(), environment: Any = Episode
+    k: int, lenient: bool = False, briefing: Briefing = Briefing(), environment: type[Episode] = Episode
 ) -> str:
     """What comes before the compact transcript for a model with no chat template."""
     return f"{instructions(k, lenient, briefing, environment)}\n\nGame:"
@@ -66,12 +71,13 @@ def base_preamble(
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
     """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
-    environment: Any = type(episode)
-    rules = instructions(episode.task.k, episode.lenient, briefing, environment)
-    first, *rest = chat_messages(episode, plain=plain)
+    k, interface = episode.task.k, briefing.interface
+    rules = instructions(k, episode.lenient, briefing, type(episode))  # type: ignore[arg-type]
+    first, *rest = chat_messages(episode, plain=plain, interface=interface)
     if not plain:
         return [{"role": "system", "content": rules}, first, *rest]
-    how = "" if briefing.rules else "\nReply with just your call, such as down(1) or up()."
+    up, down, *_ = interface.calls(View.sample(k))
+    how = "" if briefing.rules else f"\nReply with just your call, such as {down} or {up}."
     return [{"role": "user", "content": f"{rules}{how}\n\n{first['content']}"}, *rest]
 
 
@@ -86,7 +92,7 @@ def without_markup(messages: list[Message]) -> list[Message]:
         return before + newline + re.sub(r"<(?=[^<>]+>)|\[(?=/?[A-Za-z_]{3,}\])", "\\g<0>\u200b", last)
 
     return [
-        each | {"content": broken(each["content"])} if each["role"] in ("user", "tool") else each
+        {**each, "content": broken(each["content"])} if each["role"] in ("user", "tool") else each
         for each in messages
     ]
 
@@ -99,23 +105,26 @@ def sample_episode(moves: int = 2) -> Episode:
     return episode
 
 
-def dropped_parts(size: Callable[[list[Message]], int], *, plain: bool) -> list[str]:
+def dropped_parts(size: Callable[[list[Message]], int], interface: Interface, *, plain: bool) -> list[str]:
     """The parts of a chat that never reach the model.
 
     `size` measures a rendered chat. A part that is shown makes it larger when it is lengthened,
     which can be seen even through an endpoint that reports nothing but token counts.
     """
 
+    def chat() -> list[Message]:
+        return conversation(sample_episode(), plain=plain, briefing=Briefing(interface))
+
     def lengthened(index: int) -> list[Message]:
-        messages = conversation(sample_episode(), plain=plain)
-        target: Any = messages[index]
-        if "tool_calls" in target:
-            target["tool_calls"][0]["function"]["arguments"]["child"] = int("1234567890" * 4)
+        messages = chat()
+        if calls := messages[index].get("tool_calls"):
+            arguments = calls[0]["function"]["arguments"]
+            arguments[next(iter(arguments), "value")] = int("1234567890" * 4)
         else:
-            target["content"] += MARKER
+            messages[index]["content"] += MARKER
         return messages
 
-    whole = size(conversation(sample_episode(), plain=plain))
+    whole = size(chat())
     parts = {"rules": 0, "calls": -4, "results": -3}
     return [part for part, index in parts.items() if size(lengthened(index)) <= whole]
 

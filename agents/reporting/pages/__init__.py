@@ -1,7 +1,6 @@
 """Self-contained HTML pages. Templates escape everything, and scripts only ever set text."""
 
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -12,5 +11,5 @@ _TEMPLATES = Environment(
 )
 
 
-def write_page(path: Path, template: str, /, **values: Any) -> None:
+def write_page(path: Path, template: str, /, **values: object) -> None:
     write_text(path, _TEMPLATES.get_template(template).render(values))

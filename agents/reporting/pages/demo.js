@@ -12,11 +12,11 @@ function show() {
   for (const part of document.querySelectorAll("[data-for]")) part.hidden = !byId(part.dataset.for).checked;
   const words = game.words(Boolean(weights.B)), decision = watching() && reader.latest();
   const attention = decision ? decision.attention[byId("head").selectedIndex] : [];
-  const heat = drawAttention(task, words, words.map((_, index) => attention[index] ?? 0));
+  const heat = drawAttention(task, calls, words, words.map((_, index) => attention[index] ?? 0));
   drawTree(task, game.path, heat, !watching() && !game.outcome);
   if (decision) softmax(decision.logits).forEach((chance, action) => {
     const [text, meter] = byId("chances").children[action].children;
-    text.textContent = `${actionText(action)} ${chance.toFixed(2)}`;
+    text.textContent = `${calls[action]} ${chance.toFixed(2)}`;
     meter.value = chance;
   });
   const count = game.actions.length, moves = `${count} move${count === 1 ? "" : "s"}`, who = watching() ? "The agent" : "You";
@@ -86,10 +86,10 @@ const roleOf = (head) => Object.keys(roles).filter((role) => roles[role].some((o
 for (const head of heads) addText(byId("head"), "option", [`L${head[0]}H${head[1]}`, ...roleOf(head)].join(" · "));
 byId("head").selectedIndex = Math.max(0, heads.findIndex((head) => roleOf(head).includes("history")));
 for (const action of actions) {
-  addText(byId("moves"), "button", actionText(action)).onclick = () => move(action);
+  addText(byId("moves"), "button", calls[action]).onclick = () => move(action);
   const bar = addText(byId("chances"), "div", "");
   addText(bar, "span", "");
-  addText(bar, "meter", "").ariaLabel = actionText(action);
+  addText(bar, "meter", "").ariaLabel = calls[action];
 }
 for (const [id, handler] of Object.entries({ new: newTree, shuffle: randomGoal, again: restart, run, next: () => (pause(), step()) })) byId(id).onclick = handler;
 for (const [id, handler] of Object.entries({ depth: newTree, agent: restart, you: restart, head: show, history: reread, failure: reread })) byId(id).onchange = handler;

@@ -2,7 +2,6 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
 const FAINTEST = 0.004;
-const actionText = (action) => (action === 0 ? "up()" : `down(${action})`);
 
 function addText(parent, tag, text, className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
@@ -54,14 +53,14 @@ function drawTree(task, path, heat = { nodes: {}, edges: {} }, hidden = false) {
 }
 
 // One head's attention, as a weight for each word. A word is [kind, text, the node where it was read], or null.
-// This writes the transcript, and returns the heat for `drawTree`.
-function drawAttention(task, words, weights) {
+// `calls` has the text of each action. This writes the transcript, and returns the heat for `drawTree`.
+function drawAttention(task, calls, words, weights) {
   const children = childrenOf(task), heat = { nodes: {}, edges: {} }, log = byId("log");
   let count = 0;
   weights.forEach((weight, index) => {
     if (!words[index]) return;
-    const [kind, text, node] = words[index], down = text.match(/^down\((\d+)/);
-    const edge = down && (kind === "move" ? children[node][down[1] - 1] : kind === "transition" && node);
+    const [kind, text, node] = words[index], child = calls.findIndex((call) => text.startsWith(call));
+    const edge = child > 0 && (kind === "move" ? children[node][child - 1] : kind === "transition" && node);
     const [where, key] = edge ? [heat.edges, edge] : [heat.nodes, node];
     where[key] = (where[key] ?? 0) + weight;
     // Only what has changed is touched, which keeps a long game smooth.

@@ -4,39 +4,48 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from agents.inference.caching import RowDecoder, decoder_class
 from agents.inference.decoder import keys_not_repeated, plain_states, trunk_of
 from agents.inference.layers import frozen_blocks, last_mlp_only_at, starting_at
-from training.rl.batch import Batch
+from agents.trajectory import Batch
 
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
 
 
-def chosen_states(model: Any, batch: Batch, *, one_pass: bool = False) -> Float[Tensor, "choice width"]:
-    """What all rows begin with, such as the rules, is run once, and they attend to its keys and values."""
+def chosen_states(
+    model: PreTrainedModel,
+    batch: Batch,
+    frozen: Float[Tensor, "row token width"] | None = None,
+    *,
+    one_pass: bool = False,
+) -> Float[Tensor, "choice width"]:
+    """What all rows begin with, such as the rules, is run once, and they attend to its keys and values.
+
+    `frozen` is what the frozen lower layers give for the batch, if that is known.
+    """
     lengths, active = batch.token_mask.sum(1).tolist(), batch.choice_mask
     start, cache = _shared_length(model, batch), Cache(layer_class_to_replicate=DynamicLayer)
     if start:
-        _run(model, batch, [0], slice(0, start), cache)
+        _run(model, batch, frozen, [0], slice(0, start), cache)
     groups = [list(range(len(lengths)))] if one_pass else length_groups([each - start for each in lengths])
     parts = []
     for rows in groups:
         columns = slice(start, max(lengths[row] for row in rows))
-        states = _run(model, batch, rows, columns, _repeated(cache, len(rows)) if start else None)
+        states = _run(model, batch, frozen, rows, columns, _repeated(cache, len(rows)) if start else None)
         parts.append(nn.functional.pad(states, (0, 0, 0, max(lengths) - columns.stop)))
     states = torch.cat(parts)[torch.tensor(list(chain.from_iterable(groups))).argsort()]
     return states[active.nonzero()[:, 0], batch.positions[active] - start]
 
 
-def _shared_length(model: Any, batch: Batch) -> int:
+def _shared_length(model: PreTrainedModel, batch: Batch) -> int:
     if model.is_activation_checkpointing or decoder_class(model) is RowDecoder:
         return 0
     ids = batch.input_ids[:, : int(batch.positions[:, 0].min())]
@@ -44,7 +53,7 @@ def _shared_length(model: Any, batch: Batch) -> int:
     return length if length * (len(ids) - 1) > PASS_TOKENS + len(ids) else 0
 
 
-def _repeated(cache: Any, rows: int) -> Cache:
+def _repeated(cache: Cache, rows: int) -> Cache:
     """A layer that was skipped borrows the last one's entries, since masks are sized by the first."""
     repeated = Cache(layer_class_to_replicate=DynamicLayer)
     for index, layer in enumerate(cache.layers):
@@ -55,17 +64,22 @@ def _repeated(cache: Any, rows: int) -> Cache:
     return repeated
 
 
-def _run(model: Any, batch: Batch, rows: list[int], columns: slice, cache: Cache | None) -> Tensor:
+def _run(
+    model: PreTrainedModel,
+    batch: Batch,
+    frozen: Tensor | None,
+    rows: list[int],
+    columns: slice,
+    cache: Cache | None,
+) -> Tensor:
     ids, positions = batch.input_ids[rows, columns], batch.positions[rows]
     with ExitStack() as shortcuts:
         # Activation checkpointing would run the blocks again after the shortcuts had ended.
-        if batch.frozen_states is not None and not model.is_activation_checkpointing:
+        if frozen is not None and not model.is_activation_checkpointing:
             chosen = batch.choice_mask[rows] & (positions < columns.stop)
             where = (chosen.nonzero()[:, 0], positions[chosen] - columns.start)
             shortcuts.enter_context(last_mlp_only_at(model, partial(tuple, where)))
-            shortcuts.enter_context(
-                starting_at(model, frozen_blocks(model), batch.frozen_states[rows, columns])
-            )
+            shortcuts.enter_context(starting_at(model, frozen_blocks(model), frozen[rows, columns]))
         if cache is None:
             return plain_states(model, ids)
         shortcuts.enter_context(keys_not_repeated(ids.device))

@@ -1,0 +1,335 @@
+"""The built-in interfaces and the example's, through every command that shows a game to a model."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import load_dataset
+from gymnasium.utils.env_checker import check_env
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.utils import get_json_schema
+
+from agents import evaluate, load_agent, rollout
+from agents.formats.chat import Chat
+from agents.formats.responses import ReplyReader
+from agents.inference.decoder import Decoder
+from agents.inference.models import load_model
+from agents.policies.likelihood import action_log_likelihoods
+from agents.trajectory import Batch
+from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
+from tests.support.models import episodes
+from tests.support.scripted import FORMATS, ScriptedEndpoint, hermes, perfect_call, perfect_cd, perfect_move
+from training import PPOConfig, PPOTrainer
+from training.pretrain import calls
+from tree_tasks import (
+    Call,
+    Episode,
+    InputError,
+    Outcome,
+    TaskFamily,
+    TreeSearchEnv,
+    TreeToolEnvironment,
+    View,
+    compact_transcript,
+    task_from_record,
+    task_record,
+)
+from tree_tasks.interfaces import FILES, load_interface
+from tree_tasks.interfaces.updown import UpDown
+from tree_tasks.text.prompts import Briefing, conversation, sample_episode
+from tree_tasks.text.replies import read_reply
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "move_interface.py"
+MOVE = f"{EXAMPLE}:Move"
+PLAYERS = {"updown": perfect_call, "files": perfect_cd, MOVE: perfect_move}
+each_interface = pytest.mark.parametrize("interface", PLAYERS, ids=["updown", "files", "Move"])
+
+
+def tree(*names):
+    children = [{"name": name} for name in names]
+    return task_from_record({"tree": {"name": "top", "children": children}, "goal": names[-1]})
+
+
+@pytest.fixture
+def server():
+    server = ScriptedEndpoint()
+    yield server
+    server.close()
+
+
+def test_the_example_is_short():
+    assert len(EXAMPLE.read_text().splitlines()) < 50
+
+
+@each_interface
+def test_a_perfect_player_wins_in_every_call_syntax(server, tmp_path, interface):
+    server.player, name = PLAYERS[interface], load_interface(interface).name
+    for server.style in ["native", *FORMATS]:
+        options = {"base_url": server.base_url, "interface": interface, "quiet": True}
+        (row,) = evaluate("scripted", tmp_path / server.style, depths=[2], episodes=2, **options)["rows"]
+        assert (row["success_rate"], row["interface"]) == (1.0, name), server.style
+    assert server.requests[-1]["tools"] == load_interface(interface).tools(3)
+
+
+@pytest.mark.parametrize("interface", ["files", MOVE], ids=["files", "Move"])
+def test_every_call_that_a_shipped_template_shows_is_read_back(interface):
+    tokenizer, briefing, shown = tokenizer_with(None), Briefing(load_interface(interface)), 0
+    for name, tokenizer.chat_template in list(SHIPPED.items())[::2]:
+        chat, tokenizer.response_template = Chat(tokenizer, 3, plain=False, briefing=briefing), None
+        if chat.problem():
+            continue
+        shown, reader = shown + 1, ReplyReader(tokenizer, None, briefing.interface, tools=True)
+        for action in (0, 2):
+            game = sample_episode(0)
+            game.step(action)
+            *start, call, _ = conversation(game, plain=False, briefing=briefing)
+            prompt, whole = chat._render(start), chat._render([*start, call], prompt=False)
+            while not whole.startswith(prompt):
+                prompt = prompt.rpartition("<")[0]
+            reply, view = whole[len(prompt) :], View.of(game, 0)
+            moves = reader.read(prompt, reply, "", view), read_reply(reply, briefing.interface, view)
+            assert [move.action for move in moves] == [action] * 2, (name, reply)
+    assert shown > 50
+
+
+ODD = [
+    "..",
+    ".",
+    "a b.txt",
+    "a, b",
+    "a/b",
+    'say "hi"',
+    "it's",
+    "f(1).md",
+    "[id]",
+    "{x}",
+    "7",
+    "é😀",
+    "a\\b",
+    "k=v",
+]
+
+
+@given(
+    st.lists(st.sampled_from(ODD), min_size=2, max_size=4, unique=True),
+    st.sampled_from(["bare", "pythonic", "hermes", "xml", "mistral", "gemma", "react"]),
+)
+def test_any_entry_can_be_entered(names, style):
+    view = View.of(Episode(tree(*names)))
+    for action, call in enumerate(FILES.calls(view)):
+        assert read_reply(FORMATS[style](*call), FILES, view).action == action
+
+
+@pytest.mark.parametrize(
+    ("path", "read"),
+    [
+        ("b", 2),
+        ("./b/", 2),
+        ("root/here/b", 2),
+        ("../", 0),
+        ("root", 0),
+        ("../..", None),
+        ("c", None),
+        ("", None),
+    ],
+)
+def test_paths_are_read_as_people_type_them(path, read):
+    view = View(2, "open", "here", ("root",), ("a", "b"), ("here", "c"))
+    move = read_reply(hermes("cd", {"path": path}), FILES, view)
+    assert (move.action, move.error) == (read, Outcome.NO_SUCH_ACTION if read is None else None)
+
+
+def test_a_listing_shows_neither_the_goal_nor_the_leaves():
+    game = Episode(tree("a", "b, c", "d"), lenient=True)
+    for action in (1, 3, 0, 3):
+        game.step(action)
+    assert compact_transcript(game, interface="files") == (
+        'open top: a, "b, c", d cd("a") dead_end top/a cd("d") error: a dead end has no children. '
+        'dead_end top/a cd("..") open top: a, "b, c", d cd("d") goal top/d'
+    )
+
+
+def test_a_tool_may_have_several_parameters():
+    class Twofold(UpDown):
+        name = "twofold"
+
+        def tools(self, k):
+            return [self.tool("go", "Move.", at={"type": "string"}, to={"type": "integer"})]
+
+        def call(self, action, view):
+            return Call("go", {"at": view.name, "to": action})
+
+        def action(self, call, view):
+            return call.arguments["to"] if call.arguments["at"] == view.name else None
+
+    interface, view = load_interface(Twofold), View.sample(3)
+    assert {
+        read_reply(write(*interface.call(2, view)), interface, view).action for write in FORMATS.values()
+    } == {2}
+    assert read_reply('go("here")', interface, view).error is Outcome.UNREADABLE_REPLY
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"name": "updown"}, "another `name`"),
+        ({"action": lambda *_: 1}, "writes action 0 as up"),
+        ({"call": lambda *_: Call("jump", {})}, "lacks a tool"),
+    ],
+)
+def test_an_interface_that_would_wrong_the_model_is_refused(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        load_interface(type("Mine", (UpDown,), {"name": "mine"} | changes))
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("evaluate --model bundled --interface files", "reads only the interface updown"),
+        ("analyze --model bundled --interface files", "reads only the interface updown"),
+        ("train --interface files", "only a chat model"),
+        ("evaluate --model LM --interface files --mode constrained", "mode constrained cannot use"),
+        ("analyze --model LM --interface files", "the analysis cannot use"),
+        ("evaluate --model dfs --interface file", "choose from updown, files"),
+        ("evaluate --model dfs --interface none.py:Mine", "cannot load the interface"),
+    ],
+)
+def test_refusals(cli, tiny_lm, tmp_path, command, cause):
+    status, _, error = cli(*command.replace("LM", tiny_lm("gpt2")).split(), "--output_dir", tmp_path / "out")
+    assert (status, error.count("\n"), cause in error, (tmp_path / "out").exists()) == (2, 1, True, False)
+
+
+def test_results_datasets_and_pages_are_in_the_interface_that_was_played(cli, page, tmp_path):
+    command = ["evaluate", "--model", "dfs", "--depths", 2, "--episodes", 3, "--output_dir", tmp_path]
+    assert "in files" in cli(*command, "--interface", "files")[1]
+    assert "interface files, not updown" in cli(*command)[2]
+    page.goto((tmp_path / "report.html").as_uri())
+    page.click("#next")
+    assert 'cd("n' in page.text_content("#log")
+    flags = "--model dfs --interface files --depths 1 --train 0 --validation 0 --test 2".split()
+    assert cli("dataset", *flags, "--output_dir", tmp_path / "data")[0] == 0
+    row = load_dataset(str(tmp_path / "data"))["test"][0]
+    assert (row["tools"], row["messages"][0]["content"]) == (FILES.tools(3), FILES.rules(3, False))
+    assert "in the interface files" in (tmp_path / "data" / "README.md").read_text()
+    assert " -> goal n" in cli("play", "--model", "dfs", "--interface", MOVE)[1].rpartition('move("')[2]
+
+
+@each_interface
+def test_the_environments_take_an_interface(interface):
+    shown, task = load_interface(interface), TaskFamily(2).task(0, 0)
+    check_env(env := TreeSearchEnv(interface=interface), skip_render_check=True)
+    assert env.reset(seed=0)[0] == shown.show(View.of(Episode(task)))
+    tools = TreeToolEnvironment.of(interface)()
+    offered = [name for name in dir(tools) if name[0] != "_" and callable(getattr(tools, name))]
+    offered = [
+        get_json_schema(getattr(tools, name)) for name in offered if name not in ("of", "reset", "get_reward")
+    ]
+    assert json.dumps(offered) == json.dumps(shown.tools(3)).replace(', "required": []', "")
+    seen = tools.reset(**task_record(task))
+    for _ in range(24):
+        if not tools.get_reward():
+            name, arguments = PLAYERS[interface](seen)
+            seen += " " + getattr(tools, name)(**arguments)
+    assert tools.get_reward() == 1
+
+
+@pytest.mark.parametrize("template", [None, "qwen"])
+@torch.no_grad()
+def test_likelihoods_follow_each_nodes_own_calls(tiny_lm, template):
+    agent, games = (
+        load_agent(tiny_lm("llama", template), mode="likelihood", interface="files"),
+        episodes(2, 3),
+    )
+    games[1].step(2)
+    form = agent.format_for(games)
+    prompts, actions = (
+        {row: of(game) for row, game in enumerate(games)}
+        for of in (lambda game: form.transcript(game)(), form.actions_at)
+    )
+    scores = action_log_likelihoods(Decoder(agent.model), prompts, actions)
+    for row, game in enumerate(games):
+        for action, call in enumerate(FILES.calls(View.of(game))):
+            ids = torch.tensor([*prompts[row], *actions[row][action]])
+            assert form.tokenizer.decode(ids).endswith(str(call))
+            each = agent.model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+            assert scores[row, action] == pytest.approx(float(each[len(prompts[row]) - 1 :].sum()), abs=1e-3)
+    assert all(game.outcome for game in rollout(agent, games))
+
+
+def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_path, monkeypatch):
+    model, tokenizer, _ = load_model(tiny_lm("llama", "drops_calls"))
+    options = {
+        "name_pool": 5,
+        "depths": [1],
+        "max_steps": 4,
+        "per_device_train_batch_size": 4,
+        "max_new_tokens": 24,
+    }
+    args = PPOConfig(str(tmp_path), format="chat", train_embeddings=True, use_cpu=True, **options)
+    monkeypatch.setattr(calls, "RATE", 1e-2)
+    monkeypatch.setattr(calls, "TURNS", (1, 1, 4))
+    trainer = PPOTrainer(calls.warm_up(model, tokenizer, args, 100, None, "files"), args, tokenizer)
+    games = episodes(1, 16, name_pool=5)
+    trajectories = trainer.policy.sample(games)
+    batch, table = Batch.of(trajectories, "cpu"), trainer.policy.table
+    entering = [row for row, game in enumerate(games) if game.steps[0].move.action]
+    assert (
+        len(
+            {
+                tuple(table.tokens[batch.branches[row, batch.steps[row] == 0].max()].tolist())
+                for row in entering
+            }
+        )
+        > 1
+    )
+    sampled = trainer.actor_critic.scores(
+        batch, *(torch.cat([getattr(each, part) for each in trajectories]) for part in ("logits", "states"))
+    )
+    torch.testing.assert_close(trainer.actor_critic(batch), sampled, atol=1e-3, rtol=0)
+    assert 1 < sampled.entropies[entering, 0].mean() < torch.tensor(4.0).log() + 0.5
+    trainer.train()
+    trainer.save_model()
+    assert "cd(path)" in load_agent(tmp_path).first_prompt(games[0])
+    assert load_agent(tmp_path, interface="updown").describe()["notes"] == [
+        "It was trained in the interface files."
+    ]
+
+
+def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(calls, "RATE", 1e-2)
+    monkeypatch.setattr(calls, "TURNS", (1, 1, 4))
+    run, flags = (
+        tmp_path / "run",
+        "--format chat --call_steps 100 --train_embeddings --max_new_tokens 24 "
+        "--max_steps 4 --depths 1 --eval_depths 1 --eval_episodes 20",
+    )
+    start = ["--model_name_or_path", tiny_lm("llama", "drops_calls")]
+    status, out, _ = cli("train", *start, *flags.split(), "--interface", MOVE, "--output_dir", run)
+    assert (status, f"--interface {MOVE}" in out) == (0, True)
+    assert 'move(\\"' in (run / "evaluation" / "transcripts.jsonl").read_text()
+    analysis = [
+        "analyze",
+        "--model",
+        run,
+        "--depth",
+        1,
+        "--probes",
+        4,
+        "--episodes",
+        4,
+        "--output_dir",
+        tmp_path / "heads",
+    ]
+    assert "--interface FILE.py:Move" in cli(*analysis)[2]
+    assert cli(*analysis, "--interface", MOVE)[0] == 0
+    assert json.loads((tmp_path / "heads" / "circuit.json").read_text())["interface"] == "Move"
+    assert "give it yourself" in cli("train", "--config", run / "recipe.yaml")[2]
+    card = (run / "README.md").read_text()
+    assert ("interface Move" in card, "down(" in card, str(EXAMPLE) in card) == (True, False, False)
+    code = "import torch; torch.manual_seed(0)\n" + card.partition("```python\n")[2].partition("```")[0]
+    reply = subprocess.run([sys.executable, "-c", code], cwd=run, capture_output=True, check=True).stdout
+    assert json.loads(reply)["tool_calls"][0]["function"]["name"] == "move"

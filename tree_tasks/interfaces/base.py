@@ -1,0 +1,124 @@
+"""How a game is shown to a model, and how its tool calls become actions."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, TypedDict
+
+from tree_tasks.rules import OPEN, Episode, Observation, Outcome
+from tree_tasks.tasks import Task
+
+Schema = dict[str, Any]
+"""A JSON schema."""
+
+
+class Function(TypedDict):
+    name: str
+    description: str
+    parameters: Schema
+
+
+class Tool(TypedDict):
+    """A tool as chat templates and endpoints take it."""
+
+    type: str
+    function: Function
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    """JSON values, by the names of the tool's parameters."""
+
+    def __str__(self) -> str:
+        """As plain text, such as `down(2)`."""
+        values = (json.dumps(value, ensure_ascii=False) for value in self.arguments.values())
+        return f"{self.name}({', '.join(values)})"
+
+
+class View(NamedTuple):
+    """The node that an agent stands on, and the names around it. It does not say where the goal is."""
+
+    k: int
+    status: str = OPEN
+    name: str = ""
+    ancestors: tuple[str, ...] = ()
+    """From the root down to the parent."""
+    children: tuple[str, ...] = ()
+    siblings: tuple[str, ...] = ()
+    """All the children of the parent, this node among them."""
+
+    @classmethod
+    def of(cls, episode: Episode, turn: int = -1) -> "View":
+        """Where the move of that turn was made. By default, where the agent stands now."""
+        turn %= len(episode.steps) + 1
+        node = episode.steps[turn - 1].node if turn else 0
+        return cls.at(episode.task, node, episode.observations[turn])
+
+    @classmethod
+    def at(cls, task: Task, node: int, seen: Observation) -> "View":
+        siblings = task.children(task.parents[node]) if node else ()
+        around = (task.path_to(node)[:-1], task.children(node), siblings)
+        return cls(task.k, *seen, *(tuple(task.names[each] for each in nodes) for nodes in around))
+
+    @classmethod
+    def sample(cls, k: int) -> "View":
+        """An inner node with made-up names, for examples and checks."""
+        children = tuple(f"name{child}" for child in range(1, k + 1))
+        return cls(k, OPEN, "here", ("root",), children, ("here", *children[1:]))
+
+
+class Interface(ABC):
+    """All that a model reads and writes in a game. The rules themselves stay in `Episode`.
+
+    Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child.
+    examples/move_interface.py is a complete subclass.
+    """
+
+    refusals: ClassVar[Mapping[Outcome, str]] = {
+        Outcome.REPEATED_MOVE: "you already made that move at this node",
+        Outcome.DOWN_AT_LEAF: "a dead end has no children",
+        Outcome.UP_AT_ROOT: "the root has no parent",
+        Outcome.NO_SUCH_ACTION: "there is no such tool or child",
+        Outcome.UNREADABLE_REPLY: "the reply held no tool call",
+        Outcome.REPLY_CUT_OFF: "the reply was too long",
+    }
+    """What a model is told about a move that was refused."""
+
+    @property
+    def name(self) -> str:
+        """What saved agents and results call it."""
+        return type(self).__name__
+
+    @abstractmethod
+    def rules(self, k: int, lenient: bool) -> str:
+        """The rules in words. They should name the tools, since some templates and servers drop schemas."""
+
+    @abstractmethod
+    def tools(self, k: int) -> list[Tool]:
+        """The tools' schemas. `tool` makes one."""
+
+    def show(self, view: View) -> str:
+        """An observation, as one line of text."""
+        return f"{view.status} {view.name}"
+
+    @abstractmethod
+    def call(self, action: int, view: View) -> Call:
+        """The call that takes this action. Illegal actions have calls too."""
+
+    @abstractmethod
+    def action(self, call: Call, view: View) -> int | None:
+        """The action that a call names, or None. The call already fits the schema of one of the tools."""
+
+    @staticmethod
+    def tool(name: str, description: str, /, **parameters: Schema) -> Tool:
+        """The schema of a tool whose parameters are all required."""
+        schema = {"type": "object", "properties": parameters, "required": list(parameters)}
+        return {
+            "type": "function",
+            "function": {"name": name, "description": description, "parameters": schema},
+        }
+
+    def calls(self, view: View) -> list[Call]:
+        """The call for each action."""
+        return [self.call(action, view) for action in range(view.k + 1)]

@@ -1,0 +1,36 @@
+"""The default interface: `open n17`, and the tools `down(child)` and `up()`."""
+
+from tree_tasks.interfaces.base import Call, Interface, Tool, View
+from tree_tasks.rules import UP
+
+
+class UpDown(Interface):
+    name = "updown"
+
+    def rules(self, k: int, lenient: bool) -> str:
+        penalty = "wastes a step" if lenient else "loses the game"
+        return (
+            f"Find the goal in a hidden tree. You start at the root. Every node has {k} children or "
+            "none, and one leaf is the goal. You see only the status and name of your current node: "
+            "open (it has children), dead_end (a leaf) or goal.\n"
+            f"Each turn, call exactly one tool: down(child) moves to that child, from down(1) to "
+            f"down({k}), and up() moves to the parent.\n"
+            f"An illegal move {penalty}: up at the root, down at a dead end, or a move you already "
+            "made at the same node. So go up only when no child is left to try."
+        )
+
+    def tools(self, k: int) -> list[Tool]:
+        child = {"type": "integer", "description": f"Which child, from 1 to {k}."}
+        return [
+            self.tool("down", "Move to a child of the current node.", child=child),
+            self.tool("up", "Move to the parent of the current node."),
+        ]
+
+    def call(self, action: int, view: View) -> Call:
+        return Call("up", {}) if action == UP else Call("down", {"child": action})
+
+    def action(self, call: Call, view: View) -> int | None:
+        return UP if call.name == "up" else call.arguments["child"] or None
+
+
+UPDOWN = UpDown()
