@@ -1,18 +1,21 @@
 """All that differs between a stock model, the small model and the paper's, when they play or train.
 
 Every shortcut here gives what a plain forward pass gives, up to rounding, and a test holds it to that.
+The one approximation is the gradient with `decisions_only`.
 """
 
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Protocol
 
 from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from agents.inference import llama
 from agents.inference.caching import check_cache, decoder_class
+from agents.inference.decisions import Decisions
 from agents.inference.decoder import Decoder, Sequences
 from agents.inference.frozen import FrozenStates
 from agents.inference.layers import blocks_of, frozen_blocks, modules_after_blocks
@@ -48,12 +51,14 @@ class Backbone:
     def shortcut(self, rows: int) -> Shortcut | None:
         return None
 
+    @contextmanager
     def sampling_to_train(
-        self, decoder: Decoder, trajectories: Sequence[Trajectory]
-    ) -> AbstractContextManager[None]:
-        """A context in which sampling fills `trajectories`, and saves `states` work on them later."""
-        block = frozen_blocks(self.model)
-        return self._frozen.keeping(self.model, block, decoder, trajectories) if block else nullcontext()
+        self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
+    ) -> Iterator[Decoder]:
+        """A decoder with which to fill `trajectories`. It saves `states` work on them later."""
+        block, decoder = frozen_blocks(self.model), decoder_class(self.model)(self.model)
+        with self._frozen.keeping(self.model, block, decoder, trajectories) if block else nullcontext():
+            yield decoder
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         """The final hidden state behind each choice, with gradients."""
@@ -89,7 +94,7 @@ class SmallBackbone(Backbone):
         return fast_path.FastDecoder(self.model, rows) if fast_path.applies_to(self.model) else None
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
-        if not fast_path.applies_to(self.model):
+        if self.model.is_activation_checkpointing or not fast_path.applies_to(self.model):
             return super().states(batch)
         return fast_path.hidden_states(self.model, batch.input_ids, batch.positions, batch.choice_mask)
 
@@ -111,6 +116,34 @@ class SmallBackbone(Backbone):
         return [*parts, trunk.wpe.weight.data] if trunk.wpe.weight.requires_grad else parts
 
 
+class LlamaChatBackbone(Backbone):
+    """A Llama that writes calls. With `decisions_only`, its gradient is the approximation of `Decisions`."""
+
+    _decisions: Decisions | None = None
+
+    def decoder(self) -> Decoder:
+        return llama.LlamaDecoder(self.model) if llama.applies_to(self.model) else super().decoder()
+
+    @contextmanager
+    def sampling_to_train(
+        self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
+    ) -> Iterator[Decoder]:
+        self._decisions = None
+        trains_embeddings = self.model.get_input_embeddings().weight.requires_grad
+        if decisions_only and llama.applies_to(self.model) and not trains_embeddings:
+            decoder = llama.LlamaDecoder(self.model)
+            decoder.keep_from = frozen_blocks(self.model)
+            yield decoder
+            self._decisions = Decisions(decoder, trajectories)
+        else:
+            with super().sampling_to_train(trajectories) as stock:
+                yield stock
+
+    def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
+        states = self._decisions.states(self.model, batch) if self._decisions else None
+        return super().states(batch) if states is None else states
+
+
 class PaperBackbone(Backbone):
     def shortcut(self, rows: int) -> Shortcut:
         return PaperDecoder(self.model)
@@ -124,4 +157,6 @@ class PaperBackbone(Backbone):
 
 def backbone_of(model: PreTrainedModel) -> Backbone:
     agent = AgentConfig.of(model)
+    if agent and (agent.format, model.config.model_type) == ("chat", "llama"):
+        return LlamaChatBackbone(model)
     return {"small": SmallBackbone, "paper": PaperBackbone}.get(agent.kind if agent else "", Backbone)(model)

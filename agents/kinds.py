@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tree_tasks.errors import InputError, require_one_of, warn
 from tree_tasks.interfaces import UPDOWN, Interface, InterfaceInput, View, load_interface
@@ -39,6 +39,21 @@ KINDS = {
 }
 
 
+class Training(TypedDict, total=False):
+    """One stage that an agent's weights went through."""
+
+    trainer: str
+    """`PPO`, `GRPO`, `imitation`, or `unrecorded`."""
+    depths: list[int]
+    interface: str
+    environment: str | None
+    reward_funcs: list[str]
+    base_model: str | None
+    """The Hub model that it started from, if any."""
+    preparation: dict[str, object]
+    """The settings of what its run did to the model first."""
+
+
 @dataclass
 class AgentConfig:
     """The `tree_tasks` entry of a model's config.json. A model without one is not an agent of ours."""
@@ -63,6 +78,8 @@ class AgentConfig:
 
     The tools are JSON text, because saving a config sorts its keys, and that would change the prompt.
     """
+    history: list[Training] | None = None
+    """From the earliest stage on. It is None in agents from before this was kept."""
 
     @classmethod
     def read(cls, stored: dict[str, Any] | None) -> "AgentConfig | None":
@@ -105,11 +122,16 @@ class AgentConfig:
             "trained_in": self.environment,
             "reward_funcs": self.reward_funcs,
             "imitation": self.imitation,
+            "earlier_training": [
+                each for each in (self.history or [])[:-1] if each["environment"] or each["reward_funcs"]
+            ],
         }
         return {name: value for name, value in found.items() if value}
 
     def attach(self, model: "PreTrainedModel") -> None:
-        filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
+        filled = {
+            name: value for name, value in vars(self).items() if value or name in ("name_pool", "history")
+        }
         model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
 
 

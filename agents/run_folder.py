@@ -12,6 +12,7 @@ RUN_FILE = "run.json"
 RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.json"
 CURVE_FILE = "learning_curve.png"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 BASE = "base"
 SNAPSHOTS = "snapshots"
 EVALUATION = "evaluation"
@@ -25,6 +26,8 @@ class StageRecord(TypedDict):
     threshold: float | None
     passed_at: int | None
     mixture: NotRequired[str]
+    recent_success: NotRequired[float]
+    """Of a stage in which the run ended, if that is at or above its threshold."""
 
 
 class RunRecord(TypedDict, total=False):

@@ -70,6 +70,10 @@ class Batch:
             padded(ids, token_mask), token_mask, steps, positions, branches, options, choice_mask, step_mask
         )
 
+    def id_rows(self) -> list[tuple[int, ...]]:
+        lengths = self.token_mask.sum(1).tolist()
+        return [tuple(ids[:length]) for ids, length in zip(self.input_ids.tolist(), lengths, strict=True)]
+
     def trimmed(self, rows: slice = slice(None)) -> Self:
         """These rows, without the columns that only other rows need."""
         tokens, choices, steps = (

@@ -16,8 +16,8 @@ from agents.inference.models import load_model
 from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
 from training.pretrain.calls import warm_up
-from training.rl.agent_files import choose_trained_weights
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
+from training.rl.preparing import choose_trained_weights
 from training.runs.settings import read_recipe
 from tree_tasks import Move, TaskFamily
 

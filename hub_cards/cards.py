@@ -86,21 +86,30 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
     )
     results = public_results(read_results(evaluation)) if (evaluation / RESULTS_FILE).is_file() else None
     recipe = public_recipe(run["recipe"]) if run else {}
+    stages = agent.history or []
+    trainers = {stage["trainer"] for stage in stages} or {
+        "imitation" if agent.imitation else "PPO" if run else ""
+    }
     base = recipe.get("model_name_or_path") if "model_revision" in recipe else None
+    original = next(filter(None, (stage["base_model"] for stage in stages)), base)
     inherited = {
         "license": "other",
         "license_name": "that-of-the-base-model",
-        "license_link": base and f"https://huggingface.co/{base}",
+        "license_link": original and f"https://huggingface.co/{original}",
     }
     stock = agent.format != "transition"
-    # Only a run's own record shows how the weights were last trained.
-    tags = [*TAGS, "trl", "ppo"] if run and not agent.imitation else [tag for tag in TAGS if tag != RL]
+    tags = [tag for tag in TAGS if tag != RL or trainers & {"PPO", "GRPO"}]
+    methods = [
+        tag
+        for trainer, tag in (("imitation", "sft"), ("PPO", "ppo"), ("GRPO", "grpo"))
+        if trainer in trainers
+    ]
     data = ModelCardData(
         **({"license": kind.license} if kind.license else inherited),
-        base_model=base,
+        base_model=base or original,
         library_name="transformers" if stock else None,
         pipeline_tag="text-generation" if stock else RL,
-        tags=tags + ["trl", "sft"] * agent.imitation,
+        tags=[*tags, "trl", *methods] if methods else tags,
         **(_format_1_scores(results) if format_1 else {}),
     )
     rules = agent.prompt.get("rules") or rules_text(agent.k)
@@ -124,6 +133,8 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
         "model.md",
         agent=agent,
         kind=kind,
+        earlier=stages[:-1] if run else stages,
+        imitating=stages[-1]["trainer"] == "imitation" if stages else agent.imitation,
         run=run,
         recipe=recipe,
         recipe_yaml=run_folder.recipe_yaml(recipe).replace("```", "'''"),

@@ -36,6 +36,7 @@ AGENT_FILES = (
     "tokenizer.model",
     "tokenizer_config.json",
     "chat_template.jinja",
+    *run_folder.PROCESSOR_FILES,
     run_folder.RUN_FILE,
     run_folder.RECIPE_FILE,
     run_folder.METRICS_FILE,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import Field, field
+from dataclasses import MISSING, Field, field, fields
 from typing import Any, NamedTuple
 
 Values = Mapping[str, Any]
@@ -44,6 +44,14 @@ def option(default: Any, text: str, *idle: Idle) -> Any:
     spec = field(**start, metadata={"help": text})
     _DECLARED[spec] = idle
     return spec
+
+
+def defaults_of(*groups: type) -> dict[str, Any]:
+    specs = (spec for group in groups for spec in fields(group) if spec.init)
+    return {
+        spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
+        for spec in specs
+    }
 
 
 def idle_settings(

@@ -1,8 +1,9 @@
 """`PPOConfig`: our settings joined to TRL's, and which of TRL's have an effect here."""
 
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, ModelConfig
 
 from agents.kinds import FORMATS
-from training.conditions import Idle, Values, always, idle_settings, with_, without
+from training.conditions import Idle, Values, always, defaults_of, idle_settings, unless, with_, without
 from training.options import LIMITS, PPOOptions, check_limits
 from training.rl.shared_context import MAX_ACTIONS
 from training.stages import Stage, stages_of
@@ -31,7 +32,7 @@ MINIBATCH_EPISODES = 64
 # GRPOConfig options that our rollouts and checkpoints would silently ignore or be broken by.
 UNSUPPORTED = (
     "top_k top_p min_p repetition_penalty generation_kwargs cache_implementation use_vllm "
-    "use_transformers_continuous_batching chat_template_kwargs max_completion_length "
+    "use_transformers_continuous_batching max_completion_length "
     "max_tool_calling_iterations log_completions mask_truncated_completions scale_rewards "
     "sync_ref_model cast_lm_head_to_fp32 use_liger_kernel neftune_noise_alpha model_init_kwargs "
     "eval_strategy eval_on_start load_best_model_at_end save_only_model ignore_data_skip fsdp deepspeed "
@@ -50,7 +51,7 @@ SUPPORTED = frozenset(
     "skip_memory_metrics resume_from_checkpoint local_rank trust_remote_code generation_batch_size "
     "steps_per_generation temperature beta num_iterations epsilon epsilon_high delta "
     "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl "
-    "reward_weights".split()
+    "reward_weights chat_template_kwargs".split()
 )
 IGNORED = {spec.name for spec in fields(GRPOConfig) if spec.init}.difference(
     UNSUPPORTED, SUPPORTED, PPOOptions.__annotations__
@@ -67,7 +68,7 @@ _IMITATION_READS = (
 ).split()
 
 
-def _trl_conditions() -> dict[str, list[Idle]]:
+def trl_conditions() -> dict[str, list[Idle]]:
     """When TRL's settings have no effect here. Ours say so themselves, in options.py."""
     model, trainer = ([spec.name for spec in fields(group)] for group in (ModelConfig, PPOConfig))
     groups = {
@@ -82,6 +83,31 @@ def _trl_conditions() -> dict[str, list[Idle]]:
         ],
         without("push_to_hub"): ["hub_model_id", "hub_token", "hub_private_repo", "hub_revision"],
         without("reward_funcs"): ["reward_weights"],
+        unless("format", "chat"): ["chat_template_kwargs"],
+        without("activation_checkpointing", "gradient_checkpointing"): [
+            "activation_checkpointing_kwargs",
+            "gradient_checkpointing_kwargs",
+        ],
+        Idle("in a single process", lambda _: int(os.environ.get("WORLD_SIZE", 1)) == 1): [
+            *(name for name in trainer if name.startswith("ddp_")),
+            *("local_rank", "log_level_replica", "log_on_each_node"),
+        ],
+        Idle("without report_to", lambda values: values["report_to"] in ("none", ["none"], [], None)): [
+            *("run_name", "project"),
+            *(name for name in trainer if name.startswith("trackio_")),
+        ],
+        Idle("with this optimizer", lambda values: not re.search("galore|apollo", str(values["optim"]))): [
+            "optim_target_modules"
+        ],
+        Idle("in PPOConfig; give it to train()", lambda values: "analyze" not in values): [
+            "resume_from_checkpoint"
+        ],
+        Idle("on a model that is loaded already", lambda values: "analyze" not in values): [
+            "trust_remote_code"
+        ],
+        Idle("with a constant rate", lambda values: values["lr_scheduler_type"] == "constant"): [
+            "warmup_steps"
+        ],
         without("beta"): ["use_bias_correction_kl"],
         Idle("on this command's progress bar", lambda values: "analyze" in values): ["disable_tqdm"],
     }
@@ -90,7 +116,7 @@ def _trl_conditions() -> dict[str, list[Idle]]:
 
 def idle_in(groups: Iterable[type], values: Values) -> dict[str, str]:
     """The settings of these dataclasses that have no effect in such a run, each with the reason."""
-    return idle_settings((spec for group in groups for spec in fields(group)), _trl_conditions(), values)
+    return idle_settings((spec for group in groups for spec in fields(group)), trl_conditions(), values)
 
 
 @dataclass
@@ -98,6 +124,11 @@ class PPOConfig(PPOOptions, GRPOConfig):
     """`GRPOConfig` plus a critic, a task and a curriculum. docs/training.md lists the options."""
 
     def __post_init__(self: Any) -> None:
+        self.activation_checkpointing = self.activation_checkpointing or bool(self.gradient_checkpointing)
+        self.chosen = {
+            name for name, default in defaults_of(PPOConfig).items() if getattr(self, name) != default
+        }
+        """The settings that were given another value than their default."""
         self._validate()
         if not self.per_device_train_batch_size:
             self.per_device_train_batch_size = max(
@@ -114,23 +145,23 @@ class PPOConfig(PPOOptions, GRPOConfig):
         except ValueError as error:
             raise InputError(str(error).replace("num_generations (2)", "2")) from None
         self.num_generations = 1
+        precision = "fp16" if self.fp16 else "bf16" if self.bf16 else "no"
+        if self.mixed_precision != precision:
+            warn(f"accelerate's mixed_precision has no effect here; give --{self.mixed_precision} for that.")
+        self.mixed_precision = precision
         try:
             for reporter in get_reporting_integration_callbacks(self.report_to):
                 reporter()  # It raises if its library is missing.
         except (ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"report_to: {first_line(error)}") from None
-        if self.n_gpu > 1:
-            raise InputError(
-                "one process sees several GPUs; use accelerate launch, or set CUDA_VISIBLE_DEVICES."
-            )
+        self._n_gpu = min(self.n_gpu, 1)  # A process uses one GPU, however many it sees.
         require_at_most(LIMITS["generation_batch_size"], generation_batch_size=self.generation_batch_size)
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise InputError("steps_per_generation must be a multiple of gradient_accumulation_steps.")
 
     def _validate(self) -> None:
-        defaults = {spec.name: spec.default for spec in fields(self)}
         for name in UNSUPPORTED:
-            if getattr(self, name) != defaults[name]:
+            if name in self.chosen:
                 raise InputError(f"{name} is a TRL option that PPOTrainer does not support; leave it out.")
         if chosen := [
             name
@@ -140,9 +171,8 @@ class PPOConfig(PPOOptions, GRPOConfig):
             raise InputError(
                 f"accelerate is set up for {chosen[0]}, which PPOTrainer does not support; use DDP."
             )
-        for name in sorted(IGNORED):
-            if defaults[name] not in (MISSING, getattr(self, name)):
-                warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
+        for name in sorted(IGNORED & self.chosen):
+            warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
         check_limits(vars(self) | {"name_pool": None})
         for name in ("adam_beta1", "adam_beta2"):
             if not 0 <= getattr(self, name) < 1:

@@ -1,23 +1,57 @@
 """Train a chat model with TRL's stock `GRPOTrainer`, for FSDP and vLLM. docs/training.md has the commands."""
 
+import copy
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 
+from peft import PeftModel
+from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 
 from agents.formats.stock import equip_chat
-from agents.inference.models import load_model
+from agents.inference.adapters import with_adapter
+from agents.inference.models import Loaded, load_model, locate
 from agents.kinds import AgentConfig
 from agents.options import AgentOptions
-from training.conditions import option
+from training.conditions import always, defaults_of, idle_settings, option, unless, without
+from training.history import add_stage, history_of
+from training.rl.callbacks import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
+from training.rl.preparing import turn_off_dropout
+from training.rl.saving import copy_processor, save_agent
+from training.rl.trl_seam import FiniteLoss, reference_from
 from training.stages import Stage
 from tree_tasks.commands import exit_status
-from tree_tasks.errors import InputError, require_at_least
+from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
 from tree_tasks.interfaces import INTERFACE_HELP
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import TaskFamily
+
+MAX_TASKS = 1_000_000
+UNSUPPORTED = (
+    "model_init_kwargs load_in_4bit load_in_8bit use_liger_kernel eval_strategy eval_on_start".split()
+)
+# When TRL's settings have no effect here, by the start of their names.
+IDLE = {
+    without("use_vllm"): ("vllm_",),
+    without("use_peft"): ("lora_", "use_rslora", "use_dora"),
+    without("beta"): ("sync_ref_model", "use_bias_correction_kl"),
+    without("sync_ref_model"): ("ref_model_",),
+    without("use_adaptive_entropy"): ("entropy_coef_", "entropy_target"),
+    without("log_completions"): ("num_completions_to_print", "log_unique_prompts", "log_completions_"),
+    without("use_transformers_continuous_batching"): ("transformers_continuous",),
+    unless("loss_type", "sapo"): ("sapo_",),
+    unless("loss_type", "vespo"): ("vespo_",),
+    always("here: dropout is always off"): ("lora_dropout",),
+    always("here: the rules end a game"): ("max_tool_calling_iterations",),
+    always("here: there is one reward"): ("multi_objective_aggregation",),
+    always("here: nothing is evaluated"): ("num_generations_eval", "eval_", "per_device_eval", "do_eval"),
+    always("here: games are text"): ("log_multimodal",),
+    always("without quantization"): ("bnb_", "use_bnb"),
+}
 
 
 @dataclass
@@ -28,45 +62,102 @@ class TaskOptions:
     interface: str | None = option(None, INTERFACE_HELP)
 
 
-def build_trainer(argv: list[str]) -> GRPOTrainer:
+class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
+    """Stock but for what it saves: a whole agent, also where an adapter was trained."""
+
+    load_start: Callable[[], Loaded]
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        if _internal_call or not isinstance(self.model, PeftModel):
+            super().save_model(str(folder), _internal_call)
+            if self.args.should_save:
+                copy_processor(self.model, folder)
+            return
+        super().save_model(str(folder / "adapter"), _internal_call=True)  # It gathers the weights under FSDP.
+        if self.args.should_save:
+            start = self.load_start().model
+            start.config, start.generation_config = (
+                copy.deepcopy(self.model.config),
+                self.model.generation_config,
+            )
+            save_agent(with_adapter(start, folder / "adapter"), self.processing_class, folder)
+        if self.args.push_to_hub:
+            self.push_to_hub()
+
+
+def check_flags(argv: list[str]) -> tuple[TaskOptions, GRPOConfig, ModelConfig]:
     trees, args, config = TrlParser((TaskOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
     if ":" in (trees.interface or "") and not any(word.startswith("--interface") for word in argv):
         raise InputError(
             "the recipe names an interface in a file. That runs code, so give --interface yourself."
         )
     require_at_least(1, task_count=trees.task_count, max_completion_length=args.max_completion_length or 0)
+    require_at_most(MAX_TASKS, task_count=trees.task_count)
     if not config.model_name_or_path:
         raise InputError("give a chat model as model_name_or_path.")
+    values, defaults = vars(args) | vars(config), defaults_of(GRPOConfig, ModelConfig)
+    chosen = [
+        spec
+        for group in (GRPOConfig, ModelConfig)
+        for spec in fields(group)
+        if spec.init and values[spec.name] != defaults[spec.name]
+    ]
+    for name in (spec.name for spec in chosen if spec.name in UNSUPPORTED):
+        raise InputError(f"{name} is a TRL option that training/grpo.py does not support; leave it out.")
+    conditions = {
+        spec.name: [idle for idle, starts in IDLE.items() if spec.name.startswith(starts)] for spec in chosen
+    }
+    for name, when in idle_settings(chosen, conditions, values).items():
+        warn(f"{name} has no effect {when}.")
+    if args.loss_type == "bnpo" and args.gradient_accumulation_steps * args.world_size > 1:
+        warn("with loss_type bnpo, TRL's gradient depends on how a step is split; dapo's does not.")
+    return trees, args, config
+
+
+def build_trainer(argv: list[str]) -> GRPOTrainer:
+    trees, args, config = check_flags(argv)
     mixture, weights = Stage.parse(str(trees.stage))
     families = [TaskFamily(depth, trees.k, shape or "perfect") for depth, shape in mixture]
     tasks = (
         families[Stream("mixture", args.seed, index).weighted(weights)].task(args.seed, index, "train")
         for index in range(trees.task_count)
     )
+    name, commit = config.model_name_or_path, locate(config.model_name_or_path, config.model_revision)[1]
+    if config.model_revision and not commit:
+        warn("model_revision has no effect unless model_name_or_path is on the Hub.")
     options = AgentOptions(
-        revision=config.model_revision,
-        trust_remote_code=args.trust_remote_code,
-        device="cpu",
-        dtype=config.dtype,
+        revision=commit, trust_remote_code=args.trust_remote_code, device="cpu", dtype=config.dtype
     )
-    model, tokenizer, _ = load_model(config.model_name_or_path, options)
+    overrides = {"attn_implementation": config.attn_implementation} if config.attn_implementation else {}
+    load_start = partial(load_model, name, options, **overrides)
+    model, tokenizer, _ = load_start()
     agent = AgentConfig.of(model) or AgentConfig(trees.k, format="chat")
     if (agent.format, agent.k) != ("chat", trees.k):
         raise InputError(
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
     interface = agent.interface_to_play(trees.interface)
-    agent.trained_in(interface).attach(model)
-    equip_chat(model, tokenizer, args.temperature, args.max_completion_length)
-    return GRPOTrainer(
-        model,
-        success,
-        args,
-        task_prompts(tasks),
-        processing_class=tokenizer,
-        peft_config=get_peft_config(config),
-        rollout_func=partial(chat_rollouts, interface=interface),
-    )
+    agent = replace(agent.trained_in(interface), history=history_of(model), environment=None, reward_funcs=[])
+    add_stage(agent, "GRPO", [family.depth for family in families], name if commit else None)
+    agent.attach(model)
+    equip_chat(model, tokenizer, args.temperature, args.max_completion_length, args.chat_template_kwargs)
+    turn_off_dropout(model)
+    args.disable_dropout = True
+    set_seed(args.seed)
+    with reference_from(lambda: load_start().model):
+        trainer = ChatGRPOTrainer(
+            model,
+            success,
+            args,
+            task_prompts(tasks),
+            processing_class=tokenizer,
+            callbacks=[StopIfNotFinite()],
+            peft_config=get_peft_config(config),
+            rollout_func=partial(chat_rollouts, interface=interface),
+        )
+    trainer.load_start = load_start
+    return trainer
 
 
 def main() -> int:

@@ -17,13 +17,16 @@ from agents.policies.action_trie import ActionTrie
 from agents.rollouts import SearcherAgent, rollout
 from agents.trajectory import Batch
 from training.config import IMITATION_USES, PPOConfig
-from training.rl.agent_files import prepare_agent
+from training.history import add_stage
+from training.rl.callbacks import StopIfNotFinite
 from training.rl.curriculum import TaskSource
+from training.rl.preparing import prepare_agent
 from training.rl.rates import set_rates
+from training.rl.trl_seam import FiniteLoss
 from tree_tasks import Episode, Stream, Task, randomized_dfs
 
 
-class ImitationTrainer(SFTTrainer):
+class ImitationTrainer(FiniteLoss, SFTTrainer):
     """Tasks, trained weights and their rates are as in `PPOTrainer`. The stages' trees take turns."""
 
     environment = Episode
@@ -39,6 +42,8 @@ class ImitationTrainer(SFTTrainer):
         self.tasks, self.recipe = TaskSource(args, tasks), args
         self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.samples(), Episode, None)
         agent.imitation = True
+        agent.environment, agent.reward_funcs = None, []
+        add_stage(agent, "imitation", [trees.depth for stage in args.mixtures for trees in stage.trees])
         agent.attach(model)
         self.backbone = backbone_of(model)
         config = SFTConfig(
@@ -51,6 +56,7 @@ class ImitationTrainer(SFTTrainer):
             disable_tqdm=True,
             dataset_kwargs={"skip_prepare_dataset": True},
         )
+        config.mixed_precision = args.mixed_precision
         games = IterableDataset.from_generator(
             games_of_dfs,
             gen_kwargs={
@@ -60,7 +66,13 @@ class ImitationTrainer(SFTTrainer):
                 "seed": args.seed,
             },
         )
-        super().__init__(model, config, train_dataset=games, processing_class=tokenizer, callbacks=callbacks)
+        super().__init__(
+            model,
+            config,
+            train_dataset=games,
+            processing_class=tokenizer,
+            callbacks=[StopIfNotFinite(), *callbacks],
+        )
         self.remove_callback(PrinterCallback)
 
     @property

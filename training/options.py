@@ -76,12 +76,16 @@ class PPOOptions:
 
     format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
     max_new_tokens: int = option(64, "The longest reply in the chat format.", NOT_IN_A_CHAT)
+    decisions_only: bool = option(
+        False, "Train on the tokens that decide a move, by a cheaper, approximate gradient.", NOT_IN_A_CHAT
+    )
 
     gamma: float = option(1.0, "The discount per action.")
     lam: float = option(0.5, "GAE's lambda.")
     final_lam: float | None = option(None, "Move lambda to this, linearly over the run.")
     final_entropy_coef: float | None = option(None, "Move the entropy bonus to this, linearly over the run.")
     vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
+    detach_critic: bool = option(False, "Let the value loss train the critic's own layer, and not the model.")
     reinforce: bool = option(False, "Do not centre or scale advantages, and sum an episode's loss.")
     advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.", with_("reinforce"))
     exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")

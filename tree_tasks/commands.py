@@ -11,12 +11,13 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from tree_tasks.errors import InputError, InputWarning, first_line, warn
 from tree_tasks.tasks import NAME_POOL, SHAPES
@@ -29,6 +30,7 @@ NUMBER_FORMS = (
 def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command. A failure is one line on standard error, with status 2 if the user can mend it."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers fetches code from the Hub on a GPU.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     library_warning = warnings.showwarning
@@ -91,6 +93,9 @@ class _Help(argparse.HelpFormatter):
         return "N" if action.type in (int, float) else "TEXT"
 
 
+LOG_SECONDS = 30
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str = "", *, example: str = "", **options: Any) -> None:
         options |= {"formatter_class": _Help, "usage": options.get("usage", "%(prog)s [flags]")}
@@ -141,6 +146,29 @@ def _printable(line: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
+class _LoggingProgress(Progress):
+    """A log file shows no bar, so there it writes a line now and then."""
+
+    _logged_at = 0.0
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        super().advance(task_id, advance)
+        self._log(task_id)
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        self._log(task_id)
+
+    def _log(self, task_id: TaskID) -> None:
+        task = self._tasks[task_id]
+        if self.get_time() - max(self._logged_at, task.start_time or 0) >= LOG_SECONDS:
+            self._logged_at, elapsed = self.get_time(), timedelta(seconds=round(task.elapsed or 0))
+            count = f"{task.completed:,.0f}" + (f"/{task.total:,.0f}" if task.total else "")
+            say(
+                f"{task.description}: {count} after {elapsed}", quiet=self.disable or self.console.is_terminal
+            )
+
+
 def progress_bar(*, quiet: bool = False) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -148,4 +176,4 @@ def progress_bar(*, quiet: bool = False) -> Progress:
         MofNCompleteColumn(),
         TimeElapsedColumn(),
     )
-    return Progress(*columns, console=console(), disable=quiet, refresh_per_second=2)
+    return _LoggingProgress(*columns, console=console(), disable=quiet, refresh_per_second=2)

@@ -24,6 +24,10 @@ _CLOSING = {"<|channel>thought": "<channel|>", "<|START_THINKING|>": "<|END_THIN
 _ANSWER, _NEXT = "ANSWER3141", "NEXT2718"
 
 
+def with_fixed_date(template: str) -> str:
+    return _NOW.sub(lambda now: repr(TODAY.strftime(now[2])), template)
+
+
 class Chat(Format):
     """With tool calls and results, or as `plain` user and assistant turns. `arguments` go to the template."""
 
@@ -40,11 +44,9 @@ class Chat(Format):
         self._encoder = Encoder(tokenizer)
         self._plain, self._briefing, self.name = plain, briefing, "plain" if plain else "tools"
         tools = None if plain else self.interface.tools(k)
-        template = _NOW.sub(
-            lambda now: repr(TODAY.strftime(now[2])), tokenizer.get_chat_template(tools=tools)
-        )
+        template = with_fixed_date(tokenizer.get_chat_template(tools=tools))
         self._arguments = {**(arguments or {}), "chat_template": template, "tools": tools, "tokenize": False}
-        self._json_arguments = False
+        self.json_arguments = False
         self._spelled = lru_cache(1024)(
             lambda *texts: self._encoder.continuations(self._sample_prompt, texts)
         )
@@ -92,15 +94,15 @@ class Chat(Format):
         return message
 
     def _render(self, messages: list[Message], *, prompt: bool = True) -> str:
-        shown = with_json_arguments(messages) if self._json_arguments else messages
+        shown = with_json_arguments(messages) if self.json_arguments else messages
         try:
             return str(
                 self.tokenizer.apply_chat_template(shown, add_generation_prompt=prompt, **self._arguments)
             )
         except TypeError:  # DeepSeek's templates take a call's arguments only as text.
-            if self._json_arguments:
+            if self.json_arguments:
                 raise
-            self._json_arguments = True
+            self.json_arguments = True
             return self._render(messages, prompt=prompt)
 
     @cached_property

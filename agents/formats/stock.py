@@ -1,11 +1,12 @@
 """What a saved agent needs so that `generate`, `pipeline`, a server and `SFTTrainer` can use it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers.models import WordLevel
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from agents.formats.encoding import stop_tokens
 from agents.formats.templates import extend_template
 from agents.formats.vocabulary import COMPACT_TEMPLATE, SPECIAL_IDS, accept_any_text
 
@@ -54,16 +55,19 @@ def equip_compact(
 
 
 def equip_chat(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, temperature: float, max_new_tokens: int
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    temperature: float,
+    max_new_tokens: int,
+    arguments: Mapping[str, object] | None = None,
 ) -> None:
-    extend_template(tokenizer, model.config)
-    ends = model.generation_config.eos_token_id
+    extend_template(tokenizer, model.config, arguments=arguments)
     _sample_plainly(
         model,
         tokenizer,
         temperature,
         max_new_tokens=max_new_tokens,
-        eos_token_id=tokenizer.eos_token_id if ends is None else ends,
+        eos_token_id=sorted(stop_tokens(model, tokenizer)),
     )
 
 

@@ -29,7 +29,7 @@ def context_length(model: PreTrainedModel) -> int:
 
 def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
     """The transformer below the output layer, looking through a PEFT wrapper."""
-    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     return model.model if model.base_model is model else model.base_model  # Llama 4 misnames its base.
 
 
@@ -180,7 +180,7 @@ class Decoder:
         else:
             self._share_prefix(sequences, counts)
         kept = [
-            min(_common_length(self._seen[row], tokens), len(tokens) - count)
+            min(common_length(self._seen[row], tokens), len(tokens) - count)
             for (row, tokens), count in zip(sequences.items(), counts, strict=True)
         ]
         self._mask &= self._mask.cumsum(1) <= torch.tensor(kept, device=self._device)[:, None]
@@ -205,7 +205,7 @@ class Decoder:
             list(tokens[: len(tokens) - count])
             for tokens, count in zip(sequences.values(), counts, strict=True)
         ]
-        prefix = min(heads)[: _common_length(min(heads), max(heads))]
+        prefix = min(heads)[: common_length(min(heads), max(heads))]
         self._mask = self._mask.new_zeros(1, 0)
         if prefix:
             self._hidden([prefix], [0])
@@ -261,7 +261,7 @@ class Decoder:
         }
 
 
-def _common_length(old: Sequence[int], new: Sequence[int]) -> int:
+def common_length(old: Sequence[int], new: Sequence[int]) -> int:
     if new[: len(old)] == old:
         return len(old)
     return next(

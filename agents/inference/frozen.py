@@ -56,8 +56,7 @@ class FrozenStates:
     def of(self, batch: Batch) -> Float[Tensor, "row token width"] | None:
         if not self._by_ids:
             return None
-        lengths = batch.token_mask.sum(1).tolist()
-        keys = [tuple(ids[:length]) for ids, length in zip(batch.input_ids.tolist(), lengths, strict=True)]
+        keys = batch.id_rows()
         if not all(key in self._by_ids for key in keys):
             return None
         return pad_sequence([self._by_ids[key] for key in keys], batch_first=True)

@@ -1,7 +1,9 @@
 """Loading a model and its tokenizer by name, from safetensors only."""
 
 import hashlib
+import os
 import re
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -13,6 +15,7 @@ from transformers.utils import logging
 
 from agents.formats.base import TrainedFormat
 from agents.formats.compact import CompactFormat
+from agents.formats.encoding import stop_tokens
 from agents.formats.tool_calls import ChatFormat
 from agents.formats.transitions import TransitionFormat
 from agents.inference.overlay import assembled
@@ -28,7 +31,7 @@ BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_GPT2 = BUNDLED.with_name("bundled_gpt2")
 REVISIONS = {"bundled": "sha256:72f24eb06673c93b", "bundled-gpt2": "sha256:814787f23f2c89af"}
 """These name the weights, so an evaluation of a bundled agent continues across releases. A test pins them."""
-_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja")
+_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
 
 
 class Identity(TypedDict):
@@ -71,11 +74,6 @@ def format_of(
     return CompactFormat(tokenizer, agent.k, name_pool=agent.name_pool)
 
 
-def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    ends = model.generation_config.eos_token_id
-    return {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-
-
 def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
     """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id."""
     options = options or AgentOptions()
@@ -84,6 +82,16 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
         model, tokenizer = constructed_model(k)
         model.to(getattr(torch, options.dtype.replace("auto", "float32")))
         source, revision = "built-in", f"k={k}"
+    elif base := _base_of_adapter(name):
+        from agents.inference.adapters import with_adapter  # Only now, since peft is slow to import.
+
+        model, tokenizer, start = load_model(base[0], replace(options, revision=base[1]), **overrides)
+        model, source = with_adapter(model, folder_of(name)), "folder"
+        revision = f"{_digest(folder_of(name))} on {start['revision']}"
+        if (folder_of(name) / "tokenizer_config.json").is_file():
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder_of(name), trust_remote_code=options.trust_remote_code
+            )
     else:
         model, tokenizer, source, revision = _from_pretrained(name, options, overrides)
     model.to(_device(options.device, AgentConfig.of(model))).eval()
@@ -100,11 +108,32 @@ def folder_of(name: str | PathLike[str]) -> Path:
     return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 
+def _base_of_adapter(name: str) -> tuple[str, str | None] | None:
+    """If the folder holds a PEFT adapter and no model: the name and revision of its base."""
+    folder = folder_of(name)
+    if (folder / "config.json").is_file() or not (folder / "adapter_config.json").is_file():
+        return None
+    config = read_json(folder / "adapter_config.json")
+    base = config.get("base_model_name_or_path")
+    if not isinstance(base, str) or (folder_of(base) / "adapter_config.json").is_file():
+        raise InputError(
+            f"{folder / 'adapter_config.json'} must name a whole model as base_model_name_or_path."
+        )
+    return base, config.get("revision")
+
+
+def kernels_asked_for() -> bool:
+    """On a GPU, transformers fetches kernels from the Hub and runs them unless it is told not to."""
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The folder that holds a model's config.json, and its commit if it is on the Hub."""
     folder = folder_of(name)
     if (folder / "config.json").is_file():
         return folder, None
+    if base := _base_of_adapter(name):
+        return locate(*base)[0], None
     if folder.exists():
         raise InputError(f"{name} holds no config.json; give the folder of a saved model or a finished run.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
@@ -130,7 +159,13 @@ def _from_pretrained(
     dtype = "float32" if options.dtype == "auto" and exact else options.dtype
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            where, dtype=dtype, use_safetensors=True, output_loading_info=True, **shared, **overrides
+            where,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            use_kernels=kernels_asked_for(),
+            **shared,
+            **overrides,
         )
         tokenizer = AutoTokenizer.from_pretrained(where, **shared)
     except Exception as error:  # The Hub client, safetensors and transformers share no base class.

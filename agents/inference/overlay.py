@@ -26,7 +26,9 @@ _COPIED = (
 
 def _base_weights(name: str, revision: str | None) -> dict[str, torch.Tensor]:
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, use_safetensors=True)
+        model = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, use_safetensors=True, use_kernels=False
+        )
     except Exception as error:  # The Hub client, safetensors and transformers share no base class.
         raise InputError(
             f"this agent is laid over {name}, which must be downloaded once, and cannot be now: "

@@ -123,6 +123,11 @@ def sample(
         raise InputError("the model's logits are not finite; its weights or its precision are at fault.")
     if temperature == 0:
         return logits.argmax(-1).cpu()
-    cumulative = (logits.cpu().double() / temperature).softmax(-1).cumsum(-1)
-    points = torch.from_numpy(np.array(draws, dtype=np.float64))[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, points, right=True)[:, 0]
+    # Only the choices leave the device. Not every device has float64, and a vocabulary is slow in it.
+    precision = torch.float64 if logits.device.type == "cpu" and logits.shape[-1] < 10_000 else torch.float32
+    logits = logits.to(precision)
+    with torch.autocast(logits.device.type, enabled=False):
+        cumulative = (logits if temperature == 1 else logits / temperature).softmax(-1).cumsum(-1)
+    shares = torch.from_numpy(np.array(draws)).to(precision).clamp(max=1 - torch.finfo(precision).eps)
+    points = shares.to(logits.device)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points, right=True)[:, 0].cpu()

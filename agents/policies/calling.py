@@ -1,7 +1,8 @@
 """An agent in the chat format: it writes each call freely, from its whole vocabulary."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ from tree_tasks.rules import Episode, Move, Outcome, Transcript
 
 OFF_TRIE = -1
 """The branch of a token that does not decide between canonical replies."""
+CERTAIN = math.log(0.99)
 
 
 class CallingPolicy(TrainedPolicy):
@@ -49,11 +51,22 @@ class CallingPolicy(TrainedPolicy):
             return () if isinstance(decoder, RowDecoder) else likely_tokens(canonical[row], reply)
 
         def record(begun: dict[int, list[int]], tokens: list[int], logits: Tensor, states: Tensor) -> None:
-            if recorder:
-                branches = [numbers[row].get(tuple(reply), OFF_TRIE) for row, reply in begun.items()]
-                kept = self._kept(logits, torch.tensor(branches), torch.tensor(tokens, device=logits.device))
-                read = {row: contexts[row] + reply for row, reply in begun.items()}
-                recorder.add(read, branches, tokens, kept, states)
+            if not recorder:
+                return
+            branches = [numbers[row].get(tuple(reply), OFF_TRIE) for row, reply in begun.items()]
+            kept = self._kept(logits, torch.tensor(branches), torch.tensor(tokens, device=logits.device))
+            read = {row: contexts[row] + reply for row, reply in begun.items()}
+            if self.decisions_only:
+                certain = (kept[:, 0] > CERTAIN).tolist()
+                chosen = [
+                    at
+                    for at, (row, reply) in enumerate(begun.items())
+                    if not (certain[at] and is_syntax(canonical[row], (*reply, tokens[at])))
+                ]
+                read = {row: ids for at, (row, ids) in enumerate(read.items()) if at in chosen}
+                branches, tokens = ([each[at] for at in chosen] for each in (branches, tokens))
+                kept, states = kept[chosen], states[chosen]
+            recorder.add(read, branches, tokens, kept, states)
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
@@ -110,7 +123,26 @@ class CallingPolicy(TrainedPolicy):
         return torch.cat([kept[:, :1], kept[:, 1:].masked_fill(~used, IMPOSSIBLE)], 1)
 
 
+def is_syntax(canonical: Sequence[Tokens], begun: Tokens) -> bool:
+    """Whether the last token neither decides between canonical replies, nor is the first after they part.
+
+    That one is chosen on reading the whole move, so later decisions look back to its position.
+    """
+    before, now, after = (
+        sum(each[:length] == begun[:length] for each in canonical)
+        for length in (max(len(begun) - 2, 0), len(begun) - 1, len(begun))
+    )
+    return now == after and (now > 1 or before == now == 1)
+
+
 def likely_tokens(canonical: Sequence[Tokens], reply: list[int]) -> Sequence[int]:
-    """What all canonical replies that begin so have next. Nothing is read after the last token."""
+    """What most canonical replies that begin so have next. Nothing is read after the last token."""
     rests = [each[len(reply) : -1] for each in canonical if list(each[: len(reply)]) == reply]
-    return commonprefix(rests) or ()  # noqa: RUF071 - these are no paths
+    guess: list[int] = []
+    while following := Counter(rest[len(guess)] for rest in rests if len(rest) > len(guess)):
+        ((token, count),) = following.most_common(1)
+        if 2 * count <= len(rests):
+            break
+        rests = [rest for rest in rests if list(rest[len(guess) :][:1]) == [token]]
+        guess.append(token)
+    return guess

@@ -48,7 +48,7 @@ def local_agent(name: str, loaded: Loaded, options: AgentOptions) -> tuple[Agent
     if options.examples or options.mode != "auto":
         notes.append("A trained agent acts as it was trained to: mode and examples do not apply.")
     if config.imitation:
-        notes.append("An imitation baseline: it was trained on games of DFS, not from reward.")
+        notes.append("An imitation baseline: it was trained on games of DFS.")
     if format.interface.name != config.interface:
         notes.append(f"It was trained in the interface {config.interface}.")
     longest = options.max_new_tokens

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from agents.formats.encoding import stop_tokens
 from agents.formats.responses import ReplyReader
-from agents.inference.models import Loaded, stop_tokens
+from agents.inference.models import Loaded
 from agents.options import AgentOptions
 from agents.policies.prompted import PromptedPolicy, is_chat_model
 from agents.policies.writing import Writer

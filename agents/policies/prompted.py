@@ -9,10 +9,11 @@ import torch
 from agents.formats.base import Format
 from agents.formats.chat import Chat
 from agents.formats.compact import CompactFormat
+from agents.formats.encoding import stop_tokens
 from agents.formats.text import TextFormat
 from agents.inference.caching import check_cache, decoder_class
 from agents.inference.decoder import Decoder, context_length
-from agents.inference.models import Loaded, stop_tokens
+from agents.inference.models import Loaded
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy

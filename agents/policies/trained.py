@@ -22,6 +22,8 @@ from tree_tasks.tasks import Task
 class TrainedPolicy(Agent):
     table: BranchTable
     """The branches that choices refer to."""
+    decisions_only = False
+    """Whether tokens that are syntax, and all but certain, are left out of the trajectories."""
 
     def __init__(
         self,
@@ -62,8 +64,9 @@ class TrainedPolicy(Agent):
 
     def sample(self, episodes: Sequence[Transcript], *, for_training: bool = False) -> list[Trajectory]:
         """Play the episodes to their ends. `for_training` lets the backbone prepare for the loss."""
-        decoder, recorder, trajectories = self.backbone.decoder(), Recorder(episodes), list[Trajectory]()
-        with self.backbone.sampling_to_train(decoder, trajectories) if for_training else nullcontext():
+        recorder, trajectories = Recorder(episodes), list[Trajectory]()
+        to_train = self.backbone.sampling_to_train(trajectories, decisions_only=self.decisions_only)
+        with to_train if for_training else nullcontext(self.backbone.decoder()) as decoder:
             for _ in turns(self.playing(episodes, decoder, recorder), episodes):
                 pass
             trajectories += recorder.trajectories()

@@ -66,7 +66,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     assert (tokenizer.chat_template, tokenizer.apply_chat_template(talk, tokenize=False)) == (once, before)
     text = Chat(tokenizer, 3, plain=False).text(sample_episode())
     assert all(part in text for part in ("Find the goal", "Move to a child", "[down(child=2)]"))
-    call = tokenizer.parse_response("[up()]<|im_end|>", prefix=text)["tool_calls"]
+    call = tokenizer.parse_response("\n[up()]<|im_end|>", prefix=text)["tool_calls"]
     assert call == [{"type": "function", "function": {"name": "up", "arguments": {}}}]
 
 
@@ -74,7 +74,10 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     ("reply", "read"),
     [
         ("[down(child=2)]", 2),
-        ("So: [down( child = 2 )]", 2),
+        ("<think>Hm.</think>\n[down(child=2)]", 2),
+        ("So: [down(child=2)]", Outcome.UNREADABLE_REPLY),
+        (" [up()]", Outcome.UNREADABLE_REPLY),
+        ("[down(child = 2)]", Outcome.UNREADABLE_REPLY),
         ("[down(2)]", Outcome.UNREADABLE_REPLY),
         ("down(child=2)", Outcome.UNREADABLE_REPLY),
         ('{"name": "up", "arguments": {}}', Outcome.UNREADABLE_REPLY),
@@ -83,7 +86,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
 )
 def test_only_a_call_that_a_server_reads_is_a_move(caller, reply, read):
     policy = load_agent(caller)
-    tokens = policy.format.tokenizer.encode(reply + "<|im_end|>", add_special_tokens=False)
+    tokens = policy.format.tokenizer.encode(f"\n{reply}<|im_end|>", add_special_tokens=False)
     move = policy.writer.move(policy.format.opening(sample_episode(0)), tokens, View(3))
     assert (move.error or move.action) == read
 

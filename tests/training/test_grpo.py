@@ -2,14 +2,20 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, ModelConfig
 
 from agents import evaluate
+from agents.inference.models import load_model
+from hub_cards.cards import model_card
 from training import grpo
 from training.rl.grpo_rollouts import chat_rollouts
+from tree_tasks import InputError
+from tree_tasks.errors import InputWarning
 
 LAUNCH = Path(grpo.__file__).with_name("launch")
 
@@ -77,4 +83,89 @@ def test_the_shipped_recipe_and_launch_file_are_read():
         name for group in (grpo.TaskOptions, GRPOConfig, ModelConfig) for name in group.__dataclass_fields__
     ]
     assert set(recipe) <= set(known)
+    assert recipe["vllm_max_model_length"] <= 8192
     assert load_config_from_file(str(LAUNCH / "fsdp.yaml")).distributed_type == "FSDP"
+
+
+BRIEF = "--max_steps 1 --per_device_train_batch_size 2 --num_generations 2 --max_completion_length 4".split()
+
+
+@pytest.mark.parametrize(
+    "adapter", [[], ["--use_peft", "--lora_target_modules", "all-linear"]], ids=["whole", "lora"]
+)
+def test_the_kl_starts_at_zero_and_the_agent_is_saved_as_trained(tiny_lm, tmp_path, adapter):
+    flags = [
+        *BRIEF,
+        *adapter,
+        "--beta",
+        "0.1",
+        "--entropy_coef",
+        "1",
+        "--chat_template_kwargs",
+        '{"enable_thinking": false}',
+    ]
+    trainer = build(tiny_lm("llama", "qwen"), tmp_path, *flags)  # The model has dropout.
+    trainer.train()
+    trainer.save_model()
+    assert trainer.state.log_history[0]["kl"] == pytest.approx(0, abs=1e-7)
+    ids, saved = torch.tensor([[0, 50, 7, 300]]), AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(
+        saved(ids).logits, trainer.model.eval()(input_ids=ids).logits, atol=1e-4, rtol=0
+    )
+    assert not torch.allclose(
+        saved(ids).logits, load_model(tiny_lm("llama", "qwen")).model(ids).logits, atol=1e-3
+    )
+    (prompt,) = chat_rollouts(trainer.train_dataset["prompt"][:1], trainer)["prompt_ids"]
+    assert AutoTokenizer.from_pretrained(tmp_path).decode(prompt).endswith("<think>\n\n</think>\n\n")
+    results = evaluate(tmp_path, tmp_path / "played", depths=[1], episodes=1, quiet=True)
+    assert results["models"][str(tmp_path)]["first_prompt"].endswith("</think>\n\n")
+    build(tmp_path, tmp_path / "next", *BRIEF, "--stage", "2").save_model()
+    assert "1. GRPO, on trees of depth 1.\n2. GRPO, on trees of depth 2." in model_card(tmp_path / "next")
+
+
+def test_the_reference_is_loaded_as_the_policy_is(tiny_lm, tmp_path, hub):
+    from huggingface_hub import HfApi
+
+    api, commits = HfApi(), []
+    api.create_repo("tester/chat", repo_type="model")
+    for kind in ("llama", "qwen2"):
+        commits.append(api.upload_folder(repo_id="tester/chat", folder_path=tiny_lm(kind, "drops_calls")).oid)
+    flags = [
+        "--beta",
+        "0.1",
+        "--model_revision",
+        commits[0],
+        "--attn_implementation",
+        "eager",
+        "--dtype",
+        "bfloat16",
+    ]
+    reference = build("tester/chat", tmp_path, *BRIEF, *flags).ref_model
+    assert (reference.config.model_type, reference.config._attn_implementation) == ("llama", "eager")
+    assert (reference.dtype, reference.use_kernels) == (torch.bfloat16, False)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lora_r 4",
+        "--vllm_max_model_length 9",
+        "--max_tool_calling_iterations 2",
+        "--sync_ref_model",
+        "--sapo_temperature_neg 2",
+        "--entropy_target 1",
+        "--lora_dropout 0.2 --use_peft",
+    ],
+)
+def test_a_flag_with_no_effect_is_named(flags):
+    with pytest.warns(InputWarning, match=f"{flags.split()[0][2:]} has no effect") as warned:
+        grpo.check_flags(f"--model_name_or_path any --use_cpu --bf16 false {flags}".split())
+    assert sum(each.category is InputWarning for each in warned) == 1
+
+
+@pytest.mark.parametrize(
+    "flags", ["--load_in_4bit", '--model_init_kwargs {"a":1}', "--task_count 10000000000", "--eval_on_start"]
+)
+def test_a_flag_that_cannot_work_is_refused(flags):
+    with pytest.raises(InputError, match=flags.split()[0][2:]):
+        grpo.check_flags(f"--model_name_or_path any --use_cpu --bf16 false {flags}".split())

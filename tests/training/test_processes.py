@@ -13,6 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.gradients import first_gradient
+
 ROOT = Path(__file__).parents[2]
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
 # The thresholds put a change of stage after the first checkpoints.
@@ -116,6 +118,15 @@ def fit_and_record(self, checkpoint):
 trainer.PPOTrainer.collect_rollout, run._fit = watch, fit_and_record
 sys.exit(run.train(sys.argv[1:]))
 """
+# Before the run, one step's gradient over both processes, each with two micro-batches.
+SPLIT = """
+import sys, torch
+from tests.support.gradients import first_gradient
+
+gradient = first_gradient(sys.argv[-1] + "-split", 4, 2)
+if torch.distributed.get_rank() == 0:
+    torch.save(gradient, sys.argv[-1] + ".pt")
+"""
 
 
 def launch_two(*script):
@@ -128,14 +139,13 @@ def launch_two(*script):
 
 
 def test_two_ranks_draw_different_tasks_agree_and_push_once(tmp_path, hub):
-    (tmp_path / "ranks.py").write_text(RANKS)
+    (tmp_path / "ranks.py").write_text(SPLIT + RANKS)
     flags = [
         *FLAGS,
         "--max_steps",
         "40",
         "--thresholds",
         "0.1",
-        "--use_cpu",
         "--push_to_hub",
         "--hub_model_id",
         "tester/ranks",
@@ -143,6 +153,9 @@ def test_two_ranks_draw_different_tasks_agree_and_push_once(tmp_path, hub):
     launch_two(tmp_path / "ranks.py", *flags, "--output_dir", tmp_path / "run")
     first, second = (torch.load(tmp_path / "run" / f"rank{rank}.pt") for rank in (0, 1))
     assert first["world"] == second["world"] == 2
+    torch.testing.assert_close(
+        torch.load(tmp_path / "run.pt"), first_gradient(tmp_path, 16, 1), atol=1e-5, rtol=1e-3
+    )
     assert all(mine != theirs for mine, theirs in zip(first["roots"], second["roots"], strict=True))
     assert first["steps"] != second["steps"]
     torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)

@@ -10,4 +10,6 @@ gradient_accumulation_steps: 8
 max_completion_length: 128
 use_vllm: true
 vllm_mode: colocate
+# Without this, vLLM wants a cache for all of the model's 262,144 positions. A game of depth 2 needs under 4,096.
+vllm_max_model_length: 4096
 save_steps: 50

@@ -16,6 +16,7 @@ from agents.formats.encoding import start_of_text
 from agents.formats.vocabulary import SPECIAL_IDS, build_tokenizer
 from agents.inference.decoder import context_length, trunk_of
 from agents.kinds import AgentConfig
+from training.history import history_of
 from training.pretrain.recall import recall_batch
 from tree_tasks.errors import InputError
 
@@ -55,7 +56,7 @@ def with_single_tokens(
     for name, weight in model.get_output_embeddings().named_parameters(names[model.get_output_embeddings()]):
         weights[name] = weight.new_zeros(len(words), *weight.shape[1:])
     adapted = _rebuilt(model, config, weights)
-    AgentConfig(k, name_pool, "pretrained").attach(adapted)
+    AgentConfig(k, name_pool, "pretrained", history=history_of(model)).attach(adapted)
     return adapted, words
 
 

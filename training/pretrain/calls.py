@@ -11,10 +11,11 @@ from peft import PeftConfig, get_peft_model
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
 from agents.formats.tool_calls import ChatFormat
+from agents.inference.adapters import merged
 from agents.inference.passes import chosen_states
 from agents.trajectory import Batch, Choice, Trajectory
 from training.config import PPOConfig
-from training.rl.agent_files import adopt_format, choose_trained_weights, merged
+from training.rl.preparing import adopt_format, choose_trained_weights
 from tree_tasks.commands import progress_bar
 from tree_tasks.interfaces import InterfaceInput, View
 from tree_tasks.rules import DEAD_END, OPEN, Episode
@@ -66,12 +67,13 @@ def warm_up(
         for step in bar.track(range(steps), description="Warm-up on random calls"):
             stream = Stream("calls", args.seed, step)
             batch = Batch.of([random_chat(chat, args, turns, stream) for turns in TURNS], model.device)
-            logits = model.get_output_embeddings()(chosen_states(model, batch))
-            torch.nn.functional.cross_entropy(logits, batch.options[batch.choice_mask]).backward()
+            with torch.autocast(args.device.type, torch.bfloat16, enabled=bool(args.bf16)):
+                logits = model.get_output_embeddings()(chosen_states(model, batch))
+            torch.nn.functional.cross_entropy(logits.float(), batch.options[batch.choice_mask]).backward()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-    model = (merged(model) if peft_config else model).requires_grad_(True)
+    model = (merged(model.cpu()) if peft_config else model.cpu()).requires_grad_(True)
     agent.attach(model)
     return model

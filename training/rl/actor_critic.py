@@ -22,9 +22,9 @@ class Scores(NamedTuple):
 class ActorCritic(nn.Module):
     """The critic is a linear head on the policy's final hidden state, and starts at zero."""
 
-    def __init__(self, policy: TrainedPolicy) -> None:
+    def __init__(self, policy: TrainedPolicy, *, detach_critic: bool = False) -> None:
         super().__init__()
-        self.policy, self.model = policy, policy.model
+        self.policy, self.model, self.detach_critic = policy, policy.model, detach_critic
         # It lives on the model, where `Trainer` looks for the weights to optimize.
         self.model.value_head = nn.Linear(
             self.model.get_output_embeddings().in_features, 1, device=self.model.device
@@ -47,7 +47,7 @@ class ActorCritic(nn.Module):
         gives both bonuses their maximum where all actions, not all options, are equally likely.
         """
         with torch.autocast(states.device.type, enabled=False):
-            values = self.model.value_head(states.float())[:, 0]
+            values = self.model.value_head((states.detach() if self.detach_critic else states).float())[:, 0]
         active, actions = batch.choice_mask, self.policy.format.k + 1
         branches = batch.branches[active]
         taken, log_probs = self.policy.log_probs(logits, batch.options[active])

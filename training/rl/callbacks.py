@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from training.config import PPOConfig
+from tree_tasks.errors import InputError
 
 
 class Interrupted(KeyboardInterrupt):
@@ -17,6 +18,25 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+class StopIfNotFinite(TrainerCallback):
+    """Ends the run before weights that are not finite can take the place of a good checkpoint."""
+
+    def on_step_end(
+        self, args: object, state: TrainerState, control: TrainerControl, model: PreTrainedModel, **_: object
+    ) -> None:
+        if control.should_save or control.should_training_stop:
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            require_finite("a weight", state.global_step, *trained)
+
+
+def require_finite(what: str, step: int, *values: torch.Tensor) -> None:
+    if not all(value.isfinite().all() for value in values):
+        raise InputError(
+            f"{what} is not finite at step {step}, so training stops, and any checkpoint is kept; check the "
+            "rewards, or lower learning_rate."
+        )
 
 
 class RolloutBoundaries(TrainerCallback):

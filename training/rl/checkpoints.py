@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from agents.policies.trained import TrainedPolicy
-from training.rl.agent_files import save_agent, trained_weights
+from training.rl.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.integrity import damage
@@ -38,6 +38,7 @@ class Progress:
     @classmethod
     def read(cls, checkpoint: Path) -> "Progress":
         stored = read_json(checkpoint / STATE_FILE)
+        stored["curriculum"].setdefault("weight", 1.0)
         return cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
 
 

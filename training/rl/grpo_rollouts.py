@@ -8,10 +8,10 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOTrainer
 
+from agents.formats.encoding import stop_tokens
 from agents.formats.responses import ReplyReader
 from agents.formats.tool_calls import ChatFormat
 from agents.inference.decoder import context_length
-from agents.inference.models import stop_tokens
 from agents.policies.writing import Writer
 from training.rl.trl_seam import generate_turn
 from tree_tasks.interfaces import UPDOWN, Interface, View
@@ -49,6 +49,8 @@ def chat_rollouts(
         ReplyReader(tokenizer, model.config, interface, tools=True, strict=True),
         context_length(model),
     )
+    if trainer.use_vllm:
+        context = min(context, trainer.args.vllm_max_model_length or context)
     longest = trainer.max_completion_length
     writer = Writer(tokenizer, reader, chat.ends, longest, context, trainer.temperature)
     openings = list(map(chat.opening, episodes))

@@ -10,28 +10,32 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from accelerate.utils import gather_object
 from jaxtyping import Float
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
+from agents.kinds import kind_of
 from agents.policies.choosing import trained_policy
 from agents.trajectory import Batch, Trajectory
-from training.config import PPOConfig
+from training.config import IGNORED, PPOConfig, idle_in
+from training.history import add_stage
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores
 from training.rl.advantages import generalized_advantages, moments, variance, whitened
-from training.rl.agent_files import prepare_agent, save_agent
 from training.rl.batch import Games, Rollout
-from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.curriculum import Curriculum, TaskSource, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
+from training.rl.preparing import prepare_agent
 from training.rl.rates import set_rates
 from training.rl.reference import StartingWeights
+from training.rl.saving import save_agent
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from tree_tasks.errors import InputError, warn
 from tree_tasks.interfaces import InterfaceInput
-from tree_tasks.rules import UNREAD, Episode, Outcome, Transcript
+from tree_tasks.rules import UNREAD, Episode, Transcript
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
@@ -85,15 +89,22 @@ class PPOTrainer(ActionLevelTrainer):
         format, agent = prepare_agent(
             model, processing_class, args, self.tasks.samples(), self.environment, peft_config, interface
         )
+        facts = {"tiny": kind_of(agent).tiny, "format": agent.format, "tasks": train_dataset is not None}
+        facts["use_peft"] = bool(peft_config) or isinstance(model, PeftModel)
+        for name, when in idle_in([PPOConfig], vars(args) | facts).items():
+            if name in args.chosen - IGNORED:
+                warn(f"{name} has no effect {when}.")
         self._names = min(args.name_pool, agent.name_pool or args.name_pool)
         if max(args.context_actions or [0]) > self._names:
             warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
         super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
         agent.environment, agent.reward_funcs = variant_name(self.environment), self.reward_names
+        add_stage(agent, "PPO", [trees.depth for stage in args.mixtures for trees in stage.trees])
         agent.attach(self.model)
         self._start = StartingWeights(self.model) if args.beta else None
         self.policy = trained_policy(self.model, format, args.temperature, args.max_new_tokens)
-        self.actor_critic = ActorCritic(self.policy)
+        self.policy.decisions_only = args.decisions_only
+        self.actor_critic = ActorCritic(self.policy, detach_critic=args.detach_critic)
         self.began = time.monotonic()
 
     @property
@@ -111,8 +122,11 @@ class PPOTrainer(ActionLevelTrainer):
             rollout = self.assign_credit(trajectories, games, self.rewards(games.finished))
         self.model.train()
 
-        won = sum(game.outcome is Outcome.GOAL for game in games.finished)
-        count, wins, actions = self.total(len(games.finished), won, sum(len(g.steps) for g in games.finished))
+        count, actions = self.total(len(games.finished), sum(len(game.steps) for game in games.finished))
+        played = [
+            (len(game.steps), game.outcome) for each in trajectories for game in each.episode.steps_by_episode
+        ]
+        success = success_rate(gather_object(played))
         if any(game.canonical_replies is not None for game in games.finished):
             unread, canonical = self.total(
                 sum(game.outcome in UNREAD for game in games.finished),
@@ -120,8 +134,8 @@ class PPOTrainer(ActionLevelTrainer):
             )
             self.record(unreadable_share=unread / actions, not_canonical_share=1 - canonical / actions)
         if count:
-            self.record(depth=self.curriculum.depth, success=wins / count, episode_length=actions / count)
-            self.curriculum.record(int(count), wins, self.args.stage_episodes)
+            self.record(depth=self.curriculum.depth, success=success, episode_length=actions / count)
+            self.curriculum.record(int(count), success * count, self.args.stage_episodes)
         return rollout
 
     def _next_rows(self) -> list[Transcript]:
@@ -230,7 +244,7 @@ class PPOTrainer(ActionLevelTrainer):
         active = minibatch.step_mask
         sums = (torch.stack([each.float() for each in metrics.values()]) * active).sum((1, 2))
         count, *totals = self.total(active.sum(), *sums.tolist())
-        self.record(**{name: total / count for name, total in zip(metrics, totals, strict=True)})
+        self.record({name: total / count for name, total in zip(metrics, totals, strict=True)})
 
     def _exploration_coef(self) -> float:
         args = self.args
@@ -284,5 +298,8 @@ class PPOTrainer(ActionLevelTrainer):
 
     def read_state(self, folder: Path) -> None:
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
-        self.curriculum, self.tasks.holds_out = Curriculum(**progress.curriculum), progress.holds_out
+        self.curriculum, self.tasks.holds_out = (
+            Curriculum(**progress.curriculum),
+            progress.holds_out,
+        )
         self.began -= progress.seconds

@@ -3,34 +3,46 @@
 TRL supplies the loop, minibatches, reward functions, adapters, checkpoints, logging and distribution.
 """
 
+import inspect
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback, set_seed
 from trl import GRPOTrainer
 
 from training.config import PPOConfig
 from training.rl.actor_critic import ActorCritic
 from training.rl.batch import Rollout
-from training.rl.callbacks import Interrupted, RolloutBoundaries
+from training.rl.callbacks import Interrupted, RolloutBoundaries, StopIfNotFinite, require_finite
 from training.rl.checkpoints import checkpoints_in
 from training.rl.loss import StepSize
 from tree_tasks import Episode, InputError, chat_messages, task_record
 from tree_tasks.storage.folders import OutputFolder
 
-RewardFunction = Callable[..., object]
+RewardFunction = Callable[..., Any]
 
 
-class ActionLevelTrainer(GRPOTrainer, ABC):
+class FiniteLoss(Trainer):
+    """Stops before the optimizer steps on a loss that is not finite."""
+
+    def training_step(self, *args: object, **kwargs: object) -> Tensor:
+        loss: Tensor = super().training_step(*args, **kwargs)
+        require_finite("the loss", self.state.global_step + 1, loss)
+        return loss
+
+
+class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     """`GRPOTrainer` with its rollouts, loss and weight files left to a subclass."""
 
     actor_critic: ActorCritic
@@ -51,8 +63,10 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         if args.reward_weights is not None and not functions:
             raise InputError("reward_weights needs reward_funcs; leave it out.")
         self._boundaries = RolloutBoundaries(self)
-        own_forward = {"forward": model.forward} if "forward" in vars(model) else {}
+        stock = model.get_base_model() if isinstance(model, PeftModel) else model
+        own_forward = {"forward": stock.forward} if "forward" in vars(stock) else {}
         beta, args.beta = args.beta, 0.0  # Or TRL makes a reference model of its own.
+        set_seed(args.seed)  # A new adapter must start alike in every process, and on resuming.
         try:
             super().__init__(
                 model=model,
@@ -60,15 +74,16 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
                 args=args,
                 train_dataset=Dataset.from_dict({"prompt": [""]}),
                 processing_class=tokenizer,
-                callbacks=[self._boundaries, *(callbacks or [])],
+                callbacks=[self._boundaries, StopIfNotFinite(), *(callbacks or [])],
                 peft_config=peft_config,
             )
         finally:
             self.beta = args.beta = beta
-        del model.forward  # TRL's fused head is not used here, and would count as a hook on the model.
-        vars(model).update(own_forward)
+        del stock.forward  # TRL's fused head is not used here, and would count as a hook on the model.
+        vars(stock).update(own_forward)
         self.aux_loss_enabled = False  # A mixture of experts trains without its load-balancing loss.
         self.reward_names: list[str] = self.reward_func_names if functions else []
+        self.reward_funcs: list[RewardFunction] = list(map(_marking_nan, self.reward_funcs))
 
     @abstractmethod
     def collect_rollout(self) -> Rollout: ...
@@ -87,19 +102,20 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         """What each episode pays, or else what `reward_funcs` do. TRL calls them, with a chat for each."""
         self.environments = episodes
         if not (self.reward_names and episodes):
-            return torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
+            own = torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
+            require_finite("an episode's reward", self.state.global_step + 1, own)
+            return own
         chats = [chat_messages(episode, interface=self.actor_critic.policy.interface) for episode in episodes]
         rows = [{**task_record(episode.task), "outcome": str(episode.outcome)} for episode in episodes]
         transcript = self.actor_critic.policy.format.transcript
         ids = [transcript(each)()[len(transcript(type(each)(each.task))()) :] for each in episodes]
         paid = self._calculate_rewards(rows, [chat[:1] for chat in chats], [chat[1:] for chat in chats], ids)
         totals: Tensor = (paid * self.reward_weights.to(paid.device)).nansum(1)
-        if paid.isinf().any():
-            raise InputError("a reward function returned an infinite reward.")
+        require_finite("a reward function's value", self.state.global_step + 1, paid[~paid.isnan()])
         means = zip(self.reward_names, paid.nanmean(0).tolist(), strict=True)
         logged = {name: fmean(values) for name, values in self._pending_metrics.items()}
         self.record(
-            reward=float(totals.mean()), **{f"rewards/{name}/mean": mean for name, mean in means} | logged
+            {f"rewards/{name}/mean": mean for name, mean in means} | logged, reward=float(totals.mean())
         )
         self._pending_metrics.clear()
         self._pending_extra_logs.clear()
@@ -143,11 +159,24 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         """TRL plays a rollout when one is due, and returns its next micro-batch."""
         inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
         first, count = self._step % self.args.steps_per_generation, self.args.gradient_accumulation_steps
+        if (
+            self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+            and self.args.mixed_precision != "no"
+        ):
+            for part in self._buffered_inputs:
+                self._score_again(part)
         if first % count == 0:
             self._step_size = self._size_of(
                 list(map(_as_rollout, self._buffered_inputs[first : first + count]))
             )
         return inputs
+
+    @torch.no_grad()
+    def _score_again(self, inputs: dict[str, Tensor]) -> None:
+        """In half precision, sampling and the loss round differently enough to clip before any update."""
+        with self.accelerator.autocast():
+            log_probs = self.actor_critic(_as_rollout(inputs).trimmed()).log_probs
+        inputs["log_probs"][:, : log_probs.shape[1]] = log_probs
 
     def _wrap_model(self, model: PreTrainedModel, *_: object, **__: object) -> nn.Module:
         """DDP and mixed precision go around the actor-critic. `self.model` stays a plain language model."""
@@ -196,8 +225,28 @@ class ActionLevelTrainer(GRPOTrainer, ABC):
         self.read_state(Path(resume_from_checkpoint))
 
 
+def _marking_nan(function: RewardFunction) -> RewardFunction:
+    """TRL takes a NaN for None, which means that a function does not apply. As infinity, it stops the run."""
+
+    def marked(rewards: Iterable[float | None]) -> list[float | None]:
+        return [math.inf if reward is not None and math.isnan(reward) else reward for reward in rewards]
+
+    async def awaited(**inputs: object) -> list[float | None]:
+        return marked(await function(**inputs))
+
+    if isinstance(function, nn.Module):
+        return function
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)  # type: ignore[operator]
+    return awaited if is_async else lambda **inputs: marked(function(**inputs))
+
+
 def _as_rollout(inputs: dict[str, Tensor]) -> Rollout:
     return Rollout(**{name: tensor for name, tensor in inputs.items() if not name.startswith("completion_")})
+
+
+def reference_from(load: Callable[[], PreTrainedModel]) -> AbstractContextManager[object]:
+    """A new `GRPOTrainer` then gets its KL reference from `load`. Its own way would lose the revision."""
+    return patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: load())
 
 
 def generate_turn(

@@ -15,6 +15,7 @@ from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RUN_FILE,
 from hub_cards.cards import model_card
 from training.options import PPOOptions
 from training.rl import checkpoints
+from training.rl.saving import save_agent
 from training.runs.settings import DEFAULTS, OPERATIONAL, Settings, read_recipe, recipe_text
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import read_json, write_text
@@ -105,6 +106,7 @@ class RunFolder(OutputFolder):
         with tempfile.TemporaryDirectory() as scratch:
             agent = [
                 *_MODEL,
+                *run_folder.PROCESSOR_FILES,
                 *(os.path.relpath(name, scratch) for name in tokenizer.save_pretrained(scratch)),
             ]
         saved = [path.name for path in self.path.glob("*") if checkpoints.NAME.fullmatch(path.name)]
@@ -140,8 +142,8 @@ class RunFolder(OutputFolder):
             outdated += [f"{path.name}/*" for path in later]
         with self.writing(*outdated) as staging:
             write_text(staging / RECIPE_FILE, recipe_text(settings.recipe))
-            for part in base:
-                part.save_pretrained(staging / BASE)
+            if base:
+                save_agent(base[0], base[1], staging / BASE)
             for path in history:
                 (staging / SNAPSHOTS).mkdir(exist_ok=True)
                 shutil.copy(path, staging / SNAPSHOTS)

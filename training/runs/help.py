@@ -14,7 +14,7 @@ _GROUPS = {
     "a pretrained model": "model_name_or_path model_revision single_tokens keep_layers train_layers "
     "train_embeddings use_peft "
     "lora_target_modules bf16",
-    "a chat model": "format interface call_steps max_new_tokens",
+    "a chat model": "format interface call_steps max_new_tokens chat_template_kwargs",
     "the small model": " ".join(spec.name for spec in fields(ModelRecipe)),
     "logs, checkpoints and the end": "logging_steps report_to save_steps save_total_limit eval_depths "
     "eval_episodes analyze push_to_hub hub_model_id",
@@ -28,6 +28,7 @@ _OTHERS = {
     "model_revision": "Its branch, tag or commit.",
     "use_peft": "Train a LoRA adapter, which is merged when the agent is saved.",
     "lora_target_modules": "Where LoRA goes, such as all-linear.",
+    "chat_template_kwargs": 'For its chat template, as JSON, such as {"enable_thinking": false}.',
     "report_to": "A logger, such as wandb or tensorboard.",
     "push_to_hub": "Publish the agent when the run ends.",
     "hub_model_id": "USER/NAME. By default, the folder's name.",

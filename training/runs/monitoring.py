@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerContr
 
 from agents.run_folder import snapshot_path
 from training.config import PPOConfig
-from training.rl.agent_files import trained_weights
-from tree_tasks.commands import progress_bar, say
+from training.rl.saving import trained_weights
+from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.storage.files import FORMAT_VERSION
 from tree_tasks.storage.folders import OutputFolder
@@ -22,8 +22,6 @@ SNAPSHOT_PARAMETERS = 5_000_000
 
 
 class ProgressBar(TrainerCallback):
-    """Outside a terminal, it prints a line at each twentieth of the run instead."""
-
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.bar = progress_bar(quiet=not trainer.is_world_process_zero())
@@ -37,8 +35,6 @@ class ProgressBar(TrainerCallback):
                 f"{progress.episodes:,} episodes, running success {progress.running_success:.3f}"
             )
         self.bar.update(self._line, completed=state.global_step, description=text)
-        if not self.bar.console.is_terminal and state.global_step % math.ceil(state.max_steps / 20) == 0:
-            say(f"step {state.global_step}/{state.max_steps}: {text}", quiet=self.bar.disable)
 
 
 class FirstStep(TrainerCallback):

@@ -1,6 +1,7 @@
 """A whole run: check the input, get the model, train, evaluate, analyse, save and publish."""
 
 import copy
+import gc
 import os
 import time
 from contextlib import ExitStack, suppress
@@ -23,13 +24,15 @@ from agents.options import AgentOptions
 from agents.run_folder import RunRecord
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
+from training.history import facts_of
 from training.imitation import ImitationTrainer
 from training.pretrain import adapt
 from training.pretrain.base import base_model
 from training.pretrain.calls import warm_up
-from training.rl.agent_files import adopt_format, check_fits, check_model, save_agent
 from training.rl.callbacks import Interrupted
-from training.rl.curriculum import TaskSource
+from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.preparing import adopt_format, check_fits, check_model
+from training.rl.saving import save_agent
 from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
@@ -42,7 +45,7 @@ from tree_tasks.rules import Episode
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import library_versions, write_json
 from tree_tasks.tasks import Task
-from tree_tasks.variants import load_environment, variant_name
+from tree_tasks.variants import Environment, load_environment, variant_name
 
 
 def train(argv: list[str]) -> int:
@@ -114,6 +117,7 @@ def train(argv: list[str]) -> int:
                         interface=interface,
                     )
                 )
+                trainer.model.config.tree_tasks["history"][-1] |= facts_of(settings.recipe)
                 trainer.began = began  # The base counts too. Reading a checkpoint moves this back.
                 _fit(trainer, checkpoint)
         except Interrupted as stop:
@@ -126,9 +130,19 @@ def train(argv: list[str]) -> int:
         finally:
             args.distributed_state.destroy_process_group()
         if main:
-            seconds = round(time.monotonic() - trainer.began)
-            timing: RunRecord = {"training_seconds": seconds, "resumed": checkpoint is not None}
-            _finish(trainer, settings, folder, eval_depths, timing, interface)
+            record = _save(trainer, settings, folder) | {
+                "interface": interface.name,
+                "resumed": bool(checkpoint),
+            }
+            progress = trainer.curriculum if isinstance(trainer, PPOTrainer) else None
+            trainer.accelerator.free_memory()
+            del (
+                trainer,
+                model,
+                callbacks,
+            )  # The evaluation loads the saved agent, and needs the device's memory.
+            gc.collect()
+            _finish(record, progress, settings, folder, eval_depths, environment, interface)
     if given.get("push_to_hub") and main:
         say(f"Published at {push(folder.path, repo_id, **hub).url}")
     return 0
@@ -212,46 +226,49 @@ def _fit(trainer: ImitationTrainer | PPOTrainer, checkpoint: Path | None) -> Non
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
 
-def _finish(
-    trainer: ImitationTrainer | PPOTrainer,
-    settings: Settings,
-    output: RunFolder,
-    depths: list[int],
-    timing: RunRecord,
-    interface: Interface,
-) -> None:
-    args, folder = settings.args, output.path
+def _save(trainer: ImitationTrainer | PPOTrainer, settings: Settings, output: RunFolder) -> RunRecord:
+    """Write the agent and its metrics, and return what the trainer knows of the run."""
+    args, seconds = settings.args, round(time.monotonic() - trainer.began)
     stages = summary.stages_of(trainer) if isinstance(trainer, PPOTrainer) else []
     with output.writing() as staging:
         save_agent(trainer.model, trainer.processing_class, staging)
         summary.write_metrics(trainer.state.log_history, stages, staging)
-    first_moves = (
-        summary.final_evaluation(trainer.environment, interface, settings, depths, folder)
-        if settings.run.eval_episodes
-        else None
-    )
-    if settings.run.analyze:
-        summary.final_analysis(trainer.environment, interface, settings, folder, max(depths))
-    record: RunRecord = {
+    return {
         "curriculum_complete": all(stage["passed_at"] is not None for stage in stages),
         "stages": stages,
         "steps": trainer.state.global_step,
         "episodes": trainer.episodes,
-        "first_moves": first_moves,
+        "first_moves": None,
         "task_fingerprint": trainer.tasks.fingerprint,
         "environment": variant_name(trainer.environment),
-        "interface": interface.name,
         "recipe": settings.recipe,
         "processes": args.world_size,
         "threads": torch.get_num_threads(),
         "device": args.device.type,
         "processor": torch.cpu.get_capabilities().get("cpu_name"),
-        **timing,
+        "training_seconds": seconds,
         "versions": library_versions(),
     }
+
+
+def _finish(
+    record: RunRecord,
+    progress: Curriculum | None,
+    settings: Settings,
+    output: RunFolder,
+    depths: list[int],
+    environment: Environment,
+    interface: Interface,
+) -> None:
+    folder = output.path
+    if settings.run.eval_episodes:
+        record["first_moves"] = summary.final_evaluation(environment, interface, settings, depths, folder)
+    if settings.run.analyze:
+        gc.collect()
+        summary.final_analysis(environment, interface, settings, folder, max(depths))
     output.write_card(model_card(folder, record))
     with output.writing() as staging:
         write_json(staging / run_folder.RUN_FILE, record)
-    if isinstance(trainer, PPOTrainer):
-        summary.report_stages(stages, trainer, folder, settings)
+    if progress:
+        summary.report_stages(record["stages"], progress, folder, settings)
     summary.next_steps(folder, settings)

@@ -1,8 +1,9 @@
 """From flags and a recipe to the checked settings of a run."""
 
+import json
 import os
 from argparse import Namespace
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trl import ModelConfig, TrlParser
 from agents.inference.models import locate
 from agents.kinds import KINDS, AgentConfig, ModelKind, kind_of
 from agents.run_folder import recipe_yaml
+from training.conditions import defaults_of
 from training.config import PPOConfig, idle_in
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
 from training.runs.recipes import load_recipe, over, recipe_flags
@@ -53,12 +55,7 @@ class Settings:
 _GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)
 
 
-DEFAULTS = {
-    spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
-    for group in _GROUPS
-    for spec in fields(group)
-    if spec.init
-}
+DEFAULTS = defaults_of(*_GROUPS)
 
 
 class _Parser(TrlParser, Parser):
@@ -112,7 +109,14 @@ def _parse(flags: list[str]) -> dict[str, Any]:
     """Only what the flags set: argparse fills in no default where the namespace has a value."""
     unset = object()
     parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
-    return {name: value for name, value in vars(parsed).items() if value is not unset}
+    values = {name: value for name, value in vars(parsed).items() if value is not unset}
+    for name in values.keys() & PPOConfig._VALID_DICT_FIELDS:  # A flag gives these as JSON.
+        if isinstance(values[name], str) and values[name].lstrip().startswith("{"):
+            try:
+                values[name] = json.loads(values[name])
+            except ValueError as error:
+                raise InputError(f"{name} is not valid JSON: {error}") from None
+    return values
 
 
 def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
@@ -120,6 +124,8 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     _refuse_unasked_code(stored or {}, given, "the run's recipe")
     given = over(stored or {}, given)
     check_limits(given)
+    if given.pop("gradient_checkpointing", None):  # Its older name.
+        given["activation_checkpointing"] = True
     name = given.get("model_name_or_path")
     defaults: dict[str, Any] = {}
     kind, commit = KINDS["paper" if given.get("architecture") == "paper" else "small"], None
@@ -139,7 +145,7 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         given = given | ({"model_revision": commit} if commit else {})
         if given.get("use_peft"):
             defaults["learning_rate"] = 10 * defaults.get("learning_rate", PPOConfig.learning_rate / 10)
-    if kind.tiny and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if kind.tiny:
         defaults["use_cpu"] = True
     if not kind.tiny and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
         defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -208,16 +214,16 @@ def _pretrained_defaults(
     if given.get("format", start and start.format) == "chat":
         if given.get("single_tokens"):
             raise InputError("format chat keeps the model's own tokens, so it cannot go with single_tokens.")
-        return read_recipe("chat")
+        return read_recipe("chat") | (_quickest_precision(given) if given.get("decisions_only") else {})
     has_words = config.get("vocab_size", 0) >= max(10_000, 2 * given.get("name_pool", 0))
     if not given.get("single_tokens", start.name_pool if start else has_words and not given.get("use_peft")):
         return read_recipe("own-tokens")
-    defaults = read_recipe("pretrained") | ({"keep_layers": "all"} if start else {})
-    if not given.get("fp16") and any(
-        torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx")
-    ):
-        defaults["bf16"] = True
-    return defaults
+    return read_recipe("pretrained") | ({"keep_layers": "all"} if start else {}) | _quickest_precision(given)
+
+
+def _quickest_precision(given: dict[str, Any]) -> dict[str, bool]:
+    has_bf16 = any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))
+    return {"bf16": True} if has_bf16 and not given.get("fp16") else {}
 
 
 def recipe_text(recipe: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from agents.evaluation.report import success_label
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.run_folder import AGENT, StageRecord
 from training.rl.checkpoints import checkpoints_in
+from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
 from training.runs.settings import Settings
 from tree_tasks.commands import console, program, say
@@ -34,6 +35,9 @@ def stages_of(trainer: PPOTrainer) -> list[StageRecord]:
     ]
     for stage, mixture in zip(stages, trainer.args.stages or (), strict=False):
         stage["mixture"] = mixture
+    recent, last = progress.running_success / (progress.weight or 1), stages[progress.stage]
+    if last["passed_at"] is None and last["threshold"] and recent >= last["threshold"]:
+        last["recent_success"] = recent
     return stages
 
 
@@ -57,7 +61,7 @@ def write_metrics(log: list[dict[str, Any]], stages: list[StageRecord], folder: 
     save(figure, folder / run_folder.CURVE_FILE)
 
 
-def report_stages(stages: list[StageRecord], trainer: PPOTrainer, folder: Path, settings: Settings) -> None:
+def report_stages(stages: list[StageRecord], progress: Curriculum, folder: Path, settings: Settings) -> None:
     for number, stage in enumerate(stages, 1):
         title = f"Stage {number} (depth {stage['depth']})"
         if stage["passed_at"] is not None:
@@ -65,17 +69,22 @@ def report_stages(stages: list[StageRecord], trainer: PPOTrainer, folder: Path, 
             say(f"{title} {ended} after {stage['passed_at']:,} episodes.")
         elif stage["threshold"] is None:
             say(f"{title} did not reach its end.")
-        elif number - 1 == trainer.curriculum.stage:
+        elif "recent_success" in stage:
+            say(
+                f"{title} won {stage['recent_success']:.3f} of its recent games, but the run ended "
+                "too soon to pass it."
+            )
+        elif number - 1 == progress.stage:
             say(
                 f"{title} never passed its threshold of {stage['threshold']}: running success ended at "
-                f"{trainer.curriculum.running_success:.3f}."
+                f"{progress.running_success:.3f}."
             )
         else:
             say(f"{title} was never reached.")
-    if not trainer.curriculum.complete and checkpoints_in(folder):
+    if not progress.complete and checkpoints_in(folder):
         say(
             f"The checkpoint is kept. To train on:\n  {resume_command(folder, settings)} --max_steps "
-            f"{2 * trainer.args.max_steps}"
+            f"{2 * settings.args.max_steps}"
         )
 
 

@@ -45,11 +45,19 @@ def _by_name(given: object, names: Sequence[str]) -> dict[str, object]:
             given = given[0]
         elif not isinstance(given, str):
             return {names[0]: given}
-        elif (wrapped := _WRAPPED.match(given)) and (inner := leading_json(wrapped[1])) is not None:
+        elif (inner := _unwrapped(given)) is not None:
             given = inner
         else:
             return _written_out(given, names)
     return {}
+
+
+def _unwrapped(text: str) -> object:
+    """The JSON in it. A quoted name such as `"{x}"` or `"[id]"` only begins like some."""
+    wrapped = _WRAPPED.match(text)
+    inner = leading_json(wrapped[1]) if wrapped else None
+    is_name = isinstance(inner, str) and _unwrapped(inner) is None and not re.search("[:=]", inner)
+    return None if is_name else inner
 
 
 def _written_out(text: str, names: Sequence[str]) -> dict[str, object]:

@@ -1,24 +1,22 @@
-"""Turning a language model into an agent, and saving it as a stock model again."""
+"""Turning a language model into an agent that is ready to train."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from tokenizers import AddedToken
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.backbones import backbone_of
 from agents.formats.base import TrainedFormat
 from agents.formats.stock import equip_chat, equip_compact
 from agents.inference.decoder import context_length
-from agents.inference.models import format_of
+from agents.inference.models import format_of, kernels_asked_for
 from agents.kinds import AgentConfig
 from agents.policies.action_trie import check_linear_head
 from training.config import PPOConfig
+from training.history import history_of
 from training.pretrain.small_model import is_recall_base
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import InterfaceInput
@@ -36,6 +34,9 @@ def prepare_agent(
     interface: InterfaceInput = None,
 ) -> tuple[TrainedFormat, AgentConfig]:
     """Check that the model can be trained on such tasks, and set it up for that. Returns its format."""
+    adapted, model = isinstance(model, PeftModel), _without_wrapper(model)
+    if model.use_kernels and not kernels_asked_for():
+        model.reset_kernels()
     check_model(model.float(), args)  # In half precision, most updates would round to nothing.
     untouched_base = is_recall_base(model)
     format, start = adopt_format(model, tokenizer, args, interface, environment.words)
@@ -43,12 +44,33 @@ def prepare_agent(
         check_fits(format, context_length(model), task, environment)
     if untouched_base:  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
-    choose_trained_weights(model, args, peft_config)
-    for module in model.modules():  # TRL only turns off `nn.Dropout`. Llama's attention keeps a plain number.
+    if not adapted:
+        choose_trained_weights(model, args, peft_config)
+    turn_off_dropout(model)
+    return format, replace(start, base=False, base_sha256=None)
+
+
+def _without_wrapper(model: PreTrainedModel) -> PreTrainedModel:
+    """The model inside a `PeftModel`. Its layers still hold the adapter, which is what trains."""
+    if not isinstance(model, PeftModel):
+        if hasattr(model, "peft_config"):
+            raise InputError(
+                "load the adapter by PeftModel.from_pretrained(..., is_trainable=True), not add_adapter."
+            )
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("an adapter of prompt tokens cannot be merged into a saved agent; use LoRA.")
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("the model's adapter is frozen; load it with is_trainable=True.")
+    return model.get_base_model()
+
+
+def turn_off_dropout(model: PreTrainedModel) -> None:
+    """TRL turns off only `nn.Dropout`. Llama's attention keeps a plain number."""
+    for module in model.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                 setattr(module, name, 0.0)
-    return format, replace(start, base=False, base_sha256=None)
 
 
 def adopt_format(
@@ -64,12 +86,12 @@ def adopt_format(
         raise InputError("format chat needs a chat model, not an agent that reads the compact format.")
     if args.format and start.format == "transition":
         raise InputError("the paper's model reads one transition a token; leave out format.")
-    start = replace(start, format=args.format or start.format)
+    start = replace(start, format=args.format or start.format, history=history_of(model))
     if start.format != "compact" and any(args.context_actions or ()):
         raise InputError("context_actions needs the compact format; leave it out.")
     interface = start.interface_to_play(interface)
     if start.format == "chat":
-        equip_chat(model, tokenizer, args.temperature, args.max_new_tokens)
+        equip_chat(model, tokenizer, args.temperature, args.max_new_tokens, args.chat_template_kwargs)
     elif start.format == "compact":
         equip_compact(model, tokenizer, format_of(model, tokenizer, start).actions, args.temperature)
         _add_words(model, tokenizer, words if start.name_pool else (), args.seed)
@@ -120,37 +142,3 @@ def check_model(model: PreTrainedModel, args: PPOConfig) -> None:
         raise InputError(f"k is {args.k} but the model was built for k = {config.k}.")
     backbone_of(model).check()
     check_linear_head(model)
-
-
-def trained_weights(model: PreTrainedModel) -> dict[str, Tensor]:
-    return {
-        name: weight.detach().cpu().contiguous()
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
-
-
-def merged(adapted: PreTrainedModel) -> PreTrainedModel:
-    """An adapter may have changed only one of two tied layers, so they are merged apart."""
-    model = copy.deepcopy(adapted)
-    head = model.get_output_embeddings()
-    head = getattr(head, "base_layer", head)
-    if "weight" in head._parameters:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-    model = model.merge_and_unload()
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if model.config.tie_word_embeddings and torch.equal(embeddings.weight, head.weight):
-        head.weight = embeddings.weight
-    else:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model
-
-
-def save_agent(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """Write the model without its critic, any adapter merged in."""
-    if hasattr(model, "peft_config"):
-        model = merged(model)
-    weights = {name: weight for name, weight in model.state_dict().items() if "value_head" not in name}
-    model.config.use_cache = True  # `Trainer` turns it off.
-    model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)

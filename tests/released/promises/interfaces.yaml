@@ -1,0 +1,37 @@
+# What the release after 400bb21 adds. Arguments after a * are given by name.
+python:
+  tree_tasks:
+    Call: "name arguments"
+    View: "k status name ancestors children siblings"
+    Interface: ""
+    TreeSearchEnv: "* interface"
+    chat_messages: "episode * interface"
+    compact_transcript: "episode * interface"
+  agents:
+    AgentOptions: "* interface"
+  agents.circuits:
+    Lab: "model * interface"
+    analyze: "model output_dir * interface"
+  hub_cards:
+    build_dataset: "* interface"
+  training:
+    PPOConfig: "* detach_critic decisions_only"
+    PPOTrainer: "* interface"
+    extend_template: "tokenizer config * arguments"
+methods:
+  tree_tasks.Interface:
+    rules: "k lenient"
+    tools: "k"
+    call: "action view"
+    action: "call view"
+    show: "view"
+    tool: "name description"
+  tree_tasks.TreeToolEnvironment:
+    of: "interface k"
+attributes: {}
+commands:
+  evaluate: "interface"
+  analyze: "interface"
+  play: "interface"
+  dataset: "interface"
+recipes: "smollm2-search"
