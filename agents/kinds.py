@@ -110,7 +110,7 @@ class AgentConfig:
     def trained_in(self, interface: Interface) -> "AgentConfig":
         first = View.of(Episode(TaskFamily(1, self.k).task(0, 0, "train")))
         prompt = {
-            "rules": interface.rules(self.k, False),
+            "rules": interface.rules(self.k, False, False),
             "tools": json.dumps(interface.tools(self.k)),
             "observation": interface.show(first),
         }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from agents.secrets import without_secrets
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
 from tree_tasks.interfaces import INTERFACE_HELP, InterfaceInput, load_interface
 from tree_tasks.searchers import SEARCHERS
@@ -64,6 +65,10 @@ class AgentOptions:
         for name in ("chat_template_kwargs", "request_fields"):
             if not isinstance(getattr(self, name), dict | None):
                 raise InputError(f'{name} must map names to values, as in {{"name": false}}.')
+            try:
+                json.dumps(getattr(self, name), allow_nan=False)
+            except (ValueError, TypeError, RecursionError) as error:
+                raise InputError(f"{name} must be plain JSON: {error}.") from None
         for name in self.request_fields or ():
             if name in _OUR_FIELDS or name.lower().replace("_", "") in ("apikey", "token", "authorization"):
                 raise InputError(f"request_fields cannot set {name}: it is ours to set, or would be stored.")
@@ -89,7 +94,9 @@ class AgentOptions:
     def prompt_settings(self) -> dict[str, Any]:
         """What results record. Their first prompt holds the rules themselves."""
         chosen = {name: getattr(self, name) for name in PROMPT if getattr(self, name) or name == "examples"}
-        return chosen | ({"rules_file": Path(self.rules_file).name} if self.rules_file else {})
+        return without_secrets(chosen) | (
+            {"rules_file": Path(self.rules_file).name} if self.rules_file else {}
+        )
 
     def warn_unused(self, used: Container[str], by: str) -> None:
         for spec in fields(self):

@@ -15,6 +15,7 @@ from tree_tasks.interfaces import Interface, View, load_interface
 from tree_tasks.rules import UP, Episode, Move, Outcome
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.streams import Stream
+from tree_tasks.tasks import RAGGED
 from tree_tasks.text.messages import move_text, observation_text, result_text
 from tree_tasks.text.replies import read_reply
 from tree_tasks.variants import ENVIRONMENT_HELP, load_environment
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
     else:
         AgentOptions(**agent_flags(args)).warn_unused(["interface"], "a game that you play yourself")
         interface = load_interface(args.interface)
-        say(interface.rules(family.k, args.lenient))
+        say(interface.rules(family.k, args.lenient, family.shape == RAGGED))
         say("Type a call, a child's number, u to go up, or q to quit.\n")
         act = _keyboard(episode, interface)
     say(observation_text(episode, 0, interface))

@@ -10,6 +10,8 @@ import yaml
 RUN_FILE = "run.json"
 """Written last: its presence marks a finished run."""
 RECIPE_FILE = "recipe.yaml"
+RESUME_FILE = "resume.yaml"
+"""The settings that do not shape the agent, which a resumed run keeps too."""
 METRICS_FILE = "metrics.json"
 CURVE_FILE = "learning_curve.png"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -38,6 +40,8 @@ class RunRecord(TypedDict, total=False):
     steps: int
     episodes: int
     first_moves: list[float] | None
+    scored_on: str
+    """The trees of the final evaluation, in words."""
     task_fingerprint: str | None
     environment: str | None
     interface: str

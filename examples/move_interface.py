@@ -14,10 +14,11 @@ def places(k: int) -> list[str]:
 
 
 class Move(Interface):
-    def rules(self, k: int, lenient: bool) -> str:
+    def rules(self, k: int, lenient: bool, ragged: bool) -> str:
         penalty = "wastes a step" if lenient else "loses the game"
+        children = f"up to {k} children" if ragged else f"{k} children or none"
         return (
-            f"Find the goal in a hidden tree. You start at the root. Every node has {k} children or none, "
+            f"Find the goal in a hidden tree. You start at the root. Every node has {children}, "
             "and one leaf is the goal. You see only the status and name of your current node: open (it "
             "has children), dead_end (a leaf) or goal.\n"
             f'Each turn, call move(to) once: move("1") to move("{k}") go to that child, and move("up") '

@@ -25,10 +25,12 @@ from jinja2 import Template
 
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
-from agents.evaluation.report import COLUMNS, cells, trees_label
+from agents.evaluation.report import cells, columns_of, trees_label
 from agents.evaluation.run import RESULTS_FILE, read_results
 from agents.evaluation.schema import Results
+from agents.inference.models import folder_digest
 from agents.kinds import AgentConfig, kind_of
+from agents.reporting.markup import as_markdown, markdown_table
 from agents.run_folder import RunRecord
 from hub_cards.features import TRANSCRIPT_FEATURES
 from hub_cards.local_paths import public_recipe, public_results
@@ -48,30 +50,42 @@ HERE = 'repo_id = "."'
 """How a card's snippet names its own folder. Publishing puts the repository's id there."""
 
 
-def as_text(value: object) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&!$~#])", r"\\\1", " ".join(str(value).split()))
-
-
 def _table(results: Results) -> str:
-    rows = [
-        COLUMNS,
-        ["---"] * len(COLUMNS),
-        *([as_text(cell) for cell in cells(row)] for row in results["rows"]),
-    ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown_table(columns_of(results), map(cells, results["rows"]))
 
 
 def _render(card_class: type[RepoCard], data: CardData, template: str, **values: Any) -> str:
     citation = (TEMPLATES / "citation.md").read_text(encoding="utf-8")
     card = card_class.from_template(
-        data, template_path=str(TEMPLATES / template), here=HERE, citation=citation, text=as_text, **values
+        data,
+        template_path=str(TEMPLATES / template),
+        here=HERE,
+        citation=citation,
+        text=as_markdown,
+        **values,
     )
     return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
 
 
 def _optional(path: Path) -> dict[str, Any] | None:
     return read_json(path) if path.is_file() else None
+
+
+def current_parts(folder: Path) -> set[str]:
+    """Those of a run's evaluation and analysis that are about its agent. The user's own may be outdated."""
+    found = set()
+    for part, command, name in (
+        (run_folder.EVALUATION, "evaluate", RESULTS_FILE),
+        (run_folder.ANALYSIS, "analyze", CIRCUIT_FILE),
+    ):
+        if stored := _optional(folder / part / name):
+            revisions = [each.get("revision") for each in (stored, *stored.get("models", {}).values())]
+            if (
+                OutputFolder(folder / part, command).is_part_of_run is not False
+                or folder_digest(folder) in revisions
+            ):
+                found.add(part)
+    return found
 
 
 def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = False) -> str:
@@ -84,7 +98,8 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
         run or cast(RunRecord | None, _optional(folder / run_folder.RUN_FILE)),
         folder / run_folder.EVALUATION,
     )
-    results = public_results(read_results(evaluation)) if (evaluation / RESULTS_FILE).is_file() else None
+    parts = current_parts(folder)
+    results = public_results(read_results(evaluation)) if run_folder.EVALUATION in parts else None
     recipe = public_recipe(run["recipe"]) if run else {}
     stages = agent.history or []
     trainers = {stage["trainer"] for stage in stages} or {
@@ -115,7 +130,7 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
     rules = agent.prompt.get("rules") or rules_text(agent.k)
     snippet = "use-format-1.md" if format_1 else "use-interface.md" if agent.prompt else "use.md"
     use = Template((TEMPLATES / snippet).read_text(encoding="utf-8")).render(
-        text=as_text,
+        text=as_markdown,
         built_in=agent.interface in INTERFACES,
         agent=agent,
         here=HERE,
@@ -142,7 +157,7 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
         table=results and _table(results),
         rules=rules,
         use=use,
-        circuit=_optional(folder / run_folder.ANALYSIS / CIRCUIT_FILE),
+        circuit=run_folder.ANALYSIS in parts and read_json(folder / run_folder.ANALYSIS / CIRCUIT_FILE),
         curve=run_folder.CURVE_FILE if (folder / run_folder.CURVE_FILE).is_file() else None,
         figures=[
             f"{run_folder.ANALYSIS}/{name}"

@@ -111,6 +111,8 @@ def _agent(folder: Path) -> Contents:
         for pattern in AGENT_FILES
         for path in sorted(folder.glob(pattern))
     }
+    parts = cards.current_parts(folder)
+    files = {name: path for name, path in files.items() if path.parent == folder or path.parent.name in parts}
     files |= {path.name: path for path in _own_code(folder)}
     cleaners: dict[str, Callable[[Any], object]] = {
         "config.json": without_paths,

@@ -13,17 +13,18 @@ import pyarrow.parquet as pq
 from datasets import Features
 
 from agents import Agent, AgentOptions, load_agent
-from agents.evaluation.playing import play_tasks
+from agents.evaluation.playing import play_episodes
 from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.features import TASK_FEATURES, TRAJECTORY_FEATURES
 from hub_cards.local_paths import public_name
 from tree_tasks import benchmark
 from tree_tasks.commands import progress_bar
 from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.rules import Outcome
+from tree_tasks.rules import Episode, Outcome
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import library_versions, read_json, write_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
+from tree_tasks.streams import Stream
 from tree_tasks.tasks import NAME_POOL, Task
 from tree_tasks.text.prompts import Briefing, conversation
 
@@ -203,7 +204,8 @@ def _trajectories(
     for _, task in tasks:
         agent.check(task)
     rows = []
-    for _, episode in sorted(play_tasks(agent, tasks, seed=seed), key=lambda pair: pair[0]):
+    games = ((index, Episode(task, Stream("play", seed, index))) for index, task in tasks)
+    for _, episode in sorted(play_episodes(agent, games), key=lambda pair: pair[0]):
         outcomes[str(episode.outcome)] += 1
         if episode.reward or not (only_solved or episode.outcome is Outcome.ENDPOINT_ERROR):
             messages = conversation(episode, plain=False, briefing=Briefing(agent.interface))

@@ -20,10 +20,11 @@ TRAJECTORY_FEATURES = TASK_FEATURES | {
 }
 TRANSCRIPT_FEATURES = {
     **dict.fromkeys(("model", "outcome", "detail", "transcript"), Value("string")),
-    **dict.fromkeys(("format_version", "index", "dead_ends", "ups_at_dead_ends"), Value("int64")),
+    **dict.fromkeys(("format_version", "index", "number", "dead_ends", "ups_at_dead_ends"), Value("int64")),
     **dict.fromkeys(("prompt_tokens", "reply_tokens", "canonical_replies"), Value("int64")),
+    **dict.fromkeys(("cached_tokens", "reasoning_tokens"), Value("int64")),
     **dict.fromkeys(("actions", "nodes"), List(Value("int64"))),
-    **dict.fromkeys(("errors", "replies", "observations", "calls"), List(Value("string"))),
+    **dict.fromkeys(("errors", "replies", "observations", "calls", "served_by"), List(Value("string"))),
     "left_early": Value("bool"),
     "dfs_actions": Value("float64"),
     "task": TASK_FEATURES,

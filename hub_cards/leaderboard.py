@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from huggingface_hub import EvalResultEntry, eval_result_entries_to_yaml, hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from agents import evaluate
 from tree_tasks.errors import InputError, first_line
@@ -45,8 +46,13 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
         benchmark = yaml.safe_load(path.read_bytes())
         config, ids = benchmark["tasks"][0]["config"], {task["id"] for task in benchmark["tasks"]}
     except Exception as error:  # The Hub client's errors share no base class.
+        remedy = (
+            "the Hub takes that file only once it has approved the benchmark; until then, omit dataset_id"
+            if isinstance(error, RemoteEntryNotFoundError)
+            else "push that dataset first"
+        )
         raise InputError(
-            f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first: {first_line(error)}"
+            f"cannot read {BENCHMARK_FILE} in {dataset_id}; {remedy}: {first_line(error)}"
         ) from None
     commit = path.parent.name
     with tempfile.TemporaryDirectory() as scratch:

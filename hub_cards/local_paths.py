@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from agents.evaluation.schema import Results
+from agents.evaluation.schema import Description, Results
+from agents.secrets import without_secrets
 
 _PATH = re.compile(r"[/\\]|~|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 
@@ -48,8 +49,13 @@ def public_results(results: Results) -> Results:
     return {
         **results,
         "rows": [row | {"model": names[row["model"]]} for row in results["rows"]],
-        "models": {names[name]: without_paths(identity) for name, identity in results["models"].items()},
+        "models": {names[name]: _public_description(each) for name, each in results["models"].items()},
     }
+
+
+def _public_description(description: Description) -> Description:
+    public: Description = without_paths(without_secrets(description))
+    return public | ({"model": public_name(description["model"], description)} if "model" in public else {})
 
 
 def without_paths(value: Any) -> Any:

@@ -213,7 +213,7 @@ def test_results_datasets_and_pages_are_in_the_interface_that_was_played(cli, pa
     flags = "--model dfs --interface files --depths 1 --train 0 --validation 0 --test 2".split()
     assert cli("dataset", *flags, "--output_dir", tmp_path / "data")[0] == 0
     row = load_dataset(str(tmp_path / "data"))["test"][0]
-    assert (row["tools"], row["messages"][0]["content"]) == (FILES.tools(3), FILES.rules(3, False))
+    assert (row["tools"], row["messages"][0]["content"]) == (FILES.tools(3), FILES.rules(3, False, False))
     assert "in the interface files" in (tmp_path / "data" / "README.md").read_text()
     assert " -> goal n" in cli("play", "--model", "dfs", "--interface", MOVE)[1].rpartition('move("')[2]
 

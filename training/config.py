@@ -25,7 +25,7 @@ from tree_tasks.errors import (
     require_one_of,
     warn,
 )
-from tree_tasks.tasks import TaskFamily
+from tree_tasks.tasks import RAGGED, TaskFamily
 
 MINIBATCH_EPISODES = 64
 
@@ -180,8 +180,8 @@ class PPOConfig(PPOOptions, GRPOConfig):
         if not (mixtures := self.mixtures):
             raise InputError("depths is empty; give the depth of at least one stage.")
         self.depths = [stage.depth for stage in mixtures]
-        for trees in {trees for stage in mixtures for trees in stage.trees}:
-            self.family(*trees)
+        for trees in {trees for stage in mixtures for trees in stage.trees if self.shape != RAGGED}:
+            self.family(*trees)  # A ragged tree of the user's may be wider and deeper than any that we draw.
         thresholds = self.thresholds or [0.85]
         self.thresholds = thresholds * len(self.depths) if len(thresholds) == 1 else thresholds
         if len(self.thresholds) != len(self.depths):

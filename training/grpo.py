@@ -27,6 +27,7 @@ from training.stages import Stage
 from tree_tasks.commands import exit_status
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
 from tree_tasks.interfaces import INTERFACE_HELP
+from tree_tasks.storage.files import naming_full_disk
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import TaskFamily
 
@@ -162,8 +163,9 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
 
 def main() -> int:
     trainer = build_trainer(sys.argv[1:])
-    trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
-    trainer.save_model()
+    with naming_full_disk(Path(trainer.args.output_dir)):
+        trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+        trainer.save_model()
     return 0
 
 

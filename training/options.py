@@ -31,8 +31,9 @@ MAX_MODEL_BYTES = 8 * 10**9
 
 
 def check_limits(values: Mapping[str, Any]) -> None:
+    keeps_vocabulary = values.get("model_name_or_path") and not values.get("single_tokens")
     for name, limit in LIMITS.items():
-        if not (name == "name_pool" and values.get("model_name_or_path")):  # It limits a new vocabulary.
+        if name != "name_pool" or not keeps_vocabulary:
             require_at_most(limit, **{name: values.get(name)})
 
 
@@ -40,7 +41,7 @@ ON_OURS = Idle("on the small model", lambda values: values["tiny"])
 ON_PAPERS = Idle("on the paper's model", lambda values: values["architecture"] == "paper")
 ON_PRETRAINED = Idle("on a pretrained model", lambda values: not values["tiny"])
 ON_PERFECT_TREES = Idle(
-    "on perfect trees", lambda values: "full" not in str([values["shape"], values["stages"]])
+    "on perfect trees", lambda values: not re.search("full|ragged", str([values["shape"], values["stages"]]))
 )
 WITH_ONE_STAGE = Idle("with a single stage", lambda values: len(values["stages"] or values["depths"]) == 1)
 NOT_IN_A_CHAT = unless("format", "chat")
@@ -51,7 +52,7 @@ NO_BASE = (without("base_steps"), ON_PAPERS)
 class PPOOptions:
     """What `PPOConfig` adds to TRL's settings, and those of TRL's that have another default here."""
 
-    k: int = option(3, "Children of every inner node.")
+    k: int = option(3, "Children of every inner node, or the most in a ragged tree.")
     depths: list[int] = option([1, 2], "The tree depth of each stage.")
     stages: list[str] | None = option(None, "In place of depths: mixtures such as 1:0.1+2:0.6+2full:0.3.")
     thresholds: list[float] | None = option(
@@ -65,9 +66,9 @@ class PPOOptions:
     frozen_later: list[str] | None = option(
         None, "Weights that train in the first stage only, by name.", WITH_ONE_STAGE
     )
-    shape: str = option("perfect", "Training trees: perfect, or full (irregular).", with_("tasks"))
+    shape: str = option("perfect", "Training trees: perfect, full (irregular) or ragged.", with_("tasks"))
     branch_probability: float = option(
-        0.7, "In full trees, the chance that a node has children.", with_("tasks"), ON_PERFECT_TREES
+        0.7, "In irregular trees, the chance that a node has children.", with_("tasks"), ON_PERFECT_TREES
     )
     goal_prior: list[float] | None = option(
         None, "The chance that the goal lies under each child.", with_("tasks")

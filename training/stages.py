@@ -21,7 +21,7 @@ class Stage(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Stage":
         """`2`, or shares that sum to 1, as in `1:0.1+2:0.6+2full:0.3`."""
-        pattern = r"(\d{1,9})(perfect|full)?(?::(\d*\.?\d+))?"
+        pattern = r"(\d{1,9})(perfect|full|ragged)?(?::(\d*\.?\d+))?"
         terms = [
             re.fullmatch(pattern, term) for term in re.sub(r" *([:+]) *", r"\1", text.strip()).split("+")
         ]

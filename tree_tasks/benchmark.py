@@ -30,6 +30,12 @@ TEST_FINGERPRINTS = {
 """The test split by depth and shape. These never change: other tasks would be another version."""
 
 
+HORIZON = "horizon"
+HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
+"""The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
+HORIZON_FINGERPRINT = "0c6a03937302f88b"
+
+
 class Cell(NamedTuple):
     """The kind of task that one row of results covers."""
 
@@ -53,8 +59,10 @@ class Fingerprints:
             self.add(task)
 
     def add(self, task: Task) -> None:
-        cell = Cell.of(task)
-        self._hashes.setdefault(cell, hashlib.sha256(repr(tuple(cell)).encode())).update(task.digest)
+        self.add_digest(Cell.of(task), task.digest)
+
+    def add_digest(self, cell: Cell, digest: bytes) -> None:
+        self._hashes.setdefault(cell, hashlib.sha256(repr(tuple(cell)).encode())).update(digest)
         self.counts[cell] = self.counts.get(cell, 0) + 1
 
     def of(self, cell: Cell) -> str:
@@ -65,6 +73,8 @@ class Fingerprints:
 
     def benchmark(self, cell: Cell) -> str | None:
         """The benchmark's version if this cell is exactly one of its test cells."""
+        if self.of(cell) == HORIZON_FINGERPRINT:
+            return f"{HORIZON}-{VERSION}"
         return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
 
 

@@ -10,11 +10,13 @@ from tree_tasks.storage.files import library_versions
 COMMANDS = {
     "train": ("training.runs.command", "Train an agent with PPO."),
     "evaluate": ("agents.evaluation.command", "Measure agents, language models and endpoints."),
+    "compare": ("agents.evaluation.compare_command", "Put evaluations and training runs side by side."),
     "analyze": ("agents.circuits.command", "Look for the search circuit in a model's attention heads."),
     "play": ("agents.play", "Play in the terminal, or watch a model."),
     "dataset": ("hub_cards.dataset_command", "Build a dataset of tasks or trajectories."),
     "demo": ("hub_cards.demo.command", "Write a page in which a small agent runs."),
     "push": ("hub_cards.push_command", "Publish an agent, a dataset, results or a playground on the Hub."),
+    "serve": ("tree_tasks.serve_command", "Serve the game as an OpenEnv environment."),
     "study": ("training.studies.command", "Run the studies that test the paper's claims."),
 }
 

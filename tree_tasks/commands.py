@@ -113,7 +113,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help.")
 
 
-def add_tree_flags(command: Parser, *, several_shapes: bool = True) -> Any:
+def add_tree_flags(command: Parser, *, several_shapes: bool = True, seed: bool = True) -> Any:
     """Returns their group, for a command's own flags about trees."""
     parser = command.add_argument_group("trees")
     parser.add_argument("--k", type=int, help="children of every inner node (default 3)")
@@ -121,13 +121,14 @@ def add_tree_flags(command: Parser, *, several_shapes: bool = True) -> Any:
         "--shape",
         choices=SHAPES,
         nargs="+" if several_shapes else None,
-        help="perfect trees, or irregular full ones",
+        help="perfect trees, irregular full ones, or ragged ones with up to k children",
     )
     parser.add_argument(
         "--goal_prior", type=float, nargs="+", help="the chance of each child holding the goal"
     )
     parser.add_argument("--name_pool", type=int, default=NAME_POOL, help="how many node names there are")
-    parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
+    if seed:
+        parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
     return parser
 
 

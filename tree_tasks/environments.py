@@ -15,9 +15,13 @@ from tree_tasks.errors import InputError
 from tree_tasks.interfaces import UPDOWN, Interface, InterfaceInput, Tool, View, load_interface
 from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.tasks import TaskFamily
+from tree_tasks.sources.task_files import TaskDraws, TaskInput
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import MAX_DEPTH, RAGGED, Task, TaskFamily
 from tree_tasks.text.messages import Message, compact_transcript, observation_text, result_text
+from tree_tasks.text.prompts import Briefing, conversation
 from tree_tasks.text.replies import read_call
+from tree_tasks.variants import Environment, load_environment
 
 
 class _Text(spaces.Text):
@@ -44,7 +48,8 @@ read_from_shared_memory.register(_Text, _SharedTexts)  # type: ignore[arg-type]
 class TreeSearchEnv(gymnasium.Env[str, int]):
     """Observations are text such as `open n17`. Action 0 goes up, and i goes to the i-th child.
 
-    After `reset(seed=s)`, episodes play `family.task(s, 0)`, `family.task(s, 1)` and so on.
+    After `reset(seed=s)`, episodes play `family.task(s, 0)`, `family.task(s, 1)` and so on, or draws
+    from your own `tasks`. `reset(options={"task": task})` plays that one.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 - as Gymnasium declares it
@@ -56,17 +61,26 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         lenient: bool = False,
         render_mode: str | None = None,
         interface: InterfaceInput = None,
+        tasks: TaskInput | None = None,
+        environment: Environment | str | None = None,
     ) -> None:
-        self.family = family or TaskFamily(depth=2)
+        self._source = TaskDraws(family, tasks)
+        self.family, self.environment = self._source.family, load_environment(environment)
         self.lenient = lenient
         self.render_mode = render_mode
-        self.action_space: Any = spaces.Discrete(self.family.k + 1)
+        self.action_space: Any = spaces.Discrete(self._source.k + 1)
         self.interface = load_interface(interface)
-        self.observation_space = (
-            _Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
-            if self.interface is UPDOWN
-            else _Text(1000 + 100 * self.family.k, charset=string.printable)
-        )
+        self.observation_space = _Text(100, charset=string.ascii_lowercase + string.digits + " _:.")
+        if (
+            self.interface is not UPDOWN
+            or self.environment is not Episode
+            or tasks
+            or self.family.shape == RAGGED
+        ):
+            names = {name for tree in self._source.trees for name in tree.names}
+            longest = max(map(len, names), default=10) + 4
+            letters = "".join(sorted(set(string.printable).union(*names)))
+            self.observation_space = _Text(1000 + longest * (self._source.k + MAX_DEPTH), charset=letters)
         self._index = 0
         self._episode: Episode | None = None
 
@@ -75,7 +89,13 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         index = self._index if seed is None else 0
-        self._episode = Episode(self.family.task(self.np_random_seed, index), lenient=self.lenient)
+        task = (options or {}).get("task") or self._source.draw(self.np_random_seed, index)
+        task = task if isinstance(task, Task) else task_from_record(task)
+        if task.k >= self.action_space.n:
+            raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
+        self._episode = self.environment(
+            task, Stream("gym", self.np_random_seed, index), lenient=self.lenient
+        )
         self._index = index + 1
         return observation_text(self._episode, 0, self.interface), {}
 
@@ -95,6 +115,9 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         return None
 
 
+gymnasium.register("TreeSearch-v0", "tree_tasks.environments:TreeSearchEnv")
+
+
 class TreeToolEnvironment:
     """Pass this class to `GRPOTrainer` as `environment_factory`.
 
@@ -103,25 +126,27 @@ class TreeToolEnvironment:
     """
 
     _interface: ClassVar[Interface] = UPDOWN
+    _environment: ClassVar[Environment] = Episode
 
     @classmethod
-    def of(cls, interface: InterfaceInput, k: int = 3) -> type["TreeToolEnvironment"]:
-        """A class whose methods are the tools of that interface, for trees with this k."""
+    def of(
+        cls, interface: InterfaceInput = None, k: int = 3, *, environment: Environment | str | None = None
+    ) -> type["TreeToolEnvironment"]:
+        """A class that plays that variant. Its methods are the interface's tools, for up to k children."""
         interface = load_interface(interface)
         methods = {tool["function"]["name"]: _as_method(tool) for tool in interface.tools(k)}
         if taken := methods.keys() & {"reset", "get_reward"}:
             raise InputError(f"TRL needs the name {taken.pop()}, so no tool can have it.")
-        return type(cls.__name__, (cls,), {"_interface": interface, "down": None, "up": None, **methods})
+        chosen = {"_interface": interface, "_environment": load_environment(environment)}
+        return type(cls.__name__, (cls,), {**chosen, "down": None, "up": None, **methods})
 
     def __init__(self, *, show_rules: bool = True) -> None:
         self._show_rules = show_rules
 
     def reset(self, **row: Any) -> str:
-        self._episode = episode = Episode(task_from_record(row))
-        rules, seen = (
-            self._interface.rules(episode.task.k, False),
-            observation_text(episode, 0, self._interface),
-        )
+        self._episode = episode = self._environment(task_from_record(row))
+        rules = conversation(episode, plain=False, briefing=Briefing(self._interface))[0]["content"]
+        seen = observation_text(episode, 0, self._interface)
         return f"{rules}\n\n{seen}" if self._show_rules else seen
 
     def get_reward(self) -> float:
@@ -182,7 +207,7 @@ def rule_penalty(
     """
     penalties = []
     for chat, environment in zip(completions, environments, strict=True):
-        episode = Episode(environment._episode.task)
+        episode = environment._environment(environment._episode.task)
         for calls in (each.get("tool_calls") for each in chat if each["role"] == "assistant"):
             if episode.outcome is None:
                 function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
+from tree_tasks.tasks import RAGGED, Task
 
 UP = 0
 """Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child."""
@@ -29,6 +29,8 @@ class Outcome(StrEnum):
     STEP_LIMIT = "step_limit"
     CONTEXT_FULL = "context_full"
     ENDPOINT_ERROR = "endpoint_error"
+    LEFT_EARLY = "left_early"
+    """Only where a game `ends_at_mistake`. Otherwise going up with a child untried is legal."""
 
 
 UNREAD = (Outcome.UNREADABLE_REPLY, Outcome.REPLY_CUT_OFF)
@@ -102,6 +104,11 @@ class Episode:
     """A variant's new words, which a model with one token a word must add to its vocabulary."""
     extra_rules = ""
     """What a prompted model is told about a variant."""
+    ends_at_mistake = False
+    """Whether the first move that no depth-first search would make ends the game."""
+    cached_tokens = reasoning_tokens = 0
+    served_by: tuple[str, ...] = ()
+    """What an endpoint said that it served."""
 
     def __init__(
         self,
@@ -132,7 +139,7 @@ class Episode:
 
     def observe(self, node: int) -> Observation:
         """What the agent sees on arriving at `node`. It is asked once a step."""
-        return _observation(self.status(node), self.task.names[node])
+        return _observation(self.status(node), self.task.labels[node])
 
     @property
     def observations(self) -> list[Observation]:
@@ -147,7 +154,7 @@ class Episode:
 
     @property
     def node_names(self) -> Sequence[str]:
-        return self.task.names
+        return self.task.labels
 
     @property
     def steps_by_episode(self) -> Mapping["Episode", Sequence[int]]:
@@ -159,10 +166,8 @@ class Episode:
 
     def untried(self) -> list[int]:
         """The legal `down` actions here. It follows from the transcript; models never get it."""
-        if not self.task.first_child[self.node]:
-            return []
         tried = self._tried[self.node]
-        return [child for child in range(1, self.task.k + 1) if not tried >> child & 1]
+        return [child for child in range(1, self.task.count(self.node) + 1) if not tried >> child & 1]
 
     def step(self, move: Move | int) -> None:
         if self.outcome is not None:
@@ -180,12 +185,15 @@ class Episode:
             self.outcome = Outcome.GOAL
         elif error and not self.lenient:
             self.outcome = error
+        elif self.left_early and self.ends_at_mistake:
+            self.outcome = Outcome.LEFT_EARLY
         elif len(self.steps) >= self.step_limit:
             self.outcome = Outcome.STEP_LIMIT
 
     def _walk(self, action: int | None) -> Outcome | None:
-        node, k = self.node, self.task.k
-        first = self.task.first_child[node]
+        node, task = self.node, self.task
+        first = task.first_child[node]
+        k = task.count(node) if first and task.shape == RAGGED else task.k
         if action == UP:
             if not self._ancestors:
                 return Outcome.UP_AT_ROOT

@@ -20,8 +20,9 @@ def ranked_dfs(episode: Episode) -> int:
 
 
 def random_walk(episode: Episode) -> int:
-    """Pick any of the k + 1 actions, legal or not."""
-    return episode.stream.below(episode.task.k + 1)
+    """Pick any of the k + 1 actions, legal or not. At a leaf, k is the number of its parent's children."""
+    task, node = episode.task, episode.node
+    return episode.stream.below((task.count(node) or task.count(task.parents[node])) + 1)
 
 
 SEARCHERS: dict[str, Searcher] = {"dfs": randomized_dfs, "ranked-dfs": ranked_dfs, "random": random_walk}

@@ -1,12 +1,15 @@
 """Tasks (a named tree and its goal) and the families they are drawn from.
 
 The paper does not say how it draws irregular trees. Here one random path reaches the stated
-depth, and every other node above that depth branches with a stated probability.
+depth, and every other node above that depth branches with a stated probability. In a
+ragged tree, the number of children is then drawn uniformly from 1 to k.
 """
 
+import copy
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,18 +17,22 @@ from functools import cached_property
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
 from tree_tasks.streams import Stream
 
-SHAPES = ("perfect", "full")
+RAGGED = "ragged"
+SHAPES = ("perfect", "full", RAGGED)
 SPLITS = ("train", "validation", "test")
 NAME_POOL = 2048
 MAX_NAME_POOL = 100_000_000
 MAX_NODES = 100_000
+MAX_OWN_NODES, MAX_CHILDREN = 250_000, 10_000
+"""For the trees that users bring."""
 MAX_DEPTH = 100
 
 
 @dataclass(frozen=True)
 class Task:
-    """A full k-ary tree with one goal leaf. Nodes are numbered breadth first from the root, 0.
+    """A tree with one goal leaf. Nodes are numbered breadth first from the root, 0.
 
+    An inner node has k children or, if the shape is `ragged`, from one to k.
     Child `i` (from 1) of `node` is `first_child[node] + i - 1`; a leaf's entry is 0.
     Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
     """
@@ -39,15 +46,48 @@ class Task:
 
     def children(self, node: int) -> range:
         first = self.first_child[node]
-        return range(first, first + self.k) if first else range(0)
+        return range(first, first + self.count(node)) if first else range(0)
+
+    def count(self, node: int) -> int:
+        """How many children the node has."""
+        return self._counts[node] if self.shape == RAGGED else self.k * bool(self.first_child[node])
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        counts, end = [0] * len(self.names), len(self.names)
+        for node in reversed(range(end)):
+            if first := self.first_child[node]:
+                counts[node], end = end - first, first
+        return counts
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """What tells the nodes apart: a name, or the path from the root if another node has that name."""
+        if len(set(self.names)) == len(self.names):
+            return self.names
+        uses = Counter(self.names)
+        return tuple(
+            name if uses[name] == 1 else "/".join(self.names[each] for each in self.path_to(node))
+            for node, name in enumerate(self.names)
+        )
+
+    def with_goal(self, goal: int) -> "Task":
+        other = copy.copy(self)  # Unlike `replace`, this keeps what has been computed about the tree.
+        object.__setattr__(other, "goal", goal)
+        return other
 
     @cached_property
     def parents(self) -> tuple[int, ...]:
         """Each node's parent, and -1 for the root."""
         inner = (node for node, first in enumerate(self.first_child) if first)
-        return (-1, *(node for node in inner for _ in range(self.k)))
+        return (-1, *(node for node in inner for _ in range(self.count(node))))
 
     def require_k(self, k: int) -> None:
+        if self.shape == RAGGED:
+            raise InputError(
+                f"the tree's nodes have different numbers of children, but the agent was built for k = {k}; "
+                "use a model that reads the rules as text."
+            )
         if self.k != k:
             raise InputError(
                 f"the tree has k = {self.k} but the agent was built for k = {k}; use trees with that k."
@@ -100,6 +140,8 @@ class TaskFamily:
         require_one_of(SHAPES, shape=self.shape)
         require_fraction(branch_probability=self.branch_probability)
         object.__setattr__(self, "goal_prior", checked_prior(self.goal_prior, self.k))
+        if self.goal_prior and self.shape == RAGGED:
+            raise InputError("goal_prior needs the same number of children everywhere, unlike shape ragged.")
         tree = f"a tree of depth {self.depth} with k = {self.k}"
         if self.depth > MAX_DEPTH or self.max_nodes > MAX_NODES:
             raise InputError(f"{tree} can pass the limit of {MAX_NODES:,} nodes; lower depth or k.")
@@ -128,9 +170,9 @@ class TaskFamily:
     def _draw(self, stream: Stream) -> Task:
         first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
         prior = None if self.goal_prior is None else tuple(self.goal_prior)
-        goal = 0
+        goal, tree = 0, Task(("",) * len(first_child), first_child, 0, self.k, self.shape)
         while first_child[goal]:
-            goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(self.k))
+            goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(tree.count(goal)))
         names = tuple([f"n{number}" for number in stream.distinct(len(first_child), self.name_pool)])
         return Task(names, first_child, goal, self.k, self.shape, prior)
 
@@ -141,11 +183,13 @@ class TaskFamily:
 
     def _irregular(self, stream: Stream) -> tuple[int, ...]:
         first_child: list[int] = []
-        size, spine = 1, 0
+        size, spine, on_spine = 1, 0, 0
         for _ in range(self.depth):
             for node in range(len(first_child), size):
                 branches = node == spine or stream.random() < self.branch_probability
+                count = 1 + stream.below(self.k) if branches and self.shape == RAGGED else self.k
+                on_spine = count if node == spine else on_spine
                 first_child.append(size if branches else 0)
-                size += self.k * branches
-            spine = first_child[spine] + stream.below(self.k)
+                size += count * branches
+            spine = first_child[spine] + stream.below(on_spine)
         return (*first_child, *[0] * (size - len(first_child)))

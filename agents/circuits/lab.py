@@ -8,7 +8,7 @@ from torch import Tensor
 
 from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.engine import intervening
-from agents.circuits.limits import check_sizes
+from agents.circuits.limits import MAX_GAMES, check_sizes
 from agents.circuits.measures import Sample
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, natural_weights
@@ -19,7 +19,7 @@ from agents.kinds import warn_of_other_environment
 from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
-from tree_tasks.errors import InputError, require_at_least, require_one_of
+from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
 from tree_tasks.interfaces import InterfaceInput, load_interface, require_fixed
 from tree_tasks.rules import Episode
 from tree_tasks.searchers import SEARCHERS, randomized_dfs
@@ -78,6 +78,7 @@ class Lab:
 
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
         require_one_of(PURPOSES, purpose=purpose)
+        require_at_most(MAX_GAMES, count=count)
         first += BLOCK * (1 + PURPOSES.index(purpose))
         return [
             self.environment(
@@ -91,6 +92,7 @@ class Lab:
     ) -> list[Probe]:
         """Up to `count` transcripts of each situation, cut off at the decision."""
         require_at_least(1, count=count)
+        require_at_most(MAX_GAMES, count=count)
         situations = [situations] if isinstance(situations, str) else situations
         for situation in situations:
             require_one_of(SITUATIONS, situation=situation)

@@ -7,6 +7,7 @@ from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
+from tree_tasks.benchmark import HORIZON
 from tree_tasks.commands import Parser, add_tree_flags, console, say
 from tree_tasks.variants import ENVIRONMENT_HELP
 
@@ -14,10 +15,16 @@ from tree_tasks.variants import ENVIRONMENT_HELP
 def main(argv: list[str]) -> int:
     parser = Parser(
         "tree-tasks evaluate",
-        description="Put models through the same tasks. Run it again to continue.",
+        description="Put models through the same tasks. Run it again to continue, or to add more.",
         example="--model bundled dfs --depths 2 3 --output_dir runs/compare",
     )
     parser.add_argument("--model", dest="models", nargs="+", required=True, metavar="M", help=MODEL_HELP)
+    parser.add_argument("--name", dest="names", nargs="+", help="what the results call each model")
+    parser.add_argument(
+        "--benchmark", choices=[HORIZON], help="measure how long a model lasts without a mistake"
+    )
+    parser.add_argument("--dry_run", action="store_true", help="say what it would cost, and send nothing")
+    parser.add_argument("--token_budget", type=int, help="begin no game after this many tokens")
     parser.add_argument("--output_dir", required=True, help="where the results go")
     trees = add_tree_flags(parser)
     trees.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3, or all that --tasks holds")
@@ -31,7 +38,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--lenient", action="store_true", help="a bad move gets an error message and costs a step"
     )
-    parser.add_argument("--step_limit", type=int, help="default: four steps for each node")
+    parser.add_argument(
+        "--step_limit", type=int, help="default: four steps for each node; for the horizon, 128"
+    )
     parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--overwrite", action="store_true", help="discard the results in --output_dir")
     add_agent_flags(parser)
@@ -39,12 +48,16 @@ def main(argv: list[str]) -> int:
 
     args.output_dir = Path(args.output_dir).expanduser()
     results = evaluate(**vars(args))
+    if args.dry_run:
+        return 0
     console().print(results_table(results))
     say(
         f"Task fingerprint {results['task_fingerprint']}. Open {args.output_dir / REPORT_FILE} to "
         "replay episodes."
     )
-    rows = results["rows"]
+    for name, count in results["unfinished"].items():
+        say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
+    rows = [row for row in results["rows"] if row["model"] in (args.names or args.models)]
     if errors := sum(row["episodes"] - row["scored_episodes"] for row in rows):
         say(f"{errors} episodes ended in an endpoint error. Run the same command again to retry them.")
     records = journal.read_records(args.output_dir / journal.FILE) if errors else ()
@@ -58,4 +71,4 @@ def main(argv: list[str]) -> int:
     ):
         say(f"{model} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
     scored = {row["model"] for row in rows if row["scored_episodes"]}
-    return 0 if scored == set(results["models"]) else 1
+    return 0 if scored == {row["model"] for row in rows} else 1

@@ -1,17 +1,19 @@
 """The transcripts file, which is also the record of what a run has finished."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from agents.evaluation.schema import Record
 from tree_tasks.errors import InputError
+from tree_tasks.horizon import Lifetime, lifetime
 from tree_tasks.interfaces import UPDOWN, Interface
-from tree_tasks.rules import DEAD_END, UP, Episode, Outcome
+from tree_tasks.rules import DEAD_END, UP, Episode
 from tree_tasks.searchers import dfs_actions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import FORMAT_VERSION, check_version
 from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.tasks import Task
 from tree_tasks.text.messages import call_at, compact_transcript, observation_text
 
 FILE = "transcripts.jsonl"
@@ -44,6 +46,9 @@ def episode_record(model: str, index: int, episode: Episode, interface: Interfac
         "reply_tokens": episode.reply_tokens,
         "task": task_record(episode.task),
     }
+    if episode.served_by:
+        record["served_by"] = list(episode.served_by)
+        record["cached_tokens"], record["reasoning_tokens"] = episode.cached_tokens, episode.reasoning_tokens
     if type(episode) is not Episode or interface is not UPDOWN:
         turns = range(len(steps) + 1)
         record["observations"] = [observation_text(episode, turn, interface) for turn in turns]
@@ -57,6 +62,8 @@ def episode_record(model: str, index: int, episode: Episode, interface: Interfac
 
 def read_records(path: Path) -> Iterator[Record]:
     """Every whole line. A torn last line, left by a kill, is skipped; damage elsewhere is an error."""
+    if not path.exists():
+        return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -74,18 +81,26 @@ def read_records(path: Path) -> Iterator[Record]:
             yield record
 
 
-def keep_finished(folder: OutputFolder) -> Iterator[Record]:
-    """Yield the episodes that stand, and rewrite the file without those to be played again."""
-    if not (folder.path / FILE).exists():
-        return
-    seen: set[tuple[str, int]] = set()
-    with folder.writing() as staging, (staging / FILE).open("w", encoding="utf-8") as file:
-        for record in read_records(folder.path / FILE):
-            key = (record["model"], record["index"])
-            if record["outcome"] != Outcome.ENDPOINT_ERROR and key not in seen:
-                seen.add(key)
-                file.write(line_of(record))
-                yield record
+def keep_only(folder: OutputFolder, stands: Callable[[Record], bool]) -> None:
+    """Rewrite the file without a torn line, and without the episodes that are to be played again."""
+    if (folder.path / FILE).exists():
+        with folder.writing() as staging, (staging / FILE).open("w", encoding="utf-8") as file:
+            file.writelines(map(line_of, filter(stands, read_records(folder.path / FILE))))
+
+
+def lifetime_of(record: Record) -> Lifetime:
+    return lifetime(
+        record["task"]["parents"], record["actions"], record["nodes"], record["errors"], record["outcome"]
+    )
+
+
+def digest_of(record: Record) -> bytes:
+    """That of its task, without the cost of validating the tree again."""
+    task, first_child = record["task"], [0] * len(record["task"]["names"])
+    for node in reversed(range(1, len(first_child))):
+        first_child[task["parents"][node]] = node
+    tree = Task(tuple(task["names"]), tuple(first_child), 0, task["k"], task["shape"])
+    return tree.with_goal(tree.labels.index(task["goal"])).digest
 
 
 def line_of(record: Record) -> str:

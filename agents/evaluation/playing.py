@@ -1,4 +1,4 @@
-"""Playing a stream of tasks in batches or in threads, each episode on its own random stream."""
+"""Playing a stream of tasks in batches or in threads."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -6,28 +6,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from agents.rollouts import Agent, turns
 from tree_tasks.rules import Episode
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
+from tree_tasks.tasks import RAGGED
 
 Numbered = tuple[int, Episode]
 BATCH_NODES = 60_000
 """A batch of large trees is cut at this many nodes, which bounds the memory of its cache."""
 
 
-def play_tasks(
-    agent: Agent,
-    tasks: Iterable[tuple[int, Task]],
-    *,
-    seed: int,
-    lenient: bool = False,
-    step_limit: int | None = None,
-    environment: type[Episode] = Episode,
-) -> Iterator[Numbered]:
-    """Yield each episode with its task's number as soon as it ends."""
-    episodes = (
-        (index, environment(task, Stream("play", seed, index), lenient=lenient, step_limit=step_limit))
-        for index, task in tasks
-    )
+def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Numbered]:
+    """Yield each episode with its number as soon as it ends."""
     batches = _batches(episodes, agent.batch_size)
     stop = threading.Event()
     if agent.concurrency == 1:
@@ -53,13 +40,14 @@ def play_tasks(
 
 
 def _batches(episodes: Iterable[Numbered], size: int) -> Iterator[list[Numbered]]:
-    """Batches with one k each."""
-    waiting: dict[int, list[Numbered]] = {}
+    """Batches whose games have the same rules in words."""
+    waiting: dict[tuple[int, bool], list[Numbered]] = {}
     for index, episode in episodes:
-        batch = waiting.setdefault(episode.task.k, [])
+        kind = (episode.task.k, episode.task.shape == RAGGED)
+        batch = waiting.setdefault(kind, [])
         batch.append((index, episode))
         if len(batch) >= min(size, BATCH_NODES // len(episode.task.names)):
-            yield waiting.pop(episode.task.k)
+            yield waiting.pop(kind)
     yield from waiting.values()
 
 

@@ -8,16 +8,19 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
+from agents.evaluation.journal import lifetime_of
 from agents.evaluation.schema import Record, Results, Row
 from agents.evaluation.tally import cell_of
 from agents.reporting.pages import write_page
 from tree_tasks.benchmark import Cell
+from tree_tasks.horizon import horizon_text
 from tree_tasks.interfaces import UPDOWN, View
 from tree_tasks.rules import Episode, Outcome
 from tree_tasks.sources.records import task_from_record
 
-REPORT_FILE, PLOT_FILE = "report.html", "success.svg"
+REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
+HORIZON_COLUMNS = ("Model", "Trees", "Episodes", "Horizon [95%]", "First mistakes")
 REPLAYS_PER_OUTCOME = 2
 MAX_REPLAY_NODES = 1500
 
@@ -26,7 +29,7 @@ def trees_label(row: Mapping[str, Any]) -> str:
     prior = f", prior {' '.join(f'{p:.2g}' for p in row['goal_prior'])}" if row["goal_prior"] else ""
     return (
         f"depth {row['depth']}"
-        + (", full" if row["shape"] == "full" else "")
+        + ("" if row["shape"] == "perfect" else f", {row['shape']}")
         + (f", k = {row['k']}" if row["k"] != 3 else "")
         + prior
         + ("" if row.get("interface", UPDOWN.name) == UPDOWN.name else f", in {row['interface']}")
@@ -39,9 +42,22 @@ def success_label(row: Row) -> str:
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
 
+def mistakes_label(row: Row) -> str:
+    return (
+        ", ".join(f"{kind.replace('_', ' ')} {count}" for kind, count in row["first_mistakes"].items()) or "-"
+    )
+
+
+def columns_of(results: Results) -> tuple[str, ...]:
+    return HORIZON_COLUMNS if results.get("benchmark") else COLUMNS
+
+
 def cells(row: Row) -> list[str]:
-    """One row of results in words, in the order of `COLUMNS`."""
+    """One row of results in words, in the order of its columns."""
     success, episodes = success_label(row), str(row["episodes"])
+    if "horizon" in row:
+        horizon = horizon_text(row["horizon"]) if row["horizon"] else "-"
+        return [row["model"], trees_label(row), episodes, horizon, mistakes_label(row)]
     if row["outcomes"][Outcome.ENDPOINT_ERROR]:
         success += "; {:.3f} to {:.3f} with errors as lost or won".format(*row["success_bounds"])
         episodes = f"{row['scored_episodes']} of {episodes}"
@@ -67,8 +83,10 @@ def cells(row: Row) -> list[str]:
 
 def results_table(results: Results) -> Table:
     caption = "Actions: the mean over solved tasks, beside DFS's expectation on those same tasks."
+    if results.get("benchmark"):
+        caption = "Horizon: how many actions the model lasts without a mistake in half its games."
     table = Table(
-        *(Column(name, overflow="fold") for name in COLUMNS),
+        *(Column(name, overflow="fold") for name in columns_of(results)),
         box=box.SIMPLE_HEAD,
         caption=caption,
         pad_edge=False,
@@ -89,14 +107,29 @@ def _curves(results: Results) -> dict[str, list[Row]]:
     return curves
 
 
-def write_plot(path: Path, results: Results) -> None:
-    write_page(path, "success.svg", curves=_curves(results))
+def _survival(results: Results) -> dict[str, list[list[float]]]:
+    """For each model and kind of tree, the curve of its deepest trees."""
+    return {
+        f"{row['model']}, {trees_label(row)}": row["without_mistake"]
+        for row in {
+            (row["model"], row["shape"], row["k"], str(row["goal_prior"])): row
+            for row in results["rows"]
+            if "without_mistake" in row
+        }.values()
+    }
+
+
+def write_plots(folder: Path, results: Results) -> None:
+    if not results.get("benchmark"):
+        write_page(folder / PLOT_FILE, "success.svg", curves=_curves(results))
+    write_page(folder / MISTAKES_FILE, "mistakes.svg", survival=_survival(results))
 
 
 def _replay(record: Record) -> dict[str, object]:
     """A record holds its observations and calls, unless they are those of the default interface."""
     task = task_from_record(record["task"])
-    views = [View.at(task, node, Episode(task).observe(node)) for node in [0, *record["nodes"]]]
+    game = Episode(task)
+    views = [View.at(task, node, game.observe(node)) for node in [0, *record["nodes"]]]
     calls = [
         action if action is None else str(UPDOWN.call(action, view))
         for action, view in zip(record["actions"], views, strict=False)
@@ -106,6 +139,8 @@ def _replay(record: Record) -> dict[str, object]:
         "calls": calls,
         **record,
         "transcript": None,
+        "task": {**record["task"], "names": task.labels},
+        "mistake": lifetime_of(record),
         "trees": trees_label(record["task"]),
     }
 
@@ -113,7 +148,9 @@ def _replay(record: Record) -> dict[str, object]:
 def write_report(path: Path, results: Results, records: Iterable[Record]) -> None:
     """The page replays the first episodes of each row and outcome, so its size is bounded."""
     groups: dict[tuple[str, Cell, str], list[Record]] = {}
+    too_large = 0
     for record in records:
+        too_large += len(record["task"]["names"]) > MAX_REPLAY_NODES
         if len(record["task"]["names"]) <= MAX_REPLAY_NODES:
             group = groups.setdefault((record["model"], cell_of(record), record["outcome"]), [])
             group[:] = sorted([*group, record], key=lambda kept: kept["index"])[:REPLAYS_PER_OUTCOME]
@@ -127,7 +164,15 @@ def write_report(path: Path, results: Results, records: Iterable[Record]) -> Non
         path,
         "evaluation.html",
         results=results,
-        columns=COLUMNS,
+        columns=columns_of(results),
+        too_large=too_large,
+        most_nodes=MAX_REPLAY_NODES,
+        survival=_survival(results),
+        mistakes=[
+            (row["model"], trees_label(row), mistakes_label(row))
+            for row in results["rows"]
+            if "first_mistakes" in row
+        ],
         rows=rows,
         replays=list(map(_replay, kept)),
         curves=_curves(results),

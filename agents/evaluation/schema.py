@@ -14,6 +14,9 @@ class Record(TypedDict):
     format_version: int
     model: str
     index: int
+    """The task's place in the command that played it."""
+    number: NotRequired[int]
+    """Its place among the tasks of its row. A folder that an earlier release began has none."""
     outcome: str
     detail: str | None
     transcript: str
@@ -30,6 +33,9 @@ class Record(TypedDict):
     dfs_actions: float
     prompt_tokens: int
     reply_tokens: int
+    cached_tokens: NotRequired[int]
+    reasoning_tokens: NotRequired[int]
+    served_by: NotRequired[list[str]]
     canonical_replies: NotRequired[int]
     task: TaskRecord
 
@@ -46,6 +52,10 @@ class Results(TypedDict):
     lenient: bool
     step_limit: int | None
     environment: NotRequired[str | None]
+    benchmark: NotRequired[str | None]
+    """`horizon`, if games ended at their first mistake."""
+    unfinished: NotRequired[dict[str, int]]
+    """For each model that has any, how many of its episodes are still to be played."""
     task_fingerprint: str
     models: dict[str, Description]
     tasks: dict[str, Any]

@@ -30,10 +30,10 @@ class TaskSet:
 
     def __post_init__(self) -> None:
         require_at_least(1, episodes=self.episodes)
+        require_at_most(benchmark.MAX_TASKS, episodes=self.episodes)
         unused = {"dataset_config": self.config, "dataset_revision": self.revision}
         self._reader = None
         if self.source is None:
-            require_at_most(benchmark.MAX_TASKS, episodes=self.episodes)
             self.split = self.split or "test"
         elif self.goal_prior is not None:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
@@ -82,7 +82,7 @@ class TaskSet:
             if check and wanted(task):
                 check(task)
 
-        for task in reader.read(check_wanted):
+        for task in reader.read(check_wanted, self.episodes, self.seed):
             if wanted(task):
                 cell = benchmark.Cell.of(task)
                 taken[cell] = taken.get(cell, 0) + 1

@@ -93,17 +93,19 @@ class Chat(Format):
             arguments |= {name: literal(value) for name, value in arguments.items() if isinstance(value, str)}
         return message
 
-    def _render(self, messages: list[Message], *, prompt: bool = True) -> str:
+    def _render(self, messages: list[Message], *, prompt: bool = True, **changes: object) -> str:
         shown = with_json_arguments(messages) if self.json_arguments else messages
         try:
             return str(
-                self.tokenizer.apply_chat_template(shown, add_generation_prompt=prompt, **self._arguments)
+                self.tokenizer.apply_chat_template(
+                    shown, add_generation_prompt=prompt, **self._arguments | changes
+                )
             )
         except TypeError:  # DeepSeek's templates take a call's arguments only as text.
             if self.json_arguments:
                 raise
             self.json_arguments = True
-            return self._render(messages, prompt=prompt)
+            return self._render(messages, prompt=prompt, **changes)
 
     @cached_property
     def _sample_prompt(self) -> str:

@@ -1,6 +1,7 @@
 """The compact transcript as token ids, in any tokenizer."""
 
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import count
@@ -13,6 +14,25 @@ from tree_tasks.errors import InputError
 from tree_tasks.interfaces import UPDOWN, Interface, require_fixed
 from tree_tasks.rules import OPEN, Episode, Observation, Step, Transcript
 from tree_tasks.tasks import NAME_POOL, Task
+
+
+class _AliasesOnSight(dict[str, str]):
+    """For a tree with more nodes than the model has names, of which a short game sees only some."""
+
+    def __init__(self, pool: int) -> None:
+        super().__init__({"": ""})  # It is never empty, which would mean that no name needs an alias.
+        self._pool, self._free = pool, {f"n{number}" for number in range(pool)}
+
+    def get(self, name: str, _: object = None) -> str:  # type: ignore[override]
+        if name not in self:
+            if not self._free:
+                raise InputError(
+                    f"the game has met all {self._pool} names that the agent knows; lower step_limit."
+                )
+            spare = (f"n{number % self._pool}" for number in count(zlib.crc32(name.encode())))
+            self[name] = next(alias for alias in spare if alias in self._free)
+            self._free.remove(self[name])
+        return self[name]
 
 
 class CompactFormat(TrainedFormat):
@@ -57,10 +77,7 @@ class CompactFormat(TrainedFormat):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self._require_room(len(task.names))
-
-    def _require_room(self, nodes: int) -> None:
-        if self.pool is not None and nodes > len(self.pool):
+        if self.pool is not None and (nodes := len(task.names)) > len(self.pool):
             raise InputError(
                 f"the tree has {nodes:,} nodes but the agent knows only {len(self.pool):,} names."
             )
@@ -84,7 +101,8 @@ class CompactFormat(TrainedFormat):
         """For each name that the model lacks, an unused one that it has."""
         if self.pool is None or self.pool.issuperset(names):
             return {}
-        self._require_room(len(names))
+        if len(names) > len(self.pool):
+            return _AliasesOnSight(len(self.pool))
         taken, aliases = set(names), {}
         for name in (name for name in names if name not in self.pool):
             number = int(name[1:]) if re.fullmatch(r"n[0-9]+", name) else 0  # Drawn names stay as varied.

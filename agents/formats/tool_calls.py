@@ -17,6 +17,7 @@ from agents.formats.encoding import Span, opening_spans
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import UPDOWN, Call, Interface, View, require_fixed
 from tree_tasks.rules import UP, Episode, Observation
+from tree_tasks.tasks import Task
 from tree_tasks.text.messages import call_at, result_text, turn_messages
 from tree_tasks.text.prompts import Briefing, sample_episode
 
@@ -48,7 +49,10 @@ class ChatFormat(Chat, TrainedFormat):
         rules, first = self._messages(episode)[:2]
         if seen:
             first["content"] = self._encoder.literal(seen)
-        return self._encoder.encode(self._render([rules, first]))
+        return self._encoder.encode(self._render([rules, first], tools=self.interface.tools(episode.task.k)))
+
+    def check(self, task: Task) -> None:
+        """The rules and the tools say what k is, so any tree can be shown."""
 
     def reply(self, call: Call | None) -> Tokens:
         """The canonical reply that makes this call, with the token that ends it."""
@@ -102,8 +106,10 @@ class ChatFormat(Chat, TrainedFormat):
     def longest_game(self, episode: Episode, pool: int | None) -> int:
         """If every reply is canonical."""
         task, nodes = episode.task, range(len(episode.task.names))
-        widest = type(episode)(replace(task, names=(f"n{pool - 1}",) * len(nodes))) if pool else episode
-        views = [View.at(widest.task, node, widest.observe(node)) for node in nodes]
+        if pool:  # No drawn names are longer than these.
+            task = replace(task, names=tuple(f"n{pool - 1 - node}" for node in nodes))
+        widest = type(episode)(task)
+        views = [View.at(task, node, widest.observe(node)) for node in nodes]
         call = max(
             (call for view in views for call in self.interface.calls(view)), key=lambda call: len(str(call))
         )

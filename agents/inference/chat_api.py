@@ -3,48 +3,22 @@
 import json
 import os
 import re
-from enum import Enum, auto
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import openai
 
 from agents.options import AgentOptions
+from agents.secrets import hidden_texts
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of
 from tree_tasks.text.messages import Message
-
-
-class Cause(Enum):
-    NO_CREDIT = auto()
-    BAD_CALL = auto()
-    REPLY_TOO_LONG = auto()
-    PROMPT_TOO_LONG = auto()
-    NEEDS_REASONING = auto()
-    REFUSED = auto()
-    OUTAGE = auto()
-
-
-# Providers agree on no codes, so their words decide. The first match counts.
-_WORDS = {
-    Cause.NO_CREDIT: r"insufficient.(quota|balance|credit|funds)|credit balance|available credits",
-    Cause.BAD_CALL: r"tool_use_failed|failed_generation|output_parse_failed|malformed.function.call|"
-    r"(error parsing|failed to parse) tool.call|tool call validation|tokens remaining in message header|"
-    r"python-call-list:|json(:| parser) could not parse",  # From `transformers serve`.
-    Cause.REPLY_TOO_LONG: r"output limit was reached",
-    Cause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
-    r"too (long|many tokens)",
-    Cause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
-    r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)",
-}
-_BROKEN_FINISH = re.compile(
-    "error|abort|cancel|content_filter|insufficient|malformed|model_length|context", re.I
-)
 
 
 class Failure(Exception):
     def __init__(self, text: str, status: int | None = None, attempt: str = "") -> None:
         super().__init__(text)
-        self.status, self.cause, self.attempt = status, _cause(status, text), attempt
+        self.status, self.cause, self.attempt = status, cause_of(status, text), attempt
         """`attempt` is what the model wrote, where the provider says."""
 
 
@@ -56,6 +30,10 @@ class Reply(NamedTuple):
     cut_off: bool
     prompt_tokens: int
     reply_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+    served_by: str
+    """The model, and the fingerprint of the system, as the provider names them."""
 
 
 class ChatClient:
@@ -67,10 +45,11 @@ class ChatClient:
             raise InputError("base_url must be a URL such as http://localhost:8000/v1.")
         self.url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
         self._model, self._key_name = model, options.api_key_env
-        self._key = os.environ.get(options.api_key_env, "").strip()
+        key = os.environ.get(options.api_key_env, "").strip()
+        self._secrets = [key, *hidden_texts([options.request_fields, options.chat_template_kwargs])]
         self._client = openai.OpenAI(
             base_url=options.base_url,
-            api_key=self._key or "none",
+            api_key=key or "none",
             max_retries=options.max_retries,
             timeout=options.timeout,
             http_client=openai.DefaultHttpxClient(event_hooks={"response": [_correct_status]}),
@@ -85,7 +64,9 @@ class ChatClient:
         except openai.APIStatusError as error:
             text = " ".join(error.response.text.split())
             details = error.body if isinstance(error.body, dict) else {}
-            text = f"HTTP {error.status_code} {text.replace(self._key, '***') if self._key else text}"
+            for secret in filter(None, self._secrets):
+                text = text.replace(secret, "***")
+            text = f"HTTP {error.status_code} {text}"
             failure = Failure(text, error.status_code, str(details.get("failed_generation") or ""))
             if failure.cause is Cause.NO_CREDIT:
                 raise InputError(
@@ -111,17 +92,13 @@ class ChatClient:
             choice.get("finish_reason") == "length",
             usage.get("prompt_tokens") or 0,
             usage.get("completion_tokens") or 0,
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            or usage.get("prompt_cache_hit_tokens")
+            or 0,
+            (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+            " ".join(str(response[key])[:200] for key in ("model", "system_fingerprint") if response.get(key))
+            or "unnamed",
         )
-
-
-def _cause(status: int | None, text: str) -> Cause:
-    found = Cause.NO_CREDIT if status == 402 else None
-    found = found or next(
-        (cause for cause, words in _WORDS.items() if re.search(words, text[:4000], re.I)), None
-    )
-    if found in (Cause.NO_CREDIT, Cause.BAD_CALL):
-        return found
-    return (found or Cause.REFUSED) if status in (400, 404, 413, 422) else Cause.OUTAGE
 
 
 def _correct_status(response: Any) -> None:
@@ -129,7 +106,7 @@ def _correct_status(response: Any) -> None:
     text = response.read().decode(errors="replace")
     if response.status_code == 200:
         response.status_code = _true_status(text)
-    if response.status_code >= 400 and _cause(response.status_code, text) in (
+    if response.status_code >= 400 and cause_of(response.status_code, text) in (
         Cause.NO_CREDIT,
         Cause.BAD_CALL,
     ):
@@ -144,7 +121,7 @@ def _true_status(text: str) -> int:
             code = str(error.get("code") if isinstance(error, dict) else "")
             return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
         finish = f"{choice.get('finish_reason')} {choice.get('native_finish_reason')}"
-        if _BROKEN_FINISH.search(finish):
+        if BROKEN_FINISH.search(finish):
             return 400 if re.search("model_length|context|content_filter", finish) else 502
         content = choice["message"].get("content") or ""
         parts = [*(() if isinstance(content, str) else content), *(choice["message"].get("tool_calls") or ())]

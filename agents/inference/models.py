@@ -25,6 +25,7 @@ from agents.small import paper  # noqa: F401 - importing it lets the Auto classe
 from agents.small.constructed import constructed_model
 from tree_tasks.errors import InputError, did_you_mean, first_line
 from tree_tasks.interfaces import InterfaceInput
+from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -87,7 +88,7 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
 
         model, tokenizer, start = load_model(base[0], replace(options, revision=base[1]), **overrides)
         model, source = with_adapter(model, folder_of(name)), "folder"
-        revision = f"{_digest(folder_of(name))} on {start['revision']}"
+        revision = f"{folder_digest(folder_of(name))} on {start['revision']}"
         if (folder_of(name) / "tokenizer_config.json").is_file():
             tokenizer = AutoTokenizer.from_pretrained(
                 folder_of(name), trust_remote_code=options.trust_remote_code
@@ -104,7 +105,7 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
 
 def folder_of(name: str | PathLike[str]) -> Path:
     if name == "bundled-gpt2":
-        return assembled(BUNDLED_GPT2, _digest(BUNDLED_GPT2).removeprefix("sha256:"))
+        return assembled(BUNDLED_GPT2, folder_digest(BUNDLED_GPT2).removeprefix("sha256:"))
     return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 
@@ -176,15 +177,14 @@ def _from_pretrained(
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model.")
-    return model, tokenizer, source, commit or REVISIONS.get(name) or _digest(folder)
+    return model, tokenizer, source, commit or REVISIONS.get(name) or folder_digest(folder)
 
 
-def _digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     digest = hashlib.sha256()
     for pattern in _IDENTIFYING:
         for path in sorted(folder.glob(pattern)):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(bytes.fromhex(file_hash(path)))
     return f"sha256:{digest.hexdigest()[:16]}"
 
 

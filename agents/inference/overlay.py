@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from agents.run_folder import RUN_FILE
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.storage.cache import cached
 from tree_tasks.storage.files import atomic, read_json
 
 OVERLAY_FILE = "overlay.safetensors"
@@ -55,8 +56,8 @@ def write_overlay(run: Path, folder: Path) -> None:
 
 def assembled(overlay: Path, key: str) -> Path:
     """The folder of the whole, stock model, which is kept under `HF_HOME/assets` by this key."""
-    folder: Path = cached_assets_path("tree-tasks", "agents") / key
-    if not folder.exists():
+
+    def build(folder: Path) -> None:
         with safe_open(overlay / OVERLAY_FILE, "pt") as file:
             origin = file.metadata()
         weights = _base_weights(origin["base"], origin["revision"] or None) | load_file(
@@ -65,13 +66,10 @@ def assembled(overlay: Path, key: str) -> Path:
         with torch.random.fork_rng(devices=[]):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(overlay))
         model.load_state_dict({name: weights[name] for name in model.state_dict()})
-        if not folder.exists():  # Another process may have made it meanwhile.
-            with atomic(folder) as partial:
-                model.save_pretrained(partial)
-                shutil.copytree(
-                    overlay, partial, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True
-                )
-    return folder
+        model.save_pretrained(folder)
+        shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
+
+    return cached(cached_assets_path("tree-tasks", "agents") / key, build)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,14 @@ from typing import Any
 
 import openai
 
-from agents.inference.chat_api import Cause, ChatClient, Failure, Reply
+from agents.inference.chat_api import ChatClient, Failure, Reply
 from agents.options import AgentOptions
 from agents.rollouts import Act, Agent
+from agents.secrets import without_secrets
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.interfaces import UPDOWN, View
-from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.rules import Episode, Move
+from tree_tasks.text.faults import Cause, move_after
 from tree_tasks.text.messages import Message, with_json_arguments
 from tree_tasks.text.prompts import (
     MARKER,
@@ -87,7 +89,7 @@ class EndpointAgent(Agent):
     def describe(self) -> dict[str, Any]:
         fields = self._fields(self._sent, self._options.max_new_tokens, "drawn for each request")
         refused = sorted(self._optional.keys() - fields.keys())
-        return {
+        described = {
             "source": "endpoint",
             "base_url": self._client.url,
             "mode": "generate",
@@ -99,6 +101,7 @@ class EndpointAgent(Agent):
             "refused_fields": refused if self.prompt else None,
             "notes": list(self.notes) if self.prompt else None,
         }
+        return without_secrets(described)
 
     def first_prompt(self, episode: Episode) -> str | None:
         chat = self._chat(
@@ -116,18 +119,14 @@ class EndpointAgent(Agent):
             self._check_template()
             reply = self._ask(episode, history, seed)
         except Failure as failure:
-            if failure.cause not in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
-                full = failure.cause is Cause.PROMPT_TOO_LONG
-                return Move(
-                    None, Outcome.CONTEXT_FULL if full else Outcome.ENDPOINT_ERROR, first_line(failure)
-                )
-            return read_reply(
-                failure.attempt, self.interface, view, cut_off=failure.cause is Cause.REPLY_TOO_LONG
-            )
+            return move_after(failure.cause, first_line(failure), failure.attempt, self.interface, view)
         finally:
             history.replies.append(reply)
         episode.prompt_tokens += reply.prompt_tokens
         episode.reply_tokens += reply.reply_tokens
+        episode.cached_tokens += reply.cached_tokens
+        episode.reasoning_tokens += reply.reasoning_tokens
+        episode.served_by = tuple(dict.fromkeys([*episode.served_by, reply.served_by]))
         if reply.call is None:
             return read_reply(reply.text, self.interface, view, cut_off=reply.cut_off)
         call = {key: reply.call["function"].get(key) for key in ("name", "arguments")}

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from jaxtyping import Float
+from torch.nn.utils.rnn import pad_sequence
 
 from agents.formats.base import Tokens
 from agents.formats.chat import ScoredChat
 from agents.inference.decoder import Decoder, Sequences
-from agents.policies.action_trie import sample
+from agents.policies.action_trie import IMPOSSIBLE, sample
 from agents.policies.prompted import PromptedPolicy
 from agents.rollouts import Act
 from tree_tasks.rules import Episode, Move
@@ -38,7 +39,9 @@ def action_log_likelihoods(
     """The log-probability of each whole action after each prompt. Shared stems are run once."""
     slots: dict[tuple[int, Tokens], int] = {}  # Where the logits that follow a row's stem will lie.
     passes = []
-    for spellings in zip(*actions.values(), strict=True):  # Up first, so that the downs' stem stays cached.
+    width = max(map(len, actions.values()))
+    for action in range(width):  # Up first, so that the downs' stem stays cached.
+        spellings = [own[min(action, len(own) - 1)] for own in actions.values()]
         sequences, counts = {}, []
         for (row, prompt), tokens in zip(prompts.items(), spellings, strict=True):
             known = len(slots)
@@ -54,4 +57,5 @@ def action_log_likelihoods(
     at = [slots[row, tokens[:length]] for row, tokens in spelled for length in range(len(tokens))]
     log_probs = logits[at, [token for _, tokens in spelled for token in tokens]] - logits.logsumexp(-1)[at]
     parts = log_probs.cpu().split([len(tokens) for _, tokens in spelled])
-    return torch.stack([part.sum() for part in parts]).view(len(prompts), -1)
+    by_row = torch.stack([part.sum() for part in parts]).split([len(actions[row]) for row in prompts])
+    return pad_sequence(list(by_row), batch_first=True, padding_value=IMPOSSIBLE)

@@ -21,6 +21,7 @@ from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, warn
 from tree_tasks.interfaces import require_fixed
 from tree_tasks.rules import Episode, Move, Outcome
+from tree_tasks.tasks import RAGGED, Task
 from tree_tasks.text.prompts import base_preamble, fallback_note
 
 Choose = Callable[[Decoder, dict[int, list[int]], Sequence[Episode]], dict[int, Move]]
@@ -76,9 +77,10 @@ class PromptedPolicy(Agent):
         return str(self._tokenizer.decode(self.format_for([episode]).transcript(episode)()))
 
     def format_for(self, episodes: Sequence[Episode]) -> Format:
-        if len({(episode.task.k, type(episode)) for episode in episodes}) > 1:
-            raise InputError("the episodes of one batch must have the same k and environment.")
-        return self._format(episodes[0].task.k, episodes[0].lenient, type(episodes[0]))
+        kinds = {(each.task.k, each.lenient, type(each), each.task.shape == RAGGED) for each in episodes}
+        if len(kinds) > 1:
+            raise InputError("the episodes of one batch must have the same k, rules and environment.")
+        return self._format(*kinds.pop())
 
     def _chat(self, k: int, prompt: str) -> Chat:
         arguments = self._options.chat_template_kwargs
@@ -93,11 +95,10 @@ class PromptedPolicy(Agent):
             self.notes.append(fallback_note(reason))
         raise InputError(f"the chat template of {self.name} {reason}, even in plain turns.")
 
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> Format:
+    def _make_format(self, k: int, lenient: bool, environment: type[Episode], ragged: bool) -> Format:
         if self.prompt == "compact":
-            return TextFormat(
-                self._tokenizer, k, self.interface, base_preamble(k, lenient, self._briefing, environment)
-            )
+            preamble = base_preamble(k, lenient, self._briefing, environment, ragged)
+            return TextFormat(self._tokenizer, k, self.interface, preamble)
         return self._chat(k, self.prompt)
 
     def acting(self, episodes: Sequence[Episode], reserve: Callable[[Episode], int], choose: Choose) -> Act:
@@ -129,7 +130,11 @@ class PromptedConstrainedPolicy(PromptedPolicy):
         check_linear_head(self.model)
         require_fixed(self.interface, 3, "mode constrained")
 
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode]) -> CompactFormat:
+    def check(self, task: Task) -> None:
+        if task.shape == RAGGED:
+            raise InputError("mode constrained needs the same number of children everywhere; use likelihood.")
+
+    def _make_format(self, k: int, lenient: bool, environment: type[Episode], ragged: bool) -> CompactFormat:
         preamble = base_preamble(k, lenient, self._briefing, environment)
         return CompactFormat(self._tokenizer, k, preamble=preamble, interface=self.interface)
 

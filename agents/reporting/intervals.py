@@ -1,5 +1,6 @@
 """95% confidence intervals."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -25,6 +26,14 @@ def mean(samples: ArrayLike) -> Estimate:
     centre = float(values.mean())
     margin = float(scipy.stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
     return {"mean": centre, "low": centre - margin, "high": centre + margin}
+
+
+def paired(signs: Sequence[int]) -> Estimate:
+    """The difference of two proportions, from 1, 0 or -1 for each pair, with Bonett and Price's interval."""
+    better, worse = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
+    margin = 1.96 * ((better + worse - (better - worse) ** 2) / (len(signs) + 2)) ** 0.5
+    centre = better - worse
+    return {"mean": sum(signs) / len(signs), "low": max(centre - margin, -1), "high": min(centre + margin, 1)}
 
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:

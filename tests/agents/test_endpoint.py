@@ -92,18 +92,18 @@ def test_nothing_but_errors_exits_non_zero_and_can_be_continued(server, tmp_path
     assert cli(*command)[0] == 0
 
 
-@pytest.mark.parametrize(
-    ("response", "outcome"),
-    [
-        (failure(400, "This model's maximum context length is 8"), "context_full"),
-        ((400, {"detail": "The request is longer than max_model_len"}), "context_full"),
-        (completion({"content": "Let me think about"}, "length"), "reply_cut_off"),
-        (completion({"content": None}), "unreadable_reply"),
-        ((200, {"choices": []}), "endpoint_error"),
-        ((200, b"<html>"), "endpoint_error"),
-        ("slow", "endpoint_error"),
-    ],
-)
+ENDINGS = [
+    (failure(400, "This model's maximum context length is 8"), "context_full"),
+    ((400, {"detail": "The request is longer than max_model_len"}), "context_full"),
+    (completion({"content": "Let me think about"}, "length"), "reply_cut_off"),
+    (completion({"content": None}), "unreadable_reply"),
+    ((200, {"choices": []}), "endpoint_error"),
+    ((200, b"<html>"), "endpoint_error"),
+    ("slow", "endpoint_error"),
+]
+
+
+@pytest.mark.parametrize(("response", "outcome"), ENDINGS)
 def test_endings(server, tmp_path, response, outcome):
     server.fault = lambda request: in_game(request) and (time.sleep(1.5) if response == "slow" else response)
     assert run(server, tmp_path, timeout=1)["rows"][0]["outcomes"][outcome] == 4

@@ -86,9 +86,7 @@ def test_damage_in_the_middle_is_reported_and_left_alone(tmp_path):
     assert file.read_bytes() == damaged
 
 
-@pytest.mark.parametrize(
-    "change", [{"seed": 1}, {"episodes": 3}, {"lenient": True}, {"temperature": 0.5}, {"models": "dfs"}]
-)
+@pytest.mark.parametrize("change", [{"seed": 1}, {"name_pool": 99}, {"lenient": True}, {"temperature": 0.5}])
 def test_changed_settings_are_refused(tmp_path, change):
     options = {"models": "constructed", "output_dir": tmp_path, "depths": [1], "episodes": 2, "quiet": True}
     evaluate(**options)
@@ -96,7 +94,7 @@ def test_changed_settings_are_refused(tmp_path, change):
     with pytest.raises(InputError, match="holds a run with"):
         evaluate(**options | change)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-    assert evaluate(**options | change, overwrite=True)["rows"][0]["episodes"] == change.get("episodes", 2)
+    assert evaluate(**options | change, overwrite=True)["rows"][0]["episodes"] == 2
 
 
 def test_changed_weights_are_refused(tmp_path):

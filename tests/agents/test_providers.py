@@ -63,23 +63,23 @@ def test_the_terminal_says_why_episodes_failed(server, cli, tmp_path):
     assert (status, "6 of scripted: HTTP 502" in out, "upstream went away" in out) == (1, True, True)
 
 
-@pytest.mark.parametrize(
-    ("response", "outcome"),
-    [
-        (
-            error(400, "Failed", code="tool_use_failed", failed_generation="<function=dow{child"),
-            "unreadable_reply",
-        ),
-        (error(400, "Failed", code="tool_use_failed", failed_generation="up()"), "up_at_root"),
-        (error(500, "error parsing tool call: raw='{'"), "unreadable_reply"),
-        (completion({"content": None}, "function_call_filter: MALFORMED_FUNCTION_CALL"), "unreadable_reply"),
-        (
-            error(400, "Could not finish because max_tokens or model output limit was reached."),
-            "reply_cut_off",
-        ),
-        (completion({"content": ""}, "content_filter"), "endpoint_error"),
-    ],
-)
+BAD_REPLIES = [
+    (
+        error(400, "Failed", code="tool_use_failed", failed_generation="<function=dow{child"),
+        "unreadable_reply",
+    ),
+    (error(400, "Failed", code="tool_use_failed", failed_generation="up()"), "up_at_root"),
+    (error(500, "error parsing tool call: raw='{'"), "unreadable_reply"),
+    (completion({"content": None}, "function_call_filter: MALFORMED_FUNCTION_CALL"), "unreadable_reply"),
+    (
+        error(400, "Could not finish because max_tokens or model output limit was reached."),
+        "reply_cut_off",
+    ),
+    (completion({"content": ""}, "content_filter"), "endpoint_error"),
+]
+
+
+@pytest.mark.parametrize(("response", "outcome"), BAD_REPLIES)
 def test_a_bad_reply_gets_no_second_try(play, server, response, outcome):
     assert play(lambda request: in_game(request) and response, max_retries=3)[0] == {outcome}
     assert sum(map(in_game, server.requests)) == 3

@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.scripted import FORMATS, ScriptedEndpoint, perfect_call
+from agents import evaluate
+from agents.evaluation.journal import read_records
+from tests.agents.test_endpoint import ENDINGS
+from tests.agents.test_providers import BAD_REPLIES, OUTAGES
+from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, perfect_call
 from tree_tasks import benchmark, task_from_record
 from tree_tasks.rules import Episode
 from tree_tasks.text.prompts import Briefing, instructions
@@ -68,3 +72,60 @@ def test_the_command_finds_the_task_by_name(run, tmp_path, monkeypatch):
     server.close()
     log = inspect_ai.log.read_eval_log(next(tmp_path.glob("logs/*.eval")))
     assert [sample.error or sample.metadata["outcome"] for sample in log.samples] == ["goal"] * 2
+
+
+def test_it_offers_the_horizon(run):
+    log = run(
+        lambda *call: ModelOutput.for_tool_call("", *call), benchmark="horizon", episodes=2, step_limit=9
+    )
+    assert {name: each.value for name, each in log.results.scores[0].metrics.items()}.items() >= {
+        "actions": 9,
+        "more_than": 1,
+    }.items()
+
+
+def called(arguments):
+    function = {"name": "down", "arguments": arguments}
+    return completion(
+        {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+    )
+
+
+RESPONSES = [
+    *OUTAGES,
+    *(response for response, _ in [*BAD_REPLIES, *ENDINGS] if response != "slow"),
+    *(completion({"content": spell("down", {"child": 1})}) for spell in FORMATS.values()),
+    *map(called, ['{"child": "1"}', "child=1", "1", '{"child": 1', '"{\\"child\\": 1}"', ""]),
+]
+
+
+def test_it_agrees_with_evaluate_on_every_reply_and_fault(run, tmp_path, monkeypatch):
+    """Each game gets one of the responses, at every turn."""
+    server, count = ScriptedEndpoint(), len(RESPONSES)
+    by_root = dict(
+        zip((each.input for each in search(depths=2, episodes=count).dataset), RESPONSES, strict=True)
+    )
+    server.fault = lambda request: by_root.get(request["messages"][:2][-1]["content"])
+    monkeypatch.setenv("LOCAL_API_KEY", "none")
+    evaluate(
+        "scripted",
+        tmp_path / "ours",
+        base_url=server.base_url,
+        depths=[2],
+        episodes=count,
+        max_retries=0,
+        quiet=True,
+    )
+    ours = {
+        each["index"] + 1: each["outcome"] for each in read_records(tmp_path / "ours" / "transcripts.jsonl")
+    }
+    options = {
+        "model_base_url": server.base_url,
+        "log_dir": str(tmp_path),
+        "display": "none",
+        "max_retries": 0,
+    }
+    (log,) = inspect_ai.eval(search(depths=2, episodes=count), "openai-api/local/scripted", **options)
+    server.close()
+    assert {sample.id: sample.metadata["outcome"] for sample in log.samples} == ours
+    assert log.results.scores[0].scored_samples == sum(each != "endpoint_error" for each in ours.values())

@@ -33,7 +33,7 @@ def with_single_tokens(
     Names and actions take capitalised words that lie far apart. The two statuses take a line break and
     a full stop, after which a name is least coloured by what came before.
     """
-    table, words = model.get_input_embeddings().weight, build_tokenizer(k, name_pool, context_length(model))
+    table = model.get_input_embeddings().weight
     statuses = [tokenizer.encode(f"a{text}", add_special_tokens=False)[-1] for text in "\n.!"]
     tokens = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), len(table))))
     ordinary = sorted(set(range(len(tokens))) - {*statuses, *tokenizer.all_special_ids})
@@ -41,6 +41,7 @@ def with_single_tokens(
     count = k + 1 + name_pool
     if count > len(ordinary):
         raise InputError(f"the model has too few tokens for {name_pool:,} names; lower name_pool.")
+    words = build_tokenizer(k, name_pool, context_length(model))
     pool = torch.tensor(common if count <= len(common) else ordinary)
     chosen = (
         (start_of_text(tokenizer) or [0]) * 2

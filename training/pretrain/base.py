@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from pathlib import Path
 
 import torch
 from huggingface_hub import cached_assets_path
@@ -16,7 +17,7 @@ from training.options import ModelRecipe, check_limits
 from training.pretrain import recall, small_model
 from tree_tasks.commands import progress_bar
 from tree_tasks.errors import require_at_most
-from tree_tasks.storage.files import atomic
+from tree_tasks.storage.cache import cached
 from tree_tasks.tasks import NAME_POOL
 
 MAX_PAPER_NAMES = 10_000
@@ -49,8 +50,8 @@ def base_model(
     key = hashlib.sha256(repr((recipe, k, name_pool, seed, torch.__version__, code)).encode()).hexdigest()[
         :16
     ]
-    folder = cached_assets_path("tree-tasks", "bases") / key
-    if not folder.exists():
+
+    def build(folder: Path) -> None:
         tokenizer = build_tokenizer(k, name_pool, recipe.max_positions)
         with torch.random.fork_rng(devices=[]), progress_bar(quiet=quiet or not recipe.base_steps) as bar:
             torch.manual_seed(seed)
@@ -58,9 +59,9 @@ def base_model(
             line = bar.add_task("Recall base", total=recipe.base_steps)
             recall.train_recall(model, recipe, seed=seed, on_step=lambda: bar.advance(line))
         small_model.record_as_base(model, k, name_pool)
-        if not folder.exists():  # Another run may have finished the same base meanwhile.
-            with atomic(folder) as partial:
-                model.save_pretrained(partial)
-                tokenizer.save_pretrained(partial)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    folder = cached(cached_assets_path("tree-tasks", "bases") / key, build)
     model, tokenizer, _ = load_model(str(folder), AgentOptions(device="cpu"))
     return model, tokenizer

@@ -48,19 +48,20 @@ class ActorCritic(nn.Module):
         """
         with torch.autocast(states.device.type, enabled=False):
             values = self.model.value_head((states.detach() if self.detach_critic else states).float())[:, 0]
-        active, actions = batch.choice_mask, self.policy.format.k + 1
+        active, (rows, steps) = batch.choice_mask, batch.step_mask.shape
+        cells = active.nonzero()[:, 0] * steps + batch.steps[active]
         branches = batch.branches[active]
         taken, log_probs = self.policy.log_probs(logits, batch.options[active])
 
         leaves = self.policy.table.leaves.to(logits.device)[branches]
+        on_trie, under = branches >= 0, leaves.sum(-1)
+        actions = under.new_ones(rows * steps).scatter_reduce(0, cells, under * on_trie, "amax")[cells]
         entropies = -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
         # An earlier branch has already counted the actions under this one as equally likely.
-        counted = leaves.sum(-1).log() * (leaves.sum(-1) < actions)
+        counted = under.log() * (under < actions)
         mean_log_probs = (log_probs * leaves).sum(-1) / actions
 
-        rows, steps = batch.step_mask.shape
-        cells = active.nonzero()[:, 0] * steps + batch.steps[active]
-        on_trie, is_first = branches >= 0, cells.diff(prepend=cells[:1] - 1) > 0
+        is_first = cells.diff(prepend=cells[:1] - 1) > 0
         per_choice = torch.stack(
             [taken, (entropies - counted) * on_trie, mean_log_probs * on_trie, values * is_first]
         )

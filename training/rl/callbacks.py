@@ -47,7 +47,7 @@ class RolloutBoundaries(TrainerCallback):
         self._save_due = False
         self._signal = 0
         self.stopped_by = 0
-        """The signal that ended training early, if one did."""
+        """The signal that stopped training, if one did."""
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -65,15 +65,22 @@ class RolloutBoundaries(TrainerCallback):
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+            self.stopped_by = (
+                self.stopped_by or self._signal
+            )  # It came while the last checkpoint was written.
 
     def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._save_due |= control.should_save
         control.should_save = False
-        if state.global_step % args.steps_per_rollout:
+        mid_rollout = state.global_step % args.steps_per_rollout
+        if mid_rollout and state.global_step < state.max_steps:
             return
         accelerator = self._trainer.accelerator
         received = int(accelerator.gather(torch.tensor([self._signal], device=accelerator.device)).max())
-        if received and state.global_step < state.max_steps:
+        if received:
             self.stopped_by, control.should_training_stop = received, True
         is_last = state.global_step + args.steps_per_rollout > state.max_steps and args.save_strategy != "no"
-        control.should_save, self._save_due = self._save_due or is_last or bool(self.stopped_by), False
+        control.should_save, self._save_due = (
+            bool(received or (not mid_rollout and (self._save_due or is_last))),
+            False,
+        )

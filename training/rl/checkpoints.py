@@ -1,6 +1,5 @@
 """Our part of a checkpoint: writing it, finding it, and reading it only if it is whole."""
 
-import hashlib
 import re
 import shlex
 from dataclasses import asdict, dataclass, field, fields
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel
 from agents.policies.trained import TrainedPolicy
 from training.rl.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
+from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.integrity import damage
 
@@ -32,6 +32,8 @@ class Progress:
     holds_out: bool = False
     seconds: float = 0.0
     """Spent on the run up to this checkpoint, over all its restarts."""
+    code: dict[str, str | None] | None = None
+    """Digests of the user's environment, interface and reward functions."""
     sha256: dict[str, str] = field(default_factory=dict)
     """Of the weight files, since safetensors has no checksum of its own."""
 
@@ -74,11 +76,8 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 
 def _hashes(checkpoint: Path) -> dict[str, str]:
-    hashes = {}
-    for path in (checkpoint / WEIGHTS_FILE, *checkpoint.glob("model.safetensors")):
-        with path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
+    paths = (checkpoint / WEIGHTS_FILE, *checkpoint.glob("model.safetensors"))
+    return {path.name: file_hash(path) for path in paths}
 
 
 def check_checkpoint(checkpoint: Path) -> None:

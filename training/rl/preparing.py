@@ -20,7 +20,7 @@ from training.history import history_of
 from training.pretrain.small_model import is_recall_base
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import InterfaceInput
-from tree_tasks.tasks import Task, TaskFamily
+from tree_tasks.tasks import RAGGED, Task, TaskFamily
 from tree_tasks.variants import Environment
 
 
@@ -86,7 +86,12 @@ def adopt_format(
         raise InputError("format chat needs a chat model, not an agent that reads the compact format.")
     if args.format and start.format == "transition":
         raise InputError("the paper's model reads one transition a token; leave out format.")
-    start = replace(start, format=args.format or start.format, history=history_of(model))
+    start = replace(
+        start,
+        k=args.k if start.format == "chat" else start.k,
+        format=args.format or start.format,
+        history=history_of(model),
+    )
     if start.format != "compact" and any(args.context_actions or ()):
         raise InputError("context_actions needs the compact format; leave it out.")
     interface = start.interface_to_play(interface)
@@ -126,7 +131,11 @@ def check_fits(
 ) -> None:
     """Refuse trees that the format cannot spell, or whose longest legal episode would not fit."""
     task = trees if isinstance(trees, Task) else replace(trees, shape="perfect").task(0, 0)
+    if isinstance(trees, TaskFamily) and trees.shape == RAGGED:
+        task = replace(task, shape=RAGGED)
     format.check(task)
+    if task.k > format.k:
+        raise InputError(f"the tree has a node with {task.k} children, but k is {format.k}; raise it.")
     needed = format.longest_game(environment(task), None if isinstance(trees, Task) else trees.name_pool)
     if needed > context:
         raise InputError(
@@ -138,7 +147,7 @@ def check_fits(
 def check_model(model: PreTrainedModel, args: PPOConfig) -> None:
     """Refuse a model built for another k, or one whose policy we would compute wrongly."""
     config = AgentConfig.of(model.eval())
-    if config and config.k != args.k:
+    if config and config.k != args.k and config.format != "chat":
         raise InputError(f"k is {args.k} but the model was built for k = {config.k}.")
     backbone_of(model).check()
     check_linear_head(model)

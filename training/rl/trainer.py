@@ -39,6 +39,7 @@ from tree_tasks.rules import UNREAD, Episode, Transcript
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.streams import Stream
 from tree_tasks.tasks import Task
+from tree_tasks.user_code import code_digest, require_same_code
 from tree_tasks.variants import Environment, load_environment, variant_name
 
 EPISODES_PER_CONTEXT = 2**32
@@ -94,6 +95,8 @@ class PPOTrainer(ActionLevelTrainer):
         for name, when in idle_in([PPOConfig], vars(args) | facts).items():
             if name in args.chosen - IGNORED:
                 warn(f"{name} has no effect {when}.")
+        used = {"environment": self.environment, "interface": format.interface, "rewards": reward_funcs}
+        self._code = {what: code_digest(code) for what, code in used.items()}
         self._names = min(args.name_pool, agent.name_pool or args.name_pool)
         if max(args.context_actions or [0]) > self._names:
             warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
@@ -293,11 +296,13 @@ class PPOTrainer(ActionLevelTrainer):
             self.tasks.fingerprint,
             self.tasks.holds_out,
             round(time.monotonic() - self.began, 1),
+            self._code,
         )
         checkpoints.save(folder, self.policy, progress)
 
     def read_state(self, folder: Path) -> None:
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
+        require_same_code(progress.code, self._code, folder)
         self.curriculum, self.tasks.holds_out = (
             Curriculum(**progress.curriculum),
             progress.holds_out,

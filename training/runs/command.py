@@ -24,6 +24,7 @@ def _refuse_early(argv: list[str]) -> None:
     parser = Parser(add_help=False, allow_abbrev=False)
     for name in (*LIMITS, "config", "model_name_or_path"):
         parser.add_argument(f"--{name}", type=int if name in LIMITS else str)
+    parser.add_argument("--single_tokens", nargs="?", const=True, type=lambda text: text.lower() == "true")
     values = {}
     with suppress(InputError):  # The full parser says it better.
         values = vars(parser.parse_known_args(argv)[0])

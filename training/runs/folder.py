@@ -10,13 +10,14 @@ from transformers import PreTrainedTokenizerBase
 
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILES
+from agents.evaluation.ledger import SETTINGS_FILE
 from agents.evaluation.run import EVALUATION_FILES
-from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RUN_FILE, SNAPSHOTS
+from agents.run_folder import AGENT, ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
 from hub_cards.cards import model_card
 from training.options import PPOOptions
 from training.rl import checkpoints
 from training.rl.saving import save_agent
-from training.runs.settings import DEFAULTS, OPERATIONAL, Settings, read_recipe, recipe_text
+from training.runs.settings import DEFAULTS, KEPT_ON_RESUME, OPERATIONAL, Settings, read_recipe, recipe_text
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import read_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
@@ -41,6 +42,9 @@ class RunFolder(OutputFolder):
         self.analysis = OutputFolder(self.path / ANALYSIS, "analyze")
         self.stored: dict[str, Any] | None = None
         """The recipe of the run that is continued."""
+        self.kept: dict[str, Any] = {}
+        """Its other settings."""
+        self._step = 0
         start = given.get("model_name_or_path")
         if not given.get("overwrite"):
             self._continue_or_refuse(given.get("max_steps"))
@@ -82,6 +86,25 @@ class RunFolder(OutputFolder):
                 self.stored = read_recipe(self.checkpoint.parent / RECIPE_FILE)
             else:
                 warn(f"{self.checkpoint} has no {RECIPE_FILE} beside it, so today's defaults fill in for it.")
+            if (self.checkpoint.parent / RESUME_FILE).exists():
+                kept = read_recipe(self.checkpoint.parent / RESUME_FILE)
+                self.kept = {key: value for key, value in kept.items() if key in KEPT_ON_RESUME}
+            elif len(found) > PPOOptions.save_total_limit:  # type: ignore[operator]
+                self.kept = {"save_total_limit": 0}  # An earlier release stored no limit, so all are kept.
+
+    def _own_parts(self) -> list[OutputFolder]:
+        """The evaluation and the analysis, where the run made them and no other command has since."""
+        settings, card = self.evaluation.path / SETTINGS_FILE, self.path / CARD_FILE
+        # Earlier releases did not record that.
+        evidence = {
+            self.evaluation: settings.is_file() and AGENT in read_json(settings).get("models", ()),
+            self.analysis: card.is_file() and b"## Search circuit" in card.read_bytes(),
+        }
+        return [
+            part
+            for part, guess in evidence.items()
+            if not part.path.is_symlink() and (guess if part.is_part_of_run is None else part.is_part_of_run)
+        ]
 
     def check_unchanged(self, settings: Settings, fingerprint: str | None, *, may_extend: bool) -> None:
         """A run only continues with the recipe and the tasks that began it."""
@@ -109,9 +132,11 @@ class RunFolder(OutputFolder):
                 *run_folder.PROCESSOR_FILES,
                 *(os.path.relpath(name, scratch) for name in tokenizer.save_pretrained(scratch)),
             ]
-        saved = [path.name for path in self.path.glob("*") if checkpoints.NAME.fullmatch(path.name)]
+        named = (checkpoints.NAME.fullmatch(path.name) for path in self.path.glob("*"))
+        saved = [match[0] for match in named if match and int(match[1]) > self._step]
         self.require_free(
             RECIPE_FILE,
+            RESUME_FILE,
             *_RECORDS,
             *agent,
             *(f"{BASE}/{name}" for name in agent if settings.has_base),
@@ -122,8 +147,13 @@ class RunFolder(OutputFolder):
                 for name in (*agent, *checkpoints.FILES, "rng_state.pth")
             ),
         )
-        self.evaluation.require_free(*EVALUATION_FILES if settings.run.eval_episodes else ())
-        self.analysis.require_free(*CIRCUIT_FILES if settings.run.analyze else ())
+        for part, names, wanted in (
+            (self.evaluation, EVALUATION_FILES, settings.run.eval_episodes),
+            (self.analysis, CIRCUIT_FILES, settings.run.analyze),
+        ):
+            if wanted and part not in self._own_parts() and (part.ours() or part.path.is_symlink()):
+                raise InputError(f"{part.path} is not this run's, and is in the way; move it.")
+            part.require_free(*names if wanted else ())
 
     def begin(self, settings: Settings, base: tuple[Any, ...]) -> None:
         """Put this run in the place of what it replaces. A run continued elsewhere brings its history."""
@@ -140,15 +170,16 @@ class RunFolder(OutputFolder):
             ]
             outdated = [*_RECORDS, CARD_FILE, SPARE_CARD_FILE, ".unfinished", f"{SNAPSHOTS}/*"]
             outdated += [f"{path.name}/*" for path in later]
-        with self.writing(*outdated) as staging:
+        parts = [name for part in self._own_parts() for name in part.contents()]
+        kept = {key: value for key, value in settings.operational.items() if key in KEPT_ON_RESUME}
+        with self.writing(*outdated, also=parts) as staging:
+            write_text(staging / RESUME_FILE, recipe_text(kept))
             write_text(staging / RECIPE_FILE, recipe_text(settings.recipe))
             if base:
                 save_agent(base[0], base[1], staging / BASE)
             for path in history:
                 (staging / SNAPSHOTS).mkdir(exist_ok=True)
                 shutil.copy(path, staging / SNAPSHOTS)
-        self.evaluation.remove()
-        self.analysis.remove()
 
 
 def _named_checkpoint(name: str, output_dir: str | None) -> Path:

@@ -37,7 +37,8 @@ from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
 from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
-from training.runs.settings import Settings, build_settings, given_values
+from training.runs.recipes import over
+from training.runs.settings import Settings, build_settings, given_values, suited_to_tasks
 from tree_tasks.commands import say, usable_cores
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import Interface, load_interface
@@ -54,7 +55,8 @@ def train(argv: list[str]) -> int:
     given = given_values(argv)
     folder = RunFolder(given)
     resumes = bool(given.get("resume_from_checkpoint"))
-    settings = build_settings(given | {"output_dir": str(folder.path)}, folder.stored if resumes else None)
+    given = folder.kept | given | {"output_dir": str(folder.path)}
+    settings = build_settings(over(suited_to_tasks(given), given), folder.stored if resumes else None)
     args, checkpoint = settings.args, folder.checkpoint
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.set_num_threads(settings.run.threads or (1 if settings.kind.tiny else max(cores, 1)))
@@ -200,12 +202,13 @@ def _check_tasks(
             check_fits(format, context, task, Episode)
 
     def check_depth(depth: int) -> int:
-        check_fits(format, context, args.family(depth), Episode)
+        check_fits(format, context, args.family(depth, summary.drawn_shape(settings)), Episode)
         return depth
 
     tasks = None
     if run.tasks:
-        tasks = list(TaskReader(run.tasks, "train", run.dataset_config, run.dataset_revision).read(check))
+        reader = TaskReader(run.tasks, "train", run.dataset_config, run.dataset_revision)
+        tasks = list(reader.read(check, seed=args.seed))
     for depth in [*(() if run.tasks else sorted(trained)), *(run.eval_depths or ())]:
         check_depth(depth)
     depths = sorted(set(run.eval_depths or ()))
@@ -262,8 +265,8 @@ def _finish(
 ) -> None:
     folder = output.path
     if settings.run.eval_episodes:
-        record["first_moves"] = summary.final_evaluation(environment, interface, settings, depths, folder)
-    if settings.run.analyze:
+        record |= summary.final_evaluation(environment, interface, settings, depths, folder)
+    if settings.run.analyze and depths:
         gc.collect()
         summary.final_analysis(environment, interface, settings, folder, max(depths))
     output.write_card(model_card(folder, record))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from argparse import Namespace
 from dataclasses import dataclass, fields
 from functools import cache
@@ -19,10 +20,13 @@ from training.conditions import defaults_of
 from training.config import PPOConfig, idle_in
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
 from training.runs.recipes import load_recipe, over, recipe_flags
+from tree_tasks.benchmark import Cell
 from tree_tasks.commands import Parser
-from tree_tasks.errors import InputError, did_you_mean, warn
+from tree_tasks.errors import InputError, InputWarning, did_you_mean, warn
 from tree_tasks.interfaces import UPDOWN
+from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import FORMAT_VERSION, read_json
+from tree_tasks.tasks import RAGGED
 
 # Settings that do not shape the agent. Recipes written by a run leave them out.
 OPERATIONAL = frozenset(
@@ -32,6 +36,11 @@ OPERATIONAL = frozenset(
     "use_cpu threads trust_remote_code analyze eval_depths eval_episodes log_level "
     "ddp_find_unused_parameters "
     "ddp_broadcast_buffers dataloader_pin_memory disable_dropout num_generations".split()
+)
+PUBLISHING = ("push_to_hub", "hub_model_id", "hub_private_repo", "hub_revision")
+# No stored file may make a run upload, or trust code. The command that we print for resuming has those flags.
+KEPT_ON_RESUME = OPERATIONAL.difference(
+    PUBLISHING, "config output_dir overwrite resume_from_checkpoint hub_token trust_remote_code".split()
 )
 
 
@@ -45,6 +54,8 @@ class Settings:
     """All that shapes the agent, defaults included, as a recipe that repeats the run."""
     kind: ModelKind
     unused: set[str]
+    operational: dict[str, Any]
+    """What the user chose among the settings that do not shape the agent."""
 
     @property
     def has_base(self) -> bool:
@@ -117,6 +128,20 @@ def _parse(flags: list[str]) -> dict[str, Any]:
             except ValueError as error:
                 raise InputError(f"{name} is not valid JSON: {error}") from None
     return values
+
+
+def suited_to_tasks(given: dict[str, Any]) -> dict[str, Any]:
+    """The k of the user's own tasks and, unless the usual stages fit them, a stage for each depth."""
+    if not given.get("tasks"):
+        return {}
+    with warnings.catch_warnings(action="ignore", category=InputWarning):  # They are read again later.
+        reader = TaskReader(
+            given["tasks"], "train", given.get("dataset_config"), given.get("dataset_revision")
+        )
+        cells = set(map(Cell.of, reader.trees()))
+    depths = sorted({cell.depth for cell in cells})
+    usual = {1, 2} <= set(depths) and all(cell.shape != RAGGED for cell in cells)
+    return {"k": max(cell.k for cell in cells)} | ({} if usual else {"depths": depths})
 
 
 def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
@@ -192,19 +217,23 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     small, run, args = (
         build(ModelRecipe),
         build(RunOptions),
-        build(PPOConfig, push_to_hub=False, hub_token=None),
+        build(
+            PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if values.get("tasks") else {}
+        ),
     )
     if args.stages and values.get("depths", args.depths) != args.depths:
         raise InputError("depths and stages disagree; give only one of them.")
     recipe = (
         {key: getattr(args, key) for key in PPOOptions.__annotations__}
+        | {"shape": PPOOptions.shape}
         | ({} if name else vars(small))
         | values
     )
     recipe["lr_scheduler_type"] = args.lr_scheduler_type.value
     left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
     recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
-    return Settings(args, small, build(ModelConfig), run, recipe, kind, set(unused))
+    operational = {key: given[key] for key in values if key in given and key in OPERATIONAL - {"hub_token"}}
+    return Settings(args, small, build(ModelConfig), run, recipe, kind, set(unused), operational)
 
 
 def _pretrained_defaults(

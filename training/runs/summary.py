@@ -1,7 +1,10 @@
 """The end of a run: its metrics, learning curve, evaluation and analysis."""
 
 import shlex
+import warnings
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,21 @@ from agents import evaluate, load_agent, run_folder
 from agents.circuits import analyze
 from agents.circuits.report import print_summary
 from agents.evaluation import journal
-from agents.evaluation.report import success_label
+from agents.evaluation.report import success_label, trees_label
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
-from agents.run_folder import AGENT, StageRecord
+from agents.run_folder import AGENT, RunRecord, StageRecord
 from training.rl.checkpoints import checkpoints_in
 from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
-from training.runs.settings import Settings
+from training.runs.recipes import recipe_flags
+from training.runs.settings import PUBLISHING, Settings
+from tree_tasks.benchmark import Cell
 from tree_tasks.commands import console, program, say
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputWarning, first_line
 from tree_tasks.interfaces import Interface
+from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import write_json
+from tree_tasks.tasks import RAGGED
 from tree_tasks.variants import Environment
 
 
@@ -89,7 +96,9 @@ def report_stages(stages: list[StageRecord], progress: Curriculum, folder: Path,
 
 
 def resume_command(folder: Path, settings: Settings) -> str:
-    return f"{program()} train --resume_from_checkpoint {shlex.quote(str(folder))}{_code_flags(settings)}"
+    asked = {key: settings.operational.get(key) for key in (*PUBLISHING, "trust_remote_code")}
+    flags = shlex.join(["--resume_from_checkpoint", str(folder), *recipe_flags(asked)])
+    return f"{program()} train {flags}{_code_flags(settings)}"
 
 
 def _code_flags(settings: Settings) -> str:
@@ -104,8 +113,8 @@ def _code_flags(settings: Settings) -> str:
 
 def final_evaluation(
     environment: Environment, interface: Interface, settings: Settings, depths: list[int], folder: Path
-) -> list[float]:
-    """Evaluate the saved files beside DFS and random. Returns how often each child is tried first."""
+) -> RunRecord:
+    """Evaluate the saved files beside DFS and random."""
     args, where = settings.args, folder / run_folder.EVALUATION
     agent = load_agent(
         folder,
@@ -115,39 +124,63 @@ def final_evaluation(
         trust_remote_code=args.trust_remote_code,
     )
     agent.name = AGENT
+    trees, scored_on = _trees_to_score(settings, depths)
     results = evaluate(
         [agent, "dfs", "random"],
         where,
-        depths=depths,
-        k=args.k,
-        goal_prior=args.goal_prior,
-        name_pool=args.name_pool,
-        episodes=settings.run.eval_episodes,
+        **trees,
         seed=args.seed,
         environment=environment,
         interface=interface,
         quiet=not console().is_terminal,
     )
-    title = f"Success on {settings.run.eval_episodes} fresh perfect trees a depth [95% interval]"
-    table = Table("Depth", "Agent", "DFS", "Random", title=title, box=box.SIMPLE_HEAD)
-    for depth in depths:
-        trained = (
-            " (trained)"
-            if any(trees.depth == depth for stage in args.mixtures for trees in stage.trees)
-            else ""
-        )
-        table.add_row(
-            f"{depth}{trained}", *(success_label(row) for row in results["rows"] if row["depth"] == depth)
-        )
+    table = Table("Trees", "Games", "Agent", "DFS", "Random", box=box.SIMPLE_HEAD)
+    by_model = [[row for row in results["rows"] if row["model"] == name] for name in results["models"]]
+    for rows in zip(*by_model, strict=True):
+        trained = " (trained)" * (rows[0]["depth"] in _trained_depths(settings))
+        table.add_row(trees_label(rows[0]) + trained, str(rows[0]["episodes"]), *map(success_label, rows))
+    say(f"Success on {scored_on} [95% interval]:")
     console().print(table)
     first = Counter(
         record["actions"][0]
         for record in journal.read_records(where / journal.FILE)
-        if record["model"] == AGENT
+        if record["model"] == AGENT and record["actions"]
     )
-    shares = [first[child] / first.total() for child in range(1, args.k + 1)]
+    shares = [first[child] / max(first.total(), 1) for child in range(1, args.k + 1)]
     say(f"Each child is tried first: {', '.join(f'{share:.1%}' for share in shares)}.")
-    return shares
+    return {"first_moves": shares, "scored_on": scored_on}
+
+
+def drawn_shape(settings: Settings) -> str:
+    """Of the trees that are drawn for the final evaluation."""
+    return RAGGED if settings.args.shape == RAGGED and not settings.run.tasks else "perfect"
+
+
+def _trained_depths(settings: Settings) -> set[int]:
+    return {trees.depth for stage in settings.args.mixtures for trees in stage.trees}
+
+
+def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[dict[str, Any], str]:
+    """Arguments for `evaluate`, and the same in words. A run on the user's tasks is scored on those."""
+    args, run = settings.args, settings.run
+    if not run.tasks or "eval_depths" in settings.operational:
+        drawn = {"depths": depths, "k": args.k, "goal_prior": args.goal_prior, "name_pool": args.name_pool}
+        shape = drawn_shape(settings)
+        return drawn | {"shape": shape, "episodes": run.eval_episodes}, f"fresh {shape} trees"
+    opened = partial(TaskReader, run.tasks, config=run.dataset_config, revision=run.dataset_revision)
+    with warnings.catch_warnings(action="ignore", category=InputWarning):
+        held_out = {"train", "test"} <= set(opened("train").splits)
+        reader = opened("test" if held_out else "train")
+    taken, tasks = Counter[Cell](), []
+    for task in reader.read(draws=run.eval_episodes, seed=args.seed):
+        taken[cell := Cell.of(task)] += 1
+        if taken[cell] <= run.eval_episodes and task.depth in _trained_depths(settings):
+            tasks.append(task)
+    if not tasks:
+        return _trees_to_score(replace(settings, run=replace(run, tasks=None)), depths)
+    return {
+        "tasks": tasks
+    }, "the test split of its own tasks" if held_out else "the trees that it was trained on"
 
 
 def final_analysis(
@@ -171,8 +204,8 @@ def final_analysis(
             trust_remote_code=args.trust_remote_code,
             quiet=not console().is_terminal,
         )
-    except InputError as error:  # The agent is saved and evaluated; that must not be lost over this.
-        say(f"The analysis was skipped: {error}")
+    except Exception as error:  # The run's card and records must not be lost over this.
+        say(f"The analysis was skipped: {first_line(error)}")
     else:
         print_summary(circuit, where)
 

@@ -1,8 +1,10 @@
 """`tree-tasks study`."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def main(argv: list[str]) -> int:
 
     docs, runs = OutputFolder(args.docs_dir, "study"), OutputFolder(args.output_dir, "study")
     docs.require_free(*FILES)
-    results = docs.path / "results"
+    results, stopping = docs.path / "results", threading.Event()
 
     def work(run: Run) -> bool:
         log = runs.path / f"{run.name}.log"
@@ -58,12 +60,14 @@ def main(argv: list[str]) -> int:
             results,
         ]
         with runs.append(log.name) as file:
-            done = (
-                subprocess.run(
-                    command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}
-                ).returncode
-                == 0
+            job = subprocess.Popen(
+                command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}
             )
+            while job.poll() is None:
+                if stopping.wait(0.2):
+                    job.terminate()
+                    job.wait()
+            done = job.returncode == 0
         say(f"{run.name}: {'done' if done else 'stopped; see its log'}")
         return done
 
@@ -71,9 +75,12 @@ def main(argv: list[str]) -> int:
     todo = [run for run in planned if not current_result(run, results)]
     runs.require_free(*(f"{run.name}.log" for run in todo))
     pool = ThreadPoolExecutor(args.jobs)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         finished = list(pool.map(work, todo))
     finally:
+        signal.signal(signal.SIGTERM, usual)
+        stopping.set()  # Each job then writes a checkpoint, and ends.
         pool.shutdown(cancel_futures=True)
     write_report(docs.path)
     say(f"Wrote {docs.path / 'results.md'}.")

@@ -9,10 +9,8 @@ from agents import evaluate, load_agent, run_folder
 from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
 from agents.evaluation.run import RESULTS_FILE
-from agents.evaluation.schema import Record, Row
+from agents.evaluation.schema import Row
 from training.studies.study import Run
-from tree_tasks import UP, Episode, task_from_record
-from tree_tasks.rules import DEAD_END
 from tree_tasks.storage.files import read_json
 
 
@@ -28,30 +26,13 @@ def further_rows(
         return rows_of(Path(where), agent.name)
 
 
-def first_mistake(record: Record) -> str | None:
-    """The first move that DFS would not have made, unless a reply with no move came before."""
-    episode = Episode(task_from_record(record["task"]))
-    for action in record["actions"]:
-        if action is None:
-            return None
-        untried = episode.untried()
-        if action == UP and untried:
-            return "up at a new node" if len(untried) == episode.task.k else "up with children left"
-        if action != UP and action not in untried:
-            if episode.observation.status == DEAD_END:
-                return "down at a leaf"
-            return "repeat with children left" if untried else "repeat at an exhausted node"
-        episode.step(action)
-    return None
-
-
 def rows_of(folder: Path, model: str) -> list[Row]:
+    """`first_mistakes` are those of the lost games."""
     mistakes: dict[int, Counter[str]] = {}
     for record in journal.read_records(folder / journal.FILE):
         if record["model"] == model and record["outcome"] != "goal":
-            mistakes.setdefault(record["task"]["depth"], Counter())[
-                first_mistake(record) or record["outcome"]
-            ] += 1
+            kind = journal.lifetime_of(record).mistake or record["outcome"]
+            mistakes.setdefault(record["task"]["depth"], Counter())[kind] += 1
     keys: tuple[str, ...] = (
         "depth",
         "shape",

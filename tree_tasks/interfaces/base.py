@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 from tree_tasks.rules import OPEN, Episode, Observation, Outcome
-from tree_tasks.tasks import Task
+from tree_tasks.tasks import RAGGED, Task
 
 Schema = dict[str, Any]
 """A JSON schema."""
@@ -47,6 +47,15 @@ class View(NamedTuple):
     children: tuple[str, ...] = ()
     siblings: tuple[str, ...] = ()
     """All the children of the parent, this node among them."""
+    ragged: bool = False
+    """Whether nodes differ in their number of children. An observation must then show that number."""
+    path: str = ""
+    """From the root, if another node has the same name."""
+
+    @property
+    def label(self) -> str:
+        """What tells this node from all others."""
+        return self.path or self.name
 
     @classmethod
     def of(cls, episode: Episode, turn: int = -1) -> "View":
@@ -57,9 +66,15 @@ class View(NamedTuple):
 
     @classmethod
     def at(cls, task: Task, node: int, seen: Observation) -> "View":
-        siblings = task.children(task.parents[node]) if node else ()
-        around = (task.path_to(node)[:-1], task.children(node), siblings)
-        return cls(task.k, *seen, *(tuple(task.names[each] for each in nodes) for nodes in around))
+        beside = task.children(task.parents[node]) if node else ()
+        around = (task.path_to(node)[:-1], task.children(node), beside)
+        ancestors, children, siblings = (tuple([task.names[each] for each in nodes]) for nodes in around)
+        name, path = (
+            (task.names[node], seen.name)
+            if seen.name == task.labels[node] != task.names[node]
+            else (seen.name, "")
+        )
+        return cls(task.k, seen.status, name, ancestors, children, siblings, task.shape == RAGGED, path)
 
     @classmethod
     def sample(cls, k: int) -> "View":
@@ -91,8 +106,11 @@ class Interface(ABC):
         return type(self).__name__
 
     @abstractmethod
-    def rules(self, k: int, lenient: bool) -> str:
-        """The rules in words. They should name the tools, since some templates and servers drop schemas."""
+    def rules(self, k: int, lenient: bool, ragged: bool) -> str:
+        """The rules in words. They should name the tools, since some templates and servers drop schemas.
+
+        In a `ragged` tree, k is the most children that a node has.
+        """
 
     @abstractmethod
     def tools(self, k: int) -> list[Tool]:
@@ -100,7 +118,9 @@ class Interface(ABC):
 
     def show(self, view: View) -> str:
         """An observation, as one line of text."""
-        return f"{view.status} {view.name}"
+        count = len(view.children)
+        children = f" ({count} {'child' if count == 1 else 'children'})" if view.ragged and count else ""
+        return f"{view.status} {view.label}{children}"
 
     @abstractmethod
     def call(self, action: int, view: View) -> Call:
@@ -120,5 +140,6 @@ class Interface(ABC):
         }
 
     def calls(self, view: View) -> list[Call]:
-        """The call for each action."""
-        return [self.call(action, view) for action in range(view.k + 1)]
+        """The call for going up, and for each child. At a leaf, its parent's children stand in."""
+        count = len(view.children or view.siblings) or view.k
+        return [self.call(action, view) for action in range(count + 1)]

@@ -15,11 +15,12 @@ class FileSystem(Interface):
 
     name = "files"
 
-    def rules(self, k: int, lenient: bool) -> str:
+    def rules(self, k: int, lenient: bool, ragged: bool) -> str:
         penalty = "wastes a step" if lenient else "loses the game"
+        entries = f"up to {k} entries" if ragged else f"{k} entries or none"
         return (
-            f"Find the goal in a hidden file system. You start at the root. Every folder has {k} entries or "
-            "none, and one empty folder is the goal. You see only the status and path of your current "
+            f"Find the goal in a hidden file system. You start at the root. Every folder has {entries}, "
+            "and one empty folder is the goal. You see only the status and path of your current "
             "folder: open (its entries follow), dead_end (it is empty) or goal.\n"
             'Each turn, call the tool cd(path) exactly once, and move one level: cd("NAME") enters the entry '
             'of that name, and cd("..") goes to the parent.\n'
@@ -42,11 +43,14 @@ class FileSystem(Interface):
     def action(self, call: Call, view: View) -> int | None:
         """It also takes `./NAME`, `NAME/` and the whole path, as people type them."""
         paths, typed = _paths(view), call.arguments["path"]
-        here, tidied = "/".join((*view.ancestors, view.name)), posixpath.normpath(typed.strip()).lstrip("/")
+        here, above, tidied = (
+            posixpath.normpath(path).lstrip("/")
+            for path in ("/".join((*view.ancestors, view.name)), "/".join(view.ancestors), typed.strip())
+        )
         for path in (typed, tidied, tidied.removeprefix(f"{here}/")):
             if path in paths:
                 return paths.index(path)
-        return UP if view.ancestors and tidied == "/".join(view.ancestors) else None
+        return UP if view.ancestors and tidied == above != "." else None
 
 
 def _paths(view: View) -> list[str]:

@@ -7,12 +7,14 @@ from tree_tasks.rules import UP
 class UpDown(Interface):
     name = "updown"
 
-    def rules(self, k: int, lenient: bool) -> str:
+    def rules(self, k: int, lenient: bool, ragged: bool) -> str:
         penalty = "wastes a step" if lenient else "loses the game"
+        children = f"up to {k} children" if ragged else f"{k} children or none"
+        inner = "its number of children follows" if ragged else "it has children"
         return (
-            f"Find the goal in a hidden tree. You start at the root. Every node has {k} children or "
-            "none, and one leaf is the goal. You see only the status and name of your current node: "
-            "open (it has children), dead_end (a leaf) or goal.\n"
+            f"Find the goal in a hidden tree. You start at the root. Every node has {children}, "
+            "and one leaf is the goal. You see only the status and name of your current node: "
+            f"open ({inner}), dead_end (a leaf) or goal.\n"
             f"Each turn, call exactly one tool: down(child) moves to that child, from down(1) to "
             f"down({k}), and up() moves to the parent.\n"
             f"An illegal move {penalty}: up at the root, down at a dead end, or a move you already "

@@ -22,7 +22,8 @@ MAX_LINE_CHARACTERS = 64_000_000
 """Also the limit for a whole file that is not JSON Lines, since that is read at once."""
 SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
 FORMATS = (
-    "tasks are read from JSON or JSON Lines (plain, .gz, .bz2, .xz or .zip), Parquet, or a dataset folder"
+    "tasks are read from JSON or JSON Lines (plain, .gz, .bz2, .xz or .zip), Parquet, a list of paths "
+    "(.txt), a table of parents and children (.csv), or a dataset folder"
 )
 
 Located = Iterator[tuple[str, Any]]

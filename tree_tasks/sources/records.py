@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any, TypedDict
 
 from tree_tasks.errors import InputError
-from tree_tasks.storage.files import FORMAT_VERSION, check_version
-from tree_tasks.tasks import MAX_DEPTH, MAX_NODES, Task, checked_prior
+from tree_tasks.storage.files import FORMAT_VERSION, NEWEST_FORMAT, check_version
+from tree_tasks.tasks import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_OWN_NODES, RAGGED, Task, checked_prior
 
-MAX_NAME_LENGTH = 200
+MAX_NAME_LENGTH = 255
+NO_GOAL = 0
+"""The root, which is never a leaf."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -47,11 +49,12 @@ class TaskRecord(TypedDict):
 
 
 def task_record(task: Task) -> TaskRecord:
+    is_new = task.shape == RAGGED or task.labels is not task.names or len(task.names) > MAX_NODES
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": NEWEST_FORMAT if is_new else FORMAT_VERSION,
         "names": list(task.names),
         "parents": list(task.parents),
-        "goal": task.names[task.goal],
+        "goal": task.labels[task.goal],
         "goal_prior": list(task.goal_prior) if task.goal_prior else None,
         "k": task.k,
         "depth": task.depth,
@@ -61,26 +64,47 @@ def task_record(task: Task) -> TaskRecord:
 
 def task_from_record(record: object) -> Task:
     """Validate a record with a nested `tree`, or with `names` and `parents`. Unrelated keys are ignored."""
+    if (task := tree_from_record(record)).goal == NO_GOAL:
+        raise InputError('"goal" is missing; give the name of a leaf.')
+    return task
+
+
+def tree_from_record(record: object) -> Task:
+    """As `task_from_record`, but a record that names no goal gets `NO_GOAL`."""
     if not isinstance(record, Mapping):
         raise InputError('a task must be an object with "tree" and "goal".')
     check_version(record, "the task")
     _refuse_near_misses(record, _TASK_KEYS)
-    names, first_child, k = _flatten(_root(record))
-    if record.get("goal") is None:
-        raise InputError('"goal" is missing; give the name of a leaf.')
-    goal = _name(record["goal"], '"goal"')
-    if goal not in names:
-        raise InputError(f"goal {_quoted(goal)} is not in the tree; give the name of a leaf.")
-    if first_child[names.index(goal)]:
-        raise InputError(f"goal {_quoted(goal)} has children; the goal must be a leaf.")
+    names, first_child, counts = _flatten(_root(record))
+    k, shape = max(*counts, 2), "full" if len(counts) == 1 and min(counts) > 1 else RAGGED
+    if record.get("shape") == RAGGED and record.get("format_version") == NEWEST_FORMAT:
+        k, shape = max(k, min(stated, MAX_CHILDREN) if type(stated := record.get("k")) is int else k), RAGGED
+    depth = Task(names, first_child, NO_GOAL, k, shape).depth
+    if shape == "full" != record.get("shape") and first_child.index(0) == (k**depth - 1) // (k - 1):
+        shape = "perfect"
     prior = record.get("goal_prior")
     if prior is not None and not (isinstance(prior, list) and all(type(p) in (int, float) for p in prior)):
         raise InputError('"goal_prior" must be a list of numbers, one per child.')
-    leaves = first_child.index(0)
-    depth = len(Task(names, first_child, 0, k, "full").path_to(len(names) - 1)) - 1
-    perfect = leaves == (k**depth - 1) // (k - 1) and record.get("shape") != "full"
-    shape = "perfect" if perfect else "full"
-    return Task(names, first_child, names.index(goal), k, shape, checked_prior(prior, k))
+    if prior is not None and (shape == RAGGED or record.get("goal") is None):
+        raise InputError('"goal_prior" needs a goal, and the same number of children everywhere.')
+    tree = Task(names, first_child, NO_GOAL, k, shape, checked_prior(prior, k))
+    if len(set(tree.labels)) < len(names):
+        ((label, _),) = Counter(tree.labels).most_common(1)
+        raise InputError(f"the path {_quoted(label)} is used twice; a node's children need different names.")
+    return tree if record.get("goal") is None else tree.with_goal(_goal(tree, record["goal"]))
+
+
+def _goal(tree: Task, given: object) -> int:
+    """By its name or, where names repeat, by its path from the root."""
+    goal = given if isinstance(given, str) and given in tree.labels else checked_name(given, '"goal"')
+    if goal not in tree.labels and goal in tree.names:
+        example = tree.labels[tree.names.index(goal)]
+        raise InputError(f"several nodes are called {_quoted(goal)}; give the goal's path, as in {example}.")
+    if goal not in tree.labels:
+        raise InputError(f"goal {_quoted(goal)} is not in the tree; give the name of a leaf.")
+    if tree.first_child[node := tree.labels.index(goal)]:
+        raise InputError(f"goal {_quoted(goal)} has children; the goal must be a leaf.")
+    return node
 
 
 def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
@@ -123,9 +147,10 @@ def _root(record: Mapping[str, Any]) -> Any:
     return nodes[0]
 
 
-def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
-    first_child: dict[str, int] = {}
-    queue, size, k = deque([(root, 0)]), 1, 0
+def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], set[int]]:
+    """The names, each node's first child, and the numbers of children that inner nodes have."""
+    names, first_child, counts = [], [], set()
+    queue, size = deque([(root, 0)]), 1
     while queue:
         node, depth = queue.popleft()
         if not isinstance(node, Mapping):
@@ -134,29 +159,25 @@ def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
         given = node.get("id") if node.get("name") is None else node["name"]
         if given is None:
             raise InputError(f'a node at depth {depth} has no "name" or "id".')
-        name = _name(given, "a name")
+        name = checked_name(given, "a name")
         children = [] if node.get("children") is None else node["children"]
-        if name in first_child:
-            raise InputError(f"the name {_quoted(name)} is used twice; names must be unique in a tree.")
         if not isinstance(children, list):
             raise InputError(f'the "children" of {_quoted(name)} must be a list.')
-        k = k or len(children)
-        if k < 2:
-            raise InputError(f"the root has {k} {'child' if k else 'children'}; it needs at least 2.")
-        if len(children) not in (0, k):
-            raise InputError(
-                f"node {_quoted(name)} has {len(children)} children but the root has {k}; "
-                f"every node must have {k} or none."
-            )
-        first_child[name] = size if children else 0
+        if not (children or depth):
+            raise InputError("the root has no children; it needs at least one.")
+        if len(children) > MAX_CHILDREN:
+            raise InputError(f"node {_quoted(name)} passes the limit of {MAX_CHILDREN:,} children.")
+        names.append(name)
+        first_child.append(size if children else 0)
+        counts.add(len(children))
         size += len(children)
-        if size > MAX_NODES or depth > MAX_DEPTH:
-            raise InputError(f"the tree passes the limit of {MAX_NODES:,} nodes or depth {MAX_DEPTH}.")
+        if size > MAX_OWN_NODES or depth > MAX_DEPTH:
+            raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes or depth {MAX_DEPTH}.")
         queue.extend((child, depth + 1) for child in children)
-    return tuple(first_child), tuple(first_child.values()), k
+    return tuple(names), tuple(first_child), counts - {0}
 
 
-def _name(value: object, what: str) -> str:
+def checked_name(value: object, what: str) -> str:
     if type(value) not in (str, int):
         raise InputError(f"{what} must be text or a whole number, not {type(value).__name__}.")
     name = str(value).strip()

@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, warn
+from tree_tasks.sources.hierarchies import TABLES, is_hierarchy, read_hierarchy
 from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
-from tree_tasks.sources.records import task_from_record, task_record
+from tree_tasks.sources.records import NO_GOAL, task_record, tree_from_record
 from tree_tasks.storage.files import atomic
-from tree_tasks.tasks import Task
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import Task, TaskFamily
 
 TaskInput = str | os.PathLike[str] | Iterable[Task | dict[str, Any]]
 Check = Callable[[Task], None]
+DRAWS, DRAWN_NODES = 200, 400_000
+"""How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
 
 
 class TaskReader:
@@ -35,8 +39,9 @@ class TaskReader:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
         self.split: str | None = None
         found = _open(source, config, revision)
+        self.splits = list(found) if isinstance(found, Mapping) else []
         if isinstance(found, Mapping):
-            self.split = self._choose(list(found), split or "test")
+            self.split = self._choose(self.splits, split or "test")
         self._records: Callable[[], Located] = found[self.split] if self.split else found
 
     def _choose(self, splits: list[str], wanted: str) -> str:
@@ -47,19 +52,53 @@ class TaskReader:
         warn(f"{self.name} has no {wanted} split, so its only one, {splits[0]}, is used.")
         return splits[0]
 
-    def read(self, check: Check | None = None) -> Iterator[Task]:
+    def trees(self) -> Iterator[Task]:
+        """Each task as it is given, with `NO_GOAL` if it names none."""
+        return self._read(lambda tree: [tree], None)
+
+    def read(self, check: Check | None = None, draws: int | None = None, seed: int = 0) -> Iterator[Task]:
+        """A tree that names no goal gives `draws` tasks, each with a leaf drawn from the seed."""
+        return self._read(partial(_with_goals, draws=draws, seed=seed), check)
+
+    def _read(self, with_goals: Callable[[Task], Iterable[Task]], check: Check | None) -> Iterator[Task]:
         empty = True
         for where, record in self._records():
             try:
-                task = record if isinstance(record, Task) else task_from_record(record)
-                if check:
-                    check(task)
+                tree = record if isinstance(record, Task) else tree_from_record(record)
+                for task in with_goals(tree) if tree.goal == NO_GOAL else [tree]:
+                    if check:
+                        check(task)
+                    empty = False
+                    yield task
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
-            empty = False
-            yield task
         if empty:
             raise InputError(f"{self.name} holds no tasks.")
+
+
+class TaskDraws:
+    """An endless supply of tasks for an environment: a family's, or else draws from the user's own."""
+
+    def __init__(self, family: TaskFamily | None = None, tasks: TaskInput | None = None) -> None:
+        if family and tasks is not None:
+            raise InputError("give a family or tasks, not both.")
+        self.family = family or TaskFamily(depth=2)
+        self.trees = [] if tasks is None else list(TaskReader(tasks, "train").trees())
+        self.k = max((tree.k for tree in self.trees), default=self.family.k)
+
+    def draw(self, seed: int, index: int) -> Task:
+        if not self.trees:
+            return self.family.task(seed, index)
+        stream = Stream("own", seed, index)
+        tree = self.trees[stream.below(len(self.trees))]
+        return next(_with_goals(tree, 1, stream.below(2**32))) if tree.goal == NO_GOAL else tree
+
+
+def _with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
+    leaves = [node for node, first in enumerate(tree.first_child) if not first]
+    stream = Stream("goals", seed, tree.digest.hex())
+    for _ in range(draws or min(DRAWS, max(DRAWN_NODES // len(tree.names), 1))):
+        yield tree.with_goal(leaves[stream.below(len(leaves))])
 
 
 def read_tasks(
@@ -69,12 +108,15 @@ def read_tasks(
     config: str | None = None,
     revision: str | None = None,
     check: Check | None = None,
+    draws: int | None = None,
+    seed: int = 0,
 ) -> Iterator[Task]:
     """Stream validated tasks from a file, a dataset folder, a Hub id, or any iterable of records.
 
     `split` and `config` choose within a dataset. Errors, `check`'s too, name the line or row.
+    A tree that names no goal gives `draws` tasks, whose goals follow from `seed`.
     """
-    yield from TaskReader(source, split, config, revision).read(check)
+    yield from TaskReader(source, split, config, revision).read(check, draws, seed)
 
 
 def write_tasks(path: str | os.PathLike[str], tasks: Iterable[Task]) -> None:
@@ -95,10 +137,13 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
     if path is None:
         return partial(_numbered, source)
     suffixes = {suffix.lower() for suffix in path.suffixes}
+    if path.is_file() and is_hierarchy(path):
+        return partial(iter, [(str(path), _hierarchy(path))])
     if path.is_file() and ".parquet" not in suffixes:
         return partial(json_records, path, str(path))
     if not path.exists() and (
-        suffixes & {*SUFFIXES, ".parquet"} or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
+        suffixes & {*SUFFIXES, *TABLES, ".txt", ".parquet"}
+        or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
     ):
         raise InputError(f"{source} does not exist; give a task file, a dataset folder or a Hub id.")
     from tree_tasks.sources import dataset_records  # Only now, since `datasets` is slow to import.
@@ -106,6 +151,14 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
     if path.is_file():
         return partial(dataset_records.parquet_records, path)
     return dataset_records.open_dataset(str(path) if path.exists() else str(source), config, revision)
+
+
+def _hierarchy(path: Path) -> Task:
+    root = read_hierarchy(path)
+    try:
+        return tree_from_record({"tree": root})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _numbered(rows: Any) -> Located:

@@ -15,6 +15,8 @@ _CHECKPOINT = (
     r"(ppo|trainer)_state\.json|trained\.safetensors|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
 )
 _STARTED = r"\.unfinished|recipe\.yaml|snapshots/episodes-\d+\.safetensors"
+_GENERATED = "`tree-tasks study` runs everything here from `training/recipes/`, writes a small file for each"
+_COPIED_CHECKPOINT = re.compile(r"checkpoint-(?!\d+$).*")
 
 # For each command: where to look, the text that proves it ours, and the names that it vouches for beside it.
 _EVIDENCE = {
@@ -42,9 +44,9 @@ _EVIDENCE = {
         (".partial-[0-9]*-*/*.parquet", "PAR1", r"(train|validation|test)\.parquet"),
     ],
     "study": [
-        ("results.md", "`tree-tasks study`", ""),
+        ("results.md", _GENERATED, ""),
         ("results/*-seed*.json", '"curriculum_complete"', r"(depth|curriculum|pretrained)\.png"),
-        ("*-seed*.log", "PPO", ""),
+        ("*-seed*.log", "PPO stage", ""),
     ],
 }
 
@@ -52,7 +54,8 @@ _EVIDENCE = {
 def written_files(folder: Path, command: str) -> Iterator[str]:
     for where, proof, names in _EVIDENCE.get(command, ()):
         for witness in filter(Path.is_file, folder.glob(where)):
-            if proof.encode() in witness.read_bytes():
+            is_copy = witness.parent != folder and _COPIED_CHECKPOINT.fullmatch(witness.parent.name)
+            if not is_copy and proof.encode() in witness.read_bytes():
                 beside = (*witness.parent.glob("*"), *witness.parent.glob("*/*"))
                 vouched = [p for p in beside if re.fullmatch(names, p.relative_to(witness.parent).as_posix())]
                 yield from (path.relative_to(folder).as_posix() for path in (witness, *vouched))

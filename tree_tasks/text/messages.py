@@ -17,7 +17,7 @@ class Message(TypedDict):
 
 def rules_text(k: int, *, lenient: bool = False) -> str:
     """The rules of the default interface, in words."""
-    return UPDOWN.rules(k, lenient)
+    return UPDOWN.rules(k, lenient, False)
 
 
 def tool_schemas(k: int) -> list[Tool]:

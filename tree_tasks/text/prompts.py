@@ -13,7 +13,7 @@ from tree_tasks.interfaces import UPDOWN, Interface, View
 from tree_tasks.rules import UP, Episode
 from tree_tasks.searchers import randomized_dfs
 from tree_tasks.streams import Stream
-from tree_tasks.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.tasks import NAME_POOL, RAGGED, Task, TaskFamily
 from tree_tasks.text.messages import Message, chat_messages, compact_transcript
 
 MARKER = " ".join(str(number) for number in range(40))
@@ -44,21 +44,27 @@ def read_rules(name: str) -> str:
     return "\n".join(line.rstrip() for line in lines)  # What an editor hides must not change the tokens.
 
 
-def instructions(k: int, lenient: bool, briefing: Briefing, environment: type[Episode]) -> str:
+def instructions(
+    k: int, lenient: bool, briefing: Briefing, environment: type[Episode], ragged: bool = False
+) -> str:
     """The rules, then games of randomized DFS on train tasks. Each shows a dead end and an up."""
     interface = briefing.interface
-    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else interface.rules(k, lenient)
+    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else interface.rules(k, lenient, ragged)
     parts = [f"{rules} {environment.extra_rules}".strip()]
     new_episode: Callable[[Task, Stream], Episode] = environment
+    trees = (min(k, 3), RAGGED) if ragged else (k, "full")
     parts += [
-        f"Example game: {_example(index, k, interface, new_episode)}" for index in range(briefing.examples)
+        f"Example game: {_example(index, *trees, interface, new_episode)}"
+        for index in range(briefing.examples)
     ]
     return "\n\n".join(parts)
 
 
 @cache
-def _example(index: int, k: int, interface: Interface, environment: Callable[[Task, Stream], Episode]) -> str:
-    family = TaskFamily(2 - index % 2, k, "full", name_pool=max(NAME_POOL, k * k + k + 1))
+def _example(
+    index: int, k: int, shape: str, interface: Interface, environment: Callable[[Task, Stream], Episode]
+) -> str:
+    family = TaskFamily(2 - index % 2, k, shape, name_pool=max(NAME_POOL, k * k + k + 1))
     for attempt in range(index, 1000 * MAX_EXAMPLES, MAX_EXAMPLES):
         episode = environment(family.task(0, attempt, "train"), Stream("example", attempt))
         while episode.outcome is None:
@@ -69,16 +75,20 @@ def _example(index: int, k: int, interface: Interface, environment: Callable[[Ta
 
 
 def base_preamble(
-    k: int, lenient: bool = False, briefing: Briefing = Briefing(), environment: type[Episode] = Episode
+    k: int,
+    lenient: bool = False,
+    briefing: Briefing = Briefing(),
+    environment: type[Episode] = Episode,
+    ragged: bool = False,
 ) -> str:
     """What comes before the compact transcript for a model with no chat template."""
-    return f"{instructions(k, lenient, briefing, environment)}\n\nGame:"
+    return f"{instructions(k, lenient, briefing, environment, ragged)}\n\nGame:"
 
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
     """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
     k, interface = episode.task.k, briefing.interface
-    rules = instructions(k, episode.lenient, briefing, type(episode))
+    rules = instructions(k, episode.lenient, briefing, type(episode), episode.task.shape == RAGGED)
     first, *rest = chat_messages(episode, plain=plain, interface=interface)
     if not plain:
         return [{"role": "system", "content": rules}, first, *rest]

@@ -2,7 +2,7 @@
 python:
   tree_tasks:
     Call: "name arguments"
-    View: "k status name ancestors children siblings"
+    View: "k status name ancestors children siblings ragged path"
     Interface: ""
     TreeSearchEnv: "* interface"
     chat_messages: "episode * interface"
@@ -20,7 +20,7 @@ python:
     extend_template: "tokenizer config * arguments"
 methods:
   tree_tasks.Interface:
-    rules: "k lenient"
+    rules: "k lenient ragged"
     tools: "k"
     call: "action view"
     action: "call view"

@@ -1,0 +1,55 @@
+"""The games that one command asks for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agents.evaluation.task_set import TaskSet
+from tree_tasks.benchmark import Cell, Fingerprints
+from tree_tasks.rules import Episode
+from tree_tasks.streams import Stream
+from tree_tasks.tasks import Task
+from tree_tasks.variants import Environment
+
+
+class Slot(NamedTuple):
+    """Which episode of a model this is, whatever command asks for it."""
+
+    cell: Cell
+    number: int
+
+
+@dataclass
+class Plan:
+    tasks: TaskSet
+    seed: int
+    lenient: bool
+    step_limit: int | None
+    environment: Environment
+    horizon: bool
+
+    def __post_init__(self) -> None:
+        self.fingerprints = Fingerprints(self.tasks.read())
+        self.tasks.warn_of_gaps(self.fingerprints.counts)
+
+    def slots(self) -> Iterator[tuple[Slot, Task]]:
+        taken = Counter[Cell]()
+        for task in self.tasks.read():
+            yield Slot(cell := Cell.of(task), taken[cell]), task
+            taken[cell] += 1
+
+    def games(self, *, by_place: bool = False) -> Iterator[tuple[int, Slot, Episode]]:
+        """A game's random stream follows from its task and the seed. A task that comes again gets another.
+
+        Earlier releases went `by_place` in the list of tasks, and their folders go on so.
+        """
+        seen = Counter[bytes]()
+        for index, (slot, task) in enumerate(self.slots()):
+            digest = task.digest[:12]
+            key = (index,) if by_place else (digest.hex(), seen[digest])
+            seen[digest] += 1
+            stream = Stream("play", self.seed, *key)
+            episode = self.environment(task, stream, lenient=self.lenient, step_limit=self.step_limit)
+            episode.ends_at_mistake = episode.ends_at_mistake or self.horizon
+            yield index, slot, episode
