@@ -106,13 +106,13 @@ def _agent(folder: Path) -> Contents:
     if "tree_tasks" not in read_json(folder / "config.json") or not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
     _check_weights(folder)
+    parts = cards.current_parts(folder)
     files: dict[str, Path | bytes] = {
         path.relative_to(folder).as_posix(): path
         for pattern in AGENT_FILES
         for path in sorted(folder.glob(pattern))
+        if path.parent == folder or path.parent.name in parts
     }
-    parts = cards.current_parts(folder)
-    files = {name: path for name, path in files.items() if path.parent == folder or path.parent.name in parts}
     files |= {path.name: path for path in _own_code(folder)}
     cleaners: dict[str, Callable[[Any], object]] = {
         "config.json": without_paths,

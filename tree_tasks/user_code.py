@@ -86,9 +86,8 @@ def _parts(thing: object, seen: set[int]) -> Iterator[str]:
         members = dict(getattr(thing, "__dict__", {}))
         if isinstance(thing, FunctionType):
             names = sorted(_names_in(thing.__code__) & thing.__globals__.keys())
-            members = {name: thing.__globals__[name] for name in names} | inspect.getclosurevars(
-                thing
-            ).nonlocals
+            members = {name: thing.__globals__[name] for name in names}
+            members.update(inspect.getclosurevars(thing).nonlocals)
             yield from _parts((thing.__code__, thing.__defaults__, thing.__kwdefaults__), seen)
         elif not isinstance(thing, ModuleType):
             yield from _parts(thing.__bases__ if isinstance(thing, type) else type(thing), seen)

@@ -9,7 +9,14 @@ import torch
 
 from agents.circuits.lab import Lab
 from agents.circuits.limits import check_sizes
-from agents.circuits.report import CIRCUIT_FILE, REPORT_FILE, example_episode, figure_names, write_outputs
+from agents.circuits.report import (
+    CIRCUIT_FILE,
+    REPORT_FILE,
+    example_episode,
+    figure_names,
+    heads_to_show,
+    write_outputs,
+)
 from agents.circuits.study import STAGES, Study
 from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS
@@ -71,8 +78,7 @@ def analyze(
         tested = {role: pick.heads or pick.candidates[:1] for role, pick in study.picks.items()}
         followed = identity["source"] == "folder" and has_timeline(run)
         found["timeline"] = timeline(run, lab, tested) if followed else None
-        shown = {head for pick in study.picks.values() for head in [*pick.heads[:12], *pick.candidates]}
-        example = example_episode(lab, lab.heads if len(lab.heads) <= 8 else sorted(shown) or lab.heads[:8])
+        example = example_episode(lab, heads_to_show(found))
         header = {"model": name, **identity, "seed": seed, "depth": lab.family.depth, "k": lab.family.k}
         header |= {"environment": variant_name(lab.environment), "interface": lab.interface.name}
         circuit = header | found | {"thresholds": asdict(THRESHOLDS), "versions": library_versions()}

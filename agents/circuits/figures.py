@@ -79,6 +79,13 @@ def faithfulness(circuit: dict[str, Any]) -> Figure:
         axis.plot(sizes, middle, ".-", color=colour, label="the top heads")
         axis.fill_between(sizes, low, high, color=colour, alpha=0.2, linewidth=0)
         axis.plot(sizes, [point["random"] for point in curve], ".--", color=GREY, label="random heads")
+        axis.fill_between(
+            sizes,
+            *zip(*(point["random_range"] for point in curve), strict=True),
+            color=GREY,
+            alpha=0.2,
+            linewidth=0,
+        )
         if evidence["heads"]:
             axis.axvline(len(evidence["heads"]), color=RED, linewidth=1, label="the smallest set")
         axis.set_xscale("log", base=2)

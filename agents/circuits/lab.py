@@ -1,7 +1,9 @@
 """A model, opened for experiments on its heads. The analysis is built on this, and so can yours be."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from agents.circuits.measures import Sample
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, natural_weights
 from agents.circuits.roles import FAILURE, ROLES, Pairs, move_pairs, status_pairs
+from agents.circuits.transcripts import episode_of
 from agents.formats.compact import CompactFormat
 from agents.inference.models import Loaded, load_model
 from agents.kinds import warn_of_other_environment
@@ -33,6 +36,7 @@ PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "examp
 """Each has its own block of validation tasks, so no two of them share a game."""
 MOST_GAMES = 8
 """For each probe that is asked for."""
+FACT_FREE_PROBES = 24
 
 
 class Lab:
@@ -76,6 +80,12 @@ class Lab:
         self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
         self._played: dict[tuple[Agent, str], list[list[Probe]]] = {}
 
+    def with_seed(self, seed: int) -> "Lab":
+        """The same model, with other games and probes."""
+        other = copy.copy(self)
+        other.seed, other._played = seed, {}
+        return other
+
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
         require_one_of(PURPOSES, purpose=purpose)
         require_at_most(MAX_GAMES, count=count)
@@ -105,9 +115,32 @@ class Lab:
                 break
         return draw_probes(played[:size], situations, count, Stream(purpose, self.seed, *situations))
 
-    def run(self, probes: Sequence[Probe]) -> ProbeSet:
+    def probe(self, transcript: str | Episode) -> Probe:
+        """The last decision of your episode, or of a transcript such as `open n17 down(2) dead_end n42`."""
+        if isinstance(transcript, str):
+            transcript = episode_of(transcript, self.calls, self.environment)
+        if not isinstance(transcript, Episode):
+            raise InputError(f"a probe is made from a transcript or an Episode, not {transcript!r:.60}.")
+        self.format.check(transcript.task)
+        if any(step.error for step in transcript.steps[: -1 if transcript.outcome else None]):
+            raise InputError("the episode went on after an illegal move; only strict games can be probed.")
+        if not (made := decisions(self.format, transcript)):
+            raise InputError("the episode ended before its first decision.")
+        return made[-1]
+
+    def run(self, probes: Sequence[Probe | str | Episode]) -> ProbeSet:
         """Cache the heads' outputs and attention at each probe's decision."""
-        return ProbeSet(self.policy, self.anatomy, probes)
+        if isinstance(probes, Probe | str | Episode):
+            probes = [probes]
+        if not probes:
+            raise InputError("give at least one probe, transcript or episode.")
+        made = [each if isinstance(each, Probe) else self.probe(each) for each in probes]
+        return ProbeSet(self.policy, self.anatomy, made)
+
+    def without_fact(self, role: str) -> Outputs:
+        """A source for `play` that removes one fact: the heads' outputs at decisions where it is absent."""
+        require_one_of(tuple(ROLES), role=role)
+        return self.run(self.probes(FACT_FREE_PROBES, ROLES[role].absent)).outputs
 
     def pairs(self, role: str, count: int, purpose: str = "selection") -> Pairs:
         """Probes of `history` or `failure`, and counterfactuals that differ from them in that one fact."""
@@ -131,6 +164,7 @@ class Lab:
 
         By default that holds decisions of all kinds, so the heads are ablated.
         """
+        require_at_least(1, count=count)
         games, gates = self.games(count, purpose), self.anatomy.mask(heads)
         if not gates.any():
             return list(rollout(self.policy, games))
@@ -158,6 +192,8 @@ class Lab:
 def _load(name: str, k: int | None, options: dict[str, object]) -> Loaded:
     if name in SEARCHERS:
         raise InputError(f"{name} has no attention heads; try constructed, which is DFS as a transformer.")
+    for option in options.keys() - {spec.name for spec in fields(AgentOptions)}:
+        raise InputError(f"Lab has no option {option}; it takes depth, k, seed and those that load a model.")
     settings = AgentOptions(**options)  # type: ignore[arg-type]
     loaded = load_model(name, settings, k=3 if k is None else k)
     settings.warn_unused(loading_options(loaded.identity), name)

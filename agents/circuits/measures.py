@@ -86,6 +86,14 @@ class Sample:
             "up_too_early": chances[probes.rows(NEW, PARTLY_TRIED), UP],
         }
 
+    def right_moves(self, logits: Tensor) -> Float[Tensor, " probe"]:
+        """The log-probability of a move that depth-first search might make."""
+        probes = self.probes
+        goes_up = torch.tensor([probe.situation in (DEAD_END, EXHAUSTED) for probe in probes.probes])
+        right = ~probes.tried & ~goes_up[:, None]
+        right[:, UP] = goes_up
+        return probes.to_log_probs(logits).masked_fill(~right, -torch.inf).logsumexp(-1)
+
     def skills(self) -> dict[str, float]:
         """How likely the right kind of move is: up at dead ends, a new child, up at exhausted nodes."""
         probes, chances = self.probes, self.probes.log_probs.exp()

@@ -73,6 +73,13 @@ class Probe:
         new = others[stream.below(len(others))]
         return replace(self, actions=(*self.actions[:turn], new, *self.actions[turn + 1 :])), old, new
 
+    def with_child_freed(self, stream: Stream) -> tuple["Probe", int]:
+        """One move out of this node repeats another, so its own child is left untried. Also returns that."""
+        turns = self.moves(here=True)
+        changed, copied = (turns[index] for index in stream.distinct(2, len(turns)))
+        actions = (*self.actions[:changed], self.actions[copied], *self.actions[changed + 1 :])
+        return replace(self, actions=actions), self.actions[changed]
+
 
 LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
     "earlier_moves": lambda probe: ("move", probe.moves(here=True)),
@@ -89,11 +96,11 @@ LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
 
 
 def decisions(format: TrainedFormat, episode: Episode) -> list[Probe]:
-    """A probe for every decision of a finished, strict episode."""
+    """A probe for every decision of a strict episode, with the coming one if it has not ended."""
     nodes = (0, *(step.node for step in episode.steps))
     actions, seen = tuple(step.move.action or UP for step in episode.steps), tuple(episode.observations)
     probes = []
-    for turn, node in enumerate(nodes[:-1]):
+    for turn, node in enumerate(nodes[:-1] if episode.outcome else nodes):
         situation = {0: NEW, episode.task.k: EXHAUSTED}.get(nodes[:turn].count(node), PARTLY_TRIED)
         situation = DEAD_END if episode.status(node) == DEAD_END else situation
         probes.append(Probe(format, episode, seen[: turn + 1], nodes[: turn + 1], actions[:turn], situation))

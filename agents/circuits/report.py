@@ -25,6 +25,8 @@ from tree_tasks.storage.files import write_json
 
 CIRCUIT_FILE = "circuit.json"
 REPORT_FILE = "circuit.html"
+MOST_SHOWN = 64
+"""The page holds the attention of so many heads."""
 FIGURES = {
     "heads.png": figures.head_maps,
     "faithfulness.png": figures.faithfulness,
@@ -43,6 +45,17 @@ def figure_names(timeline: bool) -> list[str]:
     return [name for name, draw in FIGURES.items() if timeline or draw is not figures.over_training]
 
 
+def heads_to_show(circuit: dict[str, Any]) -> list[Head]:
+    """Every head, or in a large model those that the analysis names."""
+    heads = [entry["head"] for entry in circuit["heads"]]
+    if len(heads) <= MOST_SHOWN:
+        return heads
+    named = [head for role in circuit["roles"].values() for head in [*role["heads"], *role["candidates"]]]
+    named += [head for helper in circuit["helper_heads"] for head in helper["heads"]]
+    named += [each["head"] for each in (circuit["whole_circuit"] or {}).get("added", ())]
+    return sorted(list(dict.fromkeys(named or heads))[:MOST_SHOWN])
+
+
 def example_episode(lab: Lab, heads: Sequence[Head]) -> dict[str, Any]:
     """The longest of a few games no deeper than 2, with each head's attention at each decision."""
     shallow = copy.copy(lab)
@@ -54,6 +67,7 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> dict[str, Any]:
     return {
         "task": task_record(episode.task),
         "calls": lab.calls,
+        "outcome": episode.outcome,
         "actions": [step.move.action for step in episode.steps],
         "nodes": [step.node for step in episode.steps],
         "words": [
@@ -95,7 +109,12 @@ def print_summary(circuit: dict[str, Any], folder: Path) -> None:
     for sentence in circuit["summary"]:
         console().print(f"  {sentence}")
     table = Table(
-        "Condition", "Success [95%]", "P(repeat)", "P(down at leaf)", "P(up too early)", box=box.SIMPLE_HEAD
+        "Resample ablation",
+        "Success [95%]",
+        "P(repeat)",
+        "P(down at leaf)",
+        "P(up too early)",
+        box=box.SIMPLE_HEAD,
     )
     for condition in circuit["ablations"]:
         errors = (f"{error['mean']:z.3f}" for error in condition["errors"].values())

@@ -28,13 +28,22 @@ class Role(NamedTuple):
     """Where the fact decides: between `up` and `down`, or among the children."""
     error: str
     """The mistake that the paper predicts without it."""
+    absent: tuple[str, ...]
+    """The situations in which the fact is absent: no child was tried, or the node is no dead end."""
 
 
 HISTORY, FAILURE = "history", "failure"
 ROLES = {
-    HISTORY: Role("which children were tried", (PARTLY_TRIED,), ("earlier_moves",), -1, "repeated_move"),
+    HISTORY: Role(
+        "which children were tried", (PARTLY_TRIED,), ("earlier_moves",), -1, "repeated_move", (NEW,)
+    ),
     FAILURE: Role(
-        "the current status", (DEAD_END, NEW), ("same_status", "current_status"), 0, "down_at_leaf"
+        "the current status",
+        (DEAD_END, NEW),
+        ("same_status", "current_status"),
+        0,
+        "down_at_leaf",
+        (NEW, PARTLY_TRIED),
     ),
 }
 

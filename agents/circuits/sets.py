@@ -37,7 +37,7 @@ def above_chance(attention: Tensor, chance: Tensor) -> Tensor:
     return (attention * (1 - chance) >= THRESHOLDS.attention_odds * chance * (1 - attention)) & (chance > 0)
 
 
-def lookers(pairs: Pairs, role: str) -> list[Head]:
+def attending_heads(pairs: Pairs, role: str) -> list[Head]:
     """The heads that look at the fact on either side of the pairs, by their attention on it."""
     best: dict[Head, float] = {}
     for probes in (pairs.probes, pairs.counterfactuals):
@@ -69,7 +69,7 @@ def smallest_set(pairs: Pairs, among: Sequence[Head]) -> tuple[list[Head], list[
 
 
 def pick(pairs: Pairs, role: str, donors: Outputs, top: int) -> Pick:
-    everyone, looking = pairs.probes.anatomy.heads, lookers(pairs, role)
+    everyone, looking = pairs.probes.anatomy.heads, attending_heads(pairs, role)
     if mean(pairs.gap)["low"] < THRESHOLDS.gap:
         return Pick([], looking[:top])
     heads, ranking = smallest_set(pairs, looking)
@@ -81,7 +81,9 @@ def pick(pairs: Pairs, role: str, donors: Outputs, top: int) -> Pick:
     found.ranking = list(dict.fromkeys([*heads, *ranking, *everyone]))
     rest = pairs.without(heads, donors[:, : len(pairs.gap)])
     if heads and rest.gap.mean() >= THRESHOLDS.helper_share * pairs.gap.mean():
-        found.backups, _ = smallest_set(rest, [head for head in lookers(rest, role) if head not in heads])
+        found.backups, _ = smallest_set(
+            rest, [head for head in attending_heads(rest, role) if head not in heads]
+        )
     return found
 
 
@@ -119,18 +121,21 @@ def confirm(pairs: Pairs, found: Pick, donors: Outputs, stream: Stream) -> dict[
 
 
 def _curve(pairs: Pairs, found: Pick, stream: Stream) -> list[dict[str, Any]]:
-    """The share that the top n heads carry, beside the mean of random sets of n."""
+    """The share that the top n heads carry, beside the mean and range of random sets of n."""
     everyone = found.ranking
     sizes = {2**power for power in range(len(everyone).bit_length())} | {len(found.heads) or 1, len(everyone)}
 
     def random_set(size: int) -> list[Head]:
         return [everyone[index] for index in stream.distinct(size, len(everyone))]
 
-    return [
-        {
+    def point(size: int) -> dict[str, Any]:
+        shares = [pairs.faithfulness(random_set(size)) for _ in range(RANDOM_SETS)]
+        top = patch(pairs, everyone[:size], pairs.gap)["share"]
+        return {
             "size": size,
-            "share": patch(pairs, everyone[:size], pairs.gap)["share"],
-            "random": fmean(pairs.faithfulness(random_set(size)) for _ in range(RANDOM_SETS)),
+            "share": top,
+            "random": fmean(shares),
+            "random_range": [min(shares), max(shares)],
         }
-        for size in sorted(sizes)
-    ]
+
+    return list(map(point, sorted(sizes)))

@@ -1,36 +1,72 @@
 """The experiments of an analysis, in order. Heads are picked on one set of games, and reported on another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from agents.circuits import helpers, sets
+from agents.circuits import findings, helpers, sets
+from agents.circuits.ablations import bounded, fact_removal, play_summary, resampling
 from agents.circuits.anatomy import Head
+from agents.circuits.completeness import whole_circuit
 from agents.circuits.direct import action_logits, mlp_effects
+from agents.circuits.exhaustion import exhaustion
 from agents.circuits.lab import Lab
 from agents.circuits.measures import TARGETS, Sample
-from agents.circuits.probes import SITUATIONS
+from agents.circuits.probes import MIN_PROBES, SITUATIONS
 from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pairs
 from agents.circuits.verdict import THRESHOLDS, explain, listed, shortfall, verdict
-from agents.reporting.intervals import Estimate, mean, proportion, ratio
-from tree_tasks.rules import Episode, Outcome
+from agents.reporting.intervals import Estimate, mean, ratio
 from tree_tasks.streams import Stream
 from tree_tasks.variants import variant_name
 
-STAGES = 9
+STAGES = 12
 DONORS = 256
+PROBE_SEEDS = 3
 
 
 class Study:
     def __init__(self, lab: Lab, probes: int, episodes: int, top: int, stage: Callable[[str], None]) -> None:
         self.lab, self.probes, self.episodes, self.top, self.stage = lab, probes, episodes, top, stage
+        self.half = max(probes // 2, 4)
         self.picks: dict[str, sets.Pick] = {}
         self.helpers: list[dict[str, Any]] = []
 
     def run(self) -> dict[str, Any]:
-        lab, half = self.lab, max(self.probes // 2, 4)
+        """The verdict with its evidence, and then the experiments that are no part of its rule."""
+        found = self.find_roles()
+        lab, picks, play = self.lab, self.picks, found["play"]
+        named = [role for role in ROLES if found[f"{role}_heads"]]
+        self.stage("Removing each fact")
+        found["removals"] = {role: fact_removal(lab, picks, role, play) for role in named if found["plays"]}
+        found["exhausted"] = exhaustion(lab, self.sample.probes, picks[HISTORY].heads)
+        self.stage("Playing with the circuit alone")
+        found["whole_circuit"] = None
+        if found["verdict"] == "found":
+            core, picking = [head for pick in picks.values() for head in pick.heads], lab.sample(self.half)
+            found["whole_circuit"] = whole_circuit(lab, core, picking, self.sample, self.donors, play)
+        found["summary"] += [
+            *findings.of_removals(found["removals"]),
+            *findings.of_whole_circuit(found["whole_circuit"]),
+            *findings.of_exhaustion(found["exhausted"]),
+        ]
+        self.stage("Picking again with other probes")
+        for role, evidence in found["roles"].items():
+            stable = evidence["stable_heads"] = self._stable_heads(role) if role in named else []
+            found["summary"] += findings.of_stability(role, found[f"{role}_heads"], stable, PROBE_SEEDS)
+        return found
+
+    def _stable_heads(self, role: str) -> list[Head]:
+        """Those that are picked with every probe seed."""
+        stable = self.picks[role].heads
+        for offset in range(1, PROBE_SEEDS):
+            pairs = self.lab.with_seed(self.lab.seed + offset).pairs(role, self.probes)
+            picked, _ = sets.smallest_set(pairs, sets.attending_heads(pairs, role))
+            stable = [head for head in stable if head in picked]
+        return stable
+
+    def find_roles(self) -> dict[str, Any]:
+        lab, half = self.lab, self.half
         self.stage("Playing")
         play = play_summary(lab.play(self.episodes))
         if plays := play["success"]["mean"] >= THRESHOLDS.plays:
@@ -40,9 +76,9 @@ class Study:
         roles = {role: self._role(role) for role in ROLES}
         self.stage("Ablating")
         marking = self._exhaustion_heads(half)
-        sample = lab.sample(half, "confirmation")
+        sample = self.sample = lab.sample(half, "confirmation")
         self._report(*(helpers.exhaustion_loss(sample, head, lab.seed) for head in marking))
-        ablations, errors = self._ablations(sample, play if plays else None)
+        ablations, errors = resampling(lab, self.picks, sample, self.donors, play if plays else None)
         for role, evidence in roles.items():
             writers = {"the heads": sample.direct.sum((0, 1))}
             writers |= {
@@ -114,7 +150,13 @@ class Study:
         """How far a move made at another node moves the decision, as a share of the gap."""
         if self.lab.family.depth == 1 or mean(pairs.gap)["low"] < THRESHOLDS.gap:
             return None
-        return ratio(move_pairs(pairs.probes, Stream("elsewhere", self.lab.seed), here=False).gap, pairs.gap)
+        probes, stream = pairs.probes, Stream("elsewhere", self.lab.seed)
+        rows = [row for row, probe in enumerate(probes.probes) if probe.moves(here=False)]
+        if len(rows) < MIN_PROBES:
+            return None
+        if len(rows) < len(probes.probes):  # After down and at once up, no move was made at another node.
+            probes = self.lab.run([probes.probes[row] for row in rows])
+        return ratio(move_pairs(probes, stream, here=False).gap, pairs.gap[rows])
 
     def _exhaustion_heads(self, count: int) -> list[Head]:
         history = self.picks[HISTORY]
@@ -127,42 +169,6 @@ class Study:
 
     def _report(self, *found: dict[str, Any] | None) -> None:
         self.helpers += [helper for helper in found if helper and _matters(helper)]
-
-    def _ablations(
-        self, sample: Sample, play: dict[str, Any] | None
-    ) -> tuple[list[dict[str, Any]], dict[str, Estimate]]:
-        """Each set, and as many other heads. Also how much more the set's loss raises its predicted error."""
-        lab, stream = self.lab, Stream("controls", self.lab.seed)
-        involved = {head for found in self.picks.values() for head in [*found.heads, *found.backups]}
-        involved |= set(self.picks[HISTORY].candidates)  # Patching misses what they do at exhausted nodes.
-        others = [head for head in lab.heads if head not in involved]
-        results, beyond_control = [], {}
-
-        def measure(kind: str, label: str, heads: Sequence[Head]) -> dict[str, Tensor]:
-            errors = sample.errors(sample.ablated(heads, lab.seed))
-            games = play_summary(lab.play(self.episodes, heads, self.donors)) if play and heads else play
-            results.append(
-                {"kind": kind, "label": label, "heads": heads, "play": games}
-                | {"errors": {name: bounded(values) for name, values in errors.items()}}
-            )
-            return errors
-
-        measure("intact", "intact", [])
-        for role, found in self.picks.items():
-            if not (heads := found.heads or found.candidates[:1]):
-                continue
-            label = f"without {listed(heads, 3)} ({role}{' candidate' * (not found.heads)})"
-            ablated = measure("ablation", label, heads)[ROLES[role].error]
-            if found.backups:
-                measure(
-                    "ablation",
-                    f"without those and {listed(found.backups, 3)} (backup)",
-                    heads + found.backups,
-                )
-            if control := [others[n] for n in stream.distinct(min(len(heads), len(others)), len(others))]:
-                errors = measure("control head", f"control: without {listed(control, 3)}", control)
-                beyond_control[role] = mean(ablated - errors[ROLES[role].error])
-        return results, beyond_control
 
     def _head_table(self, sample: Sample) -> list[dict[str, Any]]:
         """Attention and direct effects for every head; total effects, by ablation, for the candidates."""
@@ -198,18 +204,3 @@ class Study:
 
 def _matters(helper: dict[str, Any] | None) -> bool:
     return bool(helper and helper["share"]["low"] >= THRESHOLDS.helper_share)
-
-
-def bounded(probabilities: Tensor) -> dict[str, float]:
-    return {name: float(np.clip(value, 0, 1)) for name, value in mean(probabilities).items()}  # type: ignore[call-overload]
-
-
-def play_summary(episodes: Sequence[Episode]) -> dict[str, Any]:
-    outcomes = {
-        outcome.value: count for outcome in Outcome if (count := sum(e.outcome is outcome for e in episodes))
-    }
-    return {
-        "episodes": len(episodes),
-        "success": proportion(outcomes.get("goal", 0), len(episodes)),
-        "outcomes": outcomes,
-    }

@@ -8,10 +8,10 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from agents.circuits.ablations import play_summary
 from agents.circuits.anatomy import Head
 from agents.circuits.lab import Lab
 from agents.circuits.roles import ROLES
-from agents.circuits.study import play_summary
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks.storage.files import read_json
 

@@ -1,9 +1,10 @@
 """The rule that turns evidence into a verdict, and the same in words. docs/circuits.md states it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agents.circuits.anatomy import head_name
+from agents.circuits.anatomy import Head, head_name
 from agents.circuits.roles import HISTORY, ROLES
 
 
@@ -34,9 +35,9 @@ def shortfall(role: str, evidence: dict[str, Any], head_count: int) -> str | Non
     """Why a role is not established, if it is not. Each test is at the unfavourable end of its interval."""
     elsewhere, patch = evidence["elsewhere"], evidence["group_patch"]
     if evidence["gap"]["low"] < THRESHOLDS.gap:
-        return f"that is short of the {THRESHOLDS.gap:g} needed with confidence"
+        return f"the gap's interval reaches below {THRESHOLDS.gap:g} nat"
     if role == HISTORY and elsewhere is None:
-        return "trees of depth 1 cannot show whether it ties moves to their node"
+        return "games that stay at depth 1 cannot show whether it ties moves to their node"
     if role == HISTORY and elsewhere["high"] > THRESHOLDS.elsewhere:
         return f"a move made at another node may count too ({elsewhere['mean']:z.0%} as much)"
     if not patch or patch["share"]["low"] < THRESHOLDS.group_share:
@@ -51,7 +52,7 @@ def verdict(roles: dict[str, dict[str, Any]], plays: bool) -> str:
     return "found" if plays and all(established) else "partial" if any(established) else "absent"
 
 
-def listed(heads: list[Any], most: int = 6) -> str:
+def listed(heads: Sequence[Head], most: int = 6) -> str:
     more = f" and {len(heads) - most} more" if len(heads) > most else ""
     return ", ".join(map(head_name, heads[:most])) + more
 

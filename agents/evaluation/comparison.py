@@ -121,7 +121,9 @@ def _rules(results: Results, row: Row) -> str:
     limit = results["step_limit"] and "horizon" not in row and f"step limit {results['step_limit']}"
     interface = row.get("interface", "updown") != "updown" and f"in {row['interface']}"
     return ", ".join(
-        filter(None, [interface, results.get("environment"), results["lenient"] and "lenient", limit])
+        each
+        for each in (interface, results.get("environment"), results["lenient"] and "lenient", limit)
+        if each
     )
 
 

@@ -139,7 +139,7 @@ def _replay(record: Record) -> dict[str, object]:
         "calls": calls,
         **record,
         "transcript": None,
-        "task": {**record["task"], "names": task.labels},
+        "task": {**record["task"], "names": task.labels, "goal": task.labels[task.goal]},
         "mistake": lifetime_of(record),
         "trees": trees_label(record["task"]),
     }

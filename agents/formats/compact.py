@@ -23,7 +23,7 @@ class _AliasesOnSight(dict[str, str]):
         super().__init__({"": ""})  # It is never empty, which would mean that no name needs an alias.
         self._pool, self._free = pool, {f"n{number}" for number in range(pool)}
 
-    def get(self, name: str, _: object = None) -> str:  # type: ignore[override]
+    def get(self, name: str, _: object = None) -> str:
         if name not in self:
             if not self._free:
                 raise InputError(

@@ -50,7 +50,7 @@ class Decisions:
             ):
                 stored = row.entries[block, :, :, : mask.shape[1] - self._start]
                 entries = torch.cat([self._shared[block], stored], 2).float().index_copy_(2, at, new.float())
-                parts.append(F.scaled_dot_product_attention(own, *entries.split(1), mask))
+                parts.append(F.scaled_dot_product_attention(own, entries[:1], entries[1:], mask))
             return torch.cat(parts, 2).to(queries.dtype)
 
         blocks, rotation = map(weights_of, model.model.layers[self._first :]), rotation_at(model, positions)

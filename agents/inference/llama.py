@@ -137,7 +137,7 @@ class LlamaDecoder(Decoder):
     def _run(self, work: list[tuple[Row, list[int], int]], start: int) -> Float[Tensor, "position width"]:
         """Each row gets those tokens, of which the last so many are read. They follow `start` others."""
         model, dtype = self._model, self._head.dtype
-        ids, positions, read, owners, spans = [], [], [], [], []
+        ids, positions, read, owners, spans = list[int](), list[int](), list[int](), [], []
         for row, tokens, count in work:
             kept, end = min(common_length(row.tokens, tokens), len(tokens) - count), len(tokens)
             self._make_room(row, end)

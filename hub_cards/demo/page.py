@@ -26,7 +26,7 @@ from tree_tasks.searchers import SEARCHERS
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import OutputFolder
 
-MAX_BYTES, DEEPEST, DONORS = 3_000_000, 4, 64
+MAX_BYTES, DEEPEST = 3_000_000, 4
 TOO_LARGE = f"is too large for the page, which holds {MAX_BYTES // 10**6} MB"
 INSTEAD = "Give a small agent or the paper's model, such as bundled; `tree-tasks play` takes any."
 
@@ -50,7 +50,7 @@ def build_demo(
     lengths = _longest_games(lab)
     lab.family = replace(lab.family, depth=min(max(lengths), 3))
     study = Study(lab, probes=64, episodes=32, top=6, stage=lambda _: None)
-    found, shown = study.run(), public_name(name, lab.loaded.identity)
+    found, shown = study.find_roles(), public_name(name, lab.loaded.identity)
     origin = _origin(name, lab.loaded.config)
     with folder.claim():
         with folder.writing() as staging:
@@ -60,7 +60,7 @@ def build_demo(
                 marker=PAGE_MARKER,
                 name=shown,
                 origin=origin,
-                weights=page_weights(lab, study.donors[:, :DONORS], max(lengths.values())),
+                weights=page_weights(lab, max(lengths.values())),
                 roles={role: found[f"{role}_heads"] for role in found["roles"]},
                 heads=lab.heads,
                 calls=lab.calls,
@@ -103,5 +103,5 @@ def _origin(name: str, agent: AgentConfig | None) -> str:
     if agent and agent.imitation:
         return "This one is a baseline, trained to imitate depth-first search."
     if name == "bundled":
-        return "It learned to search from reward alone, in trees of depth 1 and 2."
+        return "It learned to search from reward alone, and never saw a tree deeper than 2."
     return ""

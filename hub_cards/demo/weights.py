@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agents.circuits.lab import Lab
-from agents.circuits.probe_set import Outputs
+from agents.circuits.roles import ROLES
 from agents.formats.vocabulary import keywords
 from agents.small.paper import PaperModel
 
@@ -15,10 +15,13 @@ MOST_NAMES = 512
 """The page draws its names from so many of the small model's."""
 
 
-def page_weights(lab: Lab, donors: Outputs, positions: int) -> dict[str, Any]:
-    """`donors` are what heads give when switched off. `positions` is the longest game, in tokens."""
+def page_weights(lab: Lab, positions: int) -> dict[str, Any]:
+    """`positions` is the longest game, in tokens. Donors are what heads give when switched off."""
     model, k, pool = lab.model, lab.family.k, lab.family.name_pool
-    found = {"k": k, "donors": [[list(probe[0]) for probe in layer] for layer in donors]}
+    donors = {
+        role: [[list(probe[0]) for probe in layer] for layer in lab.without_fact(role)] for role in ROLES
+    }
+    found = {"k": k, "donors": donors}
     if isinstance(model, PaperModel):
         attention = model.model.attention
         found |= {

@@ -18,7 +18,7 @@ from tree_tasks import InputError
 from tree_tasks.sources.records import task_record
 
 PLAY = """([task, off, draws]) => {
-  const game = new Game(task), reader = new Reader(weights, game, off, (turn) => turn % 64), logits = [];
+  const game = new Game(task), reader = new Reader(game, off, (turn) => turn % 4), logits = [];
   while (!game.outcome) {
     logits.push(reader.latest().logits);
     reader.move(draws[game.actions.length]);
@@ -36,7 +36,7 @@ def whole_game_logits(lab, game, heads, donors):
     """From one plain forward pass, with the heads replaced at every decision."""
     probes = decisions(lab.format, game)
     ends = torch.tensor([len(probe.ids) - 1 for probe in probes])
-    source = donors[:, torch.arange(len(ends)) % 64, 0]
+    source = donors[:, torch.arange(len(ends)) % 4, 0]
     with intervening(lab.anatomy, lab.anatomy.mask(heads), lambda: (ends * 0, ends), source.__getitem__):
         return lab.model(torch.tensor([probes[-1].ids])).logits[0, ends][:, lab.policy.trie.tokens[0]]
 
@@ -57,13 +57,12 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
     )
     lab, roles = Lab(model, depth=depth), page.evaluate("roles")
     lab.family = type(lab.family)(depth, name_pool=page.evaluate("weights.names"))
-    donors = torch.tensor(page.evaluate("weights.donors.map(l => l.map(d => d.map(head => [...head])))"))[
-        :, :, None
-    ]
     wins = []
-    for off in ([], roles["history"], roles["failure"]):
-        games, heads = lab.games(8), [tuple(head) for head in off]
-        lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 64)
+    for off in ("", "history", "failure"):
+        stored = f"weights.donors.{off or 'history'}.map(l => l.map(d => d.map(head => [...head])))"
+        donors = torch.tensor(page.evaluate(stored))[:, :, None]
+        games, heads = lab.games(8), [tuple(head) for head in roles.get(off, ())]
+        lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 4)
         for game, unplayed in zip(games, lab.games(8), strict=True):
             task = task_record(game.task) | {"parents": list(game.task.parents)}
             played = page.evaluate(PLAY, [task, off, [unplayed.stream.random() for _ in range(300)]])
@@ -82,47 +81,81 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
     assert max(wins[1:]) <= 4
 
 
-def test_a_visitor_watches_moves_the_goal_and_plays_by_keyboard_on_a_phone(page, demo):
+def chapter(page, name):
+    page.click(f"#chapters [value={name}]")
+
+
+def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(page, demo):
     assert demo.stat().st_size < 3_000_000
-    page.set_viewport_size({"width": 375, "height": 700})
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.emulate_media(color_scheme="dark")
     page.goto(demo.as_uri())
-    page.select_option("#depth", "4")
-    assert page.locator("#tree [data-node]").count() == 121
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    assert page.evaluate("byId('tree').getBoundingClientRect().right") <= 375
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
+    for name, nodes in (("watch", 13), ("heads", 40), ("deeper", 121)):
+        chapter(page, name)
+        assert page.locator("#tree [data-node]").count() == nodes
+        assert page.evaluate("byId('play').getBoundingClientRect().bottom + scrollY") < 667
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    last, before = (page.locator(f"[data-node='{node}'] .target").get_attribute("cx") for node in (120, 119))
+    assert float(last) - float(before) >= 12
 
-    page.select_option("#depth", "1")
-    page.locator("#tree [data-node='3'] circle").click()
-    assert page.locator("#tree .goal").get_attribute("data-node") == "3"
-    page.focus("#goal")
-    page.keyboard.press("ArrowLeft")
+
+def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
+    page.goto(demo.as_uri())
+    page.click("#depths [value='1']")
+    page.locator("#tree [data-node='2'] circle").last.click()
     assert page.locator("#tree .goal").get_attribute("data-node") == "2"
-    assert page.locator("#chances span").all_text_contents()[0] == "up() 0.00"
+    assert page.locator("#tree text.chance").count() == 3
     page.evaluate("Math.random = () => 0.01")  # The lowest untried child.
-    page.keyboard.press("s")
-    assert "dead_end" in page.text_content("#status")
-    page.keyboard.press("s")
-    assert (
-        page.text_content('#log span[title="attention 1"], #log span[title^="attention 0.99"]') == "down(1)"
-    )
-    page.keyboard.press("r")
+    page.get_by_role("button", name="history").last.click()
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    assert page.text_content('#log [title="attention 1"], #log [title^="attention 0.99"]') == "down(1)"
+    page.keyboard.press("p")
     page.get_by_text("The agent found the goal after 3 moves.").wait_for()
-
-    page.check("#you")
-    assert (page.locator("#tree [data-node]").count(), page.is_visible("#goal")) == (1, False)
-    for key in "3u2":
+    rows = page.locator("#rows tr").all_text_contents()
+    page.keyboard.press("ArrowRight")  # One too many changes nothing.
+    assert (page.locator("#rows tr").all_text_contents(), len(rows)) == (rows, 4)
+    for key in ("ArrowLeft", "ArrowLeft"):
         page.keyboard.press(key)
-    assert (
-        page.text_content("#status")
-        == "You found the goal after 3 moves. The agent found the goal after 3 moves."
-    )
-    page.click("#again")
-    page.get_by_role("button", name="up()").click()
-    assert page.text_content("#status").startswith("You lost by going up from the root")
+    assert "dead_end" in page.text_content("#status")
+    page.fill("#step", "3")
+    assert page.locator("#rows tr").all_text_contents() == rows
 
-    page.check("#agent")
-    page.check("#failure")
-    assert page.evaluate("reader.off") == [[0, 0]]
+
+def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked(page, demo):
+    page.goto(demo.as_uri())
+    chapter(page, "heads")
+    page.click("#depths [value='2']")
+    page.locator("#switches [value=failure]").get_by_text("Of 100 games").wait_for(timeout=120_000)
+    intact, history, failure = page.evaluate("['', 'history', 'failure'].map(tallyOf)")
+    assert intact["goal"] > 90
+    assert (history["repeated_move"] > 40, history.get("down_at_leaf", 0) < 5) == (True, True)
+    assert (failure["down_at_leaf"] > 60, failure.get("repeated_move", 0) < 5) == (True, True)
+    page.evaluate("moveGoal(12); Math.random = () => 0.01")
+    page.click("#speeds [value='10']")
+    page.click("#switches [value=failure]")
+    page.get_by_text("The agent lost by going down at a dead end after 3 moves.").wait_for()
+    assert (page.locator("#tree .mistake").count(), "✕ loses" in page.text_content("#rows .bad")) == (1, True)
+
+
+def test_a_person_gets_an_unseen_goal_and_then_watches_the_agent_on_that_tree(page, demo):
+    page.goto(demo.as_uri())
+    place = "state.game.task.names.indexOf(state.game.task.goal)"
+    for _ in range(20):
+        seen = page.evaluate(place)
+        page.evaluate("choices.chapters('you')")
+        assert page.evaluate(place) != seen
+    assert (page.locator("#tree [data-node]").count(), page.locator("#tree .goal").count()) == (4, 0)
+    page.locator("#tree [data-node='3'] circle").last.click()
+    for key in "u3":
+        page.keyboard.press(key)
+    assert page.text_content("#status") == "You lost by repeating a move after 3 moves."
+    task = page.evaluate("state.game.task")
+    page.click("#rival")
+    page.click("#speeds [value='10']")
+    page.get_by_text("The agent found the goal").wait_for()
+    assert (page.evaluate("state.game.task"), "You lost" in page.text_content("#status")) == (task, True)
 
 
 def test_the_folder_goes_up_as_a_static_space(hub, demo):

@@ -68,3 +68,16 @@ def shortcut():
     attention.k_proj.weight[BITS, IS_BOS] -= BITS
     attention.k_proj.weight[BITS, UNUSED] += BITS
     return model, tokenizer
+
+
+@torch.no_grad()
+def one_head_for_both():
+    """The status reaches the output only through the history head, which at a dead end looks at dead ends."""
+    model, tokenizer = constructed.constructed_model()
+    attention, at_dead_end, relayed, row = model.transformer.h[1].attn.attention, 7, 63, BITS + 1
+    read = torch.eye(constructed.WIDTH)[at_dead_end] - torch.eye(constructed.WIDTH)[UNUSED]
+    attention.q_proj.weight[row] = constructed.SHARPNESS * (BITS + 5) * read
+    attention.k_proj.weight[row] = attention.v_proj.weight[row] = read
+    attention.out_proj.weight[relayed, row] = 1
+    model.lm_head.weight[:, [at_dead_end, relayed]] = model.lm_head.weight[:, [relayed, at_dead_end]]
+    return model, tokenizer

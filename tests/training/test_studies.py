@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from agents import load_agent, rollout
-from agents.evaluation.journal import episode_record
+from agents.evaluation.journal import episode_record, lifetime_of
 from tests.support.models import episodes
 from training.runs import recipes as recipe
 from training.runs.settings import OPERATIONAL, read_recipe
 from training.studies.curriculum import appears_at
 from training.studies.freshness import changed_settings, current_result
 from training.studies.job import run_job
-from training.studies.measures import first_mistake
 from training.studies.randomized import unevenness
 from training.studies.ranked import ranking
 from training.studies.report import write_report
@@ -40,7 +39,7 @@ def test_first_mistakes(actions, mistake):
     game = next(game for game in episodes(2, 20) if game.task.goal > 6)
     for action in actions:
         game.step(action)
-    assert first_mistake(episode_record("", 0, game)) == mistake
+    assert lifetime_of(episode_record("", 0, game)).mistake == mistake
 
 
 def test_ranking_tells_ranked_from_randomized_dfs():

@@ -1,109 +1,181 @@
-// The playground's controls.
+// The playground: its state, how that is drawn, and what changes it.
 const ENDINGS = {
   goal: "found the goal",
   repeated_move: "lost by repeating a move",
-  down_at_leaf: "lost by going down at a leaf",
+  down_at_leaf: "lost by going down at a dead end",
   up_at_root: "lost by going up from the root",
 };
-const { k } = weights, actions = [...Array(k + 1).keys()], watching = () => byId("agent").checked;
-let task, game, reader, timer, records;
+const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { watch: 1, deeper: 10, heads: 3, you: 1 };
+const TALLIED = 100, MILLISECONDS_A_MOVE = 700;
+const { k } = weights, actions = [...Array(k + 1).keys()], switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
+const state = {
+  chapter: "watch",
+  game: null,
+  reader: null, // There is none while a person plays.
+  step: 0, // How many of the game's moves are shown.
+  off: "", // The role that is switched off.
+  head: -1, // Whose attention is shown.
+  running: false,
+  speed: 1,
+  yours: "", // How the person did on this tree.
+  tallies: {}, // By depth and switch, the count of each ending.
+};
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const ending = (who, game) => `${who} ${ENDINGS[game.outcome]} after ${counted(game.actions.length, "move")}.`;
+const hasEnded = () => Boolean(state.game.outcome) && state.step === state.game.actions.length;
+const tallyOf = (off) => (state.tallies[[state.game.task.depth, off]] ??= {});
+const total = (tally) => Object.values(tally).reduce((a, b) => a + b, 0);
 
-function show() {
-  for (const part of document.querySelectorAll("[data-for]")) part.hidden = !byId(part.dataset.for).checked;
-  const words = game.words(Boolean(weights.B)), decision = watching() && reader.latest();
-  const attention = decision ? decision.attention[byId("head").selectedIndex] : [];
-  const heat = drawAttention(task, calls, words, words.map((_, index) => attention[index] ?? 0));
-  drawTree(task, game.path, heat, !watching() && !game.outcome);
-  if (decision) softmax(decision.logits).forEach((chance, action) => {
-    const [text, meter] = byId("chances").children[action].children;
-    text.textContent = `${calls[action]} ${chance.toFixed(2)}`;
-    meter.value = chance;
+function draw() {
+  const { game, reader, step } = state, { task } = game, ended = hasEnded(), lost = ended && game.outcome !== "goal";
+  const shown = [reader && state.chapter === "you" ? "rival" : state.chapter, reader ? "agent" : "person"];
+  for (const part of document.querySelectorAll("[data-in]")) part.hidden = !shown.includes(part.dataset.in);
+  reader?.latest();
+  const turn = step - lost, decision = reader?.decisions[turn], words = game.words(Boolean(weights.B));
+  const attention = decision?.attention[state.head] ?? [];
+  drawTree(task, {
+    path: game.path.slice(0, turn + 1),
+    heat: heatOf(task, calls, words, attention),
+    chances: decision && !ended ? softmax(decision.logits) : [],
+    mistakes: lost ? [[game.path.at(-1), game.actions.at(-1)]] : [],
+    hidden: !reader && !ended,
+    onNode: reader ? moveGoal : walkTo,
   });
-  const count = game.actions.length, moves = `${count} move${count === 1 ? "" : "s"}`, who = watching() ? "The agent" : "You";
-  if (game.outcome) {
-    records[who] = `${who} ${ENDINGS[game.outcome]} after ${moves}.`;
-    pause();
+  drawTranscript(turn, lost, attention);
+  drawControls();
+  const { status, name } = game.turn(turn);
+  const now = ended ? ending(reader ? "The agent" : "You", game) : `${reader ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
+  Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
+}
+
+// The small model's tokens are the start, and then a status, a name and a move for each turn. The paper's has one a turn.
+function drawTranscript(last, lost, attention) {
+  const { game, reader, step } = state;
+  byId("rows").replaceChildren();
+  for (let turn = 0; turn <= last; turn++) {
+    const { status, name } = game.turn(turn), action = game.actions[turn], isLosing = lost && turn === last;
+    const [onStatus, onName, onMove] = weights.B ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1);
+    const row = addText(byId("rows"), "tr", "", isLosing ? "bad" : "");
+    const [, seen, call] = [turn < step ? turn + 1 : "", "", ""].map((text) => addText(row, "td", text));
+    addAttended(seen, STATUSES[status], onStatus).after(" ");
+    addAttended(seen, `n${name}`, onName);
+    if (turn < step) addAttended(call, calls[action] + (isLosing ? " ✕ loses" : ""), onMove);
+    if (reader) addText(row, "td", turn < step ? softmax(reader.decisions[turn].logits)[action].toFixed(2) : "");
   }
-  const { status, name } = game.turn(game.path.length - 1), others = Object.keys(records).filter((other) => other !== who);
-  const now = game.outcome ? records[who] : `${who} ${watching() ? "sees" : "see"} “${STATUSES[status]} n${name}” after ${moves}.`;
-  byId("status").textContent = [now, ...others.map((other) => records[other])].join(" ");
+  byId("log").scrollTop = byId("log").scrollHeight;
 }
 
-function pause() {
-  timer = clearInterval(timer);
-  byId("run").textContent = "Run";
-  byId("status").ariaLive = "polite";
+function drawControls() {
+  const { game, step, running } = state, ended = hasEnded();
+  const chosen = { chapters: state.chapter, switches: state.off, depths: game.task.depth, speeds: state.speed, heads: state.head };
+  for (const [id, value] of Object.entries(chosen)) {
+    for (const button of byId(id).querySelectorAll("button")) button.ariaPressed = button.value === String(value);
+  }
+  drawSlider(step, game.actions.length);
+  byId("play").textContent = running ? "❚❚ Pause" : ended ? "↻ Play again" : "▶ Play";
+  byId("back").disabled = !step;
+  byId("next").disabled = byId("moves").hidden = ended;
+  byId("rival").hidden = !ended;
+  drawTallies();
 }
 
-function reread() {
-  const off = Object.keys(roles).flatMap((role) => (byId(role).checked ? roles[role] : []));
-  reader = new Reader(weights, game, off, () => below(weights.donors[0].length));
-  show();
+function drawTallies() {
+  for (const off of switches) {
+    const button = byId("switches").querySelector(`[value="${off}"]`), bar = button.querySelector(".tally"), tally = tallyOf(off);
+    const outcomes = Object.keys(ENDINGS).filter((outcome) => tally[outcome]);
+    bar.replaceChildren();
+    for (const outcome of outcomes) addText(bar, "span", "", outcome).style.width = `${(100 * tally[outcome]) / TALLIED}%`;
+    const lines = outcomes.map((outcome) => `${tally[outcome]} ${ENDINGS[outcome]}`);
+    button.querySelector(".note").textContent = [`Of ${counted(total(tally), "game")}:`, ...lines].join("\n");
+  }
 }
 
-function restart() {
-  pause();
-  game = new Game(task);
-  reread();
+function start(task, changes = {}, byAgent = true) {
+  const game = new Game(task), { off } = { ...state, ...changes };
+  update({ game, reader: byAgent ? new Reader(game, off) : null, step: 0, running: false, ...changes });
 }
 
-function setGoal(leaf) {
-  const leaves = task.names.slice(-(k ** task.depth));
-  Object.assign(byId("goal"), { max: leaves.length - 1, value: leaf });
-  task.goal = leaves[leaf];
-  records = {};
-  restart();
+// A person's goal is never where the last one was.
+function newTree(depth, changes = {}) {
+  const last = state.game?.task, isYours = (changes.chapter ?? state.chapter) === "you";
+  const task = newTask(k, depth, weights.names, isYours ? last.names.indexOf(last.goal) : -1);
+  start(task, { yours: "", ...changes }, !isYours);
 }
 
-const randomGoal = () => setGoal(below(k ** task.depth));
-
-function newTree() {
-  task = newTask(k, Number(byId("depth").value), weights.names);
-  randomGoal();
+function moveGoal(node) {
+  const { task } = state.game;
+  if (!state.game.children[node].length) start({ ...task, goal: task.names[node] }, { yours: "" });
 }
 
-function step() {
-  if (game.outcome) return restart();
-  reader.move(Math.random());
-  show();
+function goTo(step, running = false) {
+  const { game, reader } = state;
+  if (!reader) return;
+  if (step > game.actions.length && !game.outcome) reader.move(Math.random());
+  step = Math.max(0, Math.min(step, game.actions.length));
+  update({ step, running: running && !(game.outcome && step === game.actions.length) });
 }
 
-function run() {
-  if (timer) return pause();
-  if (game.outcome) restart();
-  timer = setInterval(step, 600 / task.depth ** 1.5);
-  byId("run").textContent = "Pause";
-  byId("status").ariaLive = "off";
+function playOrPause() {
+  if (!state.reader) return;
+  if (hasEnded()) start(state.game.task, { running: true });
+  else goTo(state.step + !state.running, !state.running);
 }
 
-function move(action) {
-  if (!game.outcome) game.step(action);
-  show();
+function walk(action) {
+  if (state.reader || state.game.outcome) return;
+  state.game.step(action);
+  update({ step: state.game.actions.length });
 }
 
-for (let depth = 1; depth <= deepest; depth++) addText(byId("depth"), "option", depth).selected = depth <= 3;
-const roleOf = (head) => Object.keys(roles).filter((role) => roles[role].some((other) => `${other}` === `${head}`));
-for (const head of heads) addText(byId("head"), "option", [`L${head[0]}H${head[1]}`, ...roleOf(head)].join(" · "));
-byId("head").selectedIndex = Math.max(0, heads.findIndex((head) => roleOf(head).includes("history")));
+function walkTo(node) {
+  const { task, children, path } = state.game, action = [task.parents[path.at(-1)], ...children[path.at(-1)]].indexOf(node);
+  if (action >= 0) walk(action);
+}
+
+// One clock moves the agent, and another adds a game to the shortest tally.
+function tick() {
+  if (state.running) goTo(state.step + 1, true);
+  setTimeout(tick, MILLISECONDS_A_MOVE / state.speed);
+}
+
+function addToTally() {
+  const [off] = switches.toSorted((a, b) => total(tallyOf(a)) - total(tallyOf(b))), tally = tallyOf(off);
+  const isWanted = state.chapter === "heads" && total(tally) < TALLIED;
+  if (isWanted) {
+    const game = new Game(newTask(k, state.game.task.depth, weights.names)), reader = new Reader(game, off);
+    while (!game.outcome) reader.move(Math.random());
+    tally[game.outcome] = (tally[game.outcome] ?? 0) + 1;
+    drawTallies();
+  }
+  setTimeout(addToTally, isWanted ? 5 : 200);
+}
+
+const keys = { p: playOrPause, u: () => walk(0), ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
 for (const action of actions) {
-  addText(byId("moves"), "button", calls[action]).onclick = () => move(action);
-  const bar = addText(byId("chances"), "div", "");
-  addText(bar, "span", "");
-  addText(bar, "meter", "").ariaLabel = calls[action];
+  addText(byId("moves"), "button", calls[action]).onclick = () => walk(action);
+  if (action) keys[action] = () => walk(action);
 }
-for (const [id, handler] of Object.entries({ new: newTree, shuffle: randomGoal, again: restart, run, next: () => (pause(), step()) })) byId(id).onclick = handler;
-for (const [id, handler] of Object.entries({ depth: newTree, agent: restart, you: restart, head: show, history: reread, failure: reread })) byId(id).onchange = handler;
-byId("goal").oninput = () => setGoal(Number(byId("goal").value));
-byId("tree").onclick = (event) => { // The nearest leaf, since they are small on a phone.
-  const box = byId("tree").getBoundingClientRect(), leaves = [...byId("tree").querySelectorAll("[data-x]")].slice(-(k ** task.depth));
-  const distances = leaves.map((leaf) => Math.abs(leaf.dataset.x - (event.clientX - box.left)));
-  if (watching() && event.clientY > box.bottom - 64) setGoal(distances.indexOf(Math.min(...distances)));
+const update = drawnFrom(state, draw, keys);
+const rolesOf = (head) => Object.keys(roles).filter((role) => roles[role].some((other) => `${other}` === `${head}`));
+["None", ...heads.map((head) => [`L${head[0]}H${head[1]}`, ...rolesOf(head)].join(" · "))].forEach((label, index) => {
+  addText(byId("heads"), "button", label).value = index - 1;
+});
+const choices = {
+  chapters: (chapter) => newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] }),
+  switches: (off) => start(state.game.task, { off, running: true }),
+  depths: (depth) => newTree(Number(depth)),
+  speeds: (speed) => update({ speed: Number(speed) }),
+  heads: (head) => update({ head: Number(head) }),
 };
-document.onkeydown = (event) => {
-  const key = event.key.toLowerCase();
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("select")) return;
-  if (watching()) byId({ r: "run", s: "next" }[key])?.click();
-  else if (key === "u" || (key >= 1 && key <= k)) move(key === "u" ? 0 : Number(key));
-};
-window.onresize = show;
-newTree();
+for (const [id, choose] of Object.entries(choices)) {
+  for (const button of byId(id).querySelectorAll("button")) button.onclick = () => choose(button.value);
+}
+byId("play").onclick = playOrPause;
+byId("back").onclick = keys.ArrowLeft;
+byId("next").onclick = keys.ArrowRight;
+byId("step").oninput = (event) => goTo(Number(event.target.value));
+byId("new").onclick = () => newTree(state.game.task.depth);
+byId("rival").onclick = () => start(state.game.task, { yours: ending("You", state.game), running: true });
+choices.chapters("watch");
+tick();
+addToTally();

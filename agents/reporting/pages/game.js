@@ -2,11 +2,13 @@
 const STATUSES = ["open", "dead_end", "goal"];
 const below = (count) => Math.floor(Math.random() * count);
 
-function newTask(k, depth, pool) {
+// The goal is any leaf but the node `notAt`.
+function newTask(k, depth, pool, notAt) {
   const count = (k ** (depth + 1) - 1) / (k - 1), free = [...Array(pool).keys()];
   const names = Array.from({ length: count }, () => `n${free.splice(below(free.length), 1)}`);
   const parents = names.map((_, node) => (node ? Math.floor((node - 1) / k) : -1));
-  return { k, depth, names, parents, goal: names.at(-1 - below(k ** depth)) };
+  const leaves = names.filter((_, node) => node >= count - k ** depth && node !== notAt);
+  return { k, depth, names, parents, goal: leaves[below(leaves.length)] };
 }
 
 class Game {
@@ -31,7 +33,7 @@ class Game {
     if (this.task.names[next] === this.task.goal) this.outcome = "goal";
   }
 
-  // The transcript as `drawAttention` takes it, with a word for each token or each transition.
+  // The transcript as `heatOf` takes it, with a word for each token or each transition.
   words(transitions) {
     return this.path.flatMap((node, index) => {
       const { action, status, name } = this.turn(index), seen = [["status", STATUSES[status], node], ["name", `n${name}`, node]];
@@ -41,20 +43,21 @@ class Game {
   }
 }
 
-// The model reading one game. A head in `off` gives what it gave at a decision of some other game: `donor(turn)` picks which.
+// The model reading one game. The heads of the role `off` give what they gave where its fact was absent: `donor(turn)` picks where.
 class Reader {
-  constructor(weights, game, off, donor) {
-    Object.assign(this, { weights, game, off, donor, read: 0, decide: (weights.B ? paperModel : smallModel)(weights) });
+  constructor(game, off, donor = () => below(weights.donors[off][0].length)) {
+    Object.assign(this, { game, off, donor, decisions: [], decide: (weights.B ? paperModel : smallModel)(weights) });
   }
 
-  // The logits and attention at the last decision. Turns that were read before are not computed again.
+  // The logits and attention at the decision where the game stands. Earlier ones are kept as they were made.
   latest() {
-    for (; this.read < this.game.path.length - (this.game.outcome === "goal"); this.read++) {
-      const switched = (layer, head) => this.off.some(([l, h]) => l === layer && h === head)
-        ? this.weights.donors[layer][this.donor(this.read)][head] : undefined;
-      this.decision = this.decide(this.game.turn(this.read), switched);
+    while (this.decisions.length < this.game.path.length - (this.game.outcome === "goal")) {
+      const turn = this.decisions.length, donor = this.off && this.donor(turn);
+      const switched = (layer, head) => roles[this.off]?.some(([l, h]) => l === layer && h === head)
+        ? weights.donors[this.off][layer][donor][head] : undefined;
+      this.decisions.push(this.decide(this.game.turn(turn), switched));
     }
-    return this.decision;
+    return this.decisions.at(-1);
   }
 
   // `draw` lies between 0 and 1.

@@ -1,11 +1,9 @@
-// The drawings and the step controls that all pages share.
+// The drawing of a tree, which all pages share.
 "use strict";
-const byId = (id) => document.getElementById(id);
-const FAINTEST = 0.004;
-
-function addText(parent, tag, text, className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
+const FAINTEST = 0.004, LEVEL = 60, TOP = 36, MARGIN = 12, NARROWEST = 12, WIDEST = 150, LONGEST_LABEL = 22;
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: "11px ui-monospace, monospace" });
+const graphemes = (text) => Array.from(new Intl.Segmenter().segment(text), (part) => part.segment);
+const labelCache = new WeakMap();
 
 function childrenOf(task) {
   const children = task.names.map(() => []);
@@ -13,84 +11,123 @@ function childrenOf(task) {
   return children;
 }
 
-// `path` lists the nodes stood on so far. `heat` gives nodes, and the edges above them, a weight from 0 to 1.
-// If `hidden`, only the nodes on the path are drawn.
-function drawTree(task, path, heat = { nodes: {}, edges: {} }, hidden = false) {
-  const svg = byId("tree"), children = childrenOf(task), x = [], y = [];
-  const leafCount = children.filter((list) => !list.length).length;
-  const gap = Math.min(90, Math.max(3.5, (svg.parentNode.clientWidth - 40) / leafCount)), radius = Math.min(9, Math.max(2, gap / 2.6));
-  let leaves = 0;
-  (function place(node, depth) {
-    children[node].forEach((child) => place(child, depth + 1));
-    const own = children[node];
-    x[node] = own.length ? (x[own[0]] + x[own.at(-1)]) / 2 : 20 + gap * (leaves++ + 0.5);
-    y[node] = 22 + 64 * depth;
-  })(0, 0);
-  svg.replaceChildren();
-  svg.setAttribute("width", 40 + gap * leafCount);
-  svg.setAttribute("height", 56 + 64 * task.depth);
-  const add = (parent, tag, attributes) => {
-    const element = parent.appendChild(document.createElementNS(svg.namespaceURI, tag));
-    for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-    return element;
-  };
-  const edges = add(svg, "g", {}), visited = new Set(path);
-  task.names.forEach((name, node) => {
-    if (hidden && !visited.has(node)) return;
-    const seen = visited.has(node) ? "visited" : "", parent = task.parents[node], current = node === path.at(-1);
-    if (node) {
-      const ends = { x1: x[parent], y1: y[parent], x2: x[node], y2: y[node] };
-      if (heat.edges[node] > FAINTEST) add(edges, "line", { ...ends, class: "heat", style: "stroke-width: 10", opacity: heat.edges[node] });
-      add(add(edges, "g", { class: seen }), "line", ends);
-    }
-    if (heat.nodes[node] > FAINTEST) add(edges, "circle", { cx: x[node], cy: y[node], r: radius + 7, class: "heat", opacity: heat.nodes[node] });
-    const group = add(svg, "g", { class: `${seen} ${name === task.goal ? "goal" : ""} ${current ? "current" : ""}`, "data-node": node, "data-x": x[node] });
-    add(add(group, "circle", { cx: x[node], cy: y[node], r: Math.max(radius, current || name === task.goal ? 5 : 0) }), "title", {}).textContent = name;
-    if (gap >= 36 || current) {
-      add(group, "text", { x: x[node], y: y[node] + radius + 14 }).textContent = name.length > 12 ? `${name.slice(0, 11)}…` : name;
-    }
+// A path loses its parent's part, and a long name its middle. Names that would then look alike stay whole.
+function labelsOf(task) {
+  if (labelCache.has(task)) return labelCache.get(task);
+  const own = task.names.map((name, node) => {
+    const above = task.names[task.parents[node]], folder = name.slice(0, name.lastIndexOf("/"));
+    return node && (folder === above || folder.endsWith(`/${above}`)) ? name.slice(folder.length + 1) : name;
   });
+  const short = own.map(graphemes).map((letters) =>
+    (letters.length > LONGEST_LABEL ? [...letters.slice(0, 9), "…", ...letters.slice(-10)] : letters).join(""));
+  const namesOf = new Map(short.map((label) => [label, new Set()]));
+  short.forEach((label, node) => namesOf.get(label).add(own[node]));
+  return labelCache.set(task, short.map((label, node) => (namesOf.get(label).size > 1 ? own[node] : label))).get(task);
 }
 
-// One head's attention, as a weight for each word. A word is [kind, text, the node where it was read], or null.
-// `calls` has the text of each action. This writes the transcript, and returns the heat for `drawTree`.
-function drawAttention(task, calls, words, weights) {
-  const children = childrenOf(task), heat = { nodes: {}, edges: {} }, log = byId("log");
-  let count = 0;
+// Leaves are evenly spaced, and a node stands above the middle of its children. A tree too wide for its frame scrolls.
+function layOut(children, room) {
+  const leafCount = children.filter((list) => !list.length).length, x = [], y = [];
+  const gap = Math.min(WIDEST, Math.max(NARROWEST, (room - 2 * MARGIN) / leafCount));
+  const width = Math.max(room, 2 * MARGIN + gap * leafCount), left = (width - gap * leafCount) / 2;
+  let leaves = 0;
+  (function place(node, depth) {
+    const own = children[node];
+    own.forEach((child) => place(child, depth + 1));
+    x[node] = own.length ? (x[own[0]] + x[own.at(-1)]) / 2 : left + gap * (leaves++ + 0.5);
+    y[node] = TOP + LEVEL * depth;
+  })(0, 0);
+  return { x, y, gap, width, height: Math.max(...y) + 56, radius: Math.min(10, gap / 2.7) };
+}
+
+function addShape(parent, tag, attributes) {
+  const element = parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+// Returns a function that writes a text at the first of some heights where it covers no earlier text.
+function textWriter(width) {
+  const taken = [];
+  return (parent, text, x, heights, className = "") => {
+    const half = ruler.measureText(text).width / 2 + 3, centre = Math.max(half, Math.min(width - half, x));
+    const y = heights.find((y) => !taken.some((box) => Math.abs(box.y - y) < 13 && Math.abs(box.centre - centre) < box.half + half));
+    if (y === undefined) return;
+    taken.push({ centre, half, y });
+    addShape(parent, "text", { x: centre, y, class: className }).textContent = text;
+  };
+}
+
+// path: the nodes stood on so far. heat: a weight from 0 to 1 for nodes, and for the edges above them.
+// chances: the probability of each action where the agent stands. mistakes: [node, action] for each move to mark.
+// hidden: draw only what has been seen, and the children of the current node. onNode: called with a node that is clicked.
+function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], mistakes = [], hidden = false, onNode }) {
+  const svg = document.getElementById("tree"), frame = svg.parentNode, children = childrenOf(task), labels = labelsOf(task);
+  const { x, y, gap, width, height, radius } = layOut(children, frame.clientWidth);
+  const visited = new Set(path), current = path.at(-1), write = textWriter(width);
+  svg.replaceChildren();
+  svg.setAttribute("width", width);
+  svg.setAttribute("height", height);
+  const [below, edges, nodes, above] = [0, 1, 2, 3].map(() => addShape(svg, "g", {}));
+  const line = (node, other) => ({ x1: x[node], y1: y[node], x2: x[other], y2: y[other] });
+
+  // A move that leads nowhere is a stub.
+  function lineOfMove(node, action) {
+    const target = action ? children[node][action - 1] : task.parents[node];
+    if (action !== null && target >= 0) return line(node, target);
+    const aside = action && action <= task.k ? 30 * ((action - 1) / Math.max(task.k - 1, 1) - 0.5) : 0;
+    return { ...line(node, node), x2: x[node] + aside, y2: y[node] + (action ? 40 : -28) };
+  }
+
+  const groups = task.names.map((name, node) => {
+    const seen = visited.has(node), parent = task.parents[node];
+    if (hidden && !seen && parent !== current) return null;
+    if (node) addShape(edges, "line", { ...line(parent, node), class: seen ? "visited" : "" });
+    if (node && heat.edges[node] > FAINTEST) addShape(below, "line", { ...line(parent, node), class: "heat", opacity: heat.edges[node] });
+    if (heat.nodes[node] > FAINTEST) addShape(below, "circle", { cx: x[node], cy: y[node], r: radius + 7, class: "heat", opacity: heat.nodes[node] });
+    const kinds = { visited: seen, goal: name === task.goal && !hidden, current: node === current, clickable: onNode };
+    const group = addShape(nodes, "g", { class: Object.keys(kinds).filter((kind) => kinds[kind]).join(" "), "data-node": node });
+    addShape(group, "circle", { cx: x[node], cy: y[node], r: 1.35 * radius, class: "target" });
+    addShape(addShape(group, "circle", { cx: x[node], cy: y[node], r: radius }), "title", {}).textContent = hidden && !seen ? "not seen yet" : name;
+    group.onclick = () => onNode?.(node);
+    return group;
+  });
+
+  const label = (node) => {
+    const first = y[node] + radius + 13, rows = children[node].length ? [first, first + 13] : [first, first + 13, first + 26];
+    if (groups[node] && !(hidden && !visited.has(node))) write(groups[node], labels[node], x[node], rows);
+  };
+  label(current);
+  chances.forEach((chance, action) => {
+    if (chance < 0.005) return;
+    const move = lineOfMove(current, action), at = (move.y1 + 2 * move.y2) / 3;
+    addShape(edges, "line", { ...move, class: "chance", "stroke-width": 1 + 6 * chance });
+    write(above, `${Math.round(100 * chance)}%`, (move.x1 + 2 * move.x2) / 3, [at + 4, at - 9, at - 22], "chance");
+  });
+  // Where there is no room for every name, those near the agent come first.
+  const rest = [...task.names.keys()].filter((node) => children[node].length || gap >= 2 * NARROWEST);
+  for (const node of new Set([...children[current], ...path.toReversed(), ...rest])) if (node !== current) label(node);
+  for (const [node, action] of mistakes) {
+    const move = lineOfMove(node, action), mark = addShape(above, "g", { class: "mistake" });
+    addShape(mark, "line", move);
+    addShape(mark, "path", { d: `M${(move.x1 + 2 * move.x2) / 3 - 6} ${(move.y1 + 2 * move.y2) / 3 - 6}l12 12m0 -12l-12 12` });
+  }
+
+  const isFar = (place, start, size) => place < start + size / 6 || place > start + (5 * size) / 6;
+  if (isFar(x[current], frame.scrollLeft, frame.clientWidth)) frame.scrollLeft = x[current] - frame.clientWidth / 2;
+  if (isFar(y[current], frame.scrollTop, frame.clientHeight)) frame.scrollTop = y[current] - frame.clientHeight / 2;
+}
+
+// One head's attention, as `drawTree` takes it. A word is [kind, text, the node where it was read], or null.
+// `calls` has the text of each action.
+function heatOf(task, calls, words, weights) {
+  const children = childrenOf(task), heat = { nodes: {}, edges: {} };
   weights.forEach((weight, index) => {
     if (!words[index]) return;
     const [kind, text, node] = words[index], child = calls.findIndex((call) => text.startsWith(call));
     const edge = child > 0 && (kind === "move" ? children[node][child - 1] : kind === "transition" && node);
     const [where, key] = edge ? [heat.edges, edge] : [heat.nodes, node];
     where[key] = (where[key] ?? 0) + weight;
-    // Only what has changed is touched, which keeps a long game smooth.
-    if (count === log.children.length) log.append(document.createElement("span"), " ");
-    const span = log.children[count++], shown = Number(weight.toFixed(3));
-    const wanted = { textContent: text, title: `attention ${shown}`, className: index === weights.length - 1 ? "now" : "" };
-    if (Object.keys(wanted).some((name) => span[name] !== wanted[name])) Object.assign(span, wanted).style.background = `rgba(230, 159, 0, ${shown})`;
   });
-  while (log.childNodes.length > 2 * count) log.lastChild.remove();
-  log.scrollTop = log.scrollHeight;
   return heat;
-}
-
-// Calls `show(step)` on every change, and returns a function that sets the last and the current step.
-function stepper(show) {
-  const slider = byId("step");
-  const go = (step) => {
-    slider.value = step;
-    byId("position").textContent = `step ${slider.value} of ${slider.max}`;
-    show(Number(slider.value));
-  };
-  slider.oninput = () => go(slider.value);
-  byId("back").onclick = () => go(Number(slider.value) - 1);
-  byId("next").onclick = () => go(Number(slider.value) + 1);
-  document.addEventListener("keydown", (event) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (move && !event.target.matches("input, select")) go(Number(slider.value) + move);
-  });
-  return (last, step) => {
-    slider.max = last;
-    go(step);
-  };
 }

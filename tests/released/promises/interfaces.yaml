@@ -4,16 +4,16 @@ python:
     Call: "name arguments"
     View: "k status name ancestors children siblings ragged path"
     Interface: ""
-    TreeSearchEnv: "* interface"
+    TreeSearchEnv: "* interface tasks environment"
+    read_tasks: "source * draws seed"
     chat_messages: "episode * interface"
     compact_transcript: "episode * interface"
   agents:
     AgentOptions: "* interface"
+    evaluate: "models output_dir * benchmark names token_budget dry_run"
   agents.circuits:
     Lab: "model * interface"
     analyze: "model output_dir * interface"
-  hub_cards:
-    build_dataset: "* interface"
   training:
     PPOConfig: "* detach_critic decisions_only"
     PPOTrainer: "* interface"
@@ -27,10 +27,12 @@ methods:
     show: "view"
     tool: "name description"
   tree_tasks.TreeToolEnvironment:
-    of: "interface k"
+    of: "interface k * environment"
 attributes: {}
 commands:
-  evaluate: "interface"
+  evaluate: "interface benchmark name dry_run token_budget"
+  compare: "output_dir"
+  serve: "depth k shape tasks interface environment lenient host port sessions"
   analyze: "interface"
   play: "interface"
   dataset: "interface"

@@ -1,0 +1,101 @@
+"""Removing one fact, the circuit alone, and probes of a user's own, on models whose circuit is known."""
+
+import json
+
+import pytest
+import torch
+
+from agents.circuits import Lab, analyze
+from agents.circuits.study import Study
+from agents.inference.models import BUNDLED, BUNDLED_GPT2
+from agents.small.constructed import FAILURE_HEAD, HISTORY_HEAD, constructed_model
+from tests.agents.circuits.test_verdict import QUICK, saved
+from tests.support import planted
+from tree_tasks import UP, Episode, InputError, TaskFamily
+
+
+@torch.no_grad()
+def studied(folder, model, tokenizer, probes=16, episodes=30, seed=0):
+    lab = Lab(saved(folder, model, tokenizer), depth=2, seed=seed)
+    return Study(lab, probes, episodes, 6, lambda _: None).run()
+
+
+def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone(tmp_path):
+    circuit = studied(tmp_path, *constructed_model())
+    for removal in circuit["removals"].values():
+        assert (removal["as_predicted"], removal["other_mistake"]["mean"]) == (True, 0)
+        assert removal["predicted_mistake"]["mean"] > 0.5
+        assert set(removal["controls"]) == {1}
+    whole = circuit["whole_circuit"]
+    assert (whole["added"], whole["success"]["mean"], whole["complete"]) == ([], 1, True)
+    assert [role["stable_heads"] for role in circuit["roles"].values()] == [[HISTORY_HEAD], [FAILURE_HEAD]]
+    assert circuit["exhausted"]["follows_the_children"]
+    assert circuit["exhausted"]["up_without_history"]["mean"] < 0.01
+    labels = [condition["label"] for condition in circuit["ablations"]]
+    assert len(set(labels)) == len(labels)
+
+
+def test_a_head_that_carries_both_facts_fails_the_prediction(tmp_path):
+    circuit = studied(tmp_path, *planted.one_head_for_both())
+    assert circuit["play"]["success"]["mean"] == 1
+    history, failure = circuit["removals"].values()
+    assert (history["as_predicted"], failure["as_predicted"]) == (False, True)
+    assert history["other_mistake"]["mean"] > 0.5
+    assert "That is not what the paper predicts." in " ".join(circuit["summary"])
+
+
+def test_the_bundled_agent_needs_a_third_head_for_exhausted_nodes(tmp_path):
+    circuit = analyze("bundled", tmp_path, **QUICK | {"depth": 3, "episodes": 60})
+    whole = circuit["whole_circuit"]
+    assert whole["roles_alone"]["high"] < 0.5 < whole["success"]["low"]
+    assert (whole["added"][0]["head"], whole["added"][0]["situation"]) == ([1, 1], "exhausted")
+    assert all(removal["as_predicted"] for removal in circuit["removals"].values())
+    assert "L1H1 sends it up at exhausted nodes." in (tmp_path / "circuit.html").read_text()
+
+
+@pytest.mark.parametrize("folder", [BUNDLED, BUNDLED_GPT2])
+def test_a_shipped_agent_has_its_analysis_beside_it(folder):
+    circuit = json.loads((folder / "analysis" / "circuit.json").read_text())
+    assert (circuit["verdict"], list(circuit["removals"])) == ("found", ["history", "failure"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_noisy_agent_crashes_the_analysis(tmp_path, seed):
+    loaded = Lab("bundled").loaded
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        loaded.model.lm_head.weight *= 0.1 + 0.05 * seed
+        for weight in loaded.model.transformer.h.parameters():
+            weight += 0.01 * (seed % 3) * torch.randn_like(weight)
+    circuit = studied(tmp_path, loaded.model, loaded.tokenizer, 4 + 4 * (seed % 4), 4 + 8 * seed, seed)
+    assert json.loads(json.dumps(circuit, allow_nan=False))["verdict"] in ("found", "partial", "absent")
+
+
+def test_own_transcripts_and_episodes_are_probed():
+    lab, game = Lab("constructed"), Episode(TaskFamily(2).task(0, 0))
+    game.step(2)
+    text = "open n17 down(2) dead_end n42"
+    run = lab.run([text, f"{text}\nup() open n17 down(1) dead_end n0 up() open n17", game])
+    assert [probe.situation for probe in run.probes] == ["dead_end", "partly_tried", "new"]
+    assert run.log_probs[:2].argmax(-1).tolist() == [UP, 3]
+    assert repr(run.probes[0]) == f"Probe({text})"
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda lab: lab.run([]), "at least one"),
+        (lambda lab: lab.run([7]), "a transcript or an Episode"),
+        (lambda lab: lab.run("open n1 down(2)"), "ends before a decision"),
+        (lambda lab: lab.run("open n1 down(9) open n2"), "where an observation should"),
+        (lambda lab: lab.run("open n1 up() open n1"), "up_at_root"),
+        (lambda lab: lab.run("open n1 down(1) open n2 up() open n3"), "where it had open n1"),
+        (lambda lab: lab.run("dead_end n1"), "no place for the goal"),
+        (lambda lab: lab.run(Episode(TaskFamily(1, k=2).task(0, 0))), "k = 3"),
+        (lambda lab: lab.play(0, heads=[(1, 0)]), "count"),
+        (lambda lab: Lab("constructed", shape="full"), "no option shape"),
+    ],
+)
+def test_the_lab_names_what_is_wrong(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call(Lab("constructed"))
