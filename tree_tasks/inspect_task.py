@@ -192,7 +192,7 @@ def _move_after(error: BaseException, interface: Interface, view: View) -> Move:
         error = attempt.exception()
     error = error.__cause__ if hasattr(error, "provider_message") and error.__cause__ else error
     status, body = getattr(error, "status_code", None), getattr(error, "body", None)
-    if (cause := cause_of(status, str(error))) is Cause.NO_CREDIT or status in (401, 403, 404):
+    if (cause := cause_of(status, f"{body} {error}")) is Cause.NO_CREDIT or status in (401, 403, 404):
         raise error
     attempt = body.get("failed_generation") if isinstance(body, dict) else None
     return move_after(cause, first_line(error), str(attempt or ""), interface, view)

@@ -42,13 +42,15 @@ class Plan:
     def games(self, *, by_place: bool = False) -> Iterator[tuple[int, Slot, Episode]]:
         """A game's random stream follows from its task and the seed. A task that comes again gets another.
 
-        Earlier releases went `by_place` in the list of tasks, and their folders go on so.
+        A drawn task is known by its number, and a user's own by its content. Earlier releases went
+        `by_place` in the whole list, and their folders go on so.
         """
         seen = Counter[bytes]()
         for index, (slot, task) in enumerate(self.slots()):
-            digest = task.digest[:12]
-            key = (index,) if by_place else (digest.hex(), seen[digest])
-            seen[digest] += 1
+            key: tuple[str | int, ...] = (index if by_place else slot.number,)
+            if self.tasks.source is not None and not by_place:
+                key = (task.digest[:12].hex(), seen[task.digest])
+                seen[task.digest] += 1
             stream = Stream("play", self.seed, *key)
             episode = self.environment(task, stream, lenient=self.lenient, step_limit=self.step_limit)
             episode.ends_at_mistake = episode.ends_at_mistake or self.horizon

@@ -36,12 +36,13 @@ class ReplyReader:
             function, content = call
             move = read_call(function.get("name"), function.get("arguments"), self.interface, view)
             # A template may miss reasoning that was never opened, or never closed.
+            beside = without_reasoning(content)
             if (
                 (self._strict or not move.error)
-                and without_reasoning(content) == content
+                and (beside == content or text.lstrip().startswith(content))
                 and without_reasoning(opened + text).strip()
             ):
-                return move._replace(reply=text, content=content)
+                return move._replace(reply=text, content=beside)
         searched = "" if self._strict and self._template else f"{opened}{text}\n{ending or ''}"
         return read_reply(searched, self.interface, view, cut_off=ending is None)._replace(reply=text)
 

@@ -33,7 +33,7 @@ def applies_to(model: PreTrainedModel) -> bool:
         type(model).__name__ == "LlamaForCausalLM"
         and (model.device.type, config.hidden_act) == ("cpu", "silu")
         and config.rope_parameters["rope_type"] in ("default", "llama3")
-        and not (config.attention_bias or config.mlp_bias or is_hooked(*model.model.modules()))
+        and not (config.attention_bias or config.mlp_bias or is_hooked(*model.modules()))
         and all(type(each) is nn.Linear for name, each in model.named_modules() if name.endswith("_proj"))
     )
 

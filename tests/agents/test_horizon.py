@@ -210,9 +210,13 @@ def test_comparisons_pair_the_same_tasks_and_join_seeds(cli, tmp_path):
     )
     assert (other.difference, other.note) == (None, "not the same tasks")
 
-    assert cli("compare", tmp_path / "c", STORED / "run", "--output_dir", tmp_path / "out")[0] == 0
+    assert cli("compare", tmp_path / "c", STORED / "pretrained-run", "--output_dir", tmp_path / "out")[0] == 0
     text = {path.suffix: path.read_text() for path in (tmp_path / "out").glob("compare.*")}
-    assert [row["name"] for row in csv.DictReader(text[".csv"].splitlines())][:3] == ["x", f"'{name}", "run"]
+    assert [row["name"] for row in csv.DictReader(text[".csv"].splitlines())][:3] == [
+        "x",
+        f"'{name}",
+        "pretrained-run",
+    ]
     assert r"=SUM(1)\|\<b\>\&\_%" in text[".md"]
     assert r"=SUM(1)\textbar{}\textless{}b\textgreater{}\&\_\%" in text[".tex"]
     assert "&lt;b&gt;&amp;" in text[".html"]

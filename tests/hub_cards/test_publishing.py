@@ -96,7 +96,9 @@ def test_the_card_holds_what_was_measured_and_nothing_else(short_run, tmp_path):
     assert all(
         text in card.text for text in ("Search circuit:", "with seed 0", "2606.00183", "transformers 5.")
     )
-    shutil.copy(short_run / "config.json", tmp_path)
+    config = json.loads((short_run / "config.json").read_text())
+    del config["tree_tasks"]["history"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
     bare = ModelCard(model_card(tmp_path))
     assert not {"ppo", "reinforcement-learning"} & set(bare.data.tags)  # Any trainer may have saved it.
     assert not any(text in bare.text for text in ("## Results", "Search circuit", "## Training"))
@@ -225,8 +227,8 @@ def test_a_large_evaluation_opens_though_its_first_rows_hold_no_lists(hub, tmp_p
     plain = json.loads((tmp_path / "transcripts.jsonl").read_text())
     game = Variant(episodes(1, 1)[0].task)
     game.step(Move(None, "unreadable_reply", "Hello"))
-    game.canonical_replies = 0
-    fullest = episode_record("dfs", 1, game)
+    game.canonical_replies, game.served_by = 0, ("model",)
+    fullest = episode_record("dfs", 1, game) | {"number": 1}
     assert fullest.keys() == TRANSCRIPT_FEATURES.keys()
     records = [plain | {"transcript": "x" * 2**19, "actions": [], "nodes": []}] * 22 + [fullest]
     (tmp_path / "transcripts.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))

@@ -100,7 +100,7 @@ def test_recipes_read_the_same_however_saved(tmp_path, encode):
         ("save_strategy: no", "no"),
         ("analyze: Off", False),
         ("max_steps: 1_000  # a remark", 1000),
-        ("lr_scheduler_kwargs: {min_lr: 1e-5, steps: 010}", '{"min_lr": 1e-05, "steps": 10}'),
+        ("lr_scheduler_kwargs: {min_lr: 1e-5, steps: 010}", {"min_lr": 1e-05, "steps": 10}),
     ],
 )
 def test_a_recipes_values_mean_what_was_typed(tmp_path, line, value):

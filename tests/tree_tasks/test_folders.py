@@ -17,7 +17,7 @@ def write(folder, *names, replaces=()):
 
 
 def visible(path):
-    files = (file for file in path.rglob("*") if file.is_file() and ".tree-tasks-" not in file.name)
+    files = (file for file in path.rglob("*") if file.is_file() and "/.tree-tasks-" not in file.as_posix())
     return {file.relative_to(path).as_posix(): file.read_text() for file in files}
 
 

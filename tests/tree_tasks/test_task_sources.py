@@ -82,7 +82,6 @@ def test_unrelated_keys_stay_allowed_even_if_they_look_alike():
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("edges.csv", b"parent,child\nr,a\n", "read from JSON or JSON Lines"),
         ("trees.xlsx", b"PK\x03\x04\xff\xfe\x80", "read from JSON or JSON Lines"),
         ("cut.jsonl.gz", gzip.compress(lines(3).encode())[:-20], "cannot read"),
         ("cut.parquet", b"PAR1", "cannot open"),

@@ -221,6 +221,7 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
             PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if values.get("tasks") else {}
         ),
     )
+    args.chosen.discard("shape")  # The trainer need not warn of it again.
     if args.stages and values.get("depths", args.depths) != args.depths:
         raise InputError("depths and stages disagree; give only one of them.")
     recipe = (

@@ -59,8 +59,13 @@ class OutputFolder:
 
     def _is_ours(self, name: str, digest: str | None = None) -> bool:
         path = self.path / name
-        is_inside = path.resolve() == self.path.resolve() / name and path.is_relative_to(self.path)
-        return is_inside and path.is_file() and (digest is None or digest == _digest(path.read_bytes()))
+        return (
+            self._is_inside(name) and path.is_file() and (not digest or digest == _digest(path.read_bytes()))
+        )
+
+    def _is_inside(self, name: str) -> bool:
+        path = self.path / name
+        return path.resolve() == self.path.resolve() / name and path.is_relative_to(self.path)
 
     def require_free(self, *names: str) -> None:
         """Refuse if writing these files would replace one of the user's, or go through a link."""
@@ -206,8 +211,9 @@ class OutputFolder:
                     files.pop(name, None)
 
     def _unlink(self, names: list[str]) -> None:
-        for name in filter(self._is_ours, names):
-            (self.path / name).unlink()
+        for name in filter(self._is_inside, names):
+            if (self.path / name).is_file():  # A kill may have left only its folder.
+                (self.path / name).unlink()
             with suppress(OSError):  # It is not empty.
                 for folder in Path(name).parents[:-1]:
                     (self.path / folder).rmdir()

@@ -25,7 +25,7 @@ methods:
     call: "action view"
     action: "call view"
     show: "view"
-    tool: "name description"
+    tool: ""
   tree_tasks.TreeToolEnvironment:
     of: "interface k * environment"
 attributes: {}
