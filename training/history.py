@@ -10,7 +10,15 @@ from agents import run_folder
 from agents.kinds import AgentConfig, Training
 from tree_tasks.storage.files import read_json
 
-_PREPARATION = ("architecture", "base_steps", "keep_layers", "train_layers", "single_tokens", "call_steps")
+_PREPARATION = (
+    "architecture",
+    "base_steps",
+    "keep_layers",
+    "train_layers",
+    "single_tokens",
+    "call_steps",
+    "recall_steps",
+)
 
 
 def add_stage(

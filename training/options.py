@@ -240,6 +240,15 @@ class RunOptions:
     call_steps: int = option(
         0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_IN_A_CHAT
     )
+    recall_steps: int = option(
+        0, "Steps of warm-up on recalling which calls followed a name, in random chats.", NOT_IN_A_CHAT
+    )
+    recall_layers: int | None = option(
+        None,
+        "The top layers that this trains. Default: train_layers.",
+        NOT_IN_A_CHAT,
+        without("recall_steps"),
+    )
     imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
@@ -263,7 +272,9 @@ class RunOptions:
     )
 
     def __post_init__(self) -> None:
-        require_at_least(0, eval_episodes=self.eval_episodes, call_steps=self.call_steps)
-        require_at_least(1, threads=self.threads)
+        require_at_least(
+            0, eval_episodes=self.eval_episodes, call_steps=self.call_steps, recall_steps=self.recall_steps
+        )
+        require_at_least(1, threads=self.threads, recall_layers=self.recall_layers)
         if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
             raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")

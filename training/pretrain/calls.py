@@ -10,14 +10,16 @@ import torch
 from peft import PeftConfig, get_peft_model
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
+from agents.backbones import backbone_of
 from agents.formats.tool_calls import ChatFormat
 from agents.inference.adapters import merged
 from agents.inference.passes import chosen_states
 from agents.trajectory import Batch, Choice, Trajectory
 from training.config import PPOConfig
+from training.pretrain.chat_recall import teach_recall
 from training.rl.preparing import adopt_format, choose_trained_weights
 from tree_tasks.commands import progress_bar
-from tree_tasks.interfaces import InterfaceInput, View
+from tree_tasks.interfaces import InterfaceInput, View, require_fixed
 from tree_tasks.rules import DEAD_END, OPEN, Episode
 from tree_tasks.streams import Stream
 
@@ -51,10 +53,14 @@ def warm_up(
     steps: int,
     peft_config: PeftConfig | None,
     interface: InterfaceInput = None,
+    recall_steps: int = 0,
+    recall_layers: int | None = None,
 ) -> PreTrainedModel:
-    """Trains the weights that PPO will. An adapter is merged, so that a KL penalty refers to the result."""
+    """Teaches syntax, and then recall. An adapter is merged, so that a KL penalty refers to the result."""
     format, agent = adopt_format(model, tokenizer, args, interface)
     chat, peft_config = cast(ChatFormat, format), copy.deepcopy(peft_config)
+    if recall_steps:
+        require_fixed(chat.interface, chat.k, "the warm-up on recall")
     choose_trained_weights(model, args, peft_config)
     torch.manual_seed(args.seed)
     model = (get_peft_model(model, peft_config) if peft_config else model).to(args.device).eval()
@@ -74,6 +80,10 @@ def warm_up(
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-    model = (merged(model.cpu()) if peft_config else model.cpu()).requires_grad_(True)
+    model = (merged(model.cpu()) if peft_config else model).requires_grad_(True)
+    if recall_steps:
+        backbone_of(model).freeze(recall_layers or args.train_layers)
+        teach_recall(model.to(args.device), chat, args, recall_steps)
+    model.cpu().requires_grad_(True)
     agent.attach(model)
     return model

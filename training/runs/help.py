@@ -14,7 +14,7 @@ _GROUPS = {
     "a pretrained model": "model_name_or_path model_revision single_tokens keep_layers train_layers "
     "train_embeddings use_peft "
     "lora_target_modules bf16",
-    "a chat model": "format interface call_steps max_new_tokens chat_template_kwargs",
+    "a chat model": "format interface call_steps recall_steps max_new_tokens chat_template_kwargs",
     "the small model": " ".join(spec.name for spec in fields(ModelRecipe)),
     "logs, checkpoints and the end": "logging_steps report_to save_steps save_total_limit eval_depths "
     "eval_episodes analyze push_to_hub hub_model_id",

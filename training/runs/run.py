@@ -85,18 +85,8 @@ def train(argv: list[str]) -> int:
             if main:
                 held.enter_context(folder.claim())
             model, tokenizer = start or _base(settings, checkpoint)
-        if settings.run.call_steps:
-            model, tokenizer = _stored_base(checkpoint) or (
-                warm_up(
-                    model,
-                    tokenizer,
-                    args,
-                    settings.run.call_steps,
-                    get_peft_config(settings.model),
-                    interface,
-                ),
-                tokenizer,
-            )
+        if settings.run.call_steps or settings.run.recall_steps:
+            model, tokenizer = _stored_base(checkpoint) or _warmed_up(model, tokenizer, settings, interface)
         base = copy.deepcopy((model, tokenizer)) if settings.has_base else ()
         del start
         first_step = FirstStep(partial(folder.begin, settings, base))
@@ -169,6 +159,14 @@ def _load_named_model(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTo
         model, settings.recipe["keep_layers"] = adapt.with_layers(model, count), str(count)
         say(f"Keeping the lowest {count} of the model's {had} layers.", quiet=args.process_index != 0)
     return model, tokenizer
+
+
+def _warmed_up(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, settings: Settings, interface: Interface
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    run, adapter = settings.run, get_peft_config(settings.model)
+    recall = run.recall_steps, run.recall_layers
+    return warm_up(model, tokenizer, settings.args, run.call_steps, adapter, interface, *recall), tokenizer
 
 
 def _stored_base(checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:

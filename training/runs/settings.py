@@ -60,7 +60,7 @@ class Settings:
     @property
     def has_base(self) -> bool:
         """Whether the run makes the model that PPO starts from, and so keeps it."""
-        return not self.model.model_name_or_path or bool(self.run.call_steps)
+        return not self.model.model_name_or_path or bool(self.run.call_steps or self.run.recall_steps)
 
 
 _GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)

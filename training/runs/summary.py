@@ -121,6 +121,7 @@ def final_evaluation(
         temperature=args.temperature,
         interface=interface,
         device=str(args.device),
+        dtype="bfloat16" if args.bf16 and args.decisions_only else "auto",  # As it was sampled in training.
         trust_remote_code=args.trust_remote_code,
     )
     agent.name = AGENT

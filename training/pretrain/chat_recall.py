@@ -1,0 +1,96 @@
+"""A warm-up that teaches a chat model to look up which calls followed a name earlier in the chat.
+
+Its chats are not games: statuses, names and calls are all drawn at random. A linear layer reads the answer
+from the model's state, and is then thrown away. The model itself still writes uniformly random calls.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformers import PreTrainedModel, get_wsd_schedule
+
+from agents.formats.tool_calls import ChatFormat
+from agents.inference.passes import chosen_states
+from agents.trajectory import Batch, Choice, Trajectory
+from training.config import PPOConfig
+from tree_tasks.commands import progress_bar
+from tree_tasks.interfaces import View, require_fixed
+from tree_tasks.rules import DEAD_END, OPEN, Episode
+from tree_tasks.streams import Stream
+
+TURNS = (16, 16, 16, 28, 28, 56)
+"""Of a step's one chat, in equal phases."""
+TURNS_A_NAME, FRESH_NAMES = 6, 0.2
+"""Most turns draw from a few names, so that names come back. This share draws from the whole pool."""
+RULES_EVERY = 8
+"""Only one chat in so many begins with the rules, which would otherwise take much of the time."""
+RATE, READER_RATE = 1.5e-4, 5e-4
+
+
+class RecallChat(NamedTuple):
+    trajectory: Trajectory
+    decides: Bool[Tensor, " choice"]
+    """The tokens at which the calls part."""
+    earlier: Float[Tensor, "decision action"]
+    """At each of those, 1 for every call that followed the current name before."""
+
+
+def recall_chat(chat: ChatFormat, args: PPOConfig, turns: int, stream: Stream, *, rules: bool) -> RecallChat:
+    episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"))
+    calls, replies = require_fixed(chat.interface, chat.k, "the warm-up on recall"), chat.actions
+    ids, name = chat.opening(episode), episode.observation.name
+    if not rules:
+        ids = [ids[0], *chat.result(calls[0], chat.interface.show(View(chat.k, OPEN, name)))]
+    few = [name, *(f"n{stream.below(args.name_pool)}" for _ in range(max(turns // TURNS_A_NAME - 1, 1)))]
+    followed, choices, decides, earlier = defaultdict(set), [], [], []
+    for turn in range(turns):
+        action = stream.below(len(calls))
+        for offset, token in enumerate(reply := replies[action]):
+            choices.append(Choice(turn, len(ids) - 1 + offset, 0, token))
+            decides.append(len({other[offset] for other in replies if other[:offset] == reply[:offset]}) > 1)
+            if decides[-1]:
+                earlier.append([float(each in followed[name]) for each in range(len(calls))])
+        followed[name].add(action)
+        is_fresh, status = stream.random() < FRESH_NAMES, (OPEN, DEAD_END)[stream.below(2)]
+        name = f"n{stream.below(args.name_pool)}" if is_fresh else few[stream.below(len(few))]
+        ids += [*reply, *chat.result(calls[action], chat.interface.show(View(chat.k, status, name)))]
+    trajectory = Trajectory(episode, ids[: choices[-1].position + 1], choices, torch.empty(0), torch.empty(0))
+    return RecallChat(trajectory, torch.tensor(decides), torch.tensor(earlier))
+
+
+def teach_recall(model: PreTrainedModel, chat: ChatFormat, args: PPOConfig, steps: int) -> None:
+    """Trains the weights that require a gradient. The loss on the calls' tokens keeps their syntax."""
+    output, weights = (
+        model.get_output_embeddings(),
+        [each for each in model.parameters() if each.requires_grad],
+    )
+    reader = torch.nn.Linear(output.in_features, chat.k + 1).to(model.device)
+    groups = [{"params": weights}, {"params": list(reader.parameters()), "lr": READER_RATE}]
+    optimizer = torch.optim.AdamW(groups, RATE, (0.9, 0.98), weight_decay=0, fused=True)
+    schedule = get_wsd_schedule(optimizer, steps // 30, steps // 2, steps, decay_type="linear")
+    usual, right = model.config._attn_implementation, 0.0
+    if args.bf16 and model.device.type == "cpu":  # There, plain attention has the quicker gradient.
+        model.set_attn_implementation("eager")
+    with progress_bar(quiet=args.process_index != 0) as bar:
+        line = bar.add_task("Warm-up on recall", total=steps)
+        for step in range(steps):
+            turns, stream = TURNS[len(TURNS) * step // steps], Stream("recall", args.seed, step)
+            drawn = recall_chat(chat, args, turns, stream, rules=step % RULES_EVERY == 0)
+            batch, earlier = Batch.of([drawn.trajectory], model.device), drawn.earlier.to(model.device)
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=bool(args.bf16)):
+                states = chosen_states(model, batch)
+                logits = output(states)
+            recalled = reader(states[drawn.decides.to(model.device)].float())
+            syntax_loss = F.cross_entropy(logits.float(), batch.options[batch.choice_mask])
+            (syntax_loss + F.binary_cross_entropy_with_logits(recalled, earlier)).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            right += 0.1 * (((recalled > 0) == earlier).all(1).float().mean().item() - right)
+            bar.update(line, advance=1, description=f"Warm-up on recall, {right:.0%} right")
+    model.set_attn_implementation(usual)
