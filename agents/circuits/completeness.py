@@ -16,14 +16,21 @@ from agents.reporting.intervals import Estimate, mean
 from tree_tasks.rules import DEAD_END
 
 COMPLETE, PICKED_AT = 0.9, 0.95
-"""Shares of the intact success. Heads are added until the second, so that the first holds on other games."""
+"""Shares of the intact success. Heads are added until the second, and on other games until the first."""
 JOBS = {
     DEAD_END: "helps it go up at dead ends",
     NEW: "keeps it from leaving new nodes",
     PARTLY_TRIED: "helps it choose an untried child",
     EXHAUSTED: "sends it up at exhausted nodes",
-    None: "has no clear effect of its own",
 }
+TARGETS = {
+    "same_name": "this node's name, here and earlier",
+    "same_status": "statuses like the current one",
+    "earlier_moves": "earlier moves out of this node",
+    "other_moves": "moves made at other nodes",
+    "first_token": "the first token",
+}
+LEAST_RISE, LEAST_ATTENTION = 0.01, 0.3
 
 
 class AddedHead(TypedDict):
@@ -41,7 +48,6 @@ class WholeCircuit(TypedDict):
     added: list[AddedHead]
     success: Estimate
     """With the added heads too."""
-    complete: bool
 
 
 def whole_circuit(
@@ -66,11 +72,12 @@ def whole_circuit(
     while not is_enough(most):
         fewest, most = most + 1, min(2 * most + 1, len(others))
     size = bisect_left(range(most), True, lo=fewest, key=is_enough)
+    while size < len(others) and success(size, "plays")["mean"] < COMPLETE * target:
+        size += 1 + size // 4
     return {
         "roles_alone": success(0, "plays"),
         "added": _jobs(testing, others[:size], others[size:], lab.seed),
         "success": success(size, "plays"),
-        "complete": success(size, "plays")["mean"] >= COMPLETE * target,
     }
 
 
@@ -78,8 +85,17 @@ def _jobs(sample: Sample, added: list[Head], outside: list[Head], seed: int) -> 
     with_all, found = sample.right_moves(sample.ablated(outside, seed)).exp(), list[AddedHead]()
     for head in added:
         rise = with_all - sample.right_moves(sample.ablated([*outside, head], seed)).exp()
-        rises = {each: mean(rise[rows]) for each in JOBS if each and (rows := sample.probes.rows(each))}
+        rises = {each: mean(rise[rows]) for each in JOBS if (rows := sample.probes.rows(each))}
         worst = max(rises, key=lambda each: rises[each]["mean"])
-        situation = worst if rises[worst]["low"] > 0 else None
-        found.append({"head": head, "situation": situation, "job": JOBS[situation], "rise": rises[worst]})
+        is_clear = rises[worst]["low"] > 0 and rises[worst]["mean"] >= LEAST_RISE
+        job = JOBS[worst] if is_clear else f"has no clear effect of its own{_where_it_looks(sample, head)}"
+        found.append(
+            {"head": head, "situation": worst if is_clear else None, "job": job, "rise": rises[worst]}
+        )
     return found
+
+
+def _where_it_looks(sample: Sample, head: Head) -> str:
+    attention = {label: float(sample.probes.attention_on(label)[head].mean()) for label in TARGETS}
+    most = max(attention, key=attention.__getitem__)
+    return f", and looks mostly at {TARGETS[most]}" if attention[most] >= LEAST_ATTENTION else ""

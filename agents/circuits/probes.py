@@ -90,6 +90,10 @@ LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
         [turn for turn, seen in enumerate(probe.seen) if seen.status == probe.seen[-1].status],
     ),
     "current_name": lambda probe: ("name", [len(probe.actions)]),
+    "same_name": lambda probe: (
+        "name",
+        [turn for turn, node in enumerate(probe.nodes) if node == probe.nodes[-1]],
+    ),
     "first_token": lambda _: ("start", [-1]),
     "rules": lambda _: ("rules", [-1]),
 }

@@ -47,7 +47,7 @@ def perfect_cost(games: Iterable[Episode], briefing: Briefing) -> Cost:
 
 def cost_text(name: str, cost: Cost) -> str:
     return (
-        "{name} has {games:,} games to play. Searching perfectly, it would make {requests:,} requests, with "
+        "Games for {name} to play: {games:,}. Searching perfectly, it would make {requests:,} requests, with "
         "about {prompt_tokens:,} prompt tokens and {reply_tokens:,} reply tokens, and its reasoning on top. "
         "The dearest game would take {dearest_game:,}."
     ).format(name=name, **cost)

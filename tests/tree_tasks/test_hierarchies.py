@@ -231,3 +231,10 @@ def test_openenv_clients_play_seeded_games_at_once_and_never_see_the_goal():
             assert list(ThreadPoolExecutor(4).map(play, range(8))) == [(1, "goal")] * 8
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("misspelled", ["Animal", "animal.", "BIRD"])
+def test_a_misspelled_parent_does_not_become_another_root(tmp_path, misspelled):
+    (tmp_path / "t.csv").write_text(f"parent,child\nanimal,bird\n{misspelled},owl\n")
+    with pytest.raises(InputError, match="spelled almost like"):
+        list(read_tasks(tmp_path / "t.csv"))

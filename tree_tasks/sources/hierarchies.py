@@ -114,6 +114,13 @@ def _from_table(text: str, path: Path) -> Node:
         nodes[parents[child]]["children"].append(nodes[child])
     rooted = nodes.keys() - parents.keys()
     roots = sorted((nodes[key] for key in rooted), key=lambda node: node["name"])
+    spellings = {_loosely(key): key for key in (*sorted(rooted), *parents)}
+    for key in sorted(rooted):
+        if (other := spellings[_loosely(key)]) != key:
+            raise InputError(
+                f"{path}: {key!r} has no parent, and is spelled almost like {other!r}; spell them alike, or "
+                "give it a parent."
+            )
     for key in parents:
         above: set[str] = set()
         while key not in rooted:
@@ -123,6 +130,10 @@ def _from_table(text: str, path: Path) -> Node:
             key = parents[key]
         rooted |= above
     return roots[0] if len(roots) == 1 else Node(name=ROOT, children=roots)
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:")
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[int, str, str, str]]:

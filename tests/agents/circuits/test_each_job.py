@@ -27,7 +27,7 @@ def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone(tmp_p
         assert removal["predicted_mistake"]["mean"] > 0.5
         assert set(removal["controls"]) == {1}
     whole = circuit["whole_circuit"]
-    assert (whole["added"], whole["success"]["mean"], whole["complete"]) == ([], 1, True)
+    assert (whole["added"], whole["success"]["mean"]) == ([], 1)
     assert [role["stable_heads"] for role in circuit["roles"].values()] == [[HISTORY_HEAD], [FAILURE_HEAD]]
     assert circuit["exhausted"]["follows_the_children"]
     assert circuit["exhausted"]["up_without_history"]["mean"] < 0.01

@@ -1,0 +1,119 @@
+"""The quick path for Llama chats, its approximate gradient, the warm-up on recall, and low-rank overlays."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from agents import load_agent
+from agents.inference import llama, overlay
+from agents.inference.decoder import Decoder
+from agents.inference.models import load_model
+from agents.trajectory import Batch
+from tests.support.models import episodes
+from tests.training.test_chat import chat_trainer
+from training.pretrain.chat_recall import recall_chat
+from tree_tasks import Stream
+
+RECALL = (
+    "--format chat --recall_steps 2 --recall_layers 2 --train_layers 1 --decisions_only --detach_critic "
+    "--max_steps 4 --warmup_steps 0 --per_device_train_batch_size 2 --max_new_tokens 20 --eval_episodes 0"
+).split()
+
+
+def test_the_quick_decoder_plays_the_games_of_the_stock_one(caller, monkeypatch):
+    policy = load_agent(caller)
+    assert type(policy.backbone.decoder()) is llama.LlamaDecoder
+    quick = policy.sample(episodes(2, 12))
+    monkeypatch.setattr(llama, "applies_to", lambda _: False)
+    assert type(policy.backbone.decoder()) is Decoder
+    for ours, stock in zip(quick, policy.sample(episodes(2, 12)), strict=True):
+        assert ours.ids == stock.ids
+        torch.testing.assert_close(ours.states, stock.states, atol=1e-3, rtol=1e-3)
+
+
+def test_the_approximate_gradient_has_exact_states_and_points_as_the_true_one(caller, tmp_path):
+    trainer = chat_trainer(tmp_path, caller, decisions_only=True, train_layers=2)
+    with torch.no_grad():
+        batch = Batch.of(trainer.policy.sample(episodes(2, 16), for_training=True), "cpu")
+    log_probs, gradients = [], []
+    for _ in ("approximate", "exact"):
+        trainer.model.zero_grad()
+        log_probs.append(trainer.actor_critic(batch).log_probs)
+        log_probs[-1][:8].sum().backward()
+        gradients.append(
+            torch.cat([w.grad.flatten() for w in trainer.model.parameters() if w.grad is not None])
+        )
+        trainer.policy.backbone._decisions = None
+    torch.testing.assert_close(*log_probs, atol=1e-3, rtol=0)
+    assert 0.7 < torch.cosine_similarity(*gradients, dim=0) < 1 - 1e-6
+
+
+@pytest.mark.parametrize("detached", [True, False])
+def test_a_detached_critic_sends_no_gradient_into_the_model(caller, tmp_path, detached):
+    trainer = chat_trainer(tmp_path, caller, detach_critic=detached)
+    torch.nn.init.ones_(trainer.model.value_head.weight)
+    with torch.no_grad():
+        batch = Batch.of(trainer.policy.sample(episodes(1, 2)), "cpu")
+    trainer.actor_critic(batch).values.sum().backward()
+    assert bool(trainer.model.model.norm.weight.grad.any()) != detached
+
+
+def test_recall_chats_show_no_search_and_ask_only_what_followed_the_name(caller, tmp_path):
+    trainer = chat_trainer(tmp_path, caller)
+    after = {"seen before": [], "dead_end": []}
+    for seed in range(30):
+        drawn = recall_chat(trainer.policy.format, trainer.args, 28, Stream(seed), rules=seed < 2)
+        text = trainer.processing_class.decode(drawn.trajectory.ids)
+        turns = re.findall(r"(open|dead_end) (n\d+)<\S+\s+\S+assistant\n\[(?:up|down\(child=(\d))", text)
+        turns = [(status, name, int(child or 0)) for status, name, child in turns]
+        steps = torch.tensor([choice.step for choice in drawn.trajectory.choices])[drawn.decides]
+        assert len(turns) == 28
+        for step, earlier in zip(steps.tolist(), drawn.earlier.tolist(), strict=True):
+            before = {action for _, name, action in turns[:step] if name == turns[step][1]}
+            assert earlier == [action in before for action in range(4)]
+        for step, (status, name, action) in enumerate(turns):
+            before = [action for _, other, action in turns[:step] if other == name]
+            after["seen before"] += [action == before[-1]] if before else []
+            after["dead_end"] += [action == 0] if status == "dead_end" else []
+    assert all(0.18 < sum(each) / len(each) < 0.32 for each in after.values())
+
+
+def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay(cli, tiny_lm, tmp_path):
+    start, run = tiny_lm("llama", "drops_calls"), tmp_path / "run"
+    assert cli("train", "--model_name_or_path", start, *RECALL, "--output_dir", run)[0] == 0
+    before, base, after = (load_model(str(each)).model.state_dict() for each in (start, run / "base", run))
+
+    def changed_layers(old, new):
+        return {name.split(".")[2] for name in old if "layers" in name and not old[name].equal(new[name])}
+
+    assert [len(changed_layers(*each)) for each in ((before, base), (base, after))] == [2, 1]
+    assert "learned to recall which calls" in (run / "README.md").read_text()
+
+    errors = []
+    for rank in (1, 1000):
+        overlay.write_overlay(run, tmp_path / str(rank), rank)
+        folder = overlay.assembled(tmp_path / str(rank), f"{tmp_path.name}-{rank}")
+        whole = load_file(folder / "model.safetensors")
+        errors.append(max((whole[name] - after[name]).abs().max() for name in whole if "_proj" in name))
+        assert load_agent(folder).first_prompt(*episodes(1, 1)) == load_agent(run).first_prompt(
+            *episodes(1, 1)
+        )
+    assert errors[1] < errors[0] / 10
+    assert json.loads((folder / "run.json").read_text())["recipe"]["recall_steps"] == 2
+
+
+def test_recall_is_refused_at_once_where_calls_differ_from_node_to_node(cli, caller, tmp_path):
+    flags = [
+        "--model_name_or_path",
+        caller,
+        *RECALL,
+        "--interface",
+        "files",
+        "--output_dir",
+        tmp_path / "run",
+    ]
+    status, out, error = cli("train", *flags)
+    assert (status, "the warm-up on recall" in error, "Warm-up" in out) == (2, True, False)
