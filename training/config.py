@@ -195,7 +195,7 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for threshold in thresholds:
             require_fraction(thresholds=threshold)
         require_fraction(gamma=self.gamma, lam=self.lam, exploration_fraction=self.exploration_fraction)
-        require_fraction(final_lam=self.final_lam or 0)
+        require_fraction(final_lam=self.final_lam or 0, lam_fraction=self.lam_fraction)
         require_at_least(
             1,
             max_steps=self.max_steps,

@@ -84,6 +84,7 @@ class PPOOptions:
     gamma: float = option(1.0, "The discount per action.")
     lam: float = option(0.5, "GAE's lambda.")
     final_lam: float | None = option(None, "Move lambda to this, linearly over the run.")
+    lam_fraction: float = option(1.0, "The part of the run over which lambda moves.", without("final_lam"))
     final_entropy_coef: float | None = option(None, "Move the entropy bonus to this, linearly over the run.")
     vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
     detach_critic: bool = option(False, "Let the value loss train the critic's own layer, and not the model.")
@@ -240,6 +241,9 @@ class RunOptions:
     call_steps: int = option(
         0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_IN_A_CHAT
     )
+    call_layers: int | None = option(
+        None, "The top layers that this trains. Default: train_layers.", NOT_IN_A_CHAT, without("call_steps")
+    )
     recall_steps: int = option(
         0, "Steps of warm-up on recalling which calls followed a name, in random chats.", NOT_IN_A_CHAT
     )
@@ -248,6 +252,12 @@ class RunOptions:
         "The top layers that this trains. Default: train_layers.",
         NOT_IN_A_CHAT,
         without("recall_steps"),
+    )
+    warm_up_seed: int | None = option(
+        None,
+        "Fixes a chat model's warm-up. Default: seed.",
+        NOT_IN_A_CHAT,
+        without("call_steps", "recall_steps"),
     )
     imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
     overwrite: bool = option(False, "Replace the run in output_dir.")
@@ -273,8 +283,14 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         require_at_least(
-            0, eval_episodes=self.eval_episodes, call_steps=self.call_steps, recall_steps=self.recall_steps
+            0,
+            eval_episodes=self.eval_episodes,
+            call_steps=self.call_steps,
+            recall_steps=self.recall_steps,
+            warm_up_seed=self.warm_up_seed,
         )
-        require_at_least(1, threads=self.threads, recall_layers=self.recall_layers)
+        require_at_least(
+            1, threads=self.threads, call_layers=self.call_layers, recall_layers=self.recall_layers
+        )
         if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
             raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")

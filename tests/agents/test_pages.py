@@ -73,7 +73,7 @@ def test_long_similar_and_other_names_stay_apart_at_any_width(page, tmp_path):
             "() => byId('tree').width.baseVal.value == byId('tree').parentNode.clientWidth"
         )
         boxes = page.evaluate(BOXES)
-        assert len(boxes) > 3
+        assert len(boxes) >= (12 if width > 1000 else 3)
         for a, b in combinations(boxes, 2):
             assert abs(a["bottom"] - b["bottom"]) > 9 or a["right"] <= b["left"] or b["right"] <= a["left"]
 

@@ -81,8 +81,8 @@ def test_recall_chats_show_no_search_and_ask_only_what_followed_the_name(caller,
     assert all(0.18 < sum(each) / len(each) < 0.32 for each in after.values())
 
 
-def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay(cli, tiny_lm, tmp_path):
-    start, run = tiny_lm("llama", "drops_calls"), tmp_path / "run"
+def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay(cli, caller, tmp_path):
+    start, run = caller, tmp_path / "run"
     assert cli("train", "--model_name_or_path", start, *RECALL, "--output_dir", run)[0] == 0
     before, base, after = (load_model(str(each)).model.state_dict() for each in (start, run / "base", run))
 

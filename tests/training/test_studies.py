@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from training.runs.settings import OPERATIONAL, read_recipe
 from training.studies.curriculum import appears_at
 from training.studies.freshness import changed_settings, current_result
 from training.studies.job import run_job
+from training.studies.measures import judged_moves
 from training.studies.randomized import unevenness
 from training.studies.ranked import ranking
 from training.studies.report import write_report
@@ -27,7 +29,7 @@ DOCS = Path(__file__).parents[2] / "docs"
     ("actions", "mistake"),
     [
         ([1, 1, UP, 2], None),
-        ([1, Move(None, "unreadable_reply")], None),
+        ([1, Move(None, "unreadable_reply")], "unreadable_reply"),
         ([1, UP], "up at a new node"),
         ([1, 1, UP, UP], "up with children left"),
         ([1, 1, 1], "down at a leaf"),
@@ -40,6 +42,19 @@ def test_first_mistakes(actions, mistake):
     for action in actions:
         game.step(action)
     assert lifetime_of(episode_record("", 0, game)).mistake == mistake
+
+
+def test_moves_are_judged_by_situation_up_to_the_first_mistake():
+    game = next(game for game in episodes(2, 20) if game.task.goal > 9)
+    for action in (1, 1, UP, 2, UP, 3, UP, UP, 2, 1, UP, UP, 3):
+        game.step(action)
+    assert Counter(judged_moves(episode_record("", 0, game))) == {
+        "right at new": 3,
+        "right at dead_end": 4,
+        "right at partly_tried": 3,
+        "right at exhausted": 1,
+        "wrong at partly_tried": 1,
+    }
 
 
 def test_ranking_tells_ranked_from_randomized_dfs():

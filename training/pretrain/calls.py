@@ -82,7 +82,7 @@ def warm_up(
             optimizer.zero_grad()
     model = (merged(model.cpu()) if peft_config else model).requires_grad_(True)
     if recall_steps:
-        backbone_of(model).freeze(recall_layers or args.train_layers)
+        backbone_of(model).freeze(recall_layers)
         teach_recall(model.to(args.device), chat, args, recall_steps)
     model.cpu().requires_grad_(True)
     agent.attach(model)

@@ -1,27 +1,41 @@
 # SmolLM2 learns to search through real tool calls. The last stage has trees of depth 3.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 format: chat
-call_steps: 16
 max_new_tokens: 16
-train_layers: 13
+eval_depths: [1, 2, 3]
+
+# The warm-up teaches syntax, and then recall. It is the same for every seed.
+warm_up_seed: 102
+call_steps: 16
+call_layers: 13
+recall_steps: 300
+recall_layers: 22
+
+# PPO trains only the top layers, which leaves the recall below them as it is.
+train_layers: 4
 decisions_only: true
-stages: [1:0.5+2:0.2+2full:0.3, 1:0.1+2:0.63+2full:0.27, 2:0.3+3full:0.5+3:0.2]
-stage_episodes: [1536, 2048, 1536]
+stages: [1:0.3+2:0.3+2full:0.4, 1:0.05+2:0.65+2full:0.3, 2:0.3+3full:0.4+3:0.3]
+stage_episodes: [640, 896, 512]
 per_device_train_batch_size: 16
-steps_per_generation: 4
+steps_per_generation: 2
 num_iterations: 2
-max_steps: 640
-learning_rate: 5.0e-5
-warmup_steps: 8
-lr_scheduler_kwargs: {num_decay_steps: 320, decay_type: linear}
+max_steps: 256
+learning_rate: 2.0e-4
+warmup_steps: 4
+lr_scheduler_kwargs: {num_decay_steps: 176, decay_type: linear}
 detach_critic: true
-head_lr_scale: 40
-lam: 0.4
+head_lr_scale: 1.0
+vf_coef: 0.05
+# A low lambda teaches the legal moves. A high one then punishes an early up, whose cost comes late.
+lam: 0.2
 final_lam: 0.95
-entropy_coef: 0.04
+lam_fraction: 0.6
+entropy_coef: 0.03
 final_entropy_coef: 0.0
-exploration_coef: 0.03
-later_exploration_coef: 0.025
-exploration_fraction: 0.65
+exploration_coef: 0.04
+later_exploration_coef: 0.04
+exploration_fraction: 0.6
 logging_steps: 8
+# This keeps the agent as it stood before the last stage, in checkpoint-192.
 save_steps: 64
+save_total_limit: 2

@@ -178,7 +178,7 @@ class PPOTrainer(ActionLevelTrainer):
         # A game that its context cut off is worth what the critic says, and its last action teaches nothing.
         paid = last * values[last].masked_scatter(games.is_finished, rewards)[:, None]
         known = games.active & (games.is_finished[:, None] | ~last)
-        lam = self._annealed(args.lam, args.final_lam)
+        lam = self._annealed(args.lam, args.final_lam, args.lam_fraction)
         advantages = generalized_advantages(paid, values, games.active, discount=args.gamma, trace_decay=lam)
         returns = advantages + values
 

@@ -165,8 +165,13 @@ def _warmed_up(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, settings: Settings, interface: Interface
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     run, adapter = settings.run, get_peft_config(settings.model)
-    recall = run.recall_steps, run.recall_layers
-    return warm_up(model, tokenizer, settings.args, run.call_steps, adapter, interface, *recall), tokenizer
+    args, recall = (
+        copy.copy(settings.args),
+        (run.recall_steps, run.recall_layers or settings.args.train_layers),
+    )
+    args.train_layers = run.call_layers or args.train_layers
+    args.seed = args.seed if run.warm_up_seed is None else run.warm_up_seed
+    return warm_up(model, tokenizer, args, run.call_steps, adapter, interface, *recall), tokenizer
 
 
 def _stored_base(checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:

@@ -120,8 +120,13 @@ def _parse(flags: list[str]) -> dict[str, Any]:
     """Only what the flags set: argparse fills in no default where the namespace has a value."""
     unset = object()
     parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
-    values = {name: value for name, value in vars(parsed).items() if value is not unset}
-    for name in values.keys() & PPOConfig._VALID_DICT_FIELDS:  # A flag gives these as JSON.
+    return with_dictionaries({name: value for name, value in vars(parsed).items() if value is not unset})
+
+
+def with_dictionaries(values: dict[str, Any]) -> dict[str, Any]:
+    """Flags, and the run.json of earlier releases, give some settings as JSON."""
+    values = dict(values)
+    for name in values.keys() & PPOConfig._VALID_DICT_FIELDS:
         if isinstance(values[name], str) and values[name].lstrip().startswith("{"):
             try:
                 values[name] = json.loads(values[name])

@@ -6,7 +6,7 @@ from typing import Any
 
 from training.config import PPOConfig
 from training.options import PPOOptions
-from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, over, read_recipe
+from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, over, read_recipe, with_dictionaries
 from training.studies import load_studies
 from training.studies.study import Result, Run
 from tree_tasks.storage.files import read_json
@@ -21,7 +21,7 @@ def changed_settings(run: Run, stored: dict[str, Any]) -> list[str]:
         single = planned.get("single_tokens", not planned.get("use_peft"))
         inherited = "chat" if planned.get("format") == "chat" else "pretrained" if single else "own-tokens"
         planned = over(read_recipe(inherited), planned)
-    now, then = _filled(planned), _filled(stored)
+    now, then = _filled(planned), _filled(with_dictionaries(stored))
     ignored = OPERATIONAL | _OF_THE_MACHINE | ({"keep_layers"} if now["keep_layers"] == "auto" else set())
     return [key for key in DEFAULTS if key not in ignored and now[key] != then[key]]
 
