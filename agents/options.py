@@ -13,7 +13,7 @@ from tree_tasks.interfaces import INTERFACE_HELP, InterfaceInput, load_interface
 from tree_tasks.searchers import SEARCHERS
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
-BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "constructed")
+BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
 DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -18,6 +18,7 @@ def main() -> None:
         "training": throughput.training,
         "fine_tuning": fine_tuning.fine_tuning,
         "chat": chat.chat,
+        "chat_recipe": chat.chat_recipe,
         "evaluation": lambda: {
             "bundled": throughput.evaluation("bundled", 4, 32),
             "distilgpt2": throughput.evaluation(

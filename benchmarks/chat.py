@@ -10,8 +10,10 @@ import time
 from functools import partial
 from typing import Any
 
+import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from agents.inference.decoder import plain_states
 from agents.inference.models import load_model
 from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
@@ -67,3 +69,41 @@ def chat(start: str | None = None) -> dict[str, Any]:
             GRPOTrainer(model, success, config, tasks, processing_class=tokenizer, rollout_func=rollouts)
         )
     return {"actions_per_second": ppo, "stock_grpo": grpo, "times_faster": ppo / grpo}
+
+
+def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
+    """`smollm2-search` at depth 2, beside the stock passes that sampling and an exact gradient would need.
+
+    Those are one pass forward, and one forward and backward for each epoch. The rules are counted once.
+    """
+    recipe, (model, tokenizer, _) = read_recipe("smollm2-search"), load_model(start)
+    shared = "format max_new_tokens train_layers decisions_only detach_critic num_iterations".split()
+    sizes = ["per_device_train_batch_size", "steps_per_generation"]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {key: recipe[key] for key in (*shared, *sizes)}
+        options |= {"learning_rate": 0.0, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        trainer = PPOTrainer(model, PPOConfig(folder, depths=[2], max_steps=4, **options), tokenizer)
+        collect, batches = trainer.collect_rollout, []
+        trainer.collect_rollout = lambda: batches.append(batch := collect()) or batch
+        began = time.perf_counter()
+        trainer.train()
+        ours = time.perf_counter() - began
+    (batch,) = batches
+    rules = int((batch.input_ids == batch.input_ids[:1]).all(0).cumprod(0).sum())
+    rows = [
+        ids[mask][rules if row else 0 :]
+        for row, (ids, mask) in enumerate(zip(batch.input_ids, batch.token_mask, strict=True))
+    ]
+    began = time.perf_counter()
+    for ids in rows:
+        with torch.no_grad():
+            plain_states(model, ids[None])
+    forward, began = time.perf_counter() - began, time.perf_counter()
+    for ids in rows:
+        plain_states(model, ids[None]).sum().backward()
+    bare = forward + recipe["num_iterations"] * (time.perf_counter() - began)
+    return {
+        "actions_per_second": int(batch.step_mask.sum()) / ours,
+        "times_the_bare_model": ours / bare,
+        "times_one_forward_pass": ours / forward,
+    }

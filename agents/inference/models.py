@@ -29,7 +29,7 @@ from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
-BUNDLED_GPT2 = BUNDLED.with_name("bundled_gpt2")
+BUNDLED_GPT2, BUNDLED_CHAT = BUNDLED.with_name("bundled_gpt2"), BUNDLED.with_name("bundled_chat")
 REVISIONS = {"bundled": "sha256:72f24eb06673c93b", "bundled-gpt2": "sha256:814787f23f2c89af"}
 """These name the weights, so an evaluation of a bundled agent continues across releases. A test pins them."""
 _IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
@@ -104,8 +104,8 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
 
 
 def folder_of(name: str | PathLike[str]) -> Path:
-    if name == "bundled-gpt2":
-        return assembled(BUNDLED_GPT2, folder_digest(BUNDLED_GPT2).removeprefix("sha256:"))
+    if overlay := {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": BUNDLED_CHAT}.get(str(name)):
+        return assembled(overlay, folder_digest(overlay).removeprefix("sha256:"))
     return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 

@@ -77,7 +77,11 @@ def build_demo(
 
 def _check_model(name: str, revision: str | None) -> None:
     """From its config alone, so that nothing large is downloaded."""
-    config = {} if name == "bundled-gpt2" else read_json(locate(name, revision)[0] / "config.json")
+    config = (
+        {}
+        if name in ("bundled-gpt2", "bundled-chat")
+        else read_json(locate(name, revision)[0] / "config.json")
+    )
     agent = AgentConfig.read(config.get("tree_tasks"))
     if not (agent and kind_of(agent).tiny):
         raise InputError(f"{name} is a pretrained model, and {TOO_LARGE}. {INSTEAD}")

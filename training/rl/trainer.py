@@ -50,7 +50,7 @@ class PPOTrainer(ActionLevelTrainer):
     """Trains a causal language model to search, by default from success reward alone.
 
     Args:
-        model: PreTrainedModel causal language model. It gains a `value_head`, which saved agents leave out.
+        model: Any causal language model. It gains a `value_head`, which saved agents leave out.
         args: The task, the curriculum and the optimizer.
         processing_class: The model's tokenizer.
         train_dataset: Tasks to draw from, instead of fresh ones. A stage takes those of its depths.

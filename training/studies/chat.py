@@ -1,78 +1,163 @@
 """Does a chat model learn to search from reward, writing real tool calls with nothing forced?"""
 
+from collections import Counter
 from pathlib import Path
+from statistics import median
 
 from agents import run_folder
 from agents.circuits import analyze
+from agents.evaluation.run import RESULTS_FILE
+from agents.evaluation.schema import Row
+from agents.inference.models import BUNDLED_CHAT
 from training.studies.measures import circuit_of, further_rows
-from training.studies.study import Check, Claim, Result, Run, Study, seeds
+from training.studies.study import Check, Claim, Result, Run, Study, listed, seeds, successes
+from training.studies.transfer import transfer
 from tree_tasks.storage.files import read_json
 
-RECIPE = "smollm2-chat"
+RECIPE, WITHOUT_RECALL = "smollm2-search", "smollm2-chat"
+BEFORE_DEPTH_3 = "checkpoint-192"
+TARGETS = {1: 0.98, 2: 0.95, 3: 0.8, 4: 0.5}
 TEXT = """\
-{% if "smollm2-chat" in results %}
-{% set run = results["smollm2-chat"][0] %}
-{% macro share(row, key) %}{{ "{:.1%} of {:,}".format(row[key], row.replies) if key in row else "-" }}{% endmacro %}
+{% if "smollm2-search" in results %}
+{% set runs = results["smollm2-search"] %}
 
 ## A chat model
 
 ```bash
-tree-tasks train --config smollm2-chat --output_dir runs/chat
+accelerate launch training/ppo.py --config smollm2-search --seed SEED --threads 1 --output_dir runs/chat
 ```
 
-`{{ run.recipe.model_name_or_path }}` reads the rules and tools through its chat template, and generates freely.
-**This is one seed.** It played {{ count(run.episodes) }} episodes in {{ minutes(run) }} minutes on an {{ run.processor }}, and passed depth 1 after {{ count(run.stages[0].passed_at) }}.
-The recipe was tuned on seeds 101 and 102, at depths 1 and 2. Seed 0 is not wholly clean: the bonus at depth 2 was set after
-two runs of it of 3,072 episodes, which also stayed under 0.5 there. A run planned for 6,144 was level at about 0.4 in training
-when it was stopped at 3,456, and none has gone further. The warm-up shows calls drawn uniformly, whatever the
-observation. A reply is canonical if the template would write its call in the same tokens; only then does a server's next
-prompt equal ours.
+`{{ runs[0].recipe.model_name_or_path }}` keeps all its layers and its own tokenizer. It reads the rules and tools through
+its chat template, and writes every token of its calls. A [warm-up](training.md#chat-models) on random chats teaches it the
+syntax of a call, and to recall which calls followed a name. Search comes from reward alone, in {{ count(runs[0].episodes) }} episodes.
+**The last {{ runs[0].recipe.stage_episodes[-1] }} of them include trees of depth 3.**
 
-| Model | Depth | Success | Games | Unreadable replies | Not canonical |
+The table has success with sampled replies on 200 fresh perfect trees a depth (50 at depth 4), with 95% intervals. Training and
+evaluation were in bfloat16, on an {{ runs[0].processor }}. The minutes include 18 for the warm-up, and three runs shared two cores.
+
+| Seed | Trained on depths | Minutes | Depth 1 | 2 | 3 | 4 | Unreadable replies | Commonest first mistake |
+| --- | --- | --- | --- | --- | --- | --- | --- | --- |
+{% for run in runs %}
+| {{ run.recipe.seed }} | 1 to 3 | {{ minutes(run) }} | {{ intervals(run, [1, 2, 3, 4]) }} | {{ "{:.2%}".format(unreadable(run)) }} | {{ commonest_mistake(run) }} |
+{% endfor %}
+
+Before that last stage, on 100 trees of depth 2 and 50 of depth 3, the same runs scored:
+
+| Seed | Trained on depths | Depth 2 | 3 |
+| --- | --- | --- | --- |
+{% for run in runs %}
+| {{ run.recipe.seed }} | 1 and 2 | {{ intervals({"rows": run.before_depth_3}, [2, 3]) }} |
+{% endfor %}
+
+The three seeds were fixed beforehand. **They share one warm-up,** so they differ only in PPO, and other warm-ups may do better
+or worse. The recipe was tuned from that same warm-up, with seeds 101 to 104, against depths 2 and 3.
+
+`bundled-chat` is the median seed at depth 3, which is seed {{ bundled_chat().seed }}, and was trained on depths 1 to 3. To fit in 15 MB, the change
+to each of its matrices is cut to a low rank. So it is measured again, on the benchmark's tasks:
+
+```bash
+tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat
+```
+
+| Depth 1 | 2 | 3 |
+| --- | --- | --- |
+| {{ intervals(bundled_chat(), [1, 2, 3]) }} |
+
+### Where it errs
+
+These are wrong moves over all moves in each situation, up to a game's first mistake, summed over the seeds.
+
+| Trained on depths | Depth | New node | Partly tried | Exhausted | Dead end |
 | --- | --- | --- | --- | --- | --- |
-{% for title, rows in (("Untuned", run.untuned), ("After the warm-up", run.warmed_up), ("After PPO", run.rows)) %}
-{% for row in rows %}
-| {{ title if loop.first }} | {{ row.depth }} | {{ intervals({"rows": [row]}, [row.depth]) }} | {{ row.episodes }} | {{ share(row, "unreadable_share") }} | {{ share(row, "not_canonical_share") }} |
+{% for trained, key, depths in (("1 and 2", "before_depth_3", [2, 3]), ("1 to 3", "rows", [2, 3, 4])) %}
+{% for depth in depths %}
+| {{ trained }} | {{ depth }} | {{ wrong_moves(runs | map(attribute=key) | sum(start=[]), depth) }} |
 {% endfor %}
 {% endfor %}
+{% if "smollm2-chat" in results %}
+{% set old = results["smollm2-chat"][0] %}
 
-The commonest first mistake in lost games is {{ commonest_mistake(run) }}. The circuit verdict at depth {{ run.circuit.depth }} is `{{ run.circuit.verdict }}`.
+The recipe `smollm2-chat` has the same model and tools, but no warm-up on recall, and other settings for PPO. After {{ count(old.episodes) }} episodes
+on depths 1 and 2, its one seed scores {{ intervals(old, [1]) }} at depth 1 and only {{ intervals(old, [2]) }} at depth 2. Its commonest
+first mistake is a {{ commonest_mistake(old) }}. That seed also informed its recipe. Before any training the model wins
+{{ intervals({"rows": old.untuned}, [1]) }} at depth 1, and after the warm-up on syntax alone {{ intervals({"rows": old.warmed_up}, [1]) }}.
+{% endif %}
+
+### What it did not learn
+
+With no more training, each seed played 50 trees of depth 2 with ordinary words as names, and 50 in the interface `files`, whose tool
+it has never seen. The loss is in nats a token, on one paragraph of ordinary prose (`training/studies/transfer.py`).
+
+| Seed | Trained on depths | Words as names | In `files` | Loss on prose, before | After |
+| --- | --- | --- | --- | --- | --- |
+{% for run in runs %}
+| {{ run.recipe.seed }} | 1 to 3 | {{ intervals({"rows": [run.words]}, [2]) }} | {{ intervals({"rows": [run.files]}, [2]) }} | {{ "%.2f" % run.text_loss.before }} | {{ "%.2f" % run.text_loss.after }} |
+{% endfor %}
 {% endif %}
 """
 
 
 def _measure(run: Run, folder: Path) -> Result:
-    start = read_json(folder / run_folder.RUN_FILE)["recipe"]["model_name_or_path"]
-    if not circuit_of(folder / run_folder.ANALYSIS):
-        analyze(folder, folder / run_folder.ANALYSIS, seed=run.seed)
-    return {
-        "circuit": circuit_of(folder / run_folder.ANALYSIS),
-        "untuned": further_rows(run, folder, "perfect", [1], 50, start),
-        "warmed_up": further_rows(run, folder, "perfect", [1], 200, folder / run_folder.BASE),
-    }
+    recipe = read_json(folder / run_folder.RUN_FILE)["recipe"]
+    start, dtype = recipe["model_name_or_path"], "bfloat16" if recipe.get("bf16") else "auto"
+    if run.recipe == WITHOUT_RECALL:
+        if not circuit_of(folder / run_folder.ANALYSIS):
+            analyze(folder, folder / run_folder.ANALYSIS, seed=run.seed)
+        return {
+            "circuit": circuit_of(folder / run_folder.ANALYSIS),
+            "untuned": further_rows(run, folder, "perfect", [1], 50, start),
+            "warmed_up": further_rows(run, folder, "perfect", [1], 200, folder / run_folder.BASE),
+        }
+    before = [
+        further_rows(run, folder, "perfect", [depth], games, folder / BEFORE_DEPTH_3, dtype=dtype)[0]
+        for depth, games in ((2, 100), (3, 50))
+    ]
+    deeper = further_rows(run, folder, "perfect", [4], 50, dtype=dtype)
+    return {"rows": deeper, "before_depth_3": before, **transfer(folder, start, run.seed, dtype)}
 
 
-def _wins(depth: int, target: float) -> Check:
+def unreadable(run: Result) -> float:
+    rows = run["rows"]
+    return float(
+        sum(row["unreadable_share"] * row["replies"] for row in rows) / sum(row["replies"] for row in rows)
+    )
+
+
+def wrong_moves(rows: list[Row], depth: int) -> str:
+    moves = sum((Counter(row["moves"]) for row in rows if row["depth"] == depth), Counter[str]())
+    counts = [
+        (moves[f"wrong at {situation}"], moves[f"right at {situation}"])
+        for situation in ("new", "partly_tried", "exhausted", "dead_end")
+    ]
+    return " | ".join(f"{wrong} of {wrong + right:,}" for wrong, right in counts)
+
+
+def bundled_chat() -> Result:
+    seed = read_json(BUNDLED_CHAT / run_folder.RUN_FILE)["recipe"]["seed"]
+    return read_json(BUNDLED_CHAT / run_folder.EVALUATION / RESULTS_FILE) | {"seed": seed}
+
+
+def _wins(depth: int) -> Check:
     def check(runs: list[Result]) -> tuple[str, bool]:
-        row = next(row for row in runs[0]["rows"] if row["depth"] == depth)
-        rate, unread = row["success_rate"], row["unreadable_share"]
-        return f"{rate:.3f}; {unread:.1%} unreadable", rate >= target and unread < 0.02
+        rates = successes(runs, depth)
+        return listed(rates), median(rates) >= TARGETS[depth] and max(map(unreadable, runs)) < 0.01
 
     return check
 
 
 STUDY = Study(
-    seeds(1, RECIPE),
+    [*seeds(3, RECIPE), *seeds(1, WITHOUT_RECALL)],
     [
         Claim(
-            "Past the paper: a chat model learns to search by tool calls",
-            f"{target:.2f} at depth {depth}, under 2% of replies unreadable",
+            "Past the paper: a chat model learns to search by tool calls, trained up to depth 3",
+            f"Median {target:.2f} at depth {depth}, under 1% of replies unreadable",
             [RECIPE],
-            _wins(depth, target),
+            _wins(depth),
             "chat",
         )
-        for depth, target in ((1, 0.9), (2, 0.8))
+        for depth, target in TARGETS.items()
     ],
     TEXT,
-    measure=_measure,
+    {"unreadable": unreadable, "wrong_moves": wrong_moves, "bundled_chat": bundled_chat},
+    _measure,
 )

@@ -39,7 +39,7 @@ local; there is no `copy_init`; attention scores are scaled; and its base is sho
 {% endfor %}
 
 The controls' rates were tuned on seed {{ DEVELOPMENT_SEED }}, by mean success over depths 1 to 4, with a tie going to the default's.
-Those in bold were kept. They were picked on another processor; in the repeat below, the two higher rates of `no-base` are
+Those in bold were kept. The two higher rates of `no-base` are
 level within noise. With no recall to protect, `no-base` trains attention at the full rate.
 
 | Recipe | Learning rate | Attention's share of it | Depth 1 | 2 | 3 | 4 |

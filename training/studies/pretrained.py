@@ -43,6 +43,9 @@ single tokens, a run starts from the uniform policy. All are in float32 on an {{
 {{ pretrained_rows(["distilgpt2"], [1, 2, 3, 4]) }}
 Seeds differ widely at depth 4. Unlike the small model, these agents prefer some children to others.
 
+These runs, and the short ones below, passed their stages by a running success that left out the games which a context cut off.
+It was up to 0.04 higher than the estimate that training uses, so a repeat may pass its stages later.
+
 `bundled-gpt2` is seed 0, with its trained weights rounded to half precision. On the benchmark's tasks:
 
 ```bash

@@ -15,10 +15,14 @@ python:
     Lab: "model * interface"
     analyze: "model output_dir * interface"
   training:
-    PPOConfig: "* detach_critic decisions_only"
+    PPOConfig: "* detach_critic decisions_only lam_fraction"
     PPOTrainer: "* interface"
     extend_template: "tokenizer config * arguments"
 methods:
+  agents.circuits.Lab:
+    probe: "transcript"
+    without_fact: "role"
+    with_seed: "seed"
   tree_tasks.Interface:
     rules: "k lenient ragged"
     tools: "k"
@@ -30,6 +34,7 @@ methods:
     of: "interface k * environment"
 attributes: {}
 commands:
+  train: "interface recall_steps"
   evaluate: "interface benchmark name dry_run token_budget"
   compare: "output_dir"
   serve: "depth k shape tasks interface environment lenient host port sessions"

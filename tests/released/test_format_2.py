@@ -1,0 +1,39 @@
+"""The files of format 2 and the newer kinds beside them. Samples are added, and never edited."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from agents import evaluate
+from hub_cards import push
+from tree_tasks import TaskFamily, read_tasks
+
+
+@pytest.fixture(autouse=True)
+def samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "samples"))
+
+
+def test_ragged_tasks_and_hierarchies_open():
+    drawn, repeated = read_tasks("tasks.jsonl")
+    assert drawn == TaskFamily(2, shape="ragged").task(0, 0)
+    assert repeated.names == (".", "README.md", "docs", "README.md", "api.md")
+    for name in ("paths.txt", "table.csv"):
+        assert next(read_tasks(name)) == repeated
+    assert len(list(read_tasks("dataset"))) == 2
+
+
+def test_an_evaluation_grows_and_replays_nothing():
+    before = Path("evaluation/transcripts.jsonl").read_text()
+    results = evaluate(["dfs", "random"], "evaluation", depths=[1, 2], episodes=3, quiet=True)
+    after = Path("evaluation/transcripts.jsonl").read_text()
+    assert (after.startswith(before), after.count("\n"), len(results["rows"])) == (True, 12, 4)
+
+
+def test_a_horizon_continues_compares_and_can_be_published(cli):
+    before = Path("horizon/transcripts.jsonl").read_text()
+    (row,) = evaluate("random", "horizon", benchmark="horizon", episodes=1, quiet=True)["rows"]
+    assert (Path("horizon/transcripts.jsonl").read_text(), row["horizon"]["more_than"]) == (before, False)
+    assert cli("compare", "horizon", "evaluation", "--output_dir", "both")[0] == 0
+    assert "results.json" in push("horizon", "user/old", dry_run=True).files
