@@ -2,6 +2,7 @@
 
 import json
 import re
+from statistics import median
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ from safetensors.torch import load_file
 from agents import load_agent
 from agents.inference import llama, overlay
 from agents.inference.decoder import Decoder
-from agents.inference.models import load_model
+from agents.inference.models import BUNDLED_CHAT, REVISIONS, folder_digest, load_model
 from agents.trajectory import Batch
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
+from tests.training.test_studies import DOCS
 from training.pretrain.chat_recall import recall_chat
+from training.studies.study import success, successes
 from tree_tasks import Stream
 
 RECALL = (
@@ -90,6 +93,9 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
         return {name.split(".")[2] for name in old if "layers" in name and not old[name].equal(new[name])}
 
     assert [len(changed_layers(*each)) for each in ((before, base), (base, after))] == [2, 1]
+    other = ["--seed", 1, "--warm_up_seed", 0, "--output_dir", tmp_path / "other"]
+    assert cli("train", "--model_name_or_path", start, *RECALL, *other)[0] == 0
+    assert not changed_layers(base, load_file(tmp_path / "other" / "base" / "model.safetensors"))
     assert "learned to recall which calls" in (run / "README.md").read_text()
 
     errors = []
@@ -117,3 +123,18 @@ def test_recall_is_refused_at_once_where_calls_differ_from_node_to_node(cli, cal
     ]
     status, out, error = cli("train", *flags)
     assert (status, "the warm-up on recall" in error, "Warm-up" in out) == (2, True, False)
+
+
+def test_the_bundled_chat_agent_is_small_is_the_median_seed_and_was_measured_as_it_is(cli, hub, tmp_path):
+    assert sum(path.stat().st_size for path in BUNDLED_CHAT.rglob("*")) < 15e6
+    results = json.loads((BUNDLED_CHAT / "evaluation" / "results.json").read_text())
+    assert (
+        results["models"]["bundled-chat"]["revision"]
+        == REVISIONS["bundled-chat"]
+        == folder_digest(BUNDLED_CHAT)
+    )
+    runs = [json.loads(path.read_text()) for path in sorted(DOCS.glob("results/smollm2-search-seed?.json"))]
+    shipped = runs[json.loads((BUNDLED_CHAT / "run.json").read_text())["recipe"]["seed"]]
+    assert success(shipped, 3) == median(successes(runs, 3))
+    status, _, error = cli("evaluate", "--model", "bundled-chat", "--output_dir", tmp_path)
+    assert (status, error.count("\n"), "must be downloaded once" in error) == (2, 1, True)

@@ -69,6 +69,7 @@ CHANGE_WEIGHTS = [
         },
     ),
     ({"steps_per_generation": None}, {"generation_batch_size": 8}),
+    ({"final_lam": 1.0}, {"lam_fraction": 0.1}),
     ({"beta": 1.0}, {"use_bias_correction_kl": False}),
     ({"entropy_coef": 0.0}, {"final_entropy_coef": 5.0}),
     ({"stages": ["2full"]}, {"branch_probability": 0.1}),

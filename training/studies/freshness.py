@@ -20,7 +20,10 @@ def changed_settings(run: Run, stored: dict[str, Any]) -> list[str]:
     if planned.get("model_name_or_path"):
         single = planned.get("single_tokens", not planned.get("use_peft"))
         inherited = "chat" if planned.get("format") == "chat" else "pretrained" if single else "own-tokens"
-        planned = over(read_recipe(inherited), planned)
+        defaults = read_recipe(inherited)
+        if planned.keys() & {"depths", "stages"}:  # The thresholds belong to the recipe's own stages.
+            defaults.pop("thresholds", None)
+        planned = over(defaults, planned)
     now, then = _filled(planned), _filled(with_dictionaries(stored))
     ignored = OPERATIONAL | _OF_THE_MACHINE | ({"keep_layers"} if now["keep_layers"] == "auto" else set())
     return [key for key in DEFAULTS if key not in ignored and now[key] != then[key]]
