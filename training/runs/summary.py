@@ -133,7 +133,7 @@ def final_evaluation(
         seed=args.seed,
         environment=environment,
         interface=interface,
-        quiet=not console().is_terminal,
+        quiet=settings.kind.tiny and not console().is_terminal,
     )
     table = Table("Trees", "Games", "Agent", "DFS", "Random", box=box.SIMPLE_HEAD)
     by_model = [[row for row in results["rows"] if row["model"] == name] for name in results["models"]]
