@@ -18,6 +18,7 @@ from agents.inference.models import load_model
 from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
 from training.pretrain.calls import warm_up
+from training.rl.batch import Rollout
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.rl.preparing import choose_trained_weights
 from training.runs.settings import read_recipe
@@ -71,6 +72,12 @@ def chat(start: str | None = None) -> dict[str, Any]:
     return {"actions_per_second": ppo, "stock_grpo": grpo, "times_faster": ppo / grpo}
 
 
+class _OneRollout(PPOTrainer):
+    def collect_rollout(self) -> Rollout:
+        self.played = super().collect_rollout()
+        return self.played
+
+
 def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
     """`smollm2-search` at depth 2, beside the stock passes that sampling and an exact gradient would need.
 
@@ -82,13 +89,11 @@ def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         options = {key: recipe[key] for key in (*shared, *sizes)}
         options |= {"learning_rate": 0.0, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-        trainer = PPOTrainer(model, PPOConfig(folder, depths=[2], max_steps=4, **options), tokenizer)
-        collect, batches = trainer.collect_rollout, []
-        trainer.collect_rollout = lambda: batches.append(batch := collect()) or batch
+        trainer = _OneRollout(model, PPOConfig(folder, depths=[2], max_steps=4, **options), tokenizer)
         began = time.perf_counter()
         trainer.train()
         ours = time.perf_counter() - began
-    (batch,) = batches
+    batch = trainer.played
     rules = int((batch.input_ids == batch.input_ids[:1]).all(0).cumprod(0).sum())
     rows = [
         ids[mask][rules if row else 0 :]

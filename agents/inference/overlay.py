@@ -43,7 +43,8 @@ def write_overlay(run: Path, folder: Path, rank: int | None = None) -> None:
     """With a rank, the base's tokenizer.json is left out too, so the run must not have changed it."""
     recipe = read_json(run / RUN_FILE)["recipe"]
     origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
-    base, stored = _base_weights(origin["base"], origin["revision"] or None), {}
+    base = _base_weights(origin["base"], origin["revision"] or None)
+    stored: dict[str, torch.Tensor] = {}
     for name, weight in load_file(run / "model.safetensors").items():
         if torch.equal(weight, base[name]):
             continue

@@ -46,7 +46,8 @@ def recall_chat(chat: ChatFormat, args: PPOConfig, turns: int, stream: Stream, *
     if not rules:
         ids = [ids[0], *chat.result(calls[0], chat.interface.show(View(chat.k, OPEN, name)))]
     few = [name, *(f"n{stream.below(args.name_pool)}" for _ in range(max(turns // TURNS_A_NAME - 1, 1)))]
-    followed, choices, decides, earlier = defaultdict(set), [], [], []
+    followed: dict[str, set[int]] = defaultdict(set)
+    choices, decides, earlier = [], [], []
     for turn in range(turns):
         action = stream.below(len(calls))
         for offset, token in enumerate(reply := replies[action]):
@@ -69,8 +70,8 @@ def teach_recall(model: PreTrainedModel, chat: ChatFormat, args: PPOConfig, step
         [each for each in model.parameters() if each.requires_grad],
     )
     reader = torch.nn.Linear(output.in_features, chat.k + 1).to(model.device)
-    groups = [{"params": weights}, {"params": list(reader.parameters()), "lr": READER_RATE}]
-    optimizer = torch.optim.AdamW(groups, RATE, (0.9, 0.98), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(weights, RATE, (0.9, 0.98), weight_decay=0, fused=True)
+    optimizer.add_param_group({"params": reader.parameters(), "lr": READER_RATE})
     schedule = get_wsd_schedule(optimizer, steps // 30, steps // 2, steps, decay_type="linear")
     usual, right = model.config._attn_implementation, 0.0
     if args.bf16 and model.device.type == "cpu":  # There, plain attention has the quicker gradient.

@@ -27,12 +27,12 @@ def further_rows(
     depths: list[int],
     episodes: int,
     model: str | Path | None = None,
-    **options: str,
+    dtype: str = "auto",
 ) -> list[Row]:
-    """An evaluation beyond the run's own, of its agent or of another `model`. `options` are `load_agent`'s."""
+    """An evaluation beyond the run's own, of its agent or of another `model`."""
     pool = read_json(folder / run_folder.RUN_FILE)["recipe"]["name_pool"]
     trees = {"shape": shape, "depths": depths, "episodes": episodes, "name_pool": pool}
-    return rows_on(load_agent(model or folder, **options), run.seed, trees)
+    return rows_on(load_agent(model or folder, dtype=dtype), run.seed, trees)
 
 
 def rows_on(agent: Agent, seed: int, trees: dict[str, Any]) -> list[Row]:
