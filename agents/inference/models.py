@@ -30,7 +30,11 @@ from tree_tasks.storage.files import read_json
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_GPT2, BUNDLED_CHAT = BUNDLED.with_name("bundled_gpt2"), BUNDLED.with_name("bundled_chat")
-REVISIONS = {"bundled": "sha256:72f24eb06673c93b", "bundled-gpt2": "sha256:814787f23f2c89af"}
+REVISIONS = {
+    "bundled": "sha256:72f24eb06673c93b",
+    "bundled-gpt2": "sha256:814787f23f2c89af",
+    "bundled-chat": "sha256:5f96d28ca3bf2abf",
+}
 """These name the weights, so an evaluation of a bundled agent continues across releases. A test pins them."""
 _IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
 

@@ -12,7 +12,7 @@ from tree_tasks import TaskFamily, read_tasks
 
 @pytest.fixture(autouse=True)
 def samples(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "samples"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("samples-2"), tmp_path / "samples"))
 
 
 def test_ragged_tasks_and_hierarchies_open():

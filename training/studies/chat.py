@@ -56,7 +56,7 @@ or worse. The recipe was tuned from that same warm-up, with seeds 101 to 104, ag
 to each of its matrices is cut to a low rank. So it is measured again, on the benchmark's tasks:
 
 ```bash
-tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat
+tree-tasks evaluate --model bundled-chat --dtype bfloat16 --output_dir runs/bundled-chat
 ```
 
 | Depth 1 | 2 | 3 |
