@@ -50,7 +50,8 @@ Before that last stage, on 100 trees of depth 2 and 50 of depth 3, the same runs
 {% endfor %}
 
 The three seeds were fixed beforehand. **They share one warm-up,** so they differ only in PPO, and other warm-ups may do better
-or worse. The recipe was tuned from that same warm-up, with seeds 101 to 104, against depths 2 and 3.
+or worse. The recipe was tuned from that same warm-up, with seeds 101 to 104, against depths 2 and 3. Unlike the small model,
+these agents prefer some children to others.
 
 `bundled-chat` is the median seed at depth 3, which is seed {{ bundled_chat().seed }}, and was trained on depths 1 to 3. To fit in 15 MB, the change
 to each of its matrices is cut to a low rank. So it is measured again, on the benchmark's tasks:
