@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, TypedDict
 
+import numpy as np
 from torch import Tensor
 
 from agents.circuits.anatomy import Head
@@ -51,7 +52,8 @@ def play_summary(episodes: Sequence[Episode]) -> Play:
 
 def bounded(probabilities: Tensor) -> Estimate:
     found = mean(probabilities)
-    return {"mean": min(max(found["mean"], 0), 1), "low": max(found["low"], 0), "high": min(found["high"], 1)}
+    centre, low, high = np.clip([found["mean"], found["low"], found["high"]], 0, 1).tolist()
+    return {"mean": centre, "low": low, "high": high}
 
 
 def control_sets(lab: Lab, picks: Mapping[str, Pick], role: str) -> list[tuple[Head, ...]]:
