@@ -129,13 +129,15 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
     )
     rules = agent.prompt.get("rules") or rules_text(agent.k)
     snippet = "use-format-1.md" if format_1 else "use-interface.md" if agent.prompt else "use.md"
-    use = Template((TEMPLATES / snippet).read_text(encoding="utf-8")).render(
+    use = Template(
+        (TEMPLATES / snippet).read_text(encoding="utf-8")
+    ).render(
         text=as_markdown,
         built_in=agent.interface in INTERFACES,
         agent=agent,
         here=HERE,
         rules=rules,
-        tools=tool_schemas(agent.k),
+        tools=json.dumps(tool_schemas(agent.k)),  # Jinja's tojson sorts keys, which changes the prompt.
         depth=min(max(recipe.get("depths", [1])), 2),
         pool=agent.name_pool or recipe.get("name_pool", NAME_POOL),
         remote_code="auto_map" in config,

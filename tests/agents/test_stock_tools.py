@@ -1,17 +1,20 @@
 """Agents in `transformers serve` and `pipeline`, without this package."""
 
+import ast
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import pytest
 from openai import OpenAI
 from transformers import AutoTokenizer, pipeline
 
-from agents import evaluate
+from agents import evaluate, load_agent
 from agents.inference.models import BUNDLED, BUNDLED_GPT2
 from hub_cards.cards import model_card
 from tests.support.cards import play_card
+from tests.support.models import episodes
 from tests.support.server import transformers_serve
 from tree_tasks import TaskFamily
 from tree_tasks.text.messages import tool_schemas, with_json_arguments
@@ -84,6 +87,16 @@ def test_bundled_revisions_still_name_these_weights():
 def test_a_chat_agents_card_plays_by_its_calls(caller):
     played = play_card(model_card(Path(caller)), caller)
     assert played.lines[0].startswith("down(")
+
+
+def test_a_chat_agents_card_gives_it_the_very_prompt_of_its_training(caller):
+    card, chat, game = model_card(Path(caller)), load_agent(caller).format, episodes(1, 1)[0]
+    tools, rules = (
+        ast.literal_eval(re.search(f"^{name} = (.+)$", card, re.M)[1]) for name in ("tools", "messages")
+    )
+    messages = [*rules, {"role": "user", "content": f"open {game.observation.name}"}]
+    prompt = chat.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
+    assert prompt["input_ids"] == chat.opening(game)
 
 
 def test_the_bundled_card_is_todays():
