@@ -79,11 +79,12 @@ class Lab:
         self.policy = ConstrainedPolicy(self.model, self.format)
         self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
         self._played: dict[tuple[Agent, str], list[list[Probe]]] = {}
+        self._fact_free: dict[tuple[Agent, str], Outputs] = {}
 
     def with_seed(self, seed: int) -> "Lab":
         """The same model, with other games and probes."""
         other = copy.copy(self)
-        other.seed, other._played = seed, {}
+        other.seed, other._played, other._fact_free = seed, {}, {}
         return other
 
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
@@ -140,7 +141,9 @@ class Lab:
     def without_fact(self, role: str) -> Outputs:
         """A source for `play` that removes one fact: the heads' outputs at decisions where it is absent."""
         require_one_of(tuple(ROLES), role=role)
-        return self.run(self.probes(FACT_FREE_PROBES, ROLES[role].absent)).outputs
+        if (key := (self.transcripts, role)) not in self._fact_free:
+            self._fact_free[key] = self.run(self.probes(FACT_FREE_PROBES, ROLES[role].absent)).outputs
+        return self._fact_free[key]
 
     def pairs(self, role: str, count: int, purpose: str = "selection") -> Pairs:
         """Probes of `history` or `failure`, and counterfactuals that differ from them in that one fact."""

@@ -72,7 +72,7 @@ def _factors(change: torch.Tensor, rank: int) -> dict[str, torch.Tensor]:
 
 def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     weights = base | stored
-    for name in (key.removesuffix(".scale") for key in stored if key.endswith(".scale")):
+    for name in {key.rpartition(".")[0] for key in stored.keys() - base.keys()}:
         left, scale, right = (stored[f"{name}.{part}"].double() for part in ("left", "scale", "right"))
         weights[name] = (base[name] + left.T * scale @ right).float()
     return weights
