@@ -26,16 +26,22 @@ STEPS = 4
 
 @contextmanager
 def intervening(anatomy: Anatomy, gates: Gates, where: Where, source: Source) -> Iterator[None]:
+    """A pass that goes round the hooks would report the intact model as ablated, so that is an error."""
+    waiting = set(gates.any(1).nonzero().flatten().tolist())
+
     def hook(layer: int, _: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        waiting.discard(layer)
         outputs, positions = anatomy.by_head(inputs[0]), where()
         moved = torch.lerp(outputs[positions], source(layer).to(outputs), gates[layer, :, None].to(outputs))
         return (outputs.index_put(positions, moved).flatten(-2),)
 
     with ExitStack() as hooks:
         for layer, projection in enumerate(anatomy.projections):
-            if gates[layer].any():
+            if layer in waiting:
                 hooks.enter_context(projection.register_forward_pre_hook(partial(hook, layer)))
         yield
+    if waiting:
+        raise RuntimeError(f"the heads of layer {min(waiting)} were never run, so they were not changed.")
 
 
 def attributions(measure: Callable[[Gates], Tensor], gates: Gates) -> Float[Tensor, "layer head"]:

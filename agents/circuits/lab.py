@@ -17,6 +17,7 @@ from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, na
 from agents.circuits.roles import FAILURE, ROLES, Pairs, move_pairs, status_pairs
 from agents.circuits.transcripts import episode_of
 from agents.formats.compact import CompactFormat
+from agents.inference.caching import decoder_class
 from agents.inference.models import Loaded, load_model
 from agents.kinds import warn_of_other_environment
 from agents.options import AgentOptions, loading_options
@@ -180,7 +181,7 @@ class Lab:
         return games
 
     def _play_patched(self, games: list[Episode], gates: Tensor, source: Outputs, donors: Tensor) -> None:
-        run = self.policy.playing(games, self.policy.backbone.decoder(), None)
+        run = self.policy.playing(games, decoder_class(self.model)(self.model), None)  # It passes every hook.
 
         def outputs(layer: int) -> Tensor:
             rows, read = list(run.branches), run.decoder.read[0].cpu()

@@ -9,6 +9,7 @@ from agents.circuits.direct import action_logits
 from agents.circuits.engine import intervening
 from agents.circuits.lab import PURPOSES
 from agents.circuits.sets import above_chance
+from agents.policies import constrained
 from agents.small.constructed import FAILURE_HEAD, HISTORY_HEAD
 from tree_tasks import InputError
 
@@ -58,6 +59,28 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, caller, family):
     torch.testing.assert_close(pairs.probes.run(), pairs.probes.logits, atol=1e-3, rtol=1e-4)
     assert all(game.outcome for game in lab.play(6, [(0, 1)], pairs.probes.outputs))
     assert not has_hooks(lab)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "chat"])
+def test_a_patch_changes_a_game_as_it_changes_a_probe(tiny_lm, caller, family, monkeypatch):
+    lab, seen = Lab(caller if family == "chat" else tiny_lm(family), depth=1), []
+    first = lab.run(lab.games(2))
+    source, heads = 10 + first.outputs[:, :1], [(0, 1), (1, 0)]
+    patched = first.run((lab.anatomy.mask(heads), source))
+    assert not torch.allclose(patched[:, 0], first.logits[:, 0], atol=1e-2)
+
+    monkeypatch.setattr(constrained, "sample", lambda logits, *rest: seen.append(logits) or logits.argmax(1))
+    lab.play(2, heads, source)
+    torch.testing.assert_close(seen[0], patched[:, 0], atol=1e-3, rtol=1e-4)
+
+
+def test_an_intervention_that_never_acted_is_an_error():
+    lab = Lab("constructed")
+    with (
+        pytest.raises(RuntimeError, match="never run"),
+        intervening(lab.anatomy, lab.anatomy.mask([HISTORY_HEAD]), None, None),
+    ):
+        pass
 
 
 def test_chat_spans_are_the_transcript_with_its_words_labelled(caller):
