@@ -17,6 +17,8 @@ from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks.errors import InputError
 
 Outputs = Float[Tensor, "layer probe branch head head_width"]
+LONG = 300
+"""Transcripts of more tokens are read one at a time, since padding would take most of the work."""
 
 
 class ProbeSet:
@@ -45,7 +47,11 @@ class ProbeSet:
         self.sequences = {row: probe.ids + self.stem for row, probe in enumerate(probes)}
         if max(map(len, self.sequences.values())) > context_length(policy.model):
             raise InputError("the transcripts do not fit in the model's context; lower depth.")
-        self._decoder: Decoder = like._decoder.fork() if like else Decoder(policy.model)
+        self._decoder: Decoder = like._decoder if like else Decoder(policy.model)
+        if max(map(len, self.sequences.values())) > LONG:
+            self._decoder = self._decoder.having_read(self.sequences)
+        elif like:
+            self._decoder = self._decoder.fork()
         self._standing: list[tuple[Gates, Outputs]] = []
         self._hidden()
         self._record()

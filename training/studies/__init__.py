@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-NAMES = ("depth", "paper", "randomized", "curriculum", "ranked", "model", "pretrained", "chat")
+NAMES = ("depth", "paper", "randomized", "curriculum", "ranked", "model", "circuits", "pretrained", "chat")
 
 
 def load_studies() -> dict[str, Any]:

@@ -5,16 +5,16 @@ from pathlib import Path
 from statistics import median
 
 from agents import run_folder
-from agents.circuits import analyze
 from agents.evaluation.run import RESULTS_FILE
 from agents.evaluation.schema import Row
 from agents.inference.models import BUNDLED_CHAT
-from training.studies.measures import circuit_of, further_rows
+from training.studies.measures import further_rows
 from training.studies.study import Check, Claim, Result, Run, Study, listed, seeds, successes
 from training.studies.transfer import transfer
 from tree_tasks.storage.files import read_json
 
 RECIPE, WITHOUT_RECALL = "smollm2-search", "smollm2-chat"
+ONE_TOOL = Run("smollm2-search-depth2", 0, interface="examples/move_interface.py:Move")
 BEFORE_DEPTH_3 = "checkpoint-192"
 TARGETS = {1: 0.98, 2: 0.95, 3: 0.8, 4: 0.5}
 TEXT = """\
@@ -57,7 +57,7 @@ these agents prefer some children to others.
 to each of its matrices is cut to a low rank. So it is measured again, on the benchmark's tasks:
 
 ```bash
-tree-tasks evaluate --model bundled-chat --dtype bfloat16 --output_dir runs/bundled-chat
+tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat
 ```
 
 | Depth 1 | 2 | 3 |
@@ -75,13 +75,34 @@ These are wrong moves over all moves in each situation, up to a game's first mis
 | {{ trained }} | {{ depth }} | {{ wrong_moves(runs | map(attribute=key) | sum(start=[]), depth) }} |
 {% endfor %}
 {% endfor %}
-{% if "smollm2-chat" in results %}
-{% set old = results["smollm2-chat"][0] %}
+{% if "smollm2-chat" in results and ONE_TOOL.group in results %}
+{% set old, one_tool = results["smollm2-chat"][0], results[ONE_TOOL.group][0] %}
 
-The recipe `smollm2-chat` has the same model and tools, but no warm-up on recall, and other settings for PPO. After {{ count(old.episodes) }} episodes
-on depths 1 and 2, its one seed scores {{ intervals(old, [1]) }} at depth 1 and only {{ intervals(old, [2]) }} at depth 2. Its commonest
-first mistake is a {{ commonest_mistake(old) }}. That seed also informed its recipe. Before any training the model wins
-{{ intervals({"rows": old.untuned}, [1]) }} at depth 1, and after the warm-up on syntax alone {{ intervals({"rows": old.warmed_up}, [1]) }}.
+### What made the difference
+
+Two controls were trained on depths 1 and 2, with one seed each, in float32. The first is the same recipe up to its last stage, with
+[one tool](../examples/move_interface.py) in place of two, so that `up` and the children compete at a single token. It has a warm-up of its own.
+The second is `smollm2-chat`, which has the two tools and no warm-up on recall. Its settings for PPO differ too, and its seed informed them.
+
+```bash
+tree-tasks train {{ ONE_TOOL.flags | join(" ") }} --output_dir runs/one-tool
+tree-tasks train --config smollm2-chat --seed 0 --output_dir runs/no-recall
+```
+
+All figures are at depth 2. The last four columns are wrong moves over all moves in that situation.
+
+| Recipe | Tools | Warm-up | Seed | Episodes | Games | Success | New node | Partly tried | Exhausted | Dead end |
+| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
+{% macro control(title, run, episodes, rows) %}
+| {{ title }} | {{ run.recipe.seed }} | {{ count(episodes) }} | {{ games({"rows": rows}, 2) }} | {{ intervals({"rows": rows}, [2]) }} | {{ wrong_moves(rows, 2) }} |
+{% endmacro %}
+{% for run in runs %}
+{{ control("`smollm2-search`, before depth 3 | `up`, `down` | syntax, recall", run, run.stages[1].passed_at, run.before_depth_3) -}}
+{% endfor %}
+{{ control("`smollm2-search-depth2` | `move` | syntax, recall", one_tool, one_tool.episodes, one_tool.rows) -}}
+{{ control("`smollm2-chat` | `up`, `down` | syntax", old, old.episodes, old.rows) }}
+At depth 1, the model wins {{ intervals({"rows": old.untuned}, [1]) }} before any training, {{ intervals({"rows": old.warmed_up}, [1]) }} after the warm-up on
+syntax alone, and {{ intervals(old, [1]) }} after `smollm2-chat`. [circuits.md](circuits.md#chat-agents) says what follows from these controls.
 {% endif %}
 
 ### What it did not learn
@@ -101,11 +122,10 @@ it has never seen. The loss is in nats a token, on one paragraph of ordinary pro
 def _measure(run: Run, folder: Path) -> Result:
     recipe = read_json(folder / run_folder.RUN_FILE)["recipe"]
     start, dtype = recipe["model_name_or_path"], "bfloat16" if recipe.get("bf16") else "auto"
+    if run == ONE_TOOL:
+        return {}
     if run.recipe == WITHOUT_RECALL:
-        if not circuit_of(folder / run_folder.ANALYSIS):
-            analyze(folder, folder / run_folder.ANALYSIS, seed=run.seed)
         return {
-            "circuit": circuit_of(folder / run_folder.ANALYSIS),
             "untuned": further_rows(run, folder, "perfect", [1], 50, start),
             "warmed_up": further_rows(run, folder, "perfect", [1], 200, folder / run_folder.BASE),
         }
@@ -147,7 +167,7 @@ def _wins(depth: int) -> Check:
 
 
 STUDY = Study(
-    [*seeds(3, RECIPE), *seeds(1, WITHOUT_RECALL)],
+    [*seeds(3, RECIPE), ONE_TOOL, *seeds(1, WITHOUT_RECALL)],
     [
         Claim(
             "Past the paper: a chat model learns to search by tool calls, trained up to depth 3",
@@ -159,6 +179,11 @@ STUDY = Study(
         for depth, target in TARGETS.items()
     ],
     TEXT,
-    {"unreadable": unreadable, "wrong_moves": wrong_moves, "bundled_chat": bundled_chat},
+    {
+        "ONE_TOOL": ONE_TOOL,
+        "unreadable": unreadable,
+        "wrong_moves": wrong_moves,
+        "bundled_chat": bundled_chat,
+    },
     _measure,
 )

@@ -34,8 +34,8 @@ def current_result(run: Run, results: Path) -> Result | None:
         return None
     result = read_json(run.result_path(results))
     needed = {key for study in load_studies().values() if run in study.runs for key in study.adds}
-    fresh = (run.rates or result.keys() >= needed) and not changed_settings(run, result["recipe"])
-    return result if fresh else None
+    complete = run.rates or result.keys() >= needed
+    return result if complete and (run.is_shipped or not changed_settings(run, result["recipe"])) else None
 
 
 def _filled(values: dict[str, Any]) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import sys
 from pathlib import Path
 
 from agents import run_folder
+from agents.inference.models import folder_of
 from training.runs.run import train
 from training.runs.settings import read_recipe
 from training.studies import load_studies
 from training.studies.freshness import changed_settings
 from training.studies.measures import circuit_of, rows_of
-from training.studies.study import Run
+from training.studies.study import Result, Run
 from tree_tasks.commands import exit_status, say
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
@@ -17,15 +18,15 @@ from tree_tasks.storage.folders import OutputFolder
 
 def run_job(run: Run, runs: Path, results: Path) -> int:
     folder = runs / run.name
-    recipe = folder / run_folder.RECIPE_FILE
-    changed = changed_settings(run, read_recipe(recipe)) if recipe.exists() else []
-    flags = [*run.flags, "--output_dir", str(folder), "--threads", "1", *["--overwrite"] * bool(changed)]
-    say(f"The recipe has another {', '.join(changed)}, so the run starts again.", quiet=not changed)
-    if (changed or not (folder / run_folder.RUN_FILE).exists()) and (status := train(flags)):
+    result: Result
+    if run.is_shipped:
+        result = {"recipe": read_json(folder_of(run.recipe) / run_folder.RUN_FILE)["recipe"], "rows": []}
+    elif status := _train_if_needed(run, folder):
         return status
-    result = read_json(folder / run_folder.RUN_FILE)
-    result["rows"] = rows_of(folder / run_folder.EVALUATION, run_folder.AGENT)
-    result["circuit"] = circuit_of(folder / run_folder.ANALYSIS)
+    else:
+        result = read_json(folder / run_folder.RUN_FILE)
+        result["rows"] = rows_of(folder / run_folder.EVALUATION, run_folder.AGENT)
+        result["circuit"] = circuit_of(folder / run_folder.ANALYSIS)
     wanted = (study.measure for study in load_studies().values() if run in study.runs and not run.rates)
     for measure in dict.fromkeys(filter(None, wanted)):
         found = measure(run, folder)
@@ -33,6 +34,14 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
     with OutputFolder(results.parent, "study").writing() as staging:
         write_json(run.result_path(staging / results.name), result)
     return 0
+
+
+def _train_if_needed(run: Run, folder: Path) -> int:
+    recipe = folder / run_folder.RECIPE_FILE
+    changed = changed_settings(run, read_recipe(recipe)) if recipe.exists() else []
+    flags = [*run.flags, "--output_dir", str(folder), "--threads", "1", *["--overwrite"] * bool(changed)]
+    say(f"The recipe has another {', '.join(changed)}, so the run starts again.", quiet=not changed)
+    return train(flags) if changed or not (folder / run_folder.RUN_FILE).exists() else 0
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from agents.evaluation.report import success_label
 from agents.evaluation.run import RESULTS_FILE
 from agents.inference.models import BUNDLED_GPT2
 from agents.reporting.plotting import episode_axis, panels
+from training.studies.circuits import circuits
 from training.studies.study import Claim, Result, Results, Run, Study, listed, seeds, successes
 from tree_tasks.storage.files import read_json
 
@@ -38,12 +39,12 @@ accelerate launch training/ppo.py --config RECIPE --seed SEED --threads 1 --outp
 Success on {{ games(results.distilgpt2[0], 1) }} fresh perfect trees a depth, with 95% intervals. **No training tree is deeper than 2, but training
 contexts are long:** shallow games take turns in contexts of up to {{ results.distilgpt2[0].recipe.context_actions | max }} actions, the most that a game of depth 4 takes.
 Upper layers are dropped, and each word is one token; [training.md](training.md#pretrained-models) has the method. With
-single tokens, a run starts from the uniform policy. All are in float32 on an {{ results.distilgpt2[0].processor }}.
+single tokens, a run starts from the uniform policy. All are in float32, on one core ({{ results.distilgpt2 | map(attribute="processor") | unique | join("; ") }}).
 
 {{ pretrained_rows(["distilgpt2"], [1, 2, 3, 4]) }}
 Seeds differ widely at depth 4. Unlike the small model, these agents prefer some children to others.
 
-These runs, and the short ones below, passed their stages by a running success that left out the games which a context cut off.
+Seed 0, and the short runs below, passed their stages by a running success that left out the games which a context cut off.
 It was up to 0.04 higher than the estimate that training uses, so a repeat may pass its stages later.
 
 `bundled-gpt2` is seed 0, with its trained weights rounded to half precision. On the benchmark's tasks:
@@ -85,7 +86,8 @@ def bundled() -> Result:
 
 def _measure(run: Run, folder: Path) -> Result:
     entries = read_json(folder / run_folder.METRICS_FILE)["history"]
-    return {"history": {key: [round(entry[key], 3) for entry in entries] for key in ("episodes", "success")}}
+    history = {key: [round(entry[key], 3) for entry in entries] for key in ("episodes", "success")}
+    return {"history": history} | (circuits(run, folder) if run.recipe == "distilgpt2" else {})
 
 
 def _reaches_targets(runs: list[Result]) -> tuple[str, bool]:

@@ -55,7 +55,7 @@ def _verdicts(claims: list[Claim], results: Results) -> Iterator[tuple[str, ...]
 
 
 def _cost(results: Results) -> dict[str, Any]:
-    runs = [run for group in results.values() for run in group]
+    runs = [run for group in results.values() for run in group if "training_seconds" in run]
     return {
         "runs": len(runs),
         "hours": sum(run["training_seconds"] for run in runs) / 3600,

@@ -20,23 +20,35 @@ SMALL, PAPER = "small", "paper's"
 
 class Run(NamedTuple):
     recipe: str
+    """Or a shipped agent, such as `bundled-chat`, which is only measured."""
     seed: int
     rates: tuple[float, float] | None = None
     """For tuning: `learning_rate` and `attention_lr_scale`, in place of the recipe's."""
+    interface: str | None = None
+    """`FILE.py:CLASS`, from the repository's root. A recipe may not name code, so this is a flag."""
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.recipe.startswith("bundled")
+
+    @property
+    def experiment(self) -> str:
+        return f"{self.recipe}-{self.interface.split(':')[-1].lower()}" if self.interface else self.recipe
 
     @property
     def name(self) -> str:
         rates = "-lr{:g}-attention{:g}".format(*self.rates) if self.rates else ""
-        return f"{self.recipe}-seed{self.seed}{rates}"
+        return f"{self.experiment}-seed{self.seed}{rates}"
 
     @property
     def group(self) -> str:
-        return self.recipe + " tuning" * bool(self.rates)
+        return self.experiment + " tuning" * bool(self.rates)
 
     @property
     def flags(self) -> list[str]:
         tuning = "--learning_rate {} --attention_lr_scale {} --analyze false --eval_episodes 200"
         flags = ["--config", self.recipe, "--seed", str(self.seed)]
+        flags += ["--interface", self.interface] if self.interface else []
         return flags + (tuning.format(*self.rates).split() if self.rates else [])
 
     def result_path(self, results: Path) -> Path:

@@ -1,0 +1,55 @@
+"""The study of each head's job, and the README's table, which sums up the studies."""
+
+import json
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from agents.inference.models import BUNDLED
+from training.studies import circuits
+from training.studies.study import Run, successes
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, monkeypatch):
+    folder = shutil.copytree(BUNDLED, tmp_path / "run", ignore=shutil.ignore_patterns("analysis"))
+    quick = partial(circuits.analyze, probes=8, episodes=8, quiet=True)
+    quick(folder, folder / "analysis", depth=2)
+    path = folder / "analysis" / "circuit.json"
+
+    monkeypatch.setattr(circuits, "analyze", quick)
+    found = circuits.circuits(Run("default", 0), folder)
+    assert [each["depth"] for each in found["circuits"]] == [2, 3]
+
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "removals"}))
+    (again,) = circuits.circuits(Run("default", 0), folder)["circuits"]
+    assert again == found["circuits"][1]
+
+
+def test_the_claims_read_the_bundled_agent_as_its_summary_does():
+    circuit = json.loads((BUNDLED / "analysis" / "circuit.json").read_text())
+    assert circuits.fails_as_predicted(circuit)
+    assert circuits.follows_the_children(circuit)
+    assert not circuits.needs_no_other_head(circuit)
+    assert circuits.added_heads(circuit["whole_circuit"]) == "L1H1 sends it up at exhausted nodes"
+
+
+def test_no_claim_holds_for_an_agent_without_a_circuit():
+    circuit = {"removals": {}, "whole_circuit": None, "exhausted": None}
+    assert not any(holds(circuit) for _, holds in circuits.CLAIMS.values())
+
+
+@pytest.mark.parametrize("recipe", circuits.RECIPES)
+def test_the_readmes_row_follows_from_the_result_files(recipe):
+    runs = [json.loads(path.read_text()) for path in ROOT.glob(f"docs/results/{recipe}-seed?.json")]
+    row = re.search(rf"^\|.* \| `{recipe}` \| .*", (ROOT / "README.md").read_text(), re.M)[0]
+    seeds, *rates, verdict = row.strip("| ").split(" | ")[3:]
+    assert int(seeds) == len(runs)
+    assert rates == [f"{median(successes(runs, depth)):.3f}" for depth in (1, 2, 3, 4)]
+    if verdict == "found":
+        assert {run["circuit"]["verdict"] for run in runs} == {"found"}
