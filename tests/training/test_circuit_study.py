@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -11,9 +12,16 @@ import pytest
 
 from agents.inference.models import BUNDLED
 from training.studies import circuits
+from training.studies.freshness import current_result
+from training.studies.job import run_job
 from training.studies.study import Run, successes
 
 ROOT = Path(__file__).parents[2]
+ANALYSED = {"distilgpt2": ["bundled-gpt2", "distilgpt2"], "smollm2-search": ["bundled-chat", circuits.REPEAT]}
+
+
+def results_of(group):
+    return [json.loads(path.read_text()) for path in ROOT.glob(f"docs/results/{group}-seed?.json")]
 
 
 def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, monkeypatch):
@@ -31,6 +39,15 @@ def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, 
     assert again == found["circuits"][1]
 
 
+def test_a_shipped_agent_is_measured_and_not_trained(tmp_path, monkeypatch):
+    run, results = Run("bundled", 0), tmp_path / "docs" / "results"
+    monkeypatch.setattr(circuits, "STUDY", replace(circuits.STUDY, runs=[run]))
+    monkeypatch.setattr(circuits, "analyze", partial(circuits.analyze, probes=8, episodes=8, quiet=True))
+    monkeypatch.setattr("training.studies.job.train", None)
+    assert run_job(run, tmp_path / "runs", results) == 0
+    assert current_result(run, results)["circuit"]["roles"]["failure"]["heads"] == [[0, 0]]
+
+
 def test_the_claims_read_the_bundled_agent_as_its_summary_does():
     circuit = json.loads((BUNDLED / "analysis" / "circuit.json").read_text())
     assert circuits.fails_as_predicted(circuit)
@@ -44,12 +61,14 @@ def test_no_claim_holds_for_an_agent_without_a_circuit():
     assert not any(holds(circuit) for _, holds in circuits.CLAIMS.values())
 
 
-@pytest.mark.parametrize("recipe", circuits.RECIPES)
+@pytest.mark.parametrize("recipe", ["paper", "default", "distilgpt2", "smollm2-search"])
 def test_the_readmes_row_follows_from_the_result_files(recipe):
-    runs = [json.loads(path.read_text()) for path in ROOT.glob(f"docs/results/{recipe}-seed?.json")]
+    runs = results_of(recipe)
     row = re.search(rf"^\|.* \| `{recipe}` \| .*", (ROOT / "README.md").read_text(), re.M)[0]
     seeds, *rates, verdict = row.strip("| ").split(" | ")[3:]
     assert int(seeds) == len(runs)
     assert rates == [f"{median(successes(runs, depth)):.3f}" for depth in (1, 2, 3, 4)]
-    if verdict == "found":
-        assert {run["circuit"]["verdict"] for run in runs} == {"found"}
+    analysed = [
+        run for group in ANALYSED.get(recipe, [recipe]) for run in results_of(group) if "circuits" in run
+    ]
+    assert [run["circuit"]["verdict"] for run in analysed] == [verdict] * len(runs)

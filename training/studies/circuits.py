@@ -25,7 +25,7 @@ TEXT = """\
 ## Each head's job
 
 `tree-tasks study --only circuits` makes these tables. [circuits.md](circuits.md#method) defines the experiments. The first one
-removes a role's fact and nothing else. It was found by trying it on `bundled` and `bundled-gpt2`, so **these seeds are its test.**
+removes a role's fact and nothing else. It was found by trying it on `bundled` and `bundled-gpt2`, so **the other rows are its test.**
 The table has the shares of the games that are lost by each mistake. Its last column is the range of success when random
 sets of other heads get the same treatment, where a model has other heads.
 
@@ -49,15 +49,15 @@ the others on 1 and 2. A chat agent gets {{ CHAT_SIZES[none][0] }} probes and {{
 
 The next table has success when all heads but those of the two roles are ablated, and the heads that must be added to reach 0.9 of
 the intact success. Its last columns test the paper's account of an exhausted node: when one of its children is freed, the agent should
-take that child.
+take that child. A chat agent is tested on only {{ CHAT_SIZES[none][0] // 2 }} such nodes at depth 2, and {{ CHAT_SIZES[4][0] // 2 }} at depth 4. An agent that wins under half its games gets no ablated games.
 
-| Recipe | Seed | Depth | Verdict | The two roles alone | Added heads | With them | Picked by every probe seed | Up at an exhausted node | Takes a freed child |
-| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
+| Recipe | Seed | Depth | Verdict | The two roles alone | Added heads | With them | Picked by every probe seed | Up at an exhausted node | Without the history | Takes a freed child |
+| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
 {% for recipe in analysed %}
 {% for run in results[recipe] %}
 {% for circuit in run.get("circuits", []) %}
 {% set whole, exhausted = circuit.whole_circuit, circuit.exhausted %}
-| {{ recipe }} | {{ run.recipe.seed }} | {{ circuit.depth }} | {{ circuit.verdict }} | {{ estimate(whole and whole.roles_alone) }} | {{ added_heads(whole) }} | {{ estimate(whole.success if whole and whole.added else none) }} | {{ stable_heads(circuit) }} | {{ estimate(exhausted and exhausted.up) }} | {{ estimate(exhausted and exhausted.freed_child) }} |
+| {{ recipe }} | {{ run.recipe.seed }} | {{ circuit.depth }} | {{ circuit.verdict }} | {{ estimate(whole and whole.roles_alone) }} | {{ added_heads(whole) }} | {{ estimate(whole.success if whole and whole.added else none) }} | {{ stable_heads(circuit) }} | {{ estimate(exhausted and exhausted.up) }} | {{ estimate(exhausted and exhausted.up_without_history) }} | {{ estimate(exhausted and exhausted.freed_child) }} |
 {% endfor %}
 {% endfor %}
 {% endfor %}
