@@ -33,6 +33,9 @@ The pretrained models are analysed at depth 2, and again at one depth past their
 `bundled-chat` for seed 1 of `smollm2-search`. That recipe's other two seeds were trained again for this page, as `{{ REPEAT }}`, with one new
 warm-up and in float32. So they are not the very agents of [the chat model's tables](#a-chat-model). The chat agents were trained on depths 1 to 3, and
 the others on 1 and 2. A chat agent gets {{ CHAT_SIZES[none][0] }} probes and {{ CHAT_SIZES[none][1] }} games in each condition, and at depth 4 only {{ CHAT_SIZES[4][0] }} and {{ CHAT_SIZES[4][1] }}.
+{% for run in results.get(REPEAT, []) %}
+On {{ games(run, 3) }} trees of depth 3, the new seed {{ run.recipe.seed }} wins {{ rate(success(run, 3)) }}.{{ " It has not been analysed at depth 4." if run.circuits | length == 1 }}
+{% endfor %}
 
 | Recipe | Seed | Depth | Fact removed | From heads | Lost by a repeat | Lost at a dead end | As predicted | Controls |
 | --- | --- | --- | --- | --- | --- | --- | --- | --- |
