@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agents.kinds import AgentConfig
+from agents.families.config import AgentConfig
 from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions
 from agents.rollouts import Agent, SearcherAgent
+from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces import load_interface
-from tree_tasks.searchers import SEARCHERS
 from tree_tasks.storage.files import read_json
 
 
@@ -32,7 +32,7 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
         agent, used = SearcherAgent(name, SEARCHERS[name]), set()
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
-        from agents.policies.endpoint import EndpointAgent
+        from agents.endpoints.agent import EndpointAgent
 
         if (config := Path(name, "config.json")).is_file() and (
             own := AgentConfig.read(read_json(config).get("tree_tasks"))
@@ -47,7 +47,7 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
             "interface",
         }
     else:
-        from agents.inference.models import load_model
+        from agents.families.loading import load_model
         from agents.policies.choosing import local_agent
 
         agent, used = local_agent(name, load_model(name, options, k=k), options)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from agents.secrets import without_secrets
+from agents.endpoints.secrets import without_secrets
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces import INTERFACE_HELP, InterfaceInput, load_interface
-from tree_tasks.searchers import SEARCHERS
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")

@@ -8,17 +8,18 @@ from rich.tree import Tree
 from agents.loading import load_agent
 from agents.options import MODEL_HELP, AgentOptions, add_agent_flags, agent_flags
 from agents.rollouts import Act, turns
-from tree_tasks.benchmark import families_of
-from tree_tasks.commands import Parser, add_tree_flags, console, say
+from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.terminal import console, say
 from tree_tasks.errors import require_at_least
+from tree_tasks.game.episode import UP, Episode, Move, Outcome
+from tree_tasks.game.searchers import dfs_actions
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import RAGGED
+from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
 from tree_tasks.interfaces import Interface, View, load_interface
-from tree_tasks.rules import UP, Episode, Move, Outcome
-from tree_tasks.searchers import dfs_actions
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import RAGGED
+from tree_tasks.sources.benchmark import families_of
 from tree_tasks.text.messages import move_text, observation_text, result_text
 from tree_tasks.text.replies import read_reply
-from tree_tasks.variants import ENVIRONMENT_HELP, load_environment
 
 MAX_DRAWN_NODES = 150
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from tree_tasks.game.episode import Episode, Move, Transcript
+from tree_tasks.game.searchers import Searcher
+from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces import UPDOWN, Interface
-from tree_tasks.rules import Episode, Move, Transcript
-from tree_tasks.searchers import Searcher
-from tree_tasks.tasks import Task
 
 T = TypeVar("T", bound=Transcript)
 Act = Callable[[list[int]], Sequence[Move | int]]

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from agents.inference.decoder import plain_states
-from agents.inference.models import load_model
+from agents.decoding.decoder import plain_states
+from agents.families.loading import load_model
 from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
+from training.preparing import choose_trained_weights
 from training.pretrain.calls import warm_up
 from training.rl.batch import Rollout
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
-from training.rl.preparing import choose_trained_weights
 from training.runs.settings import read_recipe
 from tree_tasks import Move, TaskFamily
 

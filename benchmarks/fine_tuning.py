@@ -3,7 +3,7 @@
 import tempfile
 from typing import Any
 
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from benchmarks.throughput import bare_seconds, measure_ppo
 from training import PPOConfig, PPOTrainer
 from training.runs.settings import read_recipe

@@ -11,8 +11,8 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from agents.formats.compact import CompactFormat
-from agents.inference.models import load_model
+from agents.families.loading import load_model
+from agents.rendering.compact import CompactFormat
 from tree_tasks import Episode, Move, TaskFamily, TreeToolEnvironment, task_record
 
 FAMILY = TaskFamily(2)

@@ -12,9 +12,9 @@ import torch
 from transformers import PreTrainedModel, PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.formats.compact import CompactFormat
-from agents.inference.decoder import plain_states
-from agents.inference.models import load_model
+from agents.decoding.decoder import plain_states
+from agents.families.loading import load_model
+from agents.rendering.compact import CompactFormat
 from agents.rollouts import turns
 from benchmarks import stock_grpo
 from training import PPOConfig, PPOTrainer

@@ -28,17 +28,17 @@ from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation.report import cells, columns_of, trees_label
 from agents.evaluation.run import RESULTS_FILE, read_results
 from agents.evaluation.schema import Results
-from agents.inference.models import folder_digest
-from agents.kinds import AgentConfig, kind_of
+from agents.families.config import AgentConfig, kind_of
+from agents.families.loading import folder_digest
 from agents.reporting.markup import as_markdown, markdown_table
 from agents.run_folder import RunRecord
 from hub_cards.features import TRANSCRIPT_FEATURES
 from hub_cards.local_paths import public_recipe, public_results
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
-from tree_tasks.tasks import NAME_POOL
 from tree_tasks.text.messages import rules_text, tool_schemas
 
 TEMPLATES = Path(__file__).parent / "templates"

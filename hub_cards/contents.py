@@ -15,7 +15,7 @@ from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, write_report
 from agents.evaluation.run import RESULTS_FILE, read_results
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from agents.options import AgentOptions
 from hub_cards import cards
 from hub_cards.cards import MANIFEST_FILE

@@ -17,15 +17,15 @@ from agents.evaluation.playing import play_episodes
 from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.features import TASK_FEATURES, TRAJECTORY_FEATURES
 from hub_cards.local_paths import public_name
-from tree_tasks import benchmark
-from tree_tasks.commands import progress_bar
+from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.rules import Episode, Outcome
+from tree_tasks.game.episode import Episode, Outcome
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import NAME_POOL, Task
+from tree_tasks.sources import benchmark
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import library_versions, read_json, write_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import NAME_POOL, Task
 from tree_tasks.text.prompts import Briefing, conversation
 
 NODES_PER_ROW_GROUP = 30_000

@@ -5,9 +5,10 @@ import shlex
 
 import hub_cards
 from agents.options import MODEL_HELP, add_agent_flags
-from tree_tasks.benchmark import MAX_TASKS, SPLIT_SIZES
-from tree_tasks.commands import Parser, add_tree_flags, program, say
+from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.terminal import program, say
 from tree_tasks.errors import require_at_most
+from tree_tasks.sources.benchmark import MAX_TASKS, SPLIT_SIZES
 
 
 def main(argv: list[str]) -> None:

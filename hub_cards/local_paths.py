@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from agents.endpoints.secrets import without_secrets
 from agents.evaluation.schema import Description, Results
-from agents.secrets import without_secrets
 
 _PATH = re.compile(r"[/\\]|~|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 

@@ -16,12 +16,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import BadRequestError, HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from agents.inference.models import folder_of
+from agents.families.loading import folder_of
 from hub_cards import cards
 from hub_cards.cards import HERE, MANIFEST_FILE
 from hub_cards.contents import Contents, gather
 from hub_cards.leaderboard import BENCHMARK_FILE, SCORES_FILE, benchmark_files, scores_file
-from tree_tasks.commands import program
+from tree_tasks.cli.terminal import program
 from tree_tasks.errors import InputError, first_line, warn
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder

@@ -3,7 +3,8 @@
 from rich.filesize import decimal
 
 import hub_cards
-from tree_tasks.commands import Parser, say
+from tree_tasks.cli.flags import Parser
+from tree_tasks.cli.terminal import say
 
 
 def main(argv: list[str]) -> None:

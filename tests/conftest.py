@@ -131,7 +131,7 @@ def paper_run(shared):
 @pytest.fixture(scope="session")
 def caller(shared, tiny_lm):
     """The folder of a tiny chat agent that has had the warm-up, and so mostly writes calls."""
-    from agents.inference.models import load_model
+    from agents.families.loading import load_model
     from training import PPOConfig
     from training.pretrain import calls
 

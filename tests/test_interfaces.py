@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from agents import evaluate, load_agent, rollout
-from agents.formats.chat import Chat
-from agents.formats.responses import ReplyReader
-from agents.inference.decoder import Decoder
-from agents.inference.models import load_model
+from agents.decoding.decoder import Decoder
+from agents.families.loading import load_model
 from agents.policies.likelihood import action_log_likelihoods
-from agents.trajectory import Batch
+from agents.policies.trajectory import Batch
+from agents.rendering.chat import Chat
+from agents.rendering.responses import ReplyReader
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import episodes
 from tests.support.scripted import FORMATS, ScriptedEndpoint, hermes, perfect_call, perfect_cd, perfect_move

@@ -25,9 +25,9 @@ from training.rl.checkpoints import checkpoints_in
 from training.rl.trainer import PPOTrainer
 from training.runs.folder import RunFolder
 from tree_tasks import InputError
+from tree_tasks.game.variants import load_environment
 from tree_tasks.interfaces import UPDOWN, load_interface
 from tree_tasks.user_code import code_digest
-from tree_tasks.variants import load_environment
 
 VARIANT = """
 from tree_tasks import Episode

@@ -11,7 +11,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, ModelConfig
 
-from agents.kinds import FORMATS
+from agents.families.config import FORMATS
 from training.conditions import Idle, Values, always, defaults_of, idle_settings, unless, with_, without
 from training.options import LIMITS, PPOOptions, check_limits
 from training.rl.shared_context import MAX_ACTIONS
@@ -25,7 +25,7 @@ from tree_tasks.errors import (
     require_one_of,
     warn,
 )
-from tree_tasks.tasks import RAGGED, TaskFamily
+from tree_tasks.game.tasks import RAGGED, TaskFamily
 
 MINIBATCH_EPISODES = 64
 

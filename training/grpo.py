@@ -11,25 +11,25 @@ from peft import PeftModel
 from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 
-from agents.formats.stock import equip_chat
-from agents.inference.adapters import with_adapter
-from agents.inference.models import Loaded, load_model, locate
-from agents.kinds import AgentConfig
+from agents.families.adapters import with_adapter
+from agents.families.config import AgentConfig
+from agents.families.loading import Loaded, load_model, locate
 from agents.options import AgentOptions
+from agents.rendering.stock import equip_chat
 from training.conditions import always, defaults_of, idle_settings, option, unless, without
 from training.history import add_stage, history_of
+from training.preparing import turn_off_dropout
 from training.rl.callbacks import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
-from training.rl.preparing import turn_off_dropout
-from training.rl.saving import copy_processor, save_agent
 from training.rl.trl_seam import FiniteLoss, reference_from
+from training.saving import copy_processor, save_agent
 from training.stages import Stage
-from tree_tasks.commands import exit_status
+from tree_tasks.cli.terminal import exit_status
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import TaskFamily
 from tree_tasks.interfaces import INTERFACE_HELP
 from tree_tasks.storage.files import naming_full_disk
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import TaskFamily
 
 MAX_TASKS = 1_000_000
 UNSUPPORTED = (

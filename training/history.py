@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from agents import run_folder
-from agents.kinds import AgentConfig, Training
+from agents.families.config import AgentConfig, Training
 from tree_tasks.storage.files import read_json
 
 _PREPARATION = (

@@ -11,16 +11,16 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from agents.backbones import backbone_of
-from agents.formats.base import TrainedFormat
+from agents.families.backbones import backbone_of
 from agents.policies.action_trie import ActionTrie
+from agents.policies.trajectory import Batch
+from agents.rendering.base import TrainedFormat
 from agents.rollouts import SearcherAgent, rollout
-from agents.trajectory import Batch
 from training.config import IMITATION_USES, PPOConfig
 from training.history import add_stage
+from training.preparing import prepare_agent
 from training.rl.callbacks import StopIfNotFinite
 from training.rl.curriculum import TaskSource
-from training.rl.preparing import prepare_agent
 from training.rl.rates import set_rates
 from training.rl.trl_seam import FiniteLoss
 from tree_tasks import Episode, Stream, Task, randomized_dfs

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from training.conditions import Idle, always, option, unless, with_, without
-from tree_tasks.benchmark import MAX_TASKS
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
-from tree_tasks.tasks import MAX_NODES, NAME_POOL
+from tree_tasks.game.tasks import MAX_NODES, NAME_POOL
+from tree_tasks.sources.benchmark import MAX_TASKS
 
 LIMITS = {
     "name_pool": MAX_NODES,

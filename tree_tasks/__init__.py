@@ -1,14 +1,15 @@
 """Tree-search tasks as text: trees, rules, reference searchers and task files. Imports no torch."""
 
-from tree_tasks.environments import TreeSearchEnv, TreeToolEnvironment, rule_penalty
 from tree_tasks.errors import InputError
+from tree_tasks.game.episode import UP, Episode, Move, Observation, Outcome
+from tree_tasks.game.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.integrations.gymnasium_env import TreeSearchEnv
+from tree_tasks.integrations.trl_environment import TreeToolEnvironment, rule_penalty
 from tree_tasks.interfaces import Call, Interface, View
-from tree_tasks.rules import UP, Episode, Move, Observation, Outcome
-from tree_tasks.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
 from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.sources.task_files import read_tasks, write_tasks
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task, TaskFamily
 from tree_tasks.text.messages import chat_messages, compact_transcript, rules_text, tool_schemas
 from tree_tasks.text.replies import parse_reply
 

@@ -15,8 +15,8 @@ from agents.circuits.roles import FAILURE, HISTORY, ROLES
 from agents.circuits.sets import RANDOM_SETS, Pick
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import Estimate, mean, proportion
-from tree_tasks.rules import Episode, Outcome
-from tree_tasks.streams import Stream
+from tree_tasks.game.episode import Episode, Outcome
+from tree_tasks.game.streams import Stream
 
 OTHER_MISTAKE = 0.1
 """Removing a fact may add this many games lost by the other role's mistake, for each lost by its own."""

@@ -20,12 +20,12 @@ from agents.circuits.report import (
 from agents.circuits.study import STAGES, Study
 from agents.circuits.timeline import has_timeline, timeline
 from agents.circuits.verdict import THRESHOLDS
-from tree_tasks.commands import progress_bar, say
+from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import InputError
+from tree_tasks.game.variants import Environment, variant_name
 from tree_tasks.interfaces import InterfaceInput
 from tree_tasks.storage.files import library_versions, read_json
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.variants import Environment, variant_name
 
 
 @torch.no_grad()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from agents.circuits.limits import check_sizes
 from agents.options import LOADING, add_agent_flags
-from tree_tasks.commands import Parser
-from tree_tasks.variants import ENVIRONMENT_HELP
+from tree_tasks.cli.flags import Parser
+from tree_tasks.game.variants import ENVIRONMENT_HELP
 
 
 def main(argv: list[str]) -> None:

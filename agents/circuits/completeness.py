@@ -13,7 +13,7 @@ from agents.circuits.measures import Sample
 from agents.circuits.probe_set import Outputs
 from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED
 from agents.reporting.intervals import Estimate, mean
-from tree_tasks.rules import DEAD_END
+from tree_tasks.game.episode import DEAD_END
 
 COMPLETE, PICKED_AT = 0.9, 0.95
 """Shares of the intact success. Heads are added until the second, and on other games until the first."""

@@ -10,8 +10,8 @@ from agents.circuits.probe_set import ProbeSet
 from agents.circuits.probes import EXHAUSTED
 from agents.circuits.roles import HISTORY
 from agents.reporting.intervals import Estimate
-from tree_tasks.rules import UP
-from tree_tasks.streams import Stream
+from tree_tasks.game.episode import UP
+from tree_tasks.game.streams import Stream
 
 
 class Exhaustion(TypedDict):

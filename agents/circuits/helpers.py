@@ -14,9 +14,9 @@ from agents.circuits.probe_set import ProbeSet
 from agents.circuits.probes import EXHAUSTED
 from agents.circuits.roles import Pairs
 from agents.circuits.sets import above_chance
-from agents.inference.decoder import plain_states
+from agents.decoding.decoder import plain_states
 from agents.reporting.intervals import ratio
-from tree_tasks.rules import UP
+from tree_tasks.game.episode import UP
 
 MOST_TOKENS = 6000
 """Binding is tested on whole transcripts, so on only as many probes as make this many tokens."""

@@ -16,21 +16,21 @@ from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, natural_weights
 from agents.circuits.roles import FAILURE, ROLES, Pairs, move_pairs, status_pairs
 from agents.circuits.transcripts import episode_of
-from agents.formats.compact import CompactFormat
-from agents.inference.caching import decoder_class
-from agents.inference.models import Loaded, load_model
-from agents.kinds import warn_of_other_environment
+from agents.decoding.caching import decoder_class
+from agents.families.config import warn_of_other_environment
+from agents.families.loading import Loaded, load_model
 from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
+from agents.rendering.compact import CompactFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.searchers import SEARCHERS, randomized_dfs
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import NAME_POOL, TaskFamily
+from tree_tasks.game.variants import Environment, load_environment, variant_name
 from tree_tasks.interfaces import InterfaceInput, load_interface, require_fixed
-from tree_tasks.rules import Episode
-from tree_tasks.searchers import SEARCHERS, randomized_dfs
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import NAME_POOL, TaskFamily
 from tree_tasks.text.prompts import Briefing, base_preamble
-from tree_tasks.variants import Environment, load_environment, variant_name
 
 BLOCK = 1_000_000
 PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "example")

@@ -12,7 +12,7 @@ from agents.circuits.direct import head_effects
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED, SITUATIONS
 from agents.circuits.roles import HISTORY
-from tree_tasks.rules import DEAD_END, UP
+from tree_tasks.game.episode import DEAD_END, UP
 
 TARGETS = {
     "earlier_moves": ((PARTLY_TRIED, EXHAUSTED), -1),

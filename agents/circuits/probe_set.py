@@ -12,7 +12,7 @@ from torch import Tensor
 from agents.circuits.anatomy import Anatomy, Head, recording
 from agents.circuits.engine import Gates, intervening
 from agents.circuits.probes import Probe
-from agents.inference.decoder import Decoder, context_length
+from agents.decoding.decoder import Decoder, context_length
 from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks.errors import InputError
 

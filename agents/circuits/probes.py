@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from agents.formats.base import TrainedFormat
-from agents.formats.encoding import Span
+from agents.rendering.base import TrainedFormat
+from agents.rendering.encoding import Span
 from tree_tasks.errors import InputError, require_one_of
-from tree_tasks.rules import DEAD_END, UP, Episode, Observation
-from tree_tasks.streams import Stream
+from tree_tasks.game.episode import DEAD_END, UP, Episode, Observation
+from tree_tasks.game.streams import Stream
 
 NEW, PARTLY_TRIED, EXHAUSTED = "new", "partly_tried", "exhausted"
 SITUATIONS = (DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED)

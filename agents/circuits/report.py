@@ -19,7 +19,7 @@ from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
 from agents.rollouts import rollout
-from tree_tasks.commands import console, say
+from tree_tasks.cli.terminal import console, say
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import write_json
 

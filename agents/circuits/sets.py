@@ -13,7 +13,7 @@ from agents.circuits.probe_set import Outputs
 from agents.circuits.roles import ROLES, Pairs
 from agents.circuits.verdict import THRESHOLDS
 from agents.reporting.intervals import mean, ratio
-from tree_tasks.streams import Stream
+from tree_tasks.game.streams import Stream
 
 RANDOM_SETS = 3
 TIE = 0.95

@@ -17,8 +17,8 @@ from agents.circuits.probes import MIN_PROBES, SITUATIONS
 from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pairs
 from agents.circuits.verdict import THRESHOLDS, explain, listed, shortfall, verdict
 from agents.reporting.intervals import Estimate, mean, ratio
-from tree_tasks.streams import Stream
-from tree_tasks.variants import variant_name
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.variants import variant_name
 
 STAGES = 12
 DONORS = 256

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import count
 
 from tree_tasks.errors import InputError
-from tree_tasks.rules import DEAD_END, OPEN, UP, Episode
+from tree_tasks.game.episode import DEAD_END, OPEN, UP, Episode
+from tree_tasks.game.variants import Environment
 from tree_tasks.sources.hierarchies import Node
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.variants import Environment
 
 
 def episode_of(text: str, calls: Sequence[str], environment: Environment) -> Episode:

@@ -7,9 +7,10 @@ from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
-from tree_tasks.benchmark import HORIZON
-from tree_tasks.commands import Parser, add_tree_flags, console, say
-from tree_tasks.variants import ENVIRONMENT_HELP
+from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.terminal import console, say
+from tree_tasks.game.variants import ENVIRONMENT_HELP
+from tree_tasks.sources.benchmark import HORIZON
 
 
 def main(argv: list[str]) -> int:

@@ -10,7 +10,8 @@ from agents.evaluation.comparison import HORIZON, Line, compare
 from agents.reporting.intervals import show
 from agents.reporting.markup import as_cell, as_latex, markdown_table
 from agents.reporting.pages import write_page
-from tree_tasks.commands import Parser, console, say
+from tree_tasks.cli.flags import Parser
+from tree_tasks.cli.terminal import console, say
 from tree_tasks.storage.folders import OutputFolder
 
 COLUMNS = ("Model", "Trees", "Measure", "Runs", "Result", "Difference [95%]", "Against")

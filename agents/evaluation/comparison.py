@@ -16,10 +16,10 @@ from agents.evaluation.run import RESULTS_FILE, read_results
 from agents.evaluation.schema import Results, Row
 from agents.evaluation.tally import cell_of
 from agents.reporting.intervals import Estimate, mean, paired
-from tree_tasks.benchmark import Cell
 from tree_tasks.errors import InputError
-from tree_tasks.horizon import Lifetime
-from tree_tasks.rules import Outcome
+from tree_tasks.game.episode import Outcome
+from tree_tasks.game.horizon import Lifetime
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.storage.files import read_json
 
 SUCCESS, HORIZON = "success", "horizon"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import TypedDict
 
-from tree_tasks.rules import Episode
-from tree_tasks.searchers import randomized_dfs
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.text.messages import move_text, result_text
 from tree_tasks.text.prompts import Briefing, conversation
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from agents.evaluation.schema import Record
 from tree_tasks.errors import InputError
-from tree_tasks.horizon import Lifetime, lifetime
+from tree_tasks.game.episode import DEAD_END, UP, Episode
+from tree_tasks.game.horizon import Lifetime, lifetime
+from tree_tasks.game.searchers import dfs_actions
+from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces import UPDOWN, Interface
-from tree_tasks.rules import DEAD_END, UP, Episode
-from tree_tasks.searchers import dfs_actions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import FORMAT_VERSION, check_version
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.tasks import Task
 from tree_tasks.text.messages import call_at, compact_transcript, observation_text
 
 FILE = "transcripts.jsonl"

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from agents.endpoints.secrets import without_secrets
 from agents.evaluation import journal
 from agents.evaluation.plan import Plan, Slot
 from agents.evaluation.schema import Description, Record, Row
 from agents.evaluation.tally import Tally, cell_of
 from agents.options import PROMPT
-from agents.secrets import without_secrets
-from tree_tasks.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Outcome
+from tree_tasks.game.variants import variant_name
 from tree_tasks.interfaces import INTERFACES, UPDOWN
-from tree_tasks.rules import Outcome
+from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import FORMAT_VERSION, NEWEST_FORMAT, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.user_code import code_digest, require_same_code
-from tree_tasks.variants import variant_name
 
 SETTINGS_FILE = "settings.json"
 _LEARNED = ("prompt", "first_prompt", "temperature", "sent_fields", "refused_fields")

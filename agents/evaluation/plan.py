@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agents.evaluation.task_set import TaskSet
-from tree_tasks.benchmark import Cell, Fingerprints
-from tree_tasks.rules import Episode
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
-from tree_tasks.variants import Environment
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task
+from tree_tasks.game.variants import Environment
+from tree_tasks.sources.benchmark import Cell, Fingerprints
 
 
 class Slot(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from agents.rollouts import Agent, turns
-from tree_tasks.rules import Episode
-from tree_tasks.tasks import RAGGED
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.tasks import RAGGED
 
 Numbered = tuple[int, Episode]
 BATCH_NODES = 60_000

@@ -12,10 +12,10 @@ from agents.evaluation.journal import lifetime_of
 from agents.evaluation.schema import Record, Results, Row
 from agents.evaluation.tally import cell_of
 from agents.reporting.pages import write_page
-from tree_tasks.benchmark import Cell
-from tree_tasks.horizon import horizon_text
+from tree_tasks.game.episode import Episode, Outcome
+from tree_tasks.game.horizon import horizon_text
 from tree_tasks.interfaces import UPDOWN, View
-from tree_tasks.rules import Episode, Outcome
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.records import task_from_record
 
 REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"

@@ -15,20 +15,20 @@ from agents.evaluation.playing import Numbered, play_episodes
 from agents.evaluation.report import MISTAKES_FILE, PLOT_FILE, REPORT_FILE, write_plots, write_report
 from agents.evaluation.schema import Description, Results
 from agents.evaluation.task_set import TaskSet
-from agents.kinds import warn_of_other_environment
+from agents.families.config import warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import BUILT_IN, AgentOptions
 from agents.rollouts import Agent
-from tree_tasks.benchmark import HORIZON, HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS
-from tree_tasks.commands import progress_bar, say
+from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
-from tree_tasks.rules import Episode
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.tasks import NAME_POOL, TaskFamily
+from tree_tasks.game.variants import Environment, load_environment, variant_name
+from tree_tasks.sources.benchmark import HORIZON, HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS
 from tree_tasks.sources.records import task_from_record
 from tree_tasks.sources.task_files import TaskInput
 from tree_tasks.storage.files import NEWEST_FORMAT, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.tasks import NAME_POOL, TaskFamily
-from tree_tasks.variants import Environment, load_environment, variant_name
 
 RESULTS_FILE = "results.json"
 EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, PLOT_FILE, MISTAKES_FILE, SETTINGS_FILE, journal.FILE)

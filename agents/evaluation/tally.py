@@ -5,9 +5,9 @@ from collections import Counter
 from agents.evaluation.journal import lifetime_of
 from agents.evaluation.schema import Record, Row
 from agents.reporting.intervals import proportion
-from tree_tasks.benchmark import Cell
-from tree_tasks.horizon import Lifetime, survival
-from tree_tasks.rules import UNREAD, Outcome
+from tree_tasks.game.episode import UNREAD, Outcome
+from tree_tasks.game.horizon import Lifetime, survival
+from tree_tasks.sources.benchmark import Cell
 
 
 def cell_of(record: Record) -> Cell:

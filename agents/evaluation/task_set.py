@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tree_tasks import benchmark
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
+from tree_tasks.game.tasks import NAME_POOL, Task
+from tree_tasks.sources import benchmark
 from tree_tasks.sources.task_files import TaskInput, TaskReader
-from tree_tasks.tasks import NAME_POOL, Task
 
 DEFAULT_DEPTHS = (1, 2, 3)
 

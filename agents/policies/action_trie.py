@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.inference.decoder import plain_states
+from agents.decoding.decoder import plain_states
 from tree_tasks.errors import InputError
 
 IMPOSSIBLE = -1e9

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.formats.base import Tokens
-from agents.formats.responses import ReplyReader
-from agents.formats.tool_calls import ChatFormat
-from agents.inference.caching import RowDecoder
-from agents.inference.decoder import Decoder, context_length
+from agents.decoding.caching import RowDecoder
+from agents.decoding.decoder import Decoder, context_length
 from agents.policies.action_trie import IMPOSSIBLE, ActionTrie, Branch, BranchTable
 from agents.policies.trained import Recorder, TrainedPolicy
 from agents.policies.writing import Writer
+from agents.rendering.base import Tokens
+from agents.rendering.responses import ReplyReader
+from agents.rendering.tool_calls import ChatFormat
 from agents.rollouts import Act
-from tree_tasks.rules import Episode, Move, Outcome, Transcript
+from tree_tasks.game.episode import Episode, Move, Outcome, Transcript
 
 OFF_TRIE = -1
 """The branch of a token that does not decide between canonical replies."""

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from transformers import PreTrainedModel
 
-from agents.formats.base import TrainedFormat
-from agents.formats.tool_calls import ChatFormat
-from agents.inference.models import Loaded
+from agents.families.loading import Loaded
 from agents.options import AgentOptions, loading_options
 from agents.policies.calling import CallingPolicy
 from agents.policies.constrained import ConstrainedPolicy
@@ -14,6 +12,8 @@ from agents.policies.generating import GeneratingPolicy
 from agents.policies.likelihood import LikelihoodPolicy
 from agents.policies.prompted import PromptedConstrainedPolicy, is_chat_model
 from agents.policies.trained import TrainedPolicy
+from agents.rendering.base import TrainedFormat
+from agents.rendering.tool_calls import ChatFormat
 from agents.rollouts import Agent
 
 _BY_MODE = {each.mode: each for each in (GeneratingPolicy, LikelihoodPolicy, PromptedConstrainedPolicy)}

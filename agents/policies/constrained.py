@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.formats.base import TrainedFormat
-from agents.inference.decoder import Decoder, Sequences, context_length, is_hooked
+from agents.decoding.decoder import Decoder, Sequences, context_length, is_hooked
 from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.trained import Recorder, TrainedPolicy
-from tree_tasks.rules import Episode, Move, Outcome, Transcript
+from agents.rendering.base import TrainedFormat
+from tree_tasks.game.episode import Episode, Move, Outcome, Transcript
 
 
 class ConstrainedPolicy(TrainedPolicy):

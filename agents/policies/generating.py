@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from agents.formats.encoding import stop_tokens
-from agents.formats.responses import ReplyReader
-from agents.inference.models import Loaded
+from agents.families.loading import Loaded
 from agents.options import AgentOptions
 from agents.policies.prompted import PromptedPolicy, is_chat_model
 from agents.policies.writing import Writer
+from agents.rendering.encoding import stop_tokens
+from agents.rendering.responses import ReplyReader
 from agents.rollouts import Act
-from tree_tasks.rules import Episode
+from tree_tasks.game.episode import Episode
 
 
 class GeneratingPolicy(PromptedPolicy):

@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Float
 from torch.nn.utils.rnn import pad_sequence
 
-from agents.formats.base import Tokens
-from agents.formats.chat import ScoredChat
-from agents.inference.decoder import Decoder, Sequences
+from agents.decoding.decoder import Decoder, Sequences
 from agents.policies.action_trie import IMPOSSIBLE, sample
 from agents.policies.prompted import PromptedPolicy
+from agents.rendering.base import Tokens
+from agents.rendering.chat import ScoredChat
 from agents.rollouts import Act
-from tree_tasks.rules import Episode, Move
+from tree_tasks.game.episode import Episode, Move
 
 
 class LikelihoodPolicy(PromptedPolicy):

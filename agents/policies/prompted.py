@@ -6,22 +6,22 @@ from typing import Any, cast
 
 import torch
 
-from agents.formats.base import Format
-from agents.formats.chat import Chat
-from agents.formats.compact import CompactFormat
-from agents.formats.encoding import stop_tokens
-from agents.formats.text import TextFormat
-from agents.inference.caching import check_cache, decoder_class
-from agents.inference.decoder import Decoder, context_length
-from agents.inference.models import Loaded
+from agents.decoding.caching import check_cache, decoder_class
+from agents.decoding.decoder import Decoder, context_length
+from agents.families.loading import Loaded
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
+from agents.rendering.base import Format
+from agents.rendering.chat import Chat
+from agents.rendering.compact import CompactFormat
+from agents.rendering.encoding import stop_tokens
+from agents.rendering.text import TextFormat
 from agents.rollouts import Act, Agent
 from tree_tasks.errors import InputError, warn
+from tree_tasks.game.episode import Episode, Move, Outcome
+from tree_tasks.game.tasks import RAGGED, Task
 from tree_tasks.interfaces import require_fixed
-from tree_tasks.rules import Episode, Move, Outcome
-from tree_tasks.tasks import RAGGED, Task
 from tree_tasks.text.prompts import base_preamble, fallback_note
 
 Choose = Callable[[Decoder, dict[int, list[int]], Sequence[Episode]], dict[int, Move]]

@@ -9,14 +9,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.backbones import backbone_of
-from agents.formats.base import TrainedFormat
-from agents.inference.decoder import Decoder, Sequences
+from agents.decoding.decoder import Decoder, Sequences
+from agents.families.backbones import backbone_of
 from agents.policies.action_trie import BranchTable
+from agents.policies.trajectory import Choice, Trajectory
+from agents.rendering.base import TrainedFormat
 from agents.rollouts import Act, Agent, turns
-from agents.trajectory import Choice, Trajectory
-from tree_tasks.rules import Episode, Transcript
-from tree_tasks.tasks import Task
+from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks.game.tasks import Task
 
 
 class TrainedPolicy(Agent):

@@ -7,11 +7,11 @@ from itertools import accumulate, count
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from agents.formats.responses import ReplyReader
-from agents.inference.decoder import Decoder
+from agents.decoding.decoder import Decoder
 from agents.policies.action_trie import sample
+from agents.rendering.responses import ReplyReader
+from tree_tasks.game.episode import Episode, Move, Outcome
 from tree_tasks.interfaces import View
-from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.text.replies import read_reply, through_first_call
 
 Watch = Callable[[dict[int, list[int]], list[int], Tensor, Tensor], None]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from agents.reporting.pages import write_page
+from tree_tasks.game.episode import Episode
 from tree_tasks.interfaces import UPDOWN
-from tree_tasks.rules import Episode
 from tree_tasks.text.messages import move_text
 
 WIDTH, MARGIN, LEVEL = 720, 20, 62
@@ -24,7 +24,7 @@ def write_animation(path: Path, game: Episode) -> None:
     )
     write_page(
         path,
-        "search.svg",
+        Path(__file__).with_name("search.svg"),
         places=places,
         parents=task.parents,
         goal=task.goal,

@@ -2,7 +2,8 @@
 
 import shlex
 
-from tree_tasks.commands import Parser, program, say
+from tree_tasks.cli.flags import Parser
+from tree_tasks.cli.terminal import program, say
 
 
 def main(argv: list[str]) -> None:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
+from agents.bundled import OVERLAYS
 from agents.circuits.lab import Lab
 from agents.circuits.study import Study
 from agents.circuits.verdict import listed
-from agents.inference.decoder import context_length
-from agents.inference.models import locate
-from agents.kinds import AgentConfig, kind_of
+from agents.decoding.decoder import context_length
+from agents.families.config import AgentConfig, kind_of
+from agents.families.loading import locate
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
 from hub_cards.cards import space_card
@@ -21,8 +22,8 @@ from hub_cards.demo.animation import write_animation
 from hub_cards.demo.weights import MOST_NAMES, page_weights
 from hub_cards.local_paths import public_name
 from tree_tasks.errors import InputError
-from tree_tasks.rules import Episode
-from tree_tasks.searchers import SEARCHERS
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import OutputFolder
 
@@ -56,7 +57,7 @@ def build_demo(
         with folder.writing() as staging:
             write_page(
                 staging / PAGE_FILE,
-                "demo.html",
+                Path(__file__).with_name("demo.html"),
                 marker=PAGE_MARKER,
                 name=shown,
                 origin=origin,
@@ -77,11 +78,7 @@ def build_demo(
 
 def _check_model(name: str, revision: str | None) -> None:
     """From its config alone, so that nothing large is downloaded."""
-    config = (
-        {}
-        if name in ("bundled-gpt2", "bundled-chat")
-        else read_json(locate(name, revision)[0] / "config.json")
-    )
+    config = {} if name in OVERLAYS else read_json(locate(name, revision)[0] / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
     if not (agent and kind_of(agent).tiny):
         raise InputError(f"{name} is a pretrained model, and {TOO_LARGE}. {INSTEAD}")

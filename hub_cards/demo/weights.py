@@ -8,8 +8,8 @@ from torch import Tensor
 
 from agents.circuits.lab import Lab
 from agents.circuits.roles import ROLES
-from agents.formats.vocabulary import keywords
-from agents.small.paper import PaperModel
+from agents.families.paper import PaperModel
+from agents.rendering.vocabulary import keywords
 
 MOST_NAMES = 512
 """The page draws its names from so many of the small model's."""

@@ -12,13 +12,13 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from agents import AgentOptions, evaluate, load_agent, rollout
-from agents.formats.chat import Chat, ScoredChat
-from agents.formats.responses import ReplyReader
-from agents.inference.caching import decoder_class
-from agents.inference.models import load_model
+from agents.decoding.caching import decoder_class
+from agents.families.loading import load_model
 from agents.policies.generating import GeneratingPolicy
 from agents.policies.likelihood import LikelihoodPolicy, action_log_likelihoods
 from agents.policies.prompted import PromptedConstrainedPolicy
+from agents.rendering.chat import Chat, ScoredChat
+from agents.rendering.responses import ReplyReader
 from tests.support.models import TURNS, byte_pairs, episodes
 from tree_tasks import Episode, InputError, Outcome, compact_transcript, parse_reply, task_from_record
 from tree_tasks.errors import InputWarning

@@ -7,17 +7,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agents import AgentOptions, load_agent, rollout
-from agents.backbones import Backbone
-from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import COMPACT_TEMPLATE
-from agents.inference.caching import check_cache, decoder_class
-from agents.inference.decoder import Decoder
-from agents.inference.models import load_model
+from agents.decoding.caching import check_cache, decoder_class
+from agents.decoding.decoder import Decoder
+from agents.families import fast_path
+from agents.families.backbones import Backbone
+from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.likelihood import action_log_likelihoods
+from agents.rendering.compact import CompactFormat
+from agents.rendering.vocabulary import COMPACT_TEMPLATE
 from agents.rollouts import turns
-from agents.small import fast_path
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
 
@@ -50,11 +50,11 @@ FAMILIES = {kind: (kind, {}) for kind in KINDS} | {
 def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
     tmp_path, family, context, monkeypatch
 ):
-    monkeypatch.setattr("agents.inference.decoder.PREFILL_TOKENS", 16)
+    monkeypatch.setattr("agents.decoding.decoder.PREFILL_TOKENS", 16)
     kind, changes = FAMILIES[family]
     model, rng = load_model(save_tiny_lm(tmp_path, kind, **changes)).model, random.Random(0)
     if context:
-        monkeypatch.setattr("agents.inference.decoder.context_length", lambda _: context)
+        monkeypatch.setattr("agents.decoding.decoder.context_length", lambda _: context)
     check_cache(model)
     decoder = decoder_class(model)(model)
     assert (type(decoder) is Decoder) != (

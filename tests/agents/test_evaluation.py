@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from agents import Agent, evaluate
-from agents.inference.models import BUNDLED
+from agents.bundled import BUNDLED
 from agents.reporting.intervals import mean, proportion, ratio
 from tree_tasks import UP, InputError, TaskFamily, write_tasks
 

@@ -15,7 +15,7 @@ from agents.rollouts import SearcherAgent
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
 from tests.test_users_files import STORED
 from tree_tasks import UP, InputError, TaskFamily, randomized_dfs
-from tree_tasks.horizon import Lifetime, survival
+from tree_tasks.game.horizon import Lifetime, survival
 
 HAZARDS = {"steady": lambda _: 0.02, "weak": lambda _: 0.15, "worsening": lambda action: action / 2000}
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from agents import evaluate, load_agent, rollout
-from agents.inference.decoder import Decoder
-from agents.inference.models import load_model
+from agents.decoding.decoder import Decoder
+from agents.families.loading import load_model
 from tests.support.models import episodes
 from tests.support.scripted import FORMATS, bare, perfect_call
 from tree_tasks import InputError, Outcome

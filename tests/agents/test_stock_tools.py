@@ -11,7 +11,7 @@ from openai import OpenAI
 from transformers import AutoTokenizer, pipeline
 
 from agents import evaluate, load_agent
-from agents.inference.models import BUNDLED, BUNDLED_GPT2
+from agents.bundled import BUNDLED, BUNDLED_GPT2
 from hub_cards.cards import model_card
 from tests.support.cards import play_card
 from tests.support.models import episodes

@@ -6,7 +6,7 @@ from datasets import List, Value, load_dataset
 from trl import SFTConfig, SFTTrainer
 
 from agents import evaluate
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from hub_cards import build_dataset
 from tests.training.test_command import TINY
 from training import extend_template

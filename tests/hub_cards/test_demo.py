@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import SpaceCard
 from safetensors.torch import load_file, save_file
 
+from agents.bundled import BUNDLED
 from agents.circuits import Lab
 from agents.circuits.engine import intervening
 from agents.circuits.probes import decisions
-from agents.inference.models import BUNDLED
 from hub_cards import push
 from hub_cards.demo.page import build_demo
 from tree_tasks import InputError

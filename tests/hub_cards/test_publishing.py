@@ -9,10 +9,10 @@ from datasets import load_dataset
 from huggingface_hub import ModelCard, parse_eval_result_entries
 
 from agents import evaluate, load_agent, rollout
+from agents.bundled import BUNDLED
 from agents.circuits import analyze
 from agents.evaluation.journal import episode_record
 from agents.evaluation.report import success_label
-from agents.inference.models import BUNDLED
 from hub_cards import build_dataset, push
 from hub_cards.cards import model_card
 from hub_cards.features import TRANSCRIPT_FEATURES

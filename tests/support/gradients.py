@@ -3,7 +3,7 @@
 import torch
 from transformers import TrainerCallback
 
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from tests.support.models import make_trainer
 
 

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from agents.formats.vocabulary import build_tokenizer
+from agents.rendering.vocabulary import build_tokenizer
 from training import ModelRecipe, PPOConfig, PPOTrainer
 from training.pretrain.small_model import build_model
 from tree_tasks import Episode, Stream, TaskFamily, rules_text

@@ -4,8 +4,8 @@ import copy
 
 import torch
 
-from agents.small import constructed
-from agents.small.constructed import BINDING_HEAD, BITS, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD
+from agents.families import constructed
+from agents.families.constructed import BINDING_HEAD, BITS, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD
 
 HEADS, SIZE = 24, 16
 IS_BOS, UNUSED, TRIED = 3, 2, slice(9 + 2 * BITS + 3, 9 + 2 * BITS + 6)

@@ -8,13 +8,13 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from agents import evaluate, load_agent
-from agents.formats.chat import Chat
-from agents.formats.responses import ReplyReader
-from agents.formats.tool_calls import ChatFormat
-from agents.inference import passes
-from agents.inference.frozen import FrozenStates
-from agents.inference.models import load_model
-from agents.trajectory import Batch
+from agents.decoding import passes
+from agents.decoding.frozen import FrozenStates
+from agents.families.loading import load_model
+from agents.policies.trajectory import Batch
+from agents.rendering.chat import Chat
+from agents.rendering.responses import ReplyReader
+from agents.rendering.tool_calls import ChatFormat
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, episodes, make_trainer
 from training import extend_template

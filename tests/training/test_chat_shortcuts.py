@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from agents import load_agent
-from agents.inference import llama, overlay
-from agents.inference.decoder import Decoder
-from agents.inference.models import BUNDLED_CHAT, REVISIONS, folder_digest, load_model
-from agents.trajectory import Batch
+from agents.bundled import BUNDLED_CHAT, REVISIONS, overlay
+from agents.decoding import llama
+from agents.decoding.decoder import Decoder
+from agents.families.loading import folder_digest, load_model
+from agents.policies.trajectory import Batch
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS

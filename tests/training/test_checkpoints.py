@@ -93,7 +93,7 @@ def test_a_resumed_run_takes_no_newer_default(cli, tiny_lm, tmp_path, monkeypatc
     )
     before = json.loads((run / "run.json").read_text())["recipe"]
     monkeypatch.setattr(recipes, "RECIPES", shutil.copytree(recipes.RECIPES, tmp_path / "recipes"))
-    with (recipes.RECIPES / "own-tokens.yaml").open("a") as file:
+    with (recipes.RECIPES / "defaults" / "own-tokens.yaml").open("a") as file:
         file.write("epsilon: 0.01\n")
     assert cli("train", "--resume_from_checkpoint", run, "--max_steps", 16, *QUICK)[0] == 0
     assert json.loads((run / "run.json").read_text())["recipe"] == before | {"max_steps": 16}
@@ -138,7 +138,7 @@ def test_few_names_cannot_leak_a_test_task_into_training():
 
 
 def test_long_names_count_towards_the_context(tiny_lm, tmp_path):
-    from agents.inference.models import load_model
+    from agents.families.loading import load_model
 
     children = [{"name": f"{index} {'ŋ' * 190}"} for index in range(3)]
     task = task_from_record({"tree": {"name": "r", "children": children}, "goal": children[0]["name"]})

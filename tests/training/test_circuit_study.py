@@ -10,7 +10,7 @@ from statistics import median
 
 import pytest
 
-from agents.inference.models import BUNDLED
+from agents.bundled import BUNDLED
 from training.studies import circuits
 from training.studies.freshness import current_result
 from training.studies.job import run_job

@@ -9,6 +9,7 @@ import torch
 from agents import load_agent
 from training.runs.recipes import RECIPES
 from training.runs.settings import build_settings, given_values, read_recipe
+from training.studies.study import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
 TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
@@ -62,7 +63,9 @@ def test_the_saved_recipe_repeats_the_settings(short_run):
     assert settings.recipe == json.loads((short_run / "run.json").read_text())["recipe"]
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*RECIPES.rglob("*.yaml"), *STUDY_RECIPES.glob("*.yaml")]), ids=lambda path: path.stem
+)
 def test_shipped_recipes_parse(path):
     assert isinstance(read_recipe(path.stem), dict)
 

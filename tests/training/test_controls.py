@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from agents import load_agent
-from agents.small import fast_path
+from agents.families import fast_path
 from tests.support.models import episodes
 from training.runs.settings import OPERATIONAL, read_recipe
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, ModelConfig
 
 from agents import evaluate
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from hub_cards.cards import model_card
 from training import grpo
 from training.rl.grpo_rollouts import chat_rollouts

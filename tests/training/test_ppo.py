@@ -10,10 +10,10 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from agents import load_agent, rollout
-from agents.inference import passes
-from agents.inference.models import load_model
-from agents.small import fast_path
-from agents.trajectory import Batch
+from agents.decoding import passes
+from agents.families import fast_path
+from agents.families.loading import load_model
+from agents.policies.trajectory import Batch
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch

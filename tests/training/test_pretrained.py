@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent, rollout
-from agents.inference import models, overlay
-from agents.inference.frozen import FrozenStates
-from agents.inference.models import load_model
-from agents.trajectory import Batch
+from agents.bundled import overlay
+from agents.decoding.frozen import FrozenStates
+from agents.families import loading as models
+from agents.families.loading import load_model
+from agents.policies.trajectory import Batch
 from tests.support.models import episodes, make_trainer, save_tiny_lm
 from training import PPOConfig
 from training.pretrain import adapt

@@ -10,9 +10,9 @@ from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import evaluate, load_agent
-from agents.formats.responses import ReplyReader
-from agents.inference import models
-from agents.inference.models import load_model
+from agents.families import loading as models
+from agents.families.loading import load_model
+from agents.rendering.responses import ReplyReader
 from hub_cards import push
 from hub_cards.cards import model_card
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with

@@ -8,7 +8,7 @@ import pytest
 import torch
 from trl import GRPOConfig
 
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from tests.support.gradients import first_gradient
 from tests.support.models import make_trainer, random_agent
 from training import PPOConfig

@@ -110,9 +110,10 @@ def test_the_published_report_follows_from_the_committed_results(cli, tmp_path):
     ],
 )
 def test_a_result_is_out_of_date_once_its_recipe_changes(tmp_path, monkeypatch, name, edit, changed):
-    run, path = Run("gpt2-short" if name == "pretrained" else name, 0), tmp_path / "recipes" / f"{name}.yaml"
+    run, path = Run("gpt2-short" if name == "pretrained" else name, 0), tmp_path / "recipes"
     stored = current_result(run, DOCS / "results")["recipe"]
-    monkeypatch.setattr(recipe, "RECIPES", shutil.copytree(recipe.RECIPES, path.parent))
+    monkeypatch.setattr(recipe, "RECIPES", shutil.copytree(recipe.RECIPES, path))
+    (path,) = path.rglob(f"{name}.yaml")
     path.write_text(edit(path.read_text()))
     assert changed_settings(run, stored) == changed
     assert (current_result(run, DOCS / "results") is None) == bool(changed)
@@ -120,8 +121,8 @@ def test_a_result_is_out_of_date_once_its_recipe_changes(tmp_path, monkeypatch, 
 
 def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, monkeypatch):
     recipes, results = tmp_path / "recipes", tmp_path / "docs" / "results"
-    shutil.copytree(recipe.RECIPES, recipes)
-    monkeypatch.setattr(recipe, "RECIPES", recipes)
+    recipes.mkdir()
+    monkeypatch.setattr("training.studies.study.STUDY_RECIPES", recipes)
     settings = {
         "model_name_or_path": tiny_lm("gpt2"),
         "single_tokens": True,

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from trl import GRPOTrainer
 
-from agents.formats.vocabulary import keywords
-from agents.trajectory import Choice, Trajectory
+from agents.policies.trajectory import Choice, Trajectory
+from agents.rendering.vocabulary import keywords
 from tests.support.models import episodes, make_trainer, random_agent
 from training.rl.batch import Games
 

@@ -9,14 +9,15 @@ from agents.evaluation.journal import read_records
 from tests.agents.test_endpoint import ENDINGS
 from tests.agents.test_providers import BAD_REPLIES, OUTAGES
 from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, perfect_call
-from tree_tasks import benchmark, task_from_record
-from tree_tasks.rules import Episode
+from tree_tasks import task_from_record
+from tree_tasks.game.episode import Episode
+from tree_tasks.sources import benchmark
 from tree_tasks.text.prompts import Briefing, instructions
 
 inspect_ai = pytest.importorskip("inspect_ai")
 from inspect_ai.model import ModelOutput, ModelUsage, get_model  # noqa: E402
 
-from tree_tasks.inspect_task import search  # noqa: E402
+from tree_tasks.integrations.inspect_task import search  # noqa: E402
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from tree_tasks import (
     task_from_record,
     task_record,
 )
-from tree_tasks.benchmark import DEPTHS, FINGERPRINT, SHAPES, Fingerprints, draw_tasks
+from tree_tasks.sources.benchmark import DEPTHS, FINGERPRINT, SHAPES, Fingerprints, draw_tasks
 
 families = st.builds(
     TaskFamily,

@@ -12,10 +12,10 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from agents.formats.encoding import start_of_text
-from agents.formats.vocabulary import SPECIAL_IDS, build_tokenizer
-from agents.inference.decoder import context_length, trunk_of
-from agents.kinds import AgentConfig
+from agents.decoding.decoder import context_length, trunk_of
+from agents.families.config import AgentConfig
+from agents.rendering.encoding import start_of_text
+from agents.rendering.vocabulary import SPECIAL_IDS, build_tokenizer
 from training.history import history_of
 from training.pretrain.recall import recall_batch
 from tree_tasks.errors import InputError

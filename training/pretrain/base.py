@@ -8,17 +8,17 @@ import torch
 from huggingface_hub import cached_assets_path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from agents.formats.vocabulary import build_tokenizer
-from agents.inference.models import load_model
-from agents.kinds import AgentConfig
+from agents.families.config import AgentConfig
+from agents.families.loading import load_model
+from agents.families.paper import PaperConfig, PaperModel
 from agents.options import AgentOptions
-from agents.small.paper import PaperConfig, PaperModel
+from agents.rendering.vocabulary import build_tokenizer
 from training.options import ModelRecipe, check_limits
 from training.pretrain import recall, small_model
-from tree_tasks.commands import progress_bar
+from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import require_at_most
+from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.storage.cache import cached
-from tree_tasks.tasks import NAME_POOL
 
 MAX_PAPER_NAMES = 10_000
 """B has a row and a column for each."""

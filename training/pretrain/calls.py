@@ -10,18 +10,18 @@ import torch
 from peft import PeftConfig, get_peft_model
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
-from agents.backbones import backbone_of
-from agents.formats.tool_calls import ChatFormat
-from agents.inference.adapters import merged
-from agents.inference.passes import chosen_states
-from agents.trajectory import Batch, Choice, Trajectory
+from agents.decoding.passes import chosen_states
+from agents.families.adapters import merged
+from agents.families.backbones import backbone_of
+from agents.policies.trajectory import Batch, Choice, Trajectory
+from agents.rendering.tool_calls import ChatFormat
 from training.config import PPOConfig
+from training.preparing import adopt_format, choose_trained_weights
 from training.pretrain.chat_recall import teach_recall
-from training.rl.preparing import adopt_format, choose_trained_weights
-from tree_tasks.commands import progress_bar
+from tree_tasks.cli.terminal import progress_bar
+from tree_tasks.game.episode import DEAD_END, OPEN, Episode
+from tree_tasks.game.streams import Stream
 from tree_tasks.interfaces import InterfaceInput, View, require_fixed
-from tree_tasks.rules import DEAD_END, OPEN, Episode
-from tree_tasks.streams import Stream
 
 TURNS = (1, 1, 1, 1, 2, 2, 3, 5, 12)
 """Of a step's chats. Most are short: a first call has no earlier one to copy."""

@@ -13,14 +13,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import PreTrainedModel, get_wsd_schedule
 
-from agents.formats.tool_calls import ChatFormat
-from agents.inference.passes import chosen_states
-from agents.trajectory import Batch, Choice, Trajectory
+from agents.decoding.passes import chosen_states
+from agents.policies.trajectory import Batch, Choice, Trajectory
+from agents.rendering.tool_calls import ChatFormat
 from training.config import PPOConfig
-from tree_tasks.commands import progress_bar
+from tree_tasks.cli.terminal import progress_bar
+from tree_tasks.game.episode import DEAD_END, OPEN, Episode
+from tree_tasks.game.streams import Stream
 from tree_tasks.interfaces import View, require_fixed
-from tree_tasks.rules import DEAD_END, OPEN, Episode
-from tree_tasks.streams import Stream
 
 TURNS = (16, 16, 16, 28, 28, 56)
 """Of a step's one chat, in equal phases."""

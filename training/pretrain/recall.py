@@ -14,10 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.formats.vocabulary import BOS, keywords
-from agents.small import fast_path
+from agents.families import fast_path
+from agents.rendering.vocabulary import BOS, keywords
 from training.options import ModelRecipe
-from tree_tasks.rules import DEAD_END, OPEN
+from tree_tasks.game.episode import DEAD_END, OPEN
 
 TARGETS_PER_STEP = 384
 """Short sequences are batched up to this many triples. Of a long one, only the last so many are scored."""

@@ -16,10 +16,10 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from agents.backbones import SmallBackbone
-from agents.formats.vocabulary import keywords
-from agents.kinds import AgentConfig
-from agents.small.neo import GPTNeoConfig
+from agents.families.backbones import SmallBackbone
+from agents.families.config import AgentConfig
+from agents.families.neo import GPTNeoConfig
+from agents.rendering.vocabulary import keywords
 from training.options import ModelRecipe
 from tree_tasks.errors import warn
 

@@ -1,2 +1,2 @@
-# The default run. Every setting keeps its default, which training/config.py holds.
+# The default run. Every setting keeps its default, which training/options.py holds.
 depths: [1, 2]

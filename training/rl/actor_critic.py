@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from agents.policies.trained import TrainedPolicy
-from agents.trajectory import Batch
+from agents.policies.trajectory import Batch
 
 
 class Scores(NamedTuple):

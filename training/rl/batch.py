@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from agents.trajectory import Batch, Trajectory
-from tree_tasks.rules import Episode
+from agents.policies.trajectory import Batch, Trajectory
+from tree_tasks.game.episode import Episode
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from agents.policies.trained import TrainedPolicy
-from training.rl.saving import save_agent, trained_weights
+from training.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
 from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json, write_json

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import chain
 
 from training.config import PPOConfig
-from tree_tasks.benchmark import Fingerprints
 from tree_tasks.errors import InputError, warn
-from tree_tasks.rules import Outcome
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task, TaskFamily
+from tree_tasks.game.episode import Outcome
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.sources.benchmark import Fingerprints
 
 SMOOTHING = 0.2
 """The weight of the newest rollout in the running success, which starts each stage at zero."""

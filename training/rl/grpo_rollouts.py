@@ -8,16 +8,16 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOTrainer
 
-from agents.formats.encoding import stop_tokens
-from agents.formats.responses import ReplyReader
-from agents.formats.tool_calls import ChatFormat
-from agents.inference.decoder import context_length
+from agents.decoding.decoder import context_length
 from agents.policies.writing import Writer
+from agents.rendering.encoding import stop_tokens
+from agents.rendering.responses import ReplyReader
+from agents.rendering.tool_calls import ChatFormat
 from training.rl.trl_seam import generate_turn
+from tree_tasks.game.episode import Episode, Move, Outcome
+from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces import UPDOWN, Interface, View
-from tree_tasks.rules import Episode, Move, Outcome
 from tree_tasks.sources.records import task_from_record, task_record
-from tree_tasks.tasks import Task
 
 
 class Token(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from agents.backbones import Backbone
+from agents.families.backbones import Backbone
 from training.config import PPOConfig
 from tree_tasks.errors import InputError
 

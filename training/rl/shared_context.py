@@ -5,8 +5,8 @@ A deep tree is a long context. This gives the length without the depth: no game 
 
 from collections.abc import Callable
 
-from tree_tasks.rules import Episode, Move, Observation, Outcome, Step
-from tree_tasks.streams import Stream
+from tree_tasks.game.episode import Episode, Move, Observation, Outcome, Step
+from tree_tasks.game.streams import Stream
 
 ACTIONS_PER_GAME = 14
 """A context holds up to one running game for every so many of its actions."""

@@ -16,31 +16,31 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
-from agents.kinds import kind_of
+from agents.families.config import kind_of
 from agents.policies.choosing import trained_policy
-from agents.trajectory import Batch, Trajectory
+from agents.policies.trajectory import Batch, Trajectory
 from training.config import IGNORED, PPOConfig, idle_in
 from training.history import add_stage
+from training.preparing import prepare_agent
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores
 from training.rl.advantages import generalized_advantages, moments, variance, whitened
 from training.rl.batch import Games, Rollout
 from training.rl.curriculum import Curriculum, TaskSource, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
-from training.rl.preparing import prepare_agent
 from training.rl.rates import set_rates
 from training.rl.reference import StartingWeights
-from training.rl.saving import save_agent
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
+from training.saving import save_agent
 from tree_tasks.errors import InputError, warn
+from tree_tasks.game.episode import UNREAD, Episode, Transcript
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task
+from tree_tasks.game.variants import Environment, load_environment, variant_name
 from tree_tasks.interfaces import InterfaceInput
-from tree_tasks.rules import UNREAD, Episode, Transcript
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task
 from tree_tasks.user_code import code_digest, require_same_code
-from tree_tasks.variants import Environment, load_environment, variant_name
 
 EPISODES_PER_CONTEXT = 2**32
 """Sets the task numbers of each shared context apart, and past those of single episodes."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from training.options import LIMITS, check_limits
 from training.runs.help import short_help
 from training.runs.recipes import load_recipe, recipe_flags
-from tree_tasks.commands import Parser
+from tree_tasks.cli.flags import Parser
 from tree_tasks.errors import InputError
 
 

@@ -16,8 +16,8 @@ from agents.run_folder import AGENT, ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RE
 from hub_cards.cards import model_card
 from training.options import PPOOptions
 from training.rl import checkpoints
-from training.rl.saving import save_agent
 from training.runs.settings import DEFAULTS, KEPT_ON_RESUME, OPERATIONAL, Settings, read_recipe, recipe_text
+from training.saving import save_agent
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import read_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder

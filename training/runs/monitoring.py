@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerContr
 
 from agents.run_folder import snapshot_path
 from training.config import PPOConfig
-from training.rl.saving import trained_weights
-from tree_tasks.commands import progress_bar
+from training.saving import trained_weights
+from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.storage.files import FORMAT_VERSION
 from tree_tasks.storage.folders import OutputFolder

@@ -24,7 +24,7 @@ def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[P
     if extended_by:
         path = extended_by[-1].parent / path
     if not path.is_file():
-        path = RECIPES / f"{name}.yaml"
+        path = {recipe.stem: recipe for recipe in RECIPES.rglob("*.yaml")}.get(str(name), path)
     if path.resolve() in map(Path.resolve, extended_by) or len(extended_by) > MAX_NESTING:
         raise InputError(f"{extended_by[0]} extends recipes in a circle, or past the limit of {MAX_NESTING}.")
     if not path.is_file():

@@ -15,38 +15,38 @@ from transformers.utils import logging
 from trl import get_peft_config
 
 from agents import run_folder
-from agents.formats.compact import CompactFormat
-from agents.formats.vocabulary import build_tokenizer
-from agents.inference.decoder import context_length
-from agents.inference.models import load_model
-from agents.kinds import AgentConfig
+from agents.decoding.decoder import context_length
+from agents.families.config import AgentConfig
+from agents.families.loading import load_model
 from agents.options import AgentOptions
+from agents.rendering.compact import CompactFormat
+from agents.rendering.vocabulary import build_tokenizer
 from agents.run_folder import RunRecord
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
 from training.history import facts_of
 from training.imitation import ImitationTrainer
+from training.preparing import adopt_format, check_fits, check_model
 from training.pretrain import adapt
 from training.pretrain.base import base_model
 from training.pretrain.calls import warm_up
 from training.rl.callbacks import Interrupted
 from training.rl.curriculum import Curriculum, TaskSource
-from training.rl.preparing import adopt_format, check_fits, check_model
-from training.rl.saving import save_agent
 from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
 from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.recipes import over
 from training.runs.settings import Settings, build_settings, given_values, suited_to_tasks
-from tree_tasks.commands import say, usable_cores
+from training.saving import save_agent
+from tree_tasks.cli.terminal import say, usable_cores
 from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.tasks import Task
+from tree_tasks.game.variants import Environment, load_environment, variant_name
 from tree_tasks.interfaces import Interface, load_interface
-from tree_tasks.rules import Episode
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import library_versions, write_json
-from tree_tasks.tasks import Task
-from tree_tasks.variants import Environment, load_environment, variant_name
 
 
 def train(argv: list[str]) -> int:

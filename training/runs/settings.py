@@ -13,20 +13,20 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser
 
-from agents.inference.models import locate
-from agents.kinds import KINDS, AgentConfig, ModelKind, kind_of
+from agents.families.config import KINDS, AgentConfig, ModelKind, kind_of
+from agents.families.loading import locate
 from agents.run_folder import recipe_yaml
 from training.conditions import defaults_of
 from training.config import PPOConfig, idle_in
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
 from training.runs.recipes import load_recipe, over, recipe_flags
-from tree_tasks.benchmark import Cell
-from tree_tasks.commands import Parser
+from tree_tasks.cli.flags import Parser
 from tree_tasks.errors import InputError, InputWarning, did_you_mean, warn
+from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import UPDOWN
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import FORMAT_VERSION, read_json
-from tree_tasks.tasks import RAGGED
 
 # Settings that do not shape the agent. Recipes written by a run leave them out.
 OPERATIONAL = frozenset(

@@ -23,14 +23,14 @@ from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
 from training.runs.recipes import recipe_flags
 from training.runs.settings import PUBLISHING, Settings
-from tree_tasks.benchmark import Cell
-from tree_tasks.commands import console, program, say
+from tree_tasks.cli.terminal import console, program, say
 from tree_tasks.errors import InputWarning, first_line
+from tree_tasks.game.tasks import RAGGED
+from tree_tasks.game.variants import Environment
 from tree_tasks.interfaces import Interface
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import write_json
-from tree_tasks.tasks import RAGGED
-from tree_tasks.variants import Environment
 
 
 def stages_of(trainer: PPOTrainer) -> list[StageRecord]:

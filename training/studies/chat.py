@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import median
 
 from agents import run_folder
+from agents.bundled import BUNDLED_CHAT
 from agents.evaluation.run import RESULTS_FILE
 from agents.evaluation.schema import Row
-from agents.inference.models import BUNDLED_CHAT
 from training.studies.measures import further_rows
 from training.studies.study import Check, Claim, Result, Run, Study, listed, seeds, successes
 from training.studies.transfer import transfer

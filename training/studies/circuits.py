@@ -9,7 +9,7 @@ from agents.circuits.anatomy import head_name
 from agents.circuits.completeness import WholeCircuit
 from agents.circuits.findings import MOST_NAMED
 from agents.circuits.report import CIRCUIT_FILE
-from agents.inference.models import folder_of
+from agents.families.loading import folder_of
 from training.studies.measures import circuit_of
 from training.studies.study import Check, Result, Run, Study, on_both, seeds
 from tree_tasks.storage.files import read_json

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from training.studies import NAMES
 from training.studies.study import Run
-from tree_tasks.commands import Parser, say, usable_cores
+from tree_tasks.cli.flags import Parser
+from tree_tasks.cli.terminal import say, usable_cores
 from tree_tasks.errors import require_at_least
 from tree_tasks.storage.folders import OutputFolder
 

@@ -19,7 +19,7 @@ TEXT = """\
 ## Depth
 
 Success of the small model's default recipe, on {{ games(results.default[0], 5) }} trees a depth ({{ games(results.default[0], 6) }} at depth 6). `bundled` is another run of seed 0, and
-[its card](../agents/bundled/README.md) has its own figures.
+[its card](../agents/bundled/small/README.md) has its own figures.
 The recipe was tuned against trees up to depth 5, on seeds 100 to 104. Seeds 0 and 1 are not wholly clean: `copy_init`
 and the slow rate for attention come from examining a recipe without them on those two. Seeds 2 to 4, and depth 6, had
 no part in tuning.

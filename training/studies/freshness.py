@@ -6,7 +6,8 @@ from typing import Any
 
 from training.config import PPOConfig
 from training.options import PPOOptions
-from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, over, read_recipe, with_dictionaries
+from training.runs.recipes import over
+from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, read_recipe, with_dictionaries
 from training.studies import load_studies
 from training.studies.study import Result, Run
 from tree_tasks.storage.files import read_json

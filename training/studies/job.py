@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 
 from agents import run_folder
-from agents.inference.models import folder_of
+from agents.families.loading import folder_of
 from training.runs.run import train
 from training.runs.settings import read_recipe
 from training.studies import load_studies
 from training.studies.freshness import changed_settings
 from training.studies.measures import circuit_of, rows_of
 from training.studies.study import Result, Run
-from tree_tasks.commands import exit_status, say
+from tree_tasks.cli.terminal import exit_status, say
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
 

@@ -13,7 +13,7 @@ from agents.evaluation import journal
 from agents.evaluation.run import RESULTS_FILE
 from agents.evaluation.schema import Record, Row
 from training.studies.study import Run
-from tree_tasks.rules import DEAD_END
+from tree_tasks.game.episode import DEAD_END
 from tree_tasks.storage.files import read_json
 
 _KEPT = "depth shape episodes success_rate success_interval task_fingerprint".split()

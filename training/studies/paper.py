@@ -13,7 +13,7 @@ from agents import run_folder
 from agents.reporting.plotting import panels
 from training.studies.measures import further_rows
 from training.studies.study import PAPER, Check, Claim, Result, Results, Run, Study, listed, seeds
-from tree_tasks.rules import DEAD_END, OPEN, STATUSES, UP
+from tree_tasks.game.episode import DEAD_END, OPEN, STATUSES, UP
 
 STATEMENTS = {
     "diagonal": "B's diagonal is above its filler row",

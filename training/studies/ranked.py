@@ -7,7 +7,7 @@ from typing import Any
 
 from agents import run_folder
 from agents.evaluation import journal
-from agents.evaluation.journal import Record
+from agents.evaluation.schema import Record
 from training.studies.study import (
     Claim,
     Result,

@@ -14,6 +14,8 @@ Results = dict[str, list[Result]]
 Check = Callable[..., tuple[str, bool]]
 
 
+STUDY_RECIPES = Path(__file__).with_name("recipes")
+"""Controls and variants that only a study runs."""
 DEVELOPMENT_SEED = 100
 SMALL, PAPER = "small", "paper's"
 
@@ -47,7 +49,8 @@ class Run(NamedTuple):
     @property
     def flags(self) -> list[str]:
         tuning = "--learning_rate {} --attention_lr_scale {} --analyze false --eval_episodes 200"
-        flags = ["--config", self.recipe, "--seed", str(self.seed)]
+        own = STUDY_RECIPES / f"{self.recipe}.yaml"
+        flags = ["--config", str(own) if own.is_file() else self.recipe, "--seed", str(self.seed)]
         flags += ["--interface", self.interface] if self.interface else []
         return flags + (tuning.format(*self.rates).split() if self.rates else [])
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from agents import load_agent
-from agents.inference.models import load_model
+from agents.families.loading import load_model
 from agents.options import AgentOptions
 from training.studies.measures import rows_on
 from training.studies.study import Result
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task, TaskFamily
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task, TaskFamily
 
 GAMES = 50
 WORDS = (

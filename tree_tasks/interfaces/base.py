@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
-from tree_tasks.rules import OPEN, Episode, Observation, Outcome
-from tree_tasks.tasks import RAGGED, Task
+from tree_tasks.game.episode import OPEN, Episode, Observation, Outcome
+from tree_tasks.game.tasks import RAGGED, Task
 
 Schema = dict[str, Any]
 """A JSON schema."""

@@ -4,8 +4,8 @@ import json
 import posixpath
 import re
 
+from tree_tasks.game.episode import UP
 from tree_tasks.interfaces.base import Call, Interface, Tool, View
-from tree_tasks.rules import UP
 
 PARENT = ".."
 

@@ -1,7 +1,7 @@
 """The default interface: `open n17`, and the tools `down(child)` and `up()`."""
 
+from tree_tasks.game.episode import UP
 from tree_tasks.interfaces.base import Call, Interface, Tool, View
-from tree_tasks.rules import UP
 
 
 class UpDown(Interface):

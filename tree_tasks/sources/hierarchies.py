@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from tree_tasks.errors import InputError
+from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES
 from tree_tasks.sources.records import checked_name
-from tree_tasks.tasks import MAX_DEPTH, MAX_OWN_NODES
 
 MAX_BYTES = 64_000_000
 TABLES, LISTS = (".csv", ".tsv"), ("", ".txt", ".lst", ".list")

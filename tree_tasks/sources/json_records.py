@@ -15,8 +15,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from tree_tasks.errors import InputError, first_line, warn
+from tree_tasks.game.tasks import MAX_DEPTH
 from tree_tasks.sources.records import KEYS
-from tree_tasks.tasks import MAX_DEPTH
 
 MAX_LINE_CHARACTERS = 64_000_000
 """Also the limit for a whole file that is not JSON Lines, since that is read at once."""

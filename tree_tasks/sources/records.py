@@ -9,8 +9,16 @@ from functools import lru_cache
 from typing import Any, TypedDict
 
 from tree_tasks.errors import InputError
+from tree_tasks.game.tasks import (
+    MAX_CHILDREN,
+    MAX_DEPTH,
+    MAX_NODES,
+    MAX_OWN_NODES,
+    RAGGED,
+    Task,
+    checked_prior,
+)
 from tree_tasks.storage.files import FORMAT_VERSION, NEWEST_FORMAT, check_version
-from tree_tasks.tasks import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_OWN_NODES, RAGGED, Task, checked_prior
 
 MAX_NAME_LENGTH = 255
 NO_GOAL = 0

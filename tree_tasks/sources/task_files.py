@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, warn
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Task, TaskFamily
 from tree_tasks.sources.hierarchies import TABLES, is_hierarchy, read_hierarchy
 from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
 from tree_tasks.sources.records import NO_GOAL, task_record, tree_from_record
 from tree_tasks.storage.files import atomic
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import Task, TaskFamily
 
 TaskInput = str | os.PathLike[str] | Iterable[Task | dict[str, Any]]
 Check = Callable[[Task], None]

@@ -13,8 +13,8 @@ from typing import TextIO
 from filelock import FileLock, Timeout
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.storage import format_1
 from tree_tasks.storage.files import naming_full_disk, read_json, write_json
+from tree_tasks.storage.migrations import unlisted_files as format_1
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.new.md"

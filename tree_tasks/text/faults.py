@@ -3,8 +3,8 @@
 import re
 from enum import Enum, auto
 
+from tree_tasks.game.episode import Move, Outcome
 from tree_tasks.interfaces import Interface, View
-from tree_tasks.rules import Move, Outcome
 from tree_tasks.text.replies import read_reply
 
 

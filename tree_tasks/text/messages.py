@@ -3,8 +3,8 @@
 import json
 from typing import Any, NotRequired, TypedDict
 
+from tree_tasks.game.episode import Episode
 from tree_tasks.interfaces import UPDOWN, Call, Interface, InterfaceInput, Tool, View, load_interface
-from tree_tasks.rules import Episode
 
 
 class Message(TypedDict):

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.game.episode import UP, Episode
+from tree_tasks.game.searchers import randomized_dfs
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import NAME_POOL, RAGGED, Task, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Interface, View
-from tree_tasks.rules import UP, Episode
-from tree_tasks.searchers import randomized_dfs
-from tree_tasks.streams import Stream
-from tree_tasks.tasks import NAME_POOL, RAGGED, Task, TaskFamily
 from tree_tasks.text.messages import Message, chat_messages, compact_transcript
 
 MARKER = " ".join(str(number) for number in range(40))

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tree_tasks.game.episode import Move, Outcome
 from tree_tasks.interfaces import UPDOWN, Call, Interface, View
-from tree_tasks.rules import Move, Outcome
 from tree_tasks.text.arguments import QUOTED, WRAPPER_KEYS, fitted, leading_json
 
 RawCall = tuple[object, object]

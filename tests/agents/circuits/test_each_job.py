@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
+from agents.bundled import BUNDLED, BUNDLED_GPT2
 from agents.circuits import Lab, analyze
 from agents.circuits.study import Study
-from agents.inference.models import BUNDLED, BUNDLED_GPT2
-from agents.small.constructed import FAILURE_HEAD, HISTORY_HEAD, constructed_model
+from agents.families.constructed import FAILURE_HEAD, HISTORY_HEAD, constructed_model
 from tests.agents.circuits.test_verdict import QUICK, saved
 from tests.support import planted
 from tree_tasks import UP, Episode, InputError, TaskFamily

@@ -9,8 +9,8 @@ from agents.circuits.direct import action_logits
 from agents.circuits.engine import intervening
 from agents.circuits.lab import PURPOSES
 from agents.circuits.sets import above_chance
+from agents.families.constructed import FAILURE_HEAD, HISTORY_HEAD
 from agents.policies import constrained
-from agents.small.constructed import FAILURE_HEAD, HISTORY_HEAD
 from tree_tasks import InputError
 
 FAMILIES = [family for family in LAYOUTS if family != "tree_tasks_paper"]  # test_paper.py has that one.

@@ -7,7 +7,7 @@ import torch
 
 from agents import load_agent, rollout
 from agents.circuits import analyze
-from agents.small.constructed import BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD, constructed_model
+from agents.families.constructed import BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD, constructed_model
 from tests.support import planted
 from tests.support.models import episodes, random_agent
 from tree_tasks import InputError

@@ -1,0 +1,13 @@
+"""The agents that ship with the package. Those made from a pretrained model are overlays on it."""
+
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+BUNDLED, BUNDLED_GPT2, BUNDLED_CHAT = _HERE / "small", _HERE / "gpt2", _HERE / "chat"
+OVERLAYS = {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": BUNDLED_CHAT}
+REVISIONS = {
+    "bundled": "sha256:72f24eb06673c93b",
+    "bundled-gpt2": "sha256:814787f23f2c89af",
+    "bundled-chat": "sha256:5f96d28ca3bf2abf",
+}
+"""These name the weights, so an evaluation of a bundled agent continues across releases. A test pins them."""

@@ -1,0 +1,101 @@
+"""An agent stored as its trained weights alone, in half precision, and laid over its base on first use.
+
+`python -m agents.bundled.overlay RUN FOLDER [RANK]` writes one. With a rank, it keeps of each matrix's
+change only that many singular vectors, in 8 bits. The agent is then another, and must be measured again.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from huggingface_hub import cached_assets_path
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from agents.run_folder import RUN_FILE
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.storage.cache import cached
+from tree_tasks.storage.files import atomic, read_json
+
+OVERLAY_FILE = "overlay.safetensors"
+_COPIED = (
+    "config.json generation_config.json tokenizer.json tokenizer_config.json chat_template.jinja "
+    f"{RUN_FILE} recipe.yaml"
+).split()
+
+
+def _base_weights(name: str, revision: str | None) -> dict[str, torch.Tensor]:
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, use_safetensors=True, use_kernels=False
+        )
+    except Exception as error:  # The Hub client, safetensors and transformers share no base class.
+        raise InputError(
+            f"this agent is laid over {name}, which must be downloaded once, and cannot be now: "
+            f"{first_line(error)}"
+        ) from error
+    return dict(model.float().state_dict())
+
+
+def write_overlay(run: Path, folder: Path, rank: int | None = None) -> None:
+    """With a rank, the base's tokenizer.json is left out too, so the run must not have changed it."""
+    recipe = read_json(run / RUN_FILE)["recipe"]
+    origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
+    base = _base_weights(origin["base"], origin["revision"] or None)
+    stored: dict[str, torch.Tensor] = {}
+    for name, weight in load_file(run / "model.safetensors").items():
+        if torch.equal(weight, base[name]):
+            continue
+        if rank and weight.dim() == 2:
+            stored |= {f"{name}.{part}": each for part, each in _factors(weight - base[name], rank).items()}
+        else:
+            stored[name] = weight.half()
+    with atomic(folder) as partial:
+        partial.mkdir()
+        save_file(stored, partial / OVERLAY_FILE, origin)
+        for name in _COPIED:
+            if not (rank and name == "tokenizer.json"):
+                shutil.copy(run / name, partial)
+
+
+def _factors(change: torch.Tensor, rank: int) -> dict[str, torch.Tensor]:
+    left, scale, right = torch.linalg.svd(change, full_matrices=False)
+    factors = {"scale": scale[:rank].clone()}
+    for part, vectors in (("left", left.T[:rank]), ("right", right[:rank])):
+        unit = vectors.abs().amax(1) / 127
+        factors[part] = (vectors / unit[:, None]).round().to(torch.int8).contiguous()
+        factors["scale"] *= unit
+    return factors
+
+
+def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    weights = base | stored
+    for name in {key.rpartition(".")[0] for key in stored.keys() - base.keys()}:
+        left, scale, right = (stored[f"{name}.{part}"].double() for part in ("left", "scale", "right"))
+        weights[name] = (base[name] + left.T * scale @ right).float()
+    return weights
+
+
+def assembled(overlay: Path, key: str) -> Path:
+    """The folder of the whole, stock model, which is kept under `HF_HOME/assets` by this key."""
+
+    def build(folder: Path) -> None:
+        with safe_open(overlay / OVERLAY_FILE, "pt") as file:
+            origin = file.metadata()
+        base, revision = origin["base"], origin["revision"] or None
+        weights = _laid_over(_base_weights(base, revision), load_file(overlay / OVERLAY_FILE))
+        with torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(overlay))
+        model.load_state_dict({name: weights[name] for name in model.state_dict()})
+        model.save_pretrained(folder)
+        if not (overlay / "tokenizer.json").exists():
+            AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
+        shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
+
+    return cached(cached_assets_path("tree-tasks", "agents") / key, build)
+
+
+if __name__ == "__main__":
+    write_overlay(Path(sys.argv[1]), Path(sys.argv[2]), *map(int, sys.argv[3:]))

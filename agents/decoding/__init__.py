@@ -1,0 +1,1 @@
+"""Running a model on transcripts that grow, with as little work as gives the same result."""

@@ -1,0 +1,1 @@
+"""The families of models: the small one, the paper's, and pretrained ones. Start at `family.py`."""

@@ -1,0 +1,184 @@
+"""A faster forward pass for the small agent, equal to the stock one up to rounding.
+
+It applies to a GPT-Neo with a window-2 layer and then a global layer. The first layer
+is a function of two neighbouring tokens, so it runs once for each distinct pair; the second
+needs keys and values everywhere, but all else only where the agent decides. It calls no block,
+so a model with a hook or a replaced part takes the stock path.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from agents.decoding.decoder import Sequences, is_hooked
+
+_PARTS = {"LayerNorm", "GPTNeoAttention", "GPTNeoMLP"}
+
+
+def applies_to(model: PreTrainedModel) -> bool:
+    config = model.config
+    return (
+        type(model).__name__ == "GPTNeoForCausalLM"
+        and list(config.attention_layers) == ["local", "global"]
+        and config.window_size == 2
+        and model.dtype == torch.float32
+        and {type(part).__name__ for block in model.transformer.h for part in block.children()} == _PARTS
+        and not is_hooked(*model.modules())
+    )
+
+
+def _has_positions(trunk: PreTrainedModel) -> bool:
+    """Training that has not begun leaves them at zero, too."""
+    learned = getattr(trunk.config, "learned_positions", False)
+    return learned or bool(trunk.wpe.weight.count_nonzero())
+
+
+def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+    """What `_first_layer` takes, for pairs of a word at a position: `position * vocabulary + word`."""
+    words, (before, now) = pairs.unique(return_inverse=True)
+    vocabulary = trunk.config.vocab_size
+    return _word_tables(trunk, trunk.wte(words % vocabulary) + trunk.wpe(words // vocabulary)), before, now
+
+
+def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
+    stream = stream + block.attn.attention.out_proj(attended)
+    return stream + block.mlp.c_proj(block.mlp.act(block.mlp.c_fc(block.ln_2(stream))))
+
+
+def _word_tables(trunk: PreTrainedModel, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
+    """The embeddings, and layer 0's queries, keys and values for them."""
+    attention, normed = trunk.h[0].attn.attention, trunk.h[0].ln_1(embedded)
+    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+    return embedded, *(each(normed).view(len(embedded), attention.num_heads, -1) for each in projections)
+
+
+def _first_layer(
+    trunk: PreTrainedModel,
+    tables: tuple[Tensor, ...],
+    before: Int[Tensor, " pair"],
+    now: Int[Tensor, " pair"],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
+
+    A first token is paired with itself, which is the same as attending to it alone.
+    """
+    block, (embedded, query, key, value) = trunk.h[0], tables
+    lead = (query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))).sum(
+        -1, True
+    )
+    own = value.index_select(0, now)
+    attended = own + lead.sigmoid() * (value.index_select(0, before) - own)
+    stream = _finish(block, embedded.index_select(0, now), attended.flatten(1))
+    normed = trunk.h[1].ln_1(stream)
+    second = trunk.h[1].attn.attention
+    return stream, normed, second.k_proj(normed), second.v_proj(normed)
+
+
+def hidden_states(
+    model: PreTrainedModel,
+    ids: Int[Tensor, "row token"],
+    positions: Int[Tensor, "row choice"],
+    active: Bool[Tensor, "row choice"],
+) -> Float[Tensor, "active_choice width"]:
+    """Final hidden states at the active positions of right-padded rows, with gradients."""
+    trunk, attention = model.transformer, model.transformer.h[1].attn.attention
+    size = model.config.vocab_size
+    if _has_positions(trunk):
+        ids, size = ids + size * torch.arange(ids.shape[1], device=ids.device), size * ids.shape[1]
+    previous = torch.cat([ids[:, :1], ids[:, :-1]], dim=1)
+    # Each distinct pair is computed once. Padding is one pair, and search revisits its nodes.
+    pairs, where = (previous * size + ids).unique(return_inverse=True)
+    stream, normed, key, value = _first_layer(
+        trunk, *_placed_tables(trunk, torch.stack([pairs // size, pairs % size]))
+    )
+
+    def by_head(table: Tensor, index: Tensor) -> Tensor:
+        rows = table.index_select(0, index.flatten())
+        return rows.view(*index.shape, attention.num_heads, -1).transpose(1, 2)
+
+    deciding = where.gather(1, positions)
+    visible = torch.arange(ids.shape[1], device=ids.device) <= positions[:, None, :, None]
+    attended = F.scaled_dot_product_attention(
+        by_head(attention.q_proj(normed), deciding),
+        by_head(key, where),
+        by_head(value, where),
+        visible,
+        scale=1.0,
+    )
+    attended = (
+        attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, active.flatten().nonzero()[:, 0])
+    )
+    return trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, deciding[active]), attended))
+
+
+class FastDecoder:
+    """Decodes transcripts that all grow by the same number of tokens. See `Decoder.hidden`."""
+
+    def __init__(self, model: PreTrainedModel, rows: int) -> None:
+        self._trunk, self._device = model.transformer, model.device
+        heads = model.config.num_heads
+        self._cache = torch.empty(2, rows, heads, 96, model.config.hidden_size // heads, device=self._device)
+        with torch.no_grad():
+            self._tables = (
+                () if _has_positions(self._trunk) else _word_tables(self._trunk, self._trunk.wte.weight)
+            )
+        self._slots = list(range(rows))
+        self._length = 0
+        self._modules = list(model.modules())
+
+    def can_run(self, sequences: Sequences) -> bool:
+        return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
+
+    def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
+        self._drop_finished(sequences)
+        trunk, start, rows = self._trunk, self._length, len(self._slots)
+        tails = [
+            sequences[row][start - 1 :] if start else [sequences[row][0], *sequences[row]]
+            for row in self._slots
+        ]
+        ids = np.array(tails)
+        fresh = ids.shape[1] - 1
+        end = self._length = start + fresh
+        if end > self._cache.shape[3]:
+            grown = self._cache.new_empty(2, rows, self._cache.shape[2], 2 * end, self._cache.shape[4])
+            grown[:, :, :, :start] = self._cache[:, :rows, :, :start]
+            self._cache = grown
+        size = trunk.config.vocab_size
+        if not self._tables:
+            ids, size = ids + size * np.arange(start - 1, end).clip(0), size * end
+        pairs, where = (
+            torch.from_numpy(found).to(self._device)
+            for found in np.unique(ids[:, :-1] * size + ids[:, 1:], return_inverse=True)
+        )
+        halves = torch.stack([pairs // size, pairs % size])
+        inputs = (self._tables, *halves) if self._tables else _placed_tables(trunk, halves)
+        stream, normed, key, value = _first_layer(trunk, *inputs)
+        keys, values = self._cache[:, :rows, :, :end]
+        heads, last = keys.shape[1], where[:, -1]
+        for store, table in ((keys, key), (values, value)):
+            store[:, :, start:] = (
+                table.index_select(0, where.flatten()).view(rows, fresh, heads, -1).transpose(1, 2)
+            )
+        query = trunk.h[1].attn.attention.q_proj(normed.index_select(0, last)).view(rows, heads, 1, -1)
+        attended = F.scaled_dot_product_attention(query, keys, values, scale=1.0)
+        hidden = trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, last), attended.reshape(rows, -1)))
+        slot_of = {row: slot for slot, row in enumerate(self._slots)}
+        return hidden.index_select(
+            0, torch.from_numpy(np.array([slot_of[row] for row in sequences])).to(self._device)
+        )
+
+    def _drop_finished(self, live: Sequences) -> None:
+        """Move the last live rows into the gaps, so that most of the cache stays where it is."""
+        if len(live) == len(self._slots):
+            return
+        gaps = [slot for slot in range(len(live)) if self._slots[slot] not in live]
+        movers = [slot for slot in range(len(live), len(self._slots)) if self._slots[slot] in live]
+        self._cache[:, gaps, :, : self._length] = self._cache[:, movers, :, : self._length]
+        for gap, mover in zip(gaps, movers, strict=True):
+            self._slots[gap] = self._slots[mover]
+        del self._slots[len(live) :]

@@ -1,1 +1,0 @@
-"""Loading models, and running them on growing transcripts."""

@@ -1,0 +1,126 @@
+"""What commands print: one-line errors, plain text and progress bars."""
+
+import errno
+import io
+import os
+import shlex
+import shutil
+import sys
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from tree_tasks.errors import InputError, InputWarning, first_line
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command. A failure is one line on standard error, with status 2 if the user can mend it."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers fetches code from the Hub on a GPU.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    library_warning = warnings.showwarning
+
+    @cache  # Each line is said once.
+    def tell(line: str) -> None:
+        if os.environ.get("LOCAL_RANK", "0") in ("0", "-1") or line.endswith("traceback)"):
+            print(_printable(line), file=sys.stderr)
+
+    def show(message: Any, category: type[Warning], *where: Any) -> None:
+        tell(f"warning: {message}") if category is InputWarning else library_warning(
+            message, category, *where
+        )
+
+    try:
+        with warnings.catch_warnings(action="always", category=InputWarning):
+            warnings.showwarning = show  # type: ignore[assignment]
+            return command() or 0
+    except KeyboardInterrupt:
+        tell("Interrupted.")
+        return 130
+    except Exception as error:
+        if os.environ.get("TREE_TASKS_DEBUG"):
+            raise
+        tell(f"error: {_cause(error)}")
+        return 2 if isinstance(error, InputError | OSError) else 1
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        where = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return (
+            where + os.strerror(error.errno) + ("; free some disk space and run this again." if full else ".")
+        )
+    return f"{type(error).__name__}: {first_line(error)} (set TREE_TASKS_DEBUG=1 for a traceback)"
+
+
+def program() -> str:
+    """How to type `tree-tasks`. After `make train`, its environment is not on the PATH."""
+    script = Path(sys.executable).with_name("tree-tasks")
+    if shutil.which("tree-tasks") or not script.exists():
+        return "tree-tasks"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+LOG_SECONDS = 30
+
+
+def console(*, quiet: bool = False) -> Console:
+    """Prints text as it is: names and replies are never read as markup."""
+    width = None if sys.stdout.isatty() else 160
+    return Console(markup=False, highlight=False, emoji=False, quiet=quiet, width=width)
+
+
+def say(text: str, *, quiet: bool = False) -> None:
+    """Print unwrapped, so that commands can be copied, and without a terminal's control codes."""
+    console(quiet=quiet).print("\n".join(map(_printable, text.split("\n"))), soft_wrap=True)
+
+
+def _printable(line: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+class _LoggingProgress(Progress):
+    """A log file shows no bar, so there it writes a line now and then."""
+
+    _logged_at = 0.0
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        super().advance(task_id, advance)
+        self._log(task_id)
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        self._log(task_id)
+
+    def _log(self, task_id: TaskID) -> None:
+        task = self._tasks[task_id]
+        if self.get_time() - max(self._logged_at, task.start_time or 0) >= LOG_SECONDS:
+            self._logged_at, elapsed = self.get_time(), timedelta(seconds=round(task.elapsed or 0))
+            count = f"{task.completed:,.0f}" + (f"/{task.total:,.0f}" if task.total else "")
+            say(
+                f"{task.description}: {count} after {elapsed}", quiet=self.disable or self.console.is_terminal
+            )
+
+
+def progress_bar(*, quiet: bool = False) -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    return _LoggingProgress(*columns, console=console(), disable=quiet, refresh_per_second=2)

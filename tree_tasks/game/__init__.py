@@ -1,0 +1,1 @@
+"""The game: tasks, the rules of an episode, and reference searchers."""

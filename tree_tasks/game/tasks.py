@@ -1,0 +1,195 @@
+"""Tasks (a named tree and its goal) and the families they are drawn from.
+
+The paper does not say how it draws irregular trees. Here one random path reaches the stated
+depth, and every other node above that depth branches with a stated probability. In a
+ragged tree, the number of children is then drawn uniformly from 1 to k.
+"""
+
+import copy
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
+from tree_tasks.game.streams import Stream
+
+RAGGED = "ragged"
+SHAPES = ("perfect", "full", RAGGED)
+SPLITS = ("train", "validation", "test")
+NAME_POOL = 2048
+MAX_NAME_POOL = 100_000_000
+MAX_NODES = 100_000
+MAX_OWN_NODES, MAX_CHILDREN = 250_000, 10_000
+"""For the trees that users bring."""
+MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Task:
+    """A tree with one goal leaf. Nodes are numbered breadth first from the root, 0.
+
+    An inner node has k children or, if the shape is `ragged`, from one to k.
+    Child `i` (from 1) of `node` is `first_child[node] + i - 1`; a leaf's entry is 0.
+    Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
+    """
+
+    names: tuple[str, ...]
+    first_child: tuple[int, ...]
+    goal: int
+    k: int
+    shape: str
+    goal_prior: tuple[float, ...] | None = None
+
+    def children(self, node: int) -> range:
+        first = self.first_child[node]
+        return range(first, first + self.count(node)) if first else range(0)
+
+    def count(self, node: int) -> int:
+        """How many children the node has."""
+        return self._counts[node] if self.shape == RAGGED else self.k * bool(self.first_child[node])
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        counts, end = [0] * len(self.names), len(self.names)
+        for node in reversed(range(end)):
+            if first := self.first_child[node]:
+                counts[node], end = end - first, first
+        return counts
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """What tells the nodes apart: a name, or the path from the root if another node has that name."""
+        if len(set(self.names)) == len(self.names):
+            return self.names
+        uses = Counter(self.names)
+        return tuple(
+            name if uses[name] == 1 else "/".join(self.names[each] for each in self.path_to(node))
+            for node, name in enumerate(self.names)
+        )
+
+    def with_goal(self, goal: int) -> "Task":
+        other = copy.copy(self)  # Unlike `replace`, this keeps what has been computed about the tree.
+        object.__setattr__(other, "goal", goal)
+        return other
+
+    @cached_property
+    def parents(self) -> tuple[int, ...]:
+        """Each node's parent, and -1 for the root."""
+        inner = (node for node, first in enumerate(self.first_child) if first)
+        return (-1, *(node for node in inner for _ in range(self.count(node))))
+
+    def require_k(self, k: int) -> None:
+        if self.shape == RAGGED:
+            raise InputError(
+                f"the tree's nodes have different numbers of children, but the agent was built for k = {k}; "
+                "use a model that reads the rules as text."
+            )
+        if self.k != k:
+            raise InputError(
+                f"the tree has k = {self.k} but the agent was built for k = {k}; use trees with that k."
+            )
+
+    def path_to(self, node: int) -> list[int]:
+        """The nodes from the root down to `node`."""
+        path = [node]
+        while path[-1]:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    @property
+    def depth(self) -> int:
+        return len(self.path_to(len(self.names) - 1)) - 1
+
+    @property
+    def digest(self) -> bytes:
+        """Identifies the named tree and its goal."""
+        return hashlib.sha256(json.dumps([self.names, self.first_child, self.goal]).encode()).digest()
+
+
+def checked_prior(prior: Sequence[float] | None, k: int) -> tuple[float, ...] | None:
+    """The prior as a tuple that sums to 1, or None if it is balanced."""
+    if prior is None:
+        return None
+    if len(prior) != k:
+        raise InputError(f"goal_prior has {len(prior)} entries but k is {k}; give one per child.")
+    if not all(0 <= p <= 1 for p in prior) or abs(math.fsum(prior) - 1) > 0.011:
+        raise InputError(f"goal_prior {list(prior)} must be probabilities that sum to 1.")
+    total = round(math.fsum(prior), 9)
+    return None if len(set(prior)) == 1 else tuple(p / total for p in prior)
+
+
+@dataclass(frozen=True)
+class TaskFamily:
+    """A distribution over tasks. `task(seed, index)` gives the same task on every machine."""
+
+    depth: int
+    k: int = 3
+    shape: str = "perfect"
+    goal_prior: Sequence[float] | None = None
+    branch_probability: float = 0.7
+    name_pool: int = NAME_POOL
+
+    def __post_init__(self) -> None:
+        require_at_least(2, k=self.k)
+        require_at_least(1, depth=self.depth)
+        require_at_most(MAX_NAME_POOL, name_pool=self.name_pool)
+        require_one_of(SHAPES, shape=self.shape)
+        require_fraction(branch_probability=self.branch_probability)
+        object.__setattr__(self, "goal_prior", checked_prior(self.goal_prior, self.k))
+        if self.goal_prior and self.shape == RAGGED:
+            raise InputError("goal_prior needs the same number of children everywhere, unlike shape ragged.")
+        tree = f"a tree of depth {self.depth} with k = {self.k}"
+        if self.depth > MAX_DEPTH or self.max_nodes > MAX_NODES:
+            raise InputError(f"{tree} can pass the limit of {MAX_NODES:,} nodes; lower depth or k.")
+        if self.max_nodes > self.name_pool:
+            raise InputError(
+                f"{tree} has up to {self.max_nodes:,} nodes but the name pool holds "
+                f"{self.name_pool:,}; lower the depth or raise name_pool."
+            )
+
+    @property
+    def max_nodes(self) -> int:
+        return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
+
+    def task(self, seed: int, index: int, split: str | None = None) -> Task:
+        """Draw one task. A hash of each task fixes its split, so splits never share one."""
+        stream = Stream("task", seed, index, split or "any", self.k, self.depth, self.shape)
+        if split is None:
+            return self._draw(stream)
+        require_one_of(SPLITS, split=split)
+        for _ in range(1000):
+            task = self._draw(stream)
+            if SPLITS[int.from_bytes(task.digest[:8], "big") % len(SPLITS)] == split:
+                return task
+        raise InputError(f"{self.name_pool} names are too few for a {split} split; raise name_pool.")
+
+    def _draw(self, stream: Stream) -> Task:
+        first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
+        prior = None if self.goal_prior is None else tuple(self.goal_prior)
+        goal, tree = 0, Task(("",) * len(first_child), first_child, 0, self.k, self.shape)
+        while first_child[goal]:
+            goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(tree.count(goal)))
+        names = tuple([f"n{number}" for number in stream.distinct(len(first_child), self.name_pool)])
+        return Task(names, first_child, goal, self.k, self.shape, prior)
+
+    @cached_property
+    def _perfect(self) -> tuple[int, ...]:
+        inner = (self.max_nodes - 1) // self.k
+        return tuple(node * self.k + 1 if node < inner else 0 for node in range(self.max_nodes))
+
+    def _irregular(self, stream: Stream) -> tuple[int, ...]:
+        first_child: list[int] = []
+        size, spine, on_spine = 1, 0, 0
+        for _ in range(self.depth):
+            for node in range(len(first_child), size):
+                branches = node == spine or stream.random() < self.branch_probability
+                count = 1 + stream.below(self.k) if branches and self.shape == RAGGED else self.k
+                on_spine = count if node == spine else on_spine
+                first_child.append(size if branches else 0)
+                size += count * branches
+            spine = first_child[spine] + stream.below(on_spine)
+        return (*first_child, *[0] * (size - len(first_child)))

@@ -1,0 +1,1 @@
+"""The game for other libraries: Gymnasium, TRL, OpenEnv and Inspect AI."""

@@ -1,0 +1,116 @@
+"""The game as an `environment_factory` for TRL's `GRPOTrainer`."""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode, Move
+from tree_tasks.game.variants import Environment, load_environment
+from tree_tasks.interfaces import InterfaceInput, load_interface
+from tree_tasks.interfaces.base import Interface, Tool, View
+from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.sources.records import task_from_record
+from tree_tasks.text.messages import Message, observation_text, result_text
+from tree_tasks.text.prompts import Briefing, conversation
+from tree_tasks.text.replies import read_call
+
+
+class TreeToolEnvironment:
+    """Pass this class to `GRPOTrainer` as `environment_factory`.
+
+    Dataset rows are task records with a `prompt`. TRL offers every other public method as a
+    tool, and builds its schema from the docstring. Add `rule_penalty` to `reward_funcs`.
+    """
+
+    _interface: ClassVar[Interface] = UPDOWN
+    _environment: ClassVar[Environment] = Episode
+
+    @classmethod
+    def of(
+        cls, interface: InterfaceInput = None, k: int = 3, *, environment: Environment | str | None = None
+    ) -> type["TreeToolEnvironment"]:
+        """A class that plays that variant. Its methods are the interface's tools, for up to k children."""
+        interface = load_interface(interface)
+        methods = {tool["function"]["name"]: _as_method(tool) for tool in interface.tools(k)}
+        if taken := methods.keys() & {"reset", "get_reward"}:
+            raise InputError(f"TRL needs the name {taken.pop()}, so no tool can have it.")
+        chosen = {"_interface": interface, "_environment": load_environment(environment)}
+        return type(cls.__name__, (cls,), {**chosen, "down": None, "up": None, **methods})
+
+    def __init__(self, *, show_rules: bool = True) -> None:
+        self._show_rules = show_rules
+
+    def reset(self, **row: Any) -> str:
+        self._episode = episode = self._environment(task_from_record(row))
+        rules = conversation(episode, plain=False, briefing=Briefing(self._interface))[0]["content"]
+        seen = observation_text(episode, 0, self._interface)
+        return f"{rules}\n\n{seen}" if self._show_rules else seen
+
+    def get_reward(self) -> float:
+        return self._episode.reward
+
+    def down(self, child: int) -> str:
+        """Move to a child of the current node.
+
+        Args:
+            child: Which child, counting from 1.
+        """
+        return self._call("down", child)
+
+    def up(self) -> str:
+        """Move to the parent of the current node."""
+        return self._call("up", None)
+
+    def _call(self, name: str, arguments: object) -> str:
+        return self._play(read_call(name, arguments, self._interface, View.of(self._episode)))
+
+    def _play(self, move: Move) -> str:
+        episode = self._episode
+        if episode.outcome is not None:
+            return "error: the game is over."
+        episode.step(move)
+        return result_text(episode, -1, self._interface)
+
+
+def _as_method(tool: Tool) -> Callable[..., str]:
+    """A method from whose signature and docstring TRL builds this schema again."""
+    function = tool["function"]
+    schemas = function["parameters"].get("properties", {})
+
+    def method(self: TreeToolEnvironment, **arguments: object) -> str:
+        return self._call(function["name"], arguments)
+
+    lines = [function["description"], "", "Args:"] if schemas else [function["description"]]
+    for name, schema in schemas.items():
+        choices = f" (choices: {json.dumps(schema['enum'])})" if "enum" in schema else ""
+        lines.append(f"    {name}: {schema.get('description', name)}{choices}")
+    types = {"integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+    method.__name__, method.__doc__ = function["name"], "\n".join(lines)
+    method.__annotations__ = {name: types.get(schema.get("type"), str) for name, schema in schemas.items()}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+        for name, kind in {"self": inspect.Parameter.empty, **method.__annotations__}.items()
+    ]
+    method.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return method
+
+
+def rule_penalty(
+    completions: list[list[Message]], environments: list[TreeToolEnvironment], **_: Any
+) -> list[float]:
+    """A reward function that takes back the reward of a game which evaluation would have ended or changed.
+
+    The environment cannot see that: TRL runs every call in a reply, and answers a wrong one itself.
+    """
+    penalties = []
+    for chat, environment in zip(completions, environments, strict=True):
+        episode = environment._environment(environment._episode.task)
+        for calls in (each.get("tool_calls") for each in chat if each["role"] == "assistant"):
+            if episode.outcome is None:
+                function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}
+                name, arguments = function.get("name"), function.get("arguments")
+                episode.step(read_call(name, arguments, environment._interface, View.of(episode)))
+        penalties.append(min(episode.reward - environment.get_reward(), 0.0))
+    return penalties

@@ -1,0 +1,99 @@
+"""Fingerprints of task sets, and the fixed benchmark."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tree_tasks.game.tasks import Task, TaskFamily
+
+VERSION = "v1"
+SEED = 0
+DEPTHS = (1, 2, 3, 4)
+SHAPES = ("perfect", "full")
+SPLIT_SIZES = {"train": 1000, "validation": 100, "test": 200}
+"""Tasks for each depth and shape."""
+
+MAX_TASKS = 10_000_000
+"""The most tasks that a command draws for each depth and shape."""
+
+FINGERPRINT = "b071c0ce5d2ec040"
+TEST_FINGERPRINTS = {
+    (1, "perfect"): "8ed9e9877960b9d8",
+    (2, "perfect"): "10b5a42f6816e03e",
+    (3, "perfect"): "837ee9a66247413e",
+    (4, "perfect"): "22d9c24c85ffe1e4",
+    (1, "full"): "c4fb37ff5855ef56",
+    (2, "full"): "878ac10237eeae1b",
+    (3, "full"): "bb7448ec996cb032",
+    (4, "full"): "2158dd0cf1d1dee3",
+}
+"""The test split by depth and shape. These never change: other tasks would be another version."""
+
+
+HORIZON = "horizon"
+HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
+"""The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
+HORIZON_FINGERPRINT = "0c6a03937302f88b"
+
+
+class Cell(NamedTuple):
+    """The kind of task that one row of results covers."""
+
+    depth: int
+    shape: str
+    k: int
+    goal_prior: tuple[float, ...] | None
+
+    @classmethod
+    def of(cls, task: Task) -> "Cell":
+        return cls(task.depth, task.shape, task.k, task.goal_prior)
+
+
+class Fingerprints:
+    """Hashes and counts tasks as they stream by, cell by cell."""
+
+    def __init__(self, tasks: Iterable[Task] = ()) -> None:
+        self._hashes: dict[Cell, hashlib._Hash] = {}
+        self.counts: dict[Cell, int] = {}
+        for task in tasks:
+            self.add(task)
+
+    def add(self, task: Task) -> None:
+        self.add_digest(Cell.of(task), task.digest)
+
+    def add_digest(self, cell: Cell, digest: bytes) -> None:
+        self._hashes.setdefault(cell, hashlib.sha256(repr(tuple(cell)).encode())).update(digest)
+        self.counts[cell] = self.counts.get(cell, 0) + 1
+
+    def of(self, cell: Cell) -> str:
+        return self._hashes[cell].hexdigest()[:16]
+
+    def overall(self) -> str:
+        return hashlib.sha256(" ".join(sorted(map(self.of, self._hashes))).encode()).hexdigest()[:16]
+
+    def benchmark(self, cell: Cell) -> str | None:
+        """The benchmark's version if this cell is exactly one of its test cells."""
+        if self.of(cell) == HORIZON_FINGERPRINT:
+            return f"{HORIZON}-{VERSION}"
+        return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
+
+
+def families_of(
+    depths: Sequence[int],
+    shapes: str | Sequence[str],
+    k: int | None,
+    goal_prior: Sequence[float] | None,
+    name_pool: int,
+) -> list[TaskFamily]:
+    """One family for each shape and depth. Without `k`, the prior's length gives it, or else it is 3."""
+    if k is None:
+        k = len(goal_prior) if goal_prior else 3
+    return [
+        TaskFamily(depth, k, shape, goal_prior, name_pool=name_pool)
+        for shape in dict.fromkeys([shapes] if isinstance(shapes, str) else shapes)
+        for depth in dict.fromkeys(depths)
+    ]
+
+
+def draw_tasks(families: Sequence[TaskFamily], count: int, seed: int, split: str) -> Iterator[Task]:
+    return (family.task(seed, index, split) for family in families for index in range(count))
