@@ -1,8 +1,9 @@
 """Whatever picks actions, and its evaluation. `agents.circuits` holds the analysis of heads."""
 
+from agents.evaluation.journal import read_episodes
 from agents.evaluation.run import evaluate
 from agents.loading import load_agent
 from agents.options import AgentOptions
 from agents.rollouts import Agent, rollout
 
-__all__ = ["Agent", "AgentOptions", "evaluate", "load_agent", "rollout"]
+__all__ = ["Agent", "AgentOptions", "evaluate", "load_agent", "read_episodes", "rollout"]

@@ -9,7 +9,7 @@ from agents.families.config import AgentConfig
 from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions
 from agents.rollouts import Agent, SearcherAgent
 from tree_tasks.game.searchers import SEARCHERS
-from tree_tasks.interfaces import load_interface
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.storage.files import read_json
 
 
@@ -29,23 +29,14 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     agent: Agent
     used: set[str]
     if name in SEARCHERS:
-        agent, used = SearcherAgent(name, SEARCHERS[name]), set()
+        agent = SearcherAgent(name, SEARCHERS[name])
+        used = set()
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
         from agents.endpoints.agent import EndpointAgent
 
-        if (config := Path(name, "config.json")).is_file() and (
-            own := AgentConfig.read(read_json(config).get("tree_tasks"))
-        ):
-            options = replace(options, interface=own.interface_to_play(options.interface))
-        return EndpointAgent(name, options), {
-            *ENDPOINT,
-            *PROMPT,
-            "mode",
-            "temperature",
-            "max_new_tokens",
-            "interface",
-        }
+        used = {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens", "interface"}
+        return EndpointAgent(name, _as_trained(Path(name), options)), used
     else:
         from agents.families.loading import load_model
         from agents.policies.choosing import local_agent
@@ -53,3 +44,14 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
         agent, used = local_agent(name, load_model(name, options, k=k), options)
     agent.batch_size = options.batch_size or agent.batch_size
     return agent, used | {"batch_size", "interface"}
+
+
+def _as_trained(folder: Path, options: AgentOptions) -> AgentOptions:
+    """If a server's model is an agent's folder, that has its interface and its limit on replies."""
+    agent = AgentConfig.saved_in(folder) if (folder / "config.json").is_file() else None
+    if not agent:
+        return options
+    limit = options.max_new_tokens
+    if agent.family.writes_calls and not limit:
+        limit = read_json(folder / "generation_config.json").get("max_new_tokens")
+    return replace(options, interface=agent.interface_to_play(options.interface), max_new_tokens=limit)

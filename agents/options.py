@@ -10,12 +10,14 @@ from typing import Any
 from agents.endpoints.secrets import without_secrets
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
 from tree_tasks.game.searchers import SEARCHERS
-from tree_tasks.interfaces import INTERFACE_HELP, InterfaceInput, load_interface
+from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
+LOCAL_REPLY_TOKENS = 1024
+"""A local model that writes more is stopped, and its episode counts as cut short."""
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOADING = ("revision", "trust_remote_code", "device", "dtype")
 ENDPOINT = ("base_url", "api_key_env", "concurrency", "max_retries", "timeout")
@@ -45,7 +47,7 @@ class AgentOptions:
     )
     examples: int = _flag(0, int, "worked examples in the prompt")
     temperature: float = _flag(1.0, float, "sampling temperature; 0 is greedy")
-    max_new_tokens: int = _flag(256, int, "the longest reply")
+    max_new_tokens: int | None = _flag(None, int, "a limit on each reply; a longer one loses the game")
     batch_size: int | None = _flag(None, int, "episodes that a local model plays at once")
     revision: str | None = _flag(None, str, "a branch, tag or commit of a Hub model")
     trust_remote_code: bool = _flag(False, bool, "run code that comes with a model")
@@ -87,9 +89,7 @@ class AgentOptions:
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
 
     def briefing(self) -> Briefing:
-        return Briefing(
-            load_interface(self.interface), self.examples, self.rules_file and read_rules(self.rules_file)
-        )
+        return Briefing(self.examples, self.rules_file and read_rules(self.rules_file))
 
     def prompt_settings(self) -> dict[str, Any]:
         """What results record. Their first prompt holds the rules themselves."""

@@ -11,14 +11,15 @@ from agents.rollouts import Act, turns
 from tree_tasks.cli.flags import Parser, add_tree_flags
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.errors import require_at_least
-from tree_tasks.game.episode import UP, Episode, Move, Outcome
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UP, Move, Outcome
 from tree_tasks.game.searchers import dfs_actions
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import RAGGED
 from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
-from tree_tasks.interfaces import Interface, View, load_interface
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import families_of
 from tree_tasks.text.messages import move_text, observation_text, result_text
+from tree_tasks.text.prompts import instructions
 from tree_tasks.text.replies import read_reply
 
 MAX_DRAWN_NODES = 150
@@ -47,20 +48,19 @@ def main(argv: list[str]) -> int:
     if args.model:
         agent = load_agent(args.model, k=family.k, **agent_flags(args))
         agent.check(episode.task)
-        act, interface = agent.begin([episode]), agent.interface
+        act = agent.begin([episode.default_to(agent.interface)])
     else:
         AgentOptions(**agent_flags(args)).warn_unused(["interface"], "a game that you play yourself")
-        interface = load_interface(args.interface)
-        say(interface.rules(family.k, args.lenient, family.shape == RAGGED))
+        say(instructions(episode.default_to(load_interface(args.interface)).rules))
         say("Type a call, a child's number, u to go up, or q to quit.\n")
-        act = _keyboard(episode, interface)
-    say(observation_text(episode, 0, interface))
+        act = _keyboard(episode)
+    say(observation_text(episode, 0))
     shown = 0
     try:
         for _ in turns(act, [episode]):
             for number, step in enumerate(episode.steps[shown:], shown):
-                move = step.move.reply or move_text(episode, number, interface)
-                say(f"  {move} -> {result_text(episode, number, interface)}")
+                move = step.move.reply or move_text(episode, number)
+                say(f"  {move} -> {result_text(episode, number)}")
             shown = len(episode.steps)
             time.sleep(args.delay if args.model and sys.stdout.isatty() else 0)
     except EOFError:
@@ -83,13 +83,13 @@ def main(argv: list[str]) -> int:
     return int(episode.outcome is Outcome.ENDPOINT_ERROR)
 
 
-def _keyboard(episode: Episode, interface: Interface) -> Act:
+def _keyboard(episode: Episode) -> Act:
     k = episode.task.k
     short = {"u": UP, "up": UP} | {str(child): child for child in range(1, k + 1)}
 
     def act(_: list[int]) -> list[Move]:
         while (typed := input("> ").strip()).lower() not in ("q", "quit"):
-            called = read_reply(typed, interface, View.of(episode)).action
+            called = read_reply(typed, episode.interface, episode.view()).action
             if (action := short.get(typed.lower().removeprefix("down").strip(), called)) is not None:
                 return [Move(action)]
             say(f"Type 1 to {k}, u or q.")
@@ -99,7 +99,8 @@ def _keyboard(episode: Episode, interface: Interface) -> Act:
 
 
 def _drawing(episode: Episode) -> Tree:
-    task, visited = episode.task, {0, *(step.node for step in episode.steps)}
+    task = episode.task
+    visited = {0, *(step.node for step in episode.steps)}
     branches: list[Tree] = []
     for node, parent in enumerate(task.parents):
         label = task.names[node] + " (goal)" * (node == task.goal) + " *" * (node in visited)

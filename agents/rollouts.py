@@ -2,16 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tree_tasks.game.episode import Episode, Move, Transcript
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move
 from tree_tasks.game.searchers import Searcher
 from tree_tasks.game.tasks import Task
+from tree_tasks.game.transcript import Playable
 from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.storage.files import JsonObject
 
-T = TypeVar("T", bound=Transcript)
+T = TypeVar("T", bound=Playable)
 Act = Callable[[list[int]], Sequence[Move | int]]
 """Given the indices of the episodes still running, return one move for each."""
+
+
+Description = JsonObject
+"""What `Agent.describe` gives. Each agent chooses its own keys."""
 
 
 class Agent(ABC):
@@ -22,14 +29,16 @@ class Agent(ABC):
     """How many episodes `begin` is given at once."""
     concurrency: int = 1
     """How many batches may be played at the same time, in threads."""
+    billed_tokens: int | None = 0
+    """What an endpoint has billed it so far. None if the endpoint does not say."""
     interface: Interface = UPDOWN
-    """How the game is shown to it. Its transcripts are written in the same words."""
+    """The interface of the episodes that it is given without one of their own."""
 
     @abstractmethod
     def begin(self, episodes: Sequence[Episode]) -> Act:
         """Prepare for a batch of episodes, and return the function that moves in them."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """What results record about this agent. A run only continues while it is unchanged."""
         return {}
 
@@ -51,7 +60,7 @@ class SearcherAgent(Agent):
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return lambda live: [self.searcher(episodes[index]) for index in live]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         return {"mode": "reference"}
 
 
@@ -68,7 +77,7 @@ def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
 def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Play the episodes to their ends, in place, and return them."""
     for episode in episodes:
-        agent.check(episode.task)
+        agent.check(episode.default_to(agent.interface).task)
     for start in range(0, len(episodes), agent.batch_size):
         batch = episodes[start : start + agent.batch_size]
         for _ in turns(agent.begin(batch), batch):

@@ -1,11 +1,17 @@
 """The names in a training run's folder, which training writes and the analysis and cards read."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 import yaml
+
+from tree_tasks.storage import migrations
+from tree_tasks.storage.cache import file_hash
+from tree_tasks.storage.files import read_json
+from tree_tasks.storage.folders import OutputFolder
 
 RUN_FILE = "run.json"
 """Written last: its presence marks a finished run."""
@@ -23,6 +29,9 @@ AGENT = "agent"
 """The trained model's name in its run's results."""
 
 
+TRAINING_TREES = "the trees that it was trained on"
+
+
 class StageRecord(TypedDict):
     depth: int
     threshold: float | None
@@ -33,7 +42,7 @@ class StageRecord(TypedDict):
 
 
 class RunRecord(TypedDict, total=False):
-    """run.json. Earlier releases wrote fewer of these."""
+    """run.json."""
 
     curriculum_complete: bool
     stages: list[StageRecord]
@@ -53,6 +62,34 @@ class RunRecord(TypedDict, total=False):
     training_seconds: int
     resumed: bool
     versions: dict[str, str]
+
+
+def read_run(folder: Path) -> RunRecord:
+    return cast(RunRecord, migrations.run_record(read_json(folder / RUN_FILE)))
+
+
+_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
+
+
+def folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for pattern in _IDENTIFYING:
+        for path in sorted(folder.glob(pattern)):
+            digest.update(bytes.fromhex(file_hash(path)))
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
+def is_current(run: Path, part: str) -> bool:
+    """Whether a run's `EVALUATION` or `ANALYSIS` is about its agent. One that the user made may be older."""
+    command, name = {EVALUATION: ("evaluate", "results.json"), ANALYSIS: ("analyze", "circuit.json")}[part]
+    if not (run / part / name).is_file():
+        return False
+    if OutputFolder(run / part, command).is_part_of_run is not False:
+        return True
+    stored = read_json(run / part / name)
+    return folder_digest(run) in (
+        model.get("revision") for model in (stored, *stored.get("models", {}).values())
+    )
 
 
 def snapshot_path(run: Path, episodes: int) -> Path:

@@ -10,7 +10,7 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 
 import torch
 
-from benchmarks import chat, fine_tuning, scaling, throughput
+from benchmarks import chat, fine_tuning, scaling, throughput, width
 
 
 def main() -> None:
@@ -27,6 +27,7 @@ def main() -> None:
         },
         "tenfold": scaling.tenfold,
         "processes": scaling.processes,
+        "width": width.width,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")

@@ -29,7 +29,8 @@ EPISODES, MINIBATCH = 16, 8
 
 def chat(start: str | None = None) -> dict[str, Any]:
     """`start` is a model that already writes calls."""
-    recipe, actions = read_recipe("smollm2-chat"), []
+    recipe = read_recipe("smollm2-chat")
+    actions = []
 
     class Counted(Guided):
         def step(self, move: Move | int) -> None:
@@ -83,7 +84,8 @@ def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
 
     Those are one pass forward, and one forward and backward for each epoch. The rules are counted once.
     """
-    recipe, (model, tokenizer, _) = read_recipe("smollm2-search"), load_model(start)
+    recipe = read_recipe("smollm2-search")
+    (model, tokenizer, _) = load_model(start)
     shared = "format max_new_tokens train_layers decisions_only detach_critic num_iterations".split()
     sizes = ["per_device_train_batch_size", "steps_per_generation"]
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +105,8 @@ def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
     for ids in rows:
         with torch.no_grad():
             plain_states(model, ids[None])
-    forward, began = time.perf_counter() - began, time.perf_counter()
+    forward = time.perf_counter() - began
+    began = time.perf_counter()
     for ids in rows:
         plain_states(model, ids[None]).sum().backward()
     bare = forward + recipe["num_iterations"] * (time.perf_counter() - began)

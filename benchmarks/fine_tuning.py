@@ -19,7 +19,8 @@ class Guided(Episode):
 
 def _run(name: str, recipe: dict[str, Any], rollouts: int, **options: Any) -> dict[str, float]:
     sizes = {key: recipe[key] for key in ("per_device_train_batch_size", "steps_per_generation")}
-    steps, (model, tokenizer, _) = rollouts * sizes["steps_per_generation"], load_model(name)
+    steps = rollouts * sizes["steps_per_generation"]
+    (model, tokenizer, _) = load_model(name)
     with tempfile.TemporaryDirectory() as folder:
         fixed: dict[str, Any] = {
             "learning_rate": 0.0,

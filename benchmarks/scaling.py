@@ -48,10 +48,8 @@ def tenfold() -> dict[str, Any]:
 
 def processes() -> dict[str, Any]:
     """The same 256-episode rollouts and 64-episode minibatches, in one process or split over two."""
-    launch, script = (
-        [sys.executable, "-m", "accelerate.commands.launch"],
-        ["training/ppo.py", *TRAIN.split(), "400"],
-    )
+    launch = [sys.executable, "-m", "accelerate.commands.launch"]
+    script = ["training/ppo.py", *TRAIN.split(), "400"]
     one = measure([*launch, "--num_processes", "1", *script])["training_seconds"]
     two = measure([*launch, "--config_file", "training/launch/cpu.yaml", *script])["training_seconds"]
     return {"one_process_seconds": one, "two_process_seconds": two, "speed_up": one / two}

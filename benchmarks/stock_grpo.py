@@ -12,7 +12,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from agents.families.loading import load_model
-from agents.rendering.compact import CompactFormat
+from agents.rendering.words import WordFormat
 from tree_tasks import Episode, Move, TaskFamily, TreeToolEnvironment, task_record
 
 FAMILY = TaskFamily(2)
@@ -65,25 +65,26 @@ def _config(folder: str, rollouts: int, **options: Any) -> GRPOConfig:
 
 def with_rollout_func(folder: str, rollouts: int, played: list[Episode]) -> GRPOTrainer:
     model, tokenizer, _ = load_model("bundled")
-    compact = CompactFormat(tokenizer, FAMILY.k, name_pool=FAMILY.name_pool)
-    generation, first_action = model.generation_config, compact.actions[0][0]
+    compact = WordFormat(tokenizer, FAMILY.k, FAMILY.name_pool)
+    generation = model.generation_config
+    first_action = compact.actions[0][0]
     generation.use_cache = False  # One token is generated, so a cache is wasted work.
 
     @torch.no_grad()
     def rollout(prompts: list[str], _: GRPOTrainer) -> dict[str, Any]:
         episodes = [Episode(FAMILY.task(0, int(prompt[1:]))) for prompt in prompts]
-        transcripts = [compact.transcript(episode) for episode in episodes]
+        renderings = list(map(compact.render, episodes))
         while live := [row for row, episode in enumerate(episodes) if episode.outcome is None]:
-            ids = torch.tensor([transcripts[row]() for row in live])
+            ids = torch.tensor([renderings[row].ids for row in live])
             tokens = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=generation)[
                 :, -1
             ]
             for row, token in zip(live, tokens.tolist(), strict=True):
                 episodes[row].step(token - first_action)
         played.extend(episodes)
-        completions = [transcript()[3:-2] for transcript in transcripts]
+        completions = [rendering.ids[3:-2] for rendering in renderings]
         return {
-            "prompt_ids": [transcript()[:3] for transcript in transcripts],
+            "prompt_ids": [rendering.ids[:3] for rendering in renderings],
             "completion_ids": completions,
             "logprobs": None,
             "env_mask": [[int(index % 3 == 0) for index in range(len(ids))] for ids in completions],

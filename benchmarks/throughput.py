@@ -13,13 +13,16 @@ from transformers import PreTrainedModel, PrinterCallback, TrainerCallback
 
 from agents import load_agent, rollout
 from agents.decoding.decoder import plain_states
+from agents.families.formats import format_of
 from agents.families.loading import load_model
 from agents.rendering.compact import CompactFormat
 from agents.rollouts import turns
 from benchmarks import stock_grpo
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Stream, TaskFamily
-from tree_tasks.text.prompts import base_preamble
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.text.prompts import Briefing
 
 STEPS_PER_ROLLOUT = 4
 
@@ -92,7 +95,8 @@ def training(rollouts: int = 4) -> dict[str, Any]:
 
 def measure_ppo(trainer: Any) -> tuple[dict[str, float], list[Any]]:
     """Its speed, and the rollouts that it played."""
-    collect, batches = trainer.collect_rollout, []
+    collect = trainer.collect_rollout
+    batches = []
 
     def collect_and_keep() -> Any:
         batches.append(collect())
@@ -126,7 +130,8 @@ def evaluation(name: str, depth: int, count: int, modes: Sequence[str] = ("likel
     script = rollout(load_agent("dfs"), fresh())
 
     def timed(begin: Callable[[Sequence[Episode]], Callable[[list[int]], Any]]) -> float:
-        episodes, start = fresh(), time.perf_counter()
+        episodes = fresh()
+        start = time.perf_counter()
         think = begin(episodes)
 
         def act(live: list[int]) -> list[Any]:
@@ -138,16 +143,20 @@ def evaluation(name: str, depth: int, count: int, modes: Sequence[str] = ("likel
         return time.perf_counter() - start
 
     loaded = load_model(name)
-    compact = loaded.trained_format() or CompactFormat(loaded.tokenizer, 3, preamble=base_preamble(3))
-    length = max(map(len, compact.actions))
+    compact = (
+        format_of(loaded.model, loaded.tokenizer, loaded.config)
+        if loaded.config
+        else CompactFormat(loaded.tokenizer, Briefing())
+    )
+    length = max(map(len, compact.calls(UPDOWN, View(3))))
 
     def with_generate(episodes: Sequence[Episode]) -> Callable[[list[int]], Any]:
-        transcripts = [compact.transcript(episode) for episode in episodes]
+        renderings = list(map(compact.render, episodes))
         loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
 
         def think(live: list[int]) -> Any:
             inputs = loaded.tokenizer.pad(
-                {"input_ids": [transcripts[row]() for row in live]},
+                {"input_ids": [renderings[row].ids for row in live]},
                 padding_side="left",
                 return_tensors="pt",
             )

@@ -30,7 +30,8 @@ PARTS = {
 
 
 def put_back(pretrained: Any, part: str) -> Lab:
-    lab, (pattern, columns) = Lab("bundled-gpt2", depth=DEPTH), PARTS[part]
+    lab = Lab("bundled-gpt2", depth=DEPTH)
+    (pattern, columns) = PARTS[part]
     for name, weight in lab.model.transformer.h.named_parameters():
         if re.search(pattern, name):
             weight[..., columns] = pretrained.transformer.h.get_parameter(name)[..., columns]
@@ -43,7 +44,7 @@ def what_heads_do(lab: Lab) -> dict[str, torch.Tensor]:
     one, other = pairs.probes, pairs.counterfactuals
     matrices = torch.stack([lab.anatomy.output_weights(layer) for layer in range(lab.anatomy.layers)])
     written = torch.einsum("lphd,lhdw->lhpw", (one.outputs - other.outputs)[:, :, 0], matrices)
-    actions = lab.model.get_input_embeddings().weight[lab.policy.trie.tokens[0]]
+    actions = lab.model.get_input_embeddings().weight[lab.trie.branches[0].options]
     moved = (one.tried.float() - other.tried.float()) @ actions
     return {
         "attention": one.attention_on("earlier_moves").mean(-1),

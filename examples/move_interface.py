@@ -33,6 +33,3 @@ class Move(Interface):
 
     def call(self, action: int, view: View) -> Call:
         return Call("move", {"to": "up" if action == UP else str(action)})
-
-    def action(self, call: Call, view: View) -> int | None:
-        return places(view.k).index(call.arguments["to"])

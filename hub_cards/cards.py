@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from datasets import DatasetInfo, Features
@@ -14,7 +14,6 @@ from huggingface_hub import (
     CardData,
     DatasetCard,
     DatasetCardData,
-    EvalResult,
     ModelCard,
     ModelCardData,
     RepoCard,
@@ -25,24 +24,23 @@ from jinja2 import Template
 
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
-from agents.evaluation.report import cells, columns_of, trees_label
-from agents.evaluation.run import RESULTS_FILE, read_results
-from agents.evaluation.schema import Results
-from agents.families.config import AgentConfig, kind_of
-from agents.families.loading import folder_digest
+from agents.evaluation import journal
+from agents.evaluation.report import cells, columns_of
+from agents.evaluation.schema import Results, read_results
+from agents.families.config import AgentConfig
 from agents.reporting.markup import as_markdown, markdown_table
 from agents.run_folder import RunRecord
-from hub_cards.features import TRANSCRIPT_FEATURES
+from hub_cards.features import TRANSCRIPT_FEATURES, TREE_FEATURES
 from hub_cards.local_paths import public_recipe, public_results
+from hub_cards.manifest import MANIFEST_FILE, Manifest, read_manifest
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import INTERFACES
-from tree_tasks.storage.files import read_json
+from tree_tasks.storage.files import JsonObject, read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.messages import rules_text, tool_schemas
 
 TEMPLATES = Path(__file__).parent / "templates"
-MANIFEST_FILE = "manifest.json"
 LICENSE = "apache-2.0"
 RL = "reinforcement-learning"
 TAGS = ["tree-tasks", "tree-search", RL, "arxiv:2606.00183"]
@@ -67,44 +65,30 @@ def _render(card_class: type[RepoCard], data: CardData, template: str, **values:
     return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
 
 
-def _optional(path: Path) -> dict[str, Any] | None:
+def _optional(path: Path) -> JsonObject | None:
     return read_json(path) if path.is_file() else None
 
 
 def current_parts(folder: Path) -> set[str]:
-    """Those of a run's evaluation and analysis that are about its agent. The user's own may be outdated."""
-    found = set()
-    for part, command, name in (
-        (run_folder.EVALUATION, "evaluate", RESULTS_FILE),
-        (run_folder.ANALYSIS, "analyze", CIRCUIT_FILE),
-    ):
-        if stored := _optional(folder / part / name):
-            revisions = [each.get("revision") for each in (stored, *stored.get("models", {}).values())]
-            if (
-                OutputFolder(folder / part, command).is_part_of_run is not False
-                or folder_digest(folder) in revisions
-            ):
-                found.add(part)
-    return found
+    return {
+        part for part in (run_folder.EVALUATION, run_folder.ANALYSIS) if run_folder.is_current(folder, part)
+    }
 
 
-def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = False) -> str:
-    """`run` stands in for a run.json that is yet to be written. `format_1` gives that format's card."""
+def model_card(folder: Path, run: RunRecord | None = None) -> str:
+    """`run` stands in for a run.json that is yet to be written."""
     config = read_json(folder / "config.json")
-    agent = AgentConfig.read(config["tree_tasks"])
+    agent = AgentConfig.saved_in(folder)
     assert agent is not None
-    kind = kind_of(agent)
-    run, evaluation = (
-        run or cast(RunRecord | None, _optional(folder / run_folder.RUN_FILE)),
-        folder / run_folder.EVALUATION,
-    )
+    kind = agent.family
+    evaluation = folder / run_folder.EVALUATION
+    if run is None and (folder / run_folder.RUN_FILE).is_file():
+        run = run_folder.read_run(folder)
     parts = current_parts(folder)
     results = public_results(read_results(evaluation)) if run_folder.EVALUATION in parts else None
     recipe = public_recipe(run["recipe"]) if run else {}
-    stages = agent.history or []
-    trainers = {stage["trainer"] for stage in stages} or {
-        "imitation" if agent.imitation else "PPO" if run else ""
-    }
+    stages = agent.history
+    trainers = {stage["trainer"] for stage in stages}
     base = recipe.get("model_name_or_path") if "model_revision" in recipe else None
     original = next(filter(None, (stage["base_model"] for stage in stages)), base)
     inherited = {
@@ -112,7 +96,7 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
         "license_name": "that-of-the-base-model",
         "license_link": original and f"https://huggingface.co/{original}",
     }
-    stock = agent.format != "transition"
+    stock = kind.stock
     tags = [tag for tag in TAGS if tag != RL or trainers & {"PPO", "GRPO"}]
     methods = [
         tag
@@ -125,10 +109,9 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
         library_name="transformers" if stock else None,
         pipeline_tag="text-generation" if stock else RL,
         tags=[*tags, "trl", *methods] if methods else tags,
-        **(_format_1_scores(results) if format_1 else {}),
     )
     rules = agent.prompt.get("rules") or rules_text(agent.k)
-    snippet = "use-format-1.md" if format_1 else "use-interface.md" if agent.prompt else "use.md"
+    snippet = "use-interface.md" if agent.prompt else "use.md"
     use = Template(
         (TEMPLATES / snippet).read_text(encoding="utf-8")
     ).render(
@@ -169,27 +152,6 @@ def model_card(folder: Path, run: RunRecord | None = None, *, format_1: bool = F
     )
 
 
-def _format_1_scores(results: Results | None) -> dict[str, Any]:
-    """They name a dataset that is not on the Hub, so today's cards have none."""
-    scores = results and [
-        EvalResult(
-            task_type=RL,
-            task_name="Tree search",
-            dataset_type="tree-tasks",
-            dataset_name=f"tree-tasks, {trees_label(row)}",
-            dataset_config=f"{row['shape']}-depth-{row['depth']}",
-            dataset_split=results["tasks"]["split"],
-            dataset_revision=row["task_fingerprint"],
-            metric_type="success_rate",
-            metric_name=f"Success over {row['scored_episodes']} episodes",
-            metric_value=row["success_rate"],
-        )
-        for row in results["rows"]
-        if row["model"] == run_folder.AGENT
-    ]
-    return {"model_name": "tree-tasks agent", "eval_results": scores or None}
-
-
 def space_card(name: str, origin: str, *, on_hub: bool) -> str:
     data = SpaceCardData(
         title="A transformer that searches",
@@ -202,10 +164,11 @@ def space_card(name: str, origin: str, *, on_hub: bool) -> str:
     return _render(SpaceCard, data, "space.md", name=name, origin=origin)
 
 
-def local_configs(folder: OutputFolder) -> list[dict[str, Any]]:
+def local_configs(folder: OutputFolder) -> list[Manifest]:
     """The manifests of a dataset folder, in the order of its card: the first is the default."""
     found = {
-        name.partition("/")[0]: read_json(folder.path / name) for name in folder.ours(f"*/{MANIFEST_FILE}")
+        name.partition("/")[0]: read_manifest(folder.path / name)
+        for name in folder.ours(f"*/{MANIFEST_FILE}")
     }
     card = folder.path / CARD_FILE
     listed = (
@@ -230,21 +193,22 @@ def read_card(path: Path) -> str:
 
 def edited_dataset_card(folder: OutputFolder) -> str | None:
     """The folder's card, if the user has changed it."""
-    card, manifests = folder.path / CARD_FILE, local_configs(folder)
+    card = folder.path / CARD_FILE
+    manifests = local_configs(folder)
     if not card.exists() or folder.ours(CARD_FILE):
         return None
     if not manifests:
         raise InputError(f"{card} is not a dataset card of ours; move it, or choose another output_dir.")
-    return None if folder.is_unedited(dataset_card(manifests)) else read_card(card)
+    return read_card(card)
 
 
-def card_configs(card: str) -> list[dict[str, Any]]:
+def card_configs(card: str) -> list[JsonObject]:
     configs = DatasetCard(card).data.get("configs") or []
     return sorted(configs, key=lambda config: not config.get("default"))
 
 
 def dataset_card(
-    manifests: Sequence[dict[str, Any]], existing: Sequence[dict[str, Any]] = (), *, edited: str | None = None
+    manifests: Sequence[Manifest], existing: Sequence[JsonObject] = (), *, edited: str | None = None
 ) -> str:
     """`existing` configurations keep their places. Of an `edited` card, only that list changes."""
     configs = {config["config_name"]: dict(config) for config in existing}
@@ -272,9 +236,17 @@ def dataset_card(
     return _render(DatasetCard, data, "dataset.md", manifests=manifests)
 
 
-def results_card(results: Results, transcripts: str) -> str:
-    configs = [{"config_name": "default", "data_files": [{"split": "test", "path": transcripts}]}]
+def results_card(results: Results) -> str:
+    tables = {"default": (journal.FILE, TRANSCRIPT_FEATURES), "trees": (journal.TREES_FILE, TREE_FEATURES)}
+    configs = [
+        {"config_name": name, "data_files": [{"split": "test", "path": path}]}
+        for name, (path, _) in tables.items()
+    ]
     data = DatasetCardData(license=LICENSE, pretty_name="tree-tasks evaluation", tags=TAGS, configs=configs)
     # A large file is read in blocks, and the first may hold only empty lists and nulls to guess types from.
-    DatasetInfosDict(default=DatasetInfo(features=Features(TRANSCRIPT_FEATURES))).to_dataset_card_data(data)
+    infos = {
+        name: DatasetInfo(config_name=name, features=Features(columns))
+        for name, (_, columns) in tables.items()
+    }
+    DatasetInfosDict(infos).to_dataset_card_data(data)
     return _render(DatasetCard, data, "results.md", results=results, table=_table(results))

@@ -13,14 +13,15 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
+from agents.evaluation.played import Played
 from agents.evaluation.report import REPORT_FILE, write_report
-from agents.evaluation.run import RESULTS_FILE, read_results
+from agents.evaluation.schema import RESULTS_FILE, read_results
 from agents.families.loading import load_model
 from agents.options import AgentOptions
 from hub_cards import cards
-from hub_cards.cards import MANIFEST_FILE
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
+from hub_cards.manifest import MANIFEST_FILE
 from tree_tasks.errors import InputError
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
@@ -130,9 +131,12 @@ def _agent(folder: Path) -> Contents:
         recipe = public_recipe(yaml.safe_load((folder / run_folder.RECIPE_FILE).read_bytes()))
         files[run_folder.RECIPE_FILE] = run_folder.recipe_yaml(recipe).encode()
     run = OutputFolder(folder, "train")
-    edited = (folder / CARD_FILE).is_file() and not (
-        run.ours(CARD_FILE) or run.is_unedited(cards.model_card(folder, format_1=True))
-    )
+    edited = (folder / CARD_FILE).is_file() and not run.ours(CARD_FILE)
+    if edited and run.ours(SPARE_CARD_FILE):
+        raise InputError(
+            f"{folder} was trained again after its {CARD_FILE} was written, and {SPARE_CARD_FILE} has "
+            "the new figures; delete the one of them that should not go up."
+        )
     files[CARD_FILE] = (cards.read_card(folder / CARD_FILE) if edited else cards.model_card(folder)).encode()
     return Contents("agent", files, (*AGENT_FILES, SCORES_FILE))
 
@@ -161,17 +165,17 @@ def _check_weights(folder: Path) -> None:
 
 def _results(folder: Path, scratch: Path) -> Contents:
     stored = read_results(folder)
-    results, names = public_results(stored), public_names(stored["models"])
-    with (scratch / journal.FILE).open("w", encoding="utf-8") as file:
-        for record in journal.read_records(folder / journal.FILE):
-            # A server's error text can hold its paths.
-            file.write(journal.line_of(record | {"model": names[record["model"]], "detail": None}))
-    write_report(scratch / REPORT_FILE, results, journal.read_records(scratch / journal.FILE))
-    written: dict[str, Path | bytes] = {name: scratch / name for name in (journal.FILE, REPORT_FILE)}
+    results = public_results(stored)
+    names = public_names(stored["models"])
+
+    def public(played: Played) -> Played:  # A server's error text can hold its paths.
+        return Played(played.record | {"model": names[played.model], "detail": None}, played.task)
+
+    journal.write_episodes(scratch, map(public, journal.read_episodes(folder)))
+    write_report(scratch / REPORT_FILE, results, journal.read_episodes(scratch))
+    files: dict[str, Path | bytes] = {name: scratch / name for name in (*journal.FILES, REPORT_FILE)}
     return Contents(
-        "results",
-        written
-        | {RESULTS_FILE: _json(results), CARD_FILE: cards.results_card(results, journal.FILE).encode()},
+        "results", files | {RESULTS_FILE: _json(results), CARD_FILE: cards.results_card(results).encode()}
     )
 
 

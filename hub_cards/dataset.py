@@ -14,19 +14,28 @@ from datasets import Features
 
 from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_episodes
-from hub_cards.cards import MANIFEST_FILE, card_configs, dataset_card, edited_dataset_card, local_configs
+from hub_cards.cards import card_configs, dataset_card, edited_dataset_card, local_configs
 from hub_cards.features import TASK_FEATURES, TRAJECTORY_FEATURES
 from hub_cards.local_paths import public_name
+from hub_cards.manifest import MANIFEST_FILE, Manifest, SplitSummary, read_manifest
 from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.game.episode import Episode, Outcome
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UNSCORED
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import NAME_POOL, Task
 from tree_tasks.sources import benchmark
+from tree_tasks.sources.picking import DrawnTasks
 from tree_tasks.sources.records import task_record
-from tree_tasks.storage.files import library_versions, read_json, write_json, write_text
+from tree_tasks.storage.files import (
+    JsonObject,
+    library_versions,
+    well_formed,
+    write_json,
+    write_text,
+)
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
-from tree_tasks.text.prompts import Briefing, conversation
+from tree_tasks.text.prompts import conversation
 
 NODES_PER_ROW_GROUP = 30_000
 
@@ -49,7 +58,7 @@ def build_dataset(
     overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
-) -> dict[str, Any]:
+) -> Manifest:
     """Add one configuration to a dataset folder, and return its manifest.
 
     The defaults build the fixed benchmark. Split sizes count tasks for each depth and shape.
@@ -96,13 +105,13 @@ def build_dataset(
                 f"{folder.path / name} exists; choose another output_dir or config_name, or pass --overwrite."
             )
         edited = edited_dataset_card(folder)
-        folder.adopt_card(lambda: dataset_card(local_configs(folder)))
+
         with folder.writing(f"{name}/*") as staging, progress_bar(quiet=quiet) as bar:
             (partial := staging / name).mkdir()
             line = bar.add_task(name, total=sum(sizes.values()) * len(families))
             splits = {}
             for split, size in sizes.items():
-                tasks = benchmark.draw_tasks(families, size, seed, split)
+                tasks = DrawnTasks(families, split).fixed(size, seed)
                 summary = _write_split(
                     partial / f"{split}.parquet",
                     tasks,
@@ -117,9 +126,10 @@ def build_dataset(
                 raise InputError("no trajectory was kept: the model solved no task, or its endpoint failed.")
             is_benchmark = (
                 sizes == benchmark.SPLIT_SIZES
-                and splits.get("test", {}).get("fingerprint") == benchmark.FINGERPRINT
+                and "test" in splits
+                and splits["test"]["fingerprint"] == benchmark.FINGERPRINT
             )
-            manifest = {
+            manifest: Manifest = {
                 "config_name": name,
                 "benchmark": benchmark.VERSION if is_benchmark else None,
                 "depths": list(dict.fromkeys(depths)),
@@ -137,7 +147,7 @@ def build_dataset(
         folder.write_card(dataset_card(manifests))
         if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
             write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited=edited))
-    return read_json(folder.path / name / MANIFEST_FILE)
+    return read_manifest(folder.path / name / MANIFEST_FILE)
 
 
 def _write_split(
@@ -147,9 +157,11 @@ def _write_split(
     seed: int,
     only_solved: bool,
     advance: Callable[[int], None],
-) -> dict[str, Any]:
+) -> SplitSummary:
     features = Features(TRAJECTORY_FEATURES if agent else TASK_FEATURES)
-    fingerprints, outcomes, written = benchmark.Fingerprints(), Counter[str](), 0
+    fingerprints = benchmark.Fingerprints()
+    outcomes = Counter[str]()
+    written = 0
     with pq.ParquetWriter(path, features.arrow_schema, compression="zstd") as writer:
         for group in _groups(enumerate(tasks)):
             rows = (
@@ -170,17 +182,21 @@ def _write_split(
             advance(len(group))
     if not written:
         path.unlink()
-    return {
-        "rows": written,
-        "fingerprint": fingerprints.overall(),
-        **({"outcomes": dict(outcomes)} if agent else {}),
-    }
+    summary = SplitSummary(rows=written, fingerprint=fingerprints.overall())
+    if agent:
+        summary["outcomes"] = dict(outcomes)
+    return summary
 
 
-def _column(records: list[dict[str, Any]], name: str, features: Features) -> pa.Array:
+def _column(records: list[JsonObject], name: str, features: Features) -> pa.Array:
     kind = features.arrow_schema.field(name).type
     if name in ("messages", "tools"):
-        return pa.array([[json.dumps(item) for item in record[name]] for record in records]).cast(kind)
+        return pa.array(
+            [
+                [well_formed(json.dumps(item, ensure_ascii=False)) for item in record[name]]
+                for record in records
+            ]
+        ).cast(kind)
     return pa.array([record[name] for record in records], kind)
 
 
@@ -192,23 +208,24 @@ def _groups(tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]
         nodes += len(task.names)
         if nodes >= NODES_PER_ROW_GROUP:
             yield group
-            group, nodes = [], 0
+            group = []
+            nodes = 0
     if group:
         yield group
 
 
 def _trajectories(
     agent: Agent, tasks: list[tuple[int, Task]], seed: int, only_solved: bool, outcomes: Counter[str]
-) -> list[tuple[Task, dict[str, Any]]]:
-    """Counts every outcome, but leaves out episodes that the endpoint, not the model, ended."""
+) -> list[tuple[Task, JsonObject]]:
+    """Counts every outcome, but leaves out episodes that an outage or a limit ended, and not the model."""
     for _, task in tasks:
         agent.check(task)
     rows = []
     games = ((index, Episode(task, Stream("play", seed, index))) for index, task in tasks)
     for _, episode in sorted(play_episodes(agent, games), key=lambda pair: pair[0]):
         outcomes[str(episode.outcome)] += 1
-        if episode.reward or not (only_solved or episode.outcome is Outcome.ENDPOINT_ERROR):
-            messages = conversation(episode, plain=False, briefing=Briefing(agent.interface))
-            chat = {"messages": messages, "tools": agent.interface.tools(episode.task.k)}
+        if episode.reward or not (only_solved or episode.outcome in UNSCORED):
+            messages = conversation(episode, plain=False)
+            chat = {"messages": messages, "tools": episode.interface.tools(episode.task.k)}
             rows.append((episode.task, chat | {"outcome": str(episode.outcome), "reward": episode.reward}))
     return rows

@@ -18,14 +18,14 @@ TRAJECTORY_FEATURES = TASK_FEATURES | {
     "outcome": Value("string"),
     "reward": Value("float32"),
 }
+TREE_FEATURES = {"id": Value("string")} | {
+    name: kind for name, kind in TASK_FEATURES.items() if name != "goal"
+}
 TRANSCRIPT_FEATURES = {
-    **dict.fromkeys(("model", "outcome", "detail", "transcript"), Value("string")),
-    **dict.fromkeys(("format_version", "index", "number", "dead_ends", "ups_at_dead_ends"), Value("int64")),
+    **dict.fromkeys(("model", "interface", "outcome", "detail", "tree"), Value("string")),
+    **dict.fromkeys(("format_version", "index", "number", "goal"), Value("int64")),
     **dict.fromkeys(("prompt_tokens", "reply_tokens", "canonical_replies"), Value("int64")),
     **dict.fromkeys(("cached_tokens", "reasoning_tokens"), Value("int64")),
-    **dict.fromkeys(("actions", "nodes"), List(Value("int64"))),
-    **dict.fromkeys(("errors", "replies", "observations", "calls", "served_by"), List(Value("string"))),
-    "left_early": Value("bool"),
-    "dfs_actions": Value("float64"),
-    "task": TASK_FEATURES,
+    **dict.fromkeys(("actions", "nodes", "observations", "calls"), List(Value("int64"))),
+    **dict.fromkeys(("errors", "replies", "texts", "served_by"), List(Value("string"))),
 }

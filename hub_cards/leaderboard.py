@@ -3,13 +3,13 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import EvalResultEntry, eval_result_entries_to_yaml, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from agents import evaluate
+from hub_cards.manifest import Manifest
 from tree_tasks.errors import InputError, first_line
 
 BENCHMARK_FILE, SCORES_FILE = "eval.yaml", ".eval_results/tree-tasks.yaml"
@@ -21,7 +21,7 @@ def _task_id(config: str, shape: str, depth: int) -> str:
     return f"{config}-{shape}-depth-{depth}"
 
 
-def benchmark_files(manifests: Sequence[dict[str, Any]]) -> dict[str, bytes]:
+def benchmark_files(manifests: Sequence[Manifest]) -> dict[str, bytes]:
     """A leaderboard for each depth and shape of each configuration of test tasks, if there is one."""
     tasks = [
         {"id": _task_id(each["config_name"], shape, depth), "config": each["config_name"], "split": "test"}
@@ -44,7 +44,8 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
     try:
         path = Path(hf_hub_download(dataset_id, BENCHMARK_FILE, repo_type="dataset", token=token))
         benchmark = yaml.safe_load(path.read_bytes())
-        config, ids = benchmark["tasks"][0]["config"], {task["id"] for task in benchmark["tasks"]}
+        config = benchmark["tasks"][0]["config"]
+        ids = {task["id"] for task in benchmark["tasks"]}
     except Exception as error:  # The Hub client's errors share no base class.
         remedy = (
             "the Hub takes that file only once it has approved the benchmark; until then, omit dataset_id"
@@ -55,15 +56,16 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
             f"cannot read {BENCHMARK_FILE} in {dataset_id}; {remedy}: {first_line(error)}"
         ) from None
     commit = path.parent.name
+    tasks = hf_hub_download(
+        dataset_id, f"{config}/test.parquet", repo_type="dataset", revision=commit, token=token
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        rows = evaluate(agent, scratch, tasks=dataset_id, dataset_config=config, dataset_revision=commit)[
-            "rows"
-        ]
+        rows = evaluate(agent, scratch, tasks=tasks)["rows"]
     entries = [
         EvalResultEntry(
             dataset_id,
             task,
-            row["success_rate"],
+            row["success_rate"] or 0.0,
             commit,
             notes=f"{row['episodes']} games, sampled, in {row['interface']}",
         )

@@ -6,7 +6,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from agents.endpoints.secrets import without_secrets
-from agents.evaluation.schema import Description, Results
+from agents.evaluation.schema import Results
+from agents.rollouts import Description
 
 _PATH = re.compile(r"[/\\]|~|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 
@@ -36,7 +37,8 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     if "model_name_or_path" in recipe and "model_revision" not in recipe:
         public["model_name_or_path"] = _last_part(recipe["model_name_or_path"])
     for key in recipe.keys() & {"environment", "interface"}:
-        public[key] = _last_part(recipe[key])
+        named = recipe[key]
+        public[key] = _last_part(named) if isinstance(named, str) else list(map(_last_part, named))
     if "tasks" in recipe and (
         Path(recipe["tasks"]).exists() or Path(recipe["tasks"]).suffix or recipe["tasks"].count("/") != 1
     ):

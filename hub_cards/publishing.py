@@ -5,25 +5,25 @@ import os
 import re
 import shlex
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import BadRequestError, HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
 from agents.families.loading import folder_of
 from hub_cards import cards
-from hub_cards.cards import HERE, MANIFEST_FILE
+from hub_cards.cards import HERE
 from hub_cards.contents import Contents, gather
 from hub_cards.leaderboard import BENCHMARK_FILE, SCORES_FILE, benchmark_files, scores_file
+from hub_cards.manifest import MANIFEST_FILE, read_manifest
 from tree_tasks.cli.terminal import program
 from tree_tasks.errors import InputError, first_line, warn
-from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 
 RETRY_DELAYS = (1, 4)
@@ -195,7 +195,8 @@ class Target:
 
 
 def _cause(error: BaseException) -> str:
-    status, said = _status(error), getattr(error, "server_message", None)
+    status = _status(error)
+    said = getattr(error, "server_message", None)
     if isinstance(error, json.JSONDecodeError):
         return "the Hub answered with a web page, so it may be down; wait a few minutes."
     known = {
@@ -218,7 +219,7 @@ def _merged_files(folder: Path, remote: list[str], download: Callable[[str], Pat
     existing = cards.card_configs(cards.read_card(download(CARD_FILE))) if CARD_FILE in remote else []
     listed = [f"{config['config_name']}/{MANIFEST_FILE}" for config in existing]
     manifests = [
-        *(read_json(download(name)) for name in listed if name in remote),
+        *(read_manifest(download(name)) for name in listed if name in remote),
         *cards.local_configs(ours),
     ]
     manifests = list({manifest["config_name"]: manifest for manifest in manifests}.values())
@@ -233,17 +234,18 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def _retrying(attempt: Callable[[], T]) -> T:
-    """Retry a dropped connection, a 429, a 5xx, or a commit that another one overtook (412)."""
-    for delay in RETRY_DELAYS:
-        try:
-            return attempt()
-        except _FAILURES as error:
-            status = _status(error)
-            # The client reads a gateway's error page as JSON before it looks at the status.
-            dropped = isinstance(error, httpx.TransportError | json.JSONDecodeError) or isinstance(
-                error.__cause__, httpx.TransportError
-            )
-            if not (dropped or status in (412, 429) or (status or 0) >= 500):
-                raise
-            time.sleep(delay)
-    return attempt()
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS)),
+        stop=tenacity.stop_after_attempt(len(RETRY_DELAYS) + 1),
+        reraise=True,
+    )
+    return retrying(attempt)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A dropped connection, a 429, a 5xx, or a commit that another one overtook (412)."""
+    status = _status(error) or 0
+    is_dropped = any(isinstance(cause, httpx.TransportError) for cause in (error, error.__cause__))
+    # The client reads a gateway's error page as JSON before it looks at the status.
+    return is_dropped or isinstance(error, json.JSONDecodeError) or status in (412, 429) or status >= 500

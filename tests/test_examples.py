@@ -7,6 +7,7 @@ from trl import GRPOTrainer
 
 from agents import evaluate, load_agent
 from hub_cards.cards import model_card
+from tests.support.models import transcripts
 from tests.support.scripted import hermes, perfect_call
 from training import ModelRecipe
 from tree_tasks import TaskFamily, chat_messages, compact_transcript
@@ -67,7 +68,7 @@ def test_a_variant_is_trained_evaluated_analysed_and_declared(cli, tmp_path):
     assert cli("train", "--environment", CRUMBS, *flags, "--output_dir", run)[0] == 0
     for name in ("run.json", "evaluation/results.json", "analysis/circuit.json"):
         assert json.loads((run / name).read_text())["environment"] == "Breadcrumbs"
-    assert " visited n" in (run / "evaluation" / "transcripts.jsonl").read_text()
+    assert " visited n" in "".join(transcripts(run / "evaluation"))
     card = (run / "README.md").read_text()
     assert ("variant of the environment, Breadcrumbs" in card, str(EXAMPLES) in card) == (True, False)
 

@@ -18,7 +18,7 @@ from agents.decoding.decoder import Decoder
 from agents.families.loading import load_model
 from agents.policies.likelihood import action_log_likelihoods
 from agents.policies.trajectory import Batch
-from agents.rendering.chat import Chat
+from agents.rendering.chat_template import ChatTemplate
 from agents.rendering.responses import ReplyReader
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import episodes
@@ -38,9 +38,10 @@ from tree_tasks import (
     task_from_record,
     task_record,
 )
-from tree_tasks.interfaces import FILES, load_interface
+from tree_tasks.interfaces import FILES
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.interfaces.updown import UpDown
-from tree_tasks.text.prompts import Briefing, conversation, sample_episode
+from tree_tasks.text.prompts import conversation, sample_episode
 from tree_tasks.text.replies import read_reply
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "move_interface.py"
@@ -77,21 +78,24 @@ def test_a_perfect_player_wins_in_every_call_syntax(server, tmp_path, interface)
 
 @pytest.mark.parametrize("interface", ["files", MOVE], ids=["files", "Move"])
 def test_every_call_that_a_shipped_template_shows_is_read_back(interface):
-    tokenizer, briefing, shown = tokenizer_with(None), Briefing(load_interface(interface)), 0
+    tokenizer, interface, shown = tokenizer_with(None), load_interface(interface), 0
     for name, tokenizer.chat_template in list(SHIPPED.items())[::2]:
-        chat, tokenizer.response_template = Chat(tokenizer, 3, plain=False, briefing=briefing), None
-        if chat.problem():
+        chat, tokenizer.response_template = ChatTemplate(tokenizer, plain=False), None
+        if chat.problem(interface):
             continue
-        shown, reader = shown + 1, ReplyReader(tokenizer, None, briefing.interface, tools=True)
+        shown, reader = shown + 1, ReplyReader(tokenizer, None, tools=True)
         for action in (0, 2):
-            game = sample_episode(0)
+            game, before = sample_episode(0, interface), sample_episode(0, interface)
             game.step(action)
-            *start, call, _ = conversation(game, plain=False, briefing=briefing)
-            prompt, whole = chat._render(start), chat._render([*start, call], prompt=False)
+            *start, call, _ = conversation(game, plain=False)
+            prompt, whole = (
+                chat.apply(start, game.rules),
+                chat.apply([*start, call], game.rules, prompt=False),
+            )
             while not whole.startswith(prompt):
                 prompt = prompt.rpartition("<")[0]
-            reply, view = whole[len(prompt) :], View.of(game, 0)
-            moves = reader.read(prompt, reply, "", view), read_reply(reply, briefing.interface, view)
+            reply, view = whole[len(prompt) :], game.view(0)
+            moves = reader.read(prompt, reply, "", before), read_reply(reply, interface, view)
             assert [move.action for move in moves] == [action] * 2, (name, reply)
     assert shown > 50
 
@@ -119,7 +123,7 @@ ODD = [
     st.sampled_from(["bare", "pythonic", "hermes", "xml", "mistral", "gemma", "react"]),
 )
 def test_any_entry_can_be_entered(names, style):
-    view = View.of(Episode(tree(*names)))
+    view = Episode(tree(*names)).view()
     for action, call in enumerate(FILES.calls(view)):
         assert read_reply(FORMATS[style](*call), FILES, view).action == action
 
@@ -177,7 +181,7 @@ def test_a_tool_may_have_several_parameters():
     ("changes", "cause"),
     [
         ({"name": "updown"}, "another `name`"),
-        ({"action": lambda *_: 1}, "writes action 0 as up"),
+        ({"action": lambda *_: 1}, "but reads that as 1"),
         ({"call": lambda *_: Call("jump", {})}, "lacks a tool"),
     ],
 )
@@ -191,9 +195,7 @@ def test_an_interface_that_would_wrong_the_model_is_refused(changes, cause):
     [
         ("evaluate --model bundled --interface files", "reads only the interface updown"),
         ("analyze --model bundled --interface files", "reads only the interface updown"),
-        ("train --interface files", "only a chat model"),
-        ("evaluate --model LM --interface files --mode constrained", "mode constrained cannot use"),
-        ("analyze --model LM --interface files", "the analysis cannot use"),
+        ("train --interface files", "reads only the interface updown"),
         ("evaluate --model dfs --interface file", "choose from updown, files"),
         ("evaluate --model dfs --interface none.py:Mine", "cannot load the interface"),
     ],
@@ -222,7 +224,7 @@ def test_results_datasets_and_pages_are_in_the_interface_that_was_played(cli, pa
 def test_the_environments_take_an_interface(interface):
     shown, task = load_interface(interface), TaskFamily(2).task(0, 0)
     check_env(env := TreeSearchEnv(interface=interface), skip_render_check=True)
-    assert env.reset(seed=0)[0] == shown.show(View.of(Episode(task)))
+    assert env.reset(seed=0)[0] == shown.show(Episode(task).view())
     tools = TreeToolEnvironment.of(interface)()
     offered = [name for name in dir(tools) if name[0] != "_" and callable(getattr(tools, name))]
     offered = [
@@ -242,17 +244,17 @@ def test_the_environments_take_an_interface(interface):
 def test_likelihoods_follow_each_nodes_own_calls(tiny_lm, template):
     agent, games = (
         load_agent(tiny_lm("llama", template), mode="likelihood", interface="files"),
-        episodes(2, 3),
+        [game.default_to(FILES) for game in episodes(2, 3)],
     )
     games[1].step(2)
-    form = agent.format_for(games)
+    form = agent.format
     prompts, actions = (
         {row: of(game) for row, game in enumerate(games)}
-        for of in (lambda game: form.transcript(game)(), form.actions_at)
+        for of in (lambda game: form.render(game).ids, lambda game: form.render(game).calls)
     )
     scores = action_log_likelihoods(Decoder(agent.model), prompts, actions)
     for row, game in enumerate(games):
-        for action, call in enumerate(FILES.calls(View.of(game))):
+        for action, call in enumerate(FILES.calls(game.view())):
             ids = torch.tensor([*prompts[row], *actions[row][action]])
             assert form.tokenizer.decode(ids).endswith(str(call))
             each = agent.model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])

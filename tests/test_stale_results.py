@@ -26,7 +26,8 @@ from training.rl.trainer import PPOTrainer
 from training.runs.folder import RunFolder
 from tree_tasks import InputError
 from tree_tasks.game.variants import load_environment
-from tree_tasks.interfaces import UPDOWN, load_interface
+from tree_tasks.interfaces import UPDOWN
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.user_code import code_digest
 
 VARIANT = """

@@ -73,7 +73,8 @@ def test_overwrite_keeps_every_foreign_file_and_leaves_none_of_the_old_run(cli, 
     assert [path.name for path in (run / "checkpoint-4").iterdir()] == ["notes.txt"]
     assert not (run / "evaluation" / "results.json").exists()
     assert not (run / "snapshots" / "episodes-64.safetensors").exists()
-    assert "started from random weights" in (run / "README.md").read_text()
+    assert "started from random weights" in (run / "README.new.md").read_text()
+    assert "has the new figures" in cli("push", run, "--repo_id", "user/old", "--dry_run")[2]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +111,10 @@ def test_an_edited_dataset_card_is_kept_lists_what_is_added_and_is_published(cli
         assert "license: mit" in path.read_text()
 
 
-def test_an_unedited_format_1_dataset_card_is_renewed(cli, tmp_path):
+def test_a_format_1_dataset_card_is_kept_and_lists_the_new_configuration(cli, tmp_path):
     folder = shutil.copytree(STORED / "dataset", tmp_path / "data")
-    assert cli(*DATASET.split(), "--output_dir", folder)[::2] == (0, "")
-    assert "## tasks" in (folder / "README.md").read_text()
+    assert cli(*DATASET.split(), "--output_dir", folder)[0] == 0
+    assert "config_name: tasks" in (folder / "README.md").read_text()
 
 
 def test_a_study_does_not_replace_someone_elses_results(cli, tmp_path):

@@ -12,16 +12,24 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, ModelConfig
 
 from agents.families.config import FORMATS
-from training.conditions import Idle, Values, always, defaults_of, idle_settings, unless, with_, without
+from training.conditions import (
+    NoEffect,
+    Values,
+    always,
+    check_ranges,
+    defaults_of,
+    idle_settings,
+    unless,
+    with_,
+    without,
+)
 from training.options import LIMITS, PPOOptions, check_limits
-from training.rl.shared_context import MAX_ACTIONS
 from training.stages import Stage, stages_of
 from tree_tasks.errors import (
     InputError,
     first_line,
     require_at_least,
     require_at_most,
-    require_fraction,
     require_one_of,
     warn,
 )
@@ -68,7 +76,7 @@ _IMITATION_READS = (
 ).split()
 
 
-def trl_conditions() -> dict[str, list[Idle]]:
+def trl_conditions() -> dict[str, list[NoEffect]]:
     """When TRL's settings have no effect here. Ours say so themselves, in options.py."""
     model, trainer = ([spec.name for spec in fields(group)] for group in (ModelConfig, PPOConfig))
     groups = {
@@ -78,7 +86,7 @@ def trl_conditions() -> dict[str, list[Idle]]:
         always("here: dropout is always off"): ["lora_dropout"],
         always("without quantization"): [name for name in model if "bnb" in name],
         without("model_name_or_path"): ["attn_implementation", "trust_remote_code"],
-        Idle("unless model_name_or_path is on the Hub", lambda values: not values["on_hub"]): [
+        NoEffect("unless model_name_or_path is on the Hub", lambda values: not values["on_hub"]): [
             "model_revision"
         ],
         without("push_to_hub"): ["hub_model_id", "hub_token", "hub_private_repo", "hub_revision"],
@@ -88,28 +96,28 @@ def trl_conditions() -> dict[str, list[Idle]]:
             "activation_checkpointing_kwargs",
             "gradient_checkpointing_kwargs",
         ],
-        Idle("in a single process", lambda _: int(os.environ.get("WORLD_SIZE", 1)) == 1): [
+        NoEffect("in a single process", lambda _: int(os.environ.get("WORLD_SIZE", 1)) == 1): [
             *(name for name in trainer if name.startswith("ddp_")),
             *("local_rank", "log_level_replica", "log_on_each_node"),
         ],
-        Idle("without report_to", lambda values: values["report_to"] in ("none", ["none"], [], None)): [
+        NoEffect("without report_to", lambda values: values["report_to"] in ("none", ["none"], [], None)): [
             *("run_name", "project"),
             *(name for name in trainer if name.startswith("trackio_")),
         ],
-        Idle("with this optimizer", lambda values: not re.search("galore|apollo", str(values["optim"]))): [
-            "optim_target_modules"
-        ],
-        Idle("in PPOConfig; give it to train()", lambda values: "analyze" not in values): [
+        NoEffect(
+            "with this optimizer", lambda values: not re.search("galore|apollo", str(values["optim"]))
+        ): ["optim_target_modules"],
+        NoEffect("in PPOConfig; give it to train()", lambda values: "analyze" not in values): [
             "resume_from_checkpoint"
         ],
-        Idle("on a model that is loaded already", lambda values: "analyze" not in values): [
+        NoEffect("on a model that is loaded already", lambda values: "analyze" not in values): [
             "trust_remote_code"
         ],
-        Idle("with a constant rate", lambda values: values["lr_scheduler_type"] == "constant"): [
+        NoEffect("with a constant rate", lambda values: values["lr_scheduler_type"] == "constant"): [
             "warmup_steps"
         ],
         without("beta"): ["use_bias_correction_kl"],
-        Idle("on this command's progress bar", lambda values: "analyze" in values): ["disable_tqdm"],
+        NoEffect("on this command's progress bar", lambda values: "analyze" in values): ["disable_tqdm"],
     }
     return {name: [idle for idle, names in groups.items() if name in names] for name in (*model, *trainer)}
 
@@ -174,6 +182,7 @@ class PPOConfig(PPOOptions, GRPOConfig):
         for name in sorted(IGNORED & self.chosen):
             warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
         check_limits(vars(self) | {"name_pool": None})
+        check_ranges(self)
         for name in ("adam_beta1", "adam_beta2"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be at least 0, and below 1.")
@@ -191,45 +200,21 @@ class PPOConfig(PPOOptions, GRPOConfig):
             )
         if self.stage_episodes and len(self.stage_episodes) != len(self.depths):
             raise InputError(f"stage_episodes needs an entry for each of the {len(self.depths)} stages.")
-        require_at_least(1, stage_episodes=min(self.stage_episodes or [1]))
-        for threshold in thresholds:
-            require_fraction(thresholds=threshold)
-        require_fraction(gamma=self.gamma, lam=self.lam, exploration_fraction=self.exploration_fraction)
-        require_fraction(final_lam=self.final_lam or 0, lam_fraction=self.lam_fraction)
         require_at_least(
             1,
-            max_steps=self.max_steps,
-            max_new_tokens=self.max_new_tokens,
-            train_layers=self.train_layers or None,
             num_iterations=self.num_iterations,
             steps_per_generation=self.steps_per_generation,
             generation_batch_size=self.generation_batch_size,
             gradient_accumulation_steps=self.gradient_accumulation_steps,
         )
-        for length in self.context_actions or ():
-            require_at_least(0, context_actions=length)
-            require_at_most(MAX_ACTIONS, context_actions=length)
         require_at_least(1e-3, temperature=self.temperature)
         require_at_least(
             0,
-            seed=self.seed,
-            learning_rate=self.learning_rate,
-            vf_coef=self.vf_coef,
             beta=self.beta,
-            advantage_std_floor=self.advantage_std_floor,
-            exploration_coef=self.exploration_coef,
-            later_exploration_coef=self.later_exploration_coef,
-            attention_lr_scale=self.attention_lr_scale,
-            head_lr_scale=self.head_lr_scale,
-            entropy_coef=self.entropy_coef,
-            final_entropy_coef=self.final_entropy_coef,
             epsilon=self.epsilon,
             adam_epsilon=self.adam_epsilon,
             weight_decay=self.weight_decay,
-            per_device_train_batch_size=self.per_device_train_batch_size,
         )
-        if self.seed >= 2**31:
-            raise InputError(f"seed is {self.seed}; it must be below 2**31.")
         require_one_of(FORMATS, format=self.format or FORMATS[0])
         require_one_of(("bnpo", "grpo"), loss_type=self.loss_type)
 

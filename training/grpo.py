@@ -17,24 +17,27 @@ from agents.families.loading import Loaded, load_model, locate
 from agents.options import AgentOptions
 from agents.rendering.stock import equip_chat
 from training.conditions import always, defaults_of, idle_settings, option, unless, without
-from training.history import add_stage, history_of
+from training.history import add_stage
 from training.preparing import turn_off_dropout
 from training.rl.callbacks import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.rl.trl_seam import FiniteLoss, reference_from
 from training.saving import copy_processor, save_agent
 from training.stages import Stage
+from training.tasks import StageTasks
 from tree_tasks.cli.terminal import exit_status
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import TaskFamily
-from tree_tasks.interfaces import INTERFACE_HELP
+from tree_tasks.game.tasks import RAGGED, TaskFamily
+from tree_tasks.interfaces.loading import INTERFACE_HELP
+from tree_tasks.sources.picking import DrawnTasks
 from tree_tasks.storage.files import naming_full_disk
 
 MAX_TASKS = 1_000_000
 UNSUPPORTED = (
     "model_init_kwargs load_in_4bit load_in_8bit use_liger_kernel eval_strategy eval_on_start".split()
 )
+_TRUNCATING = ("top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs")
+"""vLLM reports log-probabilities after these have acted, and the loss takes them before."""
 # When TRL's settings have no effect here, by the start of their names.
 IDLE = {
     without("use_vllm"): ("vllm_",),
@@ -56,7 +59,7 @@ IDLE = {
 
 
 @dataclass
-class TaskOptions:
+class StageOptions:
     k: int = option(3, "Children of every inner node.")
     stage: str = option("1", "A depth, or a mixture such as 1:0.1+2:0.9. Run again for the next stage.")
     task_count: int = option(10_000, "How many tasks to draw from the train split.")
@@ -78,17 +81,15 @@ class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
         super().save_model(str(folder / "adapter"), _internal_call=True)  # It gathers the weights under FSDP.
         if self.args.should_save:
             start = self.load_start().model
-            start.config, start.generation_config = (
-                copy.deepcopy(self.model.config),
-                self.model.generation_config,
-            )
+            start.config = copy.deepcopy(self.model.config)
+            start.generation_config = self.model.generation_config
             save_agent(with_adapter(start, folder / "adapter"), self.processing_class, folder)
         if self.args.push_to_hub:
             self.push_to_hub()
 
 
-def check_flags(argv: list[str]) -> tuple[TaskOptions, GRPOConfig, ModelConfig]:
-    trees, args, config = TrlParser((TaskOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
+def check_flags(argv: list[str]) -> tuple[StageOptions, GRPOConfig, ModelConfig]:
+    trees, args, config = TrlParser((StageOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
     if ":" in (trees.interface or "") and not any(word.startswith("--interface") for word in argv):
         raise InputError(
             "the recipe names an interface in a file. That runs code, so give --interface yourself."
@@ -97,7 +98,8 @@ def check_flags(argv: list[str]) -> tuple[TaskOptions, GRPOConfig, ModelConfig]:
     require_at_most(MAX_TASKS, task_count=trees.task_count)
     if not config.model_name_or_path:
         raise InputError("give a chat model as model_name_or_path.")
-    values, defaults = vars(args) | vars(config), defaults_of(GRPOConfig, ModelConfig)
+    values = vars(args) | vars(config)
+    defaults = defaults_of(GRPOConfig, ModelConfig)
     chosen = [
         spec
         for group in (GRPOConfig, ModelConfig)
@@ -106,6 +108,8 @@ def check_flags(argv: list[str]) -> tuple[TaskOptions, GRPOConfig, ModelConfig]:
     ]
     for name in (spec.name for spec in chosen if spec.name in UNSUPPORTED):
         raise InputError(f"{name} is a TRL option that training/grpo.py does not support; leave it out.")
+    for name in (spec.name for spec in chosen if args.use_vllm and spec.name in _TRUNCATING):
+        raise InputError(f"with vLLM, {name} would bias TRL's importance ratio; leave it out.")
     conditions = {
         spec.name: [idle for idle, starts in IDLE.items() if spec.name.startswith(starts)] for spec in chosen
     }
@@ -118,13 +122,15 @@ def check_flags(argv: list[str]) -> tuple[TaskOptions, GRPOConfig, ModelConfig]:
 
 def build_trainer(argv: list[str]) -> GRPOTrainer:
     trees, args, config = check_flags(argv)
-    mixture, weights = Stage.parse(str(trees.stage))
-    families = [TaskFamily(depth, trees.k, shape or "perfect") for depth, shape in mixture]
-    tasks = (
-        families[Stream("mixture", args.seed, index).weighted(weights)].task(args.seed, index, "train")
-        for index in range(trees.task_count)
+    stage = Stage.parse(str(trees.stage))
+    families = {kind: TaskFamily(kind.depth, trees.k, kind.shape or "perfect") for kind in stage.trees}
+    source = StageTasks(
+        [stage], {kind: DrawnTasks([family], "train") for kind, family in families.items()}, args.seed
     )
-    name, commit = config.model_name_or_path, locate(config.model_name_or_path, config.model_revision)[1]
+    tasks = (source.draw(0, index) for index in range(trees.task_count))
+
+    name = config.model_name_or_path
+    commit = locate(config.model_name_or_path, config.model_revision)[1]
     if config.model_revision and not commit:
         warn("model_revision has no effect unless model_name_or_path is on the Hub.")
     options = AgentOptions(
@@ -139,8 +145,12 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
     interface = agent.interface_to_play(trees.interface)
-    agent = replace(agent.trained_in(interface), history=history_of(model), environment=None, reward_funcs=[])
-    add_stage(agent, "GRPO", [family.depth for family in families], name if commit else None)
+    agent = replace(
+        agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in families)),
+        environment=None,
+        reward_funcs=[],
+    )
+    add_stage(agent, "GRPO", [kind.depth for kind in families], name if commit else None)
     agent.attach(model)
     equip_chat(model, tokenizer, args.temperature, args.max_completion_length, args.chat_template_kwargs)
     turn_off_dropout(model)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallba
 from trl import SFTConfig, SFTTrainer
 
 from agents.families.backbones import backbone_of
-from agents.policies.action_trie import ActionTrie
+from agents.policies.action_trie import BranchTable
 from agents.policies.trajectory import Batch
 from agents.rendering.base import TrainedFormat
 from agents.rollouts import SearcherAgent, rollout
@@ -20,10 +20,12 @@ from training.config import IMITATION_USES, PPOConfig
 from training.history import add_stage
 from training.preparing import prepare_agent
 from training.rl.callbacks import StopIfNotFinite
-from training.rl.curriculum import TaskSource
 from training.rl.rates import set_rates
 from training.rl.trl_seam import FiniteLoss
+from training.tasks import StageTasks
 from tree_tasks import Episode, Stream, Task, randomized_dfs
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.updown import UPDOWN
 
 
 class ImitationTrainer(FiniteLoss, SFTTrainer):
@@ -39,10 +41,12 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         tasks: list[Task] | None,
         callbacks: list[TrainerCallback],
     ) -> None:
-        self.tasks, self.recipe = TaskSource(args, tasks), args
-        self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.samples(), Episode, None)
+        self.tasks = StageTasks.of(args, tasks)
+        self.recipe = args
+        self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.kinds, Episode, None)
         agent.imitation = True
-        agent.environment, agent.reward_funcs = None, []
+        agent.environment = None
+        agent.reward_funcs = []
         add_stage(agent, "imitation", [trees.depth for stage in args.mixtures for trees in stage.trees])
         agent.attach(model)
         self.backbone = backbone_of(model)
@@ -84,15 +88,18 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
     ) -> Tensor:
         """Cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
-        ids, moves = inputs["input_ids"], inputs["labels"][:, 1:] >= 0
+        ids = inputs["input_ids"]
+        moves = inputs["labels"][:, 1:] >= 0
         positions = moves.int().argsort(descending=True, stable=True)[:, : int(moves.sum(1).max())]
-        chosen, unused = moves.gather(1, positions), positions * 0
+        chosen = moves.gather(1, positions)
+        unused = positions * 0
         states = self.backbone.states(
             Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, chosen, chosen)
         )
-        trie = ActionTrie(self.format.actions)
-        logits = trie.logits(model, states, ids.new_zeros(len(states)))
-        taken = (ids[:, 1:][moves, None] == trie.tokens[0].to(ids.device)).int().argmax(1)
+        table = BranchTable()
+        table.trie_of(self.format.calls(UPDOWN, View(self.recipe.k)))
+        logits = table.logits(model, states, ids.new_zeros(len(states)))
+        taken = (ids[:, 1:][moves, None] == table.tokens[0].to(ids.device)).int().argmax(1)
         loss: Tensor = F.cross_entropy(logits, taken) / self.args.gradient_accumulation_steps
         return loss
 
@@ -109,13 +116,14 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
 
 
 def games_of_dfs(
-    source: TaskSource, stages: int, format: TrainedFormat, seed: int
+    source: StageTasks, stages: int, format: TrainedFormat, seed: int
 ) -> Iterator[dict[str, list[int]]]:
     """Only the moves have labels."""
-    teacher, moves = SearcherAgent("dfs", randomized_dfs), {token for (token,) in format.actions}
+    teacher = SearcherAgent("dfs", randomized_dfs)
     for index in count():
         (game,) = rollout(
             teacher, [Episode(source.draw(index % stages, index), Stream("imitation", seed, index))]
         )
-        ids = format.transcript(game)()
-        yield {"input_ids": ids, "labels": [token if token in moves else -100 for token in ids]}
+        rendering = format.render(game)
+        labels = [label for turn in rendering.turns for label in (*turn.move, *[-100] * len(turn.seen))]
+        yield {"input_ids": rendering.ids, "labels": labels}

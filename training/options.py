@@ -8,8 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from training.conditions import Idle, always, option, unless, with_, without
-from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
+from training.conditions import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    NoEffect,
+    Range,
+    always,
+    check_ranges,
+    option,
+    unless,
+    with_,
+    without,
+)
+from tree_tasks.errors import InputError, require_at_most, require_one_of
 from tree_tasks.game.tasks import MAX_NODES, NAME_POOL
 from tree_tasks.sources.benchmark import MAX_TASKS
 
@@ -37,13 +49,15 @@ def check_limits(values: Mapping[str, Any]) -> None:
             require_at_most(limit, **{name: values.get(name)})
 
 
-ON_OURS = Idle("on the small model", lambda values: values["tiny"])
-ON_PAPERS = Idle("on the paper's model", lambda values: values["architecture"] == "paper")
-ON_PRETRAINED = Idle("on a pretrained model", lambda values: not values["tiny"])
-ON_PERFECT_TREES = Idle(
+ON_OURS = NoEffect("on the small model", lambda values: values["tiny"])
+ON_PAPERS = NoEffect("on the paper's model", lambda values: values["architecture"] == "paper")
+ON_PRETRAINED = NoEffect("on a pretrained model", lambda values: not values["tiny"])
+ON_PERFECT_TREES = NoEffect(
     "on perfect trees", lambda values: not re.search("full|ragged", str([values["shape"], values["stages"]]))
 )
-WITH_ONE_STAGE = Idle("with a single stage", lambda values: len(values["stages"] or values["depths"]) == 1)
+WITH_ONE_STAGE = NoEffect(
+    "with a single stage", lambda values: len(values["stages"] or values["depths"]) == 1
+)
 NOT_IN_A_CHAT = unless("format", "chat")
 NO_BASE = (without("base_steps"), ON_PAPERS)
 
@@ -58,10 +72,11 @@ class PPOOptions:
     thresholds: list[float] | None = option(
         None,
         "Running success that passes each stage: one value, or one a stage. Default 0.85.",
+        FRACTION,
         with_("stage_episodes"),
     )
     stage_episodes: list[int] | None = option(
-        None, "In place of thresholds: each stage's length in episodes."
+        None, "In place of thresholds: each stage's length in episodes.", POSITIVE
     )
     frozen_later: list[str] | None = option(
         None, "Weights that train in the first stage only, by name.", WITH_ONE_STAGE
@@ -76,56 +91,78 @@ class PPOOptions:
     name_pool: int = option(NAME_POOL, "How many node names there are.")
 
     format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
-    max_new_tokens: int = option(64, "The longest reply in the chat format.", NOT_IN_A_CHAT)
+    max_new_tokens: int = option(64, "The longest reply in the chat format.", POSITIVE, NOT_IN_A_CHAT)
     decisions_only: bool = option(
         False, "Train on the tokens that decide a move, by a cheaper, approximate gradient.", NOT_IN_A_CHAT
     )
 
-    gamma: float = option(1.0, "The discount per action.")
-    lam: float = option(0.5, "GAE's lambda.")
-    final_lam: float | None = option(None, "Move lambda to this, linearly over the run.")
-    lam_fraction: float = option(1.0, "The part of the run over which lambda moves.", without("final_lam"))
-    final_entropy_coef: float | None = option(None, "Move the entropy bonus to this, linearly over the run.")
-    vf_coef: float = option(1.0, "The weight of the value loss, which is half the squared error.")
+    gamma: float = option(1.0, "The discount per action.", FRACTION)
+    lam: float = option(0.5, "GAE's lambda.", FRACTION)
+    final_lam: float | None = option(None, "Move lambda to this, linearly over the run.", FRACTION)
+    lam_fraction: float = option(
+        1.0, "The part of the run over which lambda moves.", FRACTION, without("final_lam")
+    )
+    final_entropy_coef: float | None = option(
+        None, "Move the entropy bonus to this, linearly over the run.", NOT_NEGATIVE
+    )
+    vf_coef: float = option(
+        1.0, "The weight of the value loss, which is half the squared error.", NOT_NEGATIVE
+    )
     detach_critic: bool = option(False, "Let the value loss train the critic's own layer, and not the model.")
     reinforce: bool = option(False, "Do not centre or scale advantages, and sum an episode's loss.")
-    advantage_std_floor: float = option(0.2, "Advantages are divided by at least this.", with_("reinforce"))
-    exploration_coef: float = option(0.02, "A bonus on the mean log-probability of all actions.")
+    advantage_std_floor: float = option(
+        0.2, "Advantages are divided by at least this.", NOT_NEGATIVE, with_("reinforce")
+    )
+    exploration_coef: float = option(
+        0.02, "A bonus on the mean log-probability of all actions.", NOT_NEGATIVE
+    )
     later_exploration_coef: float | None = option(
-        None, "That bonus once the first stage is passed.", WITH_ONE_STAGE
+        None, "That bonus once the first stage is passed.", NOT_NEGATIVE, WITH_ONE_STAGE
     )
     exploration_fraction: float = option(
         0.4,
         "The part of the run over which the bonus falls to zero.",
+        FRACTION,
         without("exploration_coef", "later_exploration_coef"),
     )
     attention_lr_scale: float = option(
-        0.03, "The relative learning rate of what decides where the small model's heads look.", ON_PRETRAINED
+        0.03,
+        "The relative learning rate of what decides where the small model's heads look.",
+        NOT_NEGATIVE,
+        ON_PRETRAINED,
     )
-    head_lr_scale: float = option(1.0, "The relative learning rate of the output layer and the critic.")
+    head_lr_scale: float = option(
+        1.0, "The relative learning rate of the output layer and the critic.", NOT_NEGATIVE
+    )
     train_embeddings: bool = option(
         False, "Also train a pretrained model's token embeddings and output layer.", ON_OURS
     )
 
     train_layers: int | None = option(
-        None, "Train only this many of a pretrained model's top layers; 0 is all.", ON_OURS, with_("use_peft")
+        None,
+        "Train only this many of a pretrained model's top layers; 0 is all.",
+        NOT_NEGATIVE,
+        ON_OURS,
+        with_("use_peft"),
     )
     context_actions: list[int] | None = option(
-        None, "Let games share contexts of this many actions. See docs/training.md."
+        None, "Let games share contexts of this many actions. See docs/training.md.", Range(0, 10_000)
     )
 
     output_dir: str = option("runs/default", "The run folder.")
-    seed: int = option(0, "Fixes the weights, tasks and samples. Default 0.")
-    max_steps: int = option(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.")
-    per_device_train_batch_size: int = option(
-        0, "Episodes a minibatch in each process. Default: 64 over all processes."
+    seed: int = option(0, "Fixes the weights, tasks and samples. Default 0.", Range(0, 2**31 - 1))
+    max_steps: int = option(
+        2000, "Optimizer steps. By default a rollout of 256 episodes gives four.", POSITIVE
     )
-    learning_rate: float = option(1e-3, "The peak learning rate.")
+    per_device_train_batch_size: int = option(
+        0, "Episodes a minibatch in each process. Default: 64 over all processes.", NOT_NEGATIVE
+    )
+    learning_rate: float = option(1e-3, "The peak learning rate.", NOT_NEGATIVE)
     lr_scheduler_type: str = option(
         "warmup_stable_decay", "By default constant, then falling over the second half."
     )
     adam_beta2: float = option(0.98, "AdamW's second beta.")
-    entropy_coef: float = option(0.04, "A bonus on the entropy over actions.")
+    entropy_coef: float = option(0.04, "A bonus on the entropy over actions.", NOT_NEGATIVE)
     loss_type: str = option(
         "bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.", with_("reinforce")
     )
@@ -152,31 +189,38 @@ class ModelRecipe:
     """The small model and its recall base. Unused with `--model_name_or_path`."""
 
     architecture: str = option("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).")
-    hidden_size: int = option(64, "The model's width.", ON_PAPERS)
-    num_layers: int = option(2, "Transformer layers.", ON_PAPERS)
-    num_heads: int = option(2, "Attention heads a layer.", ON_PAPERS)
-    mlp_size: int = option(64, "The width of each MLP.", ON_PAPERS)
-    name_size: int = option(24, "Embedding dimensions in which names differ.", ON_PAPERS)
+    hidden_size: int = option(64, "The model's width.", Range(16), ON_PAPERS)
+    num_layers: int = option(2, "Transformer layers.", POSITIVE, ON_PAPERS)
+    num_heads: int = option(2, "Attention heads a layer.", POSITIVE, ON_PAPERS)
+    mlp_size: int = option(64, "The width of each MLP.", POSITIVE, ON_PAPERS)
+    name_size: int = option(24, "Embedding dimensions in which names differ.", Range(4), ON_PAPERS)
     copy_init: bool = option(
         True,
         "Start GPT-Neo's first attention layer as a copy of what it attends to.",
         unless("architecture", "gpt_neo"),
     )
-    max_positions: int = option(8192, "The context, in tokens. An action takes three.", ON_PAPERS)
+    max_positions: int = option(8192, "The context, in tokens. An action takes three.", Range(16), ON_PAPERS)
     base_steps: int = option(
-        2000, "Steps of recall training before PPO; 0 starts from random weights.", ON_PAPERS
+        2000, "Steps of recall training before PPO; 0 starts from random weights.", NOT_NEGATIVE, ON_PAPERS
     )
     base_lengths: list[int] = option(
-        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training.", *NO_BASE
+        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training.", POSITIVE, *NO_BASE
     )
-    base_weight_decay: float = option(0.1, "Weight decay on the matrices in recall training.", *NO_BASE)
+    base_weight_decay: float = option(
+        0.1, "Weight decay on the matrices in recall training.", NOT_NEGATIVE, *NO_BASE
+    )
     base_echo: float = option(
-        0.25, "The weight of echoing the word before each name in recall training.", *NO_BASE
+        0.25, "The weight of echoing the word before each name in recall training.", NOT_NEGATIVE, *NO_BASE
     )
     base_sharpening: float = option(
-        2.0, "Multiplies attention scores above the first layer, after recall training.", *NO_BASE
+        2.0,
+        "Multiplies attention scores above the first layer, after recall training.",
+        NOT_NEGATIVE,
+        *NO_BASE,
     )
-    base_learning_rate: float = option(4e-3, "The peak learning rate of recall training.", *NO_BASE)
+    base_learning_rate: float = option(
+        4e-3, "The peak learning rate of recall training.", NOT_NEGATIVE, *NO_BASE
+    )
     learned_positions: bool = option(
         False, "Let GPT-Neo's position embeddings train, from zero.", unless("architecture", "gpt_neo")
     )
@@ -186,23 +230,9 @@ class ModelRecipe:
 
     def __post_init__(self) -> None:
         require_one_of(("gpt_neo", "gpt2", "paper"), architecture=self.architecture)
-        require_at_least(
-            1,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            mlp_size=self.mlp_size,
-            base_lengths=min(self.base_lengths, default=0),
-        )
-        require_at_least(16, hidden_size=self.hidden_size, max_positions=self.max_positions)
-        require_at_least(4, name_size=self.name_size)
-        require_at_least(
-            0,
-            base_echo=self.base_echo,
-            base_sharpening=self.base_sharpening,
-            base_weight_decay=self.base_weight_decay,
-            base_steps=self.base_steps,
-            base_learning_rate=self.base_learning_rate,
-        )
+        check_ranges(self)
+        if not self.base_lengths:
+            raise InputError("base_lengths is empty; give at least one length.")
         if self.hidden_size % self.num_heads:
             raise InputError(
                 f"hidden_size {self.hidden_size} must be a multiple of num_heads {self.num_heads}."
@@ -239,23 +269,32 @@ class RunOptions:
         "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads).", ON_OURS
     )
     call_steps: int = option(
-        0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_IN_A_CHAT
+        0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_NEGATIVE, NOT_IN_A_CHAT
     )
     call_layers: int | None = option(
-        None, "The top layers that this trains. Default: train_layers.", NOT_IN_A_CHAT, without("call_steps")
+        None,
+        "The top layers that this trains. Default: train_layers.",
+        POSITIVE,
+        NOT_IN_A_CHAT,
+        without("call_steps"),
     )
     recall_steps: int = option(
-        0, "Steps of warm-up on recalling which calls followed a name, in random chats.", NOT_IN_A_CHAT
+        0,
+        "Steps of warm-up on recalling which calls followed a name, in random chats.",
+        NOT_NEGATIVE,
+        NOT_IN_A_CHAT,
     )
     recall_layers: int | None = option(
         None,
         "The top layers that this trains. Default: train_layers.",
+        POSITIVE,
         NOT_IN_A_CHAT,
         without("recall_steps"),
     )
     warm_up_seed: int | None = option(
         None,
         "Fixes a chat model's warm-up. Default: seed.",
+        NOT_NEGATIVE,
         NOT_IN_A_CHAT,
         without("call_steps", "recall_steps"),
     )
@@ -267,30 +306,21 @@ class RunOptions:
     dataset_config: str | None = option(None, "The configuration of that dataset.", without("tasks"))
     dataset_revision: str | None = option(None, "The revision of that dataset.", without("tasks"))
     environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")
-    interface: str | None = option(
-        None, "How a chat model is shown the game: updown, files or FILE.py:CLASS."
+    interface: list[str] | None = option(
+        None, "How the game is shown: updown, files or FILE.py:CLASS. Several are mixed."
     )
     eval_depths: list[int] | None = option(
         None,
         "Depths of the final evaluation. Default: those up to 5 that fit.",
         without("eval_episodes", "analyze"),
     )
-    eval_episodes: int = option(500, "Episodes a depth in the final evaluation; 0 skips it.")
+    eval_episodes: int = option(500, "Episodes a depth in the final evaluation; 0 skips it.", NOT_NEGATIVE)
     analyze: bool = option(True, "End by looking for the search circuit.")
     threads: int | None = option(
-        None, "CPU threads a process. Default: 1 for the small model, otherwise all."
+        None, "CPU threads a process. Default: 1 for the small model, otherwise all.", POSITIVE
     )
 
     def __post_init__(self) -> None:
-        require_at_least(
-            0,
-            eval_episodes=self.eval_episodes,
-            call_steps=self.call_steps,
-            recall_steps=self.recall_steps,
-            warm_up_seed=self.warm_up_seed,
-        )
-        require_at_least(
-            1, threads=self.threads, call_layers=self.call_layers, recall_layers=self.recall_layers
-        )
+        check_ranges(self)
         if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
             raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tree_tasks.errors import InputError
+from tree_tasks.game.tasks import Task
 
 
 class Trees(NamedTuple):
     depth: int
     shape: str | None
     """None stands for the run's own `shape`."""
+
+    def fits(self, task: Task) -> bool:
+        return task.depth == self.depth and self.shape in (None, task.shape)
 
 
 class Stage(NamedTuple):

@@ -1,7 +1,8 @@
 """Tree-search tasks as text: trees, rules, reference searchers and task files. Imports no torch."""
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import UP, Episode, Move, Observation, Outcome
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UP, Move, Observation, Outcome
 from tree_tasks.game.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task, TaskFamily
@@ -11,7 +12,7 @@ from tree_tasks.interfaces import Call, Interface, View
 from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.sources.task_files import read_tasks, write_tasks
 from tree_tasks.text.messages import chat_messages, compact_transcript, rules_text, tool_schemas
-from tree_tasks.text.replies import parse_reply
+from tree_tasks.text.parsing import parse_reply
 
 __all__ = [
     "UP",

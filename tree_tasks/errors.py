@@ -25,7 +25,7 @@ def require_at_least(minimum: float, **values: float | None) -> None:
             raise InputError(f"{name} is {value}; it must be at least {minimum}.")
 
 
-def require_at_most(limit: int, **values: int | None) -> None:
+def require_at_most(limit: float, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and value > limit:
             raise InputError(f"{name} is {value:,}; the limit is {limit:,}.")
@@ -50,6 +50,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit into one of ours."""
+    """A library's error, cut down to fit into one of ours. A line that ends in a colon brings the next."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return " ".join(map(str.strip, lines[: 2 if lines[0].endswith(":") else 1]))[:300]

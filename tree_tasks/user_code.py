@@ -5,6 +5,8 @@ import inspect
 import re
 import runpy
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping, Set
 from functools import partial
 from pathlib import Path, PurePath
@@ -14,7 +16,8 @@ from typing import TypeVar
 from tree_tasks.errors import InputError, first_line, warn
 
 T = TypeVar("T")
-_NOT_USERS = {"tree_tasks", "agents", "training", "hub_cards", *sys.stdlib_module_names}
+_OURS = ("tree_tasks", "agents", "training", "hub_cards")
+_NOT_USERS = {*_OURS, *sys.stdlib_module_names}
 _WRAPPED = ("fget", "func", "__func__", "__wrapped__")
 """Where properties, methods and decorators keep their function."""
 
@@ -27,15 +30,42 @@ def load_class(given: type[T] | str, base: type[T], what: str) -> type[T]:
         if not (file and name.isidentifier()):
             raise InputError(f"the {what} {given} names no class; give FILE.py:CLASS.")
         try:
-            found = runpy.run_path(str(Path(file).expanduser()))[name]
+            found = _run_file(Path(file).expanduser())[name]
         except Exception as error:
             raise InputError(
-                f"cannot load the {what} {given} ({type(error).__name__}: {first_line(error)}); give "
-                "FILE.py:CLASS."
+                f"{place_of(error)}cannot load the {what} {given} "
+                f"({type(error).__name__}: {first_line(error)}); give FILE.py:CLASS."
             ) from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"the {what} {given} must be a subclass of tree_tasks.{base.__name__}.")
     return found
+
+
+def _run_file(path: Path) -> dict[str, object]:
+    """As for a script, the files beside it can be imported."""
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        return runpy.run_path(str(path))
+    finally:
+        sys.path.remove(folder)
+        if folder not in sys.path:  # A method may import them later.
+            sys.path.append(folder)
+
+
+def is_users_file(file: str) -> bool:
+    path = Path(file).resolve()
+    libraries = [Path(__file__).parents[1] / package for package in _OURS]
+    libraries += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "scripts")]
+    return path.suffix == ".py" and not any(path.is_relative_to(folder.resolve()) for folder in libraries)
+
+
+def place_of(error: BaseException) -> str:
+    """`FILE line N: ` for the last line of the user's that an error passed through, or else nothing."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename} line {error.lineno}: "
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    return f"{frames[-1].filename} line {frames[-1].lineno}: " if frames else ""
 
 
 def code_digest(*things: object) -> str | None:

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 _HERE = Path(__file__).parent
-BUNDLED, BUNDLED_GPT2, BUNDLED_CHAT = _HERE / "small", _HERE / "gpt2", _HERE / "chat"
+BUNDLED = _HERE / "small"
+BUNDLED_GPT2 = _HERE / "gpt2"
+BUNDLED_CHAT = _HERE / "chat"
 OVERLAYS = {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": BUNDLED_CHAT}
 REVISIONS = {
     "bundled": "sha256:72f24eb06673c93b",

@@ -4,6 +4,7 @@
 change only that many singular vectors, in 8 bits. The agent is then another, and must be measured again.
 """
 
+import hashlib
 import shutil
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agents.run_folder import RUN_FILE
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.storage.cache import cached
+from tree_tasks.storage.cache import cached, file_hashes
 from tree_tasks.storage.files import atomic, read_json
 
 OVERLAY_FILE = "overlay.safetensors"
@@ -78,13 +79,14 @@ def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -
     return weights
 
 
-def assembled(overlay: Path, key: str) -> Path:
-    """The folder of the whole, stock model, which is kept under `HF_HOME/assets` by this key."""
+def assembled(overlay: Path) -> Path:
+    """The whole, stock model's folder, which is kept under `HF_HOME/assets` until the overlay changes."""
 
     def build(folder: Path) -> None:
         with safe_open(overlay / OVERLAY_FILE, "pt") as file:
             origin = file.metadata()
-        base, revision = origin["base"], origin["revision"] or None
+        base = origin["base"]
+        revision = origin["revision"] or None
         weights = _laid_over(_base_weights(base, revision), load_file(overlay / OVERLAY_FILE))
         with torch.random.fork_rng(devices=[]):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(overlay))
@@ -94,6 +96,7 @@ def assembled(overlay: Path, key: str) -> Path:
             AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
         shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
 
+    key = hashlib.sha256(repr(file_hashes(overlay)).encode()).hexdigest()[:16]
     return cached(cached_assets_path("tree-tasks", "agents") / key, build)
 
 

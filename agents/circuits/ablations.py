@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -12,20 +12,16 @@ from agents.circuits.lab import Lab
 from agents.circuits.measures import Sample
 from agents.circuits.probe_set import Outputs
 from agents.circuits.roles import FAILURE, HISTORY, ROLES
+from agents.circuits.schema import Ablation, Play
 from agents.circuits.sets import RANDOM_SETS, Pick
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import Estimate, mean, proportion
-from tree_tasks.game.episode import Episode, Outcome
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Outcome
 from tree_tasks.game.streams import Stream
 
 OTHER_MISTAKE = 0.1
 """Removing a fact may add this many games lost by the other role's mistake, for each lost by its own."""
-
-
-class Play(TypedDict):
-    episodes: int
-    success: Estimate
-    outcomes: dict[str, int]
 
 
 class Removal(TypedDict):
@@ -61,19 +57,21 @@ def control_sets(lab: Lab, picks: Mapping[str, Pick], role: str) -> list[tuple[H
     involved = {head for found in picks.values() for head in [*found.heads, *found.backups]}
     involved |= set(picks[HISTORY].candidates)  # Patching misses what they do at exhausted nodes.
     others = [head for head in lab.heads if head not in involved]
-    size, stream = min(len(picks[role].heads) or 1, len(others)), Stream("controls", lab.seed, role)
+    size = min(len(picks[role].heads) or 1, len(others))
+    stream = Stream("controls", lab.seed, role)
     drawn = (sorted(stream.distinct(size, len(others))) for _ in range(RANDOM_SETS if others else 0))
     return list(dict.fromkeys(tuple(others[index] for index in indices) for indices in drawn))
 
 
 def resampling(
     lab: Lab, picks: Mapping[str, Pick], sample: Sample, donors: Outputs, intact: Play | None
-) -> tuple[list[dict[str, Any]], dict[str, Estimate]]:
+) -> tuple[list[Ablation], dict[str, Estimate]]:
     """Ablated heads give what they gave at a random decision. `intact` is None for a model that cannot play.
 
     Also returns how much more each role's loss raises its predicted mistake than the controls do on average.
     """
-    conditions, beyond_control = [], {}
+    conditions: list[Ablation] = []
+    beyond_control = {}
 
     @cache
     def measure(kind: str, label: str, heads: tuple[Head, ...]) -> dict[str, Tensor]:
@@ -87,7 +85,8 @@ def resampling(
     for role, found in picks.items():
         if not (heads := found.heads or found.candidates[:1]):
             continue
-        title, mistake = role if found.heads else f"{role} candidate", ROLES[role].error
+        title = role if found.heads else f"{role} candidate"
+        mistake = ROLES[role].error
         ablated = measure("ablation", f"without {listed(heads, 3)} ({title})", tuple(heads))[mistake]
         if found.backups:
             label = f"without those and {listed(found.backups, 3)} (backup)"
@@ -103,7 +102,9 @@ def resampling(
 
 def fact_removal(lab: Lab, picks: Mapping[str, Pick], role: str, intact: Play) -> Removal:
     """The role's heads give what they gave where their fact is absent. Which mistakes does that cause?"""
-    count, source, heads = intact["episodes"], lab.without_fact(role), picks[role].heads
+    count = intact["episodes"]
+    source = lab.without_fact(role)
+    heads = picks[role].heads
     play = play_summary(lab.play(count, heads, source))
 
     def lost_by(games: Play, of_role: str) -> Estimate:

@@ -3,7 +3,6 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,8 +22,8 @@ from agents.circuits.verdict import THRESHOLDS
 from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import InputError
 from tree_tasks.game.variants import Environment, variant_name
-from tree_tasks.interfaces import InterfaceInput
-from tree_tasks.storage.files import library_versions, read_json
+from tree_tasks.interfaces.loading import InterfaceInput
+from tree_tasks.storage.files import JsonObject, library_versions, read_json
 from tree_tasks.storage.folders import OutputFolder
 
 
@@ -47,13 +46,14 @@ def analyze(
     trust_remote_code: bool = False,
     device: str = "auto",
     dtype: str = "auto",
-) -> dict[str, Any]:
+) -> JsonObject:
     """Look for the history and failure heads, and return what is written to `circuit.json`.
 
     `probes` counts the pairs for each role, and `episodes` the games played in each condition. Their
     defaults, and `depth`'s, are 64, 200 and 3 for small agents, and 32, 48 and 2 otherwise.
     """
-    name, folder = os.fspath(model), OutputFolder(output_dir, "analyze")
+    name = os.fspath(model)
+    folder = OutputFolder(output_dir, "analyze")
     check_sizes(depth, probes, episodes, top_heads)
     if folder.ours(CIRCUIT_FILE) and not overwrite:
         raise InputError(
@@ -63,7 +63,7 @@ def analyze(
     folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figure_names(has_timeline(run)))
     options = {"revision": revision, "trust_remote_code": trust_remote_code, "device": device, "dtype": dtype}
     lab = Lab(name, depth=depth, k=k, seed=seed, environment=environment, interface=interface, **options)
-    identity, defaults = lab.loaded.identity, lab.loaded.kind.analysis
+    identity, defaults = lab.loaded.identity, lab.loaded.family.analysis
 
     with folder.claim(), progress_bar(quiet=quiet) as bar:
         line = bar.add_task("Analysis", total=STAGES + 1)
@@ -72,7 +72,7 @@ def analyze(
             bar.update(line, advance=1, description=text)
             say(f"{text}...", quiet=quiet or bar.console.is_terminal)
 
-        study = Study(lab, probes or defaults[1], episodes or defaults[2], top_heads, stage)
+        study = Study(lab, probes or defaults.probes, episodes or defaults.episodes, top_heads, stage)
         found = study.run()
         stage("Writing the report")
         tested = {role: pick.heads or pick.candidates[:1] for role, pick in study.picks.items()}

@@ -46,7 +46,8 @@ class Anatomy:
         self.projections = [getattr(module, projection) for module in self.attentions]
         self.mlps = [block.mlp for block in attrgetter(blocks)(model) if hasattr(block, "mlp")]
         self.final_norm = attrgetter(norm)(model)
-        self.layers, self.heads_per_layer = len(self.attentions), config.num_attention_heads
+        self.layers = len(self.attentions)
+        self.heads_per_layer = config.num_attention_heads
         self.heads = [(layer, head) for layer in range(self.layers) for head in range(self.heads_per_layer)]
 
     def window(self, layer: int) -> int | None:

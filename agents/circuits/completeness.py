@@ -6,14 +6,15 @@ from functools import cache
 from typing import TypedDict
 
 from agents.circuits import engine
-from agents.circuits.ablations import Play, play_summary
+from agents.circuits.ablations import play_summary
 from agents.circuits.anatomy import Head
 from agents.circuits.lab import Lab
 from agents.circuits.measures import Sample
 from agents.circuits.probe_set import Outputs
 from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED
+from agents.circuits.schema import Play
 from agents.reporting.intervals import Estimate, mean
-from tree_tasks.game.episode import DEAD_END
+from tree_tasks.game.moves import DEAD_END
 
 COMPLETE, PICKED_AT = 0.9, 0.95
 """Shares of the intact success. Heads are added until the second, and on other games until the first."""
@@ -54,7 +55,8 @@ def whole_circuit(
     lab: Lab, core: Sequence[Head], picking: Sample, testing: Sample, donors: Outputs, intact: Play
 ) -> WholeCircuit:
     """Other heads are ranked by integrated gradients, and real games decide how many are needed."""
-    others, target = [head for head in lab.heads if head not in core], intact["success"]["mean"]
+    others = [head for head in lab.heads if head not in core]
+    target = intact["success"]["mean"]
     source = picking.donors(len(picking.weights), lab.seed)
     harm = engine.attributions(
         lambda gates: picking.right_moves(picking.probes.run((gates, source))), lab.anatomy.mask(others)
@@ -70,7 +72,8 @@ def whole_circuit(
 
     fewest = most = 0
     while not is_enough(most):
-        fewest, most = most + 1, min(2 * most + 1, len(others))
+        fewest = most + 1
+        most = min(2 * most + 1, len(others))
     size = bisect_left(range(most), True, lo=fewest, key=is_enough)
     while size < len(others) and success(size, "plays")["mean"] < COMPLETE * target:
         size += 1 + size // 4
@@ -82,7 +85,8 @@ def whole_circuit(
 
 
 def _jobs(sample: Sample, added: list[Head], outside: list[Head], seed: int) -> list[AddedHead]:
-    with_all, found = sample.right_moves(sample.ablated(outside, seed)).exp(), list[AddedHead]()
+    with_all = sample.right_moves(sample.ablated(outside, seed)).exp()
+    found = list[AddedHead]()
     for head in added:
         rise = with_all - sample.right_moves(sample.ablated([*outside, head], seed)).exp()
         rises = {each: mean(rise[rows]) for each in JOBS if (rows := sample.probes.rows(each))}

@@ -17,18 +17,20 @@ def action_logits(
 
 def head_effects(probes: ProbeSet, means: Outputs) -> Float[Tensor, "layer head probe action"]:
     """Of each head's departure from its mean."""
-    anatomy, directions = probes.anatomy, _directions(probes)
+    anatomy = probes.anatomy
+    directions = _directions(probes)
     scaled = (probes.outputs - means) / anatomy.final_scale(probes.stream)[..., None, None]
     effects = [
-        torch.einsum("pfhd,hdw,afw->hpfa", outputs, anatomy.output_weights(layer).float(), directions).sum(2)
+        torch.einsum("pfhd,hdw,pafw->hpfa", outputs, anatomy.output_weights(layer).float(), directions).sum(2)
         for layer, outputs in enumerate(scaled)
     ]
     return torch.stack(effects).cpu()
 
 
 def mlp_effects(probes: ProbeSet) -> list[Float[Tensor, "probe action"]]:
-    scale, directions = probes.anatomy.final_scale(probes.stream)[..., None], _directions(probes)
-    return [torch.einsum("pfw,afw->pa", output / scale, directions).cpu() for output in probes.mlp_outputs]
+    scale = probes.anatomy.final_scale(probes.stream)[..., None]
+    directions = _directions(probes)
+    return [torch.einsum("pfw,pafw->pa", output / scale, directions).cpu() for output in probes.mlp_outputs]
 
 
 def _paths(trie: ActionTrie) -> Float[Tensor, "action branch option"]:
@@ -40,7 +42,8 @@ def _paths(trie: ActionTrie) -> Float[Tensor, "action branch option"]:
     return paths
 
 
-def _directions(probes: ProbeSet) -> Float[Tensor, "action branch width"]:
-    trie = probes.policy.trie
-    rows = probes.policy.model.get_output_embeddings().weight[trie.tokens].to(probes.device, torch.float)
-    return probes.anatomy.through_final_norm(torch.einsum("afo,fow->afw", _paths(trie).to(rows), rows))
+def _directions(probes: ProbeSet) -> Float[Tensor, "probe action branch width"]:
+    paths = _paths(probes.trie)
+    tokens = probes.policy.table.tokens[probes.branches, : paths.shape[-1]]
+    rows = probes.policy.model.get_output_embeddings().weight[tokens].to(probes.device, torch.float)
+    return probes.anatomy.through_final_norm(torch.einsum("afo,pfow->pafw", paths.to(rows), rows))

@@ -31,7 +31,8 @@ def intervening(anatomy: Anatomy, gates: Gates, where: Where, source: Source) ->
 
     def hook(layer: int, _: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
         waiting.discard(layer)
-        outputs, positions = anatomy.by_head(inputs[0]), where()
+        outputs = anatomy.by_head(inputs[0])
+        positions = where()
         moved = torch.lerp(outputs[positions], source(layer).to(outputs), gates[layer, :, None].to(outputs))
         return (outputs.index_put(positions, moved).flatten(-2),)
 

@@ -10,7 +10,7 @@ from agents.circuits.probe_set import ProbeSet
 from agents.circuits.probes import EXHAUSTED
 from agents.circuits.roles import HISTORY
 from agents.reporting.intervals import Estimate
-from tree_tasks.game.episode import UP
+from tree_tasks.game.moves import UP
 from tree_tasks.game.streams import Stream
 
 
@@ -32,7 +32,8 @@ def exhaustion(lab: Lab, sample: ProbeSet, history_heads: Sequence[Head]) -> Exh
         return None
     stream = Stream("freed", lab.seed)
     changed, children = zip(*(sample.probes[row].with_child_freed(stream) for row in rows), strict=True)
-    freed, new_nodes = lab.run(changed).log_probs.exp(), lab.without_fact(HISTORY)
+    freed = lab.run(changed).log_probs.exp()
+    new_nodes = lab.without_fact(HISTORY)
     source = new_nodes[:, [row % new_nodes.shape[1] for row in range(len(sample.probes))]]
     up, freed_child = bounded(sample.log_probs[rows, UP].exp()), bounded(freed[range(len(rows)), children])
     return {

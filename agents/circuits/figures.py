@@ -1,7 +1,5 @@
 """The analysis as figures, drawn from the contents of `circuit.json`."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -10,6 +8,7 @@ from matplotlib.ticker import MaxNLocator
 from agents.circuits.roles import ROLES
 from agents.circuits.verdict import listed
 from agents.reporting.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, episode_axis, panels
+from tree_tasks.storage.files import JsonObject
 
 _ENDINGS = {
     "goal": GREEN,
@@ -22,7 +21,7 @@ _ERRORS = {"repeated_move": BLUE, "down_at_leaf": ORANGE, "up_too_early": PURPLE
 _ROLE_COLOURS = dict(zip(ROLES, (BLUE, ORANGE), strict=True))
 
 
-def head_maps(circuit: dict[str, Any]) -> Figure:
+def head_maps(circuit: JsonObject) -> Figure:
     layers, heads = (size + 1 for size in circuit["heads"][-1]["head"])
     figure, axes = panels(1, 5, (13, 2.9 + 0.09 * layers))
 
@@ -66,7 +65,7 @@ def head_maps(circuit: dict[str, Any]) -> Figure:
     return figure
 
 
-def faithfulness(circuit: dict[str, Any]) -> Figure:
+def faithfulness(circuit: JsonObject) -> Figure:
     figure, axes = panels(1, 2, (10, 3.3))
     for axis, (role, evidence) in zip(axes, circuit["roles"].items(), strict=True):
         axis.set_title(f"{role.capitalize()}: the share of the gap that patching moves", fontsize=10)
@@ -74,7 +73,8 @@ def faithfulness(circuit: dict[str, Any]) -> Figure:
             axis.text(0.5, 0.5, "The decision does not follow this fact.", ha="center")
             axis.set_axis_off()
             continue
-        sizes, colour = [point["size"] for point in curve], _ROLE_COLOURS[role]
+        sizes = [point["size"] for point in curve]
+        colour = _ROLE_COLOURS[role]
         middle, low, high = ([point["share"][key] for point in curve] for key in ("mean", "low", "high"))
         axis.plot(sizes, middle, ".-", color=colour, label="the top heads")
         axis.fill_between(sizes, low, high, color=colour, alpha=0.2, linewidth=0)
@@ -95,7 +95,7 @@ def faithfulness(circuit: dict[str, Any]) -> Figure:
     return figure
 
 
-def ablation_bars(circuit: dict[str, Any]) -> Figure:
+def ablation_bars(circuit: JsonObject) -> Figure:
     """How games end under each ablation or, for a model that cannot play, its mistakes on probes."""
     conditions = circuit["ablations"]
     figure, (axis,) = panels(1, 1, (8.5, 1.5 + 0.36 * len(conditions)))
@@ -126,7 +126,7 @@ def ablation_bars(circuit: dict[str, Any]) -> Figure:
     return figure
 
 
-def over_training(circuit: dict[str, Any]) -> Figure:
+def over_training(circuit: JsonObject) -> Figure:
     timeline = circuit["timeline"]
     figure, axes = panels(1, 3, (13, 3.7))
     roles = [(role, f"{role} ({listed(heads, 3)})") for role, heads in timeline["heads"].items()]

@@ -13,16 +13,17 @@ from agents.circuits.measures import Sample
 from agents.circuits.probe_set import ProbeSet
 from agents.circuits.probes import EXHAUSTED
 from agents.circuits.roles import Pairs
+from agents.circuits.schema import Helper
 from agents.circuits.sets import above_chance
 from agents.decoding.decoder import plain_states
 from agents.reporting.intervals import ratio
-from tree_tasks.game.episode import UP
+from tree_tasks.game.moves import UP
 
 MOST_TOKENS = 6000
 """Binding is tested on whole transcripts, so on only as many probes as make this many tokens."""
 
 
-def exhaustion_loss(sample: Sample, head: Head, seed: int) -> dict[str, Any] | None:
+def exhaustion_loss(sample: Sample, head: Head, seed: int) -> Helper | None:
     """The part of `up` at exhausted nodes that ablating the head costs. Patching cannot see that."""
     probes = sample.probes
     if not (rows := probes.rows(EXHAUSTED)):
@@ -36,7 +37,10 @@ def exhaustion_loss(sample: Sample, head: Head, seed: int) -> dict[str, Any] | N
 
 def binding_suspects(probes: ProbeSet, below: int, top: int) -> tuple[list[Head], Tensor]:
     """Heads under that layer which look from a move to the name before it, and all heads' outputs there."""
-    anatomy, looks, chances, outputs = probes.anatomy, [], [], []
+    anatomy = probes.anatomy
+    looks = []
+    chances = []
+    outputs = []
     for _, ids, moves, names in _transcripts(probes):
         with (
             anatomy.showing_attention(),
@@ -57,9 +61,10 @@ def binding_suspects(probes: ProbeSet, below: int, top: int) -> tuple[list[Head]
     return sorted(sorted(suspects, key=lambda head: -attention[head])[:top]), torch.cat(outputs, 1)
 
 
-def binding_loss(pairs: Pairs, heads: Sequence[Head], donors: Tensor) -> dict[str, Any]:
+def binding_loss(pairs: Pairs, heads: Sequence[Head], donors: Tensor) -> Helper:
     """The part of the history gap that is lost when, at this node's moves, they speak of other nodes."""
-    anatomy, metrics = pairs.probes.anatomy, []
+    anatomy = pairs.probes.anatomy
+    metrics = []
     count = min(len(list(_transcripts(each))) for each in (pairs.probes, pairs.counterfactuals))
     for probes in (pairs.probes, pairs.counterfactuals):
         logits = probes.logits.clone()
@@ -68,7 +73,7 @@ def binding_loss(pairs: Pairs, heads: Sequence[Head], donors: Tensor) -> dict[st
             where: Any = partial(tuple, (torch.zeros_like(moves), moves))
             with intervening(anatomy, anatomy.mask(heads), where, source.__getitem__):
                 hidden = plain_states(anatomy.model, ids)
-            logits[row] = probes.branch_logits(hidden[:, probes.offsets - len(probes.stem) - 1])[0]
+            logits[row] = probes.branch_logits(hidden[:, probes.offsets[row]], slice(row, row + 1))[0]
         metrics.append(pairs.metric(probes.to_log_probs(logits))[:count])
     lost = pairs.gap[:count] - (metrics[0] - metrics[1])
     return {"heads": list(heads), "job": "binds moves to their node", "share": ratio(lost, pairs.gap[:count])}
@@ -86,10 +91,13 @@ def _transcripts(probes: ProbeSet) -> Iterator[tuple[int, Tensor, Tensor, Tensor
         if (tokens := tokens + ids.shape[1]) > MOST_TOKENS and row >= 4:
             return
         lengths = torch.tensor([len(span.tokens) for span in probe.spans])
-        starts, moves = lengths.cumsum(0) - lengths, probe.labelled("earlier_moves")
+        starts = lengths.cumsum(0) - lengths
+        moves = probe.labelled("earlier_moves")
         named = {span.turn: index for index, span in enumerate(probe.spans) if span.kind == "name"}
         names = torch.zeros(len(moves), ids.shape[1], device=probes.device)
         for number, move in enumerate(moves):
-            name = named[probe.spans[move].turn]
-            names[number, starts[name] : starts[name] + lengths[name]] = 1
-        yield row, ids, (starts[moves] + len(probes.stem)).to(probes.device), names
+            if (name := named.get(probe.spans[move].turn)) is not None:  # An interface need not show it.
+                names[number, starts[name] : starts[name] + lengths[name]] = 1
+        turns = [probe.rendering.turns[probe.spans[move].turn] for move in moves]
+        stems = torch.tensor([len(probes.policy.table.trie_of(turn.calls)[0].stem) for turn in turns])
+        yield row, ids, (starts[moves] + stems).to(probes.device), names

@@ -12,12 +12,14 @@ from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.engine import intervening
 from agents.circuits.limits import MAX_GAMES, check_sizes
 from agents.circuits.measures import Sample
+from agents.circuits.names import simplest_trie, spelled_alike
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, natural_weights
 from agents.circuits.roles import FAILURE, ROLES, Pairs, move_pairs, status_pairs
 from agents.circuits.transcripts import episode_of
 from agents.decoding.caching import decoder_class
 from agents.families.config import warn_of_other_environment
+from agents.families.formats import format_of
 from agents.families.loading import Loaded, load_model
 from agents.options import AgentOptions, loading_options
 from agents.policies.constrained import ConstrainedPolicy
@@ -25,12 +27,15 @@ from agents.rendering.compact import CompactFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import OPEN
 from tree_tasks.game.searchers import SEARCHERS, randomized_dfs
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import NAME_POOL, TaskFamily
+from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
 from tree_tasks.game.variants import Environment, load_environment, variant_name
-from tree_tasks.interfaces import InterfaceInput, load_interface, require_fixed
-from tree_tasks.text.prompts import Briefing, base_preamble
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.loading import InterfaceInput, load_interface
+from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.text.prompts import Briefing
 
 BLOCK = 1_000_000
 PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "example")
@@ -59,25 +64,32 @@ class Lab:
     ) -> None:
         check_sizes(depth)
         self.loaded = loaded = model if isinstance(model, Loaded) else _load(os.fspath(model), k, options)
-        self.model, self.anatomy, self.seed = loaded.model.requires_grad_(False), Anatomy(loaded.model), seed
-        self.heads, trained = self.anatomy.heads, loaded.trained_format(interface)
-        k = k if k is not None else trained.k if trained else 3
+        self.model = loaded.model.requires_grad_(False)
+        self.anatomy = Anatomy(loaded.model)
+        self.seed = seed
+        self.heads, agent = self.anatomy.heads, loaded.config
+        self.interface = agent.interface_to_play(interface) if agent else load_interface(interface)
+        if k is None:
+            k = agent.k if agent else 3
         self.environment = load_environment(environment)
-        trained_in = getattr(loaded.config, "environment", None)
+        trained_in = agent.environment if agent else None
         warn_of_other_environment(self.model.name_or_path, trained_in, variant_name(self.environment))
         try:
-            pool = getattr(loaded.config, "name_pool", None) or NAME_POOL
-            self.family = TaskFamily(depth or loaded.kind.analysis[0], k, name_pool=pool)
+            pool = (agent and agent.name_pool) or NAME_POOL
+            self.family = TaskFamily(depth or loaded.family.analysis.depth, k, name_pool=pool)
         except InputError as error:
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
-        self.interface = trained.interface if trained else load_interface(interface)
-        self.calls = [str(call) for call in require_fixed(self.interface, k, "the analysis")]
-        preamble = base_preamble(k, briefing=Briefing(self.interface), environment=self.environment)
-        self.format = trained or CompactFormat(
-            loaded.tokenizer, k, preamble=preamble, interface=self.interface
+        self.format = (
+            format_of(self.model, loaded.tokenizer, agent)
+            if agent
+            else CompactFormat(loaded.tokenizer, Briefing())
         )
         self.format.check(self.family.task(seed, 0))
-        self.policy = ConstrainedPolicy(self.model, self.format)
+        self.policy = ConstrainedPolicy(self.model, self.format, interface=self.interface)
+        self.trie = simplest_trie(self.format, self.interface, k)
+        """The calls of every decision in the lab's games branch as these do."""
+        renamed = View(k, OPEN, "there", ("top",), tuple(f"other{child}" for child in range(k)))
+        self._calls_hold_names = self.interface.calls(View.sample(k)) != self.interface.calls(renamed)
         self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
         self._played: dict[tuple[Agent, str], list[list[Probe]]] = {}
         self._fact_free: dict[tuple[Agent, str], Outputs] = {}
@@ -85,7 +97,9 @@ class Lab:
     def with_seed(self, seed: int) -> "Lab":
         """The same model, with other games and probes."""
         other = copy.copy(self)
-        other.seed, other._played, other._fact_free = seed, {}, {}
+        other.seed = seed
+        other._played = {}
+        other._fact_free = {}
         return other
 
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
@@ -93,11 +107,19 @@ class Lab:
         require_at_most(MAX_GAMES, count=count)
         first += BLOCK * (1 + PURPOSES.index(purpose))
         return [
-            self.environment(
-                self.family.task(self.seed, index, "validation"), Stream("analysis", self.seed, index)
+            self.environment(self._task(index), Stream("analysis", self.seed, index)).default_to(
+                self.interface
             )
             for index in range(first, first + count)
         ]
+
+    def _task(self, index: int) -> Task:
+        task = self.family.task(self.seed, index, "validation")
+        return (
+            spelled_alike(task, self.format, self.interface, self.trie.paths)
+            if self._calls_hold_names
+            else task
+        )
 
     def probes(
         self, count: int, situations: Sequence[str] = SITUATIONS, purpose: str = "selection"
@@ -120,10 +142,12 @@ class Lab:
     def probe(self, transcript: str | Episode) -> Probe:
         """The last decision of your episode, or of a transcript such as `open n17 down(2) dead_end n42`."""
         if isinstance(transcript, str):
-            transcript = episode_of(transcript, self.calls, self.environment)
+            wording = UPDOWN if self._calls_hold_names else self.interface
+            calls = [str(call) for call in wording.calls(View(self.family.k))]
+            transcript = episode_of(transcript, calls, self.environment)
         if not isinstance(transcript, Episode):
             raise InputError(f"a probe is made from a transcript or an Episode, not {transcript!r:.60}.")
-        self.format.check(transcript.task)
+        self.format.check(transcript.default_to(self.interface).task)
         if any(step.error for step in transcript.steps[: -1 if transcript.outcome else None]):
             raise InputError("the episode went on after an illegal move; only strict games can be probed.")
         if not (made := decisions(self.format, transcript)):
@@ -169,7 +193,8 @@ class Lab:
         By default that holds decisions of all kinds, so the heads are ablated.
         """
         require_at_least(1, count=count)
-        games, gates = self.games(count, purpose), self.anatomy.mask(heads)
+        games = self.games(count, purpose)
+        gates = self.anatomy.mask(heads)
         if not gates.any():
             return list(rollout(self.policy, games))
         source = self.sample(16).donors(256, self.seed) if source is None else source
@@ -184,7 +209,8 @@ class Lab:
         run = self.policy.playing(games, decoder_class(self.model)(self.model), None)  # It passes every hook.
 
         def outputs(layer: int) -> Tensor:
-            rows, read = list(run.branches), run.decoder.read[0].cpu()
+            rows = list(run.branches)
+            read = run.decoder.read[0].cpu()
             chosen = donors[rows, [len(games[row].steps) for row in rows]]
             return source[layer, chosen[read], torch.tensor(list(run.branches.values()))[read]]
 

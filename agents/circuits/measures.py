@@ -12,7 +12,7 @@ from agents.circuits.direct import head_effects
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED, SITUATIONS
 from agents.circuits.roles import HISTORY
-from tree_tasks.game.episode import DEAD_END, UP
+from tree_tasks.game.moves import DEAD_END, UP
 
 TARGETS = {
     "earlier_moves": ((PARTLY_TRIED, EXHAUSTED), -1),
@@ -27,7 +27,8 @@ class Sample:
     """Probes of every situation. `weights` say how often each arises in play."""
 
     def __init__(self, probes: ProbeSet, weights: Sequence[float]) -> None:
-        self.probes, self.weights = probes, torch.tensor(weights)
+        self.probes = probes
+        self.weights = torch.tensor(weights)
         self.means = torch.einsum("lpfhd,p->lfhd", probes.outputs, self.weights.to(probes.device))[:, None]
 
     def donors(self, count: int, seed: int) -> Outputs:
@@ -79,7 +80,8 @@ class Sample:
 
     def errors(self, logits: Tensor) -> dict[str, Float[Tensor, " probe"]]:
         """The probability of each kind of mistake, where it can be made."""
-        probes, chances = self.probes, self.probes.to_log_probs(logits).exp()
+        probes = self.probes
+        chances = self.probes.to_log_probs(logits).exp()
         return {
             "repeated_move": (chances * probes.tried).sum(-1)[probes.rows(PARTLY_TRIED, EXHAUSTED)],
             "down_at_leaf": 1 - chances[probes.rows(DEAD_END), UP],
@@ -89,14 +91,15 @@ class Sample:
     def right_moves(self, logits: Tensor) -> Float[Tensor, " probe"]:
         """The log-probability of a move that depth-first search might make."""
         probes = self.probes
-        goes_up = torch.tensor([probe.situation in (DEAD_END, EXHAUSTED) for probe in probes.probes])
+        goes_up = torch.tensor([probe.situation.goes_up for probe in probes.probes])
         right = ~probes.tried & ~goes_up[:, None]
         right[:, UP] = goes_up
         return probes.to_log_probs(logits).masked_fill(~right, -torch.inf).logsumexp(-1)
 
     def skills(self) -> dict[str, float]:
         """How likely the right kind of move is: up at dead ends, a new child, up at exhausted nodes."""
-        probes, chances = self.probes, self.probes.log_probs.exp()
+        probes = self.probes
+        chances = self.probes.log_probs.exp()
         untried = (chances * ~probes.tried)[:, 1:].sum(-1)
         found = {
             "backtracks": chances[probes.rows(DEAD_END), UP],

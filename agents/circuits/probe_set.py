@@ -13,6 +13,7 @@ from agents.circuits.anatomy import Anatomy, Head, recording
 from agents.circuits.engine import Gates, intervening
 from agents.circuits.probes import Probe
 from agents.decoding.decoder import Decoder, context_length
+from agents.policies.action_trie import ActionTrie
 from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks.errors import InputError
 
@@ -22,7 +23,7 @@ LONG = 300
 
 
 class ProbeSet:
-    """A decision is read at each branch of the policy's `ActionTrie`: once, if an action is one token.
+    """A decision is read at each branch of its `ActionTrie`: once, if an action is one token.
 
     `outputs` holds what each head gave there, and `log_probs` the decision itself.
     """
@@ -35,16 +36,28 @@ class ProbeSet:
         like: "ProbeSet | None" = None,
     ) -> None:
         """`like` has as many probes, which begin as these do. Its cache saves time."""
-        self.policy, self.anatomy, self.probes = policy, anatomy, list(probes)
-        stems = [branch.stem for branch in policy.trie.branches]
-        self.stem = max(stems, key=len)
-        if any(stem != self.stem[: len(stem)] for stem in stems):
+        self.policy = policy
+        self.anatomy = anatomy
+        self.probes = list(probes)
+        tries, numbers = zip(*(policy.table.trie_of(probe.rendering.calls) for probe in probes), strict=True)
+        if any(trie.paths != tries[0].paths for trie in tries):
+            raise InputError("the calls at these decisions part at different tokens; run them one at a time.")
+        if any(branch.stem != trie.stem[: len(branch.stem)] for trie in tries for branch in trie.branches):
             raise InputError(
                 "this tokenizer spells the actions in a way that the analysis cannot follow; lower k."
             )
+        self.trie: ActionTrie = tries[0]
+        """That of the first probe. The others' have the same shape."""
+        self.branches = torch.tensor(numbers)
+        """For each probe, the numbers of its branches in the policy's table."""
         self.device = policy.model.device
-        self.offsets = torch.tensor([len(stem) for stem in stems], device=self.device)
-        self.sequences = {row: probe.ids + self.stem for row, probe in enumerate(probes)}
+        self.sequences = {row: probe.ids + tries[row].stem for row, probe in enumerate(probes)}
+        self._read = 1 + max(len(trie.stem) for trie in tries)
+        self.offsets = torch.tensor(
+            [[len(branch.stem) - len(trie.stem) - 1 for branch in trie.branches] for trie in tries],
+            device=self.device,
+        )
+        """Where each probe's branches are decided, counted from the end of its sequence."""
         if max(map(len, self.sequences.values())) > context_length(policy.model):
             raise InputError("the transcripts do not fit in the model's context; lower depth.")
         self._decoder: Decoder = like._decoder if like else Decoder(policy.model)
@@ -68,13 +81,14 @@ class ProbeSet:
             self.logits = self.run()
         self.log_probs = self.to_log_probs(self.logits)
         self.outputs: Outputs = torch.stack(outputs)
-        self.mlp_outputs, self.stream = mlps, stream[0]
+        self.mlp_outputs = mlps
+        self.stream = stream[0]
         self.attention: Float[Tensor, "layer probe branch head span"] = torch.stack(attention)
 
     def run(self, *changes: tuple[Gates, Outputs]) -> Float[Tensor, "probe branch option"]:
         """The logits at each branch. A source with a single row stands for every probe."""
         rows = torch.arange(len(self.probes), device=self.device)
-        where = rows.repeat_interleave(len(self.offsets)), self.offsets.repeat(len(rows))
+        where = rows.repeat_interleave(self.offsets.shape[1]), self._read + self.offsets.flatten()
         with ExitStack() as hooks:
             for gates, source in (*changes, *self._standing):
                 flat = source.expand(-1, len(rows), -1, -1, -1).flatten(1, 2)
@@ -98,8 +112,8 @@ class ProbeSet:
 
     def chance(self, label: str, branch: int = -1) -> Float[Tensor, "layer 1 probe"]:
         """That of a head which spreads its attention over all that its layer can see."""
-        ends = torch.tensor([len(ids) - len(self.stem) - 1 for ids in self.sequences.values()])
-        behind = (ends + int(self.offsets[branch]))[:, None] - torch.arange(self._owners.shape[1])
+        ends = torch.tensor([len(ids) for ids in self.sequences.values()])
+        behind = (ends + self.offsets[:, branch].cpu())[:, None] - torch.arange(self._owners.shape[1])
         labelled = self._spans(label).gather(1, self._owners.cpu())
         windows = torch.tensor(
             [self.anatomy.window(layer) or 1 << 30 for layer in range(self.anatomy.layers)]
@@ -112,19 +126,20 @@ class ProbeSet:
 
     @cached_property
     def tried(self) -> Bool[Tensor, "probe action"]:
-        actions = range(self.policy.format.k + 1)
+        actions = range(len(self.trie.paths))
         return torch.tensor([[action in probe.tried for action in actions] for probe in self.probes])
 
     def branch_logits(
-        self, hidden: Float[Tensor, "probe branch width"]
+        self, hidden: Float[Tensor, "probe branch width"], rows: slice = slice(None)
     ) -> Float[Tensor, "probe branch option"]:
-        branches = torch.arange(len(self.offsets), device=self.device).repeat(len(hidden))
-        logits = self.policy.trie.logits(self.policy.model, hidden.flatten(0, 1), branches)
-        return logits.unflatten(0, hidden.shape[:2]).cpu()
+        logits = self.policy.table.logits(
+            self.policy.model, hidden.flatten(0, 1), self.branches[rows].flatten()
+        )
+        return logits.unflatten(0, hidden.shape[:2])[..., : self.trie.used.shape[1]].cpu()
 
     def to_log_probs(self, logits: Float[Tensor, "probe branch option"]) -> Float[Tensor, "probe action"]:
         each = logits.double().log_softmax(-1)
-        paths = self.policy.trie.paths
+        paths = self.trie.paths
         return torch.stack([torch.stack([each[:, *choice] for choice in path]).sum(0) for path in paths], -1)
 
     def _spans(self, label: str) -> Float[Tensor, "probe span"]:
@@ -136,16 +151,20 @@ class ProbeSet:
     @cached_property
     def _owners(self) -> Tensor:
         """Each token's span. The stem of the coming action counts as one more."""
-        lengths = ([*(len(span.tokens) for span in probe.spans), len(self.stem)] for probe in self.probes)
+        lengths = (
+            [*(len(span.tokens) for span in probe.spans), len(self.sequences[row]) - len(probe.ids)]
+            for row, probe in enumerate(self.probes)
+        )
         owners = [torch.repeat_interleave(torch.tensor(each)) for each in lengths]
         return torch.nn.utils.rnn.pad_sequence(owners, batch_first=True).to(self.device)
 
     def _hidden(self) -> Tensor:
-        counts = [len(self.stem) + 1] * len(self.probes)
+        counts = [self._read] * len(self.probes)
         return self._decoder.hidden(self.sequences, counts).unflatten(0, (len(self.probes), -1))
 
     def _at_branches(self, tensor: Tensor) -> Tensor:
-        return tensor[:, self.offsets].float()
+        rows = torch.arange(len(tensor), device=self.device)[:, None]
+        return tensor[rows, self.offsets].float()
 
     def _by_span(self, weights: Float[Tensor, "probe head query slot"]) -> Tensor:
         mask = self._decoder.mask

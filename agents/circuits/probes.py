@@ -4,35 +4,71 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
-from agents.rendering.base import TrainedFormat
-from agents.rendering.encoding import Span
+from agents.circuits.names import with_new_children
+from agents.policies.action_trie import ActionTrie
+from agents.rendering.base import Rendering, Span, TrainedFormat
 from tree_tasks.errors import InputError, require_one_of
-from tree_tasks.game.episode import DEAD_END, UP, Episode, Observation
+from tree_tasks.game.episode import Episode, Rules
+from tree_tasks.game.moves import UP, Move, Observation, Step
+from tree_tasks.game.situations import Situation, situations_along
 from tree_tasks.game.streams import Stream
+from tree_tasks.interfaces.base import Interface, View
 
-NEW, PARTLY_TRIED, EXHAUSTED = "new", "partly_tried", "exhausted"
-SITUATIONS = (DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED)
+NEW, PARTLY_TRIED, EXHAUSTED = Situation.NEW, Situation.PARTLY_TRIED, Situation.EXHAUSTED
+SITUATIONS = tuple(map(str, Situation))
 MIN_PROBES = 4
 
 
 @dataclass(frozen=True, repr=False)
 class Probe:
+    """A `Transcript` up to a decision. A counterfactual has other views or actions, and is rendered anew."""
+
     format: TrainedFormat
     episode: Episode
-    seen: tuple[Observation, ...]
+    views: tuple[View, ...]
     nodes: tuple[int, ...]
     actions: tuple[int, ...]
-    """One fewer than observations: the next is the decision."""
-    situation: str
+    """One fewer than views: the next is the decision."""
+    situation: Situation
+
+    @property
+    def rules(self) -> Rules:
+        return self.episode.rules
+
+    @property
+    def interface(self) -> Interface:
+        return self.episode.interface
+
+    @property
+    def node_names(self) -> Sequence[str]:
+        return self.episode.node_names
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [
+            Step(Move(action), node, None) for action, node in zip(self.actions, self.nodes[1:], strict=True)
+        ]
+
+    @cached_property
+    def observations(self) -> list[Observation]:
+        return [Observation(view.status, view.label) for view in self.views]
+
+    def view(self, turn: int = -1) -> View:
+        return self.views[turn]
+
+    @cached_property
+    def rendering(self) -> Rendering:
+        return self.format.render(self)
 
     @cached_property
     def spans(self) -> list[Span]:
-        return list(self.format.spans(self.episode, self.seen, self.actions))
+        return self.rendering.spans
 
     @property
     def ids(self) -> list[int]:
-        return [token for span in self.spans for token in span.tokens]
+        return self.rendering.ids
 
     @property
     def tried(self) -> list[int]:
@@ -58,27 +94,52 @@ class Probe:
 
     def with_status_flipped(self) -> "Probe":
         """A dead end as a new inner node, or the other way round."""
-        task, game = self.episode.task, type(self.episode)(self.episode.task)
-        leaf = next(node for node, first in enumerate(task.first_child) if not first and node != task.goal)
-        node, situation = (0, NEW) if self.situation == DEAD_END else (leaf, DEAD_END)
-        now = self.seen[-1]._replace(status=game.observe(node).status)
-        return replace(self, seen=(*self.seen[:-1], now), situation=situation)
+        task = self.episode.task
+        view = self.views[-1]
+        fresh = type(self.episode)(task)
+        if self.situation is NEW:
+            leaf = next(node for node in task.leaves if node != task.goal)
+            view = view._replace(
+                status=fresh.observe(leaf).status, children=(), siblings=view.siblings or view.children
+            )
+            return replace(self, views=(*self.views[:-1], view), situation=Situation.DEAD_END)
+        view = view._replace(status=fresh.observe(0).status)
+        shape = ActionTrie(self.rendering.calls).paths
+        view = with_new_children(
+            view,
+            lambda other: ActionTrie(self.format.calls(self.interface, other)).paths == shape,
+            task.names,
+        )
+        return replace(self, views=(*self.views[:-1], view), situation=NEW)
 
     def with_move_changed(self, stream: Stream, *, here: bool) -> tuple["Probe", int, int]:
         """An earlier move goes to a child that was not tried here. Also returns the old child and the new."""
         turns = self.moves(here=here)
         turn = turns[stream.below(len(turns))]
-        old, children = self.actions[turn], range(1, self.format.k + 1)
+        old = self.actions[turn]
+        children = range(1, len(self.views[turn].children) + 1)
         others = [child for child in children if child != old and not (here and child in self.tried)]
         new = others[stream.below(len(others))]
-        return replace(self, actions=(*self.actions[:turn], new, *self.actions[turn + 1 :])), old, new
+        return self._with_action(turn, new), old, new
 
     def with_child_freed(self, stream: Stream) -> tuple["Probe", int]:
         """One move out of this node repeats another, so its own child is left untried. Also returns that."""
         turns = self.moves(here=True)
         changed, copied = (turns[index] for index in stream.distinct(2, len(turns)))
-        actions = (*self.actions[:changed], self.actions[copied], *self.actions[changed + 1 :])
-        return replace(self, actions=actions), self.actions[changed]
+        return self._with_action(changed, self.actions[copied]), self.actions[changed]
+
+    def _with_action(self, turn: int, action: int) -> "Probe":
+        """All that followed stays. Where children were listed, the place takes the name of the new entry."""
+        actions, views = list(self.actions), list(self.views)
+        actions[turn] = action
+        if any(span.kind == "entry" for span in self.spans):
+            name = views[turn].children[action - 1]
+            level = len(views[turn].ancestors) + 1
+            for later in takewhile(lambda at: len(views[at].ancestors) >= level, range(turn + 1, len(views))):
+                path = [*views[later].ancestors, views[later].name]
+                path[level] = name
+                views[later] = views[later]._replace(ancestors=tuple(path[:-1]), name=path[-1])
+        return replace(self, actions=tuple(actions), views=tuple(views))
 
 
 LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
@@ -87,7 +148,7 @@ LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
     "current_status": lambda probe: ("status", [len(probe.actions)]),
     "same_status": lambda probe: (
         "status",
-        [turn for turn, seen in enumerate(probe.seen) if seen.status == probe.seen[-1].status],
+        [turn for turn, view in enumerate(probe.views) if view.status == probe.views[-1].status],
     ),
     "current_name": lambda probe: ("name", [len(probe.actions)]),
     "same_name": lambda probe: (
@@ -102,13 +163,13 @@ LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
 def decisions(format: TrainedFormat, episode: Episode) -> list[Probe]:
     """A probe for every decision of a strict episode, with the coming one if it has not ended."""
     nodes = (0, *(step.node for step in episode.steps))
-    actions, seen = tuple(step.move.action or UP for step in episode.steps), tuple(episode.observations)
-    probes = []
-    for turn, node in enumerate(nodes[:-1] if episode.outcome else nodes):
-        situation = {0: NEW, episode.task.k: EXHAUSTED}.get(nodes[:turn].count(node), PARTLY_TRIED)
-        situation = DEAD_END if episode.status(node) == DEAD_END else situation
-        probes.append(Probe(format, episode, seen[: turn + 1], nodes[: turn + 1], actions[:turn], situation))
-    return probes
+    actions = tuple(step.move.action or UP for step in episode.steps)
+    views = tuple(map(episode.view, range(len(nodes))))
+    situations = list(situations_along(episode.task, nodes[1:]))
+    return [
+        Probe(format, episode, views[: turn + 1], nodes[: turn + 1], actions[:turn], situation)
+        for turn, situation in enumerate(situations[:-1] if episode.outcome else situations)
+    ]
 
 
 def draw_probes(

@@ -5,7 +5,6 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -13,15 +12,17 @@ from rich.table import Table
 from agents.circuits import figures
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.lab import Lab
-from agents.circuits.probes import decisions
+from agents.circuits.probes import Probe, decisions
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
 from agents.rollouts import rollout
 from tree_tasks.cli.terminal import console, say
+from tree_tasks.game.moves import UP
 from tree_tasks.sources.records import task_record
-from tree_tasks.storage.files import write_json
+from tree_tasks.storage.files import JsonObject, write_json
+from tree_tasks.text.messages import move_text
 
 CIRCUIT_FILE = "circuit.json"
 REPORT_FILE = "circuit.html"
@@ -45,7 +46,7 @@ def figure_names(timeline: bool) -> list[str]:
     return [name for name, draw in FIGURES.items() if timeline or draw is not figures.over_training]
 
 
-def heads_to_show(circuit: dict[str, Any]) -> list[Head]:
+def heads_to_show(circuit: JsonObject) -> list[Head]:
     """Every head, or in a large model those that the analysis names."""
     heads = [entry["head"] for entry in circuit["heads"]]
     if len(heads) <= MOST_SHOWN:
@@ -56,22 +57,23 @@ def heads_to_show(circuit: dict[str, Any]) -> list[Head]:
     return sorted(list(dict.fromkeys(named or heads))[:MOST_SHOWN])
 
 
-def example_episode(lab: Lab, heads: Sequence[Head]) -> dict[str, Any]:
+def example_episode(lab: Lab, heads: Sequence[Head]) -> JsonObject:
     """The longest of a few games no deeper than 2, with each head's attention at each decision."""
     shallow = copy.copy(lab)
     shallow.family = replace(lab.family, depth=min(lab.family.depth, 2))
     games = rollout(lab.transcripts, shallow.games(8, "example"))
     episode = max(games, key=lambda game: (game.reward, len(game.steps)))
     probes = lab.run(decisions(lab.format, episode))
-    attention, last = probes.attention.mean(2), probes.probes[-1]
+    attention = probes.attention.mean(2)
+    last = probes.probes[-1]
     return {
         "task": task_record(episode.task),
-        "calls": lab.calls,
+        "calls": [move_text(episode, turn) for turn in range(len(episode.steps))],
         "outcome": episode.outcome,
         "actions": [step.move.action for step in episode.steps],
         "nodes": [step.node for step in episode.steps],
         "words": [
-            (kind, text, last.nodes[turn] if turn >= 0 else -1) if tokens else None
+            (kind, text, *_node_of(last, kind, turn, text)) if tokens else None
             for kind, turn, text, tokens in last.spans
         ],
         "chances": probes.log_probs.exp().round(decimals=3).tolist(),
@@ -85,7 +87,19 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> dict[str, Any]:
     }
 
 
-def write_outputs(folder: Path, circuit: dict[str, Any], example: dict[str, Any]) -> None:
+def _node_of(probe: Probe, kind: str, turn: int, text: str) -> tuple[int, bool]:
+    """The node that a span is about, and whether it is about the edge down to that node."""
+    if turn < 0:
+        return -1, False
+    if kind == "entry":
+        return probe.episode.task.children(probe.nodes[turn])[probe.views[turn].children.index(text)], False
+    arrival = {"move": turn + 1, "transition": turn}.get(kind)
+    if arrival and probe.actions[arrival - 1] != UP:
+        return probe.nodes[arrival], True
+    return probe.nodes[turn], False
+
+
+def write_outputs(folder: Path, circuit: JsonObject, example: JsonObject) -> None:
     images = {}
     for name in figure_names(bool(circuit["timeline"])):
         save(FIGURES[name](circuit), folder / name)
@@ -104,7 +118,7 @@ def write_outputs(folder: Path, circuit: dict[str, Any], example: dict[str, Any]
     write_json(folder / CIRCUIT_FILE, circuit)
 
 
-def print_summary(circuit: dict[str, Any], folder: Path) -> None:
+def print_summary(circuit: JsonObject, folder: Path) -> None:
     say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
     for sentence in circuit["summary"]:
         console().print(f"  {sentence}")

@@ -13,7 +13,7 @@ from agents.circuits.anatomy import Anatomy, Head
 from agents.circuits.probe_set import Outputs, ProbeSet
 from agents.circuits.probes import NEW, PARTLY_TRIED, Probe
 from agents.policies.constrained import ConstrainedPolicy
-from tree_tasks.game.episode import DEAD_END, UP
+from tree_tasks.game.moves import DEAD_END, UP
 from tree_tasks.game.streams import Stream
 
 Metric = Callable[[Float[Tensor, "pair action"]], Float[Tensor, " pair"]]

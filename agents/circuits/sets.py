@@ -4,15 +4,15 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from torch import Tensor
 
 from agents.circuits.anatomy import Head
 from agents.circuits.probe_set import Outputs
 from agents.circuits.roles import ROLES, Pairs
+from agents.circuits.schema import CurvePoint, Evidence, Patch
 from agents.circuits.verdict import THRESHOLDS
-from agents.reporting.intervals import mean, ratio
+from agents.reporting.intervals import Estimate, mean, ratio
 from tree_tasks.game.streams import Stream
 
 RANDOM_SETS = 3
@@ -69,7 +69,8 @@ def smallest_set(pairs: Pairs, among: Sequence[Head]) -> tuple[list[Head], list[
 
 
 def pick(pairs: Pairs, role: str, donors: Outputs, top: int) -> Pick:
-    everyone, looking = pairs.probes.anatomy.heads, attending_heads(pairs, role)
+    everyone = pairs.probes.anatomy.heads
+    looking = attending_heads(pairs, role)
     if mean(pairs.gap)["low"] < THRESHOLDS.gap:
         return Pick([], looking[:top])
     heads, ranking = smallest_set(pairs, looking)
@@ -87,40 +88,43 @@ def pick(pairs: Pairs, role: str, donors: Outputs, top: int) -> Pick:
     return found
 
 
-def patch(pairs: Pairs, heads: Sequence[Head], gap: Tensor | None) -> dict[str, Any]:
-    """`nats` and `share` are those of the weaker direction. A share needs a `gap` that is clearly there."""
-    moved = pairs.moved(heads)
+def patch(pairs: Pairs, heads: Sequence[Head], gap: Tensor | None) -> Patch:
+    noising, denoising = moved = pairs.moved(heads)
     weaker = moved[moved.mean(1).argmin()]
-    shares = {"share": weaker, "noising": moved[0], "denoising": moved[1]}
-    return {"heads": list(heads), "nats": mean(weaker)} | {
-        name: None if gap is None else ratio(values, gap) for name, values in shares.items()
-    }
+
+    def share(values: Tensor) -> Estimate | None:
+        return None if gap is None else ratio(values, gap)
+
+    return Patch(
+        heads=list(heads),
+        nats=mean(weaker),
+        share=share(weaker),
+        noising=share(noising),
+        denoising=share(denoising),
+    )
 
 
-def confirm(pairs: Pairs, found: Pick, donors: Outputs, stream: Stream) -> dict[str, Any]:
+def confirm(pairs: Pairs, found: Pick, donors: Outputs, stream: Stream) -> Evidence:
     """The evidence for a pick, from games that had no part in it."""
     gap = pairs.gap if mean(pairs.gap)["low"] >= THRESHOLDS.gap else None
-    evidence = {
-        "heads": found.heads,
-        "candidates": found.candidates,
-        "relays": found.relays,
-        "gap": mean(pairs.gap),
-        "patches": [patch(pairs, [head], gap) for head in found.candidates],
-        **dict.fromkeys(("group_patch", "relay_patch", "backup", "faithfulness")),
-    }
-    if gap is None:
-        return evidence
-    if found.heads:
-        evidence["group_patch"] = patch(pairs, found.heads, gap)
-    if found.relays:
-        evidence["relay_patch"] = patch(pairs, found.relays, gap)
-    if found.backups:
+    backup = None
+    if gap is not None and found.backups:
         backup = patch(pairs.without(found.heads, donors[:, : len(gap)]), found.backups, gap)
-        evidence["backup"] = backup if backup["share"]["mean"] >= THRESHOLDS.helper_share else None
-    return evidence | {"faithfulness": _curve(pairs, found, stream) if found.ranking else None}
+    takes_over = backup and backup["share"] and backup["share"]["mean"] >= THRESHOLDS.helper_share
+    return Evidence(
+        heads=found.heads,
+        candidates=found.candidates,
+        relays=found.relays,
+        gap=mean(pairs.gap),
+        patches=[patch(pairs, [head], gap) for head in found.candidates],
+        group_patch=patch(pairs, found.heads, gap) if gap is not None and found.heads else None,
+        relay_patch=patch(pairs, found.relays, gap) if gap is not None and found.relays else None,
+        backup=backup if takes_over else None,
+        faithfulness=_curve(pairs, found, stream) if gap is not None and found.ranking else None,
+    )
 
 
-def _curve(pairs: Pairs, found: Pick, stream: Stream) -> list[dict[str, Any]]:
+def _curve(pairs: Pairs, found: Pick, stream: Stream) -> list[CurvePoint]:
     """The share that the top n heads carry, beside the mean and range of random sets of n."""
     everyone = found.ranking
     sizes = {2**power for power in range(len(everyone).bit_length())} | {len(found.heads) or 1, len(everyone)}
@@ -128,7 +132,7 @@ def _curve(pairs: Pairs, found: Pick, stream: Stream) -> list[dict[str, Any]]:
     def random_set(size: int) -> list[Head]:
         return [everyone[index] for index in stream.distinct(size, len(everyone))]
 
-    def point(size: int) -> dict[str, Any]:
+    def point(size: int) -> CurvePoint:
         shares = [pairs.faithfulness(random_set(size)) for _ in range(RANDOM_SETS)]
         top = patch(pairs, everyone[:size], pairs.gap)["share"]
         return {

@@ -1,7 +1,6 @@
 """The experiments of an analysis, in order. Heads are picked on one set of games, and reported on another."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -15,10 +14,12 @@ from agents.circuits.lab import Lab
 from agents.circuits.measures import TARGETS, Sample
 from agents.circuits.probes import MIN_PROBES, SITUATIONS
 from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pairs
+from agents.circuits.schema import Evidence, Helper
 from agents.circuits.verdict import THRESHOLDS, explain, listed, shortfall, verdict
 from agents.reporting.intervals import Estimate, mean, ratio
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.variants import variant_name
+from tree_tasks.storage.files import JsonObject
 
 STAGES = 12
 DONORS = 256
@@ -30,12 +31,14 @@ class Study:
         self.lab, self.probes, self.episodes, self.top, self.stage = lab, probes, episodes, top, stage
         self.half = max(probes // 2, 4)
         self.picks: dict[str, sets.Pick] = {}
-        self.helpers: list[dict[str, Any]] = []
+        self.helpers: list[Helper] = []
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> JsonObject:
         """The verdict with its evidence, and then the experiments that are no part of its rule."""
         found = self.find_roles()
-        lab, picks, play = self.lab, self.picks, found["play"]
+        lab = self.lab
+        picks = self.picks
+        play = found["play"]
         named = [role for role in ROLES if found[f"{role}_heads"]]
         self.stage("Removing each fact")
         found["removals"] = {role: fact_removal(lab, picks, role, play) for role in named if found["plays"]}
@@ -43,7 +46,8 @@ class Study:
         self.stage("Playing with the circuit alone")
         found["whole_circuit"] = None
         if found["verdict"] == "found":
-            core, picking = [head for pick in picks.values() for head in pick.heads], lab.sample(self.half)
+            core = [head for pick in picks.values() for head in pick.heads]
+            picking = lab.sample(self.half)
             found["whole_circuit"] = whole_circuit(lab, core, picking, self.sample, self.donors, play)
         found["summary"] += [
             *findings.of_removals(found["removals"]),
@@ -65,7 +69,7 @@ class Study:
             stable = [head for head in stable if head in picked]
         return stable
 
-    def find_roles(self) -> dict[str, Any]:
+    def find_roles(self) -> JsonObject:
         lab, half = self.lab, self.half
         self.stage("Playing")
         play = play_summary(lab.play(self.episodes))
@@ -97,7 +101,7 @@ class Study:
         return {
             "verdict": verdict(roles, plays),
             **{
-                f"{role}_heads": sorted(found["heads"]) * found["established"]
+                f"{role}_heads": sorted(found["heads"]) if found["established"] else []
                 for role, found in roles.items()
             },
             "helper_heads": self.helpers,
@@ -121,7 +125,7 @@ class Study:
             "heads": self._head_table(sample),
         }
 
-    def _role(self, role: str) -> dict[str, Any]:
+    def _role(self, role: str) -> Evidence:
         lab = self.lab
         self.stage(f"Picking the {role} heads")
         pairs = lab.pairs(role, self.probes)
@@ -140,17 +144,19 @@ class Study:
         evidence["shortfall"] = shortfall(role, evidence, len(lab.heads))
         if binds and binds[0] and evidence["group_patch"]:
             self._report(helpers.binding_loss(pairs, *binds))
-        if relay := evidence.pop("relay_patch"):
+        if (relay := evidence.pop("relay_patch")) and relay["share"]:
             self._report(
                 {"heads": relay["heads"], "job": f"relays {ROLES[role].fact}", "share": relay["share"]}
             )
-        return evidence | {"established": not evidence["shortfall"]}
+        evidence["established"] = not evidence["shortfall"]
+        return evidence
 
     def _elsewhere(self, pairs: Pairs) -> Estimate | None:
         """How far a move made at another node moves the decision, as a share of the gap."""
         if self.lab.family.depth == 1 or mean(pairs.gap)["low"] < THRESHOLDS.gap:
             return None
-        probes, stream = pairs.probes, Stream("elsewhere", self.lab.seed)
+        probes = pairs.probes
+        stream = Stream("elsewhere", self.lab.seed)
         rows = [row for row, probe in enumerate(probes.probes) if probe.moves(here=False)]
         if len(rows) < MIN_PROBES:
             return None
@@ -167,15 +173,16 @@ class Study:
         sample = self.lab.sample(count)
         return [head for head in others if _matters(helpers.exhaustion_loss(sample, head, self.lab.seed))]
 
-    def _report(self, *found: dict[str, Any] | None) -> None:
+    def _report(self, *found: Helper | None) -> None:
         self.helpers += [helper for helper in found if helper and _matters(helper)]
 
-    def _head_table(self, sample: Sample) -> list[dict[str, Any]]:
+    def _head_table(self, sample: Sample) -> list[JsonObject]:
         """Attention and direct effects for every head; total effects, by ablation, for the candidates."""
-        probes, attention = sample.probes, {label: sample.attention(label) for label in TARGETS}
+        probes = sample.probes
+        attention = {label: sample.attention(label) for label in TARGETS}
         screened = {head for found in self.picks.values() for head in found.candidates}
 
-        def effects(values: Tensor) -> dict[str, Any]:
+        def effects(values: Tensor) -> JsonObject:
             table = {
                 situation: {kind: mean(found) for kind, found in sample.by_kind(values, situation).items()}
                 for situation in SITUATIONS
@@ -183,10 +190,8 @@ class Study:
             }
             return table | {role: mean(sample.role_effect(values, role)) for role in ROLES}
 
-        def total(head: Head) -> dict[str, Any]:
-            return effects(
-                action_logits(probes.policy.trie, probes.logits - sample.ablated([head], self.lab.seed))
-            )
+        def total(head: Head) -> JsonObject:
+            return effects(action_logits(probes.trie, probes.logits - sample.ablated([head], self.lab.seed)))
 
         return [
             {
@@ -202,5 +207,5 @@ class Study:
         ]
 
 
-def _matters(helper: dict[str, Any] | None) -> bool:
+def _matters(helper: Helper | None) -> bool:
     return bool(helper and helper["share"]["low"] >= THRESHOLDS.helper_share)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -13,7 +12,7 @@ from agents.circuits.anatomy import Head
 from agents.circuits.lab import Lab
 from agents.circuits.roles import ROLES
 from agents.run_folder import BASE, METRICS_FILE, snapshots
-from tree_tasks.storage.files import read_json
+from tree_tasks.storage.files import JsonObject, read_json
 
 PROBES, EPISODES = 32, 100
 
@@ -22,7 +21,7 @@ def has_timeline(run: Path) -> bool:
     return (run / METRICS_FILE).is_file() and bool(snapshots(run))
 
 
-def timeline(run: Path, final: Lab, heads: Mapping[str, Sequence[Head]]) -> dict[str, Any]:
+def timeline(run: Path, final: Lab, heads: Mapping[str, Sequence[Head]]) -> JsonObject:
     """The final model's heads, measured in each snapshot on the same DFS transcripts."""
     loaded = final.loaded._replace(model=copy.deepcopy(final.model))
     lab = Lab(
@@ -37,7 +36,8 @@ def timeline(run: Path, final: Lab, heads: Mapping[str, Sequence[Head]]) -> dict
         for name, weight in lab.model.named_parameters():
             if name in weights:  # The base lacks the rows for a variant's words.
                 weight[: len(weights[name])] = weights[name]
-        sample, success = lab.sample(PROBES, "timeline"), play_summary(lab.play(EPISODES))["success"]
+        sample = lab.sample(PROBES, "timeline")
+        success = play_summary(lab.play(EPISODES))["success"]
         point = {"episodes": episodes, "success": success["mean"], **sample.skills()}
         for role, group in heads.items():
             if group:

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from itertools import count
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import DEAD_END, OPEN, UP, Episode
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import DEAD_END, OPEN, UP
 from tree_tasks.game.variants import Environment
-from tree_tasks.sources.hierarchies import Node
-from tree_tasks.sources.records import task_from_record
+from tree_tasks.sources.records import Node, task_from_record
 
 
 def episode_of(text: str, calls: Sequence[str], environment: Environment) -> Episode:
     """`calls` has the text of each action. Nodes that the transcript never shows become leaves."""
     parts = re.split(f"({'|'.join(map(re.escape, calls))})", text)
-    seen, actions = [part.split() for part in parts[::2]], list(map(calls.index, parts[1::2]))
+    seen = [part.split() for part in parts[::2]]
+    actions = list(map(calls.index, parts[1::2]))
     for words in seen:
         if len(words) != 2 or words[0] not in (OPEN, DEAD_END):
             raise InputError(
@@ -23,7 +24,8 @@ def episode_of(text: str, calls: Sequence[str], environment: Environment) -> Epi
             )
     shown = {name for _, name in seen}
     spare_names = (name for number in count() if (name := f"n{number}") not in shown)
-    path, unseen = [Node(name="", children=[])], list[Node]()
+    path = [Node(name="", children=[])]
+    unseen = list[Node]()
     for action, (status, name) in zip([None, *actions], seen, strict=True):
         if action == UP and len(path) > 1:
             path.pop()

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.roles import HISTORY, ROLES
+from agents.circuits.schema import Evidence
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,23 @@ class Thresholds:
 THRESHOLDS = Thresholds()
 
 
-def shortfall(role: str, evidence: dict[str, Any], head_count: int) -> str | None:
+def shortfall(role: str, evidence: Evidence, head_count: int) -> str | None:
     """Why a role is not established, if it is not. Each test is at the unfavourable end of its interval."""
     elsewhere, patch = evidence["elsewhere"], evidence["group_patch"]
     if evidence["gap"]["low"] < THRESHOLDS.gap:
         return f"the gap's interval reaches below {THRESHOLDS.gap:g} nat"
     if role == HISTORY and elsewhere is None:
         return "games that stay at depth 1 cannot show whether it ties moves to their node"
-    if role == HISTORY and elsewhere["high"] > THRESHOLDS.elsewhere:
+    if role == HISTORY and elsewhere and elsewhere["high"] > THRESHOLDS.elsewhere:
         return f"a move made at another node may count too ({elsewhere['mean']:z.0%} as much)"
-    if not patch or patch["share"]["low"] < THRESHOLDS.group_share:
+    if not (patch and patch["share"]) or patch["share"]["low"] < THRESHOLDS.group_share:
         return f"heads that look at the fact are not shown to carry {THRESHOLDS.group_share:.0%} of that"
     if len(evidence["heads"]) > THRESHOLDS.most_heads * head_count:
         return "it takes most of the model's heads"
     return None
 
 
-def verdict(roles: dict[str, dict[str, Any]], plays: bool) -> str:
+def verdict(roles: dict[str, Evidence], plays: bool) -> str:
     established = [role["established"] for role in roles.values()]
     return "found" if plays and all(established) else "partial" if any(established) else "absent"
 
@@ -57,16 +57,16 @@ def listed(heads: Sequence[Head], most: int = 6) -> str:
     return ", ".join(map(head_name, heads[:most])) + more
 
 
-def explain(role: str, evidence: dict[str, Any]) -> str:
+def explain(role: str, evidence: Evidence) -> str:
     """One role's result in plain words."""
     gap, problem = evidence["gap"], evidence["shortfall"]
     parts = [
         f"{role.capitalize()}: {'not ' * bool(problem)}established. Changing {ROLES[role].fact} moves the "
         f"decision by {gap['mean']:z.1f} nats in DFS's direction{f', but {problem}' if problem else ''}."
     ]
-    if patch := evidence["group_patch"]:
+    if (patch := evidence["group_patch"]) and patch["share"]:
         parts.append(f"Patching {listed(evidence['heads'])} carries {patch['share']['mean']:z.0%} of it.")
-    if backup := evidence["backup"]:
+    if (backup := evidence["backup"]) and backup["share"]:
         parts.append(
             f"When that is ablated, {listed(backup['heads'])} takes over {backup['share']['mean']:z.0%}."
         )

@@ -39,14 +39,16 @@ class RowDecoder(Decoder):
             if count:
                 seen, cache = self._rows.get(row, ([], None))
                 if count > 1 or list(tokens[:-1]) != seen or len(seen) == self._switch:
-                    seen, cache = [], None
+                    seen = []
+                    cache = None
                 ids = torch.tensor([tokens[len(seen) :]], device=self._device)
                 self.read = (
                     ids.new_zeros(count),
                     torch.arange(-count, 0, device=self._device) + ids.shape[1],
                 )
                 output = self._through_head({"input_ids": ids, "cache": cache, "use_cache": True}, earlier)
-                self._rows[row], earlier = (list(tokens), output.cache), ()
+                self._rows[row] = (list(tokens), output.cache)
+                earlier = ()
                 logits.append(output.logits[0].float())
                 states.append(self.states)
         self.states = torch.cat(states)

@@ -25,12 +25,13 @@ from agents.decoding.llama import (
 from agents.policies.trajectory import Batch, Trajectory
 
 
-class Decisions:
+class DecisionCache:
     """What a decoder kept of the trajectories that it sampled. They are looked up by their token ids."""
 
     def __init__(self, decoder: LlamaDecoder, trajectories: Sequence[Trajectory]) -> None:
         decoder.finish(set(decoder.rows))
-        self._first, self._start = decoder.keep_from or 0, len(decoder.shared.tokens)
+        self._first = decoder.keep_from or 0
+        self._start = len(decoder.shared.tokens)
         self._shared = decoder.shared.entries[self._first :, :, :, : self._start]
         self._rows = {tuple(each.ids): decoder.finished[row] for row, each in enumerate(trajectories)}
 
@@ -38,13 +39,15 @@ class Decisions:
         """None for a batch that was not sampled here."""
         if not all(ids in self._rows for ids in batch.id_rows()):
             return None
-        rows, counts = [self._rows[ids] for ids in batch.id_rows()], batch.choice_mask.sum(1).tolist()
+        rows = [self._rows[ids] for ids in batch.id_rows()]
+        counts = batch.choice_mask.sum(1).tolist()
         positions = batch.positions[batch.choice_mask]
         by_row = positions.split(counts)
         masks = [causal_mask(model, each, int(each[-1]) + 1, torch.float32) for each in by_row]
 
         def attend(block: int, queries: Queries, fresh: Entries) -> Queries:
-            parts, owns = [], queries.float().split([len(mask) for mask in masks], 2)
+            parts = []
+            owns = queries.float().split([len(mask) for mask in masks], 2)
             for row, at, mask, own, new in zip(
                 rows, by_row, masks, owns, fresh.split(counts, 2), strict=True
             ):
@@ -53,7 +56,8 @@ class Decisions:
                 parts.append(F.scaled_dot_product_attention(own, entries[:1], entries[1:], mask))
             return torch.cat(parts, 2).to(queries.dtype)
 
-        blocks, rotation = map(weights_of, model.model.layers[self._first :]), rotation_at(model, positions)
+        blocks = map(weights_of, model.model.layers[self._first :])
+        rotation = rotation_at(model, positions)
         states = torch.stack(
             [row.inputs[at] for row, each in zip(rows, by_row, strict=True) for at in each.tolist()]
         )

@@ -129,7 +129,8 @@ class Decoder:
 
     def fork(self, rows: list[int] | None = None) -> "Decoder":
         """Another decoder that has seen the same of these rows, or of all, for sequences that begin alike."""
-        other, rows = copy.copy(self), rows or list(self._seen)
+        other = copy.copy(self)
+        rows = rows or list(self._seen)
         other._cache = copy.copy(self._cache)
         other._cache.layers = list(map(copy.copy, self._cache.layers))
         other._select([list(self._seen).index(row) for row in rows])
@@ -274,7 +275,8 @@ class Decoder:
         self._mask = torch.cat([self._mask, real], dim=1)
         wanted = real & (columns >= lengths - torch.tensor(counts, device=self._device)[:, None])
         rows, read = wanted.nonzero(as_tuple=True)
-        self.read, self.written = (rows, read), (list(self._seen), positions, real)
+        self.read = (rows, read)
+        self.written = (list(self._seen), positions, real)
         return {
             "input_ids": ids,
             "attention_mask": self._mask.long(),

@@ -71,7 +71,8 @@ def starting_at(
 @contextmanager
 def last_mlp_only_at(model: PreTrainedModel, where: Callable[[], tuple[Tensor, ...]]) -> Iterator[None]:
     """Nothing reads the last MLP's output but at these rows and columns, so it is zero elsewhere."""
-    mlp, shape = blocks_of(model)[-1].mlp, torch.Size()
+    mlp = blocks_of(model)[-1].mlp
+    shape = torch.Size()
 
     def select(_: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
         nonlocal shape

@@ -55,7 +55,8 @@ def run_block(
         length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
         return (states * torch.rsqrt(length.square() / len(scale) + epsilon)).to(scale.dtype) * scale
 
-    count, size = len(states), rotation[0].shape[-1]
+    count = len(states)
+    size = rotation[0].shape[-1]
     read = normed(states, weights["input_layernorm"])
     queries, keys, values = (F.linear(read, weights[f"{each}_proj"]).view(count, -1, size) for each in "qkv")
     cos, sin = (each.to(read.dtype) for each in rotation)
@@ -102,7 +103,9 @@ class LlamaDecoder(Decoder):
     def _reset(self) -> None:
         self._blocks = list(map(weights_of, self._model.model.layers))
         self._head = self._model.lm_head.weight.to(self._blocks[0]["q_proj"].dtype)
-        self.shared, self.rows, self.finished = Row(), dict[int, Row](), dict[int, Row]()
+        self.shared = Row()
+        self.rows = dict[int, Row]()
+        self.finished = dict[int, Row]()
 
     def logits(
         self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
@@ -137,9 +140,14 @@ class LlamaDecoder(Decoder):
     def _run(self, work: list[tuple[Row, list[int], int]], start: int) -> Float[Tensor, "position width"]:
         """Each row gets those tokens, of which the last so many are read. They follow `start` others."""
         model, dtype = self._model, self._head.dtype
-        ids, positions, read, owners, spans = list[int](), list[int](), list[int](), [], []
+        ids = list[int]()
+        positions = list[int]()
+        read = list[int]()
+        owners = []
+        spans = []
         for row, tokens, count in work:
-            kept, end = min(common_length(row.tokens, tokens), len(tokens) - count), len(tokens)
+            kept = min(common_length(row.tokens, tokens), len(tokens) - count)
+            end = len(tokens)
             self._make_room(row, end)
             row.tokens = tokens
             spans.append((row.entries[..., :end, :], causal_mask(model, torch.arange(kept, end), end, dtype)))
@@ -151,7 +159,8 @@ class LlamaDecoder(Decoder):
         group = sum(sizes) // len(ids)
 
         def attend(block: int, queries: Queries, fresh: Entries) -> Queries:
-            parts, news = [], fresh.split([size // group for size in sizes], 2)
+            parts = []
+            news = fresh.split([size // group for size in sizes], 2)
             for (stored, mask), own, new in zip(spans, queries.split(sizes, 2), news, strict=True):
                 entries = stored[block]
                 entries[:, :, -new.shape[2] :] = new

@@ -31,8 +31,10 @@ def chosen_states(
 
     `frozen` is what the frozen lower layers give for the batch, if that is known.
     """
-    lengths, active = batch.token_mask.sum(1).tolist(), batch.choice_mask
-    start, cache = _shared_length(model, batch), Cache(layer_class_to_replicate=DynamicLayer)
+    lengths = batch.token_mask.sum(1).tolist()
+    active = batch.choice_mask
+    start = _shared_length(model, batch)
+    cache = Cache(layer_class_to_replicate=DynamicLayer)
     if start:
         _run(model, batch, frozen, [0], slice(0, start), cache)
     groups = [list(range(len(lengths)))] if one_pass else length_groups([each - start for each in lengths])

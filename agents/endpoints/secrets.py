@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 
-from agents.evaluation.schema import Description
+from agents.rollouts import Description
 
 HIDDEN = "(not stored)"
 _SECRET_NAME = re.compile(r"auth|key|secret|pass|pwd|credential|cookie|header|bearer|signature|token$", re.I)

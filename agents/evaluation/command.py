@@ -9,6 +9,7 @@ from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
 from tree_tasks.cli.flags import Parser, add_tree_flags
 from tree_tasks.cli.terminal import console, say
+from tree_tasks.game.moves import Outcome
 from tree_tasks.game.variants import ENVIRONMENT_HELP
 from tree_tasks.sources.benchmark import HORIZON
 
@@ -59,17 +60,21 @@ def main(argv: list[str]) -> int:
     for name, count in results["unfinished"].items():
         say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
     rows = [row for row in results["rows"] if row["model"] in (args.names or args.models)]
-    if errors := sum(row["episodes"] - row["scored_episodes"] for row in rows):
+    if errors := sum(row["outcomes"][Outcome.ENDPOINT_ERROR] for row in rows):
         say(f"{errors} episodes ended in an endpoint error. Run the same command again to retry them.")
-    records = journal.read_records(args.output_dir / journal.FILE) if errors else ()
-    reasons = Counter(
-        f"{each['model']}: {each['detail']}" for each in records if each["outcome"] == "endpoint_error"
-    )
+    episodes = journal.read_episodes(args.output_dir) if errors else ()
+    outages = (played for played in episodes if played.outcome is Outcome.ENDPOINT_ERROR)
+    reasons = Counter(f"{played.model}: {played.record['detail']}" for played in outages)
     for reason, count in reasons.most_common(5):
         say(f"  {count} of {reason}")
     for model in dict.fromkeys(
         row["model"] for row in rows if 2 * row["outcomes"]["reply_cut_off"] > row["episodes"]
     ):
         say(f"{model} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
+    if cut := sum(row["outcomes"][Outcome.CUT_SHORT] for row in rows):
+        say(
+            f"{cut} episodes met a default limit on replies, and count towards no rate. "
+            "--max_new_tokens sets a limit of your own."
+        )
     scored = {row["model"] for row in rows if row["scored_episodes"]}
     return 0 if scored == {row["model"] for row in rows} else 1

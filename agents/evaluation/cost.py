@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from functools import cache
+from itertools import groupby
 from typing import TypedDict
 
 from tree_tasks.game.episode import Episode
@@ -23,26 +25,39 @@ class Cost(TypedDict):
     """Its prompt and reply tokens together."""
 
 
-def perfect_cost(games: Iterable[Episode], briefing: Briefing) -> Cost:
-    """Every request holds the whole chat so far, so a game's cost grows with the square of its length."""
-    cost, interface = (
-        Cost(games=0, requests=0, prompt_tokens=0, reply_tokens=0, dearest_game=0),
-        briefing.interface,
-    )
-    for game in games:
-        opening = [each["content"] for each in conversation(game, plain=False, briefing=briefing)]
-        chat, read, written = _tokens(json.dumps([opening, interface.tools(game.task.k)])), 0, 0
-        while game.outcome is None:
-            game.step(randomized_dfs(game))
-            reply = CALL_MARKUP + _tokens(move_text(game, -1, interface))
-            read, written = read + chat, written + reply
-            chat += reply + RESULT_MARKUP + _tokens(result_text(game, -1, interface))
-        cost["games"] += 1
-        cost["requests"] += len(game.steps)
-        cost["prompt_tokens"] += read
-        cost["reply_tokens"] += written
-        cost["dearest_game"] = max(cost["dearest_game"], read + written)
+def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> Cost:
+    """Every request holds the whole chat so far, so an episode's cost grows with the square of its length."""
+    cost = Cost(games=0, requests=0, prompt_tokens=0, reply_tokens=0, dearest_game=0)
+    for _, on_one_tree in groupby(episodes, key=lambda episode: episode.task.tree_id):
+        turns: dict[tuple[int, int], tuple[int, int]] = {}
+        for episode in on_one_tree:
+            read, written = _play(episode, briefing, turns)
+            cost["games"] += 1
+            cost["requests"] += len(episode.steps)
+            cost["prompt_tokens"] += read
+            cost["reply_tokens"] += written
+            cost["dearest_game"] = max(cost["dearest_game"], read + written)
     return cost
+
+
+def _play(
+    episode: Episode, briefing: Briefing, turns: dict[tuple[int, int], tuple[int, int]]
+) -> tuple[int, int]:
+    """The tokens read and written. `turns` keeps those of the call and the result along each edge."""
+    opening = [message["content"] for message in conversation(episode, plain=False, briefing=briefing)]
+    chat = _tokens(json.dumps([opening, episode.interface.tools(episode.task.k)]))
+    result_at = cache(lambda node: RESULT_MARKUP + _tokens(result_text(episode, -1)))
+    read = written = 0
+    while episode.outcome is None:
+        start = episode.node
+        episode.step(randomized_dfs(episode))
+        if (edge := (start, episode.node)) not in turns:
+            turns[edge] = CALL_MARKUP + _tokens(move_text(episode, -1)), result_at(episode.node)
+        reply, result = turns[edge]
+        read += chat
+        written += reply
+        chat += reply + result
+    return read, written
 
 
 def cost_text(name: str, cost: Cost) -> str:

@@ -1,107 +1,119 @@
-"""The transcripts file, which is also the record of what a run has finished."""
+"""An evaluation's episodes on disk, which are also the record of what it has finished.
+
+transcripts.jsonl has a line for each episode, and trees.jsonl one for each tree, however often it is played.
+"""
 
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from operator import itemgetter
 from pathlib import Path
+from typing import Self, TextIO, cast
 
+from agents.evaluation.played import Played
 from agents.evaluation.schema import Record
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import DEAD_END, UP, Episode
-from tree_tasks.game.horizon import Lifetime, lifetime
-from tree_tasks.game.searchers import dfs_actions
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces import UPDOWN, Interface
-from tree_tasks.sources.records import task_record
-from tree_tasks.storage.files import FORMAT_VERSION, check_version
+from tree_tasks.sources.records import stored_tree, task_record
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import JsonObject, check_version, well_formed
 from tree_tasks.storage.folders import OutputFolder
-from tree_tasks.text.messages import call_at, compact_transcript, observation_text
 
-FILE = "transcripts.jsonl"
-
-
-def episode_record(model: str, index: int, episode: Episode, interface: Interface = UPDOWN) -> Record:
-    """All that results are computed from."""
-    steps = episode.steps
-    starts = [0, *(step.node for step in steps)]
-    at_dead_ends = [
-        step for node, step in zip(starts, steps, strict=False) if episode.status(node) == DEAD_END
-    ]
-    replies = [step.move.reply for step in steps]
-    record: Record = {
-        "format_version": FORMAT_VERSION,
-        "model": model,
-        "index": index,
-        "outcome": str(episode.outcome),
-        "detail": episode.detail,
-        "transcript": compact_transcript(episode, interface=interface),
-        "actions": [step.move.action for step in steps],
-        "nodes": starts[1:],
-        "errors": [step.error for step in steps] if any(step.error for step in steps) else None,
-        "replies": replies if any(reply is not None for reply in replies) else None,
-        "left_early": episode.left_early,
-        "dead_ends": len(at_dead_ends),
-        "ups_at_dead_ends": sum(step.move.action == UP for step in at_dead_ends),
-        "dfs_actions": dfs_actions(episode.task),
-        "prompt_tokens": episode.prompt_tokens,
-        "reply_tokens": episode.reply_tokens,
-        "task": task_record(episode.task),
-    }
-    if episode.served_by:
-        record["served_by"] = list(episode.served_by)
-        record["cached_tokens"], record["reasoning_tokens"] = episode.cached_tokens, episode.reasoning_tokens
-    if type(episode) is not Episode or interface is not UPDOWN:
-        turns = range(len(steps) + 1)
-        record["observations"] = [observation_text(episode, turn, interface) for turn in turns]
-        record["calls"] = [
-            str(call) if (call := call_at(episode, turn, interface)) else None for turn in turns[:-1]
-        ]
-    if episode.canonical_replies is not None:
-        record["canonical_replies"] = episode.canonical_replies
-    return record
+FILE, TREES_FILE = FILES = ("transcripts.jsonl", "trees.jsonl")
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """Every whole line. A torn last line, left by a kill, is skipped; damage elsewhere is an error."""
+class Journal:
+    """Appends episodes. A tree is on disk before any line that refers to it."""
+
+    def __init__(self, episodes: TextIO, trees: TextIO, known_trees: Iterable[str] = ()) -> None:
+        self._episodes = episodes
+        self._trees = trees
+        self._known = set(known_trees)
+
+    @classmethod
+    @contextmanager
+    def continuing(cls, folder: OutputFolder) -> Iterator[Self]:
+        with folder.append(FILE) as episodes, folder.append(TREES_FILE) as trees:
+            yield cls(episodes, trees, _tree_offsets(folder.path))
+
+    def add(self, played: Played) -> None:
+        if (tree := played.record["tree"]) not in self._known:
+            self._known.add(tree)
+            record = {key: value for key, value in task_record(played.task).items() if key != "goal"}
+            _write_line(self._trees, {"id": tree, **record})
+        _write_line(self._episodes, played.record)
+
+
+def write_episodes(folder: Path, episodes: Iterable[Played]) -> None:
+    with (
+        (folder / FILE).open("w", encoding="utf-8") as lines,
+        (folder / TREES_FILE).open("w", encoding="utf-8") as trees,
+    ):
+        journal = Journal(lines, trees)
+        for played in episodes:
+            journal.add(played)
+
+
+def read_episodes(
+    folder: str | os.PathLike[str], planned: Callable[[], Mapping[int, tuple[object, int]]] = dict
+) -> Iterator[Played]:
+    """Every episode of an evaluation, with its `record`, `task` and `transcript`. `planned` is internal."""
+    folder = Path(folder).expanduser()
+    offsets = _tree_offsets(folder)
+
+    @lru_cache(maxsize=64)
+    def tree_of(tree: str) -> Task:
+        if tree not in offsets:
+            raise InputError(f"{folder / TREES_FILE} lacks the tree {tree}; restore it, or pass --overwrite.")
+        with (folder / TREES_FILE).open("rb") as file:
+            file.seek(offsets[tree])
+            return stored_tree(json.loads(file.readline()))
+
+    interfaces = migrations.interfaces(folder)
+
+    @cache
+    def numbers() -> dict[int, int]:
+        return migrations.episode_numbers((line for _, line in _lines(folder / FILE, "outcome")), planned())
+
+    for _, line in _lines(folder / FILE, "model", "index", "outcome"):
+        record, own_task = migrations.episode(line, interfaces)
+        tree = stored_tree(own_task) if own_task else tree_of(record["tree"])
+        if own_task:
+            record |= {"tree": tree.tree_id, "goal": tree.labels.index(own_task["goal"])}
+            record["number"] = record["number"] if "number" in record else numbers()[record["index"]]
+        yield Played(cast(Record, record), tree.with_goal(record["goal"]))
+
+
+def _tree_offsets(folder: Path) -> dict[str, int]:
+    return {line["id"]: offset for offset, line in _lines(folder / TREES_FILE, "id")}
+
+
+def _lines(path: Path, *keys: str) -> Iterator[tuple[int, JsonObject]]:
+    """Every whole line, with its offset. A torn last one, left by a kill, is skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
+        for number, text in enumerate(file, 1):
+            if not text.strip():
                 continue
             try:
-                record = json.loads(line)
-                record["model"], record["index"], record["outcome"]
+                line = json.loads(text)
+                itemgetter(*keys)(line)
             except (ValueError, TypeError, KeyError):
                 if not file.read(1):
                     return
                 raise InputError(
                     f"{path} line {number} is damaged; delete it to have that episode played again."
                 ) from None
-            check_version(record, f"{path} line {number}")
-            yield record
+            check_version(line, f"{path} line {number}")
+            yield file.tell() - len(text), line
 
 
-def keep_only(folder: OutputFolder, stands: Callable[[Record], bool]) -> None:
-    """Rewrite the file without a torn line, and without the episodes that are to be played again."""
-    if (folder.path / FILE).exists():
-        with folder.writing() as staging, (staging / FILE).open("w", encoding="utf-8") as file:
-            file.writelines(map(line_of, filter(stands, read_records(folder.path / FILE))))
-
-
-def lifetime_of(record: Record) -> Lifetime:
-    return lifetime(
-        record["task"]["parents"], record["actions"], record["nodes"], record["errors"], record["outcome"]
-    )
-
-
-def digest_of(record: Record) -> bytes:
-    """That of its task, without the cost of validating the tree again."""
-    task, first_child = record["task"], [0] * len(record["task"]["names"])
-    for node in reversed(range(1, len(first_child))):
-        first_child[task["parents"][node]] = node
-    tree = Task(tuple(task["names"]), tuple(first_child), 0, task["k"], task["shape"])
-    return tree.with_goal(tree.labels.index(task["goal"])).digest
-
-
-def line_of(record: Record) -> str:
-    return json.dumps(record, separators=(",", ":")) + "\n"
+def _write_line(file: TextIO, line: Mapping[str, object]) -> None:
+    text = json.dumps(line, separators=(",", ":"))
+    if "\\ud" in text:
+        text = well_formed(json.dumps(line, separators=(",", ":"), ensure_ascii=False))
+    file.write(text + "\n")
+    file.flush()

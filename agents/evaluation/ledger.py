@@ -2,23 +2,23 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from agents.endpoints.secrets import without_secrets
 from agents.evaluation import journal
-from agents.evaluation.plan import Plan, Slot
-from agents.evaluation.schema import Description, Record, Row
-from agents.evaluation.tally import Tally, cell_of
+from agents.evaluation.plan import Plan
+from agents.evaluation.played import Played, Slot
+from agents.evaluation.schema import Provenance
 from agents.options import PROMPT
+from agents.rollouts import Description
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Outcome
+from tree_tasks.game.moves import Outcome
 from tree_tasks.game.variants import variant_name
-from tree_tasks.interfaces import INTERFACES, UPDOWN
-from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
+from tree_tasks.sources.benchmark import HORIZON, Cell
 from tree_tasks.sources.records import task_record
-from tree_tasks.storage.files import FORMAT_VERSION, NEWEST_FORMAT, read_json, write_json
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.user_code import code_digest, require_same_code
 
@@ -28,40 +28,34 @@ _LEARNED = ("prompt", "first_prompt", "temperature", "sent_fields", "refused_fie
 
 
 class Ledger:
-    """The folder's settings and episodes, checked against a plan. Making one writes nothing.
-
-    A folder that an earlier release began keeps its tasks and random streams, and can gain only models.
-    """
+    """The folder's settings and episodes, checked against a plan. Making one writes nothing."""
 
     def __init__(self, folder: OutputFolder, plan: Plan, *, afresh: bool) -> None:
-        self.folder, self.plan = folder, plan
-        stored = read_json(folder.path / SETTINGS_FILE) if folder.ours(SETTINGS_FILE) and not afresh else {}
-        if not (stored or afresh) and folder.ours():
+        self.folder, self.plan, self._afresh = folder, plan, afresh
+        stored: JsonObject = {}
+        if folder.ours(SETTINGS_FILE) and not afresh:
+            stored = migrations.settings(read_json(folder.path / SETTINGS_FILE), folder.path)
+        elif folder.ours() and not afresh:
             raise InputError(
                 f"{folder.path} holds other results; choose another output_dir, or pass --overwrite."
             )
-        self.is_early = stored.get("format_version") == FORMAT_VERSION
-        self.rules: dict[str, Any] = {
+        self.rules: JsonObject = {
             "seed": plan.seed,
             "lenient": plan.lenient,
             "step_limit": None if plan.horizon else plan.step_limit,
             "environment": variant_name(plan.environment),
             "benchmark": HORIZON if plan.horizon else None,
         }
-        self.rules |= {"task_fingerprint": plan.fingerprints.overall()} if self.is_early else {}
         for key, value in self.rules.items() if stored else ():
             if stored.get(key) != value:
                 raise _refusal(folder.path, key, stored.get(key), value)
         self._code: dict[str, str | None] = dict(stored.get("code") or {})
         self._stored_code = stored.get("code")
         self._check_code("environment", plan.environment, is_known=bool(stored))
-        self.models = {name: without_secrets(each) for name, each in stored.get("models", {}).items()}
-        self._asked: dict[str, dict[str, list[int]]] = stored.get("asked", {})
+        self.models = {name: without_secrets(model) for name, model in stored.get("models", {}).items()}
+        self.asked: dict[str, dict[str, list[int]]] = stored.get("asked", {})
         """For each model and kind of tree, the numbers of episodes that commands have asked for."""
-        self._early_slots = [slot for slot, _ in plan.slots()] if self.is_early else []
-        for name in self.models if self.is_early else ():
-            self.ask(name, plan.fingerprints.counts)
-        self._afresh = afresh
+        self.origins: dict[str, dict[str, Provenance]] = stored.get("origins", {})
         self.first_task = stored.get("first_task") or task_record(next(plan.slots())[1])
         """Every first prompt is made from it, so that prompts can be compared when tasks are added."""
         if stored:
@@ -75,43 +69,40 @@ class Ledger:
 
     def _check_tasks(self) -> None:
         digests = {slot: task.digest for slot, task in self.plan.slots()}
-        for slot, record in self.records():
-            if (
-                record["model"] not in self.models
-                or digests.get(slot, found := journal.digest_of(record)) != found
-            ):
+        not_asked = defaultdict[str, dict[Cell, int]](dict)
+        for played in self.episodes():
+            cell, number = slot = played.slot
+            if played.model not in self.models or (slot in digests and digests[slot] != played.task.digest):
                 raise InputError(
-                    f"{self.folder.path} holds a run with other tasks of depth {slot.cell.depth}; repeat its "
+                    f"{self.folder.path} holds a run with other tasks of depth {cell.depth}; repeat its "
                     "tasks, choose another output_dir, or pass --overwrite."
                 )
+            if json.dumps(cell) not in self.asked.get(played.model, ()):
+                not_asked[played.model][cell] = max(number + 1, not_asked[played.model].get(cell, 0))
+        for name, counts in not_asked.items():
+            self.ask(name, counts)
 
-    def records(self) -> Iterator[tuple[Slot, Record]]:
-        for record in () if self._afresh else journal.read_records(self.folder.path / journal.FILE):
-            yield self._slot(record), record
+    def episodes(self) -> Iterable[Played]:
+        def planned() -> dict[int, tuple[object, int]]:
+            return {index: (task.names, slot.number) for index, (slot, task) in enumerate(self.plan.slots())}
 
-    def _slot(self, record: Record) -> Slot:
-        if not self.is_early:
-            return Slot(cell_of(record), record["number"])
-        if record["index"] not in range(len(self._early_slots)):
-            raise InputError(
-                f"{self.folder.path / journal.FILE} holds episodes of another run; pass --overwrite."
-            )
-        return self._early_slots[record["index"]]
+        return () if self._afresh else journal.read_episodes(self.folder.path, planned)
 
     def admit(self, name: str, description: Description, interface: object) -> None:
         """A model that the folder knows must have the settings that it had."""
         self._check_code(f"interface of {name}", interface, is_known=name in self.models)
         self.update(name, description)
         self.ask(name, self.plan.fingerprints.counts)
+        origins = self.origins.setdefault(name, {})
+        limit = self.plan.step_limit
+        for cell in map(json.dumps, self.plan.fingerprints.counts):
+            origin = Provenance(tasks=self.plan.source.origin, step_limit=limit, versions=library_versions())
+            known = origins.setdefault(cell, origin)
+            known["step_limit"] = max(known["step_limit"] or 0, limit or 0) or None
 
     def update(self, name: str, new: Description) -> None:
         """What an endpoint has not told one run is taken from the other."""
-        old = {"interface": UPDOWN.name} | self.models.get(name, new)
-        if old.get("prompt") and "first_prompt" not in old and new.get("first_prompt"):
-            new["notes"] = [
-                *new["notes"],
-                "An earlier release began this run, perhaps with other prompts or sampling.",
-            ]
+        old = self.models.get(name, new)
         for key in [*old, *(key for key in (*PROMPT, "model") if key in new)]:
             if key == "notes":
                 new[key] = list(dict.fromkeys([*(old[key] or ()), *(new.get(key) or ())])) or new.get(key)
@@ -124,98 +115,50 @@ class Ledger:
         self.models[name] = new
 
     def ask(self, name: str, counts: dict[Cell, int]) -> None:
-        asked = self._asked.setdefault(name, {})
+        asked = self.asked.setdefault(name, {})
         for cell, count in counts.items():
             asked[json.dumps(cell)] = sorted({*asked.get(json.dumps(cell), ()), count})
 
     def finished(self, name: str) -> set[Slot]:
-        return {
-            slot for slot, record in self.records() if record["model"] == name and self._stands(slot, record)
-        }
+        return {played.slot for played in self.episodes() if played.model == name and self._stands(played)}
 
-    def _stands(self, slot: Slot, record: Record) -> bool:
-        """An outage is played again, and so is a game of the horizon that a lower limit cut short."""
-        cut_short = record["outcome"] == Outcome.STEP_LIMIT and len(record["actions"]) < (
+    def _stands(self, played: Played) -> bool:
+        """An outage is played again, and so is an episode of the horizon that a lower limit ended."""
+        met_lower_limit = played.outcome is Outcome.STEP_LIMIT and len(played.steps) < (
             self.plan.step_limit or 0
         )
-        again = record["outcome"] == Outcome.ENDPOINT_ERROR or (self.plan.horizon and cut_short)
-        return not again or slot.number >= self.plan.fingerprints.counts.get(slot.cell, 0)
+        again = played.outcome is Outcome.ENDPOINT_ERROR or (self.plan.horizon and met_lower_limit)
+        cell, number = played.slot
+        return not again or number >= self.plan.fingerprints.counts.get(cell, 0)
 
     def begin(self, names: list[str]) -> None:
-        """Store the settings, and drop the episodes that these models will play again."""
-        self.save(*["*"] * self._afresh)
-        self._afresh, seen = False, set()
+        """Store the settings, and drop a torn line and the episodes that these models will play again."""
 
-        def stands(record: Record) -> bool:
-            key = (record["model"], self._slot(record))
-            keep = key not in seen and (record["model"] not in names or self._stands(key[1], record))
-            seen.update([key] * keep)
-            return keep
+        def kept() -> Iterator[Played]:
+            seen = set()
+            for played in self.episodes():
+                key = (played.model, played.slot)
+                if key not in seen and (played.model not in names or self._stands(played)):
+                    seen.add(key)
+                    yield played
 
-        journal.keep_only(self.folder, stands)
+        with self.folder.writing(*["*"] if self._afresh else []) as staging:
+            write_json(staging / SETTINGS_FILE, self._settings())
+            journal.write_episodes(staging, kept())
+        self._afresh = False
 
-    def save(self, *replaces: str) -> None:
-        settings = self.rules | {"models": self.models, "code": self._code}
-        if not self.is_early:
-            settings |= {"format_version": NEWEST_FORMAT, "asked": self._asked, "first_task": self.first_task}
-        with self.folder.writing(*replaces) as staging:
-            write_json(staging / SETTINGS_FILE, settings)
+    def save(self) -> None:
+        with self.folder.writing() as staging:
+            write_json(staging / SETTINGS_FILE, self._settings())
 
-    def rows(self) -> tuple[list[Row], Fingerprints, dict[str, int]]:
-        """The rows, the fingerprints of all tasks in them, and how many episodes each model still lacks.
-
-        Short games end first, so a row counts only a number of episodes that was asked for and is complete.
-        """
-        digests: dict[tuple[str, Cell], dict[int, bytes]] = defaultdict(dict)
-        for slot, record in self.records():
-            digests[record["model"], slot.cell][slot.number] = journal.digest_of(record)
-        sizes = {
-            (name, cell): max(
-                each for each in (0, *self._asked[name][json.dumps(cell)]) if found.keys() >= set(range(each))
-            )
-            for (name, cell), found in digests.items()
+    def _settings(self) -> JsonObject:
+        return self.rules | {
+            "models": self.models,
+            "code": self._code,
+            "asked": self.asked,
+            "origins": self.origins,
+            "first_task": self.first_task,
         }
-        tallies: dict[tuple[str, Cell], Tally] = defaultdict(Tally)
-        for slot, record in self.records():
-            if slot.number < sizes[record["model"], slot.cell]:
-                tallies[record["model"], slot.cell].add(record)
-        rows, overall, order = [], Fingerprints(), list(self.models)
-        for name, cell in sorted(tallies, key=lambda key: (order.index(key[0]), _order(key[1]))):
-            own = Fingerprints()
-            for number in range(sizes[name, cell]):
-                own.add_digest(cell, digests[name, cell][number])
-                if number == overall.counts.get(cell, 0):
-                    overall.add_digest(cell, digests[name, cell][number])
-            row = {
-                "model": name,
-                "interface": self.models[name].get("interface", UPDOWN.name),
-                **cell._asdict(),
-            }
-            row |= tallies[name, cell].row(horizon=self.plan.horizon)
-            rows.append(
-                row | {"task_fingerprint": own.of(cell), "benchmark": self._tag(name, own.benchmark(cell))}
-            )
-        lacking = {
-            name: sum(map(max, asked.values()))
-            - sum(len(found) for key, found in digests.items() if key[0] == name)
-            for name, asked in self._asked.items()
-        }
-        return rows, overall, {name: count for name, count in lacking.items() if count > 0}
-
-    def _tag(self, name: str, tag: str | None) -> str | None:
-        """A benchmark's tasks earn its tag only under its own rules, in our own words."""
-        model = self.models[name]
-        changed = [self.rules[key] for key in ("lenient", "step_limit", "environment")]
-        changed += [
-            model.get("rules_file"),
-            model.get("examples"),
-            model.get("interface", UPDOWN.name) not in INTERFACES,
-        ]
-        return None if any(changed) or self.plan.horizon != str(tag).startswith(HORIZON) else tag
-
-
-def _order(cell: Cell) -> tuple[object, ...]:
-    return cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth
 
 
 def _refusal(folder: Path, what: str, old: object, new: object) -> InputError:

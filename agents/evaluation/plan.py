@@ -1,28 +1,24 @@
-"""The games that one command asks for."""
+"""The episodes that one command asks for."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from agents.evaluation.task_set import TaskSet
+from agents.evaluation.played import Slot
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.variants import Environment
 from tree_tasks.sources.benchmark import Cell, Fingerprints
-
-
-class Slot(NamedTuple):
-    """Which episode of a model this is, whatever command asks for it."""
-
-    cell: Cell
-    number: int
+from tree_tasks.sources.picking import TaskSource
+from tree_tasks.sources.task_files import Check
 
 
 @dataclass
 class Plan:
-    tasks: TaskSet
+    source: TaskSource
+    episodes: int | None
+    """For each kind of tree."""
     seed: int
     lenient: bool
     step_limit: int | None
@@ -30,28 +26,28 @@ class Plan:
     horizon: bool
 
     def __post_init__(self) -> None:
-        self.fingerprints = Fingerprints(self.tasks.read())
-        self.tasks.warn_of_gaps(self.fingerprints.counts)
+        self.fingerprints = Fingerprints(self.source.fixed(self.episodes, self.seed))
 
-    def slots(self) -> Iterator[tuple[Slot, Task]]:
+    def slots(self, check: Check | None = None) -> Iterator[tuple[Slot, Task]]:
         taken = Counter[Cell]()
-        for task in self.tasks.read():
-            yield Slot(cell := Cell.of(task), taken[cell]), task
+        for task in self.source.fixed(self.episodes, self.seed, check):
+            cell = Cell.of(task)
+            yield Slot(cell, taken[cell]), task
             taken[cell] += 1
 
-    def games(self, *, by_place: bool = False) -> Iterator[tuple[int, Slot, Episode]]:
-        """A game's random stream follows from its task and the seed. A task that comes again gets another.
+    def new_episodes(self) -> Iterator[tuple[int, Slot, Episode]]:
+        """An episode's random stream follows from its task and the seed. A repeated task gets another.
 
-        A drawn task is known by its number, and a user's own by its content. Earlier releases went
-        `by_place` in the whole list, and their folders go on so.
+        A drawn task is known by its number, and a user's own by its content.
         """
         seen = Counter[bytes]()
         for index, (slot, task) in enumerate(self.slots()):
-            key: tuple[str | int, ...] = (index if by_place else slot.number,)
-            if self.tasks.source is not None and not by_place:
-                key = (task.digest[:12].hex(), seen[task.digest])
-                seen[task.digest] += 1
-            stream = Stream("play", self.seed, *key)
+            if self.source.origin["drawn"]:
+                stream = Stream("play", self.seed, slot.number)
+            else:
+                digest = task.digest
+                stream = Stream("play", self.seed, digest[:12].hex(), seen[digest])
+                seen[digest] += 1
             episode = self.environment(task, stream, lenient=self.lenient, step_limit=self.step_limit)
             episode.ends_at_mistake = episode.ends_at_mistake or self.horizon
             yield index, slot, episode

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from agents.rollouts import Agent, turns
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.tasks import RAGGED
+from tree_tasks.game.episode import Episode, Rules
 
 Numbered = tuple[int, Episode]
 BATCH_NODES = 60_000
@@ -15,7 +14,8 @@ BATCH_NODES = 60_000
 
 def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Numbered]:
     """Yield each episode with its number as soon as it ends."""
-    batches = _batches(episodes, agent.batch_size)
+    shown = ((index, episode.default_to(agent.interface)) for index, episode in episodes)
+    batches = _batches(shown, agent.batch_size)
     stop = threading.Event()
     if agent.concurrency == 1:
         for batch in batches:
@@ -40,14 +40,13 @@ def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Number
 
 
 def _batches(episodes: Iterable[Numbered], size: int) -> Iterator[list[Numbered]]:
-    """Batches whose games have the same rules in words."""
-    waiting: dict[tuple[int, bool], list[Numbered]] = {}
+    """Episodes with the same rules in words go together, since a decoder runs their common start once."""
+    waiting: dict[Rules, list[Numbered]] = {}
     for index, episode in episodes:
-        kind = (episode.task.k, episode.task.shape == RAGGED)
-        batch = waiting.setdefault(kind, [])
+        batch = waiting.setdefault(episode.rules, [])
         batch.append((index, episode))
         if len(batch) >= min(size, BATCH_NODES // len(episode.task.names)):
-            yield waiting.pop(kind)
+            yield waiting.pop(episode.rules)
     yield from waiting.values()
 
 

@@ -8,36 +8,36 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
-from agents.evaluation.journal import lifetime_of
-from agents.evaluation.schema import Record, Results, Row
-from agents.evaluation.tally import cell_of
+from agents.evaluation.played import MAX_REPLAY_NODES, Played
+from agents.evaluation.schema import Results, Row
 from agents.reporting.pages import write_page
-from tree_tasks.game.episode import Episode, Outcome
 from tree_tasks.game.horizon import horizon_text
-from tree_tasks.interfaces import UPDOWN, View
+from tree_tasks.game.moves import Outcome
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.sources.benchmark import Cell
-from tree_tasks.sources.records import task_from_record
+from tree_tasks.sources.records import task_record
 
 REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
-HORIZON_COLUMNS = ("Model", "Trees", "Episodes", "Horizon [95%]", "First mistakes")
+HORIZON_COLUMNS = ("Model", "Trees", "Episodes", "Step limit", "Horizon [95%]", "First mistakes")
 REPLAYS_PER_OUTCOME = 2
-MAX_REPLAY_NODES = 1500
 
 
 def trees_label(row: Mapping[str, Any]) -> str:
     prior = f", prior {' '.join(f'{p:.2g}' for p in row['goal_prior'])}" if row["goal_prior"] else ""
+    split = (row.get("tasks") or {}).get("split")
     return (
         f"depth {row['depth']}"
         + ("" if row["shape"] == "perfect" else f", {row['shape']}")
         + (f", k = {row['k']}" if row["k"] != 3 else "")
         + prior
+        + (f", {split} split" if split not in (None, "test") else "")
         + ("" if row.get("interface", UPDOWN.name) == UPDOWN.name else f", in {row['interface']}")
     )
 
 
 def success_label(row: Row) -> str:
-    if row["success_rate"] is None:
+    if row["success_rate"] is None or row["success_interval"] is None:
         return "-"
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
@@ -54,13 +54,22 @@ def columns_of(results: Results) -> tuple[str, ...]:
 
 def cells(row: Row) -> list[str]:
     """One row of results in words, in the order of its columns."""
-    success, episodes = success_label(row), str(row["episodes"])
+    success = success_label(row)
+    episodes = str(row["episodes"])
+    if row["scored_episodes"] < row["episodes"]:
+        episodes = f"{row['scored_episodes']} of {episodes}"
     if "horizon" in row:
         horizon = horizon_text(row["horizon"]) if row["horizon"] else "-"
-        return [row["model"], trees_label(row), episodes, horizon, mistakes_label(row)]
-    if row["outcomes"][Outcome.ENDPOINT_ERROR]:
-        success += "; {:.3f} to {:.3f} with errors as lost or won".format(*row["success_bounds"])
-        episodes = f"{row['scored_episodes']} of {episodes}"
+        return [
+            row["model"],
+            trees_label(row),
+            episodes,
+            str(row["step_limit"]),
+            horizon,
+            mistakes_label(row),
+        ]
+    if row["scored_episodes"] < row["episodes"] and row["success_bounds"]:
+        success += "; {:.3f} to {:.3f} with the others as lost or won".format(*row["success_bounds"])
     early = row["up_at_root_after_leaving_early"]
     endings = [
         f"{outcome.replace('_', ' ')} {count}"
@@ -107,16 +116,11 @@ def _curves(results: Results) -> dict[str, list[Row]]:
     return curves
 
 
-def _survival(results: Results) -> dict[str, list[list[float]]]:
+def _survival(results: Results) -> dict[str, list[tuple[int, float]]]:
     """For each model and kind of tree, the curve of its deepest trees."""
-    return {
-        f"{row['model']}, {trees_label(row)}": row["without_mistake"]
-        for row in {
-            (row["model"], row["shape"], row["k"], str(row["goal_prior"])): row
-            for row in results["rows"]
-            if "without_mistake" in row
-        }.values()
-    }
+    deepest = {(row["model"], row["shape"], row["k"], str(row["goal_prior"])): row for row in results["rows"]}
+    curves = {f"{row['model']}, {trees_label(row)}": row.get("without_mistake") for row in deepest.values()}
+    return {name: curve for name, curve in curves.items() if curve}
 
 
 def write_plots(folder: Path, results: Results) -> None:
@@ -125,40 +129,34 @@ def write_plots(folder: Path, results: Results) -> None:
     write_page(folder / MISTAKES_FILE, "mistakes.svg", survival=_survival(results))
 
 
-def _replay(record: Record) -> dict[str, object]:
-    """A record holds its observations and calls, unless they are those of the default interface."""
-    task = task_from_record(record["task"])
-    game = Episode(task)
-    views = [View.at(task, node, game.observe(node)) for node in [0, *record["nodes"]]]
-    calls = [
-        action if action is None else str(UPDOWN.call(action, view))
-        for action, view in zip(record["actions"], views, strict=False)
-    ]
+def _replay(played: Played) -> dict[str, object]:
+    task = played.task
+    record = task_record(task)
     return {
-        "observations": list(map(UPDOWN.show, views)),
-        "calls": calls,
-        **record,
-        "transcript": None,
-        "task": {**record["task"], "names": task.labels, "goal": task.labels[task.goal]},
-        "mistake": lifetime_of(record),
-        "trees": trees_label(record["task"]),
+        **played.record,
+        **played.wording(),
+        "task": {**record, "names": task.labels},
+        "mistake": played.lifetime,
+        "trees": trees_label(record),
     }
 
 
-def write_report(path: Path, results: Results, records: Iterable[Record]) -> None:
+def write_report(path: Path, results: Results, episodes: Iterable[Played]) -> None:
     """The page replays the first episodes of each row and outcome, so its size is bounded."""
-    groups: dict[tuple[str, Cell, str], list[Record]] = {}
-    too_large = 0
-    for record in records:
-        too_large += len(record["task"]["names"]) > MAX_REPLAY_NODES
-        if len(record["task"]["names"]) <= MAX_REPLAY_NODES:
-            group = groups.setdefault((record["model"], cell_of(record), record["outcome"]), [])
-            group[:] = sorted([*group, record], key=lambda kept: kept["index"])[:REPLAYS_PER_OUTCOME]
+    groups: dict[tuple[str, Cell, str], list[Played]] = {}
     models = list(results["models"])
-    kept = sorted(
-        chain.from_iterable(groups.values()),
-        key=lambda record: (models.index(record["model"]), record["index"]),
-    )
+    too_large = 0
+
+    def place(played: Played) -> tuple[int, int]:
+        return models.index(played.model), played.record["index"]
+
+    for played in episodes:
+        if len(played.task.names) > MAX_REPLAY_NODES:
+            too_large += 1
+        else:
+            group = groups.setdefault((played.model, played.slot.cell, played.outcome), [])
+            group[:] = sorted([*group, played], key=place)[:REPLAYS_PER_OUTCOME]
+    kept = sorted(chain.from_iterable(groups.values()), key=place)
     rows = [(row, cells(row)) for row in results["rows"]]
     write_page(
         path,

@@ -1,11 +1,14 @@
 """What an evaluation stores. docs/evaluation.md explains each field."""
 
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
-from tree_tasks.sources.records import TaskRecord
-
-Description = dict[str, Any]
-"""What `Agent.describe` gives. Each agent chooses its own keys."""
+from agents.rollouts import Description
+from tree_tasks.game.horizon import Horizon
+from tree_tasks.sources.picking import Origin
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import read_json
 
 
 class Record(TypedDict):
@@ -13,35 +16,79 @@ class Record(TypedDict):
 
     format_version: int
     model: str
+    interface: str
     index: int
     """The task's place in the command that played it."""
-    number: NotRequired[int]
-    """Its place among the tasks of its row. A folder that an earlier release began has none."""
+    number: int
+    """Its place among the tasks of its row."""
+    tree: str
+    """The `id` of a line of trees.jsonl."""
+    goal: int
     outcome: str
     detail: str | None
-    transcript: str
     actions: list[int | None]
     nodes: list[int]
     errors: list[str | None] | None
     replies: list[str | None] | None
-    observations: NotRequired[list[str]]
-    calls: NotRequired[list[str | None]]
-    """These two are left out where they are those of the default interface and environment."""
-    left_early: bool
-    dead_ends: int
-    ups_at_dead_ends: int
-    dfs_actions: float
+    texts: NotRequired[list[str]]
+    observations: NotRequired[list[int]]
+    calls: NotRequired[list[int | None]]
+    """These two are places in `texts`. All three are kept only where the user's code made the texts."""
     prompt_tokens: int
     reply_tokens: int
     cached_tokens: NotRequired[int]
     reasoning_tokens: NotRequired[int]
     served_by: NotRequired[list[str]]
     canonical_replies: NotRequired[int]
-    task: TaskRecord
 
 
-Row = dict[str, Any]
-"""A row of the table, by column: one model on one kind of tree."""
+class Provenance(TypedDict):
+    """What a row's own commands say about it. Other rows of the folder may differ."""
+
+    tasks: Origin | None
+    step_limit: int | None
+    versions: dict[str, str]
+
+
+class Measures(TypedDict):
+    """What a row's episodes give. In the horizon benchmark, there is no success rate."""
+
+    episodes: int
+    scored_episodes: int
+    success_rate: float | None
+    success_interval: list[float] | None
+    success_bounds: list[float] | None
+    mean_actions: float | None
+    mean_dfs_actions: float | None
+    dead_ends: int
+    up_after_dead_end: float | None
+    outcomes: dict[str, int]
+    up_at_root_after_leaving_early: int
+    prompt_tokens: int
+    reply_tokens: int
+    first_mistakes: dict[str, int]
+    without_mistake: list[tuple[int, float]] | None
+    horizon: NotRequired[Horizon | None]
+    served_by: NotRequired[list[str]]
+    cached_tokens: NotRequired[int]
+    reasoning_tokens: NotRequired[int]
+    replies: NotRequired[int]
+    unreadable_share: NotRequired[float]
+    not_canonical_share: NotRequired[float]
+
+
+class Row(Measures, Provenance):
+    """One model on one kind of tree."""
+
+    model: str
+    interface: str
+    depth: int
+    shape: str
+    k: int
+    goal_prior: Sequence[float] | None
+    task_fingerprint: str
+    trees_fingerprint: str
+    benchmark: str | None
 
 
 class Results(TypedDict):
@@ -50,13 +97,21 @@ class Results(TypedDict):
     rows: list[Row]
     seed: int
     lenient: bool
-    step_limit: int | None
-    environment: NotRequired[str | None]
-    benchmark: NotRequired[str | None]
-    """`horizon`, if games ended at their first mistake."""
-    unfinished: NotRequired[dict[str, int]]
+    environment: str | None
+    benchmark: str | None
+    """`horizon`, if episodes ended at their first mistake."""
+    unfinished: dict[str, int]
     """For each model that has any, how many of its episodes are still to be played."""
     task_fingerprint: str
     models: dict[str, Description]
-    tasks: dict[str, Any]
+    tasks: Origin | None
+    step_limit: int | None
+    """These two are None where the rows differ in them."""
     versions: dict[str, str]
+
+
+RESULTS_FILE = "results.json"
+
+
+def read_results(folder: Path) -> Results:
+    return cast(Results, migrations.results(read_json(folder / RESULTS_FILE)))

@@ -15,13 +15,14 @@ from transformers import PreTrainedModel
 
 from agents.decoding import llama
 from agents.decoding.caching import check_cache, decoder_class
-from agents.decoding.decisions import Decisions
+from agents.decoding.decisions import DecisionCache
 from agents.decoding.decoder import Decoder, Sequences
 from agents.decoding.frozen import FrozenStates
 from agents.decoding.layers import blocks_of, frozen_blocks, modules_after_blocks
 from agents.decoding.passes import chosen_states
 from agents.families import fast_path
-from agents.families.config import AgentConfig, kind_of
+from agents.families.config import AgentConfig, family_of_agent
+from agents.families.family import CHAT, PAPER, SMALL
 from agents.families.paper import PaperDecoder
 from agents.policies.trajectory import Batch, Trajectory
 
@@ -38,7 +39,8 @@ class Backbone:
     """Any causal language model of `transformers`."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.kind = model, kind_of(AgentConfig.of(model))
+        self.model = model
+        self.family = family_of_agent(AgentConfig.of(model))
         self._frozen = FrozenStates()
 
     def check(self) -> None:
@@ -56,22 +58,28 @@ class Backbone:
         self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
     ) -> Iterator[Decoder]:
         """A decoder with which to fill `trajectories`. It saves `states` work on them later."""
-        block, decoder = frozen_blocks(self.model), decoder_class(self.model)(self.model)
+        block = frozen_blocks(self.model)
+        decoder = decoder_class(self.model)(self.model)
         with self._frozen.keeping(self.model, block, decoder, trajectories) if block else nullcontext():
             yield decoder
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         """The final hidden state behind each choice, with gradients."""
-        return chosen_states(self.model, batch, self._frozen.of(batch), one_pass=self.kind.tiny)
+        return chosen_states(self.model, batch, self._frozen.of(batch), one_pass=self.family.tiny)
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        """In here, `states` uses nothing that depends on the trained weights as they were in sampling."""
+        yield
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
         """Choose the weights that train. Loading a model forgets this."""
-        model, agent = self.model, AgentConfig.of(self.model)
+        model = self.model
         if train_layers:
             model.requires_grad_(False)
             for module in (*blocks_of(model)[-train_layers:], *modules_after_blocks(model)):
                 module.requires_grad_(True)
-        head_is_new = bool(agent and agent.name_pool)
+        head_is_new = not self.family.reads_text
         model.get_input_embeddings().requires_grad_(train_embeddings)
         model.get_output_embeddings().requires_grad_(train_embeddings or head_is_new)
 
@@ -116,10 +124,10 @@ class SmallBackbone(Backbone):
         return [*parts, trunk.wpe.weight.data] if trunk.wpe.weight.requires_grad else parts
 
 
-class LlamaChatBackbone(Backbone):
-    """A Llama that writes calls. With `decisions_only`, its gradient is the approximation of `Decisions`."""
+class ChatBackbone(Backbone):
+    """A plain Llama takes a quick path. With `decisions_only`, its gradient is `DecisionCache`'s."""
 
-    _decisions: Decisions | None = None
+    _decisions: DecisionCache | None = None
 
     def decoder(self) -> Decoder:
         return llama.LlamaDecoder(self.model) if llama.applies_to(self.model) else super().decoder()
@@ -134,7 +142,7 @@ class LlamaChatBackbone(Backbone):
             decoder = llama.LlamaDecoder(self.model)
             decoder.keep_from = frozen_blocks(self.model)
             yield decoder
-            self._decisions = Decisions(decoder, trajectories)
+            self._decisions = DecisionCache(decoder, trajectories)
         else:
             with super().sampling_to_train(trajectories) as stock:
                 yield stock
@@ -142,6 +150,14 @@ class LlamaChatBackbone(Backbone):
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         states = self._decisions.states(self.model, batch) if self._decisions else None
         return super().states(batch) if states is None else states
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        kept, self._decisions = self._decisions, None
+        try:
+            yield
+        finally:
+            self._decisions = kept
 
 
 class PaperBackbone(Backbone):
@@ -156,7 +172,5 @@ class PaperBackbone(Backbone):
 
 
 def backbone_of(model: PreTrainedModel) -> Backbone:
-    agent = AgentConfig.of(model)
-    if agent and (agent.format, model.config.model_type) == ("chat", "llama"):
-        return LlamaChatBackbone(model)
-    return {"small": SmallBackbone, "paper": PaperBackbone}.get(agent.kind if agent else "", Backbone)(model)
+    backbones = {SMALL: SmallBackbone, PAPER: PaperBackbone, CHAT: ChatBackbone}
+    return backbones.get(family_of_agent(AgentConfig.of(model)), Backbone)(model)

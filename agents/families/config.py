@@ -1,42 +1,27 @@
-"""What a saved agent says about itself, and all that follows from the kind of model it is."""
+"""What a saved agent says about itself, in the `tree_tasks` entry of its config.json."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from tree_tasks.errors import InputError, require_one_of, warn
+from agents.families.family import PRETRAINED, Family, family_of
+from tree_tasks.errors import require_one_of, warn
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.tasks import TaskFamily
-from tree_tasks.interfaces import UPDOWN, Interface, InterfaceInput, View, load_interface
-from tree_tasks.storage.files import FORMAT_VERSION, check_version
+from tree_tasks.game.tasks import NAME_POOL, RAGGED, TaskFamily
+from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.interfaces.loading import InterfaceInput, load_interface
+from tree_tasks.interfaces.updown import require_updown
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-@dataclass(frozen=True)
-class ModelKind:
-    """The defaults for a kind of model, which are known before it is loaded. Its `Backbone` runs it."""
-
-    tiny: bool
-    """Whether it is one of our own, for which one CPU thread is faster than launching kernels on a GPU."""
-    batch_size: int
-    deepest_evaluation: int
-    analysis: tuple[int, int, int]
-    """The default depth, probes and episodes."""
-    license: str | None
-
-
+KINDS = ("small", "paper", "pretrained")
 FORMATS = ("compact", "chat")
-KINDS = {
-    "small": ModelKind(
-        True, batch_size=128, deepest_evaluation=5, analysis=(3, 64, 200), license="apache-2.0"
-    ),
-    "paper": ModelKind(
-        True, batch_size=256, deepest_evaluation=4, analysis=(3, 64, 200), license="apache-2.0"
-    ),
-    "pretrained": ModelKind(False, batch_size=32, deepest_evaluation=3, analysis=(2, 32, 48), license=None),
-}
 
 
 class Training(TypedDict, total=False):
@@ -73,48 +58,68 @@ class AgentConfig:
     imitation: bool = False
     """Whether it was shown games of DFS, which makes it a baseline."""
     interface: str = UPDOWN.name
+    """The one that it plays in by default."""
+    other_interfaces: list[str] = field(default_factory=list)
+    """Those that its training mixed in."""
     prompt: dict[str, str] = field(default_factory=dict)
-    """In another interface than the default: its rules, its tools and a first observation, for stock tools.
+    """Its rules, tools and a first observation, for stock tools, unless they are the default ones.
 
     The tools are JSON text, because saving a config sorts its keys, and that would change the prompt.
     """
-    history: list[Training] | None = None
-    """From the earliest stage on. It is None in agents from before this was kept."""
+    history: list[Training] = field(default_factory=list)
+    """From the earliest stage on."""
 
     @classmethod
-    def read(cls, stored: dict[str, Any] | None) -> "AgentConfig | None":
+    def read(cls, stored: JsonObject | None, folder: Path | None = None) -> "AgentConfig | None":
+        """`folder` is where it was saved, if that is known."""
         if stored is None:
             return None
-        check_version(stored, "the agent's config.json")
-        known = {spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored}
-        known.setdefault("kind", "small" if stored.get("name_pool") else "pretrained")  # As in format 1.
-        config = cls(**known)
-        require_one_of(tuple(KINDS), kind=config.kind)
+        stored = migrations.agent_config(stored, folder)
+        config = cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
+        require_one_of(KINDS, kind=config.kind)
         require_one_of((*FORMATS, "transition"), format=config.format)
         return config
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> "AgentConfig | None":
-        return cls.read(getattr(model.config, "tree_tasks", None))
+        return cls.read(
+            getattr(model.config, "tree_tasks", None),
+            Path(model.name_or_path) if model.name_or_path else None,
+        )
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> "AgentConfig | None":
+        return cls.read(read_json(folder / "config.json").get("tree_tasks"), folder)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.kind, self.format, single_tokens=bool(self.name_pool))
+
+    @property
+    def interface_names(self) -> list[str]:
+        return [self.interface, *self.other_interfaces]
 
     def interface_to_play(self, given: InterfaceInput) -> Interface:
         """The one given, or else its own."""
         interface = load_interface(given, self.interface)
-        if self.format != "chat" and interface is not UPDOWN:
-            raise InputError(
-                f"an agent in the {self.format} format reads only the interface {UPDOWN.name}, not "
-                f"{interface.name}; use a chat model, and train it with --format chat."
-            )
+        if not self.family.reads_text:
+            require_updown(interface)
         return interface
 
-    def trained_in(self, interface: Interface) -> "AgentConfig":
-        first = View.of(Episode(TaskFamily(1, self.k).task(0, 0, "train")))
-        prompt = {
-            "rules": interface.rules(self.k, False, False),
-            "tools": json.dumps(interface.tools(self.k)),
-            "observation": interface.show(first),
-        }
-        return replace(self, interface=interface.name, prompt={} if interface is UPDOWN else prompt)
+    def trained_in(self, interfaces: Sequence[Interface], *, ragged: bool = False) -> "AgentConfig":
+        first, *others = interfaces
+        prompt = {} if first is UPDOWN and not (ragged or others) else _first_prompt(first, self.k, ragged)
+        return replace(
+            self, interface=first.name, other_interfaces=[other.name for other in others], prompt=prompt
+        )
+
+    def was_trained_in(self, interface: Interface) -> bool:
+        """Its own interface is known by what it shows, whatever the class is called now."""
+        if self.prompt and self.prompt in (
+            _first_prompt(interface, self.k, ragged) for ragged in (False, True)
+        ):
+            return True
+        return interface.name in (self.other_interfaces if self.prompt else self.interface_names)
 
     def departures(self) -> dict[str, Any]:
         """How its training differed from the standard experiment. Results and cards state these."""
@@ -123,22 +128,29 @@ class AgentConfig:
             "reward_funcs": self.reward_funcs,
             "imitation": self.imitation,
             "earlier_training": [
-                each for each in (self.history or [])[:-1] if each["environment"] or each["reward_funcs"]
+                each for each in self.history[:-1] if each["environment"] or each["reward_funcs"]
             ],
         }
         return {name: value for name, value in found.items() if value}
 
     def attach(self, model: "PreTrainedModel") -> None:
-        filled = {
-            name: value for name, value in vars(self).items() if value or name in ("name_pool", "history")
-        }
+        filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
         model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
-
-
-def kind_of(config: AgentConfig | None) -> ModelKind:
-    return KINDS[config.kind if config else "pretrained"]
 
 
 def warn_of_other_environment(name: str, trained_in: str | None, playing: str | None) -> None:
     if trained_in not in (None, playing):
         warn(f"{name} was trained in the variant {trained_in}, but plays without it; give environment.")
+
+
+def _first_prompt(interface: Interface, k: int, ragged: bool) -> dict[str, str]:
+    family = TaskFamily(1, k, RAGGED if ragged else "perfect", name_pool=max(NAME_POOL, k + 1))
+    return {
+        "rules": interface.rules(k, False, ragged),
+        "tools": json.dumps(interface.tools(k)),
+        "observation": interface.show(Episode(family.task(0, 0, "train")).view()),
+    }
+
+
+def family_of_agent(config: AgentConfig | None) -> Family:
+    return config.family if config else PRETRAINED

@@ -18,11 +18,14 @@ from agents.families.neo import GPTNeoConfig, GPTNeoForCausalLM
 from agents.rendering.stock import equip_compact
 from agents.rendering.vocabulary import BOS, build_tokenizer, keywords
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import DEAD_END, STATUSES, UP
+from tree_tasks.game.moves import DEAD_END, STATUSES, UP
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, View
 
-BINDING_HEAD, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD = (0, 0), (0, 1), (1, 0), (1, 1)
+BINDING_HEAD = (0, 0)
+FAILURE_HEAD = (0, 1)
+HISTORY_HEAD = (1, 0)
+SINK_HEAD = (1, 1)
 MAX_K = 16
 WIDTH, HEAD_SIZE, POSITIONS = 64, 32, 8192
 BITS = (NAME_POOL - 1).bit_length()
@@ -71,7 +74,8 @@ def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerB
     first_action = word(str(UPDOWN.call(UP, View(k))))
     first_name = len(keywords(k))
     embeddings = model.transformer.wte.weight
-    embeddings[:, plus], embeddings[:, minus] = CONSTANT, -CONSTANT
+    embeddings[:, plus] = CONSTANT
+    embeddings[:, minus] = -CONSTANT
     embeddings[word(BOS), is_bos] = embeddings[word(DEAD_END), is_dead] = embeddings[first_name:, is_name] = 1
     embeddings[[word(status) for status in STATUSES], is_status] = 1
     embeddings[first_name:, code] = (torch.arange(NAME_POOL)[:, None] >> torch.arange(BITS) & 1) * 2.0 - 1
@@ -82,11 +86,14 @@ def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerB
         head: tuple[int, int], matches: list[tuple[torch.Tensor, torch.Tensor]], copies: list[tuple[int, int]]
     ) -> None:
         """Score by the sum of query-key `matches`, and copy features from where the head looks."""
-        attention, start = model.transformer.h[head[0]].attn.attention, head[1] * HEAD_SIZE
+        attention = model.transformer.h[head[0]].attn.attention
+        start = head[1] * HEAD_SIZE
         for row, (query, key) in enumerate(matches, start):
-            attention.q_proj.weight[row], attention.k_proj.weight[row] = SHARPNESS * query, key
+            attention.q_proj.weight[row] = SHARPNESS * query
+            attention.k_proj.weight[row] = key
         for row, (source, target) in enumerate(copies, start):
-            attention.v_proj.weight[row], attention.out_proj.weight[target, row] = read(source), 1
+            attention.v_proj.weight[row] = read(source)
+            attention.out_proj.weight[target, row] = 1
 
     is_down = sum((read(feature) for feature in child), torch.zeros(WIDTH))
     plant(BINDING_HEAD, [(one, read(is_name))], list(zip(code, bound, strict=True)))

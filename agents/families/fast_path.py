@@ -47,12 +47,15 @@ def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor,
 
 def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
     stream = stream + block.attn.attention.out_proj(attended)
-    return stream + block.mlp.c_proj(block.mlp.act(block.mlp.c_fc(block.ln_2(stream))))
+    inner = block.mlp.c_fc(block.ln_2(stream))
+    # Transposed, it bypasses oneDNN, which would compile a new kernel for every number of rows.
+    return stream + block.mlp.c_proj(block.mlp.act(inner.T).T)
 
 
 def _word_tables(trunk: PreTrainedModel, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
     """The embeddings, and layer 0's queries, keys and values for them."""
-    attention, normed = trunk.h[0].attn.attention, trunk.h[0].ln_1(embedded)
+    attention = trunk.h[0].attn.attention
+    normed = trunk.h[0].ln_1(embedded)
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
     return embedded, *(each(normed).view(len(embedded), attention.num_heads, -1) for each in projections)
 
@@ -67,7 +70,8 @@ def _first_layer(
 
     A first token is paired with itself, which is the same as attending to it alone.
     """
-    block, (embedded, query, key, value) = trunk.h[0], tables
+    block = trunk.h[0]
+    (embedded, query, key, value) = tables
     lead = (query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))).sum(
         -1, True
     )
@@ -86,7 +90,8 @@ def hidden_states(
     active: Bool[Tensor, "row choice"],
 ) -> Float[Tensor, "active_choice width"]:
     """Final hidden states at the active positions of right-padded rows, with gradients."""
-    trunk, attention = model.transformer, model.transformer.h[1].attn.attention
+    trunk = model.transformer
+    attention = model.transformer.h[1].attn.attention
     size = model.config.vocab_size
     if _has_positions(trunk):
         ids, size = ids + size * torch.arange(ids.shape[1], device=ids.device), size * ids.shape[1]
@@ -136,7 +141,9 @@ class FastDecoder:
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
         self._drop_finished(sequences)
-        trunk, start, rows = self._trunk, self._length, len(self._slots)
+        trunk = self._trunk
+        start = self._length
+        rows = len(self._slots)
         tails = [
             sequences[row][start - 1 :] if start else [sequences[row][0], *sequences[row]]
             for row in self._slots

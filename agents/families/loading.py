@@ -1,35 +1,31 @@
 """Loading a model and its tokenizer by name, from safetensors only."""
 
-import hashlib
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from agents.bundled import BUNDLED, OVERLAYS, REVISIONS
 from agents.bundled.overlay import assembled
 from agents.families import paper  # noqa: F401 - importing it lets the Auto classes load that model
-from agents.families.config import AgentConfig, ModelKind, kind_of
+from agents.families.config import AgentConfig, family_of_agent
 from agents.families.constructed import constructed_model
+from agents.families.family import Family
 from agents.options import BUILT_IN, AgentOptions
-from agents.rendering.base import TrainedFormat
-from agents.rendering.compact import CompactFormat
-from agents.rendering.encoding import stop_tokens
-from agents.rendering.tool_calls import ChatFormat
-from agents.rendering.transitions import TransitionFormat
+from agents.run_folder import folder_digest
 from tree_tasks.errors import InputError, did_you_mean, first_line
-from tree_tasks.interfaces import InterfaceInput
-from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json
 
-_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Identity(TypedDict):
@@ -49,27 +45,8 @@ class Loaded(NamedTuple):
         return AgentConfig.of(self.model)
 
     @property
-    def kind(self) -> ModelKind:
-        return kind_of(self.config)
-
-    def trained_format(self, interface: InterfaceInput = None) -> TrainedFormat | None:
-        """The format this model was trained on, if it is an agent of ours."""
-        return format_of(self.model, self.tokenizer, agent, interface) if (agent := self.config) else None
-
-
-def format_of(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    agent: AgentConfig,
-    interface: InterfaceInput = None,
-) -> TrainedFormat:
-    """In the agent's own interface, unless another is given."""
-    interface = agent.interface_to_play(interface)
-    if agent.format == "chat":
-        return ChatFormat(tokenizer, agent.k, stop_tokens(model, tokenizer), interface)
-    if agent.format == TransitionFormat.name:
-        return TransitionFormat(tokenizer, agent.k, name_pool=model.config.name_pool)
-    return CompactFormat(tokenizer, agent.k, name_pool=agent.name_pool)
+    def family(self) -> Family:
+        return family_of_agent(self.config)
 
 
 def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
@@ -79,16 +56,20 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
     if name == "constructed":
         model, tokenizer = constructed_model(k)
         model.to(getattr(torch, options.dtype.replace("auto", "float32")))
-        source, revision = "built-in", f"k={k}"
-    elif base := _base_of_adapter(name):
+        source = "built-in"
+        revision = f"k={k}"
+    elif adapter := _adapter_of(name, options.revision):
         from agents.families.adapters import with_adapter  # Only now, since peft is slow to import.
 
-        model, tokenizer, start = load_model(base[0], replace(options, revision=base[1]), **overrides)
-        model, source = with_adapter(model, folder_of(name)), "folder"
-        revision = f"{folder_digest(folder_of(name))} on {start['revision']}"
-        if (folder_of(name) / "tokenizer_config.json").is_file():
+        model, tokenizer, start = load_model(
+            adapter.base, replace(options, revision=adapter.base_revision), **overrides
+        )
+        model = with_adapter(model, adapter.folder)
+        source = "hub" if adapter.commit else "folder"
+        revision = f"{adapter.commit or folder_digest(adapter.folder)} on {start['revision']}"
+        if (adapter.folder / "tokenizer_config.json").is_file():
             tokenizer = AutoTokenizer.from_pretrained(
-                folder_of(name), trust_remote_code=options.trust_remote_code
+                adapter.folder, trust_remote_code=options.trust_remote_code
             )
     else:
         model, tokenizer, source, revision = _from_pretrained(name, options, overrides)
@@ -102,22 +83,39 @@ def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **
 
 def folder_of(name: str | PathLike[str]) -> Path:
     if overlay := OVERLAYS.get(str(name)):
-        return assembled(overlay, folder_digest(overlay).removeprefix("sha256:"))
+        return assembled(overlay)
     return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 
-def _base_of_adapter(name: str) -> tuple[str, str | None] | None:
-    """If the folder holds a PEFT adapter and no model: the name and revision of its base."""
+class _Adapter(NamedTuple):
+    folder: Path
+    commit: str | None
+    base: str
+    base_revision: str | None
+
+
+def _adapter_of(name: str, revision: str | None) -> _Adapter | None:
+    """If the folder or the Hub repository holds a PEFT adapter."""
     folder = folder_of(name)
-    if (folder / "config.json").is_file() or not (folder / "adapter_config.json").is_file():
+    commit = None
+    if not folder.exists() and "/" in name and _HUB_ID.fullmatch(name):
+        with suppress(Exception):  # If it cannot be read at all, `locate` says why.
+            folder = Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
+            commit = folder.name
+        if commit:
+            snapshot_download(
+                name,
+                revision=commit,
+                allow_patterns=["*.json", "*.jinja", "adapter*.safetensors", "tokenizer.model"],
+            )
+    has_own_weights = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+    if has_own_weights or not (folder / _ADAPTER_CONFIG).is_file():
         return None
-    config = read_json(folder / "adapter_config.json")
+    config = read_json(folder / _ADAPTER_CONFIG)
     base = config.get("base_model_name_or_path")
-    if not isinstance(base, str) or (folder_of(base) / "adapter_config.json").is_file():
-        raise InputError(
-            f"{folder / 'adapter_config.json'} must name a whole model as base_model_name_or_path."
-        )
-    return base, config.get("revision")
+    if not isinstance(base, str) or (folder_of(base) / _ADAPTER_CONFIG).is_file():
+        raise InputError(f"{folder / _ADAPTER_CONFIG} must name a whole model as base_model_name_or_path.")
+    return _Adapter(folder, commit, base, config.get("revision"))
 
 
 def kernels_asked_for() -> bool:
@@ -127,14 +125,15 @@ def kernels_asked_for() -> bool:
 
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The folder that holds a model's config.json, and its commit if it is on the Hub."""
+    if adapter := _adapter_of(name, revision):
+        return locate(adapter.base, adapter.base_revision)[0], adapter.commit
     folder = folder_of(name)
     if (folder / "config.json").is_file():
         return folder, None
-    if base := _base_of_adapter(name):
-        return locate(*base)[0], None
+
     if folder.exists():
         raise InputError(f"{name} holds no config.json; give the folder of a saved model or a finished run.")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not _HUB_ID.fullmatch(name):
         raise InputError(f"the folder {name} does not exist.")
     try:
         snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
@@ -151,8 +150,8 @@ def _from_pretrained(
     source = "hub" if commit else "built-in" if name in BUILT_IN else "folder"
     where = name if commit else str(folder)
     shared = {"revision": commit, "trust_remote_code": options.trust_remote_code}
-    agent = AgentConfig.read(read_json(folder / "config.json").get("tree_tasks"))
-    exact = kind_of(agent).tiny or _device(options.device, agent).type == "cpu"
+    agent = AgentConfig.saved_in(folder)
+    exact = family_of_agent(agent).tiny or _device(options.device, agent).type == "cpu"
     # Loaded in its precision, not cast to it: a cast would round the rotary frequencies too.
     dtype = "float32" if options.dtype == "auto" and exact else options.dtype
     try:
@@ -177,16 +176,8 @@ def _from_pretrained(
     return model, tokenizer, source, commit or REVISIONS.get(name) or folder_digest(folder)
 
 
-def folder_digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for pattern in _IDENTIFYING:
-        for path in sorted(folder.glob(pattern)):
-            digest.update(bytes.fromhex(file_hash(path)))
-    return f"sha256:{digest.hexdigest()[:16]}"
-
-
 def _device(name: str, agent: AgentConfig | None) -> torch.device:
-    if name == "auto" and kind_of(agent).tiny:
+    if name == "auto" and family_of_agent(agent).tiny:
         return torch.device("cpu")
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -21,7 +21,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from agents.decoding.decoder import Sequences, is_hooked
 from agents.rendering.transitions import unpacked
-from tree_tasks.game.episode import STATUSES, UP
+from tree_tasks.game.moves import STATUSES, UP
 from tree_tasks.game.tasks import MAX_NODES
 
 
@@ -92,7 +92,8 @@ class Trunk(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Any = None, cache: Any = None, **_: object
     ) -> tuple[Tensor]:
-        ids, fresh = input_ids, input_ids[:, None, :, None]
+        ids = input_ids
+        fresh = input_ids[:, None, :, None]
         if cache is not None:
             ids = cache.update(fresh, fresh, 0)[0][:, 0, :, 0]
         slots = torch.arange(ids.shape[1], device=ids.device)
@@ -124,7 +125,8 @@ class PaperModel(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: PaperConfig) -> None:
         super().__init__(config)
-        self.model, self.lm_head = Trunk(config), ActionLogits(config.k + 1)
+        self.model = Trunk(config)
+        self.lm_head = ActionLogits(config.k + 1)
         self.post_init()
 
     def forward(self, input_ids: Tensor, **inputs: Any) -> CausalLMOutput:
@@ -142,7 +144,8 @@ class PaperDecoder:
     """Transcripts of one length need no cache: only the last query is computed. See `Decoder.hidden`."""
 
     def __init__(self, model: PaperModel) -> None:
-        self._model, self._modules = model, list(model.modules())
+        self._model = model
+        self._modules = list(model.modules())
 
     def can_run(self, sequences: Sequences) -> bool:
         return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)

@@ -7,7 +7,7 @@ there is one branch, and this is a softmax over the action tokens.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import plain_states
+from agents.rendering.base import Calls, Tokens
 from tree_tasks.errors import InputError
 
 IMPOSSIBLE = -1e9
@@ -34,33 +35,19 @@ class Branch:
     """For each option, how many actions it leads to."""
 
 
-class BranchTable(NamedTuple):
-    """Branches as padded tensors."""
-
-    tokens: Int[Tensor, "branch option"]
-    leaves: Float[Tensor, "branch option"]
-
-    @classmethod
-    def of(cls, branches: Sequence[Branch], width: int) -> "BranchTable":
-        def padded(values: list[int]) -> list[int]:
-            return values + [0] * (width - len(values))
-
-        tokens = torch.tensor([padded(branch.options) for branch in branches])
-        return cls(tokens, torch.tensor([padded(branch.leaves) for branch in branches], dtype=torch.float))
-
-    @property
-    def used(self) -> Bool[Tensor, "branch option"]:
-        return self.leaves > 0
-
-
 class ActionTrie:
     def __init__(self, actions: Sequence[Sequence[int]]) -> None:
         self.branches: list[Branch] = []
         self.paths: list[list[tuple[int, int]]] = [[] for _ in actions]
         """For each action, its (branch, option) choices."""
         self._grow(dict(enumerate(actions)), 0)
-        self.table = BranchTable.of(self.branches, max(len(branch.options) for branch in self.branches))
-        self.tokens, self.used = self.table.tokens, self.table.used
+        self.stem = max((branch.stem for branch in self.branches), key=len)
+        """The longest that is read before a choice."""
+
+    @cached_property
+    def used(self) -> Bool[Tensor, "branch option"]:
+        sizes = torch.tensor([len(branch.options) for branch in self.branches])
+        return torch.arange(int(sizes.max())) < sizes[:, None]
 
     def _grow(self, actions: dict[int, Sequence[int]], position: int) -> int:
         if len(actions) == 1:
@@ -81,29 +68,65 @@ class ActionTrie:
             branch.leads_to.append(self._grow(group, position + 1))
         return ~index
 
+
+class BranchTable:
+    """The branches that a policy has met, as padded tensors. A trajectory refers to them by number."""
+
+    def __init__(self) -> None:
+        self.tokens: Int[Tensor, "branch option"] = torch.zeros(0, 0, dtype=torch.long)
+        self.leaves: Float[Tensor, "branch option"] = torch.zeros(0, 0)
+        self._numbers: dict[tuple[Tokens, Tokens], int] = {}
+        self.trie_of = lru_cache(maxsize=1 << 12)(self._numbered_trie)
+
+    def _numbered_trie(self, calls: Calls) -> tuple[ActionTrie, list[int]]:
+        """The trie of these calls, and the number of each of its branches."""
+        trie = ActionTrie(calls)
+        return trie, list(map(self._number, trie.branches))
+
+    def _number(self, branch: Branch) -> int:
+        key = (tuple(branch.options), tuple(branch.leaves))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.tokens)
+            self.tokens = _with_row(self.tokens, branch.options)
+            self.leaves = _with_row(self.leaves, branch.leaves)
+        return self._numbers[key]
+
     def logits(
         self, model: PreTrainedModel, hidden: Float[Tensor, "choice width"], branches: Int[Tensor, " choice"]
     ) -> Float[Tensor, "choice option"]:
         """Project onto the options alone, never onto the whole vocabulary."""
-        head, tokens = model.get_output_embeddings(), self.tokens.flatten()
+        head = model.get_output_embeddings()
+        branches = branches.cpu()
+        is_single = len(self.tokens) == 1
+        tokens, places = (
+            (self.tokens[0], None) if is_single else self.tokens[branches].unique(return_inverse=True)
+        )
         bias = None if head.bias is None else head.bias[tokens].float()
         with torch.autocast(hidden.device.type, enabled=False):
             logits = F.linear(hidden.float(), head.weight[tokens].to(hidden.device, torch.float), bias)
-        return self.options(logits, branches)
+        return (
+            logits if places is None else self._masked(logits.gather(1, places.to(logits.device)), branches)
+        )
 
     def options(
-        self, logits: Float[Tensor, "choice branch*option"], branches: Int[Tensor, " choice"]
+        self, logits: Float[Tensor, "choice vocabulary"], branches: Int[Tensor, " choice"]
     ) -> Float[Tensor, "choice option"]:
-        """From the logits of every branch's options, those of each row's own branch."""
-        if len(self.branches) == 1:
-            return logits
-        logits = logits.view(len(logits), *self.tokens.shape)[torch.arange(len(logits)), branches]
-        return logits.masked_fill(~self.used.to(logits.device)[branches], IMPOSSIBLE)
+        """From the whole vocabulary's logits, those of each row's own branch."""
+        return self._masked(logits.gather(1, self.tokens[branches.cpu()].to(logits.device)), branches.cpu())
+
+    def _masked(self, logits: Tensor, branches: Tensor) -> Tensor:
+        return logits.masked_fill((self.leaves[branches] == 0).to(logits.device), IMPOSSIBLE)
+
+
+def _with_row(table: Tensor, row: list[int]) -> Tensor:
+    width = max(table.shape[1], len(row))
+    padded = table.new_tensor([row + [0] * (width - len(row))])
+    return torch.cat([F.pad(table, (0, width - table.shape[1])), padded])
 
 
 @torch.no_grad()
 def check_linear_head(model: PreTrainedModel) -> None:
-    """`ActionTrie.logits` would be wrong for a model that rescales what its output layer gives."""
+    """`BranchTable.logits` would be wrong for a model that rescales what its output layer gives."""
     ids = torch.arange(4, device=model.device)[None]
     ours = model.get_output_embeddings()(plain_states(model, ids))
     if not torch.allclose(

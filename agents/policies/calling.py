@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,17 @@ from transformers import PreTrainedModel
 
 from agents.decoding.caching import RowDecoder
 from agents.decoding.decoder import Decoder, context_length
-from agents.policies.action_trie import IMPOSSIBLE, ActionTrie, Branch, BranchTable
 from agents.policies.trained import Recorder, TrainedPolicy
 from agents.policies.writing import Writer
-from agents.rendering.base import Tokens
+from agents.rendering.base import Calls, Tokens
 from agents.rendering.responses import ReplyReader
 from agents.rendering.tool_calls import ChatFormat
-from agents.rollouts import Act
-from tree_tasks.game.episode import Episode, Move, Outcome, Transcript
+from agents.rollouts import Act, Description
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move, Outcome
+from tree_tasks.game.transcript import Playable
+from tree_tasks.interfaces.base import Interface
+from tree_tasks.interfaces.updown import UPDOWN
 
 OFF_TRIE = -1
 """The branch of a token that does not decide between canonical replies."""
@@ -31,37 +34,40 @@ class CallingPolicy(TrainedPolicy):
     format: ChatFormat
 
     def __init__(
-        self, model: PreTrainedModel, format: ChatFormat, *, max_new_tokens: int, **options: Any
+        self,
+        model: PreTrainedModel,
+        format: ChatFormat,
+        *,
+        max_new_tokens: int,
+        interface: Interface = UPDOWN,
+        temperature: float = 1.0,
+        identity: Mapping[str, object] | None = None,
     ) -> None:
-        super().__init__(model, format, **options)
-        reader = ReplyReader(format.tokenizer, model.config, format.interface, tools=True, strict=True)
-        self.writer = Writer(
-            format.tokenizer, reader, format.ends, max_new_tokens, context_length(model), self.temperature
-        )
-        self._numbers: dict[tuple[Tokens, Tokens], int] = {}
-        self._branches: list[Branch] = []
+        super().__init__(model, format, interface=interface, temperature=temperature, identity=identity)
+        reader = ReplyReader(format.tokenizer, model.config, tools=True, strict=True)
+        context = context_length(model)
+        self.writer = Writer(format.tokenizer, reader, format.ends, max_new_tokens, context, temperature)
 
-    def playing(self, transcripts: Sequence[Transcript], decoder: Decoder, recorder: Recorder | None) -> Act:
+    def playing(self, transcripts: Sequence[Playable], decoder: Decoder, recorder: Recorder | None) -> Act:
         chat, episodes = self.format, cast(Sequence[Episode], transcripts)  # Chats never share a context.
-        contexts, replies = list(map(chat.opening, episodes)), dict[int, list[int]]()
-        canonical: dict[int, Sequence[Tokens]] = {}
+        renderings = list(map(chat.render, episodes))
         numbers: dict[int, dict[Tokens, int]] = {}
 
         def guess(row: int, reply: list[int]) -> Sequence[int]:
-            return () if isinstance(decoder, RowDecoder) else likely_tokens(canonical[row], reply)
+            return () if isinstance(decoder, RowDecoder) else likely_tokens(renderings[row].calls, reply)
 
         def record(begun: dict[int, list[int]], tokens: list[int], logits: Tensor, states: Tensor) -> None:
             if not recorder:
                 return
             branches = [numbers[row].get(tuple(reply), OFF_TRIE) for row, reply in begun.items()]
             kept = self._kept(logits, torch.tensor(branches), torch.tensor(tokens, device=logits.device))
-            read = {row: contexts[row] + reply for row, reply in begun.items()}
+            read = {row: renderings[row].ids + reply for row, reply in begun.items()}
             if self.decisions_only:
                 certain = (kept[:, 0] > CERTAIN).tolist()
                 chosen = [
                     at
                     for at, (row, reply) in enumerate(begun.items())
-                    if not (certain[at] and is_syntax(canonical[row], (*reply, tokens[at])))
+                    if not (certain[at] and is_syntax(renderings[row].calls, (*reply, tokens[at])))
                 ]
                 read = {row: ids for at, (row, ids) in enumerate(read.items()) if at in chosen}
                 branches, tokens = ([each[at] for at in chosen] for each in (branches, tokens))
@@ -70,18 +76,16 @@ class CallingPolicy(TrainedPolicy):
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
-            for row in replies.keys() & live:
-                contexts[row] += chat.after(replies[row], episodes[row])
-            prompts = {row: contexts[row] for row in live if len(contexts[row]) < self.writer.context}
-            canonical.update({row: chat.actions_at(episodes[row]) for row in prompts})
+            prompts = {row: ids for row in live if len(ids := renderings[row].ids) < self.writer.context}
             if recorder:
-                numbers.update(self._number_branches({row: canonical[row] for row in prompts}))
+                numbers.update({row: self._branch_numbers(renderings[row].calls) for row in prompts})
             moves, written = self.writer.write(decoder, prompts, episodes, record, guess)
-            replies.update(written)
+
             for row, reply in written.items():
                 episode = episodes[row]
+                renderings[row].wrote(chat.ended(reply))
                 episode.prompt_tokens += len(prompts[row])
-                is_canonical = chat.matches_server and tuple(reply) in canonical[row]
+                is_canonical = chat.matches_server and tuple(reply) in renderings[row].calls
                 episode.canonical_replies = (episode.canonical_replies or 0) + is_canonical
             return [moves.get(row, Move(None, Outcome.CONTEXT_FULL)) for row in live]
 
@@ -93,34 +97,22 @@ class CallingPolicy(TrainedPolicy):
     def log_probs(self, logits: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
         return logits[:, 0], logits[:, 1:].log_softmax(-1)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         acting = {"mode": "generate", "prompt": self.format.name, "temperature": self.temperature}
         return {**self._identity, **acting, "max_new_tokens": self.writer.max_new_tokens}
 
     def first_prompt(self, episode: Episode) -> str:
-        return str(self.format.tokenizer.decode(self.format.opening(episode)))
+        return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
 
-    def _number_branches(self, canonical: dict[int, Sequence[Tokens]]) -> dict[int, dict[Tokens, int]]:
-        """For each row, the number in `table` of the branch at each stem. New branches are added."""
-        numbers: dict[int, dict[Tokens, int]] = {row: {} for row in canonical}
-        known = len(self._branches)
-        for row, replies in canonical.items():
-            for branch in ActionTrie(replies).branches:
-                key = (tuple(branch.options), tuple(branch.leaves))
-                if key not in self._numbers:
-                    self._numbers[key] = len(self._branches)
-                    self._branches.append(branch)
-                numbers[row][tuple(branch.stem)] = self._numbers[key]
-        if len(self._branches) > known:
-            self.table = BranchTable.of(self._branches, self.format.k + 1)
-        return numbers
+    def _branch_numbers(self, calls: Calls) -> dict[Tokens, int]:
+        """By the tokens that come before each branch."""
+        trie, numbers = self.table.trie_of(calls)
+        return {tuple(branch.stem): number for branch, number in zip(trie.branches, numbers, strict=True)}
 
     def _kept(self, logits: Tensor, branches: Tensor, tokens: Tensor) -> Tensor:
         """Of the whole vocabulary's log-probabilities: the sampled token's, then its branch's options'."""
-        options, used = (each.to(logits.device)[branches] for each in (self.table.tokens, self.table.used))
-        logits = logits if self.temperature == 1 else logits / self.temperature
-        kept = logits.log_softmax(-1).gather(1, torch.cat([tokens[:, None], options], 1))
-        return torch.cat([kept[:, :1], kept[:, 1:].masked_fill(~used, IMPOSSIBLE)], 1)
+        log_probs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+        return torch.cat([log_probs.gather(1, tokens[:, None]), self.table.options(log_probs, branches)], 1)
 
 
 def is_syntax(canonical: Sequence[Tokens], begun: Tokens) -> bool:

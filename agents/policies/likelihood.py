@@ -9,22 +9,26 @@ from torch.nn.utils.rnn import pad_sequence
 from agents.decoding.decoder import Decoder, Sequences
 from agents.policies.action_trie import IMPOSSIBLE, sample
 from agents.policies.prompted import PromptedPolicy
-from agents.rendering.base import Tokens
+from agents.rendering.base import Rendering, Tokens
 from agents.rendering.chat import ScoredChat
 from agents.rollouts import Act
-from tree_tasks.game.episode import Episode, Move
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move
 
 
 class LikelihoodPolicy(PromptedPolicy):
-    mode, prompts, chat_class = "likelihood", ("plain",), ScoredChat
+    mode = "likelihood"
+    prompts = ("plain",)
+    chat_class = ScoredChat
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        spell = self.format_for(episodes).actions_at
-        return self.acting(episodes, lambda episode: max(map(len, spell(episode))), self._choose)
+        return self.acting(episodes, self._choose)
 
-    def _choose(self, decoder: Decoder, prompts: Sequences, episodes: Sequence[Episode]) -> dict[int, Move]:
-        spell = self.format_for(episodes).actions_at
-        actions = {row: spell(episodes[row]) for row in prompts}
+    def _choose(
+        self, decoder: Decoder, renderings: dict[int, Rendering], episodes: Sequence[Episode]
+    ) -> dict[int, Move]:
+        prompts = {row: rendering.ids for row, rendering in renderings.items()}
+        actions = {row: rendering.calls for row, rendering in renderings.items()}
         scores = action_log_likelihoods(decoder, prompts, actions)
         draws = [episodes[row].stream.random() for row in prompts]
         chosen = dict(zip(prompts, sample(scores, draws, self._options.temperature).tolist(), strict=True))
@@ -42,7 +46,8 @@ def action_log_likelihoods(
     width = max(map(len, actions.values()))
     for action in range(width):  # Up first, so that the downs' stem stays cached.
         spellings = [own[min(action, len(own) - 1)] for own in actions.values()]
-        sequences, counts = {}, []
+        sequences = {}
+        counts = []
         for (row, prompt), tokens in zip(prompts.items(), spellings, strict=True):
             known = len(slots)
             for length in range(len(tokens)):

@@ -1,8 +1,6 @@
 """A language model that was not trained on the task, and so is told the rules."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, cast
 
 import torch
 
@@ -12,26 +10,27 @@ from agents.families.loading import Loaded
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.policies.constrained import ConstrainedPolicy
-from agents.rendering.base import Format
+from agents.rendering.base import Format, Rendering
 from agents.rendering.chat import Chat
+from agents.rendering.chat_template import ChatTemplate
 from agents.rendering.compact import CompactFormat
 from agents.rendering.encoding import stop_tokens
 from agents.rendering.text import TextFormat
-from agents.rollouts import Act, Agent
+from agents.rollouts import Act, Agent, Description
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.episode import Episode, Move, Outcome
-from tree_tasks.game.tasks import RAGGED, Task
-from tree_tasks.interfaces import require_fixed
-from tree_tasks.text.prompts import base_preamble, fallback_note
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move, Outcome
+from tree_tasks.interfaces.loading import load_interface
+from tree_tasks.text.prompts import fallback_note
 
-Choose = Callable[[Decoder, dict[int, list[int]], Sequence[Episode]], dict[int, Move]]
+Choose = Callable[[Decoder, dict[int, Rendering], Sequence[Episode]], dict[int, Move]]
 
 
 def is_chat_model(loaded: Loaded) -> bool:
     """Some base models ship a chat template, but do not stop where its turns end."""
     if not loaded.tokenizer.chat_template:
         return False
-    chat = Chat(loaded.tokenizer, 3, plain=True)
+    chat = ChatTemplate(loaded.tokenizer, plain=True)
     ends = [] if chat.problem() else chat.turn_ends()
     return not ends or not stop_tokens(loaded.model, loaded.tokenizer).isdisjoint(ends)
 
@@ -45,12 +44,14 @@ class PromptedPolicy(Agent):
     chat_class: type[Chat] = Chat
 
     def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
-        self.name, self._options, self.batch_size = name, options, loaded.kind.batch_size
+        self.name = name
+        self._options = options
+        self.batch_size = loaded.family.batch_size
         self.model, self._tokenizer, self._identity = loaded
         check_cache(self.model)
-        self._context, self._briefing = context_length(self.model), options.briefing()
-        self.interface = self._briefing.interface
-        self._format: Callable[..., Format] = cache(self._make_format)
+        self._context = context_length(self.model)
+        self._briefing = options.briefing()
+        self.interface = load_interface(options.interface)
         self.notes: list[str] = []
         self.prompt = "compact"
         if self._tokenizer.chat_template and self.prompts:
@@ -61,11 +62,12 @@ class PromptedPolicy(Agent):
                     "It does not stop where its chat template ends a turn, so it plays as a base model. "
                     "Mode generate uses the template."
                 )
+        self.format = self._make_format()
         for key in options.chat_template_kwargs or ():
             if self.prompt != "compact" and key not in str(self._tokenizer.chat_template):
                 warn(f"the chat template of {name} does not use {key}.")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         acting = {"mode": self.mode, "prompt": self.prompt, "temperature": self._options.temperature}
         unused = (
             ("request_fields", "chat_template_kwargs") if self.prompt == "compact" else ("request_fields",)
@@ -74,47 +76,39 @@ class PromptedPolicy(Agent):
         return {**self._identity, **acting, **settings, "notes": self.notes}
 
     def first_prompt(self, episode: Episode) -> str:
-        return str(self._tokenizer.decode(self.format_for([episode]).transcript(episode)()))
+        return str(self._tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
 
-    def format_for(self, episodes: Sequence[Episode]) -> Format:
-        kinds = {(each.task.k, each.lenient, type(each), each.task.shape == RAGGED) for each in episodes}
-        if len(kinds) > 1:
-            raise InputError("the episodes of one batch must have the same k, rules and environment.")
-        return self._format(*kinds.pop())
-
-    def _chat(self, k: int, prompt: str) -> Chat:
-        arguments = self._options.chat_template_kwargs
-        return self.chat_class(
-            self._tokenizer, k, plain=prompt == "plain", briefing=self._briefing, arguments=arguments
+    def _template(self, prompt: str) -> ChatTemplate:
+        return ChatTemplate(
+            self._tokenizer, plain=prompt == "plain", arguments=self._options.chat_template_kwargs
         )
 
     def _choose_chat(self) -> str:
         for prompt in self.prompts:
-            if not (reason := self._chat(3, prompt).problem()):
+            if not (reason := self._template(prompt).problem(self.interface)):
                 return prompt
             self.notes.append(fallback_note(reason))
         raise InputError(f"the chat template of {self.name} {reason}, even in plain turns.")
 
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode], ragged: bool) -> Format:
+    def _make_format(self) -> Format:
         if self.prompt == "compact":
-            preamble = base_preamble(k, lenient, self._briefing, environment, ragged)
-            return TextFormat(self._tokenizer, k, self.interface, preamble)
-        return self._chat(k, self.prompt)
+            return TextFormat(self._tokenizer, self._briefing)
+        return self.chat_class(self._template(self.prompt), self._briefing)
 
-    def acting(self, episodes: Sequence[Episode], reserve: Callable[[Episode], int], choose: Choose) -> Act:
-        """Moves by `choose` wherever the prompt leaves `reserve(episode)` tokens of the context free."""
+    def acting(self, episodes: Sequence[Episode], choose: Choose) -> Act:
+        """Moves by `choose` wherever the context has room for the longest call, or else for one token."""
         decoder = decoder_class(self.model)(self.model)
-        transcripts = list(map(self.format_for(episodes).transcript, episodes))
+        renderings = list(map(self.format.render, episodes))
+
+        def fits(rendering: Rendering) -> bool:
+            return len(rendering.ids) + max(map(len, rendering.calls), default=1) <= self._context
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
-            read = {row: transcripts[row]() for row in live}
-            prompts = {
-                row: ids for row, ids in read.items() if len(ids) + reserve(episodes[row]) <= self._context
-            }
-            for row, ids in prompts.items():
-                episodes[row].prompt_tokens += len(ids)
-            moves = choose(decoder, prompts, episodes) if prompts else {}
+            fitting = {row: renderings[row] for row in live if fits(renderings[row])}
+            for row, rendering in fitting.items():
+                episodes[row].prompt_tokens += len(rendering.ids)
+            moves = choose(decoder, fitting, episodes) if fitting else {}
             return [moves.get(row, Move(None, Outcome.CONTEXT_FULL)) for row in live]
 
         return act
@@ -124,20 +118,13 @@ class PromptedConstrainedPolicy(PromptedPolicy):
     """Samples as a trained agent does, with the rules in front."""
 
     mode = "constrained"
+    format: CompactFormat
 
-    def __init__(self, name: str, loaded: Loaded, options: AgentOptions) -> None:
-        super().__init__(name, loaded, options)
+    def _make_format(self) -> CompactFormat:
         check_linear_head(self.model)
-        require_fixed(self.interface, 3, "mode constrained")
-
-    def check(self, task: Task) -> None:
-        if task.shape == RAGGED:
-            raise InputError("mode constrained needs the same number of children everywhere; use likelihood.")
-
-    def _make_format(self, k: int, lenient: bool, environment: type[Episode], ragged: bool) -> CompactFormat:
-        preamble = base_preamble(k, lenient, self._briefing, environment)
-        return CompactFormat(self._tokenizer, k, preamble=preamble, interface=self.interface)
+        return CompactFormat(self._tokenizer, self._briefing)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        compact = cast(CompactFormat, self.format_for(episodes))
-        return ConstrainedPolicy(self.model, compact, temperature=self._options.temperature).begin(episodes)
+        return ConstrainedPolicy(self.model, self.format, temperature=self._options.temperature).begin(
+            episodes
+        )

@@ -5,23 +5,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import Decoder, Sequences
 from agents.families.backbones import backbone_of
-from agents.policies.action_trie import BranchTable
+from agents.policies.action_trie import IMPOSSIBLE, BranchTable
 from agents.policies.trajectory import Choice, Trajectory
 from agents.rendering.base import TrainedFormat
 from agents.rollouts import Act, Agent, turns
-from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import Task
+from tree_tasks.game.transcript import Playable
+from tree_tasks.interfaces.base import Interface
+from tree_tasks.interfaces.updown import UPDOWN
 
 
 class TrainedPolicy(Agent):
-    table: BranchTable
-    """The branches that choices refer to."""
     decisions_only = False
     """Whether tokens that are syntax, and all but certain, are left out of the trajectories."""
 
@@ -30,19 +32,20 @@ class TrainedPolicy(Agent):
         model: PreTrainedModel,
         format: TrainedFormat,
         *,
+        interface: Interface = UPDOWN,
         temperature: float = 1.0,
         name: str = "policy",
         identity: Mapping[str, object] | None = None,
     ) -> None:
         self.model, self.format, self.temperature, self.name = model, format, temperature, name
-        self.backbone, self.interface = backbone_of(model), format.interface
-        self.batch_size = self.backbone.kind.batch_size
+        self.backbone = backbone_of(model)
+        self.interface = interface
+        self.table = BranchTable()
+        self.batch_size = self.backbone.family.batch_size
         self._identity = identity or {}
 
     @abstractmethod
-    def playing(
-        self, episodes: Sequence[Transcript], decoder: Decoder, recorder: "Recorder | None"
-    ) -> Act: ...
+    def playing(self, episodes: Sequence[Playable], decoder: Decoder, recorder: "Recorder | None") -> Act: ...
 
     @abstractmethod
     def logits(
@@ -62,9 +65,13 @@ class TrainedPolicy(Agent):
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return self.playing(episodes, self.backbone.decoder(), None)
 
-    def sample(self, episodes: Sequence[Transcript], *, for_training: bool = False) -> list[Trajectory]:
+    def sample(self, episodes: Sequence[Playable], *, for_training: bool = False) -> list[Trajectory]:
         """Play the episodes to their ends. `for_training` lets the backbone prepare for the loss."""
-        recorder, trajectories = Recorder(episodes), list[Trajectory]()
+        for episode in episodes:
+            if isinstance(episode, Episode):
+                episode.default_to(self.interface)
+        recorder = Recorder(episodes)
+        trajectories = list[Trajectory]()
         to_train = self.backbone.sampling_to_train(trajectories, decisions_only=self.decisions_only)
         with to_train if for_training else nullcontext(self.backbone.decoder()) as decoder:
             for _ in turns(self.playing(episodes, decoder, recorder), episodes):
@@ -79,28 +86,40 @@ class TrainedPolicy(Agent):
 class Recorder:
     """Gathers the choices of a batch of episodes, pass by pass."""
 
-    def __init__(self, episodes: Sequence[Transcript]) -> None:
+    def __init__(self, episodes: Sequence[Playable]) -> None:
         self._episodes = episodes
+        self._steps = [episode.steps for episode in episodes]
         self._read: dict[int, Sequence[int]] = {}
         self._choices: list[list[Choice]] = [[] for _ in episodes]
         self._rows: list[int] = []
-        self._outputs: list[tuple[Tensor, Tensor]] = []
+        self._logits: list[Tensor] = []
+        self._states: list[Tensor] = []
 
     def add(
         self, read: Sequences, branches: list[int], options: list[int], logits: Tensor, states: Tensor
     ) -> None:
         """A choice for each row, made after reading those tokens."""
         for (row, ids), branch, option in zip(read.items(), branches, options, strict=True):
-            self._choices[row].append(Choice(len(self._episodes[row].steps), len(ids) - 1, branch, option))
+            self._choices[row].append(Choice(len(self._steps[row]), len(ids) - 1, branch, option))
         self._read.update(read)
         self._rows += read
-        self._outputs.append((logits, states))
+        self._logits.append(logits)
+        self._states.append(states)
 
     def trajectories(self) -> list[Trajectory]:
-        order, sizes = torch.tensor(self._rows).argsort(stable=True), list(map(len, self._choices))
-        logits, states = (torch.cat(each)[order].split(sizes) for each in zip(*self._outputs, strict=True))
+        order = torch.tensor(self._rows).argsort(stable=True)
+        sizes = list(map(len, self._choices))
+        width = self._logits[-1].shape[1]  # The policy's table can only have grown wider.
+        padded = [
+            logits
+            if logits.shape[1] == width
+            else F.pad(logits, (0, width - logits.shape[1]), value=IMPOSSIBLE)
+            for logits in self._logits
+        ]
+        logits = torch.cat(padded)[order].split(sizes)
+        states = torch.cat(self._states)[order].split(sizes)
         return [
-            # A format may have gone on to grow the list that was read.
+            # A rendering may have gone on to grow the list that was read.
             Trajectory(
                 episode, list(self._read[row][: choices[-1].position + 1]), choices, logits[row], states[row]
             )

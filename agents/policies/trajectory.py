@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from tree_tasks.game.episode import Transcript
+from tree_tasks.game.transcript import Playable
 
 
 class Choice(NamedTuple):
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 class Trajectory:
     """An episode as the model played it. Everything here comes from the sampling itself."""
 
-    episode: Transcript
+    episode: Playable
     ids: list[int]
     """Up to the last choice."""
     choices: Sequence[Choice]

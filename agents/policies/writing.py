@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from agents.decoding.decoder import Decoder
 from agents.policies.action_trie import sample
 from agents.rendering.responses import ReplyReader
-from tree_tasks.game.episode import Episode, Move, Outcome
-from tree_tasks.interfaces import View
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.text.replies import read_reply, through_first_call
 
 Watch = Callable[[dict[int, list[int]], list[int], Tensor, Tensor], None]
@@ -41,9 +41,10 @@ class Writer:
         guess: Guess = lambda *_: (),
     ) -> tuple[dict[int, Move], dict[int, list[int]]]:
         """Each row's move, and the tokens of its reply."""
-        sequences, moves = dict(prompts), dict[int, Move]()
+        sequences = dict(prompts)
+        moves = dict[int, Move]()
         replies: dict[int, list[int]] = {row: [] for row in prompts}
-        views = {row: View.of(episodes[row]) for row in prompts}
+
         while writing := [row for row in sequences if row not in moves]:
             guesses = {row: guess(row, replies[row]) for row in writing}
             for row in writing:
@@ -65,7 +66,7 @@ class Writer:
                 for row, token in zip(writing, tokens, strict=True):
                     episodes[row].reply_tokens += 1
                     replies[row].append(token)
-                    if move := self.move(prompts[row], replies[row], views[row]):
+                    if move := self.move(prompts[row], replies[row], episodes[row]):
                         moves[row] = move
                         if move.error and not episodes[row].lenient:  # Its row would only cost time.
                             del sequences[row]
@@ -78,16 +79,19 @@ class Writer:
                     break
         return moves, replies
 
-    def move(self, prompt: list[int], reply: list[int], view: View) -> Move | None:
+    def move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:
         """The move, once the reply is complete or can go no further."""
-        ended, decode = reply[-1] in self.ends, self.tokenizer.decode
-        if self.stops_at_call and (call := through_first_call(decode(reply), self.reader.interface, view)):
-            return read_reply(call.strip(), self.reader.interface, view)
+        ended = reply[-1] in self.ends
+        decode = self.tokenizer.decode
+        if self.stops_at_call and (
+            call := through_first_call(decode(reply), episode.interface, episode.view())
+        ):
+            return read_reply(call.strip(), episode.interface, episode.view())
         out_of_tokens = len(reply) >= self.max_new_tokens
         if not (ended or out_of_tokens or len(prompt) + len(reply) >= self.context):
             return None
         text, ending = (decode(reply[:-1]), decode(reply[-1:])) if ended else (decode(reply), None)
-        move = self.reader.read(decode(prompt), text, ending, view)
+        move = self.reader.read(decode(prompt), text, ending, episode)
         if move.error is Outcome.REPLY_CUT_OFF and not out_of_tokens:
             return Move(None, Outcome.CONTEXT_FULL, text)
         return move

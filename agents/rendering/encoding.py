@@ -3,34 +3,13 @@
 import re
 from collections.abc import Sequence
 from os.path import commonprefix
-from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from agents.rendering.base import Calls
+
 _CUT = "\U0010fffd"
 """A private character that marks where encoding starts anew. It is never encoded itself."""
-
-
-class Span(NamedTuple):
-    """A labelled run of a transcript's tokens. Turn t holds an observation, and the move made after it."""
-
-    kind: str
-    """`start` (the first token), `rules`, `template`, `status`, `name`, `move` or `transition`."""
-    turn: int
-    text: str
-    tokens: tuple[int, ...]
-
-    def holds(self, kind: str, turns: Sequence[int]) -> bool:
-        """A transition holds its turn's observation, and the move that led there or else the start."""
-        if self.kind != "transition":
-            return self.kind == kind and self.turn in turns
-        if kind in ("status", "name"):
-            return self.turn in turns
-        return kind == ("move" if self.turn else "start") and self.turn - 1 in turns
-
-
-def opening_spans(tokens: Sequence[int]) -> list[Span]:
-    return [Span("start", -1, "[start]", tuple(tokens[:1])), Span("rules", -1, "[rules]", tuple(tokens[1:]))]
 
 
 class Encoder:
@@ -57,14 +36,15 @@ class Encoder:
 
     def after(self, lead: str, text: str) -> list[int]:
         """SentencePiece spells a word differently at the start of a text, so something goes before it."""
-        whole, alone = self.encode(lead + text), self._plain(lead)
+        whole = self.encode(lead + text)
+        alone = self._plain(lead)
         return whole[len(alone) :] if whole[: len(alone)] == alone else self.encode(text)
 
-    def continuations(self, prompt: str, texts: Sequence[str]) -> list[tuple[int, ...]]:
+    def continuations(self, prompt: str, texts: Sequence[str]) -> Calls:
         """Each text's tokens as they are split after the prompt, from where any of them changes it."""
         wholes = [self.encode(prompt + text) for text in texts]
         shared = len(commonprefix([self.encode(prompt), *wholes]))  # noqa: RUF071 - these are no paths
-        return [tuple(whole[shared:]) for whole in wholes]
+        return tuple(tuple(whole[shared:]) for whole in wholes)
 
     def _plain(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -1,13 +1,14 @@
 """Reading a local model's reply: by its family's response template, and else by our patterns."""
 
 from contextlib import suppress
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from tree_tasks.game.episode import Move
-from tree_tasks.interfaces import UPDOWN, Interface, View
-from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START, read_call, read_reply, without_reasoning
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move
+from tree_tasks.storage.files import JsonObject
+from tree_tasks.text.calls import read_call
+from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START, read_reply, without_reasoning
 
 _PROSE = "Well, up() is wrong, down(1) too."
 
@@ -17,24 +18,25 @@ class ReplyReader:
         self,
         tokenizer: PreTrainedTokenizerBase,
         config: PreTrainedConfig | None,
-        interface: Interface = UPDOWN,
         *,
         tools: bool,
         strict: bool = False,
     ) -> None:
         """`strict` takes only what the template reads, as a server does."""
-        self._tokenizer, self._strict, self.interface = tokenizer, strict, interface
+        self._tokenizer, self._strict = tokenizer, strict
         self._template = response_template(tokenizer, config) if tools else None
         if self._call("", _PROSE):  # LFM2's takes a call after any comma.
             self._template = None
 
-    def read(self, prompt: str, text: str, ending: str | None, view: View) -> Move:
+    def read(self, prompt: str, text: str, ending: str | None, episode: Episode) -> Move:
         """`ending` is the token that the model stopped with, or None if it was cut off."""
+        interface = episode.interface
+        view = episode.view()
         tail = THOUGHT_END.split(prompt[-20:])[-1]
         opened = found[0] if (found := THOUGHT_START.search(tail)) else ""  # Some templates do that for it.
         if ending is not None and (call := self._call(prompt, text + ending)):
             function, content = call
-            move = read_call(function.get("name"), function.get("arguments"), self.interface, view)
+            move = read_call(function.get("name"), function.get("arguments"), interface, view)
             # A template may miss reasoning that was never opened, or never closed.
             beside = without_reasoning(content)
             if (
@@ -44,9 +46,9 @@ class ReplyReader:
             ):
                 return move._replace(reply=text, content=beside)
         searched = "" if self._strict and self._template else f"{opened}{text}\n{ending or ''}"
-        return read_reply(searched, self.interface, view, cut_off=ending is None)._replace(reply=text)
+        return read_reply(searched, interface, view, cut_off=ending is None)._replace(reply=text)
 
-    def _call(self, prompt: str, reply: str) -> tuple[dict[str, Any], str] | None:
+    def _call(self, prompt: str, reply: str) -> tuple[JsonObject, str] | None:
         """The first call, and the text beside it."""
         with suppress(ValueError, TypeError, LookupError, AttributeError):
             if self._template:

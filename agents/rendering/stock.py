@@ -41,7 +41,7 @@ def equip_compact(
     """Where each action is one token, `generate` is then exactly the policy. It stops after one action."""
     tokenizer.chat_template, tokenizer.response_template = COMPACT_TEMPLATE, COMPACT_RESPONSES
     if isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordLevel):
-        accept_any_text(tokenizer)  # One saved in format 1 does not.
+        accept_any_text(tokenizer)
     longest = max(map(len, actions))
     others = sorted(set(range(model.config.get_text_config().vocab_size)) - {tokens[0] for tokens in actions})
     _sample_plainly(

@@ -8,13 +8,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from agents.rendering.chat import Chat, with_fixed_date
+from agents.rendering.chat_template import ChatTemplate, with_fixed_date
 from agents.rendering.responses import response_template
 from tree_tasks.errors import InputError, warn
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.messages import tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
 from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START
@@ -84,7 +84,8 @@ def extend_template(
 
     if not tokenizer.chat_template:
         raise InputError("format chat needs a model with a chat template, such as an Instruct model.")
-    own, parser = tokenizer.get_chat_template(tools=tool_schemas(3)), response_template(tokenizer, config)
+    own = tokenizer.get_chat_template(tools=tool_schemas(3))
+    parser = response_template(tokenizer, config)
     marked = own
     with suppress(ValueError):  # TRL's version marks the replies for `SFTTrainer`, and only ever grows.
         marked = get_training_chat_template(tokenizer) or own
@@ -126,8 +127,10 @@ def _default(name: str, value: object, template: str) -> str:
 
 def _leave_thought_to_model(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some prompts open a thought that the history then drops. Without it, a chat only ever grows."""
-    chat, messages = Chat(tokenizer, 3, plain=False), conversation(sample_episode(0), plain=False)
-    opening = chat._render(messages).removeprefix(chat._render(messages, prompt=False))
+    chat = ChatTemplate(tokenizer, plain=False)
+    episode = sample_episode(0)
+    history = chat.apply(conversation(episode, plain=False), episode.rules, prompt=False)
+    opening = chat.text(episode).removeprefix(history)
     thought = None if THOUGHT_END.search(opening) else THOUGHT_START.search(opening)
     if thought:
         wrapper = _OWN_OPENING.replace("OPENING", repr(opening[: thought.start()]))
@@ -136,7 +139,7 @@ def _leave_thought_to_model(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def _problem(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    chat = Chat(tokenizer, 3, plain=False)
+    chat = ChatTemplate(tokenizer, plain=False)
     if problem := chat.problem():
         return problem
     first, later = (chat.text(sample_episode(moves)) for moves in (0, 2))
@@ -148,13 +151,14 @@ def _problem(tokenizer: PreTrainedTokenizerBase) -> str | None:
         return _REWRITES
     # Training renders each turn alone, as if it were the first. DeepSeek's templates count the results.
     head, whole = (conversation(sample_episode(moves), plain=False) for moves in (0, 2))
-    second = chat._render([*head, *whole[-2:]]).removeprefix(first)
+    second = chat.apply([*head, *whole[-2:]], sample_episode().rules).removeprefix(first)
     return None if later.endswith(second) else "writes later turns otherwise than the first"
 
 
-def _call_list_parser(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+def _call_list_parser(tokenizer: PreTrainedTokenizerBase) -> JsonObject:
     """As in vLLM, a list of calls has no space before `=`, and nothing but a thought before it."""
-    chat, episode = Chat(tokenizer, 3, plain=False), sample_episode(0)
+    chat = ChatTemplate(tokenizer, plain=False)
+    episode = sample_episode(0)
     lead = chat.text(sample_episode(1)).removeprefix(chat.text(episode)).partition("[down(")[0]
     opener = chat.text(episode).rpartition(conversation(episode, plain=False)[-1]["content"])[2]
     ends = "|".join(

@@ -3,7 +3,7 @@
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from tree_tasks.game.episode import STATUSES
+from tree_tasks.game.moves import STATUSES
 from tree_tasks.interfaces import UPDOWN, View
 
 PAD, BOS = "<pad>", "<bos>"

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from agents.reporting.pages import write_page
 from tree_tasks.game.episode import Episode
-from tree_tasks.interfaces import UPDOWN
 from tree_tasks.text.messages import move_text
 
 WIDTH, MARGIN, LEVEL = 720, 20, 62
@@ -12,16 +11,15 @@ WIDTH, MARGIN, LEVEL = 720, 20, 62
 
 def write_animation(path: Path, game: Episode) -> None:
     """The tree must be perfect."""
-    task, nodes = game.task, [0, *(step.node for step in game.steps)]
+    task = game.task
+    nodes = [0, *(step.node for step in game.steps)]
     places = [
         (round(MARGIN + WIDTH * (index + 0.5) / task.k**depth, 1), MARGIN + 6 + LEVEL * depth)
         for depth in range(task.depth + 1)
         for index in range(task.k**depth)
     ]
-    moves, frames = (
-        ["", *(move_text(game, turn, UPDOWN) for turn in range(len(game.steps)))],
-        range(len(nodes)),
-    )
+    moves = ["", *(move_text(game, turn) for turn in range(len(game.steps)))]
+    frames = range(len(nodes))
     write_page(
         path,
         Path(__file__).with_name("search.svg"),

@@ -35,7 +35,7 @@ function draw() {
   const attention = decision?.attention[state.head] ?? [];
   drawTree(task, {
     path: game.path.slice(0, turn + 1),
-    heat: heatOf(task, calls, words, attention),
+    heat: heatOf(words, attention),
     chances: decision && !ended ? softmax(decision.logits) : [],
     mistakes: lost ? [[game.path.at(-1), game.actions.at(-1)]] : [],
     hidden: !reader && !ended,

@@ -37,8 +37,8 @@ class Game {
   words(transitions) {
     return this.path.flatMap((node, index) => {
       const { action, status, name } = this.turn(index), seen = [["status", STATUSES[status], node], ["name", `n${name}`, node]];
-      const lead = action === null ? ["start", "[start]", -1] : ["move", calls[action], this.path[index - 1]];
-      return transitions ? [["transition", [lead, ...seen].map((word) => word[1]).join(" "), node]] : [lead, ...seen];
+      const lead = action === null ? ["start", "[start]", -1] : ["move", calls[action], action ? node : this.path[index - 1], action > 0];
+      return transitions ? [["transition", [lead, ...seen].map((word) => word[1]).join(" "), node, action > 0]] : [lead, ...seen];
     });
   }
 }

@@ -12,7 +12,7 @@ from agents.circuits.lab import Lab
 from agents.circuits.study import Study
 from agents.circuits.verdict import listed
 from agents.decoding.decoder import context_length
-from agents.families.config import AgentConfig, kind_of
+from agents.families.config import AgentConfig
 from agents.families.loading import locate
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
@@ -24,6 +24,8 @@ from hub_cards.local_paths import public_name
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.searchers import SEARCHERS
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import OutputFolder
 
@@ -41,7 +43,8 @@ def build_demo(
     overwrite: bool = False,
 ) -> Path:
     """Write the playground, and return the path of its page. The analysis finds the heads to switch off."""
-    name, folder = os.fspath(model), OutputFolder(output_dir, "demo")
+    name = os.fspath(model)
+    folder = OutputFolder(output_dir, "demo")
     if folder.ours(PAGE_FILE) and not overwrite:
         raise InputError(f"{folder.path} holds a playground; choose another output_dir, or pass --overwrite.")
     folder.require_free(PAGE_FILE, ANIMATION_FILE)
@@ -51,7 +54,8 @@ def build_demo(
     lengths = _longest_games(lab)
     lab.family = replace(lab.family, depth=min(max(lengths), 3))
     study = Study(lab, probes=64, episodes=32, top=6, stage=lambda _: None)
-    found, shown = study.find_roles(), public_name(name, lab.loaded.identity)
+    found = study.find_roles()
+    shown = public_name(name, lab.loaded.identity)
     origin = _origin(name, lab.loaded.config)
     with folder.claim():
         with folder.writing() as staging:
@@ -64,7 +68,7 @@ def build_demo(
                 weights=page_weights(lab, max(lengths.values())),
                 roles={role: found[f"{role}_heads"] for role in found["roles"]},
                 heads=lab.heads,
-                calls=lab.calls,
+                calls=[str(call) for call in UPDOWN.calls(View(lab.family.k))],
                 deepest=max(lengths),
                 listed=listed,
             )
@@ -80,7 +84,7 @@ def _check_model(name: str, revision: str | None) -> None:
     """From its config alone, so that nothing large is downloaded."""
     config = {} if name in OVERLAYS else read_json(locate(name, revision)[0] / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
-    if not (agent and kind_of(agent).tiny):
+    if not (agent and agent.family.tiny):
         raise InputError(f"{name} is a pretrained model, and {TOO_LARGE}. {INSTEAD}")
     if config["model_type"] == "gpt2" or agent.environment:
         what = "has the architecture gpt2" if config["model_type"] == "gpt2" else "was trained in a variant"
@@ -89,11 +93,12 @@ def _check_model(name: str, revision: str | None) -> None:
 
 def _longest_games(lab: Lab) -> dict[int, int]:
     """In tokens, for each depth that the model has the names and the context for."""
-    lengths, pool = {}, lab.family.name_pool
+    lengths = {}
+    pool = lab.family.name_pool
     with suppress(InputError):
         for depth in range(1, DEEPEST + 1):
             task = replace(lab.family, depth=depth, name_pool=min(pool, MOST_NAMES)).task(0, 0)
-            if (length := lab.format.longest_game(Episode(task), pool)) <= context_length(lab.model):
+            if (length := lab.format.longest_episode(Episode(task), pool)) <= context_length(lab.model):
                 lengths[depth] = length
     return lengths
 

@@ -17,7 +17,9 @@ MOST_NAMES = 512
 
 def page_weights(lab: Lab, positions: int) -> dict[str, Any]:
     """`positions` is the longest game, in tokens. Donors are what heads give when switched off."""
-    model, k, pool = lab.model, lab.family.k, lab.family.name_pool
+    model = lab.model
+    k = lab.family.k
+    pool = lab.family.name_pool
     donors = {
         role: [[list(probe[0]) for probe in layer] for layer in lab.without_fact(role)] for role in ROLES
     }
@@ -31,7 +33,8 @@ def page_weights(lab: Lab, positions: int) -> dict[str, Any]:
             "output": _linear(attention.output.weight),
         }
     else:
-        trunk, names = model.transformer, min(pool, MOST_NAMES)
+        trunk = model.transformer
+        names = min(pool, MOST_NAMES)
         placed = trunk.wpe.weight[:positions]
         found |= {
             "names": names,
@@ -44,7 +47,7 @@ def page_weights(lab: Lab, positions: int) -> dict[str, Any]:
                 for n, block in enumerate(trunk.h)
             ],
             "norm": _norm(trunk.ln_f),
-            "output": _linear(model.lm_head.weight[lab.policy.trie.tokens[0]]),
+            "output": _linear(model.lm_head.weight[lab.trie.branches[0].options]),
         }
     packed: dict[str, Any] = _packed(found)
     return packed

@@ -17,9 +17,12 @@ from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.likelihood import action_log_likelihoods
 from agents.rendering.compact import CompactFormat
 from agents.rendering.vocabulary import COMPACT_TEMPLATE
+from agents.rendering.words import WordFormat
 from agents.rollouts import turns
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.updown import UPDOWN
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +117,7 @@ def test_precision_is_that_of_from_pretrained(tiny_lm, tmp_path, dtype):
 
 def test_likelihoods_are_those_of_whole_actions(tiny_lm):
     model, tokenizer, _ = load_model(tiny_lm("llama"))
-    actions, prompts = CompactFormat(tokenizer, 12).actions, {0: [3, 4, 5], 1: [3, 9, 8, 7, 6]}
+    actions, prompts = CompactFormat(tokenizer).calls(UPDOWN, View(12)), {0: [3, 4, 5], 1: [3, 9, 8, 7, 6]}
     scores = action_log_likelihoods(Decoder(model), prompts, dict.fromkeys(prompts, actions))
     for row, prompt in prompts.items():
         for action, tokens in enumerate(actions):
@@ -147,7 +150,7 @@ def test_the_fast_forward_has_the_stock_outputs_and_gradients():
 
 def test_the_fast_decoder_plays_the_same_games_at_any_batch_size():
     model, tokenizer = random_agent()
-    compact, played = CompactFormat(tokenizer, 3, name_pool=128), []
+    compact, played = WordFormat(tokenizer, 3, 128), []
     for fast, batch_size in [(True, 128), (True, 7), (False, 128)]:
         policy = ConstrainedPolicy(model, compact)
         if not fast:
@@ -164,13 +167,13 @@ def test_the_chat_template_renders_the_ids_that_the_policy_reads(tiny_lm):
     small = random_agent()[1]
     assert (
         small.apply_chat_template(chat_messages(game))["input_ids"]
-        == CompactFormat(small, 3, name_pool=128).transcript(game)()
+        == WordFormat(small, 3, 128).render(game).ids
     )
     game = rollout(load_agent("dfs"), episodes(2, 1))[0]
     other = load_model(tiny_lm("gpt2")).tokenizer
     assert (
         other.apply_chat_template(chat_messages(game), chat_template=COMPACT_TEMPLATE)["input_ids"]
-        == CompactFormat(other, 3).transcript(game)()
+        == CompactFormat(other).render(game).ids
     )
 
 
@@ -181,9 +184,9 @@ def test_unknown_names_become_distinct_known_ones():
             "goal": "n999",
         }
     )
-    compact = CompactFormat(random_agent()[1], 3, name_pool=128)
+    compact = WordFormat(random_agent()[1], 3, 128)
     assert compact.aliases(task.names) == {"hall": "n1", "up()": "n2", "n999": "n103"}
-    assert compact.tokenizer.decode(compact.transcript(Episode(task))()) == "<bos> open n1"
+    assert compact.tokenizer.decode(compact.render(Episode(task)).ids) == "<bos> open n1"
 
 
 def test_the_trie_branches_only_where_spellings_part():

@@ -95,7 +95,7 @@ def test_nothing_but_errors_exits_non_zero_and_can_be_continued(server, tmp_path
 ENDINGS = [
     (failure(400, "This model's maximum context length is 8"), "context_full"),
     ((400, {"detail": "The request is longer than max_model_len"}), "context_full"),
-    (completion({"content": "Let me think about"}, "length"), "reply_cut_off"),
+    (completion({"content": "Let me think about"}, "length"), "cut_short"),
     (completion({"content": None}), "unreadable_reply"),
     ((200, {"choices": []}), "endpoint_error"),
     ((200, b"<html>"), "endpoint_error"),

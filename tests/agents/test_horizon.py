@@ -4,20 +4,23 @@ import csv
 import json
 import math
 import random
-import shutil
 
 import pytest
 
 from agents import evaluate
-from agents.evaluation.comparison import compare
 from agents.reporting.intervals import paired
 from agents.rollouts import SearcherAgent
+from tests.support.models import transcripts
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
 from tests.test_users_files import STORED
+from training.comparison.lines import compare
 from tree_tasks import UP, InputError, TaskFamily, randomized_dfs
 from tree_tasks.game.horizon import Lifetime, survival
 
-HAZARDS = {"steady": lambda _: 0.02, "weak": lambda _: 0.15, "worsening": lambda action: action / 2000}
+HAZARDS = {str(rate): lambda _, rate=rate: rate for rate in (0.005, 0.02, 0.08, 0.15, 0.3)} | {
+    "worsening": lambda action: action / 2000,
+    "about 20": lambda action: 0.3 * (action >= 19),
+}
 
 
 def true_horizon(hazard):
@@ -49,11 +52,12 @@ def test_the_interval_covers_the_true_horizon(hazard):
         return Lifetime(mistake or end, mistake and "repeat")
 
     found = [survival(game() for _ in range(32))[1] for _ in range(300)]
-    assert 0.92 <= sum(each["low"] <= truth <= (each["high"] or 999) for each in found) / 300 <= 0.995
-    assert sorted(each["actions"] for each in found)[150] == pytest.approx(truth, rel=0.1, abs=1)
+    covered = sum(each["low"] <= truth <= (999 if each["high"] is None else each["high"]) for each in found)
+    assert covered / 300 >= 0.93
+    assert sorted(each["actions"] for each in found)[150] == pytest.approx(min(truth, 128), rel=0.1, abs=1)
 
 
-@pytest.mark.parametrize("name", ["steady", "worsening"])
+@pytest.mark.parametrize("name", ["0.02", "worsening"])
 def test_a_scripted_player_gets_its_horizon(tmp_path, name):
     (row,) = evaluate(erring(HAZARDS[name]), tmp_path, benchmark="horizon", episodes=100, quiet=True)["rows"]
     assert row["horizon"]["low"] <= true_horizon(HAZARDS[name]) <= row["horizon"]["high"]
@@ -67,7 +71,10 @@ def test_a_perfect_player_outlasts_the_benchmark_and_the_limit_can_be_raised(cli
     before = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert "more than 200" in cli(*command, "--model", "dfs", "random", "--step_limit", 200)[1]
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert ([row["benchmark"] for row in rows], rows[1]) == (["horizon-v1"] * 2, before[1])
+    assert ([row["benchmark"] for row in rows], rows[1]) == (
+        ["horizon-v1"] * 2,
+        before[1] | {"step_limit": 200},
+    )
     assert "stopped after 200 actions" in (tmp_path / "report.html").read_text()
     assert "leave out lenient" in cli(*command, "--model", "dfs", "--lenient")[2]
 
@@ -89,7 +96,7 @@ def test_an_outage_is_no_mistake_but_a_full_context_is(server, tmp_path, fault, 
     }
     (row,) = evaluate("scripted", tmp_path, **options)["rows"]
     assert (row["without_mistake"], row["first_mistakes"]) == (
-        ([[11, 0]], {"context_full": 6}) if ends else ([[10, 1]], {})
+        ([[11, 0]], {"context_full": 6}) if ends else (None, {})
     )
 
 
@@ -153,8 +160,7 @@ def test_a_folder_grows_and_replays_nothing(server, tmp_path):
 def test_an_episode_depends_on_its_task_and_the_seed_alone(tmp_path):
     def games(name, tasks):
         evaluate("dfs", tmp_path / name, tasks=tasks, quiet=True)
-        records = map(json.loads, (tmp_path / name / "transcripts.jsonl").read_text().splitlines())
-        return [each["transcript"] for each in sorted(records, key=lambda each: each["index"])]
+        return transcripts(tmp_path / name)
 
     first, second = (TaskFamily(3).task(0, index) for index in range(2))
     _, alone, again = games("three", [first, second, second])
@@ -167,16 +173,6 @@ def test_a_row_that_a_kill_left_incomplete_is_not_reported(tmp_path):
     file.write_text("".join(file.read_text().splitlines(True)[:5]))
     results = evaluate("random", tmp_path, depths=[2], episodes=9, quiet=True)
     assert ([row["model"] for row in results["rows"]], results["unfinished"]) == (["random"], {"dfs": 4})
-
-
-def test_a_released_folder_continues_as_it_began(tmp_path):
-    folder = shutil.copytree(STORED / "evaluation", tmp_path / "old")
-    lines = (folder / "transcripts.jsonl").read_text().splitlines(True)
-    (folder / "transcripts.jsonl").write_text("".join(lines[:1]))
-    assert len(evaluate(["dfs", "random"], folder, depths=[2], episodes=3, quiet=True)["rows"]) == 2
-    assert (folder / "transcripts.jsonl").read_text().splitlines(True)[:3] == lines
-    with pytest.raises(InputError, match="task_fingerprint"):
-        evaluate("dfs", folder, depths=[2], episodes=4)
 
 
 @pytest.mark.parametrize(

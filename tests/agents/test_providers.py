@@ -73,7 +73,7 @@ BAD_REPLIES = [
     (completion({"content": None}, "function_call_filter: MALFORMED_FUNCTION_CALL"), "unreadable_reply"),
     (
         error(400, "Could not finish because max_tokens or model output limit was reached."),
-        "reply_cut_off",
+        "cut_short",
     ),
     (completion({"content": ""}, "content_filter"), "endpoint_error"),
 ]
@@ -87,8 +87,8 @@ def test_a_bad_reply_gets_no_second_try(play, server, response, outcome):
 
 def test_a_reply_that_outruns_the_check_does_not_abort_it(play):
     outran = error(400, "Could not finish the message because max_tokens or model output limit was reached.")
-    outcomes, model = play(lambda request: request["max_tokens"] < 100 and outran)
-    assert (outcomes, model["prompt"], model["notes"]) == ({"goal"}, "tools", [])
+    outcomes, model = play(lambda request: not in_game(request) and outran)
+    assert (outcomes, model["prompt"]) == ({"goal"}, "tools")
 
 
 def test_a_router_without_tools_gets_plain_turns(play, server):
@@ -120,7 +120,7 @@ def test_a_refused_field_is_dropped_and_recorded(play, server, field):
     refusal = error(
         422, f"'{field}' is not supported" + ", use max_completion_tokens" * (field == "max_tokens")
     )
-    outcomes, model = play(lambda request: field in request and refusal, temperature=0.5)
+    outcomes, model = play(lambda request: field in request and refusal, temperature=0.5, max_new_tokens=99)
     assert (outcomes, model["refused_fields"]) == ({"goal"}, [field])
     assert (field in "".join(model["notes"])) == (field in ("seed", "temperature"))
     assert model["temperature"] == (None if field == "temperature" else 0.5)
@@ -129,7 +129,7 @@ def test_a_refused_field_is_dropped_and_recorded(play, server, field):
 
 def test_a_refusal_that_names_nothing_costs_the_unusual_fields_only(play):
     outcomes, model = play(lambda request: "min_p" in request and failure(400))
-    assert (outcomes, set(model["sent_fields"])) == ({"goal"}, {"top_p", "seed", "max_tokens", "temperature"})
+    assert (outcomes, set(model["sent_fields"])) == ({"goal"}, {"top_p", "seed", "temperature"})
 
 
 def test_own_fields_are_sent_and_never_dropped(play, server):

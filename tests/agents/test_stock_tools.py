@@ -96,7 +96,7 @@ def test_a_chat_agents_card_gives_it_the_very_prompt_of_its_training(caller):
     )
     messages = [*rules, {"role": "user", "content": f"open {game.observation.name}"}]
     prompt = chat.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
-    assert prompt["input_ids"] == chat.opening(game)
+    assert prompt["input_ids"] == chat.render(game).ids
 
 
 def test_the_bundled_card_is_todays():

@@ -38,7 +38,7 @@ def whole_game_logits(lab, game, heads, donors):
     ends = torch.tensor([len(probe.ids) - 1 for probe in probes])
     source = donors[:, torch.arange(len(ends)) % 4, 0]
     with intervening(lab.anatomy, lab.anatomy.mask(heads), lambda: (ends * 0, ends), source.__getitem__):
-        return lab.model(torch.tensor([probes[-1].ids])).logits[0, ends][:, lab.policy.trie.tokens[0]]
+        return lab.model(torch.tensor([probes[-1].ids])).logits[0, ends][:, lab.trie.branches[0].options]
 
 
 @pytest.mark.parametrize(("model", "depth"), [("bundled", 4), ("paper", 2), ("with positions", 2)])

@@ -11,7 +11,8 @@ from huggingface_hub import ModelCard, parse_eval_result_entries
 from agents import evaluate, load_agent, rollout
 from agents.bundled import BUNDLED
 from agents.circuits import analyze
-from agents.evaluation.journal import episode_record
+from agents.evaluation.journal import read_episodes
+from agents.evaluation.played import Played
 from agents.evaluation.report import success_label
 from hub_cards import build_dataset, push
 from hub_cards.cards import model_card
@@ -192,7 +193,7 @@ def test_results_go_up_without_paths_and_with_names_as_text(hub, short_run, tmp_
     evaluate([odd, "dfs"], tmp_path / "out", depths=[1], episodes=3, quiet=True)
     push(tmp_path / "out", "tester/results")
     files = hub.repos["dataset", "tester/results"].files
-    assert set(files) == {"README.md", "results.json", "report.html", "transcripts.jsonl"}
+    assert set(files) == {"README.md", "results.json", "report.html", "transcripts.jsonl", "trees.jsonl"}
     assert not [name for name, data in files.items() if str(tmp_path).encode() in data]
     assert rb"\<b\>\|x" in files["README.md"]
     assert load_dataset("tester/results", split="test")["model"] == ["<b>|x"] * 3 + ["dfs"] * 3
@@ -225,15 +226,18 @@ def test_a_large_evaluation_opens_though_its_first_rows_hold_no_lists(hub, tmp_p
 
     evaluate("dfs", tmp_path, depths=[1], episodes=1, quiet=True)
     plain = json.loads((tmp_path / "transcripts.jsonl").read_text())
-    game = Variant(episodes(1, 1)[0].task)
-    game.step(Move(None, "unreadable_reply", "Hello"))
+    game = Variant(next(read_episodes(tmp_path)).task)
+    game.step(Move(None, "unreadable_reply", "Hello \ud83d"))
     game.canonical_replies, game.served_by = 0, ("model",)
-    fullest = episode_record("dfs", 1, game) | {"number": 1}
+    fullest = Played.of(game, "dfs", 1, 1).record
     assert fullest.keys() == TRANSCRIPT_FEATURES.keys()
-    records = [plain | {"transcript": "x" * 2**19, "actions": [], "nodes": []}] * 22 + [fullest]
+    records = [plain | {"served_by": ["x" * 2**19], "actions": [], "nodes": []}] * 22 + [fullest]
     (tmp_path / "transcripts.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     push(tmp_path, "tester/large")
-    assert load_dataset("tester/large", split="test")[-1] == json.loads(json.dumps(fullest))
+    assert load_dataset("tester/large", split="test")[-1] == json.loads(
+        json.dumps(fullest | {"replies": ["Hello ?"]})
+    )
+    assert load_dataset("tester/large", "trees", split="test")["id"] == [fullest["tree"]]
 
 
 def test_scores_on_a_leaderboard_are_those_on_its_own_tasks(hub, short_run, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
+from agents.evaluation.journal import read_episodes
 from hub_cards import push
 from tree_tasks import TaskFamily, read_tasks
 
@@ -25,15 +26,15 @@ def test_ragged_tasks_and_hierarchies_open():
 
 
 def test_an_evaluation_grows_and_replays_nothing():
-    before = Path("evaluation/transcripts.jsonl").read_text()
+    before = list(read_episodes("evaluation"))
     results = evaluate(["dfs", "random"], "evaluation", depths=[1, 2], episodes=3, quiet=True)
-    after = Path("evaluation/transcripts.jsonl").read_text()
-    assert (after.startswith(before), after.count("\n"), len(results["rows"])) == (True, 12, 4)
+    after = list(read_episodes("evaluation"))
+    assert (after[: len(before)] == before, len(after), len(results["rows"])) == (True, 12, 4)
 
 
 def test_a_horizon_continues_compares_and_can_be_published(cli):
-    before = Path("horizon/transcripts.jsonl").read_text()
+    before = list(read_episodes("horizon"))
     (row,) = evaluate("random", "horizon", benchmark="horizon", episodes=1, quiet=True)["rows"]
-    assert (Path("horizon/transcripts.jsonl").read_text(), row["horizon"]["more_than"]) == (before, False)
+    assert (list(read_episodes("horizon")), row["horizon"]["more_than"]) == (before, False)
     assert cli("compare", "horizon", "evaluation", "--output_dir", "both")[0] == 0
     assert "results.json" in push("horizon", "user/old", dry_run=True).files

@@ -1,14 +1,18 @@
 """What releases store beyond the first folder of format 1. Samples are added, and never edited."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from agents import evaluate
+from agents.evaluation.journal import read_episodes
 from hub_cards import push
 from hub_cards.cards import model_card
+from tests.support.models import transcripts
+from tree_tasks.sources.records import task_from_record
 
 RUNS = ("paper-run", "chat-run", "single-token-run", "imitation-run")
 
@@ -20,8 +24,7 @@ def samples(tmp_path, monkeypatch):
 
 
 def games(folder):
-    records = map(json.loads, Path(folder, "transcripts.jsonl").read_text().splitlines())
-    return {each["index"]: each["transcript"] for each in records if each["model"] not in ("dfs", "random")}
+    return transcripts(folder, "dfs", "random")
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -51,6 +54,20 @@ def test_a_run_trains_on_and_renews_its_card(cli, run):
     )
     assert json.loads(Path(run, "run.json").read_text())["steps"] == 4
     assert Path(run, "README.md").read_text() != card
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(Path(__file__).parent.rglob("transcripts.jsonl")),
+    ids=lambda path: "/".join(path.parts[-3:-1]),
+)
+def test_every_stored_episode_reads_as_it_was_written(path):
+    lines = map(json.loads, path.read_text().splitlines())
+    for line, played in zip(lines, read_episodes(path.parent), strict=True):
+        assert played.record["actions"] == line["actions"]
+        if "task" in line:
+            assert played.task == task_from_record(line["task"])
+            assert played.transcript == re.sub(r"error: [^.]+\. ", "", line["transcript"])
 
 
 def test_an_analysis_of_sets_goes_on_the_card():

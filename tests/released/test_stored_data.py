@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
+from agents.evaluation.schema import read_results
 from hub_cards import push
+from tests.support.models import transcripts
 from tree_tasks import TaskFamily, read_tasks
 
 
@@ -24,14 +26,19 @@ def test_task_files_and_datasets_hold_the_same_tasks(stored):
 
 def test_an_evaluation_continues_with_its_own_episodes(stored):
     folder = stored / "evaluation"
-    rows, transcripts = (
-        json.loads((folder / "results.json").read_text())["rows"],
-        folder / "transcripts.jsonl",
-    )
-    played = transcripts.read_bytes()
+    (before,), played = read_results(folder)["rows"], transcripts(folder)
     (row,) = evaluate("dfs", folder, depths=[2], episodes=3, quiet=True)["rows"]
-    assert row.items() >= rows[0].items()
-    assert transcripts.read_bytes() == played
+    assert row.items() >= (before | {"trees_fingerprint": row["trees_fingerprint"]}).items()
+    assert transcripts(folder) == played
+
+
+def test_a_killed_evaluation_plays_only_what_it_lacks_and_can_grow(stored):
+    file = stored / "evaluation" / "transcripts.jsonl"
+    file.write_text("".join(file.read_text().splitlines(True)[:2]))  # The first task ended last.
+    (file.parent / "results.json").unlink()
+    kept = transcripts(file.parent)
+    (row,) = evaluate("dfs", file.parent, depths=[2], episodes=5, quiet=True)["rows"]
+    assert (row["episodes"], transcripts(file.parent)[1:3]) == (5, kept)
 
 
 def test_a_run_plays_and_trains_on(stored, cli, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from hub_cards import push
 from hub_cards.cards import model_card
+from tests.support.models import transcripts
 
 QUICK = ["--eval_episodes", 0, "--analyze", "false"]
 
@@ -19,14 +20,8 @@ def run(tmp_path, monkeypatch):
 
 
 def test_it_plays_the_games_that_it_played(run, cli):
-    def games(folder):
-        lines = (folder / "transcripts.jsonl").read_text().splitlines()
-        return {
-            r["index"]: r["transcript"] for r in map(json.loads, lines) if r["model"] not in ("dfs", "random")
-        }
-
     assert cli("evaluate", "--model", run, "--depths", 1, "--episodes", 2, "--output_dir", "again")[0] == 0
-    assert games(Path("again")) == games(run / "evaluation")
+    assert transcripts("again") == transcripts(run / "evaluation", "dfs", "random")
 
 
 def test_it_trains_on_with_its_own_settings(run, cli):
@@ -35,7 +30,7 @@ def test_it_trains_on_with_its_own_settings(run, cli):
     after = json.loads((run / "run.json").read_text())
     assert after["recipe"].items() >= (before | {"max_steps": 6}).items()
     assert after["episodes"] == 96
-    assert "for 96 episodes" in (run / "README.md").read_text()
+    assert "for 96 episodes" in (run / "README.new.md").read_text()
 
 
 def test_a_stored_analysis_goes_on_the_card(run, cli):
@@ -46,11 +41,7 @@ def test_a_stored_analysis_goes_on_the_card(run, cli):
     assert "## Search circuit: " in model_card(run)
 
 
-def test_its_card_goes_up_renewed_unless_it_was_edited(run, hub):
-    def published():
-        push(run, "tester/old")
-        return hub.repos["model", "tester/old"].files["README.md"].decode()
-
-    assert "pip install" in published()
+def test_its_card_may_have_been_edited_so_it_goes_up_as_it_is(run, hub):
     (run / "README.md").write_text(edited := (run / "README.md").read_text() + "A remark.")
-    assert published().endswith(edited[-100:])
+    push(run, "tester/old")
+    assert hub.repos["model", "tester/old"].files["README.md"].decode().endswith(edited[-100:])

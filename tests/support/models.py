@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from agents.evaluation.journal import read_episodes
 from agents.rendering.vocabulary import build_tokenizer
 from training import ModelRecipe, PPOConfig, PPOTrainer
 from training.pretrain.small_model import build_model
@@ -134,3 +135,13 @@ def make_trainer(
 def episodes(depth, count, *, lenient=False, **family):
     tasks = TaskFamily(depth, **family)
     return [Episode(tasks.task(7, index), Stream(index), lenient=lenient) for index in range(count)]
+
+
+def at_root(k=3, interface=None):
+    return Episode(TaskFamily(1, k).task(0, 0), interface=interface)
+
+
+def transcripts(folder, *left_out):
+    """An evaluation's episodes as text, in the order of their models and tasks."""
+    played = sorted(read_episodes(folder), key=lambda each: (each.model, each.task.depth, each.slot.number))
+    return [each.transcript for each in played if each.model not in left_out]

@@ -12,15 +12,17 @@ from agents.decoding import passes
 from agents.decoding.frozen import FrozenStates
 from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
-from agents.rendering.chat import Chat
+from agents.rendering.chat_template import ChatTemplate
 from agents.rendering.responses import ReplyReader
 from agents.rendering.tool_calls import ChatFormat
+from hub_cards.cards import model_card
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
-from tests.support.models import TEMPLATES, episodes, make_trainer
+from tests.support.models import TEMPLATES, at_root, episodes, make_trainer
 from training import extend_template
 from training.pretrain.calls import random_chat
 from training.runs.settings import build_settings, given_values
 from tree_tasks import InputError, Outcome, Stream, View
+from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.text.messages import tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
 
@@ -36,7 +38,7 @@ def test_shipped_templates_are_kept_or_extended_so_that_calls_are_read_back():
         tokenizer = tokenizer_with(template)
         try:
             extend_template(tokenizer)
-            chat = ChatFormat(tokenizer, 3, {tokenizer.eos_token_id})
+            chat = ChatFormat(tokenizer, {tokenizer.eos_token_id})
         except InputError:  # Mostly because its turns end in a token that this tokenizer lacks.
             continue
         kept, extended = (
@@ -45,12 +47,12 @@ def test_shipped_templates_are_kept_or_extended_so_that_calls_are_read_back():
         )
         exact += chat.matches_server
         prompt, reader = (
-            tokenizer.decode(chat.opening(sample_episode(0))),
+            tokenizer.decode(chat.render(sample_episode(0)).ids),
             ReplyReader(tokenizer, None, tools=True, strict=True),
         )
-        for action, tokens in enumerate(chat.actions):
+        for action, tokens in enumerate(chat.calls(UPDOWN, View(3))):
             assert (
-                reader.read(prompt, tokenizer.decode(tokens[:-1]), "<|im_end|>", View(3)).action == action
+                reader.read(prompt, tokenizer.decode(tokens[:-1]), "<|im_end|>", at_root()).action == action
             ), name
     assert min(kept, extended) >= 2
     assert exact >= 8
@@ -64,7 +66,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     once = tokenizer.chat_template
     extend_template(tokenizer)
     assert (tokenizer.chat_template, tokenizer.apply_chat_template(talk, tokenize=False)) == (once, before)
-    text = Chat(tokenizer, 3, plain=False).text(sample_episode())
+    text = ChatTemplate(tokenizer, plain=False).text(sample_episode())
     assert all(part in text for part in ("Find the goal", "Move to a child", "[down(child=2)]"))
     call = tokenizer.parse_response("\n[up()]<|im_end|>", prefix=text)["tool_calls"]
     assert call == [{"type": "function", "function": {"name": "up", "arguments": {}}}]
@@ -87,7 +89,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
 def test_only_a_call_that_a_server_reads_is_a_move(caller, reply, read):
     policy = load_agent(caller)
     tokens = policy.format.tokenizer.encode(f"\n{reply}<|im_end|>", add_special_tokens=False)
-    move = policy.writer.move(policy.format.opening(sample_episode(0)), tokens, View(3))
+    move = policy.writer.move(policy.format.render(at_root()).ids, tokens, at_root())
     assert (move.error or move.action) == read
 
 
@@ -158,7 +160,7 @@ def test_running_the_rules_once_changes_no_gradient(caller, tmp_path, monkeypatc
 def test_the_warm_up_draws_calls_whatever_was_seen(caller, tmp_path):
     trainer = chat_trainer(tmp_path, caller)
     text = trainer.processing_class.decode(
-        random_chat(trainer.policy.format, trainer.args, 800, Stream(0)).ids
+        random_chat(trainer.policy.format, trainer.args, UPDOWN, 800, Stream(0)).ids
     )
     for status in ("open", "dead_end"):
         after = [turn.split("assistant\n")[1] for turn in text.split("tool\n")[1:] if turn.startswith(status)]
@@ -239,3 +241,8 @@ def test_refusals(cli, tiny_lm, tmp_path, model, flags, cause):
 def test_ones_own_depths_replace_the_recipes_stages_and_thresholds(caller):
     flags = ["--model_name_or_path", caller, "--depths", "1"]
     assert build_settings(given_values(flags)).args.thresholds == [0.85]
+
+
+def test_an_agent_of_ragged_trees_stores_their_rules(caller, tmp_path):
+    chat_trainer(tmp_path, caller, shape="ragged").save_model()
+    assert "up to 3 children" in model_card(tmp_path)

@@ -12,14 +12,17 @@ from agents import load_agent
 from agents.bundled import BUNDLED_CHAT, REVISIONS, overlay
 from agents.decoding import llama
 from agents.decoding.decoder import Decoder
-from agents.families.loading import folder_digest, load_model
+from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
+from agents.run_folder import folder_digest
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS
 from training.pretrain.chat_recall import recall_chat
 from training.studies.study import success, successes
 from tree_tasks import Stream
+from tree_tasks.interfaces import FILES
+from tree_tasks.interfaces.updown import UPDOWN
 
 RECALL = (
     "--format chat --recall_steps 2 --recall_layers 2 --train_layers 1 --decisions_only --detach_critic "
@@ -69,7 +72,7 @@ def test_recall_chats_show_no_search_and_ask_only_what_followed_the_name(caller,
     trainer = chat_trainer(tmp_path, caller)
     after = {"seen before": [], "dead_end": []}
     for seed in range(30):
-        drawn = recall_chat(trainer.policy.format, trainer.args, 28, Stream(seed), rules=seed < 2)
+        drawn = recall_chat(trainer.policy.format, trainer.args, UPDOWN, 28, Stream(seed), rules=seed < 2)
         text = trainer.processing_class.decode(drawn.trajectory.ids)
         turns = re.findall(r"(open|dead_end) (n\d+)<\S+\s+\S+assistant\n\[(?:up|down\(child=(\d))", text)
         turns = [(status, name, int(child or 0)) for status, name, child in turns]
@@ -102,7 +105,7 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
     errors = []
     for rank in (1, 1000):
         overlay.write_overlay(run, tmp_path / str(rank), rank)
-        folder = overlay.assembled(tmp_path / str(rank), f"{tmp_path.name}-{rank}")
+        folder = overlay.assembled(tmp_path / str(rank))
         whole = load_file(folder / "model.safetensors")
         errors.append(max((whole[name] - after[name]).abs().max() for name in whole if "_proj" in name))
         assert load_agent(folder).first_prompt(*episodes(1, 1)) == load_agent(run).first_prompt(
@@ -112,18 +115,31 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
     assert json.loads((folder / "run.json").read_text())["recipe"]["recall_steps"] == 2
 
 
-def test_recall_is_refused_at_once_where_calls_differ_from_node_to_node(cli, caller, tmp_path):
-    flags = [
-        "--model_name_or_path",
-        caller,
-        *RECALL,
-        "--interface",
-        "files",
-        "--output_dir",
-        tmp_path / "run",
-    ]
-    status, out, error = cli("train", *flags)
-    assert (status, "the warm-up on recall" in error, "Warm-up" in out) == (2, True, False)
+def test_recall_is_taught_where_calls_differ_from_node_to_node(caller, tmp_path):
+    trainer = chat_trainer(tmp_path, caller)
+    drawn = recall_chat(trainer.policy.format, trainer.args, FILES, 28, Stream(0), rules=False)
+    text = trainer.processing_class.decode(drawn.trajectory.ids)
+    listings = re.findall(r"open (n\d+): ([n\d, ]+)", text)
+    assert len(set(listings)) == len(dict(listings)) < len(listings)
+    assert (text.count("[cd(path="), drawn.earlier.any()) == (28, True)
+
+
+def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradient(caller, tmp_path):
+    options = {
+        "decisions_only": True,
+        "train_layers": 2,
+        "beta": 0.1,
+        "learning_rate": 3e-3,
+        "logging_steps": 1,
+    }
+    trainer, start = chat_trainer(tmp_path, caller, **options), chat_trainer(tmp_path, caller)
+    trainer.train()
+    assert trainer.state.log_history[0]["kl"] < 1e-6
+    batch = trainer.collect_rollout()
+    start.policy.table = trainer.policy.table
+    torch.testing.assert_close(
+        trainer._reference_log_probs(batch), start.actor_critic(batch).log_probs, atol=1e-3, rtol=0
+    )
 
 
 def test_the_bundled_chat_agent_is_small_is_the_median_seed_and_was_measured_as_it_is(cli, hub, tmp_path):

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import make_trainer
 from training import ModelRecipe, PPOConfig, base_model
 from training.rl.checkpoints import FILES
-from training.rl.curriculum import TaskSource
 from training.runs import recipes
+from training.tasks import StageTasks
 from tree_tasks import InputError, TaskFamily, task_from_record
 from tree_tasks.cli import main
 from tree_tasks.errors import InputWarning
@@ -131,7 +131,7 @@ def test_only_an_untouched_base_loses_its_output_layer(tmp_path, hashed):
 
 
 def test_few_names_cannot_leak_a_test_task_into_training():
-    drawn = list(map(partial(TaskSource(PPOConfig(depths=[1], name_pool=4)).draw, 0), range(500)))
+    drawn = list(map(partial(StageTasks.of(PPOConfig(depths=[1], name_pool=4)).draw, 0), range(500)))
     held_out = {TaskFamily(1, name_pool=4).task(0, index, "test") for index in range(200)}
     assert len(set(drawn)) > 10
     assert not held_out & set(drawn)
@@ -146,3 +146,15 @@ def test_long_names_count_towards_the_context(tiny_lm, tmp_path):
     model.config.max_position_embeddings = 512
     with pytest.raises(InputError, match="context is 512"):
         make_trainer(tmp_path, model, tokenizer, tasks=[task], depths=[1])
+
+
+@pytest.mark.parametrize("step", [4, 8])
+def test_a_resumed_run_logs_what_an_unbroken_one_does(cli, run, step):
+    def history():
+        points = json.loads((run / "metrics.json").read_text())["history"]
+        return [(point["success"], point["loss"], point["episodes"]) for point in points]
+
+    unbroken = history()
+    (run / "run.json").unlink()
+    status, _, error = cli("train", "--resume_from_checkpoint", run / f"checkpoint-{step}")
+    assert (status, error, history()) == (0, "", unbroken)

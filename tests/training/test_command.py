@@ -67,7 +67,7 @@ def test_the_saved_recipe_repeats_the_settings(short_run):
     "path", sorted([*RECIPES.rglob("*.yaml"), *STUDY_RECIPES.glob("*.yaml")]), ids=lambda path: path.stem
 )
 def test_shipped_recipes_parse(path):
-    assert isinstance(read_recipe(path.stem), dict)
+    assert isinstance(read_recipe(path), dict)
 
 
 @pytest.mark.parametrize(

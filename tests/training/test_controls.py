@@ -11,6 +11,7 @@ from agents import load_agent
 from agents.families import fast_path
 from tests.support.models import episodes
 from training.runs.settings import OPERATIONAL, read_recipe
+from training.studies.study import STUDY_RECIPES, Run
 
 BASE = "--base_steps 400 --base_lengths 8 16 --max_positions 512 --name_pool 256 --analyze false"
 """That of `short_run`, so it is trained only once."""
@@ -23,12 +24,12 @@ RATES = {"learning_rate", "attention_lr_scale"}
     [("no-base", "base_steps"), ("learned-positions", "learned_positions"), ("imitation", "imitation")],
 )
 def test_a_control_changes_one_thing_and_its_rates(recipe, change):
-    assert read_recipe(recipe).keys() - OPERATIONAL - RATES == {change}
+    assert read_recipe(Run(recipe, 0).flags[1]).keys() - OPERATIONAL - RATES == {change}
 
 
 @pytest.mark.parametrize(("recipe", "change"), [("paper-depth1-only", [1]), ("paper-depth2-only", [2])])
 def test_the_papers_curricula_keep_up_with_its_recipe(recipe, change):
-    assert read_recipe(recipe) == read_recipe("paper") | {"depths": change}
+    assert read_recipe(Run(recipe, 0).flags[1]) == read_recipe("paper") | {"depths": change}
 
 
 def test_imitation_learns_dfs_and_says_what_it_is_everywhere(cli, tmp_path):
@@ -48,7 +49,7 @@ def test_learned_positions_train_and_the_fast_path_reads_them(cli, tmp_path):
         cli(
             "train",
             "--config",
-            "learned-positions",
+            STUDY_RECIPES / "learned-positions.yaml",
             *TINY.split(),
             "--max_steps",
             8,
@@ -78,7 +79,10 @@ def test_learned_positions_train_and_the_fast_path_reads_them(cli, tmp_path):
 
 
 def test_gpt2s_queries_and_keys_learn_at_attentions_rate(cli, tmp_path):
-    flags = f"--config gpt2-positions {TINY} --max_steps 8 --eval_depths 1 --attention_lr_scale 0.01"
+    flags = (
+        f"--config {STUDY_RECIPES}/gpt2-positions.yaml {TINY} "
+        "--max_steps 8 --eval_depths 1 --attention_lr_scale 0.01"
+    )
     assert cli("train", *flags.split(), "--output_dir", tmp_path)[0] == 0
     base, trained = (
         load_file(folder / "model.safetensors")["transformer.h.1.attn.c_attn.weight"]

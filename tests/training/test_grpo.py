@@ -80,7 +80,7 @@ def test_each_turn_goes_through_the_vllm_back_end(caller, tmp_path, monkeypatch)
 def test_the_shipped_recipe_and_launch_file_are_read():
     recipe = yaml.safe_load((LAUNCH / "grpo.yaml").read_text())
     known = [
-        name for group in (grpo.TaskOptions, GRPOConfig, ModelConfig) for name in group.__dataclass_fields__
+        name for group in (grpo.StageOptions, GRPOConfig, ModelConfig) for name in group.__dataclass_fields__
     ]
     assert set(recipe) <= set(known)
     assert recipe["vllm_max_model_length"] <= 8192

@@ -15,7 +15,7 @@ from training import PPOTrainer, base_model
 from training.options import ModelRecipe
 from training.runs.settings import build_settings, given_values
 from training.studies.paper import theorem
-from tree_tasks.game.episode import STATUSES
+from tree_tasks.game.moves import STATUSES
 
 NAMES = 20
 

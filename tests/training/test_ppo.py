@@ -13,14 +13,18 @@ from agents import load_agent, rollout
 from agents.decoding import passes
 from agents.families import fast_path
 from agents.families.loading import load_model
+from agents.policies.action_trie import ActionTrie
 from agents.policies.trajectory import Batch
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
 from training.rl.advantages import generalized_advantages
 from training.rl.batch import Games
-from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.curriculum import Curriculum
+from training.tasks import StageTasks
 from tree_tasks import InputError, TaskFamily, chat_messages
+from tree_tasks.interfaces.base import View
+from tree_tasks.interfaces.updown import UPDOWN
 
 MODELS = ["small", "small-3-layers", "small-gpt2", "gpt2", "gpt_neo", "llama"]
 
@@ -107,7 +111,7 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
     batch = Batch.of(policy.sample(games), "cpu")
     for row, game in enumerate(games):
         ids, trained = (
-            policy.format.transcript(game)(),
+            policy.format.render(game).ids,
             batch.input_ids[row][batch.token_mask[row]].tolist(),
         )
         choices = [
@@ -116,10 +120,12 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
         ]
         assert trained == ids[: len(trained)]
         assert [ids[position + 1] for position in choices[0]] == [
-            policy.trie.branches[f].options[o] for f, o in zip(*choices[1:], strict=True)
+            policy.table.tokens[f, o] for f, o in zip(*choices[1:], strict=True)
         ]
         assert list(zip(*choices[1:], strict=True)) == [
-            choice for step in game.steps for choice in policy.trie.paths[step.move.action]
+            choice
+            for step in game.steps
+            for choice in ActionTrie(policy.format.calls(UPDOWN, View(3))).paths[step.move.action]
         ]
         assert batch.step_mask[row].sum() == len(game.steps)
 
@@ -260,13 +266,13 @@ def test_reward_functions_get_what_trl_gives_them_and_replace_the_goal(trainer_f
 def test_a_stage_is_drawn_from_in_its_shares_and_depths_keep_their_meaning():
     config = PPOConfig(stages=["1", "1:0.2 + 2:0.5 + 2full:0.3"])
     drawn = Counter(
-        (task.depth, task.shape) for task in map(partial(TaskSource(config).draw, 1), range(2000))
+        (task.depth, task.shape) for task in map(partial(StageTasks.of(config).draw, 1), range(2000))
     )
     shares = {(1, "perfect"): 400, (2, "perfect"): 1000, (2, "full"): 600}
     assert (config.depths, dict(drawn)) == ([1, 2], pytest.approx(shares, abs=60))
-    assert TaskSource(PPOConfig(depths=[1, 2], seed=3)).draw(1, 7) == TaskFamily(2).task(3, 7)
+    assert StageTasks.of(PPOConfig(depths=[1, 2], seed=3)).draw(1, 7) == TaskFamily(2).task(3, 7)
     own = [TaskFamily(depth, shape=shape).task(0, 0) for depth, shape in shares]
-    assert set(map(partial(TaskSource(config, own).draw, 1), range(50))) == set(own)
+    assert set(map(partial(StageTasks.of(config, own).draw, 1), range(50))) == set(own)
 
 
 def test_lora_with_a_kl_penalty_trains_and_saves_a_stock_model(trainer_for, tmp_path):

@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent, rollout
-from agents.bundled import overlay
+from agents.bundled import BUNDLED_GPT2, OVERLAYS, REVISIONS, overlay
 from agents.decoding.frozen import FrozenStates
-from agents.families import loading as models
 from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
 from tests.support.models import episodes, make_trainer, save_tiny_lm
@@ -35,10 +34,10 @@ def assert_saved_as_trained(trainer, folder):
 @pytest.mark.parametrize("bonus", ["entropies", "mean_log_probs"])
 def test_the_bonuses_are_largest_when_all_actions_are_equally_likely(tiny_lm, tmp_path, bonus):
     trainer = make_trainer(tmp_path, *load_model(tiny_lm("gpt2"))[:2])
-    trie, batch = trainer.policy.trie, Batch.of(trainer.policy.sample(episodes(1, 8)), "cpu")
+    policy, batch = trainer.policy, Batch.of(trainer.policy.sample(episodes(1, 8)), "cpu")
     branches = batch.branches[batch.choice_mask]
-    assert trie.table.leaves[0, :2].tolist() == [1, 3]  # Up, or one of three downs.
-    even = trie.table.leaves.log().clamp(min=-1e9).requires_grad_()
+    assert policy.table.leaves[0, :2].tolist() == [1, 3]  # Up, or one of three downs.
+    even = policy.table.leaves.log().clamp(min=-1e9).requires_grad_()
     scores = trainer.actor_critic.scores(batch, even[branches], torch.zeros(len(branches), 32))
     torch.testing.assert_close(scores.log_probs[batch.step_mask].exp().unique(), torch.tensor([0.25]))
     (slope,) = torch.autograd.grad(getattr(scores, bonus).sum(), even)
@@ -195,7 +194,7 @@ def test_an_overlay_holds_what_was_trained_and_gives_the_agent_back(run, tmp_pat
     overlay.write_overlay(run, tmp_path / "overlay")
     stored = load_file(tmp_path / "overlay" / overlay.OVERLAY_FILE)
     assert {name.split(".")[2] for name in stored if ".h." in name} == {"1", "2"}
-    monkeypatch.setattr(models, "BUNDLED_GPT2", tmp_path / "overlay")
+    monkeypatch.setitem(OVERLAYS, "bundled-gpt2", tmp_path / "overlay")
     whole = load_model("bundled-gpt2").model.state_dict()
     for name, weight in load_file(run / "model.safetensors").items():
         assert torch.equal(whole[name], weight.half().float() if name in stored else weight)
@@ -205,8 +204,8 @@ def test_an_overlay_holds_what_was_trained_and_gives_the_agent_back(run, tmp_pat
 def test_the_bundled_gpt2_is_small_was_measured_as_it_is_and_says_when_it_cannot_be_assembled(
     cli, hub, tmp_path
 ):
-    results = json.loads((models.BUNDLED_GPT2 / "evaluation" / "results.json").read_text())
-    assert results["models"]["bundled-gpt2"]["revision"] == models.REVISIONS["bundled-gpt2"]
-    assert sum(path.stat().st_size for path in models.BUNDLED_GPT2.rglob("*")) < 30e6
+    results = json.loads((BUNDLED_GPT2 / "evaluation" / "results.json").read_text())
+    assert results["models"]["bundled-gpt2"]["revision"] == REVISIONS["bundled-gpt2"]
+    assert sum(path.stat().st_size for path in BUNDLED_GPT2.rglob("*")) < 30e6
     status, _, error = cli("evaluate", "--model", "bundled-gpt2", "--output_dir", tmp_path)
     assert (status, error.count("\n"), "distilgpt2, which must be downloaded once" in error) == (2, 1, True)

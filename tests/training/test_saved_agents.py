@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import evaluate, load_agent
-from agents.families import loading as models
+from agents.bundled import BUNDLED_GPT2
 from agents.families.loading import load_model
 from agents.rendering.responses import ReplyReader
 from hub_cards import push
@@ -21,7 +21,7 @@ from tests.training.test_pretrained import IDS, assert_saved_as_trained
 from training import extend_template
 from training.history import history_of
 from training.rl.checkpoints import checkpoints_in
-from tree_tasks import InputError, View, tool_schemas
+from tree_tasks import InputError, tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
 
 QUICK = "--eval_episodes 0 --analyze false --per_device_train_batch_size 2 --max_steps 4".split()
@@ -129,13 +129,13 @@ def test_stock_rendering_gives_the_prompts_of_training(tiny_lm, tmp_path, name, 
     )
     assert (
         text
-        == tokenizer.decode(chat.transcript(game)())
-        == tokenizer.decode(load_agent(tmp_path).format.transcript(game)())
+        == tokenizer.decode(chat.render(game).ids)
+        == tokenizer.decode(load_agent(tmp_path).format.render(game).ids)
     )
     assert text.rstrip().endswith("</think>") == bool(arguments)
     reader = ReplyReader(stock, model.config, tools=True, strict=True)
-    *reply, end = chat.actions[2]
-    assert reader.read(text, stock.decode(reply), stock.decode(end), View(3)).action == 2
+    *reply, end = chat.render(game).calls[2]
+    assert reader.read(text, stock.decode(reply), stock.decode(end), game).action == 2
 
 
 def test_content_may_come_as_a_list_of_texts():
@@ -262,8 +262,8 @@ def test_a_run_from_a_released_agent_says_what_that_was(cli, tiny_lm, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(
         tiny_lm("gpt2")
     )  # In place of the weights, which need the Hub.
-    model.config.tree_tasks = json.loads((models.BUNDLED_GPT2 / "config.json").read_text())["tree_tasks"]
-    model.name_or_path = str(models.BUNDLED_GPT2)
+    model.config.tree_tasks = json.loads((BUNDLED_GPT2 / "config.json").read_text())["tree_tasks"]
+    model.name_or_path = str(BUNDLED_GPT2)
     model.config.tree_tasks["history"] = history_of(model)
     model.save_pretrained(tmp_path / "tuned")
     card = model_card(tmp_path / "tuned")

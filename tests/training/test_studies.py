@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from agents import load_agent, rollout
-from agents.evaluation.journal import episode_record, lifetime_of
+from agents.evaluation.played import Played
 from tests.support.models import episodes
 from training.runs import recipes as recipe
 from training.runs.settings import OPERATIONAL, read_recipe
@@ -19,7 +19,7 @@ from training.studies.measures import judged_moves
 from training.studies.randomized import unevenness
 from training.studies.ranked import ranking
 from training.studies.report import write_report
-from training.studies.study import Run
+from training.studies.study import STUDY_RECIPES, Run
 from tree_tasks import UP, Move
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -41,14 +41,14 @@ def test_first_mistakes(actions, mistake):
     game = next(game for game in episodes(2, 20) if game.task.goal > 6)
     for action in actions:
         game.step(action)
-    assert lifetime_of(episode_record("", 0, game)).mistake == mistake
+    assert Played.of(game, "", 0, 0).lifetime.mistake == mistake
 
 
 def test_moves_are_judged_by_situation_up_to_the_first_mistake():
     game = next(game for game in episodes(2, 20) if game.task.goal > 9)
     for action in (1, 1, UP, 2, UP, 3, UP, UP, 2, 1, UP, UP, 3):
         game.step(action)
-    assert Counter(judged_moves(episode_record("", 0, game))) == {
+    assert Counter(judged_moves(Played.of(game, "", 0, 0))) == {
         "right at new": 3,
         "right at dead_end": 4,
         "right at partly_tried": 3,
@@ -60,7 +60,7 @@ def test_moves_are_judged_by_situation_up_to_the_first_mistake():
 def test_ranking_tells_ranked_from_randomized_dfs():
     def measured(name):
         return ranking(
-            episode_record(name, 0, game)
+            Played.of(game, name, 0, 0)
             for game in rollout(load_agent(name), episodes(3, 100, goal_prior=[0.3, 0.1, 0.6]))
         )
 
@@ -155,7 +155,7 @@ def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, 
 
 
 def test_the_control_that_spells_out_the_short_recipe_keeps_up_with_it():
-    ours, short = read_recipe("distilgpt2-no-single-tokens"), read_recipe("pretrained")
+    ours, short = read_recipe(STUDY_RECIPES / "distilgpt2-no-single-tokens.yaml"), read_recipe("pretrained")
     changed = {key for key in short.keys() - OPERATIONAL if ours.get(key) != short[key]}
     assert changed == {"single_tokens", "keep_layers"}  # It has to be told what `auto` finds.
 

@@ -19,6 +19,7 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
     model, tokenizer = random_agent(hidden_size=16, mlp_size=8, name_size=8, max_positions=32)
     plain = {"entropy_coef": 0, "exploration_coef": 0, "advantage_std_floor": 0, "gamma": 0.9, "lam": 0.8}
     trainer = make_trainer(tmp_path, model, tokenizer, depths=[1], **plain)
+    trainer.policy.table.trie_of(trainer.policy.format.actions)
     (game,) = episodes(1, 1)
     game.step(0)  # Any game of one move will do.
     up = keywords(3).index("up()")
@@ -63,6 +64,7 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
 )
 def test_the_policy_loss_and_its_metrics_are_those_of_grpotrainer(tmp_path, options):
     trainer = make_trainer(tmp_path, *random_agent(), depths=[1], **options)
+    trainer.policy.table.trie_of(trainer.policy.format.actions)
     rollout, head = trainer.collect_rollout(), trainer.model.lm_head.weight
     reference = trainer.actor_critic(rollout).log_probs.detach()
     head.data += 0.08 * torch.randn_like(head)

@@ -4,12 +4,19 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.support.scripted import perfect_call
 from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, rule_penalty, task_record
 from tree_tasks.cli import COMMANDS
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.searchers import randomized_dfs
+from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.sources.picking import training_source
+from tree_tasks.sources.records import task_from_record
+from tree_tasks.text.messages import move_text
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["tree_tasks", "agents", "hub_cards", "training", "benchmarks"]
@@ -73,6 +80,8 @@ def test_imports_go_one_way(package):
             )
             assert not banned & {module.split(".")[0] for module in modules}, path
             assert "tree_tasks.cli" not in modules, path
+            other = {"rl": "training.pretrain", "pretrain": "training.rl"}.get(path.parent.name)
+            assert not (other and any(module.startswith(other) for module in modules)), path
 
 
 def test_a_vector_of_environments_in_processes_shows_real_observations():
@@ -98,3 +107,50 @@ def test_the_rule_penalty_takes_back_what_evaluation_would_not_pay(before, total
         for names in [*before, ["down"]]
     ]
     assert environment.get_reward() + rule_penalty([chat], [environment])[0] == total
+
+
+def test_an_assigned_generator_decides_the_tasks():
+    def roots(seed):
+        env = TreeSearchEnv()
+        env.np_random = np.random.default_rng(seed)
+        return [env.reset()[0] for _ in range(3)]
+
+    assert roots(1) == roots(1) != roots(2)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_given_task_with_any_names_lies_in_the_space(mode):
+    task = task_from_record(
+        {"tree": {"name": "Café 😀", "children": [{"name": "a"}, {"name": "b"}]}, "goal": "b"}
+    )
+    games = gymnasium.make_vec("tree_tasks:TreeSearch-v0", 2, vectorization_mode=mode)
+    seen, _ = games.reset(seed=0, options={"task": task})
+    assert (tuple(seen), seen[0] in games.single_observation_space) == (("open Café 😀",) * 2, True)
+    assert tuple(games.step([1, 2])[0]) == ("dead_end a", "goal b")
+    games.close()
+
+
+def test_openenv_plays_over_http_and_takes_a_bare_reply():
+    pytest.importorskip("openenv")
+    from fastapi.testclient import TestClient
+
+    from tree_tasks.integrations.openenv_server import build_app
+
+    client = TestClient(
+        build_app(training_source(TaskFamily(2), None), UPDOWN, Episode, lenient=False, sessions=4)
+    )
+    assert client.get("/schema").json()["action"]["required"] == ["reply"]
+    assert client.post("/step", json={"action": {"reply": "up()"}}).status_code == 409
+    games = {key: Episode(TaskFamily(2).task(seed, 0)) for seed, key in enumerate([None, "other"])}
+    for seed, key in enumerate(games):
+        client.post("/reset", json={"seed": seed, "episode_id": key})
+    while live := [key for key, game in games.items() if not game.outcome]:
+        for key in live:
+            games[key].step(randomized_dfs(games[key]))
+            result = client.post(
+                "/step", json={"action": {"reply": move_text(games[key], -1)}, "episode_id": key}
+            ).json()
+            assert (result["observation"]["text"], result["reward"]) == (
+                str(games[key].observation),
+                games[key].reward,
+            )

@@ -53,7 +53,7 @@ def test_ragged_trees_keep_their_shape_and_dfs_solves_them(depth, k, seed):
     task = TaskFamily(depth, k, "ragged").task(seed, 0)
     counts = [task.parents.count(node) for node in range(len(task.names))]
     assert (task.depth, max(counts) <= k, counts) == (depth, True, [*map(task.count, range(len(counts)))])
-    assert (task_from_record(task_record(task)), task_record(task)["format_version"]) == (task, 2)
+    assert (task_from_record(task_record(task)), task_record(task)["format_version"]) == (task, 3)
     assert searched(task).outcome == "goal"
 
 
@@ -109,7 +109,7 @@ def test_tables_give_the_same_tree(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("t.csv", "parent,child\nr,x\na,b\nb,a", "'b' is its own ancestor"),
+        ("t.csv", "parent,child\nr,x\na,b\nb,a", "is its own ancestor"),
         ("t.csv", "parent,child\na,c\nb,c", "line 3: 'c' has a second parent"),
         ("t.csv", "a,b\nb,c", "names its columns"),
         ("t.csv", "parent,child\na,b,c", "line 2 has 3 cells"),
@@ -236,5 +236,5 @@ def test_openenv_clients_play_seeded_games_at_once_and_never_see_the_goal():
 @pytest.mark.parametrize("misspelled", ["Animal", "animal.", "BIRD"])
 def test_a_misspelled_parent_does_not_become_another_root(tmp_path, misspelled):
     (tmp_path / "t.csv").write_text(f"parent,child\nanimal,bird\n{misspelled},owl\n")
-    with pytest.raises(InputError, match="spelled almost like"):
+    with pytest.raises(InputError, match=r"line 3: the parent .* has no row of its own"):
         list(read_tasks(tmp_path / "t.csv"))

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.journal import read_records
+from agents.evaluation.journal import read_episodes
 from tests.agents.test_endpoint import ENDINGS
 from tests.agents.test_providers import BAD_REPLIES, OUTAGES
-from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, perfect_call
+from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, failure, perfect_call
 from tree_tasks import task_from_record
-from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UNSCORED
 from tree_tasks.sources import benchmark
-from tree_tasks.text.prompts import Briefing, instructions
+from tree_tasks.text.prompts import instructions, sample_episode
 
 inspect_ai = pytest.importorskip("inspect_ai")
 from inspect_ai.model import ModelOutput, ModelUsage, get_model  # noqa: E402
@@ -25,13 +25,15 @@ def run(tmp_path, monkeypatch):
     for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
 
-    def evaluate(answer, **arguments):
+    def evaluate(answer, options=None, **arguments):
         def output(messages, *_):
             reply = answer(*perfect_call(" ".join(message.text for message in messages)))
             return reply.model_copy(update={"usage": ModelUsage()})
 
         model = get_model("mockllm/model", custom_outputs=output)
-        return inspect_ai.eval(search(**arguments), model, log_dir=str(tmp_path), display="none")[0]
+        return inspect_ai.eval(
+            search(**arguments), model, log_dir=str(tmp_path), display="none", **options or {}
+        )[0]
 
     return evaluate
 
@@ -48,7 +50,7 @@ def test_a_perfect_player_wins(run, native):
     log = run(answer, depths=[1, 2], episodes=2, plain=not native)
     metrics = {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
     assert metrics == {"accuracy": 1, "stderr": 0, "depth 1": 1, "depth 2": 1}
-    assert log.samples[0].messages[0].text.startswith(instructions(3, False, Briefing(), Episode))
+    assert log.samples[0].messages[0].text.startswith(instructions(sample_episode().rules))
 
 
 def test_a_wrong_tool_loses(run):
@@ -117,9 +119,7 @@ def test_it_agrees_with_evaluate_on_every_reply_and_fault(run, tmp_path, monkeyp
         max_retries=0,
         quiet=True,
     )
-    ours = {
-        each["index"] + 1: each["outcome"] for each in read_records(tmp_path / "ours" / "transcripts.jsonl")
-    }
+    ours = {each.record["index"] + 1: each.outcome for each in read_episodes(tmp_path / "ours")}
     options = {
         "model_base_url": server.base_url,
         "log_dir": str(tmp_path),
@@ -129,4 +129,47 @@ def test_it_agrees_with_evaluate_on_every_reply_and_fault(run, tmp_path, monkeyp
     (log,) = inspect_ai.eval(search(depths=2, episodes=count), "openai-api/local/scripted", **options)
     server.close()
     assert {sample.id: sample.metadata["outcome"] for sample in log.samples} == ours
-    assert log.results.scores[0].scored_samples == sum(each != "endpoint_error" for each in ours.values())
+    assert log.results.scores[0].scored_samples == sum(each not in UNSCORED for each in ours.values())
+
+
+def perfect(*call):
+    return ModelOutput.for_tool_call("", *call)
+
+
+def metrics_of(log):
+    return {name: metric.value for name, metric in log.results.scores[0].metrics.items()}
+
+
+def test_a_limit_of_inspects_cuts_a_game_short_and_is_no_mistake(run):
+    log = run(perfect, {"message_limit": 20}, benchmark="horizon", episodes=2)
+    assert metrics_of(log).items() >= {"actions": 9, "more_than": 1}.items()
+    log = run(perfect, {"message_limit": 5}, depths=3, episodes=2)
+    assert (log.results.scores[0].scored_samples, log.samples[0].metadata["outcome"]) == (0, "cut_short")
+
+
+@pytest.mark.parametrize(("options", "outcome"), [({}, "cut_short"), ({"max_tokens": 50}, "reply_cut_off")])
+def test_a_long_reply_is_a_mistake_only_under_the_users_limit(run, options, outcome):
+    log = run(lambda *_: ModelOutput.from_content("", "Hm", "max_tokens"), options, depths=1, episodes=1)
+    assert log.samples[0].metadata["outcome"] == outcome
+
+
+def test_every_epoch_counts_towards_the_horizon(run):
+    log = run(perfect, {"epochs": 8}, benchmark="horizon", episodes=1, step_limit=4)
+    assert metrics_of(log)["low"] == 4  # One game alone would bound it at 0.
+
+
+@pytest.mark.parametrize(("status", "result"), [(400, "error"), (503, "success")])
+def test_a_bad_setting_is_an_error_and_outages_give_no_horizon(tmp_path, monkeypatch, run, status, result):
+    server = ScriptedEndpoint()
+    server.fault = lambda _: failure(status, "Unsupported value")
+    monkeypatch.setenv("LOCAL_API_KEY", "none")
+    options = {
+        "model_base_url": server.base_url,
+        "log_dir": str(tmp_path),
+        "display": "none",
+        "max_retries": 0,
+    }
+    (log,) = inspect_ai.eval(search(benchmark="horizon", episodes=1), "openai-api/local/scripted", **options)
+    server.close()
+    assert log.status == result
+    assert result == "error" or log.results.scores[0].scored_samples == 0

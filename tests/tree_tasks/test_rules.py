@@ -23,7 +23,8 @@ from tree_tasks import (
     task_from_record,
     task_record,
 )
-from tree_tasks.sources.benchmark import DEPTHS, FINGERPRINT, SHAPES, Fingerprints, draw_tasks
+from tree_tasks.sources.benchmark import DEPTHS, FINGERPRINT, SHAPES, Fingerprints
+from tree_tasks.sources.picking import DrawnTasks
 
 families = st.builds(
     TaskFamily,
@@ -130,7 +131,7 @@ def test_neighbouring_seeds_and_splits_share_no_task():
 
 def test_the_benchmark_never_changes():
     prints = Fingerprints(
-        draw_tasks([TaskFamily(d, shape=s) for s in SHAPES for d in DEPTHS], 200, 0, "test")
+        DrawnTasks([TaskFamily(d, shape=s) for s in SHAPES for d in DEPTHS], "test").fixed(200, 0)
     )
     assert prints.overall() == FINGERPRINT == "b071c0ce5d2ec040"
     assert {prints.benchmark(cell) for cell in prints.counts} == {"v1"}

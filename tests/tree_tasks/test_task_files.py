@@ -61,7 +61,7 @@ def chain(depth):
         ({"tree": node("a"), "goal": "a"}, "at least one"),
         ({"tree": node("a", "b\x1b[0m", "c"), "goal": "c"}, "printable"),
         ({"tree": node("a", "b", "c"), "goal": "b", "goal_prior": [1]}, "1 entries"),
-        ({"tree": node("a", "b", "c"), "goal": "b", "format_version": 3}, "upgrade"),
+        ({"tree": node("a", "b", "c"), "goal": "b", "format_version": 4}, "upgrade"),
         ({"names": ["a", "b", "c"], "parents": [-1, 2, 0], "goal": "b"}, "an earlier node"),
         ({"goal": "b"}, '"tree" is missing'),
         ('{"tree": {', "not valid JSON"),

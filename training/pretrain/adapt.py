@@ -63,7 +63,8 @@ def with_single_tokens(
 
 def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
     """The model without its upper layers."""
-    config, had = copy.deepcopy(model.config), model.config.num_hidden_layers
+    config = copy.deepcopy(model.config)
+    had = model.config.num_hidden_layers
     if count > had:
         raise InputError(f"keep_layers is {count}, but the model has only {had}.")
     for name, value in vars(model.config).items():
@@ -109,7 +110,8 @@ def _far_apart(
     """Greedily, the point least like any taken so far."""
     centre = points.mean(0)
     points = F.normalize(points - centre, dim=1)
-    likeness, chosen = (points @ F.normalize(taken - centre, dim=1).T).amax(1), []
+    likeness = (points @ F.normalize(taken - centre, dim=1).T).amax(1)
+    chosen = []
     for _ in range(count):
         chosen.append(int(likeness.argmin()))
         likeness = torch.maximum(likeness, points @ points[chosen[-1]])

@@ -14,6 +14,7 @@ from agents.families.paper import PaperConfig, PaperModel
 from agents.options import AgentOptions
 from agents.rendering.vocabulary import build_tokenizer
 from training.options import ModelRecipe, check_limits
+from training.preparing import record_as_base
 from training.pretrain import recall, small_model
 from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import require_at_most
@@ -58,7 +59,7 @@ def base_model(
             model = small_model.build_model(recipe, tokenizer, k=k, name_pool=name_pool)
             line = bar.add_task("Recall base", total=recipe.base_steps)
             recall.train_recall(model, recipe, seed=seed, on_step=lambda: bar.advance(line))
-        small_model.record_as_base(model, k, name_pool)
+        record_as_base(model, k, name_pool)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 

@@ -4,6 +4,8 @@ Its chats are not games: every observation and every call is drawn uniformly, wh
 """
 
 import copy
+from collections.abc import Sequence
+from itertools import cycle
 from typing import cast
 
 import torch
@@ -16,33 +18,41 @@ from agents.families.backbones import backbone_of
 from agents.policies.trajectory import Batch, Choice, Trajectory
 from agents.rendering.tool_calls import ChatFormat
 from training.config import PPOConfig
-from training.preparing import adopt_format, choose_trained_weights
+from training.preparing import adopt_format, choose_trained_weights, interfaces_to_train_in
 from training.pretrain.chat_recall import teach_recall
 from tree_tasks.cli.terminal import progress_bar
-from tree_tasks.game.episode import DEAD_END, OPEN, Episode
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import DEAD_END, OPEN
 from tree_tasks.game.streams import Stream
-from tree_tasks.interfaces import InterfaceInput, View, require_fixed
+from tree_tasks.interfaces import View
+from tree_tasks.interfaces.base import Interface
+from tree_tasks.interfaces.loading import InterfaceInput
 
 TURNS = (1, 1, 1, 1, 2, 2, 3, 5, 12)
 """Of a step's chats. Most are short: a first call has no earlier one to copy."""
 RATE, LORA_RATE = 3e-4, 1e-3
 
 
-def random_chat(chat: ChatFormat, args: PPOConfig, turns: int, stream: Stream) -> Trajectory:
-    episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"))
-    ids, choices, view = chat.opening(episode), [], View.of(episode)
+def random_chat(
+    chat: ChatFormat, args: PPOConfig, interface: Interface, turns: int, stream: Stream
+) -> Trajectory:
+    episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"), interface=interface)
+    ids = chat.render(episode).ids
+    view = episode.view()
+    choices: list[Choice] = []
     names = Stream("entries", *episode.task.names)
     for turn in range(turns):
-        call = chat.interface.call(stream.below(chat.k + 1), view)
-        reply = chat.reply(call)
+        call = interface.write(stream.below(args.k + 1), view)
+        reply = chat.reply(interface, call)
         choices += [Choice(turn, len(ids) - 1 + offset, 0, token) for offset, token in enumerate(reply)]
-        status, name = (OPEN, DEAD_END)[stream.below(2)], f"n{stream.below(args.name_pool)}"
-        children = tuple(f"n{number}" for number in names.distinct(chat.k, args.name_pool))
+        status = (OPEN, DEAD_END)[stream.below(2)]
+        name = f"n{stream.below(args.name_pool)}"
+        children = tuple(f"n{number}" for number in names.distinct(args.k, args.name_pool))
         listed_last = view.children or view.siblings
         view = View(
-            chat.k, status, name, episode.task.names[:1], children if status == OPEN else (), listed_last
+            args.k, status, name, episode.task.names[:1], children if status == OPEN else (), listed_last
         )
-        ids += [*reply, *chat.result(call, chat.interface.show(view))]
+        ids += [*reply, *chat.result(interface, call, interface.show(view))]
     return Trajectory(episode, ids[: choices[-1].position + 1], choices, torch.empty(0), torch.empty(0))
 
 
@@ -52,15 +62,16 @@ def warm_up(
     args: PPOConfig,
     steps: int,
     peft_config: PeftConfig | None,
-    interface: InterfaceInput = None,
+    interface: InterfaceInput | Sequence[InterfaceInput] = None,
     recall_steps: int = 0,
     recall_layers: int | None = None,
 ) -> PreTrainedModel:
     """Teaches syntax, and then recall. An adapter is merged, so that a KL penalty refers to the result."""
-    format, agent = adopt_format(model, tokenizer, args, interface)
-    chat, peft_config = cast(ChatFormat, format), copy.deepcopy(peft_config)
-    if recall_steps:
-        require_fixed(chat.interface, chat.k, "the warm-up on recall")
+    interfaces = interfaces_to_train_in(model, interface)
+    format, agent = adopt_format(model, tokenizer, args, interfaces)
+    in_turn = cycle(interfaces)
+    chat = cast(ChatFormat, format)
+    peft_config = copy.deepcopy(peft_config)
     choose_trained_weights(model, args, peft_config)
     torch.manual_seed(args.seed)
     model = (get_peft_model(model, peft_config) if peft_config else model).to(args.device).eval()
@@ -72,7 +83,9 @@ def warm_up(
     with progress_bar(quiet=args.process_index != 0) as bar:
         for step in bar.track(range(steps), description="Warm-up on random calls"):
             stream = Stream("calls", args.seed, step)
-            batch = Batch.of([random_chat(chat, args, turns, stream) for turns in TURNS], model.device)
+            batch = Batch.of(
+                [random_chat(chat, args, next(in_turn), turns, stream) for turns in TURNS], model.device
+            )
             with torch.autocast(args.device.type, torch.bfloat16, enabled=bool(args.bf16)):
                 logits = model.get_output_embeddings()(chosen_states(model, batch))
             torch.nn.functional.cross_entropy(logits.float(), batch.options[batch.choice_mask]).backward()
@@ -83,7 +96,7 @@ def warm_up(
     model = (merged(model.cpu()) if peft_config else model).requires_grad_(True)
     if recall_steps:
         backbone_of(model).freeze(recall_layers)
-        teach_recall(model.to(args.device), chat, args, recall_steps)
+        teach_recall(model.to(args.device), chat, args, interfaces, recall_steps)
     model.cpu().requires_grad_(True)
     agent.attach(model)
     return model

@@ -5,6 +5,7 @@ from the model's state, and is then thrown away. The model itself still writes u
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,11 @@ from agents.policies.trajectory import Batch, Choice, Trajectory
 from agents.rendering.tool_calls import ChatFormat
 from training.config import PPOConfig
 from tree_tasks.cli.terminal import progress_bar
-from tree_tasks.game.episode import DEAD_END, OPEN, Episode
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import DEAD_END, OPEN, UP
 from tree_tasks.game.streams import Stream
-from tree_tasks.interfaces import View, require_fixed
+from tree_tasks.interfaces import View
+from tree_tasks.interfaces.base import Interface
 
 TURNS = (16, 16, 16, 28, 28, 56)
 """Of a step's one chat, in equal phases."""
@@ -39,37 +42,53 @@ class RecallChat(NamedTuple):
     """At each of those, 1 for every call that followed the current name before."""
 
 
-def recall_chat(chat: ChatFormat, args: PPOConfig, turns: int, stream: Stream, *, rules: bool) -> RecallChat:
-    episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"))
-    calls, replies = require_fixed(chat.interface, chat.k, "the warm-up on recall"), chat.actions
-    ids, name = chat.opening(episode), episode.observation.name
+def recall_chat(
+    chat: ChatFormat, args: PPOConfig, interface: Interface, turns: int, stream: Stream, *, rules: bool
+) -> RecallChat:
+    episode = Episode(args.family(1).task(args.seed, stream.below(2**31), "train"), interface=interface)
+
+    def view_of(status: str, name: str) -> View:
+        """A name always comes with the same entries, so that a call means the same each time."""
+        entries = tuple(f"n{number}" for number in Stream("entries", name).distinct(args.k, args.name_pool))
+        return View(args.k, status, name, (), entries if status == OPEN else (), entries)
+
+    view = view_of(OPEN, episode.observation.name)
+    ids = list(chat.opening(episode.rules, view))
     if not rules:
-        ids = [ids[0], *chat.result(calls[0], chat.interface.show(View(chat.k, OPEN, name)))]
-    few = [name, *(f"n{stream.below(args.name_pool)}" for _ in range(max(turns // TURNS_A_NAME - 1, 1)))]
+        ids = [ids[0], *chat.result(interface, interface.write(UP, view), interface.show(view))]
+    few = [view.name, *(f"n{stream.below(args.name_pool)}" for _ in range(max(turns // TURNS_A_NAME - 1, 1)))]
     followed: dict[str, set[int]] = defaultdict(set)
-    choices, decides, earlier = [], [], []
+    choices = []
+    decides = []
+    earlier = []
     for turn in range(turns):
-        action = stream.below(len(calls))
-        for offset, token in enumerate(reply := replies[action]):
+        replies = chat.calls(interface, view)
+        action = stream.below(len(replies))
+        reply = replies[action]
+        call = interface.write(action, view)
+        for offset, token in enumerate(reply):
             choices.append(Choice(turn, len(ids) - 1 + offset, 0, token))
             decides.append(len({other[offset] for other in replies if other[:offset] == reply[:offset]}) > 1)
             if decides[-1]:
-                earlier.append([float(each in followed[name]) for each in range(len(calls))])
-        followed[name].add(action)
-        is_fresh, status = stream.random() < FRESH_NAMES, (OPEN, DEAD_END)[stream.below(2)]
-        name = f"n{stream.below(args.name_pool)}" if is_fresh else few[stream.below(len(few))]
-        ids += [*reply, *chat.result(calls[action], chat.interface.show(View(chat.k, status, name)))]
+                earlier.append([float(other in followed[view.name]) for other in range(len(replies))])
+        followed[view.name].add(action)
+        is_fresh = stream.random() < FRESH_NAMES
+        status = (OPEN, DEAD_END)[stream.below(2)]
+        view = view_of(
+            status, f"n{stream.below(args.name_pool)}" if is_fresh else few[stream.below(len(few))]
+        )
+        ids += [*reply, *chat.result(interface, call, interface.show(view))]
     trajectory = Trajectory(episode, ids[: choices[-1].position + 1], choices, torch.empty(0), torch.empty(0))
     return RecallChat(trajectory, torch.tensor(decides), torch.tensor(earlier))
 
 
-def teach_recall(model: PreTrainedModel, chat: ChatFormat, args: PPOConfig, steps: int) -> None:
+def teach_recall(
+    model: PreTrainedModel, chat: ChatFormat, args: PPOConfig, interfaces: Sequence[Interface], steps: int
+) -> None:
     """Trains the weights that require a gradient. The loss on the calls' tokens keeps their syntax."""
-    output, weights = (
-        model.get_output_embeddings(),
-        [each for each in model.parameters() if each.requires_grad],
-    )
-    reader = torch.nn.Linear(output.in_features, chat.k + 1).to(model.device)
+    output = model.get_output_embeddings()
+    weights = [each for each in model.parameters() if each.requires_grad]
+    reader = torch.nn.Linear(output.in_features, args.k + 1).to(model.device)
     optimizer = torch.optim.AdamW(weights, RATE, (0.9, 0.98), weight_decay=0, fused=True)
     optimizer.add_param_group({"params": reader.parameters(), "lr": READER_RATE})
     schedule = get_wsd_schedule(optimizer, steps // 30, steps // 2, steps, decay_type="linear")
@@ -79,9 +98,12 @@ def teach_recall(model: PreTrainedModel, chat: ChatFormat, args: PPOConfig, step
     with progress_bar(quiet=args.process_index != 0) as bar:
         line = bar.add_task("Warm-up on recall", total=steps)
         for step in range(steps):
-            turns, stream = TURNS[len(TURNS) * step // steps], Stream("recall", args.seed, step)
-            drawn = recall_chat(chat, args, turns, stream, rules=step % RULES_EVERY == 0)
-            batch, earlier = Batch.of([drawn.trajectory], model.device), drawn.earlier.to(model.device)
+            turns = TURNS[len(TURNS) * step // steps]
+            stream = Stream("recall", args.seed, step)
+            interface = interfaces[Stream("interface", args.seed, step).below(len(interfaces))]
+            drawn = recall_chat(chat, args, interface, turns, stream, rules=step % RULES_EVERY == 0)
+            batch = Batch.of([drawn.trajectory], model.device)
+            earlier = drawn.earlier.to(model.device)
             with torch.autocast(model.device.type, torch.bfloat16, enabled=bool(args.bf16)):
                 states = chosen_states(model, batch)
                 logits = output(states)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from agents.families import fast_path
 from agents.rendering.vocabulary import BOS, keywords
 from training.options import ModelRecipe
-from tree_tasks.game.episode import DEAD_END, OPEN
+from tree_tasks.game.moves import DEAD_END, OPEN
 
 TARGETS_PER_STEP = 384
 """Short sequences are batched up to this many triples. Of a long one, only the last so many are scored."""
@@ -37,8 +37,10 @@ def recall_batch(
     def draw(bound: int, columns: int = triples) -> Tensor:
         return torch.randint(bound, (rows, columns), generator=generator)
 
-    words, cast = keywords(k), max(triples // 2, 1)
-    names, actions = draw(name_pool, cast).gather(1, draw(cast)), draw(k + 1)
+    words = keywords(k)
+    cast = max(triples // 2, 1)
+    names = draw(name_pool, cast).gather(1, draw(cast))
+    actions = draw(k + 1)
     statuses = torch.tensor([words.index(OPEN), words.index(DEAD_END)])[draw(2)]
     body = torch.stack([statuses, names + len(words), actions + len(words) - k - 1], dim=-1)
     counts = (names[:, :, None] == names[:, None, :]).tril(-1).float() @ F.one_hot(actions, k + 1).float()

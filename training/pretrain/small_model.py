@@ -1,6 +1,5 @@
 """The small agent before any training: a stock model, laid out so that length cannot matter."""
 
-import hashlib
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from agents.families.config import AgentConfig
 from agents.families.neo import GPTNeoConfig
 from agents.rendering.vocabulary import keywords
 from training.options import ModelRecipe
-from tree_tasks.errors import warn
 
 
 def build_model(
@@ -47,10 +45,8 @@ def build_model(
         )
     else:
         layers = ["local", *["global"] * (recipe.num_layers - 1)]
-        shared["num_layers"], shared["num_heads"] = (
-            shared.pop("num_hidden_layers"),
-            shared.pop("num_attention_heads"),
-        )
+        shared["num_layers"] = shared.pop("num_hidden_layers")
+        shared["num_heads"] = shared.pop("num_attention_heads")
         shared |= {"learned_positions": True} if recipe.learned_positions else {}
         config = GPTNeoConfig(
             attention_types=[[layers, 1]], window_size=2, intermediate_size=recipe.mlp_size, **shared
@@ -60,30 +56,6 @@ def build_model(
     AgentConfig(k, name_pool, "small").attach(model)
     SmallBackbone(model).freeze()
     return model
-
-
-def record_as_base(model: PreTrainedModel, k: int, name_pool: int) -> None:
-    AgentConfig(k, name_pool, "small", base=True, base_sha256=_weights_hash(model)).attach(model)
-
-
-def is_recall_base(model: PreTrainedModel) -> bool:
-    """Whether it is as recall training left it. Other trainers carry its config along unchanged."""
-    config = AgentConfig.of(model)
-    if not (config and config.base):
-        return False
-    # Format 1 has no hash. Recall leaves the names' output rows at zero, and a language-model loss does not.
-    names_unspoken = not model.lm_head.weight[len(keywords(config.k)) :].any()
-    if names_unspoken and config.base_sha256 in (None, _weights_hash(model)):
-        return True
-    warn("this recall base has been trained since, so PPO starts from its output layer as it is.")
-    return False
-
-
-def _weights_hash(model: PreTrainedModel) -> str:
-    digest = hashlib.sha256()
-    for _, weight in sorted(model.named_parameters()):
-        digest.update(weight.detach().float().cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 @torch.no_grad()

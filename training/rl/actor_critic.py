@@ -24,7 +24,9 @@ class ActorCritic(nn.Module):
 
     def __init__(self, policy: TrainedPolicy, *, detach_critic: bool = False) -> None:
         super().__init__()
-        self.policy, self.model, self.detach_critic = policy, policy.model, detach_critic
+        self.policy = policy
+        self.model = policy.model
+        self.detach_critic = detach_critic
         # It lives on the model, where `Trainer` looks for the weights to optimize.
         self.model.value_head = nn.Linear(
             self.model.get_output_embeddings().in_features, 1, device=self.model.device
@@ -34,7 +36,8 @@ class ActorCritic(nn.Module):
 
     def forward(self, batch: Batch) -> Scores:
         """Score the batch again, with the weights as they are now."""
-        states, active = self.policy.backbone.states(batch), batch.choice_mask
+        states = self.policy.backbone.states(batch)
+        active = batch.choice_mask
         logits = self.policy.logits(states, batch.branches[active], batch.options[active])
         return self.scores(batch, logits, states)
 
@@ -53,8 +56,9 @@ class ActorCritic(nn.Module):
         branches = batch.branches[active]
         taken, log_probs = self.policy.log_probs(logits, batch.options[active])
 
-        leaves = self.policy.table.leaves.to(logits.device)[branches]
-        on_trie, under = branches >= 0, leaves.sum(-1)
+        leaves = self.policy.table.leaves[:, : log_probs.shape[1]].to(logits.device)[branches]
+        on_trie = branches >= 0
+        under = leaves.sum(-1)
         actions = under.new_ones(rows * steps).scatter_reduce(0, cells, under * on_trie, "amax")[cells]
         entropies = -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
         # An earlier branch has already counted the actions under this one as equally likely.

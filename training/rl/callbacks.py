@@ -80,7 +80,5 @@ class RolloutBoundaries(TrainerCallback):
         if received:
             self.stopped_by, control.should_training_stop = received, True
         is_last = state.global_step + args.steps_per_rollout > state.max_steps and args.save_strategy != "no"
-        control.should_save, self._save_due = (
-            bool(received or (not mid_rollout and (self._save_due or is_last))),
-            False,
-        )
+        control.should_save = bool(received or (not mid_rollout and (self._save_due or is_last)))
+        self._save_due = False

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from agents.policies.trained import TrainedPolicy
 from training.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
+from tree_tasks.storage import migrations
 from tree_tasks.storage.cache import file_hash
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.integrity import damage
@@ -24,24 +25,25 @@ NAME = re.compile(r"checkpoint-(\d+)")
 
 @dataclass
 class Progress:
-    """ppo_state.json. The defaults are what a file without that entry means."""
+    """ppo_state.json."""
 
     curriculum: dict[str, Any]
     processes: int
     task_fingerprint: str | None
-    holds_out: bool = False
-    seconds: float = 0.0
+
+    seconds: float
     """Spent on the run up to this checkpoint, over all its restarts."""
-    code: dict[str, str | None] | None = None
+    code: dict[str, str | None] | None
     """Digests of the user's environment, interface and reward functions."""
+    unlogged: dict[str, list[float]]
+    """Metrics since the last logged point, which the next one averages too."""
     sha256: dict[str, str] = field(default_factory=dict)
     """Of the weight files, since safetensors has no checksum of its own."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Progress":
-        stored = read_json(checkpoint / STATE_FILE)
-        stored["curriculum"].setdefault("weight", 1.0)
-        return cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
+        stored = migrations.checkpoint_state(read_json(checkpoint / STATE_FILE))
+        return cls(**{spec.name: stored[spec.name] for spec in fields(cls)})
 
 
 def save(folder: Path, policy: TrainedPolicy, progress: Progress) -> None:
@@ -53,7 +55,8 @@ def save(folder: Path, policy: TrainedPolicy, progress: Progress) -> None:
 
 def load(folder: Path, model: PreTrainedModel, processes: int) -> Progress:
     check_checkpoint(folder)
-    progress, weights = Progress.read(folder), load_file(folder / WEIGHTS_FILE)
+    progress = Progress.read(folder)
+    weights = load_file(folder / WEIGHTS_FILE)
     if progress.processes != processes:
         raise InputError(f"{folder} was written by {progress.processes} processes; resume with as many.")
     stored, ours = ({name: w.shape for name, w in each.items()} for each in (weights, trained_weights(model)))
@@ -99,10 +102,8 @@ def _problem(checkpoint: Path) -> str | None:
     if damage(checkpoint / STATE_FILE) or "curriculum" not in read_json(checkpoint / STATE_FILE):
         return f"{checkpoint / STATE_FILE} is {damage(checkpoint / STATE_FILE) or 'damaged'}"
     progress = Progress.read(checkpoint)
-    hashes, ranks = (
-        progress.sha256,
-        [f"_{rank}" * (progress.processes > 1) for rank in range(progress.processes)],
-    )
+    hashes = progress.sha256
+    ranks = [f"_{rank}" * (progress.processes > 1) for rank in range(progress.processes)]
     weights = [*hashes, *(path.name for path in checkpoint.glob("model.safetensors"))]
     for name in (*FILES, *weights, *(f"rng_state{rank}.pth" for rank in ranks)):
         if found := damage(checkpoint / name):

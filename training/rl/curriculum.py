@@ -1,25 +1,12 @@
-"""Which tasks to train on next, and when a stage has been passed."""
+"""When a stage has been passed."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain
 
-from training.config import PPOConfig
-from tree_tasks.errors import InputError, warn
-from tree_tasks.game.episode import Outcome
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task, TaskFamily
-from tree_tasks.sources.benchmark import Fingerprints
+from tree_tasks.game.moves import Outcome
 
 SMOOTHING = 0.2
 """The weight of the newest rollout in the running success, which starts each stage at zero."""
-DISTINCT_ENOUGH = 10**12
-"""With more namings than this, a million episodes meet a given test task with a chance under 1e-6.
-
-Such a family is drawn from without regard to splits, which takes a third of the draws.
-"""
 
 
 @dataclass
@@ -73,47 +60,3 @@ def success_rate(games: Sequence[tuple[int, Outcome | None]]) -> float:
         else:
             wins, finished = wins + weight * (outcome is Outcome.GOAL), finished + weight
     return wins / finished if finished else 0.0
-
-
-class TaskSource:
-    """Draws from a stage's mixture: fresh tasks or, given the user's own, those of the depth and shape."""
-
-    def __init__(self, args: PPOConfig, tasks: Iterable[Task] | None = None) -> None:
-        self._seed, self._stages = args.seed, args.mixtures
-        wanted = dict.fromkeys(trees for stage in self._stages for trees in stage.trees)
-        self._families = {trees: args.family(*trees) for trees in wanted if tasks is None}
-        given = list(tasks or ())
-        self._own = {
-            trees: [task for task in given if trees in ((task.depth, None), (task.depth, task.shape))]
-            for trees in wanted
-            if tasks is not None
-        }
-        for (depth, shape), found in self._own.items():
-            if not found:
-                kind = f"{shape} tree" if shape else "tree"
-                raise InputError(f"the training tasks hold no {kind} of depth {depth}; change the stages.")
-        if unused := [t.depth for t in given if not wanted.keys() & {(t.depth, None), (t.depth, t.shape)}]:
-            warn(
-                f"{len(unused)} of the training tasks are not used: no stage has such trees (depth "
-                f"{', '.join(map(str, sorted(set(unused))))})."
-            )
-        self.holds_out = True
-        """Whether draws avoid the validation and test splits. A resumed run keeps what it began with."""
-
-    @cached_property
-    def fingerprint(self) -> str | None:
-        """Of the user's own tasks, if any."""
-        return Fingerprints(chain(*self._own.values())).overall() if self._own else None
-
-    def samples(self) -> Sequence[Task | TaskFamily]:
-        """The tasks, or their families, for checks before training."""
-        return list(chain(*self._own.values())) or list(self._families.values())
-
-    def draw(self, stage: int, index: int) -> Task:
-        mixture, weights = self._stages[stage]
-        trees = mixture[Stream("mixture", self._seed, index).weighted(weights) if mixture[1:] else 0]
-        if own := self._own.get(trees):
-            return own[Stream("own", self._seed, index).below(len(own))]
-        family = self._families[trees]
-        may_collide = math.perm(family.name_pool, family.k + 1) < DISTINCT_ENOUGH
-        return family.task(self._seed, index, "train" if self.holds_out and may_collide else None)

@@ -14,9 +14,10 @@ from agents.rendering.encoding import stop_tokens
 from agents.rendering.responses import ReplyReader
 from agents.rendering.tool_calls import ChatFormat
 from training.rl.trl_seam import generate_turn
-from tree_tasks.game.episode import Episode, Move, Outcome
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces import UPDOWN, Interface, View
+from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.sources.records import task_from_record, task_record
 
 
@@ -43,17 +44,16 @@ def chat_rollouts(
 ) -> dict[str, Any]:
     """A `rollout_func`: a game for each prompt, in the chat format. `max_completion_length` limits a turn."""
     model, tokenizer = trainer.model, trainer.processing_class
-    episodes = [environment(task_from_record(json.loads(prompt))) for prompt in prompts]
-    chat = ChatFormat(tokenizer, episodes[0].task.k, stop_tokens(model, tokenizer), interface)
-    reader, context = (
-        ReplyReader(tokenizer, model.config, interface, tools=True, strict=True),
-        context_length(model),
-    )
+    episodes = [environment(task_from_record(json.loads(prompt))).default_to(interface) for prompt in prompts]
+    chat = ChatFormat(tokenizer, stop_tokens(model, tokenizer))
+    reader = ReplyReader(tokenizer, model.config, tools=True, strict=True)
+    context = context_length(model)
     if trainer.use_vllm:
         context = min(context, trainer.args.vllm_max_model_length or context)
     longest = trainer.max_completion_length
     writer = Writer(tokenizer, reader, chat.ends, longest, context, trainer.temperature)
-    openings = list(map(chat.opening, episodes))
+    renderings = list(map(chat.render, episodes))
+    openings = [list(rendering.ids) for rendering in renderings]
     rows: list[list[Token]] = [[] for _ in episodes]
     live = list(range(len(episodes)))
     # Generation is collective, so a process whose games are over goes on with a prompt that it discards.
@@ -61,14 +61,13 @@ def chat_rollouts(
         contexts = [openings[row] + [token.id for token in rows[row]] for row in live]
         replies, log_probs = generate_turn(trainer, contexts or openings[:1])
         for slot, row in enumerate(live):
-            episode, reply = episodes[row], list(replies[slot])
-            chat.check(episode.task)
-            episode.step(
-                writer.move(contexts[slot], reply, View.of(episode)) or Move(None, Outcome.REPLY_CUT_OFF)
-            )
+            episode = episodes[row]
+            reply = list(replies[slot])
+            renderings[row].wrote(chat.ended(reply))
+            episode.step(writer.move(contexts[slot], reply, episode) or Move(None, Outcome.REPLY_CUT_OFF))
             scores = log_probs[slot] if log_probs else [None] * len(reply)
             rows[row] += [Token(token, True, score) for token, score in zip(reply, scores, strict=True)]
-            result = [] if episode.outcome else chat.after(reply, episode)[len(reply) :]
+            result = [] if episode.outcome else renderings[row].ids[len(contexts[slot]) + len(reply) :]
             if result and len(contexts[slot]) + len(reply) + len(result) + longest > context:
                 episode.step(Move(None, Outcome.CONTEXT_FULL))
             else:

@@ -72,7 +72,8 @@ def metrics_of(
 ) -> dict[str, Tensor]:
     """What is logged, for each action. `clip_ratio` counts only clipping that stops a gradient, as in TRL."""
     log_ratio = scores.log_probs - minibatch.log_probs
-    change, most = log_ratio.expm1(), args.epsilon if args.epsilon_high is None else args.epsilon_high
+    change = log_ratio.expm1()
+    most = args.epsilon if args.epsilon_high is None else args.epsilon_high
     return {
         "entropy": scores.entropies,
         "approx_kl": change - log_ratio,

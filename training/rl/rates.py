@@ -19,7 +19,8 @@ def set_rates(
     scales = dict.fromkeys(backbone.matching_weights(), args.attention_lr_scale)
     scales |= dict.fromkeys(heads if args.head_lr_scale != 1 else (), args.head_lr_scale)
     for group in list(optimizer.param_groups):
-        weights, group["params"] = group["params"], [w for w in group["params"] if w not in scales]
+        weights = group["params"]
+        group["params"] = [w for w in group["params"] if w not in scales]
         for scale in dict.fromkeys(scales[weight] for weight in weights if weight in scales):
             moved = [weight for weight in weights if scales.get(weight) == scale]
             optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * scale})

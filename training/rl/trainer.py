@@ -16,29 +16,31 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
-from agents.families.config import kind_of
 from agents.policies.choosing import trained_policy
 from agents.policies.trajectory import Batch, Trajectory
 from training.config import IGNORED, PPOConfig, idle_in
 from training.history import add_stage
-from training.preparing import prepare_agent
+from training.preparing import interfaces_to_train_in, prepare_agent
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores
 from training.rl.advantages import generalized_advantages, moments, variance, whitened
 from training.rl.batch import Games, Rollout
-from training.rl.curriculum import Curriculum, TaskSource, success_rate
+from training.rl.curriculum import Curriculum, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
 from training.rl.rates import set_rates
 from training.rl.reference import StartingWeights
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from training.saving import save_agent
+from training.tasks import StageTasks
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.episode import UNREAD, Episode, Transcript
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UNREAD
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
+from tree_tasks.game.transcript import Playable
 from tree_tasks.game.variants import Environment, load_environment, variant_name
-from tree_tasks.interfaces import InterfaceInput
+from tree_tasks.interfaces.loading import InterfaceInput
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.user_code import code_digest, require_same_code
 
@@ -58,7 +60,8 @@ class PPOTrainer(ActionLevelTrainer):
         peft_config: As in TRL. `save_model` merges the adapter.
         reward_funcs: As in TRL. Their weighted sum is paid at an episode's end, in place of its reward.
         environment: A subclass of `Episode` to play.
-        interface: How a chat model is shown the game. By default its own, or else `updown`.
+        interface: How a model that reads text is shown the game. By default its own, or else `updown`.
+            Given a list, each episode draws one.
     """
 
     _name = "PPO"
@@ -78,34 +81,45 @@ class PPOTrainer(ActionLevelTrainer):
         *,
         reward_funcs: RewardFunction | Sequence[RewardFunction] = (),
         environment: Environment | str | None = None,
-        interface: InterfaceInput = None,
+        interface: InterfaceInput | Sequence[InterfaceInput] = None,
     ) -> None:
         if args.push_to_hub:
             raise InputError("PPOTrainer does not upload; save the agent and call hub_cards.push on it.")
         if reward_funcs and args.context_actions and args.world_size > 1:
             raise InputError("reward_funcs with context_actions needs a single process.")
         self.environment = load_environment(environment)
-        self.tasks = TaskSource(args, train_dataset)
+        self.tasks = StageTasks.of(args, train_dataset)
         self.curriculum = Curriculum(list(args.depths), list(args.thresholds or ()))
+        self.interfaces = interfaces_to_train_in(model, interface)
         format, agent = prepare_agent(
-            model, processing_class, args, self.tasks.samples(), self.environment, peft_config, interface
+            model, processing_class, args, self.tasks.kinds, self.environment, peft_config, self.interfaces
         )
-        facts = {"tiny": kind_of(agent).tiny, "format": agent.format, "tasks": train_dataset is not None}
+        facts = {
+            "tiny": agent.family.tiny,
+            "format": agent.format,
+            "tasks": train_dataset is not None,
+        }
         facts["use_peft"] = bool(peft_config) or isinstance(model, PeftModel)
         for name, when in idle_in([PPOConfig], vars(args) | facts).items():
             if name in args.chosen - IGNORED:
                 warn(f"{name} has no effect {when}.")
-        used = {"environment": self.environment, "interface": format.interface, "rewards": reward_funcs}
-        self._code = {what: code_digest(code) for what, code in used.items()}
+        self._code = {
+            "environment": code_digest(self.environment),
+            "interface": code_digest(*self.interfaces),
+            "rewards": code_digest(reward_funcs),
+        }
         self._names = min(args.name_pool, agent.name_pool or args.name_pool)
         if max(args.context_actions or [0]) > self._names:
             warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
         super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
-        agent.environment, agent.reward_funcs = variant_name(self.environment), self.reward_names
+        agent.environment = variant_name(self.environment)
+        agent.reward_funcs = self.reward_names
         add_stage(agent, "PPO", [trees.depth for stage in args.mixtures for trees in stage.trees])
         agent.attach(self.model)
         self._start = StartingWeights(self.model) if args.beta else None
-        self.policy = trained_policy(self.model, format, args.temperature, args.max_new_tokens)
+        self.policy = trained_policy(
+            self.model, format, self.interfaces[0], args.temperature, args.max_new_tokens
+        )
         self.policy.decisions_only = args.decisions_only
         self.actor_critic = ActorCritic(self.policy, detach_critic=args.detach_critic)
         self.began = time.monotonic()
@@ -117,7 +131,8 @@ class PPOTrainer(ActionLevelTrainer):
     @torch.no_grad()
     def collect_rollout(self) -> Rollout:
         """Play this process's share of a rollout, and let the curriculum know how it went."""
-        rows, self._stage_played = self._next_rows(), self.curriculum.stage
+        rows = self._next_rows()
+        self._stage_played = self.curriculum.stage
         self.model.eval()
         with self.accelerator.autocast():
             trajectories = self.policy.sample(rows, for_training=True)
@@ -141,22 +156,30 @@ class PPOTrainer(ActionLevelTrainer):
             self.curriculum.record(int(count), success * count, self.args.stage_episodes)
         return rollout
 
-    def _next_rows(self) -> list[Transcript]:
+    def _next_rows(self) -> list[Playable]:
         """Episodes, or contexts that several share.
 
         The first length serves until every stage is passed. The others each have an equal part of the run.
         """
         args, stage = self.args, self.curriculum.stage
-        number, size = self.state.global_step // args.steps_per_rollout, args.generation_batch_size
+        number = self.state.global_step // args.steps_per_rollout
+        size = args.generation_batch_size
         first, *later = args.context_actions or [0]
         phase = min(len(later) * self.state.global_step // args.max_steps, len(later) - 1)
         length = later[phase] if later and self.curriculum.complete else first
 
         def game(index: int) -> Episode:
-            return self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
+            episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
+            choice = (
+                Stream("interface", args.seed, index).below(len(self.interfaces))
+                if self.interfaces[1:]
+                else 0
+            )
+            return episode.default_to(self.interfaces[choice])
 
         def context(index: int) -> SharedContext:
-            first_game, stream = (index + 1) * EPISODES_PER_CONTEXT, Stream("context", args.seed, index)
+            first_game = (index + 1) * EPISODES_PER_CONTEXT
+            stream = Stream("context", args.seed, index)
             return SharedContext(lambda number: game(first_game + number), length, self._names, stream)
 
         start = number * size if args.context_actions else self.curriculum.episodes
@@ -169,7 +192,8 @@ class PPOTrainer(ActionLevelTrainer):
         self, trajectories: Sequence[Trajectory], games: Games, rewards: Float[Tensor, " finished"]
     ) -> Rollout:
         """GAE on the critic's values, game by game, with each reward paid at its game's last action."""
-        args, batch = self.args, Batch.of(trajectories, self.model.device)
+        args = self.args
+        batch = Batch.of(trajectories, self.model.device)
         logits = torch.cat([trajectory.logits for trajectory in trajectories])
         states = torch.cat([trajectory.states for trajectory in trajectories])
         old = self.actor_critic.scores(batch, logits, states)
@@ -200,24 +224,31 @@ class PPOTrainer(ActionLevelTrainer):
 
     def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Float[Tensor, ""]:
         """This minibatch's part of the loss of an optimizer step."""
-        args, active, step = self.args, minibatch.step_mask, self.step_size(minibatch)
+        args = self.args
+        active = minibatch.step_mask
+        step = self.step_size(minibatch)
         self._reference = self._reference_log_probs(minibatch)
         scores = actor_critic(minibatch)
 
-        policy_loss = self.clipped_loss(actor_critic, minibatch, scores)
+        policy_loss = self.clipped_surrogate(actor_critic, minibatch, scores)
         value_errors = 0.5 * (scores.values - minibatch.returns)[active].square()
         value_loss = value_errors.sum() / step.actions
         # Entropy has no gradient left once an action is nearly ruled out; its log-probability has.
         exploration = scores.mean_log_probs[active].sum() / step.actions
 
-        self.record(value_loss=value_errors.mean().item())
-        return policy_loss + args.vf_coef * value_loss - self._exploration_coef() * exploration
+        loss = policy_loss + args.vf_coef * value_loss - self._exploration_coef() * exploration
+        # `Trainer`'s own mean of the loss would start again when a run is resumed.
+        self.record(
+            value_loss=value_errors.mean().item(), loss=loss.item() * args.gradient_accumulation_steps
+        )
+        return loss
 
     def clipped_surrogate(
         self, actor_critic: nn.Module, minibatch: Rollout, scores: Scores
     ) -> Float[Tensor, ""]:
         """The policy's part of the loss: the clipped surrogate, the KL penalty and the entropy bonus."""
-        args, step = self.args, self.step_size(minibatch)
+        args = self.args
+        step = self.step_size(minibatch)
         weights = policy_weights(minibatch, step, args)
         self.entropy_coef = self._annealed(args.entropy_coef, args.final_entropy_coef)
 
@@ -237,10 +268,6 @@ class PPOTrainer(ActionLevelTrainer):
             policy_loss=penalised.item() * args.gradient_accumulation_steps, entropy_coef=self.entropy_coef
         )
         return penalised - self.entropy_coef * entropy
-
-    def clipped_loss(self, model: nn.Module, batch: Rollout, scores: Scores) -> Float[Tensor, ""]:
-        """`clipped_surrogate` under its first released name. A subclass may override either."""
-        return self.clipped_surrogate(model, batch, scores)
 
     def _record_means(self, minibatch: Rollout, metrics: dict[str, Tensor]) -> None:
         """Over the actions of all processes."""
@@ -263,10 +290,10 @@ class PPOTrainer(ActionLevelTrainer):
 
     @torch.no_grad()
     def _reference_log_probs(self, minibatch: Batch) -> PerAction | None:
-        """By the same pass as the loss takes, so that rounding adds no divergence."""
+        """By the loss's own pass unless that is approximate, so that rounding adds no divergence."""
         if self._start is None:
             return None
-        with self._start.in_place(), self.accelerator.autocast():
+        with self._start.in_place(), self.policy.backbone.exactly(), self.accelerator.autocast():
             scores: Scores = self.actor_critic(minibatch)
         return scores.log_probs
 
@@ -294,17 +321,16 @@ class PPOTrainer(ActionLevelTrainer):
             asdict(self.curriculum),
             self.accelerator.num_processes,
             self.tasks.fingerprint,
-            self.tasks.holds_out,
             round(time.monotonic() - self.began, 1),
             self._code,
+            dict(self.unlogged),
         )
         checkpoints.save(folder, self.policy, progress)
 
     def read_state(self, folder: Path) -> None:
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
         require_same_code(progress.code, self._code, folder)
-        self.curriculum, self.tasks.holds_out = (
-            Curriculum(**progress.curriculum),
-            progress.holds_out,
-        )
+        self.curriculum = Curriculum(**progress.curriculum)
         self.began -= progress.seconds
+        self.unlogged.update(progress.unlogged)
+        self.model.train()  # TRL logs those only in this mode, and no step may be left to set it.

@@ -3,6 +3,7 @@
 TRL supplies the loop, minibatches, reward functions, adapters, checkpoints, logging and distribution.
 """
 
+import gc
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -105,10 +106,10 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
             own = torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
             require_finite("an episode's reward", self.state.global_step + 1, own)
             return own
-        chats = [chat_messages(episode, interface=self.actor_critic.policy.interface) for episode in episodes]
+        chats = [chat_messages(episode) for episode in episodes]
         rows = [{**task_record(episode.task), "outcome": str(episode.outcome)} for episode in episodes]
-        transcript = self.actor_critic.policy.format.transcript
-        ids = [transcript(each)()[len(transcript(type(each)(each.task))()) :] for each in episodes]
+        renderings = map(self.actor_critic.policy.format.render, episodes)
+        ids = [rendering.ids[len(rendering.turns[0].seen) :] for rendering in renderings]
         paid = self._calculate_rewards(rows, [chat[:1] for chat in chats], [chat[1:] for chat in chats], ids)
         totals: Tensor = (paid * self.reward_weights.to(paid.device)).nansum(1)
         require_finite("a reward function's value", self.state.global_step + 1, paid[~paid.isnan()])
@@ -137,14 +138,21 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     def record(self, metrics: Mapping[str, float] | None = None, **named: float) -> None:
         """Add to the metrics that TRL averages and logs."""
         for name, value in {**(metrics or {}), **named}.items():
-            self._metrics["train"][name].append(value)
+            self.unlogged[name].append(value)
+
+    @property
+    def unlogged(self) -> dict[str, list[float]]:
+        metrics: dict[str, list[float]] = self._metrics["train"]
+        return metrics
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Ctrl-C or SIGTERM checkpoints, and then raises `Interrupted`."""
+        gc.freeze()  # Otherwise each full collection walks all of torch and transformers again.
         try:
             with self._boundaries.catching_signals():
                 output = super().train(*args, **kwargs)
         finally:
+            gc.unfreeze()
             self._step_size = None
         if self._boundaries.stopped_by:
             raise Interrupted(self._boundaries.stopped_by)
@@ -158,7 +166,8 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     def _prepare_inputs(self, generation_batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """TRL plays a rollout when one is due, and returns its next micro-batch."""
         inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
-        first, count = self._step % self.args.steps_per_generation, self.args.gradient_accumulation_steps
+        first = self._step % self.args.steps_per_generation
+        count = self.args.gradient_accumulation_steps
         if (
             self._step % (self.args.steps_per_generation * self.num_iterations) == 0
             and self.args.mixed_precision != "no"
@@ -203,7 +212,8 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
 
     def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         """Let TRL write into a hidden folder, which moves into place once every process is done."""
-        folder, main = OutputFolder(self.args.output_dir, "train"), self.args.should_save
+        folder = OutputFolder(self.args.output_dir, "train")
+        main = self.args.should_save
         with folder.writing() if main else nullcontext() as staging:
             (self._staging,) = broadcast_object_list([staging])
             Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").mkdir(exist_ok=True)

@@ -10,10 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILES
-from agents.evaluation.ledger import SETTINGS_FILE
 from agents.evaluation.run import EVALUATION_FILES
-from agents.run_folder import AGENT, ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
-from hub_cards.cards import model_card
+from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
+from training.conditions import Values
 from training.options import PPOOptions
 from training.rl import checkpoints
 from training.runs.settings import DEFAULTS, KEPT_ON_RESUME, OPERATIONAL, Settings, read_recipe, recipe_text
@@ -21,6 +20,7 @@ from training.saving import save_agent
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import read_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
+from tree_tasks.storage.migrations.ownership import looks_like_part_of_run
 
 _MODEL = ("config.json", "generation_config.json", "model.safetensors", "chat_template.jinja")
 _RECORDS = (RUN_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)
@@ -29,7 +29,7 @@ _RECORDS = (RUN_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)
 class RunFolder(OutputFolder):
     """Making one decides where the run starts from, and writes nothing."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: Values) -> None:
         resume = given.get("resume_from_checkpoint")
         if resume and given.get("overwrite"):
             raise InputError("overwrite starts afresh, so it cannot go with resume_from_checkpoint.")
@@ -40,9 +40,9 @@ class RunFolder(OutputFolder):
         )
         self.evaluation = OutputFolder(self.path / EVALUATION, "evaluate")
         self.analysis = OutputFolder(self.path / ANALYSIS, "analyze")
-        self.stored: dict[str, Any] | None = None
+        self.stored: Values | None = None
         """The recipe of the run that is continued."""
-        self.kept: dict[str, Any] = {}
+        self.kept: Values = {}
         """Its other settings."""
         self._step = 0
         start = given.get("model_name_or_path")
@@ -54,7 +54,8 @@ class RunFolder(OutputFolder):
             )
 
     def _continue_or_refuse(self, max_steps: int | None) -> None:
-        path, found = self.path, list(checkpoints.checkpoints_in(self.path).values())
+        path = self.path
+        found = list(checkpoints.checkpoints_in(self.path).values())
         own = self.checkpoint is not None and self.checkpoint.resolve().parent == path.resolve()
         if self.ours(RUN_FILE) and not (own and (max_steps or 0) > read_json(path / RUN_FILE)["steps"]):
             raise InputError(
@@ -90,27 +91,25 @@ class RunFolder(OutputFolder):
                 kept = read_recipe(self.checkpoint.parent / RESUME_FILE)
                 self.kept = {key: value for key, value in kept.items() if key in KEPT_ON_RESUME}
             elif len(found) > PPOOptions.save_total_limit:  # type: ignore[operator]
-                self.kept = {"save_total_limit": 0}  # An earlier release stored no limit, so all are kept.
+                self.kept = {"save_total_limit": 0}  # Without a stored limit, none may be deleted.
 
     def _own_parts(self) -> list[OutputFolder]:
         """The evaluation and the analysis, where the run made them and no other command has since."""
-        settings, card = self.evaluation.path / SETTINGS_FILE, self.path / CARD_FILE
-        # Earlier releases did not record that.
-        evidence = {
-            self.evaluation: settings.is_file() and AGENT in read_json(settings).get("models", ()),
-            self.analysis: card.is_file() and b"## Search circuit" in card.read_bytes(),
-        }
+
+        def is_own(part: OutputFolder) -> bool:
+            return looks_like_part_of_run(part.path) if part.is_part_of_run is None else part.is_part_of_run
+
         return [
-            part
-            for part, guess in evidence.items()
-            if not part.path.is_symlink() and (guess if part.is_part_of_run is None else part.is_part_of_run)
+            part for part in (self.evaluation, self.analysis) if not part.path.is_symlink() and is_own(part)
         ]
 
     def check_unchanged(self, settings: Settings, fingerprint: str | None, *, may_extend: bool) -> None:
         """A run only continues with the recipe and the tasks that began it."""
         if self.checkpoint is None:
             return
-        old, new, run = DEFAULTS | (self.stored or {}), DEFAULTS | settings.recipe, self.checkpoint.parent
+        old = DEFAULTS | (self.stored or {})
+        new = DEFAULTS | settings.recipe
+        run = self.checkpoint.parent
         free = OPERATIONAL | settings.unused | ({"max_steps"} if may_extend else set())
         for key in sorted(old.keys() - free) if self.stored else ():
             if old[key] != new[key]:
@@ -157,8 +156,6 @@ class RunFolder(OutputFolder):
 
     def begin(self, settings: Settings, base: tuple[Any, ...]) -> None:
         """Put this run in the place of what it replaces. A run continued elsewhere brings its history."""
-        if self.ours(RUN_FILE) and self.ours("config.json"):
-            self.adopt_card(lambda: model_card(self.path, format_1=True))
         history, outdated = [], ["*"]
         if self.checkpoint:
             played = checkpoints.Progress.read(self.checkpoint).curriculum["episodes"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from training.conditions import Values
 from tree_tasks.errors import InputError
 from tree_tasks.storage.files import check_version
 
@@ -18,7 +19,7 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 MAX_BYTES, MAX_NESTING = 100_000, 10
 
 
-def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[Path, dict[str, Any]]:
+def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[Path, Values]:
     """A file or a shipped recipe, over the one that it `extends`. Values stay text, in lists or mappings."""
     path = Path(name).expanduser()
     if extended_by:
@@ -56,7 +57,7 @@ def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[P
     return path, over(load_recipe(base, (*extended_by, path))[1], recipe)
 
 
-def over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+def over(lower: Values, upper: Values) -> Values:
     """`depths` and `stages` say the same thing, so either replaces both."""
     replaced = ("depths", "stages") if "depths" in upper or "stages" in upper else ()
     return {key: value for key, value in lower.items() if key not in replaced} | upper

@@ -7,7 +7,6 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, ProgressCallback
@@ -19,19 +18,19 @@ from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import load_model
 from agents.options import AgentOptions
-from agents.rendering.compact import CompactFormat
 from agents.rendering.vocabulary import build_tokenizer
+from agents.rendering.words import WordFormat
 from agents.run_folder import RunRecord
 from hub_cards.cards import model_card
 from hub_cards.publishing import Target, push
 from training.history import facts_of
 from training.imitation import ImitationTrainer
-from training.preparing import adopt_format, check_fits, check_model
+from training.preparing import adopt_format, check_fits, check_model, interfaces_to_train_in
 from training.pretrain import adapt
 from training.pretrain.base import base_model
 from training.pretrain.calls import warm_up
 from training.rl.callbacks import Interrupted
-from training.rl.curriculum import Curriculum, TaskSource
+from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
@@ -39,14 +38,15 @@ from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.recipes import over
 from training.runs.settings import Settings, build_settings, given_values, suited_to_tasks
 from training.saving import save_agent
+from training.tasks import StageTasks
 from tree_tasks.cli.terminal import say, usable_cores
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.variants import Environment, load_environment, variant_name
-from tree_tasks.interfaces import Interface, load_interface
+from tree_tasks.interfaces import Interface
 from tree_tasks.sources.task_files import TaskReader
-from tree_tasks.storage.files import library_versions, write_json
+from tree_tasks.storage.files import JsonObject, library_versions, write_json
 
 
 def train(argv: list[str]) -> int:
@@ -59,17 +59,16 @@ def train(argv: list[str]) -> int:
     settings = build_settings(over(suited_to_tasks(given), given), folder.stored if resumes else None)
     args, checkpoint = settings.args, folder.checkpoint
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    torch.set_num_threads(settings.run.threads or (1 if settings.kind.tiny else max(cores, 1)))
+    torch.set_num_threads(settings.run.threads or (1 if settings.family.tiny else max(cores, 1)))
     environment = load_environment(settings.run.environment)
     start = _base(settings, None) if settings.small.architecture == "paper" else _load_named_model(settings)
     tokenizer = start[1] if start else build_tokenizer(args.k, args.name_pool, settings.small.max_positions)
-    agent = start and AgentConfig.of(start[0])
-    interface = load_interface(settings.run.interface, agent.interface if agent else None)
-    tasks, eval_depths = _check_tasks(settings, start and start[0], tokenizer, interface)
-    folder.check_unchanged(settings, TaskSource(args, tasks).fingerprint, may_extend=resumes)
+    interfaces = interfaces_to_train_in(start and start[0], settings.run.interface)
+    tasks, eval_depths = _check_tasks(settings, start and start[0], tokenizer, interfaces)
+    folder.check_unchanged(settings, StageTasks.of(args, tasks).fingerprint, may_extend=resumes)
     folder.check_room(settings, tokenizer)
     main = args.process_index == 0
-    hub: dict[str, Any] = {
+    hub: JsonObject = {
         "private": bool(args.hub_private_repo),
         "revision": args.hub_revision,
         "token": given.get("hub_token"),
@@ -86,7 +85,7 @@ def train(argv: list[str]) -> int:
                 held.enter_context(folder.claim())
             model, tokenizer = start or _base(settings, checkpoint)
         if settings.run.call_steps or settings.run.recall_steps:
-            model, tokenizer = _stored_base(checkpoint) or _warmed_up(model, tokenizer, settings, interface)
+            model, tokenizer = _stored_base(checkpoint) or _warmed_up(model, tokenizer, settings, interfaces)
         base = copy.deepcopy((model, tokenizer)) if settings.has_base else ()
         del start
         first_step = FirstStep(partial(folder.begin, settings, base))
@@ -106,7 +105,7 @@ def train(argv: list[str]) -> int:
                         callbacks,
                         adapter,
                         environment=environment,
-                        interface=interface,
+                        interface=interfaces,
                     )
                 )
                 trainer.model.config.tree_tasks["history"][-1] |= facts_of(settings.recipe)
@@ -123,7 +122,7 @@ def train(argv: list[str]) -> int:
             args.distributed_state.destroy_process_group()
         if main:
             record = _save(trainer, settings, folder) | {
-                "interface": interface.name,
+                "interface": interfaces[0].name,
                 "resumed": bool(checkpoint),
             }
             progress = trainer.curriculum if isinstance(trainer, PPOTrainer) else None
@@ -134,7 +133,7 @@ def train(argv: list[str]) -> int:
                 callbacks,
             )  # The evaluation loads the saved agent, and needs the device's memory.
             gc.collect()
-            _finish(record, progress, settings, folder, eval_depths, environment, interface)
+            _finish(record, progress, settings, folder, eval_depths, environment, interfaces)
     if given.get("push_to_hub") and main:
         say(f"Published at {push(folder.path, repo_id, **hub).url}")
     return 0
@@ -156,22 +155,25 @@ def _load_named_model(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTo
     if run.keep_layers != "all":
         had = model.config.num_hidden_layers
         count = adapt.layers_through_induction(model) if run.keep_layers == "auto" else int(run.keep_layers)
-        model, settings.recipe["keep_layers"] = adapt.with_layers(model, count), str(count)
+        model = adapt.with_layers(model, count)
+        settings.recipe["keep_layers"] = str(count)
         say(f"Keeping the lowest {count} of the model's {had} layers.", quiet=args.process_index != 0)
     return model, tokenizer
 
 
 def _warmed_up(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, settings: Settings, interface: Interface
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: Settings,
+    interfaces: list[Interface],
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    run, adapter = settings.run, get_peft_config(settings.model)
-    args, recall = (
-        copy.copy(settings.args),
-        (run.recall_steps, run.recall_layers or settings.args.train_layers),
-    )
+    run = settings.run
+    adapter = get_peft_config(settings.model)
+    args = copy.copy(settings.args)
+    recall = (run.recall_steps, run.recall_layers or settings.args.train_layers)
     args.train_layers = run.call_layers or args.train_layers
     args.seed = args.seed if run.warm_up_seed is None else run.warm_up_seed
-    return warm_up(model, tokenizer, args, run.call_steps, adapter, interface, *recall), tokenizer
+    return warm_up(model, tokenizer, args, run.call_steps, adapter, interfaces, *recall), tokenizer
 
 
 def _stored_base(checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
@@ -188,35 +190,38 @@ def _base(settings: Settings, checkpoint: Path | None) -> tuple[PreTrainedModel,
 
 
 def _check_tasks(
-    settings: Settings, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, interface: Interface
+    settings: Settings,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    interfaces: list[Interface],
 ) -> tuple[list[Task] | None, list[int]]:
     """Make sure that every tree fits the model. Returns the user's own tasks, and the depths to evaluate."""
     args, run = settings.args, settings.run
     context = context_length(model) if model else settings.small.max_positions
     format = (
-        adopt_format(model, tokenizer, args, interface)[0]
+        adopt_format(model, tokenizer, args, interfaces)[0]
         if model
-        else CompactFormat(tokenizer, args.k, name_pool=args.name_pool)
+        else WordFormat(tokenizer, args.k, args.name_pool)
     )
     trained = {trees.depth for stage in args.mixtures for trees in stage.trees}
 
     def check(task: Task) -> None:
         if task.depth in trained:
-            check_fits(format, context, task, Episode)
+            check_fits(format, context, task, Episode, interfaces)
 
     def check_depth(depth: int) -> int:
-        check_fits(format, context, args.family(depth, summary.drawn_shape(settings)), Episode)
+        check_fits(format, context, args.family(depth, summary.drawn_shape(settings)), Episode, interfaces)
         return depth
 
     tasks = None
     if run.tasks:
         reader = TaskReader(run.tasks, "train", run.dataset_config, run.dataset_revision)
-        tasks = list(reader.read(check, seed=args.seed))
+        tasks = list(reader.trees(check))
     for depth in [*(() if run.tasks else sorted(trained)), *(run.eval_depths or ())]:
         check_depth(depth)
     depths = sorted(set(run.eval_depths or ()))
     with suppress(InputError):
-        for depth in () if depths else range(1, settings.kind.deepest_evaluation + 1):
+        for depth in () if depths else range(1, settings.family.deepest_evaluation + 1):
             depths.append(check_depth(depth))
     return tasks, depths
 
@@ -234,7 +239,8 @@ def _fit(trainer: ImitationTrainer | PPOTrainer, checkpoint: Path | None) -> Non
 
 def _save(trainer: ImitationTrainer | PPOTrainer, settings: Settings, output: RunFolder) -> RunRecord:
     """Write the agent and its metrics, and return what the trainer knows of the run."""
-    args, seconds = settings.args, round(time.monotonic() - trainer.began)
+    args = settings.args
+    seconds = round(time.monotonic() - trainer.began)
     stages = summary.stages_of(trainer) if isinstance(trainer, PPOTrainer) else []
     with output.writing() as staging:
         save_agent(trainer.model, trainer.processing_class, staging)
@@ -264,14 +270,14 @@ def _finish(
     output: RunFolder,
     depths: list[int],
     environment: Environment,
-    interface: Interface,
+    interfaces: list[Interface],
 ) -> None:
     folder = output.path
     if settings.run.eval_episodes:
-        record |= summary.final_evaluation(environment, interface, settings, depths, folder)
+        record |= summary.final_evaluation(environment, interfaces, settings, depths, folder)
     if settings.run.analyze and depths:
         gc.collect()
-        summary.final_analysis(environment, interface, settings, folder, max(depths))
+        summary.final_analysis(environment, interfaces[0], settings, folder, max(depths))
     output.write_card(model_card(folder, record))
     with output.writing() as staging:
         write_json(staging / run_folder.RUN_FILE, record)

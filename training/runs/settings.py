@@ -13,10 +13,11 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser
 
-from agents.families.config import KINDS, AgentConfig, ModelKind, kind_of
+from agents.families.config import AgentConfig, family_of_agent
+from agents.families.family import SMALL, Family, family_of
 from agents.families.loading import locate
 from agents.run_folder import recipe_yaml
-from training.conditions import defaults_of
+from training.conditions import Values, defaults_of
 from training.config import PPOConfig, idle_in
 from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
 from training.runs.recipes import load_recipe, over, recipe_flags
@@ -50,11 +51,11 @@ class Settings:
     small: ModelRecipe
     model: ModelConfig
     run: RunOptions
-    recipe: dict[str, Any]
+    recipe: Values
     """All that shapes the agent, defaults included, as a recipe that repeats the run."""
-    kind: ModelKind
+    family: Family
     unused: set[str]
-    operational: dict[str, Any]
+    operational: Values
     """What the user chose among the settings that do not shape the agent."""
 
     @property
@@ -75,7 +76,7 @@ class _Parser(TrlParser, Parser):
 
 @cache
 def _parser() -> Any:
-    options: dict[str, Any] = {"dataclass_types": _GROUPS, "prog": "tree-tasks train", "allow_abbrev": False}
+    options: Values = {"dataclass_types": _GROUPS, "prog": "tree-tasks train", "allow_abbrev": False}
     parser = _Parser(**options)
     parser.add_argument(
         "--config", help="A YAML recipe, or the name of one in training/recipes. Flags override it."
@@ -84,7 +85,7 @@ def _parser() -> Any:
     return parser
 
 
-def given_values(argv: list[str]) -> dict[str, Any]:
+def given_values(argv: list[str]) -> Values:
     """What the user set, in the recipe or by flag."""
     values = _parse(argv)
     recipe = read_recipe(values["config"]) if values.get("config") else {}
@@ -92,16 +93,22 @@ def given_values(argv: list[str]) -> dict[str, Any]:
     return over(recipe, values)
 
 
-def _refuse_unasked_code(recipe: dict[str, Any], given: dict[str, Any], source: str) -> None:
-    for key in ("environment", "interface"):
-        if ":" in (recipe.get(key) or "") and key not in given:
+def code_flags(settings: Values) -> dict[str, list[str]]:
+    """The settings that name a file to run. No stored file may set those."""
+    named = {"environment": [settings.get("environment") or ""], "interface": settings.get("interface") or []}
+    return {key: names for key, names in named.items() if any(":" in name for name in names)}
+
+
+def _refuse_unasked_code(recipe: Values, given: Values, source: str) -> None:
+    for key, names in code_flags(recipe).items():
+        if key not in given:
             raise InputError(
-                f"{source} names the {key} {recipe[key]}. That runs code, so give it yourself, as "
+                f"{source} names the {key} {' '.join(names)}. That runs code, so give it yourself, as "
                 f"--{key} FILE.py:CLASS."
             )
 
 
-def read_recipe(name: str | Path) -> dict[str, Any]:
+def read_recipe(name: str | Path) -> Values:
     path, recipe = load_recipe(name)
     for key, value in recipe.items():
         if key not in DEFAULTS:
@@ -116,15 +123,15 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parse(flags: list[str]) -> dict[str, Any]:
+def _parse(flags: list[str]) -> Values:
     """Only what the flags set: argparse fills in no default where the namespace has a value."""
     unset = object()
     parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
     return with_dictionaries({name: value for name, value in vars(parsed).items() if value is not unset})
 
 
-def with_dictionaries(values: dict[str, Any]) -> dict[str, Any]:
-    """Flags, and the run.json of earlier releases, give some settings as JSON."""
+def with_dictionaries(values: Values) -> Values:
+    """Flags give some settings as JSON."""
     values = dict(values)
     for name in values.keys() & PPOConfig._VALID_DICT_FIELDS:
         if isinstance(values[name], str) and values[name].lstrip().startswith("{"):
@@ -135,7 +142,7 @@ def with_dictionaries(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def suited_to_tasks(given: dict[str, Any]) -> dict[str, Any]:
+def suited_to_tasks(given: Values) -> Values:
     """The k of the user's own tasks and, unless the usual stages fit them, a stage for each depth."""
     if not given.get("tasks"):
         return {}
@@ -149,7 +156,7 @@ def suited_to_tasks(given: dict[str, Any]) -> dict[str, Any]:
     return {"k": max(cell.k for cell in cells)} | ({} if usual else {"depths": depths})
 
 
-def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) -> Settings:
+def build_settings(given: Values, stored: Values | None = None) -> Settings:
     """Fill in the defaults, and validate. The `stored` recipe of a resumed run takes the defaults' place."""
     _refuse_unasked_code(stored or {}, given, "the run's recipe")
     given = over(stored or {}, given)
@@ -157,8 +164,9 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     if given.pop("gradient_checkpointing", None):  # Its older name.
         given["activation_checkpointing"] = True
     name = given.get("model_name_or_path")
-    defaults: dict[str, Any] = {}
-    kind, commit = KINDS["paper" if given.get("architecture") == "paper" else "small"], None
+    defaults: Values = {}
+    family = family_of("paper" if given.get("architecture") == "paper" else "small")
+    commit = None
     if name:
         if small_only := [spec.name for spec in fields(ModelRecipe) if spec.name in given]:
             raise InputError(
@@ -167,21 +175,21 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         folder, commit = locate(name, given.get("model_revision"))
         config = read_json(folder / "config.json")
         start = AgentConfig.read(config.get("tree_tasks"))
-        kind = kind_of(start)
-        defaults = {} if kind.tiny else _pretrained_defaults(config, start, given)
+        family = family_of_agent(start)
+        defaults = {} if family.tiny else _pretrained_defaults(config, start, given)
         if "depths" in given or "stages" in given:  # The thresholds belong to the recipe's own stages.
             defaults.pop("thresholds", None)
         defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(start, key, None))}
         given = given | ({"model_revision": commit} if commit else {})
         if given.get("use_peft"):
             defaults["learning_rate"] = 10 * defaults.get("learning_rate", PPOConfig.learning_rate / 10)
-    if kind.tiny:
+    if family.tiny:
         defaults["use_cpu"] = True
-    if not kind.tiny and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
+    if not family.tiny and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
         defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
     if stored is not None:
         defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
-    facts = {"tiny": kind.tiny, "on_hub": bool(commit), "reward_funcs": None}
+    facts = {"tiny": family.tiny, "on_hub": bool(commit), "reward_funcs": None}
     unused = idle_in(_GROUPS, DEFAULTS | over(defaults, given) | facts)
     ignored = [key for key in given if key in unused and given[key] != DEFAULTS[key]]
     for key in ignored:
@@ -195,19 +203,19 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         raise InputError(
             "weights are trained in float32; use --bf16 for mixed precision instead of dtype or quantization."
         )
-    if values.get("use_peft") and kind.tiny:
+    if values.get("use_peft") and family.tiny:
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
-    if values.get("format") == "chat" and kind.tiny:
+    if values.get("format") == "chat" and family.tiny:
         raise InputError("format chat needs a chat model; give model_name_or_path.")
-    if values.get("interface", UPDOWN.name) != UPDOWN.name and values.get("format") != "chat":
+    if values.get("interface", [UPDOWN.name]) != [UPDOWN.name] and (
+        family.tiny or values.get("single_tokens")
+    ):
         raise InputError(
-            f"only a chat model reads the interface {values['interface']}; give one, and --format chat."
+            f"a model with one token a word reads only the interface {UPDOWN.name}; "
+            "give a chat model, and --format chat."
         )
     if values.get("imitation") and (
-        name
-        or values.get("environment")
-        or kind != KINDS["small"]
-        or int(os.environ.get("WORLD_SIZE", 1)) > 1
+        name or values.get("environment") or family is not SMALL or int(os.environ.get("WORLD_SIZE", 1)) > 1
     ):
         raise InputError(
             "imitation trains the small model from its base, in one process and with no variant."
@@ -219,14 +227,12 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
         )
 
     # The trainer must neither upload nor hold the token: publishing is a separate, last step.
-    small, run, args = (
-        build(ModelRecipe),
-        build(RunOptions),
-        build(
-            PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if values.get("tasks") else {}
-        ),
+    small = build(ModelRecipe)
+    run = build(RunOptions)
+    args = build(
+        PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if values.get("tasks") else {}
     )
-    args.chosen.discard("shape")  # The trainer need not warn of it again.
+    args.chosen -= {"shape", "resume_from_checkpoint", "trust_remote_code"}  # The command acts on these.
     if args.stages and values.get("depths", args.depths) != args.depths:
         raise InputError("depths and stages disagree; give only one of them.")
     recipe = (
@@ -239,12 +245,10 @@ def build_settings(given: dict[str, Any], stored: dict[str, Any] | None = None) 
     left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
     recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
     operational = {key: given[key] for key in values if key in given and key in OPERATIONAL - {"hub_token"}}
-    return Settings(args, small, build(ModelConfig), run, recipe, kind, set(unused), operational)
+    return Settings(args, small, build(ModelConfig), run, recipe, family, set(unused), operational)
 
 
-def _pretrained_defaults(
-    config: dict[str, Any], start: AgentConfig | None, given: dict[str, Any]
-) -> dict[str, Any]:
+def _pretrained_defaults(config: Values, start: AgentConfig | None, given: Values) -> Values:
     """The short recipe borrows ordinary words, so it needs a plain text model with a real vocabulary."""
     if given.get("format", start and start.format) == "chat":
         if given.get("single_tokens"):
@@ -256,10 +260,10 @@ def _pretrained_defaults(
     return read_recipe("pretrained") | ({"keep_layers": "all"} if start else {}) | _quickest_precision(given)
 
 
-def _quickest_precision(given: dict[str, Any]) -> dict[str, bool]:
+def _quickest_precision(given: Values) -> dict[str, bool]:
     has_bf16 = any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))
     return {"bf16": True} if has_bf16 and not given.get("fp16") else {}
 
 
-def recipe_text(recipe: dict[str, Any]) -> str:
+def recipe_text(recipe: Values) -> str:
     return recipe_yaml({"format_version": FORMAT_VERSION, **recipe})

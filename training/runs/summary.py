@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -18,17 +17,18 @@ from agents.evaluation import journal
 from agents.evaluation.report import success_label, trees_label
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.run_folder import AGENT, RunRecord, StageRecord
+from training.conditions import Values
 from training.rl.checkpoints import checkpoints_in
 from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
 from training.runs.recipes import recipe_flags
-from training.runs.settings import PUBLISHING, Settings
+from training.runs.settings import PUBLISHING, Settings, code_flags
 from tree_tasks.cli.terminal import console, program, say
 from tree_tasks.errors import InputWarning, first_line
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.game.variants import Environment
 from tree_tasks.interfaces import Interface
-from tree_tasks.sources.benchmark import Cell
+from tree_tasks.sources.picking import OwnTasks
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import write_json
 
@@ -42,13 +42,14 @@ def stages_of(trainer: PPOTrainer) -> list[StageRecord]:
     ]
     for stage, mixture in zip(stages, trainer.args.stages or (), strict=False):
         stage["mixture"] = mixture
-    recent, last = progress.running_success / (progress.weight or 1), stages[progress.stage]
+    recent = progress.running_success / (progress.weight or 1)
+    last = stages[progress.stage]
     if last["passed_at"] is None and last["threshold"] and recent >= last["threshold"]:
         last["recent_success"] = recent
     return stages
 
 
-def write_metrics(log: list[dict[str, Any]], stages: list[StageRecord], folder: Path) -> None:
+def write_metrics(log: list[dict[str, float]], stages: list[StageRecord], folder: Path) -> None:
     """Write the logged history and its figure. Imitation plays no games, so it has only a loss."""
     curves = {"success": "success in training", "episode_length": "actions an episode"}
     curves = curves if stages else {"loss": "loss on the moves of DFS"}
@@ -101,21 +102,20 @@ def resume_command(folder: Path, settings: Settings) -> str:
     return f"{program()} train {flags}{_code_flags(settings)}"
 
 
-def _code_flags(settings: Settings) -> str:
-    """The flags that run the user's code, which no stored file may set."""
-    named = {
-        key: value
-        for key in ("environment", "interface")
-        if ":" in (value := getattr(settings.run, key) or "")
-    }
-    return "".join(f" --{key} {shlex.quote(value)}" for key, value in named.items())
+def _code_flags(settings: Settings, most: int | None = None) -> str:
+    """The flags that run the user's code, each with up to `most` values."""
+    return "".join(
+        f" --{key} {shlex.join(names[:most])}" for key, names in code_flags(vars(settings.run)).items()
+    )
 
 
 def final_evaluation(
-    environment: Environment, interface: Interface, settings: Settings, depths: list[int], folder: Path
+    environment: Environment, interfaces: list[Interface], settings: Settings, depths: list[int], folder: Path
 ) -> RunRecord:
-    """Evaluate the saved files beside DFS and random."""
-    args, where = settings.args, folder / run_folder.EVALUATION
+    """Evaluate the saved files beside DFS and random, and then in any further interface."""
+    interface, *others = interfaces
+    args = settings.args
+    where = folder / run_folder.EVALUATION
     agent = load_agent(
         folder,
         temperature=args.temperature,
@@ -133,20 +133,32 @@ def final_evaluation(
         seed=args.seed,
         environment=environment,
         interface=interface,
-        quiet=settings.kind.tiny and not console().is_terminal,
+        quiet=settings.family.tiny and not console().is_terminal,
     )
     table = Table("Trees", "Games", "Agent", "DFS", "Random", box=box.SIMPLE_HEAD)
     by_model = [[row for row in results["rows"] if row["model"] == name] for name in results["models"]]
     for rows in zip(*by_model, strict=True):
         trained = " (trained)" * (rows[0]["depth"] in _trained_depths(settings))
         table.add_row(trees_label(rows[0]) + trained, str(rows[0]["episodes"]), *map(success_label, rows))
+    for other in others:
+        name = f"{AGENT} in {other.name}"
+        more = evaluate(
+            agent,
+            where,
+            **trees,
+            names=[name],
+            seed=args.seed,
+            environment=environment,
+            interface=other,
+            quiet=True,
+        )
+        for row in (row for row in more["rows"] if row["model"] == name):
+            table.add_row(trees_label(row), str(row["episodes"]), success_label(row))
     say(f"Success on {scored_on} [95% interval]:")
     console().print(table)
-    first = Counter(
-        record["actions"][0]
-        for record in journal.read_records(where / journal.FILE)
-        if record["model"] == AGENT and record["actions"]
-    )
+    own = (played.record["actions"] for played in journal.read_episodes(where) if played.model == AGENT)
+    first = Counter(actions[0] for actions in own if actions)
+
     shares = [first[child] / max(first.total(), 1) for child in range(1, args.k + 1)]
     say(f"Each child is tried first: {', '.join(f'{share:.1%}' for share in shares)}.")
     return {"first_moves": shares, "scored_on": scored_on}
@@ -161,7 +173,7 @@ def _trained_depths(settings: Settings) -> set[int]:
     return {trees.depth for stage in settings.args.mixtures for trees in stage.trees}
 
 
-def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[dict[str, Any], str]:
+def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[Values, str]:
     """Arguments for `evaluate`, and the same in words. A run on the user's tasks is scored on those."""
     args, run = settings.args, settings.run
     if not run.tasks or "eval_depths" in settings.operational:
@@ -172,26 +184,24 @@ def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[dict[str, An
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         held_out = {"train", "test"} <= set(opened("train").splits)
         reader = opened("test" if held_out else "train")
-    taken, tasks = Counter[Cell](), []
-    for task in reader.read(draws=run.eval_episodes, seed=args.seed):
-        taken[cell := Cell.of(task)] += 1
-        if taken[cell] <= run.eval_episodes and task.depth in _trained_depths(settings):
-            tasks.append(task)
-    if not tasks:
+    depths_trained = _trained_depths(settings)
+    trees = [tree for tree in reader.trees() if tree.depth in depths_trained]
+    if not trees:
         return _trees_to_score(replace(settings, run=replace(run, tasks=None)), depths)
-    return {
-        "tasks": tasks
-    }, "the test split of its own tasks" if held_out else "the trees that it was trained on"
+    trees.sort(key=lambda tree: tree.digest)  # If there are more than are played, those are a fair sample.
+    tasks = list(OwnTasks(TaskReader(trees)).fixed(run.eval_episodes, args.seed))
+    return {"tasks": tasks}, "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
 
 
 def final_analysis(
     environment: Environment, interface: Interface, settings: Settings, folder: Path, deepest: int
 ) -> None:
-    args, where = settings.args, folder / run_folder.ANALYSIS
+    args = settings.args
+    where = folder / run_folder.ANALYSIS
     depth = min(
         deepest,
-        settings.kind.analysis[0],
-        deepest if settings.kind.tiny else max(args.depths),
+        settings.family.analysis.depth,
+        deepest if settings.family.tiny else max(args.depths),
     )
     try:
         circuit = analyze(
@@ -212,8 +222,9 @@ def final_analysis(
 
 
 def next_steps(folder: Path, settings: Settings) -> None:
-    model, k = shlex.quote(str(folder)), settings.args.k
-    flags = ("" if k == 3 else f" --k {k}") + _code_flags(settings)
+    model = shlex.quote(str(folder))
+    k = settings.args.k
+    flags = ("" if k == 3 else f" --k {k}") + _code_flags(settings, 1)
     say(
         f"\nThe agent is in {folder}, with {run_folder.CURVE_FILE}. Next:\n"
         f"  {program()} play --model {model}{flags}\n"

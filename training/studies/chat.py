@@ -6,12 +6,11 @@ from statistics import median
 
 from agents import run_folder
 from agents.bundled import BUNDLED_CHAT
-from agents.evaluation.run import RESULTS_FILE
-from agents.evaluation.schema import Row
+from agents.evaluation.schema import RESULTS_FILE
 from training.studies.measures import further_rows
 from training.studies.study import Check, Claim, Result, Run, Study, listed, seeds, successes
 from training.studies.transfer import transfer
-from tree_tasks.storage.files import read_json
+from tree_tasks.storage.files import JsonObject, read_json
 
 RECIPE, WITHOUT_RECALL = "smollm2-search", "smollm2-chat"
 ONE_TOOL = Run("smollm2-search-depth2", 0, interface="examples/move_interface.py:Move")
@@ -121,7 +120,8 @@ it has never seen. The loss is in nats a token, on one paragraph of ordinary pro
 
 def _measure(run: Run, folder: Path) -> Result:
     recipe = read_json(folder / run_folder.RUN_FILE)["recipe"]
-    start, dtype = recipe["model_name_or_path"], "bfloat16" if recipe.get("bf16") else "auto"
+    start = recipe["model_name_or_path"]
+    dtype = "bfloat16" if recipe.get("bf16") else "auto"
     if run == ONE_TOOL:
         return {}
     if run.recipe == WITHOUT_RECALL:
@@ -144,7 +144,7 @@ def unreadable(run: Result) -> float:
     )
 
 
-def wrong_moves(rows: list[Row], depth: int) -> str:
+def wrong_moves(rows: list[JsonObject], depth: int) -> str:
     moves = sum((Counter(row["moves"]) for row in rows if row["depth"] == depth), Counter[str]())
     counts = [
         (moves[f"wrong at {situation}"], moves[f"right at {situation}"])

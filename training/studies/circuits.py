@@ -88,7 +88,8 @@ def circuits(run: Run, folder: Path) -> Result:
             )
         return circuit_of(path.parent) or {}
 
-    found, past_training = [analysed(run_folder.ANALYSIS, None)], max(recipe["depths"]) + 1
+    found = [analysed(run_folder.ANALYSIS, None)]
+    past_training = max(recipe["depths"]) + 1
     if found[0]["depth"] < past_training:
         found.append(analysed(f"{run_folder.ANALYSIS}-depth{past_training}", past_training))
     return {"circuit": found[0], "circuits": [each | {"timeline": None} for each in found]}

@@ -47,7 +47,8 @@ def main(argv: list[str]) -> int:
 
     docs, runs = OutputFolder(args.docs_dir, "study"), OutputFolder(args.output_dir, "study")
     docs.require_free(*FILES)
-    results, stopping = docs.path / "results", threading.Event()
+    results = docs.path / "results"
+    stopping = threading.Event()
 
     def work(run: Run) -> bool:
         log = runs.path / f"{run.name}.log"

@@ -68,7 +68,8 @@ def appears_at(result: Result, skill: str) -> int | None:
 
 
 def _needs_more_than(with_curriculum: list[Result], without: list[Result]) -> tuple[str, bool]:
-    ours, theirs = successes(with_curriculum, 4)[: len(without)], successes(without, 4)
+    ours = successes(with_curriculum, 4)[: len(without)]
+    theirs = successes(without, 4)
     return f"{listed(theirs)} against {listed(ours)}", median(theirs) < median(ours) - 0.1
 
 

@@ -62,10 +62,8 @@ def _every_seed(runs: list[Result]) -> tuple[str, bool]:
 
 def _within_budget(runs: list[Result]) -> tuple[str, bool]:
     measured, holds = reaches(0.95, 4)(runs)
-    episodes, minutes = (
-        max(run["episodes"] for run in runs),
-        max(run["training_seconds"] for run in runs) / 60,
-    )
+    episodes = max(run["episodes"] for run in runs)
+    minutes = max(run["training_seconds"] for run in runs) / 60
     return (
         f"{measured}; {episodes:,} episodes, {minutes:.0f} minutes",
         holds and episodes <= 1e6 and minutes <= 15,

@@ -2,20 +2,21 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
+from training.conditions import Values
 from training.config import PPOConfig
 from training.options import PPOOptions
 from training.runs.recipes import over
-from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, read_recipe, with_dictionaries
+from training.runs.settings import DEFAULTS, OPERATIONAL, given_values, read_recipe
 from training.studies import load_studies
 from training.studies.study import Result, Run
+from tree_tasks.storage import migrations
 from tree_tasks.storage.files import read_json
 
 _OF_THE_MACHINE = {"bf16", "model_revision"}
 
 
-def changed_settings(run: Run, stored: dict[str, Any]) -> list[str]:
+def changed_settings(run: Run, stored: Values) -> list[str]:
     """Those in which a stored recipe differs from what the run would have today."""
     planned = given_values(run.flags)
     if planned.get("model_name_or_path"):
@@ -25,7 +26,7 @@ def changed_settings(run: Run, stored: dict[str, Any]) -> list[str]:
         if planned.keys() & {"depths", "stages"}:  # The thresholds belong to the recipe's own stages.
             defaults.pop("thresholds", None)
         planned = over(defaults, planned)
-    now, then = _filled(planned), _filled(with_dictionaries(stored))
+    now, then = _filled(planned), _filled(stored)
     ignored = OPERATIONAL | _OF_THE_MACHINE | ({"keep_layers"} if now["keep_layers"] == "auto" else set())
     return [key for key in DEFAULTS if key not in ignored and now[key] != then[key]]
 
@@ -33,13 +34,13 @@ def changed_settings(run: Run, stored: dict[str, Any]) -> list[str]:
 def current_result(run: Run, results: Path) -> Result | None:
     if not run.result_path(results).exists():
         return None
-    result = read_json(run.result_path(results))
+    result = migrations.run_record(read_json(run.result_path(results)))
     needed = {key for study in load_studies().values() if run in study.runs for key in study.adds}
     complete = run.rates or result.keys() >= needed
     return result if complete and (run.is_shipped or not changed_settings(run, result["recipe"])) else None
 
 
-def _filled(values: dict[str, Any]) -> dict[str, Any]:
+def _filled(values: Values) -> Values:
     ours = {spec.name for spec in fields(PPOConfig)} - OPERATIONAL - _OF_THE_MACHINE
     args = PPOConfig(**{key: value for key, value in values.items() if key in ours}, use_cpu=True)
     return DEFAULTS | values | {key: getattr(args, key) for key in PPOOptions.__annotations__}

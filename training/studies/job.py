@@ -24,7 +24,7 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
     elif status := _train_if_needed(run, folder):
         return status
     else:
-        result = read_json(folder / run_folder.RUN_FILE)
+        result = dict(run_folder.read_run(folder))
         result["rows"] = rows_of(folder / run_folder.EVALUATION, run_folder.AGENT)
         result["circuit"] = circuit_of(folder / run_folder.ANALYSIS)
     wanted = (study.measure for study in load_studies().values() if run in study.runs and not run.rates)

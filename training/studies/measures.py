@@ -2,19 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from agents import Agent, evaluate, load_agent, run_folder
-from agents.circuits.probes import EXHAUSTED, NEW, PARTLY_TRIED
 from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
-from agents.evaluation.run import RESULTS_FILE
-from agents.evaluation.schema import Record, Row
+from agents.evaluation.played import Played
+from agents.evaluation.schema import RESULTS_FILE
 from training.studies.study import Run
-from tree_tasks.game.episode import DEAD_END
-from tree_tasks.storage.files import read_json
+from tree_tasks.game.moves import Outcome
+from tree_tasks.game.situations import situations_along
+from tree_tasks.storage.files import JsonObject, read_json
 
 _KEPT = "depth shape episodes success_rate success_interval task_fingerprint".split()
 _KEPT += ["replies", "unreadable_share", "not_canonical_share"]
@@ -28,14 +28,14 @@ def further_rows(
     episodes: int,
     model: str | Path | None = None,
     dtype: str = "auto",
-) -> list[Row]:
+) -> list[JsonObject]:
     """An evaluation beyond the run's own, of its agent or of another `model`."""
     pool = read_json(folder / run_folder.RUN_FILE)["recipe"]["name_pool"]
     trees = {"shape": shape, "depths": depths, "episodes": episodes, "name_pool": pool}
     return rows_on(load_agent(model or folder, dtype=dtype), run.seed, trees)
 
 
-def rows_on(agent: Agent, seed: int, trees: dict[str, Any]) -> list[Row]:
+def rows_on(agent: Agent, seed: int, trees: JsonObject) -> list[JsonObject]:
     """`trees` are arguments of `evaluate`."""
     agent.name = run_folder.AGENT
     with TemporaryDirectory() as where:
@@ -43,15 +43,14 @@ def rows_on(agent: Agent, seed: int, trees: dict[str, Any]) -> list[Row]:
         return rows_of(Path(where), agent.name)
 
 
-def rows_of(folder: Path, model: str) -> list[Row]:
+def rows_of(folder: Path, model: str) -> list[JsonObject]:
     """`first_mistakes` are those of the lost games. `moves` counts right and wrong ones in each situation."""
     mistakes, moves = defaultdict[int, Counter[str]](Counter), defaultdict[int, Counter[str]](Counter)
-    for record in journal.read_records(folder / journal.FILE):
-        if record["model"] == model:
-            depth = record["task"]["depth"]
-            moves[depth].update(judged_moves(record))
-            if record["outcome"] != "goal":
-                mistakes[depth][journal.lifetime_of(record).mistake or record["outcome"]] += 1
+    for played in journal.read_episodes(folder):
+        if played.model == model:
+            moves[played.task.depth].update(judged_moves(played))
+            if played.outcome is not Outcome.GOAL:
+                mistakes[played.task.depth][played.lifetime.mistake or str(played.outcome)] += 1
     rows = [row for row in read_json(folder / RESULTS_FILE)["rows"] if row["model"] == model]
     return [
         {key: row[key] for key in _KEPT if key in row}
@@ -60,18 +59,15 @@ def rows_of(folder: Path, model: str) -> list[Row]:
     ]
 
 
-def judged_moves(record: Record) -> Iterator[str]:
+def judged_moves(played: Played) -> Iterator[str]:
     """Such as `wrong at new`, for each move up to and including the first mistake."""
-    children, tried = Counter(record["task"]["parents"]), Counter[int]()
-    count, mistake = journal.lifetime_of(record)
-    for number, node in enumerate([0, *record["nodes"]][:count], 1):
-        situation = {0: NEW, children[node]: EXHAUSTED}.get(tried[node], PARTLY_TRIED)
-        verdict = "wrong" if mistake and number == count else "right"
-        yield f"{verdict} at {situation if children[node] else DEAD_END}"
-        tried[node] += 1
+    count, mistake = played.lifetime
+    situations = islice(situations_along(played.task, played.record["nodes"]), count)
+    for number, situation in enumerate(situations, 1):
+        yield f"{'wrong' if mistake and number == count else 'right'} at {situation}"
 
 
-def circuit_of(folder: Path) -> dict[str, Any] | None:
+def circuit_of(folder: Path) -> JsonObject | None:
     if not (folder / CIRCUIT_FILE).exists():
         return None
     circuit = read_json(folder / CIRCUIT_FILE)
@@ -86,7 +82,7 @@ def circuit_of(folder: Path) -> dict[str, Any] | None:
     }
 
 
-def _role(evidence: dict[str, Any]) -> dict[str, Any]:
+def _role(evidence: JsonObject) -> JsonObject:
     return {
         **{key: evidence[key] for key in ("heads", "established", "shortfall", "gap", "elsewhere")},
         "share": evidence["group_patch"] and evidence["group_patch"]["share"],

@@ -13,7 +13,7 @@ from agents import run_folder
 from agents.reporting.plotting import panels
 from training.studies.measures import further_rows
 from training.studies.study import PAPER, Check, Claim, Result, Results, Run, Study, listed, seeds
-from tree_tasks.game.episode import DEAD_END, OPEN, STATUSES, UP
+from tree_tasks.game.moves import DEAD_END, OPEN, STATUSES, UP
 
 STATEMENTS = {
     "diagonal": "B's diagonal is above its filler row",
@@ -22,7 +22,8 @@ STATEMENTS = {
     "lowers_tried": "P lowers a child that was tried",
     "up_or_down": "Q raises up at a wrong leaf, and the downs at an inner node",
 }
-SHOWN_NAMES, SHOWN_SNAPSHOTS = 12, (0, 2, 4, 7, -1)
+SHOWN_NAMES = 12
+SHOWN_SNAPSHOTS = (0, 2, 4, 7, -1)
 TEXT = """\
 {% if "paper" in results %}
 {% set recipe = results.paper[0].recipe %}
@@ -115,10 +116,8 @@ def _statement(key: str) -> Check:
 def _figure(results: Results) -> Figure:
     shown = results["paper"][0]["matrices"]
     figure, axes = panels(4, len(shown), (2.3 * len(shown) + 1, 8), height_ratios=[3, 1.2, 2, 2])
-    actions, labels = (
-        ["up", *(f"down {n}" for n in range(1, results["paper"][0]["recipe"]["k"] + 1))],
-        STATUSES[:2],
-    )
+    actions = ["up", *(f"down {n}" for n in range(1, results["paper"][0]["recipe"]["k"] + 1))]
+    labels = STATUSES[:2]
     ticks = {
         "B": ("previous node by node", [""] * SHOWN_NAMES + ["filler"], []),
         "C": ("label by label", labels, labels),

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from agents import run_folder
 from agents.bundled import BUNDLED_GPT2
 from agents.evaluation.report import success_label
-from agents.evaluation.run import RESULTS_FILE
+from agents.evaluation.schema import RESULTS_FILE
 from agents.reporting.plotting import episode_axis, panels
 from training.studies.circuits import circuits
 from training.studies.study import Claim, Result, Results, Run, Study, listed, seeds, successes

@@ -7,7 +7,7 @@ from typing import Any
 
 from agents import run_folder
 from agents.evaluation import journal
-from agents.evaluation.schema import Record
+from agents.evaluation.played import Played
 from training.studies.study import (
     Claim,
     Result,
@@ -18,7 +18,7 @@ from training.studies.study import (
     seeds,
     successes,
 )
-from tree_tasks import Outcome, dfs_actions, task_from_record
+from tree_tasks import Outcome, dfs_actions
 
 _RANKED = "In order at 95% of nodes, length within 5% of ranked DFS, success 0.97"
 TEXT = """\
@@ -42,11 +42,11 @@ zero. That model has the paper's own prior, discount and number of names, and tr
 """
 
 
-def ranking(records: Iterable[Record]) -> dict[str, Any]:
+def ranking(episodes: Iterable[Played]) -> dict[str, Any]:
     """How often a node's children are tried in the prior's order, and length beside ranked DFS."""
     nodes = in_order = actions = ranked_actions = 0.0
-    for record in records:
-        task = task_from_record(record["task"])
+    for played in episodes:
+        record, task = played.record, played.task
         prior = task.goal_prior or (1,) * task.k
         order = sorted(range(1, task.k + 1), key=lambda child: -prior[child - 1])
         tried: dict[int, list[int]] = defaultdict(list)
@@ -65,10 +65,9 @@ def ranking(records: Iterable[Record]) -> dict[str, Any]:
 
 
 def _measure(run: Run, folder: Path) -> Result:
-    records = journal.read_records(folder / run_folder.EVALUATION / journal.FILE)
-    return {
-        "ranking": ranking(r for r in records if r["model"] == run_folder.AGENT and r["task"]["depth"] == 3)
-    }
+    episodes = journal.read_episodes(folder / run_folder.EVALUATION)
+    own = (played for played in episodes if played.model == run_folder.AGENT and played.task.depth == 3)
+    return {"ranking": ranking(own)}
 
 
 def _ranked(runs: list[Result]) -> tuple[str, bool]:

@@ -18,7 +18,8 @@ FILES = ("results.md", *(f"results/{name}.png" for name, study in STUDIES.items(
 
 
 def write_report(docs: Path) -> None:
-    planned, results = dict.fromkeys(run for study in STUDIES.values() for run in study.runs), {}
+    planned = dict.fromkeys(run for study in STUDIES.values() for run in study.runs)
+    results = {}
     for group in dict.fromkeys(run.group for run in planned):
         found = [current_result(run, docs / "results") for run in planned if run.group == group]
         if all(found):

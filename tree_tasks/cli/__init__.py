@@ -10,7 +10,7 @@ from tree_tasks.storage.files import library_versions
 COMMANDS = {
     "train": ("training.runs.command", "Train an agent with PPO."),
     "evaluate": ("agents.evaluation.command", "Measure agents, language models and endpoints."),
-    "compare": ("agents.evaluation.compare_command", "Put evaluations and training runs side by side."),
+    "compare": ("training.comparison.command", "Put evaluations and training runs side by side."),
     "analyze": ("agents.circuits.command", "Look for the search circuit in a model's attention heads."),
     "play": ("agents.play", "Play in the terminal, or watch a model."),
     "dataset": ("hub_cards.dataset_command", "Build a dataset of tasks or trajectories."),

@@ -6,9 +6,9 @@ from tree_tasks.cli.flags import Parser, add_tree_flags
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
 from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
-from tree_tasks.interfaces import INTERFACE_HELP, load_interface
+from tree_tasks.interfaces.loading import INTERFACE_HELP, load_interface
 from tree_tasks.sources.benchmark import families_of
-from tree_tasks.sources.task_files import TaskDraws
+from tree_tasks.sources.picking import training_source
 
 
 def main(argv: list[str]) -> int:
@@ -35,8 +35,9 @@ def main(argv: list[str]) -> int:
         if getattr(args, name) != parser.get_default(name):
             warn(f"{name} has no effect with tasks.")
     (family,) = families_of([args.depth], args.shape or "perfect", args.k, args.goal_prior, args.name_pool)
-    tasks = TaskDraws(tasks=args.tasks) if args.tasks else TaskDraws(family)
-    interface, variant = load_interface(args.interface), load_environment(args.environment)
+    tasks = training_source(None, args.tasks) if args.tasks else training_source(family, None)
+    interface = load_interface(args.interface)
+    variant = load_environment(args.environment)
 
     import uvicorn
 
@@ -44,5 +45,6 @@ def main(argv: list[str]) -> int:
 
     app = build_app(tasks, interface, variant, lenient=args.lenient, sessions=args.sessions)
     say(f"Serving on http://{args.host}:{args.port}. Ctrl-C stops it.")
-    uvicorn.run(app, host=args.host, port=args.port, log_level="warning")
+    # A trainer that is busy answers no ping, and must not lose its games for that.
+    uvicorn.run(app, host=args.host, port=args.port, log_level="warning", ws_ping_interval=None)
     return 0

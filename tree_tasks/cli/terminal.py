@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from tree_tasks.errors import InputError, InputWarning, first_line
+from tree_tasks.user_code import place_of
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
@@ -60,7 +61,10 @@ def _cause(error: Exception) -> str:
         return (
             where + os.strerror(error.errno) + ("; free some disk space and run this again." if full else ".")
         )
-    return f"{type(error).__name__}: {first_line(error)} (set TREE_TASKS_DEBUG=1 for a traceback)"
+    return (
+        f"{place_of(error)}{type(error).__name__}: {first_line(error)} "
+        "(set TREE_TASKS_DEBUG=1 for a traceback)"
+    )
 
 
 def program() -> str:
@@ -109,7 +113,8 @@ class _LoggingProgress(Progress):
     def _log(self, task_id: TaskID) -> None:
         task = self._tasks[task_id]
         if self.get_time() - max(self._logged_at, task.start_time or 0) >= LOG_SECONDS:
-            self._logged_at, elapsed = self.get_time(), timedelta(seconds=round(task.elapsed or 0))
+            self._logged_at = self.get_time()
+            elapsed = timedelta(seconds=round(task.elapsed or 0))
             count = f"{task.completed:,.0f}" + (f"/{task.total:,.0f}" if task.total else "")
             say(
                 f"{task.description}: {count} after {elapsed}", quiet=self.disable or self.console.is_terminal

@@ -1,94 +1,37 @@
-"""The rules of the game. Training, evaluation, analysis and both environments step this class."""
+"""The rules of the game. Training, evaluation, analysis and every integration step `Episode`."""
 
+import copy
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from enum import StrEnum
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Self
 
+from tree_tasks.game.moves import DEAD_END, GOAL, NO_MOVE, OPEN, UP, Move, Observation, Outcome, Step
+from tree_tasks.game.situations import Situation
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import RAGGED, Task
+from tree_tasks.interfaces import built_in
+from tree_tasks.interfaces.base import Interface, View
+from tree_tasks.interfaces.updown import UPDOWN
 
-UP = 0
-"""Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child."""
-
-OPEN, DEAD_END, GOAL = STATUSES = ("open", "dead_end", "goal")
 STEPS_PER_NODE = 4
 """The default step limit. Legal play needs fewer than two steps a node."""
-
-
-class Outcome(StrEnum):
-    """Every way an episode can end."""
-
-    GOAL = "goal"
-    REPEATED_MOVE = "repeated_move"
-    DOWN_AT_LEAF = "down_at_leaf"
-    UP_AT_ROOT = "up_at_root"
-    NO_SUCH_ACTION = "no_such_action"
-    UNREADABLE_REPLY = "unreadable_reply"
-    REPLY_CUT_OFF = "reply_cut_off"
-    STEP_LIMIT = "step_limit"
-    CONTEXT_FULL = "context_full"
-    ENDPOINT_ERROR = "endpoint_error"
-    LEFT_EARLY = "left_early"
-    """Only where a game `ends_at_mistake`. Otherwise going up with a child untried is legal."""
-
-
-UNREAD = (Outcome.UNREADABLE_REPLY, Outcome.REPLY_CUT_OFF)
-
-
-class Observation(NamedTuple):
-    """All that an agent sees of the node it stands on."""
-
-    status: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.status} {self.name}"
 
 
 _observation = lru_cache(maxsize=1 << 15)(Observation)
 """Shared, since a new one at every step would keep the garbage collector busy."""
 
 
-class Move(NamedTuple):
-    """An agent's turn: an action, or the reason there is none.
+@dataclass(frozen=True)
+class Rules:
+    """All that decides what a model is told before its first observation."""
 
-    `reply` is the model's raw text, and `content` the part of it that stood beside a tool call.
-    """
-
-    action: int | None
-    error: Outcome | None = None
-    reply: str | None = None
-    content: str = ""
-
-
-class Step(NamedTuple):
-    """A move, the node it led to, and what was wrong with it, if anything."""
-
-    move: Move
-    node: int
-    error: Outcome | None
-
-
-class Transcript(Protocol):
-    """What a trained policy reads and moves in: one episode, or several that take turns in a context."""
-
-    stream: Stream
-    steps: list[Step]
-    outcome: Outcome | None
-    prompt_tokens: int
-    reply_tokens: int
-
-    @property
-    def observations(self) -> list[Observation]: ...
-
-    @property
-    def node_names(self) -> Sequence[str]: ...
-
-    @property
-    def steps_by_episode(self) -> Mapping["Episode", Sequence[int]]: ...
-
-    def step(self, move: Move | int) -> None: ...
+    interface: Interface
+    k: int
+    lenient: bool
+    ragged: bool
+    environment: type["Episode"]
 
 
 class Episode:
@@ -96,6 +39,7 @@ class Episode:
 
     An illegal or unreadable move ends it. If `lenient`, such a move only costs a step.
     `stream` is the agent's source of randomness for this episode alone.
+    `interface` puts it into words. Without one, it takes that of the agent which plays it.
 
     A subclass is a variant of the environment. It may override `observe`, `step` and `reward`.
     """
@@ -105,7 +49,7 @@ class Episode:
     extra_rules = ""
     """What a prompted model is told about a variant."""
     ends_at_mistake = False
-    """Whether the first move that no depth-first search would make ends the game."""
+    """Whether the first move that no depth-first search would make ends the episode."""
     cached_tokens = reasoning_tokens = 0
     served_by: tuple[str, ...] = ()
     """What an endpoint said that it served."""
@@ -117,6 +61,7 @@ class Episode:
         *,
         lenient: bool = False,
         step_limit: int | None = None,
+        interface: Interface | str | None = None,
     ) -> None:
         self.task = task
         self.stream = stream or Stream("episode")
@@ -131,8 +76,34 @@ class Episode:
         self.reply_tokens = 0
         self.canonical_replies: int | None = None
         self._ancestors: list[int] = []
-        self._tried = [0] * len(task.names)
+        self._untried: dict[int, list[int]] = {}
+        self._interface = built_in(interface) if isinstance(interface, str) else interface
         self._observations: list[Observation] = []
+
+    @property
+    def interface(self) -> Interface:
+        return self._interface or UPDOWN
+
+    def default_to(self, interface: Interface) -> Self:
+        """Take this interface, unless the episode has its own."""
+        self._interface = self._interface or interface
+        return self
+
+    def shown_in(self, interface: Interface) -> Self:
+        """A copy to read in other words. It shares this episode's steps, so do not move in it."""
+        other = copy.copy(self)
+        other._interface = interface
+        return other
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.interface, self.task.k, self.lenient, self.task.shape == RAGGED, type(self))
+
+    def view(self, turn: int = -1) -> View:
+        """Where the move of that turn was made. By default, where the agent stands now."""
+        turn %= len(self.steps) + 1
+        node = self.steps[turn - 1].node if turn else 0
+        return View.at(self.task, node, self.observations[turn])
 
     def status(self, node: int) -> str:
         return OPEN if self.task.first_child[node] else GOAL if node == self.task.goal else DEAD_END
@@ -166,15 +137,28 @@ class Episode:
 
     def untried(self) -> list[int]:
         """The legal `down` actions here. It follows from the transcript; models never get it."""
-        tried = self._tried[self.node]
-        return [child for child in range(1, self.task.count(self.node) + 1) if not tried >> child & 1]
+        return list(self._untried_here())
+
+    @property
+    def situation(self) -> Situation:
+        children = self.task.count(self.node)
+        return Situation.of(children, children - len(self._untried_here()))
+
+    def right_moves(self) -> Sequence[int]:
+        """The actions that a depth-first search might take here, in order. The next step changes them."""
+        return self._untried_here() or (UP,)
+
+    def _untried_here(self) -> list[int]:
+        if self.node not in self._untried:
+            self._untried[self.node] = list(range(1, self.task.count(self.node) + 1))
+        return self._untried[self.node]
 
     def step(self, move: Move | int) -> None:
         if self.outcome is not None:
             raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
         if not isinstance(move, Move):
             move = Move(int(move))
-        if move.error is Outcome.CONTEXT_FULL or move.error is Outcome.ENDPOINT_ERROR:
+        if move.error in NO_MOVE:
             self.outcome, self.detail = move.error, move.reply
             return
         if len(self._observations) <= len(self.steps):  # What was seen here is recorded before it changes.
@@ -191,23 +175,25 @@ class Episode:
             self.outcome = Outcome.STEP_LIMIT
 
     def _walk(self, action: int | None) -> Outcome | None:
-        node, task = self.node, self.task
-        first = task.first_child[node]
-        k = task.count(node) if first and task.shape == RAGGED else task.k
+        """Take the action, or say why it is illegal."""
+        task = self.task
+        first_child = self.task.first_child[self.node]
         if action == UP:
             if not self._ancestors:
                 return Outcome.UP_AT_ROOT
-            if first and self._tried[node].bit_count() < k:
+            if first_child and self._untried_here():
                 self.left_early = True
             self.node = self._ancestors.pop()
-        elif action is None or not 0 < action <= k:
+            return None
+        if action is None or not 0 < action <= (task.count(self.node) or task.k):
             return Outcome.NO_SUCH_ACTION
-        elif not first:
+        if not first_child:
             return Outcome.DOWN_AT_LEAF
-        elif self._tried[node] >> action & 1:
+        untried = self._untried_here()
+        place = bisect_left(untried, action)
+        if place == len(untried) or untried[place] != action:
             return Outcome.REPEATED_MOVE
-        else:
-            self._tried[node] |= 1 << action
-            self._ancestors.append(node)
-            self.node = first + action - 1
+        del untried[place]
+        self._ancestors.append(self.node)
+        self.node = first_child + action - 1
         return None

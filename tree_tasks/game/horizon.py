@@ -1,21 +1,21 @@
 """How long a player lasts before its first move that no depth-first search would make."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 
-import numpy as np
-import scipy  # It loads `scipy.stats`, which is slow, on first use.
+import scipy  # It loads `scipy.special`, which is slow, on first use.
 
-from tree_tasks.game.episode import UP, Outcome
+from tree_tasks.game.moves import UP, Outcome, Step
+from tree_tasks.game.situations import Situation, situations_along
+from tree_tasks.game.tasks import Task
 
 
 class Lifetime(NamedTuple):
     actions: int
     """Up to and including the first mistake, or all of them."""
     mistake: str | None
-    """None if the game ended without one: at the goal, at a limit of ours, or in an outage."""
+    """None if the game ended without one: at the goal, at a limit, or in an outage."""
 
 
 class Horizon(TypedDict):
@@ -28,60 +28,79 @@ class Horizon(TypedDict):
     """The 95% interval. None is more than the games could show."""
 
 
-def lifetime(
-    parents: Sequence[int],
-    actions: Sequence[int | None],
-    nodes: Sequence[int],
-    errors: Sequence[str | None] | None,
-    outcome: str,
-) -> Lifetime:
-    """From each step's action, the node that it led to, and what was wrong with it."""
-    children, tried = Counter(parents), Counter[int]()
-    steps = zip([0, *nodes], actions, errors or [None] * len(actions), strict=False)
-    for number, (node, action, error) in enumerate(steps, 1):
-        left = children[node] - tried[node]
-        if action == UP and left:
-            return Lifetime(number, "up with children left" if tried[node] else "up at a new node")
-        if error == Outcome.REPEATED_MOVE:
-            return Lifetime(number, "repeat with children left" if left else "repeat at an exhausted node")
-        if error:
-            return Lifetime(number, "down at a leaf" if error == Outcome.DOWN_AT_LEAF else str(error))
-        tried[node] += action != UP
+_EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up with children left"}
+
+
+def lifetime(task: Task, steps: Sequence[Step], outcome: str) -> Lifetime:
+    situations = situations_along(task, [step.node for step in steps])
+    for number, (step, situation) in enumerate(zip(steps, situations, strict=False), 1):
+        if mistake := _mistake(step, situation):
+            return Lifetime(number, mistake)
     if outcome == Outcome.CONTEXT_FULL:
-        return Lifetime(len(actions) + 1, str(outcome))
-    return Lifetime(len(actions), None)
+        return Lifetime(len(steps) + 1, str(outcome))
+    return Lifetime(len(steps), None)
 
 
-def survival(games: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Horizon]:
-    """Kaplan and Meier's share of games without a mistake, after so many actions, and where it passes a half.
+def _mistake(step: Step, situation: Situation) -> str | None:
+    if step.move.action == UP and not situation.goes_up:
+        return _EARLY_UPS[situation]
+    if step.error == Outcome.REPEATED_MOVE:
+        return "repeat at an exhausted node" if situation.goes_up else "repeat with children left"
+    if step.error == Outcome.DOWN_AT_LEAF:
+        return "down at a leaf"
+    return step.error and str(step.error)
 
-    The interval holds the lengths at which the curve's log-log band includes a half.
+
+def survival(episodes: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Horizon]:
+    """Kaplan and Meier's share of episodes without a mistake at each length, and where it passes a half.
+
+    The interval holds the lengths at which that share may be a half. Its bounds are those of Fay, Brittain
+    and Proschan's beta product procedure, which is Clopper and Pearson's where no episode ends early.
     """
-    games = list(games)
-    failed, ended = ([each.actions for each in games if bool(each.mistake) == kind] for kind in (True, False))
-    curve = scipy.stats.ecdf(scipy.stats.CensoredData(failed, right=ended)).sf
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # It has no band at 0 and 1.
-        band = curve.confidence_interval(method="log-log")
-    lengths, shares = curve.quantiles.astype(int), curve.probabilities
-    # There, the exact binomial bounds for the games that were still under way stand in.
-    playing = len(games) - np.searchsorted(sorted(each.actions for each in games), lengths)
-    low = np.where(shares == 1, 0.025 ** (1 / playing), np.nan_to_num(band.low.probabilities))
-    high = np.where(
-        shares == 0, 1 - 0.025 ** (1 / len(failed or [0])), np.nan_to_num(band.high.probabilities, nan=1)
+    failed, ended = Counter[int](), Counter[int]()
+    for actions, mistake in episodes:
+        (failed if mistake else ended)[actions] += 1
+    longest = max(failed | ended)
+    playing = failed.total() + ended.total()
+    share = 1.0
+    product = _BetaProduct(1.0, 1.0)
+    curve: list[tuple[int, float]] = []
+    below_half: dict[str, int] = {}
+    for length in sorted({*failed, *ended, *(length + 1 for length in ended if length < longest)}):
+        if mistakes := failed[length]:
+            share *= 1 - mistakes / playing
+            product = product.times(playing - mistakes + 1, mistakes)
+            playing -= mistakes
+        if mistakes or length == longest:
+            curve.append((length, share))
+        low = product.times(playing, 1).quantile(0.025) if playing else 0.0
+        for name, value in {"actions": share, "low": low, "high": product.quantile(0.975)}.items():
+            if value < 0.5 - 1e-9:
+                below_half.setdefault(name, max(length - 1, 0))
+        playing -= ended[length]
+    return curve, Horizon(
+        actions=below_half.get("actions", longest),
+        more_than="actions" not in below_half,
+        low=below_half.get("low", longest),
+        high=below_half.get("high"),
     )
 
-    def lasts(values: np.ndarray) -> int | None:
-        return next((max(int(length) - 1, 0) for length in lengths[values < 0.5 - 1e-9]), None)
 
-    longest, centre, least = int(lengths[-1]), lasts(shares), lasts(low)
-    horizon: Horizon = {
-        "actions": longest if centre is None else centre,
-        "more_than": centre is None,
-        "low": longest if least is None else least,
-        "high": lasts(high),
-    }
-    kept = np.isin(lengths, [*failed, longest])
-    return list(zip(lengths[kept].tolist(), shares[kept].tolist(), strict=True)), horizon
+class _BetaProduct(NamedTuple):
+    """A product of independent beta variables, taken as the beta variable with the same two moments."""
+
+    mean: float
+    mean_square: float
+
+    def times(self, a: int, b: int) -> "_BetaProduct":
+        mean = a / (a + b)
+        return _BetaProduct(self.mean * mean, self.mean_square * mean * (a + 1) / (a + b + 1))
+
+    def quantile(self, share: float) -> float:
+        if self.mean == 1:
+            return 1.0
+        size = (self.mean - self.mean_square) / (self.mean_square - self.mean**2)
+        return float(scipy.special.betaincinv(self.mean * size, (1 - self.mean) * size, share))
 
 
 def horizon_text(horizon: Horizon) -> str:

@@ -1,8 +1,10 @@
 """Reference searchers: functions from an episode so far to the next action."""
 
 from collections.abc import Callable
+from functools import partial
 
-from tree_tasks.game.episode import UP, Episode
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import UP
 from tree_tasks.game.tasks import Task
 
 Searcher = Callable[[Episode], int]
@@ -10,13 +12,14 @@ Searcher = Callable[[Episode], int]
 
 def randomized_dfs(episode: Episode) -> int:
     """Try a random untried child, and go up when there is none."""
-    untried = episode.untried()
-    return untried[episode.stream.below(len(untried))] if untried else UP
+    moves = episode.right_moves()
+    return UP if moves[0] == UP else moves[episode.stream.below(len(moves))]
 
 
 def ranked_dfs(episode: Episode) -> int:
     """Try children in the order of the goal prior, the lower number first among equals."""
-    return min(episode.untried(), key=lambda child: _rank(episode.task, child), default=UP)
+    moves = episode.right_moves()
+    return min(moves, key=partial(_rank, episode.task)) if episode.task.goal_prior else moves[0]
 
 
 def random_walk(episode: Episode) -> int:
@@ -30,18 +33,16 @@ SEARCHERS: dict[str, Searcher] = {"dfs": randomized_dfs, "ranked-dfs": ranked_df
 
 def dfs_actions(task: Task, *, ranked: bool = False) -> float:
     """The exact expected number of actions that randomized, or ranked, DFS takes on this task."""
-    sizes = [1] * len(task.names)
-    for node in range(len(sizes) - 1, 0, -1):
-        sizes[task.parents[node]] += sizes[node]
-    total = 0.0
+    sizes, total = task.subtree_sizes, 0.0
     for node in task.path_to(task.goal)[1:]:
-        siblings = task.children(task.parents[node])
-        own_rank = _rank(task, siblings.index(node) + 1)
-        total += 1
-        for child, sibling in enumerate(siblings, 1):
-            if sibling != node:
-                chance_first = _rank(task, child) < own_rank if ranked else 0.5
-                total += chance_first * 2 * sizes[sibling]
+        parent = task.parents[node]
+        if ranked:
+            siblings = task.children(parent)
+            own_rank = _rank(task, siblings.index(node) + 1)
+            earlier = (each for child, each in enumerate(siblings, 1) if _rank(task, child) < own_rank)
+            total += 1 + 2 * sum(sizes[sibling] for sibling in earlier)
+        else:  # Each node under a sibling costs two moves, and is searched first half of the time.
+            total += sizes[parent] - sizes[node]
     return total
 
 

@@ -11,8 +11,9 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar, cast
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
 from tree_tasks.game.streams import Stream
@@ -26,6 +27,20 @@ MAX_NODES = 100_000
 MAX_OWN_NODES, MAX_CHILDREN = 250_000, 10_000
 """For the trees that users bring."""
 MAX_DEPTH = 100
+T = TypeVar("T")
+
+
+class _OfTree(cached_property[T]):
+    """A cached property that tasks share if they differ only in their goal."""
+
+    def __get__(self, task: "Task", owner: type | None = None) -> T:  # type: ignore[override]
+        if task is None:
+            return self
+        name = self.func.__name__
+        if name not in task._known:
+            task._known[name] = self.func(task)
+        vars(task)[name] = task._known[name]  # From now on, it is found without a call.
+        return cast(T, task._known[name])
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class Task:
     k: int
     shape: str
     goal_prior: tuple[float, ...] | None = None
+    _known: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def children(self, node: int) -> range:
         first = self.first_child[node]
@@ -52,15 +68,17 @@ class Task:
         """How many children the node has."""
         return self._counts[node] if self.shape == RAGGED else self.k * bool(self.first_child[node])
 
-    @cached_property
+    @_OfTree
     def _counts(self) -> list[int]:
-        counts, end = [0] * len(self.names), len(self.names)
+        counts = [0] * len(self.names)
+        end = len(self.names)
         for node in reversed(range(end)):
             if first := self.first_child[node]:
-                counts[node], end = end - first, first
+                counts[node] = end - first
+                end = first
         return counts
 
-    @cached_property
+    @_OfTree
     def labels(self) -> tuple[str, ...]:
         """What tells the nodes apart: a name, or the path from the root if another node has that name."""
         if len(set(self.names)) == len(self.names):
@@ -72,15 +90,31 @@ class Task:
         )
 
     def with_goal(self, goal: int) -> "Task":
-        other = copy.copy(self)  # Unlike `replace`, this keeps what has been computed about the tree.
+        """The two share all that is computed about the tree, also later."""
+        other = copy.copy(self)
         object.__setattr__(other, "goal", goal)
         return other
 
-    @cached_property
+    @_OfTree
     def parents(self) -> tuple[int, ...]:
         """Each node's parent, and -1 for the root."""
         inner = (node for node, first in enumerate(self.first_child) if first)
         return (-1, *(node for node in inner for _ in range(self.count(node))))
+
+    @_OfTree
+    def subtree_sizes(self) -> Sequence[int]:
+        sizes = [1] * len(self.names)
+        for node in range(len(sizes) - 1, 0, -1):
+            sizes[self.parents[node]] += sizes[node]
+        return sizes
+
+    @_OfTree
+    def leaves(self) -> Sequence[int]:
+        return [node for node, first in enumerate(self.first_child) if not first]
+
+    def child_names(self, node: int) -> tuple[str, ...]:
+        children = self.children(node)
+        return self.names[children.start : children.stop]
 
     def require_k(self, k: int) -> None:
         if self.shape == RAGGED:
@@ -107,7 +141,22 @@ class Task:
     @property
     def digest(self) -> bytes:
         """Identifies the named tree and its goal."""
-        return hashlib.sha256(json.dumps([self.names, self.first_child, self.goal]).encode()).digest()
+        return hashlib.sha256(b"%b, %d]" % (self._open_json, self.goal)).digest()
+
+    @_OfTree
+    def tree_id(self) -> str:
+        """Identifies all but the goal."""
+        kind = repr((self.k, self.shape, self.goal_prior)).encode()
+        return hashlib.sha256(self._open_json + kind).hexdigest()[:24]
+
+    @_OfTree
+    def _open_json(self) -> bytes:
+        return json.dumps([self.names, self.first_child]).encode()[:-1]
+
+    @property
+    def split(self) -> str:
+        """The split from which it can be drawn. A hash fixes that, so splits never share a task."""
+        return SPLITS[int.from_bytes(self.digest[:8], "big") % len(SPLITS)]
 
 
 def checked_prior(prior: Sequence[float] | None, k: int) -> tuple[float, ...] | None:
@@ -156,21 +205,22 @@ class TaskFamily:
         return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
 
     def task(self, seed: int, index: int, split: str | None = None) -> Task:
-        """Draw one task. A hash of each task fixes its split, so splits never share one."""
+        """Draw one task, from that split if one is given."""
         stream = Stream("task", seed, index, split or "any", self.k, self.depth, self.shape)
         if split is None:
             return self._draw(stream)
         require_one_of(SPLITS, split=split)
         for _ in range(1000):
             task = self._draw(stream)
-            if SPLITS[int.from_bytes(task.digest[:8], "big") % len(SPLITS)] == split:
+            if task.split == split:
                 return task
         raise InputError(f"{self.name_pool} names are too few for a {split} split; raise name_pool.")
 
     def _draw(self, stream: Stream) -> Task:
         first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
         prior = None if self.goal_prior is None else tuple(self.goal_prior)
-        goal, tree = 0, Task(("",) * len(first_child), first_child, 0, self.k, self.shape)
+        goal = 0
+        tree = Task(("",) * len(first_child), first_child, 0, self.k, self.shape)
         while first_child[goal]:
             goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(tree.count(goal)))
         names = tuple([f"n{number}" for number in stream.distinct(len(first_child), self.name_pool)])

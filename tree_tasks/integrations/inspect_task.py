@@ -11,6 +11,7 @@ from inspect_ai.model import (
     ModelOutput,
     get_model,
 )
+from inspect_ai.model._generate_config import active_generate_config
 from inspect_ai.scorer import (
     Metric,
     SampleScore,
@@ -28,10 +29,11 @@ from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
 from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, require_one_of
-from tree_tasks.game.episode import Episode, Move, Outcome
+from tree_tasks.game.episode import Episode
 from tree_tasks.game.horizon import Lifetime, lifetime, survival
-from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.interfaces import Interface, View, load_interface
+from tree_tasks.game.moves import UNSCORED, Move, Outcome
+from tree_tasks.interfaces import Interface, View
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import (
     HORIZON,
     HORIZON_DEPTH,
@@ -39,14 +41,14 @@ from tree_tasks.sources.benchmark import (
     HORIZON_STEPS,
     SPLIT_SIZES,
     Fingerprints,
-    draw_tasks,
-    families_of,
 )
+from tree_tasks.sources.picking import TaskOptions
 from tree_tasks.sources.records import task_from_record, task_record
-from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of, move_after
+from tree_tasks.text.calls import read_call
+from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of, move_after, unless_our_limit
 from tree_tasks.text.messages import Message, compact_transcript
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, conversation, read_rules, without_markup
-from tree_tasks.text.replies import read_call, read_reply
+from tree_tasks.text.replies import read_reply
 
 DEPTHS = [1, 2, 3]
 
@@ -71,18 +73,19 @@ def search(
         require_one_of((HORIZON,), benchmark=benchmark)
         if (depths, k, shape, lenient) != (DEPTHS, 3, "perfect", False):
             raise InputError(f"the benchmark {benchmark} has its own depth, k, shape and rules.")
-        depths, step_limit = HORIZON_DEPTH, step_limit or HORIZON_STEPS
+        depths = HORIZON_DEPTH
+        step_limit = step_limit or HORIZON_STEPS
     if episodes is None:
         episodes = HORIZON_GAMES if benchmark else SPLIT_SIZES["test"]
     require_at_least(1, episodes=episodes, step_limit=step_limit)
     require_at_most(100_000, episodes=episodes)
     require_at_most(MAX_EXAMPLES, examples=examples)
     chosen = [int(depth) for depth in (depths if isinstance(depths, list) else [depths])]
-    trees = list(draw_tasks(families_of(chosen, shape, k, None, NAME_POOL), episodes, seed, "test"))
+    trees = list(TaskOptions(depths=chosen, shapes=[shape], k=k).source().fixed(episodes, seed))
     shown = load_interface(interface)
     samples = [
         Sample(
-            shown.show(View.of(Episode(tree))),
+            shown.show(Episode(tree).view()),
             id=index + 1,
             metadata={"depth": tree.depth, "task": task_record(tree)},
         )
@@ -100,7 +103,7 @@ def search(
             bool(benchmark),
         ),
         scorer=lasted() if benchmark else reached_goal(),
-        config=GenerateConfig(temperature=1.0, max_tokens=256),
+        config=GenerateConfig(temperature=1.0),
         metadata={"task_fingerprint": Fingerprints(trees).overall(), "interface": shown.name},
     )
 
@@ -115,49 +118,57 @@ def play(
     step_limit: int | None,
     horizon: bool,
 ) -> Solver:
-    briefing = Briefing(load_interface(interface), examples, rules)
+    briefing = Briefing(examples, rules)
+    wording = load_interface(interface)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        episode = Episode(task_from_record(state.metadata["task"]), lenient=lenient, step_limit=step_limit)
+        tree = task_from_record(state.metadata["task"])
+        episode = Episode(tree, lenient=lenient, step_limit=step_limit, interface=wording)
         episode.ends_at_mistake = horizon
-        tools = (
-            []
-            if plain
-            else [ToolInfo(**each["function"]) for each in briefing.interface.tools(episode.task.k)]
-        )
-
-        def shown() -> list[Message]:
-            return without_markup(conversation(episode, plain=plain, briefing=briefing))
-
-        roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
-        state.messages = [roles[each["role"]](content=each["content"]) for each in shown()]
-        while episode.outcome is None:
-            view = View.of(episode)
-            try:
-                state.output = await get_model().generate(state.messages, tools)
-                move = _move(state.output, briefing.interface, view)
-            except Exception as error:  # Each provider has its own.
-                move = _move_after(error, briefing.interface, view)
-                state.output = ModelOutput.from_content(str(state.model), move.reply or "")
-            episode.step(move)
-            # The reply goes back as it came, with any reasoning, but only its first call is run.
-            calls, result = (state.output.message.tool_calls or [])[:1], shown()[-1]["content"]
-            state.messages.append(state.output.message.model_copy(update={"tool_calls": calls or None}))
-            state.messages.append(
-                ChatMessageTool(content=result, tool_call_id=calls[0].id, function=calls[0].function)
-                if calls
-                else ChatMessageUser(content=result)
+        try:
+            await _play(episode, state, briefing, plain=plain)
+        finally:  # One of Inspect's limits may end the sample here. What was played until then counts.
+            outcome = episode.outcome or Outcome.CUT_SHORT
+            state.metadata.update(
+                lifetime=list(lifetime(tree, episode.steps, outcome)),
+                outcome=str(outcome),
+                transcript=compact_transcript(episode),
             )
-        nodes, errors = [step.node for step in episode.steps], [step.error for step in episode.steps]
-        actions = [step.move.action for step in episode.steps]
-        state.metadata.update(
-            lifetime=list(lifetime(episode.task.parents, actions, nodes, errors, str(episode.outcome))),
-            outcome=str(episode.outcome),
-            transcript=compact_transcript(episode, interface=briefing.interface),
-        )
         return state
 
     return solve
+
+
+async def _play(episode: Episode, state: TaskState, briefing: Briefing, *, plain: bool) -> None:
+    interface = episode.interface
+    model = get_model()
+    tools = [] if plain else [ToolInfo(**tool["function"]) for tool in interface.tools(episode.task.k)]
+    users_limit = active_generate_config().max_tokens or model.config.max_tokens
+
+    def shown() -> list[Message]:
+        return without_markup(conversation(episode, plain=plain, briefing=briefing))
+
+    roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
+    state.messages = [roles[message["role"]](content=message["content"]) for message in shown()]
+    while episode.outcome is None:
+        try:
+            state.output = await model.generate(state.messages, tools)
+            move = _move(state.output, interface, episode.view())
+        except Exception as error:  # Each provider has its own.
+            cause, said, attempt = _failure(error)
+            if cause is Cause.REFUSED:  # If even this is refused, a setting is at fault, and that is raised.
+                await model.generate("Say yes.", tools)
+            move = move_after(cause, said, attempt, interface, episode.view())
+            state.output = ModelOutput.from_content(str(state.model), move.reply or "")
+        episode.step(unless_our_limit(move, users_limit=users_limit))
+        # The reply goes back as it came, with any reasoning, but only its first call is run.
+        calls, result = (state.output.message.tool_calls or [])[:1], shown()[-1]["content"]
+        state.messages.append(state.output.message.model_copy(update={"tool_calls": calls or None}))
+        state.messages.append(
+            ChatMessageTool(content=result, tool_call_id=calls[0].id, function=calls[0].function)
+            if calls
+            else ChatMessageUser(content=result)
+        )
 
 
 def _move(output: ModelOutput, interface: Interface, view: View) -> Move:
@@ -168,7 +179,7 @@ def _move(output: ModelOutput, interface: Interface, view: View) -> Move:
         return move_after(cause_of(502, str(finish)), f"the reply ended with {finish}", "", interface, view)
     cut_off = output.stop_reason == "max_tokens"
     if calls := output.message.tool_calls:
-        arguments = _raw("arguments") if calls[0].parse_error else calls[0].arguments
+        arguments = _raw("arguments") or calls[0].arguments  # Inspect guesses at what is not plain JSON.
         return read_call(calls[0].function, arguments, interface, view, cut_off=cut_off)
     return read_reply(output.message.text, interface, view, cut_off=cut_off)
 
@@ -184,18 +195,19 @@ def _raw(key: str) -> object:
     return None
 
 
-def _move_after(error: BaseException, interface: Interface, view: View) -> Move:
-    """A wrong key, no credit, or one of Inspect's own limits is raised again."""
+def _failure(error: BaseException) -> tuple[Cause, str, str]:
+    """Its cause, its words, and what the model wrote. A wrong key, no credit or a limit is raised again."""
     if isinstance(error, LimitExceededError):
         raise error
     if attempt := getattr(error, "last_attempt", None):
         error = attempt.exception()
     error = error.__cause__ if hasattr(error, "provider_message") and error.__cause__ else error
     status, body = getattr(error, "status_code", None), getattr(error, "body", None)
-    if (cause := cause_of(status, f"{body} {error}")) is Cause.NO_CREDIT or status in (401, 403, 404):
+    cause = cause_of(status, f"{body} {error}")
+    if cause is Cause.NO_CREDIT or (status in (401, 403, 404) and cause is not Cause.PROMPT_TOO_LONG):
         raise error
     attempt = body.get("failed_generation") if isinstance(body, dict) else None
-    return move_after(cause, first_line(error), str(attempt or ""), interface, view)
+    return cause, first_line(error), str(attempt or "")
 
 
 @scorer(
@@ -207,16 +219,16 @@ def _move_after(error: BaseException, interface: Interface, view: View) -> Move:
 )
 def reached_goal() -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
-        outcome = state.metadata.get("outcome", "stopped by a limit")
+        outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         said = {"answer": outcome, "explanation": state.metadata.get("transcript")}
-        if outcome == Outcome.ENDPOINT_ERROR:
+        if outcome in UNSCORED:
             return Score.unscored(**said)
         return Score(value=float(outcome == Outcome.GOAL), **said)
 
     return score
 
 
-@metric
+@metric(scores="unreduced")  # Each epoch is an episode of its own.
 def horizon() -> Metric:
     """`more_than` is 1 if the model outlasted the games. An interval without an upper end has no `high`."""
 
@@ -230,9 +242,9 @@ def horizon() -> Metric:
 @scorer(metrics=[horizon()])
 def lasted() -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
-        if "lifetime" not in state.metadata:
-            return Score.unscored(answer="stopped by a limit")
-        actions, mistake = state.metadata["lifetime"]
+        actions, mistake = state.metadata.get("lifetime", (0, None))
+        if not (actions or mistake):
+            return Score.unscored(answer=state.metadata.get("outcome", Outcome.CUT_SHORT))
         return Score(
             value=actions,
             answer=mistake or state.metadata["outcome"],

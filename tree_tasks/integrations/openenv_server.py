@@ -1,29 +1,44 @@
 """The game as an OpenEnv environment, with the extra `openenv`. `tree-tasks serve` runs it."""
 
+from collections.abc import Callable
 from functools import partial
 from random import SystemRandom
 from uuid import uuid4
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
-from pydantic import JsonValue
+from openenv.core.env_server.serialization import serialize_observation
+from openenv.core.env_server.types import ResetRequest, ResetResponse, StepRequest, StepResponse
+from pydantic import ConfigDict, JsonValue
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move
 from tree_tasks.game.streams import Stream
-from tree_tasks.interfaces import Interface, View
-from tree_tasks.sources.task_files import TaskDraws
+from tree_tasks.interfaces import Interface
+from tree_tasks.sources.picking import TaskSource
+from tree_tasks.text.calls import read_call
 from tree_tasks.text.messages import observation_text, result_text
-from tree_tasks.text.prompts import Briefing, conversation
-from tree_tasks.text.replies import read_call, read_reply
+from tree_tasks.text.prompts import instructions
+from tree_tasks.text.replies import read_reply
 
 
 class TreeAction(Action):
-    """A tool call by its `name` and `arguments`, or else a model's whole `reply`."""
+    """A model's whole `reply`, or else a tool call by its `name` and `arguments`.
 
-    name: str | None = None
+    The schema calls `reply` required, since that is how a client such as verifiers learns where text goes.
+    """
+
+    model_config = ConfigDict(extra="allow", json_schema_extra={"required": ["reply"]})
+    reply: JsonValue = None
+    name: JsonValue = None
     arguments: JsonValue = None
-    reply: str = ""
+
+    def move(self, episode: Episode) -> Move:
+        if self.name and not self.model_extra:
+            return read_call(self.name, self.arguments, episode.interface, episode.view())
+        text = self.model_dump_json(exclude_unset=True) if self.reply is None else str(self.reply)
+        return read_reply(text, episode.interface, episode.view())
 
 
 class TreeObservation(Observation):
@@ -40,42 +55,47 @@ class TreeEnvironment(Environment):
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, tasks: TaskDraws, interface: Interface, variant: type[Episode], lenient: bool) -> None:
+    def __init__(
+        self, tasks: TaskSource, interface: Interface, variant: type[Episode], lenient: bool
+    ) -> None:
         super().__init__()
         self._tasks, self._interface, self._variant, self._lenient = tasks, interface, variant, lenient
-        self._seed, self._index = SystemRandom().getrandbits(63), 0
+        self._seed = SystemRandom().getrandbits(63)
+        self._index = 0
         self._episode: Episode | None = None
         self._id: str | None = None
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **_: object) -> TreeObservation:
         """As in `TreeSearchEnv`: a seed fixes this game, and those that follow it."""
         self._seed, self._index = (self._seed, self._index + 1) if seed is None else (seed, 0)
-        task, stream = self._tasks.draw(self._seed, self._index), Stream("gym", self._seed, self._index)
-        self._episode = episode = self._variant(task, stream, lenient=self._lenient)
+        task = self._tasks.draw(self._seed, self._index)
+        stream = Stream("gym", self._seed, self._index)
+        self._episode = episode = self._variant(task, stream, lenient=self._lenient).default_to(
+            self._interface
+        )
         self._id = episode_id or str(uuid4())
         return TreeObservation(
-            text=observation_text(episode, 0, self._interface),
-            rules=conversation(episode, plain=False, briefing=Briefing(self._interface))[0]["content"],
+            text=observation_text(episode, 0),
+            rules=instructions(episode.rules),
             tools=list(self._interface.tools(task.k)),
         )
 
     def step(self, action: TreeAction, timeout_s: float | None = None, **_: object) -> TreeObservation:
-        episode, interface = self._episode, self._interface
+        episode = self._episode
         if episode is None or episode.outcome is not None:
             raise InputError("no game is under way in this session; call reset.")
-        view = View.of(episode)
-        episode.step(
-            read_call(action.name, action.arguments, interface, view)
-            if action.name
-            else read_reply(action.reply, interface, view)
-        )
+        episode.step(action.move(episode))
         done = episode.outcome is not None
         return TreeObservation(
-            text=result_text(episode, -1, interface),
+            text=result_text(episode, -1),
             done=done,
             reward=episode.reward if done else 0.0,
             outcome=episode.outcome,
         )
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._episode and self._episode.outcome)
 
     @property
     def state(self) -> State:
@@ -83,8 +103,44 @@ class TreeEnvironment(Environment):
 
 
 def build_app(
-    tasks: TaskDraws, interface: Interface, variant: type[Episode], *, lenient: bool, sessions: int
+    tasks: TaskSource, interface: Interface, variant: type[Episode], *, lenient: bool, sessions: int
 ) -> FastAPI:
     session = partial(TreeEnvironment, tasks, interface, variant, lenient)
     app: FastAPI = create_fastapi_app(session, TreeAction, TreeObservation, max_concurrent_envs=sessions)
+    _keep_http_sessions(app, session, sessions)
     return app
+
+
+def _keep_http_sessions(app: FastAPI, session: Callable[[], TreeEnvironment], most: int) -> None:
+    """OpenEnv's own HTTP routes make a new environment for each request, so no game could last a step.
+
+    Here an `episode_id` names the session. Requests without one share a session.
+    """
+    sessions: dict[str | None, TreeEnvironment] = {}
+    app.router.routes[:] = [
+        route for route in app.routes if getattr(route, "path", "") not in ("/reset", "/step", "/state")
+    ]
+
+    @app.post("/reset")
+    async def reset(request: ResetRequest | None = None) -> ResetResponse:
+        request = request or ResetRequest()
+        known = request.episode_id in sessions
+        sessions[request.episode_id] = sessions.pop(request.episode_id) if known else session()
+        if len(sessions) > most:  # A finished game makes room, or else the oldest.
+            ended = (key for key, other in sessions.items() if other.has_ended and key != request.episode_id)
+            del sessions[next(ended, next(iter(sessions)))]
+        return ResetResponse(
+            **serialize_observation(sessions[request.episode_id].reset(request.seed, request.episode_id))
+        )
+
+    @app.post("/step")
+    async def step(request: StepRequest) -> StepResponse:
+        environment = sessions.get(getattr(request, "episode_id", None)) or session()
+        try:
+            return StepResponse(**serialize_observation(environment.step(TreeAction(**request.action))))
+        except ValueError as error:
+            raise HTTPException(409 if isinstance(error, InputError) else 422, str(error)) from None
+
+    @app.get("/state")
+    async def state(episode_id: str | None = None) -> State:
+        return (sessions.get(episode_id) or session()).state

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode, Move
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move
 from tree_tasks.game.variants import Environment, load_environment
-from tree_tasks.interfaces import InterfaceInput, load_interface
-from tree_tasks.interfaces.base import Interface, Tool, View
+from tree_tasks.interfaces.base import Interface, Tool
+from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.sources.records import task_from_record
+from tree_tasks.text.calls import read_call
 from tree_tasks.text.messages import Message, observation_text, result_text
-from tree_tasks.text.prompts import Briefing, conversation
-from tree_tasks.text.replies import read_call
+from tree_tasks.text.prompts import instructions
 
 
 class TreeToolEnvironment:
@@ -43,9 +44,9 @@ class TreeToolEnvironment:
         self._show_rules = show_rules
 
     def reset(self, **row: Any) -> str:
-        self._episode = episode = self._environment(task_from_record(row))
-        rules = conversation(episode, plain=False, briefing=Briefing(self._interface))[0]["content"]
-        seen = observation_text(episode, 0, self._interface)
+        self._episode = episode = self._environment(task_from_record(row)).default_to(self._interface)
+        rules = instructions(episode.rules)
+        seen = observation_text(episode, 0)
         return f"{rules}\n\n{seen}" if self._show_rules else seen
 
     def get_reward(self) -> float:
@@ -64,14 +65,14 @@ class TreeToolEnvironment:
         return self._call("up", None)
 
     def _call(self, name: str, arguments: object) -> str:
-        return self._play(read_call(name, arguments, self._interface, View.of(self._episode)))
+        return self._play(read_call(name, arguments, self._interface, self._episode.view()))
 
     def _play(self, move: Move) -> str:
         episode = self._episode
         if episode.outcome is not None:
             return "error: the game is over."
         episode.step(move)
-        return result_text(episode, -1, self._interface)
+        return result_text(episode, -1)
 
 
 def _as_method(tool: Tool) -> Callable[..., str]:
@@ -87,7 +88,8 @@ def _as_method(tool: Tool) -> Callable[..., str]:
         choices = f" (choices: {json.dumps(schema['enum'])})" if "enum" in schema else ""
         lines.append(f"    {name}: {schema.get('description', name)}{choices}")
     types = {"integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
-    method.__name__, method.__doc__ = function["name"], "\n".join(lines)
+    method.__name__ = function["name"]
+    method.__doc__ = "\n".join(lines)
     method.__annotations__ = {name: types.get(schema.get("type"), str) for name, schema in schemas.items()}
     parameters = [
         inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
@@ -111,6 +113,6 @@ def rule_penalty(
             if episode.outcome is None:
                 function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}
                 name, arguments = function.get("name"), function.get("arguments")
-                episode.step(read_call(name, arguments, environment._interface, View.of(episode)))
+                episode.step(read_call(name, arguments, environment._interface, episode.view()))
         penalties.append(min(episode.reward - environment.get_reward(), 0.0))
     return penalties

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
-from tree_tasks.game.episode import OPEN, Episode, Observation, Outcome
+from tree_tasks.game.moves import OPEN, UP, Observation, Outcome
 from tree_tasks.game.tasks import RAGGED, Task
 
 Schema = dict[str, Any]
@@ -57,24 +57,33 @@ class View(NamedTuple):
         """What tells this node from all others."""
         return self.path or self.name
 
-    @classmethod
-    def of(cls, episode: Episode, turn: int = -1) -> "View":
-        """Where the move of that turn was made. By default, where the agent stands now."""
-        turn %= len(episode.steps) + 1
-        node = episode.steps[turn - 1].node if turn else 0
-        return cls.at(episode.task, node, episode.observations[turn])
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """The names that were listed last. At a leaf, to go down is to ask for one of those."""
+        return self.children or self.siblings
+
+    def with_room_for(self, action: int) -> "View":
+        """With stand-ins for the parent or the child that an illegal action asks for."""
+        if action == UP:
+            return self if self.ancestors else self._replace(ancestors=("..",))
+        if 0 < action <= len(self.children):
+            return self
+        missing = map(str, range(len(self.entries) + 1, action + 1))
+        return self._replace(children=self.entries + tuple(missing))
 
     @classmethod
     def at(cls, task: Task, node: int, seen: Observation) -> "View":
-        beside = task.children(task.parents[node]) if node else ()
-        around = (task.path_to(node)[:-1], task.children(node), beside)
-        ancestors, children, siblings = (tuple([task.names[each] for each in nodes]) for nodes in around)
-        name, path = (
-            (task.names[node], seen.name)
-            if seen.name == task.labels[node] != task.names[node]
-            else (seen.name, "")
+        shows_path = seen.name == task.labels[node] != task.names[node]
+        return cls(
+            task.k,
+            seen.status,
+            name=task.names[node] if shows_path else seen.name,
+            ancestors=tuple(task.names[above] for above in task.path_to(node)[:-1]),
+            children=task.child_names(node),
+            siblings=task.child_names(task.parents[node]) if node else (),
+            ragged=task.shape == RAGGED,
+            path=seen.name if shows_path else "",
         )
-        return cls(task.k, seen.status, name, ancestors, children, siblings, task.shape == RAGGED, path)
 
     @classmethod
     def sample(cls, k: int) -> "View":
@@ -124,11 +133,14 @@ class Interface(ABC):
 
     @abstractmethod
     def call(self, action: int, view: View) -> Call:
-        """The call that takes this action. Illegal actions have calls too."""
+        """The call that takes this action. The view always has a parent, and such a child."""
 
-    @abstractmethod
     def action(self, call: Call, view: View) -> int | None:
-        """The action that a call names, or None. The call already fits the schema of one of the tools."""
+        """The action of a call that is spelled otherwise than `call` writes it, or None.
+
+        The call already fits the schema of one of the tools.
+        """
+        return None
 
     @staticmethod
     def tool(name: str, description: str, /, **parameters: Schema) -> Tool:
@@ -139,7 +151,10 @@ class Interface(ABC):
             "function": {"name": name, "description": description, "parameters": schema},
         }
 
+    def write(self, action: int, view: View) -> Call:
+        """The call for any action, legal or not."""
+        return self.call(action, view.with_room_for(action))
+
     def calls(self, view: View) -> list[Call]:
         """The call for going up, and for each child. At a leaf, its parent's children stand in."""
-        count = len(view.children or view.siblings) or view.k
-        return [self.call(action, view) for action in range(count + 1)]
+        return [self.write(action, view) for action in range((len(view.entries) or view.k) + 1)]

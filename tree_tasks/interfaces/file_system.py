@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 
-from tree_tasks.game.episode import UP
+from tree_tasks.game.moves import UP
 from tree_tasks.interfaces.base import Call, Interface, Tool, View
 
 PARENT = ".."
@@ -37,12 +37,14 @@ class FileSystem(Interface):
         return f"{place}: {', '.join(map(_listed, view.children))}" if view.children else place
 
     def call(self, action: int, view: View) -> Call:
-        paths = _paths(view)
-        return Call("cd", {"path": paths[action] if action in range(len(paths)) else str(action)})
+        if action == UP:
+            return Call("cd", {"path": PARENT})
+        return Call("cd", {"path": _entry(view.children[action - 1]) if action > 0 else str(action)})
 
     def action(self, call: Call, view: View) -> int | None:
         """It also takes `./NAME`, `NAME/` and the whole path, as people type them."""
-        paths, typed = _paths(view), call.arguments["path"]
+        paths = [PARENT, *map(_entry, view.entries)]
+        typed = call.arguments["path"]
         here, above, tidied = (
             posixpath.normpath(path).lstrip("/")
             for path in ("/".join((*view.ancestors, view.name)), "/".join(view.ancestors), typed.strip())
@@ -51,11 +53,6 @@ class FileSystem(Interface):
             if path in paths:
                 return paths.index(path)
         return UP if view.ancestors and tidied == above != "." else None
-
-
-def _paths(view: View) -> list[str]:
-    """The path for each action. At a leaf, to go down is to ask for an entry of the last listing."""
-    return [PARENT, *map(_entry, view.children or view.siblings)]
 
 
 def _entry(name: str) -> str:

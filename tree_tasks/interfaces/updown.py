@@ -1,6 +1,7 @@
 """The default interface: `open n17`, and the tools `down(child)` and `up()`."""
 
-from tree_tasks.game.episode import UP
+from tree_tasks.errors import InputError
+from tree_tasks.game.moves import UP
 from tree_tasks.interfaces.base import Call, Interface, Tool, View
 
 
@@ -28,11 +29,19 @@ class UpDown(Interface):
             self.tool("up", "Move to the parent of the current node."),
         ]
 
+    def action(self, call: Call, view: View) -> int | None:
+        return call.arguments.get("child") or None
+
     def call(self, action: int, view: View) -> Call:
         return Call("up", {}) if action == UP else Call("down", {"child": action})
 
-    def action(self, call: Call, view: View) -> int | None:
-        return UP if call.name == "up" else call.arguments["child"] or None
-
 
 UPDOWN = UpDown()
+
+
+def require_updown(interface: Interface) -> None:
+    if interface is not UPDOWN:
+        raise InputError(
+            f"an agent with one token a word reads only the interface {UPDOWN.name}, not {interface.name}; "
+            "use a model that reads text."
+        )

@@ -1,7 +1,7 @@
 """Fingerprints of task sets, and the fixed benchmark."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tree_tasks.game.tasks import Task, TaskFamily
@@ -93,7 +93,3 @@ def families_of(
         for shape in dict.fromkeys([shapes] if isinstance(shapes, str) else shapes)
         for depth in dict.fromkeys(depths)
     ]
-
-
-def draw_tasks(families: Sequence[TaskFamily], count: int, seed: int, split: str) -> Iterator[Task]:
-    return (family.task(seed, index, split) for family in families for index in range(count))

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from tree_tasks.errors import InputError, first_line, warn
 from tree_tasks.sources.json_records import Located, json_records
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.storage.folders import CARD_FILE
 
 Splits = Mapping[str, Callable[[], Located]]
@@ -44,7 +45,7 @@ def open_dataset(name: str, config: str | None, revision: str | None) -> Splits 
 
 
 def parquet_records(path: Path) -> Located:
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[JsonObject]:
         with path.open("rb") as file:
             table = pq.ParquetFile(file)
             features = datasets.Features.from_arrow_schema(table.schema_arrow)

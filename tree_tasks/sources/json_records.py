@@ -17,6 +17,7 @@ from fsspec.utils import infer_compression
 from tree_tasks.errors import InputError, first_line, warn
 from tree_tasks.game.tasks import MAX_DEPTH
 from tree_tasks.sources.records import KEYS
+from tree_tasks.storage.files import JsonObject
 
 MAX_LINE_CHARACTERS = 64_000_000
 """Also the limit for a whole file that is not JSON Lines, since that is read at once."""
@@ -43,7 +44,8 @@ def json_records(path: Path, name: str) -> Located:
                     continue
                 if not is_json and line.lstrip()[0] not in "{[":
                     raise InputError(f"{name} is in another format; {FORMATS}.")
-                is_json, rest = True, "" if _is_one_object(line) else file.read(MAX_LINE_CHARACTERS)
+                is_json = True
+                rest = "" if _is_one_object(line) else file.read(MAX_LINE_CHARACTERS)
                 yield from _document_records(name, number, line + rest)
     except UnicodeError:
         cause = "not UTF-8 or UTF-16 text; save it as UTF-8" if is_json else f"in another format; {FORMATS}"
@@ -58,7 +60,7 @@ def _is_one_object(line: str) -> bool:
     )
 
 
-def _without_doubled_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_doubled_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
     record = dict(pairs)
     if len(record) < len(pairs):
         for key in (key for key, count in Counter(key for key, _ in pairs).items() if count > 1):
@@ -74,12 +76,17 @@ def _document_records(name: str, line: int, text: str) -> Located:
         raise InputError(
             f"{name} line {line}: over {MAX_LINE_CHARACTERS:,} characters; write one task a line."
         )
-    decoder, start, end, in_array = json.JSONDecoder(object_pairs_hook=_without_doubled_keys), 0, 0, False
+    decoder = json.JSONDecoder(object_pairs_hook=_without_doubled_keys)
+    start = 0
+    end = 0
+    in_array = False
     while token := re.compile(r"[^\s,\ufeff]").search(text, end):
         line += text.count("\n", start, token.start())
-        start, where = token.start(), f"{name} line {line}"
+        start = token.start()
+        where = f"{name} line {line}"
         if token[0] == ("]" if in_array else "["):
-            in_array, end = not in_array, start + 1
+            in_array = not in_array
+            end = start + 1
             continue
         try:
             record, end = decoder.raw_decode(text, start)

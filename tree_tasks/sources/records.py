@@ -3,22 +3,23 @@
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import SequenceMatcher
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypedDict
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.tasks import (
     MAX_CHILDREN,
     MAX_DEPTH,
-    MAX_NODES,
     MAX_OWN_NODES,
     RAGGED,
     Task,
     checked_prior,
 )
-from tree_tasks.storage.files import FORMAT_VERSION, NEWEST_FORMAT, check_version
+from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version
 
 MAX_NAME_LENGTH = 255
 NO_GOAL = 0
@@ -57,9 +58,9 @@ class TaskRecord(TypedDict):
 
 
 def task_record(task: Task) -> TaskRecord:
-    is_new = task.shape == RAGGED or task.labels is not task.names or len(task.names) > MAX_NODES
+
     return {
-        "format_version": NEWEST_FORMAT if is_new else FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "names": list(task.names),
         "parents": list(task.parents),
         "goal": task.labels[task.goal],
@@ -68,6 +69,15 @@ def task_record(task: Task) -> TaskRecord:
         "depth": task.depth,
         "shape": task.shape,
     }
+
+
+def stored_tree(record: JsonObject) -> Task:
+    """The tree of a flat record that we wrote ourselves, without the cost of validating it again."""
+    first_child = [0] * len(record["names"])
+    for node in reversed(range(1, len(first_child))):
+        first_child[record["parents"][node]] = node
+    prior = tuple(record["goal_prior"] or ()) or None
+    return Task(tuple(record["names"]), tuple(first_child), NO_GOAL, record["k"], record["shape"], prior)
 
 
 def task_from_record(record: object) -> Task:
@@ -84,9 +94,11 @@ def tree_from_record(record: object) -> Task:
     check_version(record, "the task")
     _refuse_near_misses(record, _TASK_KEYS)
     names, first_child, counts = _flatten(_root(record))
-    k, shape = max(*counts, 2), "full" if len(counts) == 1 and min(counts) > 1 else RAGGED
-    if record.get("shape") == RAGGED and record.get("format_version") == NEWEST_FORMAT:
-        k, shape = max(k, min(stated, MAX_CHILDREN) if type(stated := record.get("k")) is int else k), RAGGED
+    k = max(*counts, 2)
+    shape = "full" if len(counts) == 1 and min(counts) > 1 else RAGGED
+    if record.get("shape") == RAGGED and record.get("format_version"):
+        k = max(k, min(stated, MAX_CHILDREN) if type(stated := record.get("k")) is int else k)
+        shape = RAGGED
     depth = Task(names, first_child, NO_GOAL, k, shape).depth
     if shape == "full" != record.get("shape") and first_child.index(0) == (k**depth - 1) // (k - 1):
         shape = "perfect"
@@ -102,16 +114,36 @@ def tree_from_record(record: object) -> Task:
     return tree if record.get("goal") is None else tree.with_goal(_goal(tree, record["goal"]))
 
 
+def node_named(tree: Task, given: object, what: str = "goal") -> int:
+    """By a name that only one node has, or by its path, with or without the root."""
+    name = given if isinstance(given, str) and "/" in given else checked_name(given, f'"{what}"')
+    if name in tree.labels:
+        return tree.labels.index(name)
+    if name in tree.names:
+        example = tree.labels[tree.names.index(name)]
+        raise InputError(
+            f"several nodes are called {_quoted(name)}; give the {what}'s path, as in {example}."
+        )
+    for path in (name, f"{tree.names[0]}/{name.removeprefix('./')}"):
+        if (node := _at_path(tree, 0, path.strip())) is not None:
+            return node
+    raise InputError(f"{what} {_quoted(name)} is not in the tree; give the name or the path of a leaf.")
+
+
+def _at_path(tree: Task, node: int, path: str) -> int | None:
+    """`path` begins with this node's name. A name may hold a slash."""
+    if path == tree.names[node]:
+        return node
+    if not path.startswith(f"{tree.names[node]}/"):
+        return None
+    below = (_at_path(tree, child, path[len(tree.names[node]) + 1 :]) for child in tree.children(node))
+    return next((found for found in below if found is not None), None)
+
+
 def _goal(tree: Task, given: object) -> int:
-    """By its name or, where names repeat, by its path from the root."""
-    goal = given if isinstance(given, str) and given in tree.labels else checked_name(given, '"goal"')
-    if goal not in tree.labels and goal in tree.names:
-        example = tree.labels[tree.names.index(goal)]
-        raise InputError(f"several nodes are called {_quoted(goal)}; give the goal's path, as in {example}.")
-    if goal not in tree.labels:
-        raise InputError(f"goal {_quoted(goal)} is not in the tree; give the name of a leaf.")
-    if tree.first_child[node := tree.labels.index(goal)]:
-        raise InputError(f"goal {_quoted(goal)} has children; the goal must be a leaf.")
+    node = node_named(tree, given)
+    if tree.first_child[node]:
+        raise InputError(f"goal {_quoted(tree.labels[node])} has children; the goal must be a leaf.")
     return node
 
 
@@ -157,8 +189,11 @@ def _root(record: Mapping[str, Any]) -> Any:
 
 def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], set[int]]:
     """The names, each node's first child, and the numbers of children that inner nodes have."""
-    names, first_child, counts = [], [], set()
-    queue, size = deque([(root, 0)]), 1
+    names = []
+    first_child = []
+    counts = set()
+    queue = deque([(root, 0)])
+    size = 1
     while queue:
         node, depth = queue.popleft()
         if not isinstance(node, Mapping):
@@ -198,3 +233,20 @@ def checked_name(value: object, what: str) -> str:
 
 def _quoted(name: str) -> str:
     return json.dumps(name[:40], ensure_ascii=not name.isprintable())
+
+
+class Node(TypedDict):
+    name: str
+    children: list["Node"]
+
+
+ROOT = "."
+"""The name of a root that a file does not name."""
+
+
+@contextmanager
+def at_line(path: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnicodeError) as error:
+        raise InputError(f"{path} line {line}: {error}") from None

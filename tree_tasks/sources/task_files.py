@@ -10,13 +10,13 @@ from typing import Any
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.game.tasks import Task
 from tree_tasks.sources.hierarchies import TABLES, is_hierarchy, read_hierarchy
 from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
 from tree_tasks.sources.records import NO_GOAL, task_record, tree_from_record
-from tree_tasks.storage.files import atomic
+from tree_tasks.storage.files import JsonObject, atomic
 
-TaskInput = str | os.PathLike[str] | Iterable[Task | dict[str, Any]]
+TaskInput = str | os.PathLike[str] | Iterable[Task | JsonObject]
 Check = Callable[[Task], None]
 DRAWS, DRAWN_NODES = 200, 400_000
 """How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
@@ -52,50 +52,25 @@ class TaskReader:
         warn(f"{self.name} has no {wanted} split, so its only one, {splits[0]}, is used.")
         return splits[0]
 
-    def trees(self) -> Iterator[Task]:
-        """Each task as it is given, with `NO_GOAL` if it names none."""
-        return self._read(lambda tree: [tree], None)
-
-    def read(self, check: Check | None = None, draws: int | None = None, seed: int = 0) -> Iterator[Task]:
-        """A tree that names no goal gives `draws` tasks, each with a leaf drawn from the seed."""
-        return self._read(partial(_with_goals, draws=draws, seed=seed), check)
-
-    def _read(self, with_goals: Callable[[Task], Iterable[Task]], check: Check | None) -> Iterator[Task]:
+    def trees(self, check: Check | None = None) -> Iterator[Task]:
+        """Each task as it is given, with `NO_GOAL` if it names none. Every error names its place."""
         empty = True
         for where, record in self._records():
             try:
                 tree = record if isinstance(record, Task) else tree_from_record(record)
-                for task in with_goals(tree) if tree.goal == NO_GOAL else [tree]:
-                    if check:
-                        check(task)
-                    empty = False
-                    yield task
+                if check:
+                    check(tree.with_goal(tree.leaves[0]) if tree.goal == NO_GOAL else tree)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
+            empty = False
+            yield tree
         if empty:
             raise InputError(f"{self.name} holds no tasks.")
 
 
-class TaskDraws:
-    """An endless supply of tasks for an environment: a family's, or else draws from the user's own."""
-
-    def __init__(self, family: TaskFamily | None = None, tasks: TaskInput | None = None) -> None:
-        if family and tasks is not None:
-            raise InputError("give a family or tasks, not both.")
-        self.family = family or TaskFamily(depth=2)
-        self.trees = [] if tasks is None else list(TaskReader(tasks, "train").trees())
-        self.k = max((tree.k for tree in self.trees), default=self.family.k)
-
-    def draw(self, seed: int, index: int) -> Task:
-        if not self.trees:
-            return self.family.task(seed, index)
-        stream = Stream("own", seed, index)
-        tree = self.trees[stream.below(len(self.trees))]
-        return next(_with_goals(tree, 1, stream.below(2**32))) if tree.goal == NO_GOAL else tree
-
-
-def _with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
-    leaves = [node for node, first in enumerate(tree.first_child) if not first]
+def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
+    """A tree that names no goal, with one drawn leaf after another."""
+    leaves = tree.leaves
     stream = Stream("goals", seed, tree.digest.hex())
     for _ in range(draws or min(DRAWS, max(DRAWN_NODES // len(tree.names), 1))):
         yield tree.with_goal(leaves[stream.below(len(leaves))])
@@ -116,7 +91,8 @@ def read_tasks(
     `split` and `config` choose within a dataset. Errors, `check`'s too, name the line or row.
     A tree that names no goal gives `draws` tasks, whose goals follow from `seed`.
     """
-    yield from TaskReader(source, split, config, revision).read(check, draws, seed)
+    for tree in TaskReader(source, split, config, revision).trees(check):
+        yield from with_goals(tree, draws, seed) if tree.goal == NO_GOAL else [tree]
 
 
 def write_tasks(path: str | os.PathLike[str], tasks: Iterable[Task]) -> None:

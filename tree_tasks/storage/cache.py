@@ -32,18 +32,18 @@ def cached(folder: Path, build: Callable[[Path], None]) -> Path:
             with atomic(folder, scratch) as partial:
                 partial.mkdir()
                 build(partial)
-                write_json(partial / HASHES_FILE, {"files": _hashes(partial)})
+                write_json(partial / HASHES_FILE, {"files": file_hashes(partial)})
     return folder
 
 
 def _is_intact(folder: Path) -> bool:
     with suppress(InputError, OSError):
-        return read_json(folder / HASHES_FILE).get("files") == _hashes(folder)
+        return read_json(folder / HASHES_FILE).get("files") == file_hashes(folder)
     return False
 
 
-def _hashes(folder: Path) -> dict[str, str]:
-    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")]
+def file_hashes(folder: Path) -> dict[str, str]:
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith(".")]
     return {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -13,9 +14,10 @@ from typing import Any
 
 from tree_tasks.errors import InputError
 
-FORMAT_VERSION = 1
-NEWEST_FORMAT = 2
-"""Only what a reader of format 1 would get wrong is written in it: ragged trees, and growing evaluations."""
+FORMAT_VERSION = 3
+"""Every file is written in this format. `migrations` brings older ones up to it as they are opened."""
+JsonObject = dict[str, Any]
+"""What a stored file holds, before it is given a type of its own."""
 
 
 @contextmanager
@@ -45,13 +47,31 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def read_text(path: Path, limit: int) -> str:
+    """A user's text file of up to `limit` bytes, without the differences that an editor hides."""
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise InputError(f"{path} passes the limit of {limit:,} bytes.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8.") from None
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
+def well_formed(text: str) -> str:
+    """Without lone surrogates, which JSON can carry but UTF-8 and Arrow cannot."""
+    return text.encode(errors="replace").decode()
+
+
 def write_json(path: Path, data: Mapping[str, object], scratch: str = ".partial-") -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **data}, indent=1, allow_nan=False)
     with atomic(path, scratch) as partial:
         partial.write_text(text + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -66,10 +86,10 @@ def check_version(data: Mapping[str, Any], source: str) -> None:
     stored = data.get("format_version")
     if stored is not None and not isinstance(stored, int | float):
         raise InputError(f"{source} has format_version {stored!r}; it must be a number.")
-    if stored is not None and stored not in range(1, NEWEST_FORMAT + 1):
+    if stored is not None and stored not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{source} has format_version {stored!r}, and this release reads up to "
-            f"{NEWEST_FORMAT}; upgrade tree-tasks."
+            f"{FORMAT_VERSION}; upgrade tree-tasks."
         )
 
 

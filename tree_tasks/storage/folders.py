@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import naming_full_disk, read_json, write_json
-from tree_tasks.storage.migrations import unlisted_files as format_1
+from tree_tasks.storage.migrations import ownership
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.new.md"
@@ -22,6 +22,7 @@ SPARE_CARD_FILE = "README.new.md"
 
 
 _STALE_FILE = ".stale.json"
+_EDITABLE = (".md", ".tex", ".csv", ".html", ".svg")
 _claimed: set[Path] = set()
 """The folders that this process is writing to."""
 
@@ -29,13 +30,14 @@ _claimed: set[Path] = set()
 class OutputFolder:
     """What one command has written to a folder. Every other file there is the user's.
 
-    The list is `.tree-tasks-COMMAND.json`. It has a hash for each card, since an edited card is
-    the user's too. Patterns are those of `fnmatch`, on paths relative to the folder. Links inside
+    The list is `.tree-tasks-COMMAND.json`. It has a hash for each card, page and table, since an edited
+    one is the user's too. Patterns are those of `fnmatch`, on paths relative to the folder. Links inside
     the folder are never followed. Opening a folder completes a change that a kill cut short.
     """
 
     def __init__(self, path: str | os.PathLike[str], command: str) -> None:
-        self.path, self._command = Path(path).expanduser(), command
+        self.path = Path(path).expanduser()
+        self._command = command
         self._prefix = f".tree-tasks-{command}"
         self._list, self._ready = self.path / f"{self._prefix}.json", self.path / f"{self._prefix}-ready"
         if self.path.exists() and not self.path.is_dir():
@@ -78,9 +80,10 @@ class OutputFolder:
             ):
                 in_the_way.append(self.path / name)
             if in_the_way:
+                is_edited = bool(listed.get(name)) and in_the_way[0] == self.path / name
+                cause = "was edited" if is_edited else f"was not written by tree-tasks {self._command}"
                 raise InputError(
-                    f"{in_the_way[0]} was not written by tree-tasks {self._command}, and is in the way; "
-                    "move it, or choose another output_dir."
+                    f"{in_the_way[0]} {cause}, and is in the way; move it, or choose another output_dir."
                 )
 
     @contextmanager
@@ -120,11 +123,15 @@ class OutputFolder:
                 yield staging
             names = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
             self.require_free(*() if over_any else names)
+            digests = {
+                name: _digest((staging / name).read_bytes()) if name.endswith(_EDITABLE) else None
+                for name in names
+            }
             write_json(
                 Path(scratch, _STALE_FILE), {"files": [*(self.ours(*replaces) if replaces else ()), *also]}
             )
             with self._editing(writes=True) as files:
-                files.update(dict.fromkeys(names))
+                files.update(digests)
                 self._save_list(files, writes=True)
                 os.replace(scratch, self._ready)
 
@@ -146,23 +153,12 @@ class OutputFolder:
             if self.ours(name) or not os.path.lexists(self.path / name):
                 with self.writing(SPARE_CARD_FILE) as staging:
                     (staging / name).write_text(text, encoding="utf-8")
-                return self._record({name: _digest(text.encode())})
+                return
             warn(f"{self.path / name} is yours, and is kept; a new card goes to {SPARE_CARD_FILE}.")
-
-    def is_unedited(self, card: str) -> bool:
-        """Whether README.md is exactly this card of ours. Format 1 kept no hash to tell by."""
-        path = self.path / CARD_FILE
-        return path.is_file() and _digest(path.read_bytes()) == _digest(card.encode())
-
-    def adopt_card(self, make_again: Callable[[], str]) -> None:
-        """Count README.md as ours if it is what the folder's own files give."""
-        with suppress(InputError, LookupError):  # Then they are damaged, and the card is kept.
-            if not self.ours(CARD_FILE) and self.is_unedited(card := make_again()):
-                self._record({CARD_FILE: _digest(card.encode())})
 
     def _listed(self) -> dict[str, str | None]:
         if not self._list.exists():
-            return dict.fromkeys(format_1.written_files(self.path, self._command))
+            return dict.fromkeys(ownership.written_files(self.path, self._command))
         if not isinstance(files := read_json(self._list).get("files"), dict):
             raise InputError(f"{self._list} is damaged; delete it, and our files are told by their content.")
         return files

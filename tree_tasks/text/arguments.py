@@ -5,78 +5,80 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from jsonschema import Draft202012Validator
+
+from tree_tasks.game.moves import Outcome
 from tree_tasks.interfaces.base import Schema
+from tree_tasks.text.literals import MAX_CHARACTERS, leading_value, written_arguments
 
 WRAPPER_KEYS = ("arguments", "parameters", "args", "action_input", "input", "properties")
-QUOTED = r"""(?:"(?:[^"\\\n]|\\.){0,1200}"|(?<!\w)'[^'\n]{0,1200}')"""
-_WRITTEN = re.compile(
-    rf"""\s*(?:(?P<mark>["']?)(?P<key>\w+)(?P=mark)\s*[=:]\s*)?
-    (?: (?P<quoted>{QUOTED}) | <[^<>]+>(?P<marked>.*?)<[^<>]+> | (?P<bare>[^,]*[^,\s]) ) \s*(?:,|$)""",
-    re.VERBOSE,
-)
-_WRAPPED = re.compile(r"""\s*(?:```\w*\s*)?(["'\\]*[{\[].*)""", re.DOTALL)
-_INTEGER = re.compile(r"""\s*(?:["']|<[^<>]+>)?(-?[0-9]{1,18})(?:\.0)?(?:["']|<[^<>]+>)?\s*""")
+_OF_FORM = ("type", "required", "anyOf", "oneOf")
+"""The keywords of a schema that say what a call looks like. The others say which values exist."""
+_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def fitted(given: object, parameters: Schema) -> dict[str, object] | None:
-    """The arguments by name, as their types. None if one that is required is missing or of another type."""
+def typed_arguments(given: object, parameters: Schema) -> dict[str, object] | Outcome:
+    """The arguments by name, or why they do not fit the schema."""
     schemas = parameters.get("properties", {})
     named = _by_name(given, list(schemas)) if schemas else {}
-    typed = {name: _as_type(named.get(name), name, schema.get("type")) for name, schema in schemas.items()}
-    arguments = {name: value for name, value in typed.items() if value is not None}
-    return arguments if arguments.keys() >= set(parameters.get("required", ())) else None
-
-
-def leading_json(text: str) -> object:
-    for candidate in (text, text.replace("'", '"')):
-        with suppress(ValueError, RecursionError):
-            return json.JSONDecoder().raw_decode(candidate.lstrip())[0]
-    return None
+    arguments = {
+        name: _as_type(named[name], schemas[name]) for name in schemas if named.get(name) is not None
+    }
+    broken = {error.validator for error in Draft202012Validator(parameters).iter_errors(arguments)}
+    if broken:
+        return Outcome.NO_SUCH_ACTION if broken.isdisjoint(_OF_FORM) else Outcome.UNREADABLE_REPLY
+    return arguments
 
 
 def _by_name(given: object, names: Sequence[str]) -> dict[str, object]:
     """Servers wrap the arguments in further strings, fences, lists and objects."""
     for _ in range(8):
+        if isinstance(given, dict) and given.keys() & set(names):
+            return given
         if isinstance(given, dict):
-            if given.keys() & set(names):
-                return given
             given = next((given[key] for key in WRAPPER_KEYS if key in given), None)
-        elif isinstance(given, list) and len(given) == 1:
+        elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], dict):
             given = given[0]
-        elif not isinstance(given, str):
-            return {names[0]: given}
-        elif (inner := _unwrapped(given)) is not None:
-            given = inner
+        elif isinstance(given, list):
+            return dict(zip(names, given, strict=False)) if len(given) <= len(names) else {}
+        elif isinstance(given, str):
+            given = _from_text(given, names)
         else:
-            return _written_out(given, names)
+            return {names[0]: given}
     return {}
 
 
-def _unwrapped(text: str) -> object:
-    """The JSON in it. A quoted name such as `"{x}"` or `"[id]"` only begins like some."""
-    wrapped = _WRAPPED.match(text)
-    inner = leading_json(wrapped[1]) if wrapped else None
-    is_name = isinstance(inner, str) and _unwrapped(inner) is None and not re.search("[:=]", inner)
-    return None if is_name else inner
+def _from_text(text: str, names: Sequence[str]) -> object:
+    """From an object in braces, perhaps in quotes or a fence, or from what stands in a call's brackets."""
+    text = re.sub(r"^```\w*", "", text.strip()).strip()[:MAX_CHARACTERS]
+    value = leading_value(text)
+    if isinstance(value, dict):
+        return value
+    if (
+        isinstance(value, str)
+        and isinstance(inner := leading_value(value), dict)
+        and inner.keys() & {*names, *WRAPPER_KEYS}
+    ):
+        return inner
+    if (written := written_arguments(text)) and len(written[0]) <= len(names):
+        return dict(zip(names, written[0], strict=False)) | written[1]
+    if len(names) > 1:
+        return None
+    bare = re.sub(rf"""^["']?{re.escape(names[0])}["']?\s*[=:]\s*""", "", text)
+    return {names[0]: re.sub(r"""^(["'])(.*)\1$""", r"\2", bare)}
 
 
-def _written_out(text: str, names: Sequence[str]) -> dict[str, object]:
-    """From `2`, `child=2` or `{child: 2}`."""
-    found: dict[str, object] = {}
-    for position, part in enumerate(_WRITTEN.finditer(text[:4000].strip(" \t\n{}"))):
-        if not part["key"] and position >= len(names):
-            return {}
-        value = part["marked"] or part["bare"]
-        if quoted := part["quoted"]:
-            value = quoted[1:-1] if quoted[0] == "'" else leading_json(quoted)
-        found[part["key"] or names[position]] = value
-    return found
-
-
-def _as_type(value: object, name: str, kind: str | None) -> object:
-    if kind == "integer":
-        number = _INTEGER.fullmatch(str(_by_name(value, [name]).get(name))[:200])
-        return int(number[1]) if number else None
-    if kind == "string":
-        return str(value) if type(value) in (str, int) else None
-    return leading_json(value) if kind and isinstance(value, str) else value
+def _as_type(value: object, schema: Schema) -> object:
+    """Text may stand for a number or a truth value, and those for text."""
+    validator = Draft202012Validator(schema)
+    if isinstance(value, str) and schema.get("type") != "string" and not validator.is_valid(value):
+        text = value.strip().strip("\"'")
+        with suppress(ValueError, RecursionError):
+            value = json.loads(_WORDS.get(text, text))
+    if isinstance(value, list) and isinstance(schema.get("items"), dict):
+        return [_as_type(item, schema["items"]) for item in value]
+    if schema.get("type") == "string" and isinstance(value, int | float):
+        return json.dumps(value)
+    if schema.get("type") == "integer" and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 
-from tree_tasks.game.episode import Move, Outcome
+from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.interfaces import Interface, View
 from tree_tasks.text.replies import read_reply
 
@@ -26,7 +26,7 @@ _WORDS = {
     r"python-call-list:|json(:| parser) could not parse",  # From `transformers serve`.
     Cause.REPLY_TOO_LONG: r"output limit was reached",
     Cause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
-    r"too (long|many tokens)",
+    r"too (long|many tokens)|context limit|inputs.? (tokens|must have less than)|input token count",
     Cause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
     r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)",
 }
@@ -41,7 +41,8 @@ def cause_of(status: int | None, text: str) -> Cause:
     found = found or next(
         (cause for cause, words in _WORDS.items() if re.search(words, text[:4000], re.I)), None
     )
-    if found in (Cause.NO_CREDIT, Cause.BAD_CALL):
+    is_too_long = found is Cause.PROMPT_TOO_LONG and status == 403  # As Together answers.
+    if found and (is_too_long or found in (Cause.NO_CREDIT, Cause.BAD_CALL)):
         return found
     return (found or Cause.REFUSED) if status in (400, 404, 413, 422) else Cause.OUTAGE
 
@@ -53,3 +54,9 @@ def move_after(cause: Cause, said: str, attempt: str, interface: Interface, view
     return Move(
         None, Outcome.CONTEXT_FULL if cause is Cause.PROMPT_TOO_LONG else Outcome.ENDPOINT_ERROR, said
     )
+
+
+def unless_our_limit(move: Move, *, users_limit: int | None) -> Move:
+    """A reply that was cut off is the model's mistake only under a limit that the user chose."""
+    is_ours = move.error is Outcome.REPLY_CUT_OFF and users_limit is None
+    return move._replace(error=Outcome.CUT_SHORT) if is_ours else move

@@ -1,16 +1,19 @@
 """An episode as chat messages, or as one compact line, in the words of an interface."""
 
 import json
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from tree_tasks.game.episode import Episode
-from tree_tasks.interfaces import UPDOWN, Call, Interface, InterfaceInput, Tool, View, load_interface
+from tree_tasks.game.transcript import Transcript
+from tree_tasks.interfaces import UPDOWN, Call, Tool, View
+from tree_tasks.interfaces.loading import InterfaceInput, load_interface
+from tree_tasks.storage.files import JsonObject
 
 
 class Message(TypedDict):
     role: str
     content: str
-    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_calls: NotRequired[list[JsonObject]]
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
 
@@ -25,27 +28,31 @@ def tool_schemas(k: int) -> list[Tool]:
     return UPDOWN.tools(k)
 
 
-def call_at(episode: Episode, turn: int, interface: Interface) -> Call | None:
+def call_at(episode: Transcript, turn: int) -> Call | None:
     """The call that was made at that turn, unless the reply named no action."""
     action = episode.steps[turn].move.action
-    return None if action is None else interface.call(action, View.of(episode, turn % len(episode.steps)))
-
-
-def move_text(episode: Episode, turn: int, interface: Interface) -> str:
-    """The call, or the reply itself where it named no action."""
-    return str(call_at(episode, turn, interface) or episode.steps[turn].move.reply or "")
-
-
-def observation_text(episode: Episode, turn: int, interface: Interface) -> str:
-    return interface.show(View.of(episode, turn))
-
-
-def result_text(episode: Episode, turn: int, interface: Interface) -> str:
-    """What the tool returns at that turn, or at -1 the last. A refused move gets its reason first."""
-    error, seen = (
-        episode.steps[turn].error,
-        observation_text(episode, turn % len(episode.steps) + 1, interface),
+    return (
+        None if action is None else episode.interface.write(action, episode.view(turn % len(episode.steps)))
     )
+
+
+def move_text(episode: Transcript, turn: int) -> str:
+    """The call, or the reply itself where it named no action."""
+    return str(call_at(episode, turn) or episode.steps[turn].move.reply or "")
+
+
+def observation_text(episode: Transcript, turn: int) -> str:
+    return episode.interface.show(episode.view(turn))
+
+
+def result_text(episode: Transcript, turn: int, view: View | None = None) -> str:
+    """What the tool returns at that turn, or at -1 the last. A refused move gets its reason first.
+
+    `view` is shown in place of the node that the move led to.
+    """
+    interface = episode.interface
+    error = episode.steps[turn].error
+    seen = interface.show(view or episode.view(turn % len(episode.steps) + 1))
     return f"error: {interface.refusals[error]}. {seen}" if error else seen
 
 
@@ -69,19 +76,19 @@ def chat_messages(
     episode: Episode, *, plain: bool = False, interface: InterfaceInput = None
 ) -> list[Message]:
     """The episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
-    interface = interface if isinstance(interface, Interface) else load_interface(interface)
-    messages: list[Message] = [{"role": "user", "content": observation_text(episode, 0, interface)}]
+    episode = episode.shown_in(load_interface(interface)) if interface else episode
+    messages: list[Message] = [{"role": "user", "content": observation_text(episode, 0)}]
     for turn, (move, _, _) in enumerate(episode.steps):
-        call = None if plain else call_at(episode, turn, interface)
-        content = move.content if call else move.reply or move_text(episode, turn, interface)
-        messages += turn_messages(turn, call, content, result_text(episode, turn, interface))
+        call = None if plain else call_at(episode, turn)
+        content = move.content if call else move.reply or move_text(episode, turn)
+        messages += turn_messages(turn, call, content, result_text(episode, turn))
     return messages
 
 
 def with_json_arguments(messages: list[Message]) -> list[Message]:
     """Each call's arguments as text, as endpoints and a few templates want them."""
 
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+    def as_text(call: JsonObject) -> JsonObject:
         return call | {
             "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
         }
@@ -94,8 +101,8 @@ def with_json_arguments(messages: list[Message]) -> list[Message]:
 
 def compact_transcript(episode: Episode, *, interface: InterfaceInput = None) -> str:
     """For example `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
-    interface = interface if isinstance(interface, Interface) else load_interface(interface)
-    parts = [observation_text(episode, 0, interface)]
+    episode = episode.shown_in(load_interface(interface)) if interface else episode
+    parts = [observation_text(episode, 0)]
     for turn in range(len(episode.steps)):
-        parts += [move_text(episode, turn, interface), result_text(episode, turn, interface)]
+        parts += [move_text(episode, turn), result_text(episode, turn)]
     return " ".join(parts)

@@ -1,19 +1,20 @@
 """What a model that was not trained on the task is told, and the check that it gets to see it."""
 
-import json
 import re
-import unicodedata
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tree_tasks.errors import InputError, first_line
-from tree_tasks.game.episode import UP, Episode
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode, Rules
+from tree_tasks.game.moves import UP
 from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import NAME_POOL, RAGGED, Task, TaskFamily
+from tree_tasks.game.tasks import NAME_POOL, RAGGED, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Interface, View
+from tree_tasks.storage.files import read_text
+from tree_tasks.text.calls import ZERO_WIDTH_SPACE
 from tree_tasks.text.messages import Message, chat_messages, compact_transcript
 
 MARKER = " ".join(str(number) for number in range(40))
@@ -21,9 +22,8 @@ MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
 
 
 class Briefing(NamedTuple):
-    """How a game is put to a model."""
+    """What a user changes in a model's instructions."""
 
-    interface: Interface = UPDOWN
     examples: int = 0
     rules: str | None = None
     """The user's own, in place of ours. `{k}` stands for the number of children."""
@@ -31,68 +31,49 @@ class Briefing(NamedTuple):
 
 def read_rules(name: str) -> str:
     try:
-        with Path(name).expanduser().open("rb") as file:
-            data = file.read(MAX_RULES_BYTES + 1)
-        text = "" if len(data) > MAX_RULES_BYTES else data.decode(json.detect_encoding(data))
+        text = read_text(Path(name).expanduser(), MAX_RULES_BYTES)
     except OSError as error:
         raise InputError(f"cannot read the rules {name}: {error.strerror}.") from None
-    except ValueError as error:
-        raise InputError(f"{name} is not UTF-8 text ({first_line(error)}); save it as that.") from None
     if not text.strip() or "\0" in text:
-        raise InputError(f"{name} must hold the rules as plain text, of at most {MAX_RULES_BYTES:,} bytes.")
-    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").strip().splitlines()
-    return "\n".join(line.rstrip() for line in lines)  # What an editor hides must not change the tokens.
+        raise InputError(f"{name} must hold the rules as plain text.")
+    return "\n".join(line.rstrip() for line in text.strip().splitlines())
 
 
-def instructions(
-    k: int, lenient: bool, briefing: Briefing, environment: type[Episode], ragged: bool = False
-) -> str:
+def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
     """The rules, then games of randomized DFS on train tasks. Each shows a dead end and an up."""
-    interface = briefing.interface
-    rules = briefing.rules.replace("{k}", str(k)) if briefing.rules else interface.rules(k, lenient, ragged)
-    parts = [f"{rules} {environment.extra_rules}".strip()]
-    new_episode: Callable[[Task, Stream], Episode] = environment
-    trees = (min(k, 3), RAGGED) if ragged else (k, "full")
-    parts += [
-        f"Example game: {_example(index, *trees, interface, new_episode)}"
-        for index in range(briefing.examples)
-    ]
-    return "\n\n".join(parts)
+    if briefing.rules:
+        text = briefing.rules.replace("{k}", str(rules.k))
+    else:
+        text = rules.interface.rules(rules.k, rules.lenient, rules.ragged)
+    examples = [f"Example game: {_example(index, rules)}" for index in range(briefing.examples)]
+    return "\n\n".join([f"{text} {rules.environment.extra_rules}".strip(), *examples])
 
 
-@cache
-def _example(
-    index: int, k: int, shape: str, interface: Interface, environment: Callable[[Task, Stream], Episode]
-) -> str:
+@lru_cache(maxsize=1024)
+def _example(index: int, rules: Rules) -> str:
+    k, shape = (min(rules.k, 3), RAGGED) if rules.ragged else (rules.k, "full")
     family = TaskFamily(2 - index % 2, k, shape, name_pool=max(NAME_POOL, k * k + k + 1))
     for attempt in range(index, 1000 * MAX_EXAMPLES, MAX_EXAMPLES):
-        episode = environment(family.task(0, attempt, "train"), Stream("example", attempt))
+        episode = rules.environment(family.task(0, attempt, "train"), Stream("example", attempt))
         while episode.outcome is None:
             episode.step(randomized_dfs(episode))
         if any(step.move.action == UP for step in episode.steps):
             break
-    return compact_transcript(episode, interface=interface)
+    return compact_transcript(episode.shown_in(rules.interface))
 
 
-def base_preamble(
-    k: int,
-    lenient: bool = False,
-    briefing: Briefing = Briefing(),
-    environment: type[Episode] = Episode,
-    ragged: bool = False,
-) -> str:
+def base_preamble(rules: Rules, briefing: Briefing = Briefing()) -> str:
     """What comes before the compact transcript for a model with no chat template."""
-    return f"{instructions(k, lenient, briefing, environment, ragged)}\n\nGame:"
+    return f"{instructions(rules, briefing)}\n\nGame:"
 
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
     """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
-    k, interface = episode.task.k, briefing.interface
-    rules = instructions(k, episode.lenient, briefing, type(episode), episode.task.shape == RAGGED)
-    first, *rest = chat_messages(episode, plain=plain, interface=interface)
+    rules = instructions(episode.rules, briefing)
+    first, *rest = chat_messages(episode, plain=plain)
     if not plain:
         return [{"role": "system", "content": rules}, first, *rest]
-    up, down, *_ = interface.calls(View.sample(k))
+    up, down, *_ = episode.interface.calls(View.sample(episode.task.k))
     how = "" if briefing.rules else f"\nReply with just your call, such as {down} or {up}."
     return [{"role": "user", "content": f"{rules}{how}\n\n{first['content']}"}, *rest]
 
@@ -105,7 +86,11 @@ def without_markup(messages: list[Message]) -> list[Message]:
 
     def broken(text: str) -> str:
         before, newline, last = text.rpartition("\n")
-        return before + newline + re.sub(r"<(?=[^<>]+>)|\[(?=/?[A-Za-z_]{3,}\])", "\\g<0>\u200b", last)
+        return (
+            before
+            + newline
+            + re.sub(r"<(?=[^<>]+>)|\[(?=/?g?[A-Z_]{3,}\])", rf"\g<0>{ZERO_WIDTH_SPACE}", last)
+        )
 
     return [
         {**each, "content": broken(each["content"])} if each["role"] in ("user", "tool") else each
@@ -113,9 +98,9 @@ def without_markup(messages: list[Message]) -> list[Message]:
     ]
 
 
-def sample_episode(moves: int = 2) -> Episode:
+def sample_episode(moves: int = 2, interface: Interface = UPDOWN) -> Episode:
     """A game for trying out templates."""
-    episode = Episode(TaskFamily(3).task(0, 0, "train"))
+    episode = Episode(TaskFamily(3).task(0, 0, "train"), interface=interface)
     for child in range(1, moves + 1):
         episode.step(child)
     return episode
@@ -129,7 +114,7 @@ def dropped_parts(size: Callable[[list[Message]], int], interface: Interface, *,
     """
 
     def chat() -> list[Message]:
-        return conversation(sample_episode(), plain=plain, briefing=Briefing(interface))
+        return conversation(sample_episode(2, interface), plain=plain)
 
     def lengthened(index: int) -> list[Message]:
         messages = chat()

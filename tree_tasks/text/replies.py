@@ -4,15 +4,20 @@ It drops the reasoning, then takes the first structured call, or else the last b
 calls are meant to be run, while bare ones also appear in passing.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
-from tree_tasks.game.episode import Move, Outcome
-from tree_tasks.interfaces import UPDOWN, Call, Interface, View
-from tree_tasks.text.arguments import QUOTED, WRAPPER_KEYS, fitted, leading_json
+from tree_tasks.game.moves import Move
+from tree_tasks.interfaces import Interface, View
+from tree_tasks.text.arguments import WRAPPER_KEYS
+from tree_tasks.text.calls import ZERO_WIDTH_SPACE, read_call
+from tree_tasks.text.literals import MAX_CHARACTERS, in_brackets, leading_value, written_arguments
 
+_MASK, _MASKS_TRIED = "entry3141", 64
 RawCall = tuple[object, object]
 """A tool's name and arguments, not yet checked. A call that breaks off has None for its name."""
 
@@ -30,11 +35,6 @@ _THOUGHT_MESSAGE = re.compile(
     | (?:<\|channel\|>analysis<\|message\|>|to=self<\|message\|>|<\|content_thinking\|>|^analysis(?=[A-Z]))
       .*?(?:<\|(?:end|eom|end_message|start)\|>|assistant(?:final|commentary|(?=\ to=))|\Z)""",
     re.VERBOSE | re.DOTALL,
-)
-_INSIDE = rf"(?>{QUOTED}|[^()]){{0,40}}"
-"""What stands between a call's brackets. A quoted string counts as one character."""
-_NAME = re.compile(
-    r"\s*(?:(?:functions?|tools?|default_api)[.:])?(\w+)(?::\d+|<\|.*|\((.*)\))?\s*", re.DOTALL
 )
 _NAME_KEYS = ("name", "tool", "action", "tool_name", "function")
 
@@ -56,7 +56,7 @@ def _patterns(interface: Interface, k: int) -> _Patterns:
     keys = [re.escape(key) for function in functions for key in function["parameters"].get("properties", ())]
     tools = "|".join(names)
     structured = rf"""(?P<json>\{{(?=\s*["']))
-    | (?:\[|<tool_call>|<function_calls>|^Action:)\s*(?P<python>\w+)\((?P<inside>{_INSIDE})\)
+    | (?:\[|<tool_call>|<function_calls>|^Action:)\s*(?P<python>\w+)\(
     | ^[\s*]{{0,8}}Action[\s*]{{0,4}}:[\s*`]{{0,8}}(?P<react>\w+)[\s*`]{{0,4}}$
     | (?: <function=                                          # Qwen3-Coder, Nemotron, Llama
         | (?:invoke|<function)\ name="                        # DeepSeek V4, MiniMax, Muse
@@ -68,21 +68,17 @@ def _patterns(interface: Interface, k: int) -> _Patterns:
         | <tool_call>\s*(?=[\w.-]+\s*<|(?:{tools})\s*[{{`])   # GLM, Hunyuan
         | ^(?:>>>)?(?=(?:{tools})\n\{{)                       # GLM-4, Functionary
       )(?P<named>[\w.-]+)"""
-    argument = rf"""(?P<object>\{{(?>{QUOTED}|[^{{}}])*\}})
-    | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>(?P<value>[^<]*)</
+    argument = rf"""(?P<object>\{{)
+    | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>
+      (?P<value>(?s:.*?))</(?:[^<>]*parameter|param|arg_value|(?P=key))>
     | </(?:function|tool_call|[^<>]*invoke)> | <｜tool▁call▁end｜> | <\|(?:tool_call_end|call)\|>"""
     return _Patterns(
-        re.compile(rf"\b({tools})\(({_INSIDE})\)", re.IGNORECASE),
+        re.compile(rf"\b({tools})\(", re.IGNORECASE),
         re.compile(structured, re.VERBOSE | re.MULTILINE),
         re.compile(rf"""<\|?tool_call|\[TOOL_CALLS\]|tool▁call|\{{\s*["']name["']:\s*["'](?:{tools})\b"""),
         re.compile(argument, re.VERBOSE),
         names,
     )
-
-
-def parse_reply(reply: str, k: int, *, cut_off: bool = False) -> Move:
-    """`read_reply` in the default interface."""
-    return read_reply(reply, UPDOWN, View(k), cut_off=cut_off)
 
 
 def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = False) -> Move:
@@ -91,35 +87,46 @@ def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = 
     If the reply was `cut_off`, a bare call counts only if it opens or ends the reply: one in the
     middle of unfinished prose may not be what the model was going to choose.
     """
-    text, patterns = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip(), _patterns(interface, view.k)
+    move = _read(reply, interface, view, cut_off)
+    for action, masked in islice(_with_a_name_masked(reply, view), _MASKS_TRIED if move.error else 0):
+        entries = (*view.entries[: action - 1], _MASK, *view.entries[action:])
+        renamed = view._replace(children=entries) if view.children else view._replace(siblings=entries)
+        if _read(masked, interface, renamed, cut_off).action == action:
+            return Move(action, reply=reply)
+    return move._replace(reply=reply)
+
+
+def _read(reply: str, interface: Interface, view: View, cut_off: bool) -> Move:
+    text = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip()
+    patterns = _patterns(interface, view.k)
     call = _first_structured(text, patterns)
     begun = patterns.begun.search(text)  # Prose in front of a broken call is not the call.
-    if call is None and (bare := list(patterns.bare.finditer(text, begun.start() if begun else 0))):
-        last = bare[-1]
-        if not cut_off or last.start() == 0 or last.end() == len(text):
-            call = (last[1], last[2])
-    return read_call(*call or (None, None), interface, view, cut_off=cut_off)._replace(reply=reply)
+    if call is None and (bare := list(_bare_calls(text, patterns, begun.start() if begun else 0))):
+        last, start, end = bare[-1]
+        if not cut_off or start == 0 or end == len(text):
+            call = last
+    return read_call(*call or (None, None), interface, view, cut_off=cut_off)
 
 
-def read_call(
-    name: object, arguments: object, interface: Interface, view: View, *, cut_off: bool = False
-) -> Move:
-    """The move in a call that some parser has already taken apart."""
-    unreadable = Move(None, Outcome.REPLY_CUT_OFF if cut_off else Outcome.UNREADABLE_REPLY)
-    unknown = Move(None, Outcome.NO_SUCH_ACTION)
-    if not name:
-        return unreadable
-    tools = {tool["function"]["name"].lower(): tool["function"] for tool in interface.tools(view.k)}
-    written = _NAME.fullmatch(str(name))
-    if not written or not (tool := tools.get(written[1].lower())):
-        return unknown
-    if (given := fitted(written[2] or arguments, tool["parameters"])) is None:
-        return unreadable
-    schemas = tool["parameters"].get("properties", {})
-    if any(value not in schemas[key].get("enum", [value]) for key, value in given.items()):
-        return unknown
-    action = interface.action(Call(tool["name"], given), view)
-    return Move(action) if action in range(view.k + 1) else unknown
+def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
+    """A name may look like syntax, as `</think>` or `1) a` do. A plain word takes each place in turn."""
+    text = reply.replace(ZERO_WIDTH_SPACE, "")
+    for action, name in sorted(enumerate(view.entries, 1), key=lambda entry: -len(entry[1])):
+        if not re.fullmatch(r"\w[\w .-]*", name):
+            shown = name.replace(ZERO_WIDTH_SPACE, "")
+            spellings = (json.dumps(shown, ensure_ascii=False)[1:-1], json.dumps(shown)[1:-1], shown)
+            for spelling in dict.fromkeys(filter(None, spellings)):
+                for found in re.finditer(f"(?={re.escape(spelling)})", text):
+                    yield action, text[: found.start()] + _MASK + text[found.start() + len(spelling) :]
+
+
+def _bare_calls(text: str, patterns: _Patterns, start: int = 0) -> Iterator[tuple[RawCall, int, int]]:
+    """Each with its start and end."""
+    while found := patterns.bare.search(text, start):
+        start = found.end()
+        if (inside := in_brackets(text[start : start + MAX_CHARACTERS])) is not None:
+            start += len(inside) + 1
+            yield (found[1], inside), found.start(), start
 
 
 def without_reasoning(reply: str) -> str:
@@ -128,22 +135,24 @@ def without_reasoning(reply: str) -> str:
 
 def through_first_call(text: str, interface: Interface, view: View) -> str | None:
     """The text up to the end of its first bare call. A base model would go on to invent results."""
-    found = _patterns(interface, view.k).bare.search(text)
-    if found and without_reasoning(text[: found.end()]).endswith(found[0]):
-        return text[: found.end()]
+    for (_, inside), start, end in islice(_bare_calls(text, _patterns(interface, view.k)), 1):
+        is_open_quote = str(inside).lstrip().startswith('"') and not written_arguments(str(inside))
+        if without_reasoning(text[:end]).endswith(text[start:end]) and not is_open_quote:
+            return text[:end]
     return None
 
 
 def _first_structured(text: str, patterns: _Patterns) -> RawCall | None:
     for found in patterns.structured.finditer(text):
-        rest = text[found.end() : found.end() + 2000]
+        rest = text[found.end() : found.end() + MAX_CHARACTERS]
         if found["json"]:
-            if call := _json_call(leading_json(found[0] + rest), patterns.names):
+            if call := _json_call(leading_value(found[0] + rest), patterns.names):
                 return call
         elif found["python"]:
-            return found["python"], found["inside"]
+            if (inside := in_brackets(rest)) is not None:
+                return found["python"], inside
         elif found["react"]:
-            argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{[^\n]*\}|\{[^}]*\}|[^\n`]*)", rest)
+            argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{(?s:.*)|[^\n`]*)", rest)
             return found["react"], argument and argument[1]
         else:
             return _named_call(found["named"], rest, patterns)
@@ -151,13 +160,18 @@ def _first_structured(text: str, patterns: _Patterns) -> RawCall | None:
 
 
 def _named_call(name: str, rest: str, patterns: _Patterns) -> RawCall:
-    if python := re.match(rf"\(({_INSIDE})\)", rest):
-        return name, python[1]
+    if rest.startswith("(") and (inside := in_brackets(rest[1:])) is not None:
+        return name, inside
     tagged: dict[str, str] = {}
     for part in patterns.argument.finditer(rest):
-        if not part["key"]:
-            return name, tagged or part["object"]
-        tagged.setdefault(part["key"], part["value"].strip("\n"))
+        if part["key"]:
+            tagged.setdefault(part["key"], part["value"].strip("\n"))
+        elif not part["object"] or tagged:
+            return name, tagged
+        elif (value := leading_value(rest[part.start() :])) is not None:
+            return name, value
+        else:
+            break
     return (name, tagged) if tagged else (None, None)
 
 

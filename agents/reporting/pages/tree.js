@@ -120,13 +120,11 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
 
 // One head's attention, as `drawTree` takes it. A word is [kind, text, the node where it was read], or null.
 // `calls` has the text of each action.
-function heatOf(task, calls, words, weights) {
-  const children = childrenOf(task), heat = { nodes: {}, edges: {} };
+function heatOf(words, weights) {
+  const heat = { nodes: {}, edges: {} };
   weights.forEach((weight, index) => {
     if (!words[index]) return;
-    const [kind, text, node] = words[index], child = calls.findIndex((call) => text.startsWith(call));
-    const edge = child > 0 && (kind === "move" ? children[node][child - 1] : kind === "transition" && node);
-    const [where, key] = edge ? [heat.edges, edge] : [heat.nodes, node];
+    const [, , key, isEdge] = words[index], where = isEdge ? heat.edges : heat.nodes;
     where[key] = (where[key] ?? 0) + weight;
   });
   return heat;

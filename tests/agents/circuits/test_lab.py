@@ -49,7 +49,7 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, caller, family):
         moves = [at for span in probe.labelled("earlier_moves") for at in range(ends[span - 1], ends[span])]
         expected = torch.stack([layer[0, :, -1, moves].sum(-1) for layer in plain.attentions])
         torch.testing.assert_close(run.attention_on("earlier_moves")[:, :, 1], expected, atol=1e-4, rtol=1e-4)
-        children = plain.logits[0, -1, lab.policy.trie.branches[-1].options]
+        children = plain.logits[0, -1, lab.trie.branches[-1].options]
         torch.testing.assert_close(run.logits[1, -1, :3], children, atol=1e-3, rtol=1e-4)
         if not lab.anatomy.window(1):
             assert float(run.chance("earlier_moves")[1, 0, 1]) == pytest.approx(len(moves) / len(ids))
@@ -86,7 +86,7 @@ def test_an_intervention_that_never_acted_is_an_error():
 def test_chat_spans_are_the_transcript_with_its_words_labelled(caller):
     lab = Lab(caller)
     for probe in lab.probes(4):
-        assert lab.format.transcript(probe.episode)()[: len(probe.ids)] == probe.ids
+        assert lab.format.render(probe.episode).ids[: len(probe.ids)] == probe.ids
         for kind, _, text, tokens in probe.spans:
             assert kind not in ("status", "name") or lab.format.tokenizer.decode(tokens).strip() == text
 
@@ -98,7 +98,7 @@ def test_attributions_sum_to_the_effect_and_direct_effects_equal_patching():
     sample = lab.sample(4)
     removed = sample.probes.logits - sample.probes.run((lab.anatomy.mask([HISTORY_HEAD]), sample.means))
     torch.testing.assert_close(
-        sample.direct[HISTORY_HEAD], action_logits(lab.policy.trie, removed), atol=0.05, rtol=0
+        sample.direct[HISTORY_HEAD], action_logits(lab.trie, removed), atol=0.05, rtol=0
     )
     assert removed.abs().max() > 20
 

@@ -59,3 +59,12 @@ def written_files(folder: Path, command: str) -> Iterator[str]:
                 beside = (*witness.parent.glob("*"), *witness.parent.glob("*/*"))
                 vouched = [p for p in beside if re.fullmatch(names, p.relative_to(witness.parent).as_posix())]
                 yield from (path.relative_to(folder).as_posix() for path in (witness, *vouched))
+
+
+def looks_like_part_of_run(folder: Path) -> bool:
+    """For a run's `evaluation` or `analysis` whose list does not say whether the run itself made it."""
+    witness, proof = {
+        "evaluation": (folder / "settings.json", b'"agent": {'),
+        "analysis": (folder.parent / "README.md", b"## Search circuit"),
+    }[folder.name]
+    return witness.is_file() and proof in witness.read_bytes()

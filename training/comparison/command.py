@@ -6,10 +6,10 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from agents.evaluation.comparison import HORIZON, Line, compare
 from agents.reporting.intervals import show
 from agents.reporting.markup import as_cell, as_latex, markdown_table
 from agents.reporting.pages import write_page
+from training.comparison.lines import HORIZON, Line, compare
 from tree_tasks.cli.flags import Parser
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.storage.folders import OutputFolder
@@ -33,7 +33,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folders", nargs="+", metavar="DIR", help="the output_dir of evaluate or of train")
     parser.add_argument("--output_dir", default="runs/comparison", help="default runs/comparison")
     args = parser.parse_args(argv)
-    lines, folder = compare(args.folders), OutputFolder(args.output_dir, "compare")
+    lines = compare(args.folders)
+    folder = OutputFolder(args.output_dir, "compare")
     rows = list(map(_in_words, lines))
     with folder.claim(), folder.writing() as staging:
         page, table, markdown, latex = (staging / name for name in FILES)

@@ -12,15 +12,17 @@ from typing import NamedTuple
 from agents import run_folder
 from agents.evaluation import journal
 from agents.evaluation.report import trees_label
-from agents.evaluation.run import RESULTS_FILE, read_results
-from agents.evaluation.schema import Results, Row
-from agents.evaluation.tally import cell_of
+from agents.evaluation.schema import RESULTS_FILE, Results, Row, read_results
 from agents.reporting.intervals import Estimate, mean, paired
+from agents.run_folder import RunRecord
+from training.conditions import Values, defaults_of
+from training.options import ModelRecipe, PPOOptions, RunOptions
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Outcome
 from tree_tasks.game.horizon import Lifetime
-from tree_tasks.sources.benchmark import Cell
-from tree_tasks.storage.files import read_json
+from tree_tasks.game.moves import UNSCORED, Outcome
+from tree_tasks.game.tasks import NAME_POOL
+from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.sources.benchmark import HORIZON_STEPS, Cell
 
 SUCCESS, HORIZON = "success", "horizon"
 
@@ -91,45 +93,67 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[Line]:
 
 def _entries(folder: Path) -> Iterator[tuple[str, str, Entry]]:
     """Each with a key that is the same where only the seed differs, and a name."""
-    run = read_json(folder / run_folder.RUN_FILE) if (folder / run_folder.RUN_FILE).is_file() else None
+    run = run_folder.read_run(folder) if (folder / run_folder.RUN_FILE).is_file() else None
     where = folder / run_folder.EVALUATION if run else folder
     if not (where / RESULTS_FILE).is_file():
         raise InputError(f"{where} holds no {RESULTS_FILE}; give an evaluation, or a run that was evaluated.")
-    results, games = read_results(where), defaultdict(list)
-    for record in journal.read_records(where / journal.FILE):
-        game = Game(record.get("number", record["index"]), record["outcome"], journal.lifetime_of(record))
-        games[record["model"], cell_of(record)].append(game)
-    is_run = run is not None and run_folder.AGENT in results["models"]
+    results = read_results(where)
+    games = defaultdict(list)
+    if run and not run_folder.is_current(folder, run_folder.EVALUATION):
+        raise InputError(f"{where} is about other weights than the run's; evaluate the run again.")
+    for played in journal.read_episodes(where):
+        cell, number = played.slot
+        games[played.model, cell].append(Game(number, played.outcome, played.lifetime))
+    if run_folder.AGENT not in results["models"]:
+        run = None
     for row in results["rows"]:
-        if is_run and row["model"] != run_folder.AGENT:
+        if run and row["model"] != run_folder.AGENT:
             continue
-        rules = _rules(results, row)
-        settings = (
-            run["recipe"] if run and is_run else {"name": row["model"], **results["models"][row["model"]]}
-        )
         # A first prompt shows a task, which comes from the seed.
-        key = json.dumps(
-            [{**settings, "seed": None, "first_prompt": None, "notes": None}, rules], sort_keys=True
-        )
-        name = (folder.resolve().name if is_run else row["model"]) + (f" ({rules})" if rules else "")
+        model = results["models"][row["model"]] | {"name": row["model"], "first_prompt": None, "notes": None}
+        rules = _rules(results, row)
+        trees = _trees(row, run)
+        key = json.dumps([_chosen(run["recipe"]) if run else model, rules, trees], sort_keys=True)
+        name = folder.resolve().name if run else row["model"]
+        remarks = ", ".join(filter(None, (rules, trees)))
         cell = Cell(row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None)
-        played = sorted(games[row["model"], cell], key=lambda game: game.place)
-        yield key, name, Entry(row, results["seed"], rules, played[: row["episodes"]])
+        played_in_row = sorted(games[row["model"], cell], key=lambda game: game.place)[: row["episodes"]]
+        yield (
+            key,
+            f"{name} ({remarks})" if remarks else name,
+            Entry(row, results["seed"], rules, played_in_row),
+        )
+
+
+def _chosen(recipe: Values) -> Values:
+    """A recipe lacks the settings that came after it, so those that have their default are left out."""
+    defaults = defaults_of(PPOOptions, ModelRecipe, RunOptions)
+    return {key: value for key, value in recipe.items() if key != "seed" and value != defaults.get(key)}
+
+
+def _trees(row: Row, run: RunRecord | None) -> str:
+    """What sets a row's trees apart from the benchmark's. Their split is in the column of trees."""
+    origin = row["tasks"]
+    if origin and origin["drawn"]:
+        return "" if origin["name_pool"] == NAME_POOL else f"{origin['name_pool']} names"
+    trained_on = run and run.get("scored_on") == run_folder.TRAINING_TREES
+    return f"{'its training' if trained_on else 'own'} trees {row['trees_fingerprint'][:8]}"
 
 
 def _rules(results: Results, row: Row) -> str:
-    limit = results["step_limit"] and "horizon" not in row and f"step limit {results['step_limit']}"
-    interface = row.get("interface", "updown") != "updown" and f"in {row['interface']}"
-    return ", ".join(
-        each
-        for each in (interface, results.get("environment"), results["lenient"] and "lenient", limit)
-        if each
-    )
+    usual_limit = HORIZON_STEPS if "horizon" in row else None
+    departures = [
+        row["interface"] != UPDOWN.name and f"in {row['interface']}",
+        results["environment"],
+        results["lenient"] and "lenient",
+        row["step_limit"] != usual_limit and f"step limit {row['step_limit']}",
+    ]
+    return ", ".join(departure for departure in departures if departure)
 
 
 def _summary(entries: list[Entry]) -> tuple[float | None, bool, float | None, float | None]:
     values = [entry.value for entry in entries if entry.value is not None]
-    horizons = [entry.row["horizon"] for entry in entries if entry.row.get("horizon")]
+    horizons = [horizon for entry in entries if (horizon := entry.row.get("horizon"))]
     if not values:
         return None, False, None, None
     more_than = any(each["more_than"] and each["actions"] <= median(values) for each in horizons)
@@ -140,7 +164,11 @@ def _summary(entries: list[Entry]) -> tuple[float | None, bool, float | None, fl
             min(values),
             None if any(each["more_than"] for each in horizons) else max(values),
         )
-    low, high = (horizons[0]["low"], horizons[0]["high"]) if horizons else entries[0].row["success_interval"]
+    low, high = (
+        (horizons[0]["low"], horizons[0]["high"])
+        if horizons
+        else entries[0].row["success_interval"] or (None, None)
+    )
     return values[0], more_than, low, high
 
 
@@ -160,7 +188,7 @@ def _difference(ours: list[Entry], theirs: list[Entry]) -> tuple[Estimate | None
 
 
 def _signs(ours: Entry, theirs: Entry) -> list[int]:
-    """For each game without an outage: 1 if ours did better, and -1 if theirs did."""
+    """For each game that was scored for both: 1 if ours did better, and -1 if theirs did."""
 
     def did_better(a: Game, b: Game) -> bool:
         if "horizon" not in ours.row:
@@ -169,5 +197,5 @@ def _signs(ours: Entry, theirs: Entry) -> list[int]:
         return bool(other.mistake) and own.actions - bool(own.mistake) >= other.actions
 
     games = zip(ours.games, theirs.games, strict=True)
-    scored = [(a, b) for a, b in games if Outcome.ENDPOINT_ERROR not in (a.outcome, b.outcome)]
+    scored = [(a, b) for a, b in games if a.outcome not in UNSCORED and b.outcome not in UNSCORED]
     return [did_better(a, b) - did_better(b, a) for a, b in scored]

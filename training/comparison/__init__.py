@@ -1,0 +1,1 @@
+"""Evaluations and training runs side by side."""

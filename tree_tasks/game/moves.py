@@ -1,0 +1,68 @@
+"""What an agent sees and does in one step, and the ways in which an episode ends."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+UP = 0
+"""Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child."""
+
+
+OPEN, DEAD_END, GOAL = STATUSES = ("open", "dead_end", "goal")
+
+
+class Outcome(StrEnum):
+    """Every way an episode can end."""
+
+    GOAL = "goal"
+    REPEATED_MOVE = "repeated_move"
+    DOWN_AT_LEAF = "down_at_leaf"
+    UP_AT_ROOT = "up_at_root"
+    NO_SUCH_ACTION = "no_such_action"
+    UNREADABLE_REPLY = "unreadable_reply"
+    REPLY_CUT_OFF = "reply_cut_off"
+    STEP_LIMIT = "step_limit"
+    CONTEXT_FULL = "context_full"
+    ENDPOINT_ERROR = "endpoint_error"
+    CUT_SHORT = "cut_short"
+    """A reply met a limit on its length that the user did not choose."""
+    LEFT_EARLY = "left_early"
+    """Only where an episode `ends_at_mistake`. Otherwise going up with a child untried is legal."""
+
+
+UNREAD = (Outcome.UNREADABLE_REPLY, Outcome.REPLY_CUT_OFF)
+
+
+UNSCORED = (Outcome.ENDPOINT_ERROR, Outcome.CUT_SHORT)
+"""These say nothing about the model, so they count towards no rate."""
+NO_MOVE = (Outcome.CONTEXT_FULL, *UNSCORED)
+"""These end an episode without a step."""
+
+
+class Observation(NamedTuple):
+    """All that an agent sees of the node it stands on."""
+
+    status: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.name}"
+
+
+class Move(NamedTuple):
+    """An agent's turn: an action, or the reason there is none.
+
+    `reply` is the model's raw text, and `content` the part of it that stood beside a tool call.
+    """
+
+    action: int | None
+    error: Outcome | None = None
+    reply: str | None = None
+    content: str = ""
+
+
+class Step(NamedTuple):
+    """A move, the node it led to, and what was wrong with it, if anything."""
+
+    move: Move
+    node: int
+    error: Outcome | None

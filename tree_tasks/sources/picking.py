@@ -1,0 +1,183 @@
+"""The one way to pick tasks, for evaluations, datasets, environments and training alike."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import TypedDict
+
+from tree_tasks.errors import InputError, warn
+from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell, families_of
+from tree_tasks.sources.records import NO_GOAL
+from tree_tasks.sources.task_files import Check, TaskInput, TaskReader, with_goals
+
+DEFAULT_DEPTHS = (1, 2, 3)
+
+
+class Origin(TypedDict):
+    """Where a row's tasks came from, as results record it."""
+
+    drawn: bool
+    split: str | None
+    name_pool: int | None
+
+
+class TaskSource(ABC):
+    origin: Origin
+
+    @abstractmethod
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        """Tasks to score on, `count` of each kind of tree. A larger count only adds to them.
+
+        `check` sees every tree that is among them.
+        """
+
+    @abstractmethod
+    def draw(self, seed: int, index: int) -> Task:
+        """A task to train on. There is one for every index."""
+
+    @property
+    @abstractmethod
+    def kinds(self) -> Sequence[Task | TaskFamily]:
+        """All trees, or the families of them, for checks and sizes."""
+
+
+class DrawnTasks(TaskSource):
+    """Without a `split`, tasks come from any."""
+
+    def __init__(self, families: Sequence[TaskFamily], split: str | None = None) -> None:
+        self._families, self._split = families, split
+        self.origin = Origin(drawn=True, split=split, name_pool=families[0].name_pool)
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        for family in self._families:
+            for index in range(SPLIT_SIZES["test"] if count is None else count):
+                task = family.task(seed, index, self._split)
+                if check:
+                    check(task)
+                yield task
+
+    def draw(self, seed: int, index: int) -> Task:
+        return self._families[index % len(self._families)].task(seed, index, self._split)
+
+    @property
+    def kinds(self) -> Sequence[TaskFamily]:
+        return self._families
+
+
+class OwnTasks(TaskSource):
+    """Those of a user's tasks that are `wanted`. A tree that names no goal gets a new one each time."""
+
+    def __init__(self, reader: TaskReader, wanted: Callable[[Task], bool] = lambda _: True) -> None:
+        self._reader, self._wanted = reader, wanted
+        self.origin = Origin(drawn=False, split=reader.split, name_pool=None)
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        """Trees without a goal take turns, in an order that does not depend on the file's."""
+        taken = Counter[Cell]()
+        without_goal = defaultdict[Cell, list[Task]](list)
+
+        def has_room(tree: Task) -> bool:
+            return self._wanted(tree) and (count is None or taken[Cell.of(tree)] < count)
+
+        for tree in self._reader.trees(lambda tree: check(tree) if check and has_room(tree) else None):
+            if not has_room(tree):
+                continue
+            if tree.goal != NO_GOAL:
+                taken[Cell.of(tree)] += 1
+                yield tree
+            elif count is None:
+                yield from with_goals(tree, None, seed)
+            else:
+                without_goal[Cell.of(tree)].append(tree)
+        for cell, trees in without_goal.items():
+            room = (count or 0) - taken[cell]
+            if room < len(trees):
+                warn(
+                    f"episodes is {count}, so {len(trees) - room} trees of depth {cell.depth} are not played."
+                )
+            goals = [with_goals(tree, count, seed) for tree in sorted(trees, key=lambda tree: tree.digest)]
+            yield from islice(chain.from_iterable(zip(*goals, strict=True)), room)
+
+    def draw(self, seed: int, index: int) -> Task:
+        stream = Stream("own", seed, index)
+        tree = self.kinds[stream.below(len(self.kinds))]
+        return next(with_goals(tree, 1, stream.below(2**32))) if tree.goal == NO_GOAL else tree
+
+    @cached_property
+    def kinds(self) -> Sequence[Task]:
+        return list(filter(self._wanted, self._reader.trees()))
+
+
+def training_source(family: TaskFamily | None, tasks: TaskInput | None) -> TaskSource:
+    """For an environment: a family's tasks, or else the train split of the user's own."""
+    if family and tasks is not None:
+        raise InputError("give a family or tasks, not both.")
+    return (
+        DrawnTasks([family or TaskFamily(depth=2)]) if tasks is None else OwnTasks(TaskReader(tasks, "train"))
+    )
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The flags that choose tasks. With `tasks`, the depths, shapes and k select from those."""
+
+    tasks: TaskInput | None = None
+    depths: Sequence[int] | None = None
+    shapes: Sequence[str] | None = None
+    k: int | None = None
+    goal_prior: Sequence[float] | None = None
+    name_pool: int = NAME_POOL
+    split: str | None = None
+    dataset_config: str | None = None
+    dataset_revision: str | None = None
+
+    def source(self) -> TaskSource:
+        if self.tasks is None:
+            self._warn_unused(
+                "drawn tasks", dataset_config=self.dataset_config, dataset_revision=self.dataset_revision
+            )
+            depths = self.depths or DEFAULT_DEPTHS
+            shapes = self.shapes or "perfect"
+            return DrawnTasks(
+                families_of(depths, shapes, self.k, self.goal_prior, self.name_pool), self.split or "test"
+            )
+        if self.goal_prior is not None:
+            raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
+        tasks = list(self.tasks) if isinstance(self.tasks, Iterator) else self.tasks
+        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision)
+        self._warn_unused(
+            reader.name,
+            split=None if reader.split else self.split,
+            name_pool=None if self.name_pool == NAME_POOL else self.name_pool,
+        )
+        return OwnTasks(reader, self._selects)
+
+    def check_found(self, counts: Mapping[Cell, int], episodes: int | None) -> None:
+        """Name what was asked for and is not among the tasks."""
+        if not counts:
+            asked = {"depths": self.depths, "shape": self.shapes, "k": self.k}
+            chosen = ", ".join(f"{name} {value}" for name, value in asked.items() if value)
+            raise InputError(f"none of the given tasks has the chosen {chosen}.")
+        for name, values in (("depth", self.depths), ("shape", self.shapes)):
+            for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
+                warn(f"the given tasks hold no tree of {name} {value}, so the results have no row for it.")
+        if (fewest := min(counts.values())) < (episodes or 0):
+            warn(f"episodes is {episodes}, but the given tasks hold only {fewest} for some rows.")
+
+    def _selects(self, tree: Task) -> bool:
+        return (
+            (not self.depths or tree.depth in self.depths)
+            and (not self.shapes or tree.shape in self.shapes)
+            and self.k in (None, tree.k)
+        )
+
+    @staticmethod
+    def _warn_unused(tasks: str, **settings: object) -> None:
+        for name, value in settings.items():
+            if value:
+                warn(f"{name} {value} has no effect on {tasks}.")
