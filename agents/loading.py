@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agents.families.config import AgentConfig
-from agents.options import BUILT_IN, ENDPOINT, PROMPT, AgentOptions
+from agents.options import BUILT_IN, ENDPOINT, PROMPT, RANKERS, AgentOptions
 from agents.rollouts import Agent, SearcherAgent
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces.loading import load_interface
@@ -30,6 +30,13 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     used: set[str]
     if name in SEARCHERS:
         agent = SearcherAgent(name, SEARCHERS[name])
+        used = set()
+        agent.interface = load_interface(options.interface)
+    elif name.partition(":")[0] in RANKERS:
+        from agents.policies.encoder import DEFAULT_ENCODER, Encoder, EncoderSearcher
+
+        ranker, _, encoder = name.partition(":")
+        agent = EncoderSearcher(name, Encoder(encoder or DEFAULT_ENCODER), backtracks=ranker == "encoder-dfs")
         used = set()
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:

@@ -13,7 +13,9 @@ from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
-BUILT_IN = (*SEARCHERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
+RANKERS = ("encoder-dfs", "encoder-greedy")
+"""Each may be followed by a colon and the name of a sentence encoder."""
+BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
 LOCAL_REPLY_TOKENS = 1024

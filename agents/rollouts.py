@@ -9,7 +9,7 @@ from tree_tasks.game.moves import Move
 from tree_tasks.game.searchers import Searcher
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.transcript import Playable
-from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.interfaces import UPDOWN, Interface, usual_interface
 from tree_tasks.storage.files import JsonObject
 
 T = TypeVar("T", bound=Playable)
@@ -37,6 +37,10 @@ class Agent(ABC):
     @abstractmethod
     def begin(self, episodes: Sequence[Episode]) -> Act:
         """Prepare for a batch of episodes, and return the function that moves in them."""
+
+    def interface_for(self, *, queries: bool) -> Interface:
+        """In which it plays tasks with or without queries, unless the user chooses one."""
+        return usual_interface(has_query=queries) if self.interface is UPDOWN else self.interface
 
     def describe(self) -> Description:
         """What results record about this agent. A run only continues while it is unchanged."""
@@ -77,7 +81,7 @@ def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
 def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Play the episodes to their ends, in place, and return them."""
     for episode in episodes:
-        agent.check(episode.default_to(agent.interface).task)
+        agent.check(episode.default_to(agent.interface_for(queries=bool(episode.task.query))).task)
     for start in range(0, len(episodes), agent.batch_size):
         batch = episodes[start : start + agent.batch_size]
         for _ in turns(agent.begin(batch), batch):

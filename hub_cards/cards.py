@@ -25,7 +25,7 @@ from jinja2 import Template
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
-from agents.evaluation.report import cells, columns_of
+from agents.evaluation.report import cells, columns_of, legend_of
 from agents.evaluation.schema import Results, read_results
 from agents.families.config import AgentConfig
 from agents.reporting.markup import as_markdown, markdown_table
@@ -36,6 +36,7 @@ from hub_cards.manifest import MANIFEST_FILE, Manifest, read_manifest
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import INTERFACES
+from tree_tasks.sources.public import PUBLIC
 from tree_tasks.storage.files import JsonObject, read_json
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.messages import rules_text, tool_schemas
@@ -49,7 +50,8 @@ HERE = 'repo_id = "."'
 
 
 def _table(results: Results) -> str:
-    return markdown_table(columns_of(results), map(cells, results["rows"]))
+    table = markdown_table(columns_of(results), map(cells, results["rows"]))
+    return f"{table}\n\n{legend_of(results)}"
 
 
 def _render(card_class: type[RepoCard], data: CardData, template: str, **values: Any) -> str:
@@ -226,11 +228,12 @@ def dataset_card(
         card = DatasetCard(edited)
         card.data["configs"] = listed
         return edited if listed == card_configs(edited) else str(card)
+    is_drawn = not any(manifest.get("queries") for manifest in manifests)
     data = DatasetCardData(
-        license=LICENSE,
+        license=LICENSE if is_drawn else "other",
         pretty_name="tree-tasks",
         task_categories=[RL],
-        tags=[*TAGS, "synthetic"],
+        tags=[*TAGS, "synthetic"] if is_drawn else TAGS,
         configs=listed,
     )
     return _render(DatasetCard, data, "dataset.md", manifests=manifests)
@@ -242,11 +245,14 @@ def results_card(results: Results) -> str:
         {"config_name": name, "data_files": [{"split": "test", "path": path}]}
         for name, (path, _) in tables.items()
     ]
-    data = DatasetCardData(license=LICENSE, pretty_name="tree-tasks evaluation", tags=TAGS, configs=configs)
+    license = "other" if results.get("queries") else LICENSE
+    data = DatasetCardData(license=license, pretty_name="tree-tasks evaluation", tags=TAGS, configs=configs)
     # A large file is read in blocks, and the first may hold only empty lists and nulls to guess types from.
     infos = {
         name: DatasetInfo(config_name=name, features=Features(columns))
         for name, (_, columns) in tables.items()
     }
     DatasetInfosDict(infos).to_dataset_card_data(data)
-    return _render(DatasetCard, data, "results.md", results=results, table=_table(results))
+    groups = {row.get("task_group", "").partition(",")[0] for row in results["rows"]}
+    credits = [public.credit for name, public in PUBLIC.items() if name in groups]
+    return _render(DatasetCard, data, "results.md", results=results, credits=credits, table=_table(results))

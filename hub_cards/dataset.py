@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,10 +23,13 @@ from tree_tasks.errors import InputError, require_at_least, require_at_most
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UNSCORED
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import NAME_POOL, Task
+from tree_tasks.game.tasks import NAME_POOL, SPLITS, Task
+from tree_tasks.interfaces.base import Interface
 from tree_tasks.sources import benchmark
-from tree_tasks.sources.picking import DrawnTasks
+from tree_tasks.sources.picking import DrawnTasks, TaskOptions, TaskSource
+from tree_tasks.sources.queries import split_of_goal
 from tree_tasks.sources.records import task_record
+from tree_tasks.sources.task_files import FilePath, TaskInput
 from tree_tasks.storage.files import (
     JsonObject,
     library_versions,
@@ -40,6 +43,13 @@ from tree_tasks.text.prompts import conversation
 NODES_PER_ROW_GROUP = 30_000
 
 
+class _Player(NamedTuple):
+    agent: Agent
+    interface: Interface
+    seed: int
+    only_solved: bool
+
+
 def build_dataset(
     output_dir: str | os.PathLike[str],
     *,
@@ -48,6 +58,9 @@ def build_dataset(
     k: int | None = None,
     goal_prior: Sequence[float] | None = None,
     name_pool: int = NAME_POOL,
+    tasks: TaskInput | None = None,
+    queries: FilePath | None = None,
+    cut: Sequence[int] | None = None,
     train: int = benchmark.SPLIT_SIZES["train"],
     validation: int = benchmark.SPLIT_SIZES["validation"],
     test: int = benchmark.SPLIT_SIZES["test"],
@@ -62,6 +75,7 @@ def build_dataset(
     """Add one configuration to a dataset folder, and return its manifest.
 
     The defaults build the fixed benchmark. Split sizes count tasks for each depth and shape.
+    With `tasks`, rows are those of a hierarchy with queries, and no goal is in two splits.
     With `model`, rows also hold its trajectories; `options` are the fields of `AgentOptions`.
     """
     sizes = {"train": train, "validation": validation, "test": test}
@@ -74,15 +88,20 @@ def build_dataset(
     depths = depths or (benchmark.DEPTHS if model is None else (1, 2))
     families = benchmark.families_of(depths, shape or benchmark.SHAPES, k, goal_prior, name_pool)
     k = families[0].k
+    sources: dict[str, TaskSource] = {split: DrawnTasks(families, split) for split in sizes}
+    is_own = any(each is not None for each in (tasks, queries, cut))
+    if is_own:
+        sources = _own_splits(tasks, queries, cut)
     if model is None or isinstance(model, Agent):
         AgentOptions(**options).warn_unused((), "a dataset that loads no model")
     agent = model if model is None or isinstance(model, Agent) else load_agent(model, k=k, **options)
     played_by = None
     if agent:
+        interface = agent.interface if options.get("interface") else agent.interface_for(queries=is_own)
         played_by = {
             "name": public_name(agent.name, agent.describe()),
             **agent.describe(),
-            "interface": agent.interface.name,
+            "interface": interface.name,
             "only_solved": only_solved,
         }
     name = config_name or (
@@ -108,16 +127,13 @@ def build_dataset(
 
         with folder.writing(f"{name}/*") as staging, progress_bar(quiet=quiet) as bar:
             (partial := staging / name).mkdir()
-            line = bar.add_task(name, total=sum(sizes.values()) * len(families))
+            line = bar.add_task(name, total=None if is_own else sum(sizes.values()) * len(families))
             splits = {}
-            for split, size in sizes.items():
-                tasks = DrawnTasks(families, split).fixed(size, seed)
+            for split, source in sources.items():
                 summary = _write_split(
                     partial / f"{split}.parquet",
-                    tasks,
-                    agent,
-                    seed,
-                    only_solved,
+                    source.fixed(sizes[split], seed),
+                    _Player(agent, interface, seed, only_solved) if agent else None,
                     lambda count: bar.advance(line, count),
                 )
                 if summary["rows"]:
@@ -142,6 +158,8 @@ def build_dataset(
                 "splits": splits,
                 "versions": library_versions(),
             }
+            if is_own:
+                manifest |= {"depths": [], "shapes": [], "queries": True, "cut": list(cut) if cut else None}
             write_json(partial / MANIFEST_FILE, manifest)
         manifests = local_configs(folder)
         folder.write_card(dataset_card(manifests))
@@ -150,25 +168,33 @@ def build_dataset(
     return read_manifest(folder.path / name / MANIFEST_FILE)
 
 
+def _own_splits(
+    tasks: TaskInput | None, queries: FilePath | None, cut: Sequence[int] | None
+) -> dict[str, TaskSource]:
+    given = TaskOptions(tasks, queries=queries, cut=None if tasks else cut).source().kinds
+    splits = defaultdict(list)
+    for task in given:
+        if not (isinstance(task, Task) and task.query):
+            raise InputError(
+                "a dataset of your own needs queries, or Python source, since it is split by their goals."
+            )
+        splits[split_of_goal(task)].append(task)
+    return {split: TaskOptions(splits[split], cut=cut).source() for split in SPLITS if split in splits}
+
+
 def _write_split(
     path: Path,
     tasks: Iterator[Task],
-    agent: Agent | None,
-    seed: int,
-    only_solved: bool,
+    player: _Player | None,
     advance: Callable[[int], None],
 ) -> SplitSummary:
-    features = Features(TRAJECTORY_FEATURES if agent else TASK_FEATURES)
+    features = Features(TRAJECTORY_FEATURES if player else TASK_FEATURES)
     fingerprints = benchmark.Fingerprints()
     outcomes = Counter[str]()
     written = 0
     with pq.ParquetWriter(path, features.arrow_schema, compression="zstd") as writer:
         for group in _groups(enumerate(tasks)):
-            rows = (
-                _trajectories(agent, group, seed, only_solved, outcomes)
-                if agent
-                else [(task, {}) for _, task in group]
-            )
+            rows = _trajectories(player, group, outcomes) if player else [(task, {}) for _, task in group]
             records = [{**task_record(task), **extra} for task, extra in rows]
             if records:
                 writer.write_table(
@@ -183,7 +209,7 @@ def _write_split(
     if not written:
         path.unlink()
     summary = SplitSummary(rows=written, fingerprint=fingerprints.overall())
-    if agent:
+    if player:
         summary["outcomes"] = dict(outcomes)
     return summary
 
@@ -197,7 +223,7 @@ def _column(records: list[JsonObject], name: str, features: Features) -> pa.Arra
                 for record in records
             ]
         ).cast(kind)
-    return pa.array([record[name] for record in records], kind)
+    return pa.array([record.get(name) for record in records], kind)
 
 
 def _groups(tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]]]:
@@ -215,13 +241,16 @@ def _groups(tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]
 
 
 def _trajectories(
-    agent: Agent, tasks: list[tuple[int, Task]], seed: int, only_solved: bool, outcomes: Counter[str]
+    player: _Player, tasks: list[tuple[int, Task]], outcomes: Counter[str]
 ) -> list[tuple[Task, JsonObject]]:
     """Counts every outcome, but leaves out episodes that an outage or a limit ended, and not the model."""
+    agent, interface, seed, only_solved = player
     for _, task in tasks:
         agent.check(task)
     rows = []
-    games = ((index, Episode(task, Stream("play", seed, index))) for index, task in tasks)
+    games = (
+        (index, Episode(task, Stream("play", seed, index), interface=interface)) for index, task in tasks
+    )
     for _, episode in sorted(play_episodes(agent, games), key=lambda pair: pair[0]):
         outcomes[str(episode.outcome)] += 1
         if episode.reward or not (only_solved or episode.outcome in UNSCORED):

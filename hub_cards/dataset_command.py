@@ -5,7 +5,7 @@ import shlex
 
 import hub_cards
 from agents.options import MODEL_HELP, add_agent_flags
-from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
 from tree_tasks.cli.terminal import program, say
 from tree_tasks.errors import require_at_most
 from tree_tasks.sources.benchmark import MAX_TASKS, SPLIT_SIZES
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
         "--output_dir", required=True, help="a new folder, or a dataset to add a configuration to"
     )
     parser.add_argument("--depths", type=int, nargs="+", help="default: 1 2 3 4, or 1 2 with --model")
-    add_tree_flags(parser)
+    add_own_task_flags(add_tree_flags(parser))
     for split, size in SPLIT_SIZES.items():
         parser.add_argument(
             f"--{split}",

@@ -2,6 +2,8 @@
 
 from datasets import Json, List, Value
 
+from agents.evaluation.journal import OF_EPISODE
+
 TASK_FEATURES = {
     "format_version": Value("int32"),
     "names": List(Value("string")),
@@ -11,6 +13,8 @@ TASK_FEATURES = {
     "k": Value("int32"),
     "depth": Value("int32"),
     "shape": Value("string"),
+    "query": Value("string"),
+    "task_group": Value("string"),
 }
 TRAJECTORY_FEATURES = TASK_FEATURES | {
     "messages": List(Json()),
@@ -19,10 +23,12 @@ TRAJECTORY_FEATURES = TASK_FEATURES | {
     "reward": Value("float32"),
 }
 TREE_FEATURES = {"id": Value("string")} | {
-    name: kind for name, kind in TASK_FEATURES.items() if name != "goal"
+    name: kind for name, kind in TASK_FEATURES.items() if name not in OF_EPISODE
 }
 TRANSCRIPT_FEATURES = {
-    **dict.fromkeys(("model", "interface", "outcome", "detail", "tree"), Value("string")),
+    **dict.fromkeys(
+        ("model", "interface", "outcome", "detail", "tree", "query", "task_group"), Value("string")
+    ),
     **dict.fromkeys(("format_version", "index", "number", "goal"), Value("int64")),
     **dict.fromkeys(("prompt_tokens", "reply_tokens", "canonical_replies"), Value("int64")),
     **dict.fromkeys(("cached_tokens", "reasoning_tokens"), Value("int64")),

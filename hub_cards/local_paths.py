@@ -43,6 +43,8 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
         Path(recipe["tasks"]).exists() or Path(recipe["tasks"]).suffix or recipe["tasks"].count("/") != 1
     ):
         public["tasks"] = _last_part(recipe["tasks"])
+    if "queries" in recipe:
+        public["queries"] = _last_part(recipe["queries"])
     return public
 
 

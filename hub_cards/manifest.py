@@ -24,6 +24,9 @@ class Manifest(TypedDict):
     k: int
     goal_prior: Sequence[float] | None
     name_pool: int
+    queries: NotRequired[bool]
+    """Whether the tasks are a user's own, with queries. The fields about drawn trees then say nothing."""
+    cut: NotRequired[list[int] | None]
     seed: int
     played_by: Description | None
     splits: dict[str, SplitSummary]

@@ -34,6 +34,8 @@ from tree_tasks.errors import (
     warn,
 )
 from tree_tasks.game.tasks import RAGGED, TaskFamily
+from tree_tasks.sources.benchmark import FIND
+from tree_tasks.sources.cuts import Cut
 
 MINIBATCH_EPISODES = 64
 
@@ -189,8 +191,13 @@ class PPOConfig(PPOOptions, GRPOConfig):
         if not (mixtures := self.mixtures):
             raise InputError("depths is empty; give the depth of at least one stage.")
         self.depths = [stage.depth for stage in mixtures]
-        for trees in {trees for stage in mixtures for trees in stage.trees if self.shape != RAGGED}:
-            self.family(*trees)  # A ragged tree of the user's may be wider and deeper than any that we draw.
+        for depth, shape in {trees for stage in mixtures for trees in stage.trees}:
+            if shape == FIND:
+                require_at_most(3, **{"the depth of find in a stage": depth})
+            elif self.shape != RAGGED and not self.cut:  # A user's tree may be larger than any that we draw.
+                self.family(depth, shape)
+        if self.cut:
+            Cut.of(self.cut)
         thresholds = self.thresholds or [0.85]
         self.thresholds = thresholds * len(self.depths) if len(thresholds) == 1 else thresholds
         if len(self.thresholds) != len(self.depths):

@@ -89,6 +89,9 @@ class PPOOptions:
         None, "The chance that the goal lies under each child.", with_("tasks")
     )
     name_pool: int = option(NAME_POOL, "How many node names there are.")
+    cut: list[int] | None = option(
+        None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.", without("tasks")
+    )
 
     format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
     max_new_tokens: int = option(64, "The longest reply in the chat format.", POSITIVE, NOT_IN_A_CHAT)
@@ -301,8 +304,9 @@ class RunOptions:
     imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
-        None, "Train on these tasks: a file, a dataset folder or a Hub dataset (its train split)."
+        None, "Train on the train split of these: a file, Python source, or a dataset's folder or Hub id."
     )
+    queries: str | None = option(None, "A table of queries and goals in the tree of tasks.", without("tasks"))
     dataset_config: str | None = option(None, "The configuration of that dataset.", without("tasks"))
     dataset_revision: str | None = option(None, "The revision of that dataset.", without("tasks"))
     environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")

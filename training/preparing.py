@@ -48,7 +48,7 @@ def prepare_agent(
     untouched_base = is_recall_base(model)
     format, start = adopt_format(model, tokenizer, args, interfaces, environment.words)
     for trees in tasks:
-        if trees.k > args.k:
+        if trees.k > args.k and not (isinstance(trees, Task) and trees.group):
             raise InputError(f"the tree has a node with {trees.k} children, but k is {args.k}; raise it.")
         check_fits(format, context_length(model), trees, environment, interfaces)
     is_ragged = any(trees.shape == RAGGED for trees in tasks)
@@ -179,7 +179,7 @@ def check_fits(
     if needed > context:
         raise InputError(
             f"a tree of depth {task.depth} with k = {task.k} needs up to {needed:,} tokens but the "
-            f"model's context is {context:,}; use smaller trees, shorter names or a longer context."
+            f"model's context is {context:,}; use smaller trees, --cut, shorter names or a longer context."
         )
 
 

@@ -12,7 +12,7 @@ from tree_tasks.game.tasks import Task
 class Trees(NamedTuple):
     depth: int
     shape: str | None
-    """None stands for the run's own `shape`."""
+    """None stands for the run's own `shape`. `find` stands for cuts of the hierarchies for training."""
 
     def fits(self, task: Task) -> bool:
         return task.depth == self.depth and self.shape in (None, task.shape)
@@ -25,7 +25,7 @@ class Stage(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Stage":
         """`2`, or shares that sum to 1, as in `1:0.1+2:0.6+2full:0.3`."""
-        pattern = r"(\d{1,9})(perfect|full|ragged)?(?::(\d*\.?\d+))?"
+        pattern = r"(\d{1,9})(perfect|full|ragged|find)?(?::(\d*\.?\d+))?"
         terms = [
             re.fullmatch(pattern, term) for term in re.sub(r" *([:+]) *", r"\1", text.strip()).split("+")
         ]

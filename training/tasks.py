@@ -10,8 +10,10 @@ from training.stages import Stage, Trees
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task, TaskFamily
-from tree_tasks.sources.benchmark import Fingerprints
-from tree_tasks.sources.picking import DrawnTasks, OwnTasks, TaskSource
+from tree_tasks.sources.benchmark import FIND, Fingerprints
+from tree_tasks.sources.cuts import Cut
+from tree_tasks.sources.find import FindTasks
+from tree_tasks.sources.picking import CutTasks, DrawnTasks, OwnTasks, TaskSource
 from tree_tasks.sources.task_files import TaskReader
 
 DISTINCT_ENOUGH = 10**12
@@ -30,24 +32,22 @@ class StageTasks:
     @classmethod
     def of(cls, args: PPOConfig, tasks: Iterable[Task] | None = None) -> Self:
         """Fresh tasks or, given the user's own, those of each stage's depths and shapes."""
-        kinds = dict.fromkeys(trees for stage in args.mixtures for trees in stage.trees)
+        all_kinds = dict.fromkeys(trees for stage in args.mixtures for trees in stage.trees)
+        kinds = [trees for trees in all_kinds if trees.shape != FIND]
+        sources: dict[Trees, TaskSource] = {
+            trees: FindTasks(tiers=[f"cut{trees.depth}"], split="train")
+            for trees in all_kinds
+            if trees.shape == FIND
+        }
         if tasks is None:
-            return cls(args.mixtures, {trees: _fresh(args.family(*trees)) for trees in kinds}, args.seed)
-        given = list(tasks)
-        for trees in kinds:
-            if not any(map(trees.fits, given)):
-                kind = f"{trees.shape} tree" if trees.shape else "tree"
-                raise InputError(
-                    f"the training tasks hold no {kind} of depth {trees.depth}; change the stages."
-                )
-        if unused := [task.depth for task in given if not any(trees.fits(task) for trees in kinds)]:
-            warn(
-                f"{len(unused)} of the training tasks are not used: no stage has such trees (depth "
-                f"{', '.join(map(str, sorted(set(unused))))})."
-            )
-        return cls(
-            args.mixtures, {trees: OwnTasks(TaskReader(given), trees.fits) for trees in kinds}, args.seed
-        )
+            sources |= {trees: _fresh(args.family(*trees)) for trees in kinds}
+        elif args.cut:
+            levels, siblings = args.cut
+            whole = OwnTasks(TaskReader(list(tasks)))
+            sources |= {trees: CutTasks(whole, Cut(min(trees.depth, levels), siblings)) for trees in kinds}
+        else:
+            sources |= _own(list(tasks), kinds)
+        return cls(args.mixtures, sources, args.seed)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -58,7 +58,13 @@ class StageTasks:
 
     @property
     def kinds(self) -> list[Task | TaskFamily]:
-        return [kind for source in self._sources.values() for kind in source.kinds]
+        kinds = (kind for source in self._sources.values() for kind in source.kinds)
+        # Queries about one tree would all get the same checks.
+        return list(
+            {
+                kind.tree_id if isinstance(kind, Task) and kind.query else id(kind): kind for kind in kinds
+            }.values()
+        )
 
     def draw(self, stage: int, index: int) -> Task:
         mixture, weights = self._stages[stage]
@@ -69,3 +75,16 @@ class StageTasks:
 def _fresh(family: TaskFamily) -> DrawnTasks:
     may_collide = math.perm(family.name_pool, family.k + 1) < DISTINCT_ENOUGH
     return DrawnTasks([family], "train" if may_collide else None)
+
+
+def _own(given: list[Task], kinds: Sequence[Trees]) -> dict[Trees, TaskSource]:
+    for trees in kinds:
+        if not any(map(trees.fits, given)):
+            kind = f"{trees.shape} tree" if trees.shape else "tree"
+            raise InputError(f"the training tasks hold no {kind} of depth {trees.depth}; change the stages.")
+    if unused := [task.depth for task in given if not any(trees.fits(task) for trees in kinds)]:
+        warn(
+            f"{len(unused)} of the training tasks are not used: no stage has such trees (depth "
+            f"{', '.join(map(str, sorted(set(unused))))})."
+        )
+    return {trees: OwnTasks(TaskReader(given), trees.fits) for trees in kinds}

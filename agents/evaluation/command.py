@@ -7,11 +7,13 @@ from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
-from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.game.moves import Outcome
 from tree_tasks.game.variants import ENVIRONMENT_HELP
-from tree_tasks.sources.benchmark import HORIZON
+from tree_tasks.sources.find import TIERS
+from tree_tasks.sources.named import BENCHMARKS
+from tree_tasks.sources.public import PUBLIC
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +25,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--model", dest="models", nargs="+", required=True, metavar="M", help=MODEL_HELP)
     parser.add_argument("--name", dest="names", nargs="+", help="what the results call each model")
     parser.add_argument(
-        "--benchmark", choices=[HORIZON], help="measure how long a model lasts without a mistake"
+        "--benchmark",
+        choices=BENCHMARKS,
+        help="how long a model lasts without a mistake, or how it finds by a query",
     )
     parser.add_argument("--dry_run", action="store_true", help="say what it would cost, and send nothing")
     parser.add_argument("--token_budget", type=int, help="begin no game after this many tokens")
@@ -33,7 +37,14 @@ def main(argv: list[str]) -> int:
     trees.add_argument(
         "--episodes", type=int, help="for each depth and shape (default: 200, or all of --tasks)"
     )
-    trees.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
+    add_own_task_flags(trees)
+    trees.add_argument(
+        "--shuffle_queries", action="store_true", help="the control: each task gets another's query"
+    )
+    trees.add_argument(
+        "--hierarchies", nargs="+", choices=PUBLIC, metavar="H", help=f"of find: {', '.join(PUBLIC)}"
+    )
+    trees.add_argument("--tiers", nargs="+", choices=TIERS, metavar="T", help=f"of find: {', '.join(TIERS)}")
     trees.add_argument("--split", help="the split to draw or read (default test)")
     trees.add_argument("--dataset_config", help="the configuration of a --tasks dataset")
     trees.add_argument("--dataset_revision", help="the revision of a --tasks dataset on the Hub")
@@ -41,7 +52,7 @@ def main(argv: list[str]) -> int:
         "--lenient", action="store_true", help="a bad move gets an error message and costs a step"
     )
     parser.add_argument(
-        "--step_limit", type=int, help="default: four steps for each node; for the horizon, 128"
+        "--step_limit", type=int, help="default: four for each node; 100 with a query; 128 for the horizon"
     )
     parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--overwrite", action="store_true", help="discard the results in --output_dir")

@@ -60,12 +60,13 @@ def _play(
     return read, written
 
 
-def cost_text(name: str, cost: Cost) -> str:
+def cost_text(name: str, cost: Cost, *, queries: bool = False) -> str:
+    how = "Searching with no help from the queries" if queries else "Searching perfectly"
     return (
-        "Games for {name} to play: {games:,}. Searching perfectly, it would make {requests:,} requests, with "
+        "Games for {name} to play: {games:,}. {how}, it would make {requests:,} requests, with "
         "about {prompt_tokens:,} prompt tokens and {reply_tokens:,} reply tokens, and its reasoning on top. "
         "The dearest game would take {dearest_game:,}."
-    ).format(name=name, **cost)
+    ).format(name=name, how=how, **cost)
 
 
 def _tokens(text: str) -> int:

@@ -22,6 +22,8 @@ from tree_tasks.storage.files import JsonObject, check_version, well_formed
 from tree_tasks.storage.folders import OutputFolder
 
 FILE, TREES_FILE = FILES = ("transcripts.jsonl", "trees.jsonl")
+OF_EPISODE = ("goal", "query", "task_group")
+"""The parts of a task that differ between the episodes on one tree."""
 
 
 class Journal:
@@ -41,7 +43,7 @@ class Journal:
     def add(self, played: Played) -> None:
         if (tree := played.record["tree"]) not in self._known:
             self._known.add(tree)
-            record = {key: value for key, value in task_record(played.task).items() if key != "goal"}
+            record = {key: value for key, value in task_record(played.task).items() if key not in OF_EPISODE}
             _write_line(self._trees, {"id": tree, **record})
         _write_line(self._episodes, played.record)
 
@@ -83,7 +85,8 @@ def read_episodes(
         if own_task:
             record |= {"tree": tree.tree_id, "goal": tree.labels.index(own_task["goal"])}
             record["number"] = record["number"] if "number" in record else numbers()[record["index"]]
-        yield Played(cast(Record, record), tree.with_goal(record["goal"]))
+        task = tree.with_goal(record["goal"], record.get("query"), record.get("task_group"))
+        yield Played(cast(Record, record), task)
 
 
 def _tree_offsets(folder: Path) -> dict[str, int]:

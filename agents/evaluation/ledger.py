@@ -1,6 +1,5 @@
 """An evaluation's folder, to which later commands add models, depths and episodes."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -45,6 +44,7 @@ class Ledger:
             "step_limit": None if plan.horizon else plan.step_limit,
             "environment": variant_name(plan.environment),
             "benchmark": HORIZON if plan.horizon else None,
+            "queries": plan.has_queries or None,
         }
         for key, value in self.rules.items() if stored else ():
             if stored.get(key) != value:
@@ -73,11 +73,12 @@ class Ledger:
         for played in self.episodes():
             cell, number = slot = played.slot
             if played.model not in self.models or (slot in digests and digests[slot] != played.task.digest):
+                row = f"in the row {cell.group}" if cell.group else f"of depth {cell.depth}"
                 raise InputError(
-                    f"{self.folder.path} holds a run with other tasks of depth {cell.depth}; repeat its "
+                    f"{self.folder.path} holds a run with other tasks {row}; repeat its "
                     "tasks, choose another output_dir, or pass --overwrite."
                 )
-            if json.dumps(cell) not in self.asked.get(played.model, ()):
+            if cell.key not in self.asked.get(played.model, ()):
                 not_asked[played.model][cell] = max(number + 1, not_asked[played.model].get(cell, 0))
         for name, counts in not_asked.items():
             self.ask(name, counts)
@@ -95,9 +96,9 @@ class Ledger:
         self.ask(name, self.plan.fingerprints.counts)
         origins = self.origins.setdefault(name, {})
         limit = self.plan.step_limit
-        for cell in map(json.dumps, self.plan.fingerprints.counts):
+        for cell in self.plan.fingerprints.counts:
             origin = Provenance(tasks=self.plan.source.origin, step_limit=limit, versions=library_versions())
-            known = origins.setdefault(cell, origin)
+            known = origins.setdefault(cell.key, origin)
             known["step_limit"] = max(known["step_limit"] or 0, limit or 0) or None
 
     def update(self, name: str, new: Description) -> None:
@@ -117,7 +118,7 @@ class Ledger:
     def ask(self, name: str, counts: dict[Cell, int]) -> None:
         asked = self.asked.setdefault(name, {})
         for cell, count in counts.items():
-            asked[json.dumps(cell)] = sorted({*asked.get(json.dumps(cell), ()), count})
+            asked[cell.key] = sorted({*asked.get(cell.key, ()), count})
 
     def finished(self, name: str) -> set[Slot]:
         return {played.slot for played in self.episodes() if played.model == name and self._stands(played)}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agents.evaluation.played import Slot
+from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
@@ -26,7 +27,14 @@ class Plan:
     horizon: bool
 
     def __post_init__(self) -> None:
-        self.fingerprints = Fingerprints(self.source.fixed(self.episodes, self.seed))
+        self.fingerprints = Fingerprints()
+        asked = set()
+        for task in self.source.fixed(self.episodes, self.seed):
+            self.fingerprints.add(task)
+            asked.add(bool(task.query))
+        if len(asked) > 1:
+            raise InputError("only some of the tasks have a query; evaluate those and the others apart.")
+        self.has_queries = True in asked
 
     def slots(self, check: Check | None = None) -> Iterator[tuple[Slot, Task]]:
         taken = Counter[Cell]()

@@ -63,6 +63,10 @@ class Played:
             "prompt_tokens": episode.prompt_tokens,
             "reply_tokens": episode.reply_tokens,
         }
+        if task.query:
+            record["query"] = task.query
+        if task.group:
+            record["task_group"] = task.group
         if episode.served_by:
             record["served_by"] = list(episode.served_by)
             record["cached_tokens"] = episode.cached_tokens
@@ -131,11 +135,11 @@ def _wording(task: Task, steps: Sequence[Step], seen: Sequence[Observation], int
         return places.setdefault(text, len(places))
 
     @cache
-    def shown(node: int, observation: Observation) -> int:
-        return place(interface.show(view(node, observation)))
+    def shown(node: int, observation: Observation, is_first: bool = False) -> int:
+        return place(interface.observation(view(node, observation, is_first)))
 
     nodes = [0, *(step.node for step in steps)]
-    observations = list(map(shown, nodes, seen))
+    observations = [shown(0, seen[0], True), *map(shown, nodes[1:], seen[1:])]
     calls = [
         None
         if step.move.action is None

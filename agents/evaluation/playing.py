@@ -14,7 +14,10 @@ BATCH_NODES = 60_000
 
 def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Numbered]:
     """Yield each episode with its number as soon as it ends."""
-    shown = ((index, episode.default_to(agent.interface)) for index, episode in episodes)
+    shown = (
+        (index, episode.default_to(agent.interface_for(queries=bool(episode.task.query))))
+        for index, episode in episodes
+    )
     batches = _batches(shown, agent.batch_size)
     stop = threading.Event()
     if agent.concurrency == 1:

@@ -9,7 +9,8 @@ from rich import box
 from rich.table import Column, Table
 
 from agents.evaluation.played import MAX_REPLAY_NODES, Played
-from agents.evaluation.schema import Results, Row
+from agents.evaluation.schema import Finding, Results, Row, cell_of
+from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from tree_tasks.game.horizon import horizon_text
 from tree_tasks.game.moves import Outcome
@@ -20,17 +21,26 @@ from tree_tasks.sources.records import task_record
 REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
 HORIZON_COLUMNS = ("Model", "Trees", "Episodes", "Step limit", "Horizon [95%]", "First mistakes")
+FINDING_COLUMNS = (
+    "Model",
+    "Trees",
+    "Episodes",
+    "SPL [95%]",
+    "Found within actions",
+    "First choice right",
+    "Recovered",
+    "Other endings",
+)
 REPLAYS_PER_OUTCOME = 2
 
 
 def trees_label(row: Mapping[str, Any]) -> str:
     prior = f", prior {' '.join(f'{p:.2g}' for p in row['goal_prior'])}" if row["goal_prior"] else ""
     split = (row.get("tasks") or {}).get("split")
+    shape = "" if row["shape"] == "perfect" else f", {row['shape']}"
+    k = "" if row["k"] == 3 else f", k = {row['k']}"
     return (
-        f"depth {row['depth']}"
-        + ("" if row["shape"] == "perfect" else f", {row['shape']}")
-        + (f", k = {row['k']}" if row["k"] != 3 else "")
-        + prior
+        (row.get("task_group") or f"depth {row['depth']}{shape}{k}{prior}")
         + (f", {split} split" if split not in (None, "test") else "")
         + ("" if row.get("interface", UPDOWN.name) == UPDOWN.name else f", in {row['interface']}")
     )
@@ -49,7 +59,34 @@ def mistakes_label(row: Row) -> str:
 
 
 def columns_of(results: Results) -> tuple[str, ...]:
-    return HORIZON_COLUMNS if results.get("benchmark") else COLUMNS
+    return (
+        HORIZON_COLUMNS
+        if results.get("benchmark")
+        else FINDING_COLUMNS
+        if results.get("queries")
+        else COLUMNS
+    )
+
+
+def legend_of(results: Results) -> str:
+    if results.get("benchmark"):
+        return "The horizon is how many actions a model lasts without a mistake in half its games."
+    if results.get("queries"):
+        return (
+            "SPL is the mean of the shortest path over the path taken, with 0 for a goal that was missed. "
+            "First choices are those at forks on the way to the goal. Recovered is the share of games with a "
+            "wrong first choice that still found the goal."
+        )
+    return "Actions are the mean over solved tasks, beside DFS's expectation on those same tasks."
+
+
+def _finding_cells(finding: Finding | None) -> list[str]:
+    if not finding:
+        return ["-"] * 4
+    within = finding["success_within"]
+    budgets = dict.fromkeys(each for each in ("10", list(within)[-1]) if each in within)
+    found = "; ".join(f"{budget}: {show(within[budget])}" for budget in budgets)
+    return [show(finding["spl"]), found, show(finding["first_choice"]), show(finding["recovery"])]
 
 
 def cells(row: Row) -> list[str]:
@@ -79,6 +116,14 @@ def cells(row: Row) -> list[str]:
     ]
     if row.get("not_canonical_share"):
         endings.append(f"replies not canonical {row['not_canonical_share']:.1%}")
+    if "finding" in row:
+        return [
+            row["model"],
+            trees_label(row),
+            episodes,
+            *_finding_cells(row["finding"]),
+            ", ".join(endings) or "-",
+        ]
     return [
         row["model"],
         trees_label(row),
@@ -91,13 +136,10 @@ def cells(row: Row) -> list[str]:
 
 
 def results_table(results: Results) -> Table:
-    caption = "Actions: the mean over solved tasks, beside DFS's expectation on those same tasks."
-    if results.get("benchmark"):
-        caption = "Horizon: how many actions the model lasts without a mistake in half its games."
     table = Table(
         *(Column(name, overflow="fold") for name in columns_of(results)),
         box=box.SIMPLE_HEAD,
-        caption=caption,
+        caption=legend_of(results),
         pad_edge=False,
     )
     for row in results["rows"]:
@@ -109,7 +151,7 @@ def _curves(results: Results) -> dict[str, list[Row]]:
     """The rows of each model and kind of tree, by depth."""
     curves: dict[str, list[Row]] = {}
     for row in results["rows"]:
-        if row["success_rate"] is not None:
+        if row["success_rate"] is not None and "task_group" not in row:
             curves.setdefault(
                 row["model"] + trees_label(row).removeprefix(f"depth {row['depth']}"), []
             ).append(row)
@@ -118,12 +160,26 @@ def _curves(results: Results) -> dict[str, list[Row]]:
 
 def _survival(results: Results) -> dict[str, list[tuple[int, float]]]:
     """For each model and kind of tree, the curve of its deepest trees."""
-    deepest = {(row["model"], row["shape"], row["k"], str(row["goal_prior"])): row for row in results["rows"]}
+    deepest = {
+        (row["model"], cell_of(row)._replace(depth=0)): row for row in results["rows"] if "finding" not in row
+    }
     curves = {f"{row['model']}, {trees_label(row)}": row.get("without_mistake") for row in deepest.values()}
     return {name: curve for name, curve in curves.items() if curve}
 
 
+def _budgets(results: Results) -> dict[str, dict[str, list[tuple[int, float]]]]:
+    """For each kind of tree and each model, the share of goals found against the number of actions."""
+    charts: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for row in results["rows"]:
+        if finding := row.get("finding"):
+            charts.setdefault(row["task_group"], {})[row["model"]] = finding["found_after"]
+    return charts
+
+
 def write_plots(folder: Path, results: Results) -> None:
+    if results.get("queries"):
+        write_page(folder / PLOT_FILE, "budgets.svg", budgets=_budgets(results))
+        return
     if not results.get("benchmark"):
         write_page(folder / PLOT_FILE, "success.svg", curves=_curves(results))
     write_page(folder / MISTAKES_FILE, "mistakes.svg", survival=_survival(results))
@@ -137,7 +193,7 @@ def _replay(played: Played) -> dict[str, object]:
         **played.wording(),
         "task": {**record, "names": task.labels},
         "mistake": played.lifetime,
-        "trees": trees_label(record),
+        "trees": trees_label({**record, "task_group": played.slot.cell.group}),
     }
 
 
@@ -163,6 +219,8 @@ def write_report(path: Path, results: Results, episodes: Iterable[Played]) -> No
         "evaluation.html",
         results=results,
         columns=columns_of(results),
+        legend=legend_of(results),
+        budgets=_budgets(results),
         too_large=too_large,
         most_nodes=MAX_REPLAY_NODES,
         survival=_survival(results),

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sized
 from itertools import count
@@ -12,6 +11,7 @@ from agents.evaluation.ledger import Ledger
 from agents.evaluation.report import REPORT_FILE, write_plots, write_report
 from agents.evaluation.schema import RESULTS_FILE, Provenance, Results, Row, read_results
 from agents.evaluation.tally import Tally
+from tree_tasks.game.episode import STEPS_WITH_QUERY
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.storage.files import library_versions, write_json
@@ -24,16 +24,18 @@ class _Identity(NamedTuple):
     digest: bytes
     tree: str
     split: str
+    depth: int
+    k: int
 
 
 def write_results(ledger: Ledger) -> Results:
     found = defaultdict[_Key, dict[int, _Identity]](dict)
     for played in ledger.episodes():
         task, (cell, number) = played.task, played.slot
-        found[played.model, cell][number] = _Identity(task.digest, played.record["tree"], task.split)
-    counted = {
-        key: _complete_start(tasks, ledger.asked[key[0]][json.dumps(key[1])]) for key, tasks in found.items()
-    }
+        found[played.model, cell][number] = _Identity(
+            task.digest, played.record["tree"], task.split, task.depth, task.k
+        )
+    counted = {key: _complete_start(tasks, ledger.asked[key[0]][key[1].key]) for key, tasks in found.items()}
     tallies = defaultdict[_Key, Tally](Tally)
     for played in ledger.episodes():
         cell, number = played.slot
@@ -77,18 +79,18 @@ def _row(ledger: Ledger, key: _Key, tally: Tally, tasks: list[_Identity]) -> Row
     for task in tasks:
         fingerprints.add_digest(cell, task.digest)
     unknown = Provenance(tasks=None, step_limit=ledger.rules["step_limit"], versions={})
-    provenance = copy.deepcopy(ledger.origins.get(name, {}).get(json.dumps(cell), unknown))
-    if provenance["tasks"] and provenance["tasks"]["drawn"]:
+    provenance = copy.deepcopy(ledger.origins.get(name, {}).get(cell.key, unknown))
+    if provenance["tasks"] and provenance["tasks"]["drawn"] and not cell.group:
         provenance["tasks"]["split"] = tasks[0].split
     if ledger.plan.horizon and tally.limits_met:
         provenance["step_limit"] = min(tally.limits_met)
     trees = " ".join(sorted({task.tree for task in tasks}))
-    return {
+    row: Row = {
         "model": name,
         "interface": ledger.models[name]["interface"],
-        "depth": cell.depth,
+        "depth": max(task.depth for task in tasks),
         "shape": cell.shape,
-        "k": cell.k,
+        "k": max(task.k for task in tasks),
         "goal_prior": cell.goal_prior,
         **tally.row(horizon=ledger.plan.horizon),
         **provenance,
@@ -96,6 +98,11 @@ def _row(ledger: Ledger, key: _Key, tally: Tally, tasks: list[_Identity]) -> Row
         "trees_fingerprint": hashlib.sha256(trees.encode()).hexdigest()[:16],
         "benchmark": _tag(ledger, name, fingerprints.benchmark(cell)),
     }
+    if cell.group:
+        row["task_group"] = cell.group
+    if ledger.plan.has_queries:
+        row["finding"] = tally.finding.measures(provenance["step_limit"] or STEPS_WITH_QUERY)
+    return row
 
 
 def _tag(ledger: Ledger, name: str, tag: str | None) -> str | None:
@@ -119,4 +126,4 @@ def _shared(values: list[object]) -> object:
 
 
 def _order(cell: Cell) -> tuple[object, ...]:
-    return cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth
+    return cell.group or "", cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth

@@ -51,7 +51,7 @@ class Roster:
             return source
         if name not in self._endpoints | self._loaded:
             self._loaded.clear()
-            k = next(iter(self._plan.fingerprints.counts)).k
+            k = next(iter(self._plan.fingerprints.counts)).k or self._first.k
             self._loaded[name], used = open_agent(os.fspath(source), k, self._options)
             self._used |= used
         return (self._endpoints | self._loaded)[name]
@@ -88,7 +88,11 @@ class Roster:
 
     def _check(self, name: str) -> None:
         agent = self.agent(name)
-        self.interfaces[name] = agent.interface
+        self.interfaces[name] = (
+            agent.interface
+            if self._options.interface
+            else agent.interface_for(queries=self._plan.has_queries)
+        )
         if agent is self._sources[name] and self._options.interface:
             self.interfaces[name] = load_interface(self._options.interface)
             self._used.add("interface")

@@ -18,15 +18,16 @@ from agents.evaluation.roster import Model, Roster, by_name
 from agents.evaluation.schema import RESULTS_FILE, Results
 from agents.options import AgentOptions
 from tree_tasks.cli.terminal import progress_bar, say
-from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
+from tree_tasks.errors import require_at_least, require_at_most
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.game.variants import Environment, load_environment
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import HORIZON, HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS, MAX_TASKS
-from tree_tasks.sources.picking import TaskOptions
+from tree_tasks.sources.benchmark import HORIZON, HORIZON_GAMES, HORIZON_STEPS, MAX_TASKS
+from tree_tasks.sources.named import source_of
+from tree_tasks.sources.picking import ShuffledQueries, TaskOptions
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.sources.task_files import TaskInput
+from tree_tasks.sources.task_files import FilePath, TaskInput
 from tree_tasks.storage.folders import OutputFolder
 
 EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, PLOT_FILE, MISTAKES_FILE, SETTINGS_FILE, *journal.FILES)
@@ -48,6 +49,11 @@ def evaluate(
     split: str | None = None,
     dataset_config: str | None = None,
     dataset_revision: str | None = None,
+    queries: FilePath | None = None,
+    cut: Sequence[int] | None = None,
+    shuffle_queries: bool = False,
+    hierarchies: Sequence[str] | None = None,
+    tiers: Sequence[str] | None = None,
     lenient: bool = False,
     step_limit: int | None = None,
     environment: Environment | str | None = None,
@@ -71,33 +77,23 @@ def evaluate(
     require_at_most(MAX_STEPS, step_limit=step_limit)
     folder.require_free(*EVALUATION_FILES)
     sources = by_name(models, names)
-    if benchmark:
-        require_one_of((HORIZON,), benchmark=benchmark)
-        fixed = {
-            "depths": depths,
-            "shape": shape,
-            "k": k,
-            "goal_prior": goal_prior,
-            "tasks": tasks,
-            "split": split,
-        }
-        for name in filter(fixed.get, fixed) if not lenient else ["lenient"]:
-            raise InputError(f"the benchmark {benchmark} has its own trees and rules; leave out {name}.")
-        depths = [HORIZON_DEPTH]
-        episodes = episodes or HORIZON_GAMES
-        step_limit = step_limit or HORIZON_STEPS
     shapes = [shape] if isinstance(shape, str) else shape
     trees = TaskOptions(
-        tasks, depths, shapes, k, goal_prior, name_pool, split, dataset_config, dataset_revision
+        tasks, depths, shapes, k, goal_prior, name_pool, split, dataset_config, dataset_revision, queries, cut
     )
+    if benchmark == HORIZON:
+        episodes = episodes or HORIZON_GAMES
+        step_limit = step_limit or HORIZON_STEPS
+    source = source_of(benchmark, trees, lenient=lenient, hierarchies=hierarchies, tiers=tiers)
+    source = ShuffledQueries(source) if shuffle_queries else source
     plan = Plan(
-        trees.source(), episodes, seed, lenient, step_limit, load_environment(environment), bool(benchmark)
+        source, episodes, seed, lenient, step_limit, load_environment(environment), benchmark == HORIZON
     )
     trees.check_found(plan.fingerprints.counts, episodes)
     ledger = Ledger(folder, plan, afresh=overwrite)
     if dry_run:
         costs = {name: _cost(ledger, name, agent_options) for name in sources}
-        say("\n".join(cost_text(*each) for each in costs.items()), quiet=quiet)
+        say("\n".join(cost_text(*each, queries=plan.has_queries) for each in costs.items()), quiet=quiet)
         return cast(Results, {"cost": costs})
     roster = Roster(sources, agent_options, plan, task_from_record(ledger.first_task))
     if token_budget:
@@ -110,7 +106,10 @@ def evaluate(
         for name in sources:
             if next(_episodes_left(ledger, name), None):
                 if roster.is_endpoint(name):
-                    say(cost_text(name, _cost(ledger, name, agent_options)), quiet=quiet)
+                    say(
+                        cost_text(name, _cost(ledger, name, agent_options), queries=plan.has_queries),
+                        quiet=quiet,
+                    )
                 _play(ledger, roster, name, token_budget, quiet)
         return write_results(ledger)
 
@@ -123,7 +122,7 @@ def _episodes_left(ledger: Ledger, name: str) -> Iterator[tuple[int, Slot, Episo
 
 
 def _cost(ledger: Ledger, name: str, options: AgentOptions) -> Cost:
-    interface = load_interface(options.interface)
+    interface = load_interface(options.interface) if options.interface else None
     episodes = (episode.default_to(interface) for _, _, episode in _episodes_left(ledger, name))
     return perfect_cost(episodes, options.briefing())
 

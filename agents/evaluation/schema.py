@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
+from agents.reporting.intervals import Estimate
 from agents.rollouts import Description
 from tree_tasks.game.horizon import Horizon
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.picking import Origin
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import read_json
@@ -24,6 +26,8 @@ class Record(TypedDict):
     tree: str
     """The `id` of a line of trees.jsonl."""
     goal: int
+    query: NotRequired[str]
+    task_group: NotRequired[str]
     outcome: str
     detail: str | None
     actions: list[int | None]
@@ -50,6 +54,18 @@ class Provenance(TypedDict):
     versions: dict[str, str]
 
 
+class Finding(TypedDict):
+    """How well tasks with queries were solved."""
+
+    spl: Estimate
+    success_within: dict[str, Estimate]
+    """By the budget of actions. The last is the step limit."""
+    first_choice: Estimate | None
+    recovery: Estimate | None
+    found_after: list[tuple[int, float]]
+    """Each number of actions at which the share of goals found rises, and that share."""
+
+
 class Measures(TypedDict):
     """What a row's episodes give. In the horizon benchmark, there is no success rate."""
 
@@ -69,6 +85,7 @@ class Measures(TypedDict):
     first_mistakes: dict[str, int]
     without_mistake: list[tuple[int, float]] | None
     horizon: NotRequired[Horizon | None]
+    finding: NotRequired[Finding | None]
     served_by: NotRequired[list[str]]
     cached_tokens: NotRequired[int]
     reasoning_tokens: NotRequired[int]
@@ -86,6 +103,8 @@ class Row(Measures, Provenance):
     shape: str
     k: int
     goal_prior: Sequence[float] | None
+    task_group: NotRequired[str]
+    """If it is given, `depth` and `k` are the greatest among its trees."""
     task_fingerprint: str
     trees_fingerprint: str
     benchmark: str | None
@@ -100,6 +119,7 @@ class Results(TypedDict):
     environment: str | None
     benchmark: str | None
     """`horizon`, if episodes ended at their first mistake."""
+    queries: NotRequired[bool | None]
     unfinished: dict[str, int]
     """For each model that has any, how many of its episodes are still to be played."""
     task_fingerprint: str
@@ -115,3 +135,9 @@ RESULTS_FILE = "results.json"
 
 def read_results(folder: Path) -> Results:
     return cast(Results, migrations.results(read_json(folder / RESULTS_FILE)))
+
+
+def cell_of(row: Row) -> Cell:
+    if "task_group" in row:
+        return Cell.of_group(row["task_group"])
+    return Cell(row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from agents.evaluation.finding import FindingTally
 from agents.evaluation.played import Played
 from agents.evaluation.schema import Measures
 from agents.reporting.intervals import proportion
@@ -21,6 +22,7 @@ class Tally:
         self.served_by: set[str] = set()
         self.limits_met: set[int] = set()
         self.dfs_actions = 0.0
+        self.finding = FindingTally()
 
     def add(self, played: Played) -> None:
         record = played.record
@@ -33,6 +35,8 @@ class Tally:
         sums.update(cached=record.get("cached_tokens", 0), reasoning=record.get("reasoning_tokens", 0))
         if outcome in UNSCORED:
             return
+        if played.task.query:
+            self.finding.add(played)
         moves = Counter((situation, action == UP) for situation, action in played.decisions())
         sums["ups_at_dead_ends"] += moves[Situation.DEAD_END, True]
         sums["dead_ends"] += moves[Situation.DEAD_END, True] + moves[Situation.DEAD_END, False]

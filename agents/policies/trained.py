@@ -79,6 +79,9 @@ class TrainedPolicy(Agent):
             trajectories += recorder.trajectories()
         return trajectories
 
+    def interface_for(self, *, queries: bool) -> Interface:
+        return self.interface
+
     def check(self, task: Task) -> None:
         self.format.check(task)
 

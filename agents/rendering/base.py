@@ -29,7 +29,10 @@ class Span(NamedTuple):
     """A labelled run of tokens. Turn t holds an observation, and the move that was made after it."""
 
     kind: str
-    """`start` (the first token), `rules`, `template`, `status`, `name`, `entry`, `move` or `transition`."""
+    """`start` (the first token), `rules`, `template`, `query`, `status`, `name`, `entry` or `move`.
+
+    The paper's model has only `transition`.
+    """
     turn: int
     text: str
     tokens: Tokens

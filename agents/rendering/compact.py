@@ -48,12 +48,16 @@ class CompactFormat(TrainedFormat):
         lengths = [len(self._tokens(episode.interface.show(view))) for view in views]
         call = max(len(tokens) for view in views for tokens in self.calls(episode.interface, view))
         tour = tour_length(episode.task, [call + length for length in lengths])
-        return len(self._opening(episode.rules)) + lengths[0] + tour - lengths[episode.task.goal]
+        return (
+            len(self._seen(episode, 0, views[0]._replace(query=episode.view(0).query)))
+            + tour
+            - lengths[episode.task.goal]
+        )
 
     def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
         if number:
             return self._tokens(result_text(episode, number - 1, view))
-        return self._opening(episode.rules) + self._tokens(episode.interface.show(view))
+        return self._opening(episode.rules) + self._tokens(episode.interface.observation(view))
 
     def _split(self, text: str) -> Tokens:
         return tuple(self._encoder.after(OPEN, f" {self._encoder.literal(text)}"))

@@ -37,6 +37,8 @@ def opening_spans(tokens: Tokens) -> list[Span]:
 
 def _facts(view: View) -> Iterator[tuple[tuple[str, str], list[View]]]:
     """Each fact's kind and text, and views that differ in it alone."""
+    if view.query:
+        yield ("query", view.query), [view._replace(query=query) for query in _OTHER_NAMES]
     yield ("status", view.status), [view._replace(status=status) for status in STATUSES]
     yield ("name", view.label), [view._replace(name=name, path="") for name in _OTHER_NAMES]
     for place, child in enumerate(view.children):

@@ -55,7 +55,7 @@ class ChatFormat(TrainedFormat):
         """The rules, the tools and the first observation."""
         chat = [
             Message(role="system", content=instructions(rules)),
-            Message(role="user", content=rules.interface.show(view)),
+            Message(role="user", content=rules.interface.observation(view)),
         ]
         return tuple(self.template.encoder.encode(self.template.apply(chat, rules)))
 
@@ -81,7 +81,9 @@ class ChatFormat(TrainedFormat):
         )
         text = max(map(interface.show, views), key=len)
         turn = len(self.reply(interface, call)) + len(self.result(interface, call, text))
-        return len(self.opening(episode.rules, views[0])) + tour_length(episode.task, [turn] * len(views))
+        return len(self.opening(episode.rules, views[0]._replace(query=episode.view(0).query))) + tour_length(
+            episode.task, [turn] * len(views)
+        )
 
     def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
         if number == 0:

@@ -93,7 +93,7 @@ class WordFormat(TrainedFormat):
         return tuple(self._ids[word] for word in text.split())
 
     def check(self, task: Task) -> None:
-        task.require_k(self.k)
+        task.require_plain(self.k)
         if (nodes := len(task.names)) > len(self.pool):
             raise InputError(
                 f"the tree has {nodes:,} nodes but the agent knows only {len(self.pool):,} names."

@@ -1,11 +1,14 @@
 """95% confidence intervals."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import TypedDict
 
 import numpy as np
 import scipy  # It loads `scipy.stats`, which is slow, on first use.
 from numpy.typing import ArrayLike
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(TypedDict):
@@ -15,9 +18,16 @@ class Estimate(TypedDict):
 
 
 def proportion(successes: int, trials: int) -> Estimate:
+    return wilson(successes / trials, trials)
+
+
+def wilson(share: float, trials: int) -> Estimate:
     """Wilson's interval."""
-    interval = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
-    return {"mean": successes / trials, "low": float(interval.low), "high": float(interval.high)}
+    spread = _Z**2 / trials
+    centre = (share + spread / 2) / (1 + spread)
+    margin = (spread * share * (1 - share) + spread**2 / 4) ** 0.5 / (1 + spread)
+    low, high = (0.0 if share == 0 else centre - margin), (1.0 if share == 1 else centre + margin)
+    return {"mean": share, "low": low, "high": high}
 
 
 def mean(samples: ArrayLike) -> Estimate:
@@ -28,7 +38,18 @@ def mean(samples: ArrayLike) -> Estimate:
     return {"mean": centre, "low": centre - margin, "high": centre + margin}
 
 
-def paired(signs: Sequence[int]) -> Estimate:
+def mean_of_shares(samples: Sequence[float], least: float = 0.0) -> Estimate:
+    """For samples from `least` to 1. Student's interval with one more at each end, so it never collapses."""
+    centre = sum(samples) / len(samples)
+    padded = mean([*samples, least, 1.0])
+    return {
+        "mean": centre,
+        "low": max(min(padded["low"], centre), least),
+        "high": min(max(padded["high"], centre), 1.0),
+    }
+
+
+def paired(signs: Sequence[float]) -> Estimate:
     """The difference of two proportions, from 1, 0 or -1 for each pair, with Bonett and Price's interval."""
     better, worse = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
     margin = 1.96 * ((better + worse - (better - worse) ** 2) / (len(signs) + 2)) ** 0.5

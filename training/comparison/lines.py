@@ -12,25 +12,27 @@ from typing import NamedTuple
 from agents import run_folder
 from agents.evaluation import journal
 from agents.evaluation.report import trees_label
-from agents.evaluation.schema import RESULTS_FILE, Results, Row, read_results
-from agents.reporting.intervals import Estimate, mean, paired
+from agents.evaluation.schema import RESULTS_FILE, Results, Row, cell_of, read_results
+from agents.reporting.intervals import Estimate, mean, mean_of_shares, paired
 from agents.run_folder import RunRecord
 from training.conditions import Values, defaults_of
 from training.options import ModelRecipe, PPOOptions, RunOptions
 from tree_tasks.errors import InputError
 from tree_tasks.game.horizon import Lifetime
 from tree_tasks.game.moves import UNSCORED, Outcome
+from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.interfaces.updown import UPDOWN
-from tree_tasks.sources.benchmark import HORIZON_STEPS, Cell
+from tree_tasks.interfaces import usual_interface
+from tree_tasks.sources.benchmark import HORIZON_STEPS
 
-SUCCESS, HORIZON = "success", "horizon"
+SUCCESS, SPL, HORIZON = "success", "SPL", "horizon"
 
 
 class Game(NamedTuple):
     place: int
     outcome: str
     lifetime: Lifetime
+    efficiency: float
 
 
 @dataclass
@@ -45,9 +47,22 @@ class Entry:
     """In the order of the tasks. Empty if the folder has no transcripts."""
 
     @property
+    def measure(self) -> str:
+        return HORIZON if "horizon" in self.row else SPL if "finding" in self.row else SUCCESS
+
+    @property
     def value(self) -> float | None:
+        if finding := self.row.get("finding"):
+            return finding["spl"]["mean"]
         horizon = self.row.get("horizon")
         return horizon["actions"] if horizon else self.row["success_rate"]
+
+    @property
+    def interval(self) -> Sequence[float | None]:
+        if finding := self.row.get("finding"):
+            return finding["spl"]["low"], finding["spl"]["high"]
+        horizon = self.row.get("horizon")
+        return (horizon["low"], horizon["high"]) if horizon else self.row["success_interval"] or (None, None)
 
 
 class Line(NamedTuple):
@@ -73,7 +88,7 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[Line]:
     for folder in dict.fromkeys(Path(each).expanduser() for each in folders):
         for key, name, entry in _entries(folder):
             trees = (
-                HORIZON if "horizon" in entry.row else SUCCESS,
+                entry.measure,
                 trees_label(entry.row | {"interface": "updown"}),
             )
             while any(other.seed == entry.seed for other in groups[trees].get(key, ())):
@@ -103,7 +118,8 @@ def _entries(folder: Path) -> Iterator[tuple[str, str, Entry]]:
         raise InputError(f"{where} is about other weights than the run's; evaluate the run again.")
     for played in journal.read_episodes(where):
         cell, number = played.slot
-        games[played.model, cell].append(Game(number, played.outcome, played.lifetime))
+        efficiency = path_efficiency(played.task, len(played.steps), played.outcome)
+        games[played.model, cell].append(Game(number, played.outcome, played.lifetime, efficiency))
     if run_folder.AGENT not in results["models"]:
         run = None
     for row in results["rows"]:
@@ -116,8 +132,10 @@ def _entries(folder: Path) -> Iterator[tuple[str, str, Entry]]:
         key = json.dumps([_chosen(run["recipe"]) if run else model, rules, trees], sort_keys=True)
         name = folder.resolve().name if run else row["model"]
         remarks = ", ".join(filter(None, (rules, trees)))
-        cell = Cell(row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None)
-        played_in_row = sorted(games[row["model"], cell], key=lambda game: game.place)[: row["episodes"]]
+
+        played_in_row = sorted(games[row["model"], cell_of(row)], key=lambda game: game.place)[
+            : row["episodes"]
+        ]
         yield (
             key,
             f"{name} ({remarks})" if remarks else name,
@@ -135,7 +153,7 @@ def _trees(row: Row, run: RunRecord | None) -> str:
     """What sets a row's trees apart from the benchmark's. Their split is in the column of trees."""
     origin = row["tasks"]
     if origin and origin["drawn"]:
-        return "" if origin["name_pool"] == NAME_POOL else f"{origin['name_pool']} names"
+        return "" if origin["name_pool"] in (NAME_POOL, None) else f"{origin['name_pool']} names"
     trained_on = run and run.get("scored_on") == run_folder.TRAINING_TREES
     return f"{'its training' if trained_on else 'own'} trees {row['trees_fingerprint'][:8]}"
 
@@ -143,7 +161,7 @@ def _trees(row: Row, run: RunRecord | None) -> str:
 def _rules(results: Results, row: Row) -> str:
     usual_limit = HORIZON_STEPS if "horizon" in row else None
     departures = [
-        row["interface"] != UPDOWN.name and f"in {row['interface']}",
+        row["interface"] != usual_interface(has_query="finding" in row).name and f"in {row['interface']}",
         results["environment"],
         results["lenient"] and "lenient",
         row["step_limit"] != usual_limit and f"step limit {row['step_limit']}",
@@ -164,11 +182,7 @@ def _summary(entries: list[Entry]) -> tuple[float | None, bool, float | None, fl
             min(values),
             None if any(each["more_than"] for each in horizons) else max(values),
         )
-    low, high = (
-        (horizons[0]["low"], horizons[0]["high"])
-        if horizons
-        else entries[0].row["success_interval"] or (None, None)
-    )
+    low, high = entries[0].interval
     return values[0], more_than, low, high
 
 
@@ -184,11 +198,12 @@ def _difference(ours: list[Entry], theirs: list[Entry]) -> tuple[Estimate | None
     rules = ", under other rules" * (ours[0].rules != theirs[0].rules)
     if len(pairs) > 1:
         return mean([sum(each) / len(each) for each in signs]), f"paired over {len(pairs)} runs{rules}"
-    return paired(signs[0]), f"paired over {len(signs[0])} games{rules}"
+    estimate = mean_of_shares(signs[0], least=-1) if ours[0].measure == SPL else paired(signs[0])
+    return estimate, f"paired over {len(signs[0])} games{rules}"
 
 
-def _signs(ours: Entry, theirs: Entry) -> list[int]:
-    """For each game that was scored for both: 1 if ours did better, and -1 if theirs did."""
+def _signs(ours: Entry, theirs: Entry) -> list[float]:
+    """For each game that was scored for both: the gain in SPL, or else 1, 0 or -1 for who did better."""
 
     def did_better(a: Game, b: Game) -> bool:
         if "horizon" not in ours.row:
@@ -198,4 +213,6 @@ def _signs(ours: Entry, theirs: Entry) -> list[int]:
 
     games = zip(ours.games, theirs.games, strict=True)
     scored = [(a, b) for a, b in games if a.outcome not in UNSCORED and b.outcome not in UNSCORED]
+    if ours.measure == SPL:
+        return [a.efficiency - b.efficiency for a, b in scored]
     return [did_better(a, b) - did_better(b, a) for a, b in scored]

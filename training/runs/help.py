@@ -8,7 +8,7 @@ from training.options import ModelRecipe, PPOOptions, RunOptions
 _GROUPS = {
     "the run": "config output_dir seed overwrite resume_from_checkpoint threads",
     "tasks and curriculum": "k depths stages thresholds shape branch_probability goal_prior name_pool tasks "
-    "dataset_config dataset_revision environment context_actions",
+    "queries cut dataset_config dataset_revision environment context_actions",
     "PPO": "max_steps per_device_train_batch_size learning_rate lr_scheduler_type gamma lam vf_coef "
     "epsilon beta entropy_coef exploration_coef exploration_fraction advantage_std_floor attention_lr_scale",
     "a pretrained model": "model_name_or_path model_revision single_tokens keep_layers train_layers "

@@ -36,7 +36,7 @@ from training.runs import summary
 from training.runs.folder import RunFolder
 from training.runs.monitoring import FirstStep, ProgressBar, Snapshots
 from training.runs.recipes import over
-from training.runs.settings import Settings, build_settings, given_values, suited_to_tasks
+from training.runs.settings import Settings, build_settings, given_values, own_reader, suited_to_tasks
 from training.saving import save_agent
 from training.tasks import StageTasks
 from tree_tasks.cli.terminal import say, usable_cores
@@ -45,7 +45,7 @@ from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.variants import Environment, load_environment, variant_name
 from tree_tasks.interfaces import Interface
-from tree_tasks.sources.task_files import TaskReader
+from tree_tasks.sources.benchmark import FIND
 from tree_tasks.storage.files import JsonObject, library_versions, write_json
 
 
@@ -203,10 +203,12 @@ def _check_tasks(
         if model
         else WordFormat(tokenizer, args.k, args.name_pool)
     )
-    trained = {trees.depth for stage in args.mixtures for trees in stage.trees}
+    trained = {trees.depth for stage in args.mixtures for trees in stage.trees if trees.shape != FIND}
+    checked: set[str] = set()
 
     def check(task: Task) -> None:
-        if task.depth in trained:
+        if task.depth in trained and not args.cut and task.tree_id not in checked:
+            checked.add(task.tree_id)
             check_fits(format, context, task, Episode, interfaces)
 
     def check_depth(depth: int) -> int:
@@ -215,8 +217,9 @@ def _check_tasks(
 
     tasks = None
     if run.tasks:
-        reader = TaskReader(run.tasks, "train", run.dataset_config, run.dataset_revision)
-        tasks = list(reader.trees(check))
+        tasks = list(own_reader(vars(run), "train").trees(check))
+    for trees in StageTasks.of(args, tasks).kinds if args.cut or FIND in str(args.stages) else ():
+        check_fits(format, context, trees, Episode, interfaces)
     for depth in [*(() if run.tasks else sorted(trained)), *(run.eval_depths or ())]:
         check_depth(depth)
     depths = sorted(set(run.eval_depths or ()))

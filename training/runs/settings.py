@@ -24,8 +24,8 @@ from training.runs.recipes import load_recipe, over, recipe_flags
 from tree_tasks.cli.flags import Parser
 from tree_tasks.errors import InputError, InputWarning, did_you_mean, warn
 from tree_tasks.game.tasks import RAGGED
-from tree_tasks.interfaces import UPDOWN
-from tree_tasks.sources.benchmark import Cell
+from tree_tasks.interfaces import FILES, UPDOWN
+from tree_tasks.sources.cuts import Cut
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import FORMAT_VERSION, read_json
 
@@ -142,18 +142,28 @@ def with_dictionaries(values: Values) -> Values:
     return values
 
 
+def own_reader(run: Values, split: str) -> TaskReader:
+    return TaskReader(run["tasks"], split, *map(run.get, ("dataset_config", "dataset_revision", "queries")))
+
+
+def quiet_reader(run: Values, split: str) -> TaskReader:
+    """For tasks that are read a second time, and have had their warnings."""
+    with warnings.catch_warnings(action="ignore", category=InputWarning):
+        return own_reader(run, split)
+
+
 def suited_to_tasks(given: Values) -> Values:
     """The k of the user's own tasks and, unless the usual stages fit them, a stage for each depth."""
     if not given.get("tasks"):
         return {}
-    with warnings.catch_warnings(action="ignore", category=InputWarning):  # They are read again later.
-        reader = TaskReader(
-            given["tasks"], "train", given.get("dataset_config"), given.get("dataset_revision")
-        )
-        cells = set(map(Cell.of, reader.trees()))
-    depths = sorted({cell.depth for cell in cells})
-    usual = {1, 2} <= set(depths) and all(cell.shape != RAGGED for cell in cells)
-    return {"k": max(cell.k for cell in cells)} | ({} if usual else {"depths": depths})
+    trees = list(quiet_reader(given, "train").trees())
+    shown: Values = {"interface": [FILES.name]} if trees[0].query else {}
+    if given.get("cut"):
+        levels, siblings = Cut.of(given["cut"])
+        return shown | {"k": siblings, "depths": list(range(1, levels + 1))}
+    depths = sorted({tree.depth for tree in trees})
+    usual = {1, 2} <= set(depths) and all(tree.shape != RAGGED for tree in trees)
+    return shown | {"k": max(tree.k for tree in trees)} | ({} if usual else {"depths": depths})
 
 
 def build_settings(given: Values, stored: Values | None = None) -> Settings:
@@ -211,7 +221,7 @@ def build_settings(given: Values, stored: Values | None = None) -> Settings:
         family.tiny or values.get("single_tokens")
     ):
         raise InputError(
-            f"a model with one token a word reads only the interface {UPDOWN.name}; "
+            f"a model with one token a word reads no query, and only the interface {UPDOWN.name}; "
             "give a chat model, and --format chat."
         )
     if values.get("imitation") and (

@@ -1,10 +1,9 @@
 """The end of a run: its metrics, learning curve, evaluation and analysis."""
 
 import shlex
-import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from rich import box
@@ -22,9 +21,9 @@ from training.rl.checkpoints import checkpoints_in
 from training.rl.curriculum import Curriculum
 from training.rl.trainer import PPOTrainer
 from training.runs.recipes import recipe_flags
-from training.runs.settings import PUBLISHING, Settings, code_flags
+from training.runs.settings import PUBLISHING, Settings, code_flags, quiet_reader
 from tree_tasks.cli.terminal import console, program, say
-from tree_tasks.errors import InputWarning, first_line
+from tree_tasks.errors import InputError, first_line
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.game.variants import Environment
 from tree_tasks.interfaces import Interface
@@ -138,7 +137,9 @@ def final_evaluation(
     table = Table("Trees", "Games", "Agent", "DFS", "Random", box=box.SIMPLE_HEAD)
     by_model = [[row for row in results["rows"] if row["model"] == name] for name in results["models"]]
     for rows in zip(*by_model, strict=True):
-        trained = " (trained)" * (rows[0]["depth"] in _trained_depths(settings))
+        trained = " (trained)" * (
+            rows[0]["depth"] in _trained_depths(settings) and "task_group" not in rows[0]
+        )
         table.add_row(trees_label(rows[0]) + trained, str(rows[0]["episodes"]), *map(success_label, rows))
     for other in others:
         name = f"{AGENT} in {other.name}"
@@ -180,17 +181,22 @@ def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[Values, str]
         drawn = {"depths": depths, "k": args.k, "goal_prior": args.goal_prior, "name_pool": args.name_pool}
         shape = drawn_shape(settings)
         return drawn | {"shape": shape, "episodes": run.eval_episodes}, f"fresh {shape} trees"
-    opened = partial(TaskReader, run.tasks, config=run.dataset_config, revision=run.dataset_revision)
-    with warnings.catch_warnings(action="ignore", category=InputWarning):
-        held_out = {"train", "test"} <= set(opened("train").splits)
-        reader = opened("test" if held_out else "train")
-    depths_trained = _trained_depths(settings)
-    trees = [tree for tree in reader.trees() if tree.depth in depths_trained]
+    reader = quiet_reader(vars(run), "train")
+    trained = list(reader.trees())
+    unseen = []
+    if {"train", "test"} <= set(reader.splits):
+        with suppress(InputError):  # A few queries may leave the test split empty.
+            unseen = list(quiet_reader(vars(run), "test").trees())
+    held_out = bool(unseen)
+    trees = [tree for tree in unseen or trained if args.cut or tree.depth in _trained_depths(settings)]
     if not trees:
         return _trees_to_score(replace(settings, run=replace(run, tasks=None)), depths)
     trees.sort(key=lambda tree: tree.digest)  # If there are more than are played, those are a fair sample.
     tasks = list(OwnTasks(TaskReader(trees)).fixed(run.eval_episodes, args.seed))
-    return {"tasks": tasks}, "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
+    return {
+        "tasks": tasks,
+        "cut": args.cut,
+    }, "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
 
 
 def final_analysis(

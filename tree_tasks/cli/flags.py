@@ -59,3 +59,17 @@ def add_tree_flags(
     if seed:
         parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
     return parser
+
+
+def add_own_task_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--tasks", help="your own trees: a file, Python source, or a dataset's folder or Hub id"
+    )
+    group.add_argument("--queries", help="a table with the columns query and goal, about the tree in --tasks")
+    group.add_argument(
+        "--cut",
+        type=int,
+        nargs=2,
+        metavar=("LEVELS", "SIBLINGS"),
+        help="cut each of --tasks down around its goal",
+    )

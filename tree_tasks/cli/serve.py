@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from tree_tasks.cli.flags import Parser, add_tree_flags
+from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
 from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     )
     trees = add_tree_flags(parser, several_shapes=False, seed=False)
     trees.add_argument("--depth", type=int, default=2, help="of the trees (default 2)")
-    trees.add_argument("--tasks", help="your own trees: a file, a dataset folder or a Hub dataset")
+    add_own_task_flags(trees)
     parser.add_argument("--interface", help=INTERFACE_HELP)
     parser.add_argument("--environment", help=ENVIRONMENT_HELP)
     parser.add_argument("--lenient", action="store_true", help="an illegal move only costs a step")
@@ -35,8 +35,8 @@ def main(argv: list[str]) -> int:
         if getattr(args, name) != parser.get_default(name):
             warn(f"{name} has no effect with tasks.")
     (family,) = families_of([args.depth], args.shape or "perfect", args.k, args.goal_prior, args.name_pool)
-    tasks = training_source(None, args.tasks) if args.tasks else training_source(family, None)
-    interface = load_interface(args.interface)
+    tasks = training_source(None if args.tasks else family, args.tasks, args.queries, args.cut)
+    interface = load_interface(args.interface) if args.interface else None
     variant = load_environment(args.environment)
 
     import uvicorn

@@ -11,12 +11,13 @@ from tree_tasks.game.moves import DEAD_END, GOAL, NO_MOVE, OPEN, UP, Move, Obser
 from tree_tasks.game.situations import Situation
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import RAGGED, Task
-from tree_tasks.interfaces import built_in
+from tree_tasks.interfaces import built_in, usual_interface
 from tree_tasks.interfaces.base import Interface, View
-from tree_tasks.interfaces.updown import UPDOWN
 
 STEPS_PER_NODE = 4
 """The default step limit. Legal play needs fewer than two steps a node."""
+STEPS_WITH_QUERY = 100
+"""The default where a query says what is sought. Any tree can be exhausted, so the budget is the test."""
 
 
 _observation = lru_cache(maxsize=1 << 15)(Observation)
@@ -32,6 +33,7 @@ class Rules:
     lenient: bool
     ragged: bool
     environment: type["Episode"]
+    has_query: bool = False
 
 
 class Episode:
@@ -66,7 +68,7 @@ class Episode:
         self.task = task
         self.stream = stream or Stream("episode")
         self.lenient = lenient
-        self.step_limit = step_limit or STEPS_PER_NODE * len(task.names)
+        self.step_limit = step_limit or (STEPS_WITH_QUERY if task.query else STEPS_PER_NODE * len(task.names))
         self.node = 0
         self.steps: list[Step] = []
         self.outcome: Outcome | None = None
@@ -82,9 +84,9 @@ class Episode:
 
     @property
     def interface(self) -> Interface:
-        return self._interface or UPDOWN
+        return self._interface or usual_interface(has_query=bool(self.task.query))
 
-    def default_to(self, interface: Interface) -> Self:
+    def default_to(self, interface: Interface | None) -> Self:
         """Take this interface, unless the episode has its own."""
         self._interface = self._interface or interface
         return self
@@ -97,16 +99,17 @@ class Episode:
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.interface, self.task.k, self.lenient, self.task.shape == RAGGED, type(self))
+        task = self.task
+        return Rules(self.interface, task.k, self.lenient, task.shape == RAGGED, type(self), bool(task.query))
 
     def view(self, turn: int = -1) -> View:
         """Where the move of that turn was made. By default, where the agent stands now."""
         turn %= len(self.steps) + 1
         node = self.steps[turn - 1].node if turn else 0
-        return View.at(self.task, node, self.observations[turn])
+        return View.at(self.task, node, self.observations[turn], is_first=not turn)
 
     def status(self, node: int) -> str:
-        return OPEN if self.task.first_child[node] else GOAL if node == self.task.goal else DEAD_END
+        return GOAL if node == self.task.goal else OPEN if self.task.first_child[node] else DEAD_END
 
     def observe(self, node: int) -> Observation:
         """What the agent sees on arriving at `node`. It is asked once a step."""

@@ -25,6 +25,8 @@ class Outcome(StrEnum):
     ENDPOINT_ERROR = "endpoint_error"
     CUT_SHORT = "cut_short"
     """A reply met a limit on its length that the user did not choose."""
+    GAVE_UP = "gave_up"
+    """A baseline that never goes back has met a dead end."""
     LEFT_EARLY = "left_early"
     """Only where an episode `ends_at_mistake`. Otherwise going up with a child untried is legal."""
 
@@ -34,7 +36,7 @@ UNREAD = (Outcome.UNREADABLE_REPLY, Outcome.REPLY_CUT_OFF)
 
 UNSCORED = (Outcome.ENDPOINT_ERROR, Outcome.CUT_SHORT)
 """These say nothing about the model, so they count towards no rate."""
-NO_MOVE = (Outcome.CONTEXT_FULL, *UNSCORED)
+NO_MOVE = (Outcome.CONTEXT_FULL, Outcome.GAVE_UP, *UNSCORED)
 """These end an episode without a step."""
 
 

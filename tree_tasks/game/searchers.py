@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP
+from tree_tasks.game.moves import UP, Outcome
 from tree_tasks.game.tasks import Task
 
 Searcher = Callable[[Episode], int]
@@ -44,6 +44,11 @@ def dfs_actions(task: Task, *, ranked: bool = False) -> float:
         else:  # Each node under a sibling costs two moves, and is searched first half of the time.
             total += sizes[parent] - sizes[node]
     return total
+
+
+def path_efficiency(task: Task, actions: int, outcome: str) -> float:
+    """The shortest path over the path taken, or 0 if the goal was missed. SPL is its mean."""
+    return (len(task.path_to(task.goal)) - 1) / actions if outcome == Outcome.GOAL else 0.0
 
 
 def _rank(task: Task, child: int) -> tuple[float, int]:

@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar, cast
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class _OfTree(cached_property[T]):
-    """A cached property that tasks share if they differ only in their goal."""
+    """A cached property that tasks share if they have the same tree."""
 
     def __get__(self, task: "Task", owner: type | None = None) -> T:  # type: ignore[override]
         if task is None:
@@ -45,11 +45,11 @@ class _OfTree(cached_property[T]):
 
 @dataclass(frozen=True)
 class Task:
-    """A tree with one goal leaf. Nodes are numbered breadth first from the root, 0.
+    """A tree with one goal, which is a leaf unless a `query` says what is sought.
 
-    An inner node has k children or, if the shape is `ragged`, from one to k.
-    Child `i` (from 1) of `node` is `first_child[node] + i - 1`; a leaf's entry is 0.
-    Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
+    Nodes are numbered breadth first from the root, 0. An inner node has k children or, if the shape is
+    `ragged`, from one to k. Child `i` (from 1) of `node` is `first_child[node] + i - 1`; a leaf's
+    entry is 0. Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
     """
 
     names: tuple[str, ...]
@@ -58,6 +58,9 @@ class Task:
     k: int
     shape: str
     goal_prior: tuple[float, ...] | None = None
+    query: str | None = None
+    group: str | None = None
+    """What results call the row of this task, where its depth and shape would say too little."""
     _known: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def children(self, node: int) -> range:
@@ -89,10 +92,15 @@ class Task:
             for node, name in enumerate(self.names)
         )
 
-    def with_goal(self, goal: int) -> "Task":
+    @_OfTree
+    def node_of(self) -> Mapping[str, int]:
+        """By its label."""
+        return {label: node for node, label in enumerate(self.labels)}
+
+    def with_goal(self, goal: int, query: str | None = None, group: str | None = None) -> "Task":
         """The two share all that is computed about the tree, also later."""
         other = copy.copy(self)
-        object.__setattr__(other, "goal", goal)
+        vars(other).update(goal=goal, query=query, group=group)
         return other
 
     @_OfTree
@@ -109,6 +117,14 @@ class Task:
         return sizes
 
     @_OfTree
+    def heights(self) -> Sequence[int]:
+        """How many levels lie below each node."""
+        heights = [0] * len(self.names)
+        for node in range(len(heights) - 1, 0, -1):
+            heights[self.parents[node]] = max(heights[self.parents[node]], heights[node] + 1)
+        return heights
+
+    @_OfTree
     def leaves(self) -> Sequence[int]:
         return [node for node, first in enumerate(self.first_child) if not first]
 
@@ -116,7 +132,12 @@ class Task:
         children = self.children(node)
         return self.names[children.start : children.stop]
 
-    def require_k(self, k: int) -> None:
+    def require_plain(self, k: int) -> None:
+        """For an agent with one token a word, which was built for that k."""
+        if self.query:
+            raise InputError(
+                "an agent with one token a word cannot read a query; use a model that reads text."
+            )
         if self.shape == RAGGED:
             raise InputError(
                 f"the tree's nodes have different numbers of children, but the agent was built for k = {k}; "
@@ -140,12 +161,14 @@ class Task:
 
     @property
     def digest(self) -> bytes:
-        """Identifies the named tree and its goal."""
+        """Identifies the named tree, its goal and its query."""
+        if self.query:
+            return hashlib.sha256(json.dumps([self.tree_id, self.goal, self.query]).encode()).digest()
         return hashlib.sha256(b"%b, %d]" % (self._open_json, self.goal)).digest()
 
     @_OfTree
     def tree_id(self) -> str:
-        """Identifies all but the goal."""
+        """Identifies the tree alone."""
         kind = repr((self.k, self.shape, self.goal_prior)).encode()
         return hashlib.sha256(self._open_json + kind).hexdigest()[:24]
 

@@ -1,6 +1,7 @@
 """The game as a Gymnasium environment."""
 
 import string
+from collections.abc import Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -13,10 +14,11 @@ from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import MAX_DEPTH, Task, TaskFamily
 from tree_tasks.game.variants import Environment, load_environment
 from tree_tasks.integrations.text_space import AnyText
+from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.picking import training_source
-from tree_tasks.sources.records import task_from_record
-from tree_tasks.sources.task_files import TaskInput
+from tree_tasks.sources.records import MAX_NAME_LENGTH, MAX_QUERY_LENGTH, task_from_record
+from tree_tasks.sources.task_files import FilePath, TaskInput
 from tree_tasks.text.messages import compact_transcript, observation_text, result_text
 
 
@@ -38,19 +40,24 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         interface: InterfaceInput = None,
         tasks: TaskInput | None = None,
         environment: Environment | str | None = None,
+        queries: FilePath | None = None,
+        cut: Sequence[int] | None = None,
     ) -> None:
-        self._source = training_source(family, tasks)
+        self._source = training_source(family, tasks, queries, cut)
         self.family = family or TaskFamily(depth=2)
         self.environment = load_environment(environment)
         self.lenient = lenient
         self.render_mode = render_mode
-        self.interface = load_interface(interface)
+        own = [kind for kind in self._source.kinds if isinstance(kind, Task)]
+        has_query = any(task.query for task in own)
+        self.interface = load_interface(interface) if interface else usual_interface(has_query=has_query)
         self._k = k = max(kind.k for kind in self._source.kinds)
         self.action_space = cast(spaces.Space[int], spaces.Discrete(k + 1))
-        names = {name for kind in self._source.kinds if isinstance(kind, Task) for name in kind.names}
-        longest_name = max(map(len, names), default=10) + 4
+        names = set[str]().union(*{task.tree_id: task.names for task in own}.values())
+        longest_name = (MAX_NAME_LENGTH if cut else max(map(len, names), default=10)) + 4
+        longest = 1000 + longest_name * (k + MAX_DEPTH) + 2 * MAX_QUERY_LENGTH
         letters = "".join(sorted(set(string.printable).union(*names)))
-        self.observation_space = AnyText(1000 + longest_name * (k + MAX_DEPTH), min_length=0, charset=letters)
+        self.observation_space = AnyText(longest, min_length=0, charset=letters)
         self._index = 0
         self._episode: Episode | None = None
 

@@ -1,5 +1,7 @@
 """The game as a task of Inspect AI, with the extra `inspect`: `inspect eval tree_tasks/search`."""
 
+from typing import TypeVar
+
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.log import transcript
@@ -20,6 +22,7 @@ from inspect_ai.scorer import (
     Target,
     accuracy,
     grouped,
+    mean,
     metric,
     scorer,
     stderr,
@@ -28,69 +31,80 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, require_one_of
+from tree_tasks.errors import first_line, require_at_least, require_at_most
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.horizon import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
-from tree_tasks.interfaces import Interface, View
+from tree_tasks.game.searchers import path_efficiency
+from tree_tasks.game.tasks import Task as Tree
+from tree_tasks.interfaces import Interface, View, usual_interface
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import (
     HORIZON,
-    HORIZON_DEPTH,
     HORIZON_GAMES,
     HORIZON_STEPS,
-    SPLIT_SIZES,
+    Cell,
     Fingerprints,
 )
+from tree_tasks.sources.named import source_of
 from tree_tasks.sources.picking import TaskOptions
 from tree_tasks.sources.records import task_from_record, task_record
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of, move_after, unless_our_limit
-from tree_tasks.text.messages import Message, compact_transcript
+from tree_tasks.text.messages import Message, compact_transcript, observation_text
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, conversation, read_rules, without_markup
 from tree_tasks.text.replies import read_reply
 
-DEPTHS = [1, 2, 3]
+T = TypeVar("T")
+_TREES: dict[str, Tree] = {}
+"""By id. A large hierarchy stays here, so that the log does not hold it once for each sample."""
+MAX_LOGGED_NODES = 2000
 
 
 @task
 def search(
-    depths: int | list[int] = DEPTHS,
+    depths: int | list[int] | None = None,
     episodes: int | None = None,
-    k: int = 3,
-    shape: str = "perfect",
+    k: int | None = None,
+    shape: str | None = None,
     seed: int = 0,
     lenient: bool = False,
     examples: int = 0,
     rules_file: str | None = None,
     plain: bool = False,
-    interface: str = "updown",
+    interface: str | None = None,
     benchmark: str | None = None,
     step_limit: int | None = None,
+    tasks: str | None = None,
+    queries: str | None = None,
+    cut: list[int] | None = None,
+    hierarchies: str | list[str] | None = None,
+    tiers: str | list[str] | None = None,
 ) -> Task:
     """The arguments are those of `tree-tasks evaluate`. `plain` is for a model that cannot call tools."""
-    if benchmark:
-        require_one_of((HORIZON,), benchmark=benchmark)
-        if (depths, k, shape, lenient) != (DEPTHS, 3, "perfect", False):
-            raise InputError(f"the benchmark {benchmark} has its own depth, k, shape and rules.")
-        depths = HORIZON_DEPTH
+    is_horizon = benchmark == HORIZON
+    if is_horizon:
         step_limit = step_limit or HORIZON_STEPS
-    if episodes is None:
-        episodes = HORIZON_GAMES if benchmark else SPLIT_SIZES["test"]
+        episodes = HORIZON_GAMES if episodes is None else episodes
     require_at_least(1, episodes=episodes, step_limit=step_limit)
     require_at_most(100_000, episodes=episodes)
     require_at_most(MAX_EXAMPLES, examples=examples)
-    chosen = [int(depth) for depth in (depths if isinstance(depths, list) else [depths])]
-    trees = list(TaskOptions(depths=chosen, shapes=[shape], k=k).source().fixed(episodes, seed))
+    chosen = [int(depth) for depth in _listed(depths)]
+    options = TaskOptions(tasks, chosen, _listed(shape), k, queries=queries, cut=cut)
+    source = source_of(
+        benchmark, options, lenient=lenient, hierarchies=_listed(hierarchies), tiers=_listed(tiers)
+    )
+    trees = list(source.fixed(episodes, seed))
+    options.check_found(Fingerprints(trees).counts, episodes)
+    has_query = any(tree.query for tree in trees)
+    interface = interface or usual_interface(has_query=has_query).name
     shown = load_interface(interface)
     samples = [
-        Sample(
-            shown.show(Episode(tree).view()),
-            id=index + 1,
-            metadata={"depth": tree.depth, "task": task_record(tree)},
-        )
+        Sample(observation_text(Episode(tree, interface=shown), 0), id=index + 1, metadata=_metadata(tree))
         for index, tree in enumerate(trees)
     ]
+    scorers = [lasted()] if is_horizon else [reached_goal(), spl()] if has_query else [reached_goal()]
     return Task(
         samples,
         solver=play(
@@ -100,12 +114,31 @@ def search(
             rules_file and read_rules(rules_file),
             interface,
             step_limit,
-            bool(benchmark),
+            is_horizon,
         ),
-        scorer=lasted() if benchmark else reached_goal(),
+        scorer=scorers,
         config=GenerateConfig(temperature=1.0),
         metadata={"task_fingerprint": Fingerprints(trees).overall(), "interface": shown.name},
     )
+
+
+def _listed(value: T | list[T] | None) -> list[T]:
+    """Inspect gives a list only where an argument has a comma."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _metadata(tree: Tree) -> JsonObject:
+    row = {"depth": tree.depth, "trees": Cell.of(tree).group or f"depth {tree.depth}"}
+    if len(tree.names) <= MAX_LOGGED_NODES:
+        return row | {"task": task_record(tree)}
+    _TREES[tree.tree_id] = tree
+    return row | {"tree": tree.tree_id, "goal": tree.goal, "query": tree.query}
+
+
+def _task_of(metadata: JsonObject) -> Tree:
+    if "task" in metadata:
+        return task_from_record(metadata["task"])
+    return _TREES[metadata["tree"]].with_goal(metadata["goal"], metadata["query"])
 
 
 @solver
@@ -122,7 +155,7 @@ def play(
     wording = load_interface(interface)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        tree = task_from_record(state.metadata["task"])
+        tree = _task_of(state.metadata)
         episode = Episode(tree, lenient=lenient, step_limit=step_limit, interface=wording)
         episode.ends_at_mistake = horizon
         try:
@@ -132,6 +165,7 @@ def play(
             state.metadata.update(
                 lifetime=list(lifetime(tree, episode.steps, outcome)),
                 outcome=str(outcome),
+                efficiency=path_efficiency(tree, len(episode.steps), outcome),
                 transcript=compact_transcript(episode),
             )
         return state
@@ -210,13 +244,7 @@ def _failure(error: BaseException) -> tuple[Cause, str, str]:
     return cause, first_line(error), str(attempt or "")
 
 
-@scorer(
-    metrics=[
-        accuracy(),
-        stderr(),
-        grouped(accuracy(), "depth", all=False, name_template="depth {group_name}"),
-    ]
-)
+@scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
 def reached_goal() -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
@@ -224,6 +252,16 @@ def reached_goal() -> Scorer:
         if outcome in UNSCORED:
             return Score.unscored(**said)
         return Score(value=float(outcome == Outcome.GOAL), **said)
+
+    return score
+
+
+@scorer(metrics=[mean(), stderr(), grouped(mean(), "trees", all=False)])
+def spl() -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        if (outcome := state.metadata.get("outcome", Outcome.CUT_SHORT)) in UNSCORED:
+            return Score.unscored(answer=outcome)
+        return Score(value=state.metadata["efficiency"], answer=outcome)
 
     return score
 

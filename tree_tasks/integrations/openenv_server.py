@@ -56,7 +56,7 @@ class TreeEnvironment(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def __init__(
-        self, tasks: TaskSource, interface: Interface, variant: type[Episode], lenient: bool
+        self, tasks: TaskSource, interface: Interface | None, variant: type[Episode], lenient: bool
     ) -> None:
         super().__init__()
         self._tasks, self._interface, self._variant, self._lenient = tasks, interface, variant, lenient
@@ -77,7 +77,7 @@ class TreeEnvironment(Environment):
         return TreeObservation(
             text=observation_text(episode, 0),
             rules=instructions(episode.rules),
-            tools=list(self._interface.tools(task.k)),
+            tools=list(episode.interface.tools(task.k)),
         )
 
     def step(self, action: TreeAction, timeout_s: float | None = None, **_: object) -> TreeObservation:
@@ -103,7 +103,7 @@ class TreeEnvironment(Environment):
 
 
 def build_app(
-    tasks: TaskSource, interface: Interface, variant: type[Episode], *, lenient: bool, sessions: int
+    tasks: TaskSource, interface: Interface | None, variant: type[Episode], *, lenient: bool, sessions: int
 ) -> FastAPI:
     session = partial(TreeEnvironment, tasks, interface, variant, lenient)
     app: FastAPI = create_fastapi_app(session, TreeAction, TreeObservation, max_concurrent_envs=sessions)

@@ -14,3 +14,8 @@ def built_in(name: str) -> Interface:
     if name not in INTERFACES:
         raise InputError(f"interface is {name!r}; choose from {', '.join(INTERFACES)}, or FILE.py:CLASS.")
     return INTERFACES[name]
+
+
+def usual_interface(*, has_query: bool) -> Interface:
+    """`updown` lists no names, so it leaves a query nothing to choose among."""
+    return FILES if has_query else UPDOWN

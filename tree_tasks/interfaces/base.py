@@ -51,6 +51,8 @@ class View(NamedTuple):
     """Whether nodes differ in their number of children. An observation must then show that number."""
     path: str = ""
     """From the root, if another node has the same name."""
+    query: str = ""
+    """What is sought. Only the first view of an episode has it."""
 
     @property
     def label(self) -> str:
@@ -72,17 +74,18 @@ class View(NamedTuple):
         return self._replace(children=self.entries + tuple(missing))
 
     @classmethod
-    def at(cls, task: Task, node: int, seen: Observation) -> "View":
+    def at(cls, task: Task, node: int, seen: Observation, is_first: bool = False) -> "View":
         shows_path = seen.name == task.labels[node] != task.names[node]
         return cls(
             task.k,
             seen.status,
             name=task.names[node] if shows_path else seen.name,
             ancestors=tuple(task.names[above] for above in task.path_to(node)[:-1]),
-            children=task.child_names(node),
+            children=() if node == task.goal else task.child_names(node),
             siblings=task.child_names(task.parents[node]) if node else (),
             ragged=task.shape == RAGGED,
             path=seen.name if shows_path else "",
+            query=task.query if is_first and task.query else "",
         )
 
     @classmethod
@@ -108,6 +111,11 @@ class Interface(ABC):
         Outcome.REPLY_CUT_OFF: "the reply was too long",
     }
     """What a model is told about a move that was refused."""
+    query_rules = (
+        "In this game you are told what is sought. The goal is the node that fits it, and may have "
+        "children. Try the likeliest child first."
+    )
+    """What the rules gain where a task has a query."""
 
     @property
     def name(self) -> str:
@@ -130,6 +138,14 @@ class Interface(ABC):
         count = len(view.children)
         children = f" ({count} {'child' if count == 1 else 'children'})" if view.ragged and count else ""
         return f"{view.status} {view.label}{children}"
+
+    def ask(self, query: str) -> str:
+        """What is sought, in the words that stand before the first observation."""
+        return f"Find: {json.dumps(query, ensure_ascii=False)}."
+
+    def observation(self, view: View) -> str:
+        """What `show` gives, after the query if the view has one."""
+        return f"{self.ask(view.query)} {self.show(view)}" if view.query else self.show(view)
 
     @abstractmethod
     def call(self, action: int, view: View) -> Call:

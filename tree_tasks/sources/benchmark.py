@@ -1,10 +1,11 @@
 """Fingerprints of task sets, and the fixed benchmark."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.game.tasks import RAGGED, Task, TaskFamily
 
 VERSION = "v1"
 SEED = 0
@@ -35,18 +36,37 @@ HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
 """The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
 HORIZON_FINGERPRINT = "0c6a03937302f88b"
 
+FIND = "find"
+FIND_FINGERPRINTS: dict[str, str] = {}
+
 
 class Cell(NamedTuple):
-    """The kind of task that one row of results covers."""
+    """The kind of task that one row of results covers. A group may hold trees of any depth and width."""
 
     depth: int
     shape: str
     k: int
     goal_prior: tuple[float, ...] | None
+    group: str | None = None
 
     @classmethod
     def of(cls, task: Task) -> "Cell":
+        if task.group or task.query:
+            return cls.of_group(task.group or "queries")
         return cls(task.depth, task.shape, task.k, task.goal_prior)
+
+    @classmethod
+    def of_group(cls, group: str) -> "Cell":
+        return cls(0, RAGGED, 0, None, group)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return tuple(self) if self.group else self[:-1]
+
+    @property
+    def key(self) -> str:
+        """As an evaluation's settings store it."""
+        return json.dumps(self.identity)
 
 
 class Fingerprints:
@@ -62,7 +82,7 @@ class Fingerprints:
         self.add_digest(Cell.of(task), task.digest)
 
     def add_digest(self, cell: Cell, digest: bytes) -> None:
-        self._hashes.setdefault(cell, hashlib.sha256(repr(tuple(cell)).encode())).update(digest)
+        self._hashes.setdefault(cell, hashlib.sha256(repr(cell.identity).encode())).update(digest)
         self.counts[cell] = self.counts.get(cell, 0) + 1
 
     def of(self, cell: Cell) -> str:
@@ -75,6 +95,8 @@ class Fingerprints:
         """The benchmark's version if this cell is exactly one of its test cells."""
         if self.of(cell) == HORIZON_FINGERPRINT:
             return f"{HORIZON}-{VERSION}"
+        if FIND_FINGERPRINTS.get(str(cell.group)) == self.of(cell):
+            return f"{FIND}-{VERSION}"
         return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
 
 

@@ -5,17 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import TypedDict
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
 from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell, families_of
+from tree_tasks.sources.cuts import Cut, Cutter
 from tree_tasks.sources.records import NO_GOAL
-from tree_tasks.sources.task_files import Check, TaskInput, TaskReader, with_goals
+from tree_tasks.sources.task_files import Check, FilePath, TaskInput, TaskReader, with_goals
 
 DEFAULT_DEPTHS = (1, 2, 3)
+SAMPLED_KINDS = 64
+"""How many cuts stand for all of them, in checks and sizes."""
 
 
 class Origin(TypedDict):
@@ -113,13 +116,73 @@ class OwnTasks(TaskSource):
         return list(filter(self._wanted, self._reader.trees()))
 
 
-def training_source(family: TaskFamily | None, tasks: TaskInput | None) -> TaskSource:
+class CutTasks(TaskSource):
+    """Another source's tasks, each cut down around its goal. Training gets a new cut every time."""
+
+    def __init__(self, whole: TaskSource, cut: Cut) -> None:
+        self._whole, self._cutter = whole, Cutter(cut)
+        self.origin = whole.origin
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        seen = Counter[tuple[str, int]]()
+        for whole in self._whole.fixed(count, seed):
+            seen[key := (whole.tree_id, whole.goal)] += 1
+            task = self._cutter.around_goal(whole, Stream("cut", seed, *key, seen[key]))
+            if check:
+                check(task)
+            yield task
+
+    def draw(self, seed: int, index: int) -> Task:
+        return self._cutter.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
+
+    @cached_property
+    def kinds(self) -> Sequence[Task]:
+        return [self.draw(0, index) for index in range(SAMPLED_KINDS)]
+
+
+class ShuffledQueries(TaskSource):
+    """The control: each task gets the query of its neighbour in the row."""
+
+    def __init__(self, source: TaskSource) -> None:
+        self._source = source
+        self.origin = source.origin
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        for cell, row in groupby(self._source.fixed(count, seed, check), Cell.of):
+            tasks = list(row)
+            if len(tasks) < 2 or not all(task.query for task in tasks):
+                raise InputError("shuffle_queries needs two or more tasks in a row, all with queries.")
+            for task, other in zip(tasks, [tasks[1], *tasks], strict=False):
+                yield task.with_goal(task.goal, other.query, f"{cell.group}, shuffled")
+
+    def draw(self, seed: int, index: int) -> Task:
+        task = self._source.draw(seed, index)
+        return task.with_goal(task.goal, self._source.draw(seed, index + 1).query, task.group)
+
+    @property
+    def kinds(self) -> Sequence[Task | TaskFamily]:
+        return self._source.kinds
+
+
+def training_source(
+    family: TaskFamily | None,
+    tasks: TaskInput | None,
+    queries: FilePath | None = None,
+    cut: Sequence[int] | None = None,
+) -> TaskSource:
     """For an environment: a family's tasks, or else the train split of the user's own."""
     if family and tasks is not None:
         raise InputError("give a family or tasks, not both.")
-    return (
-        DrawnTasks([family or TaskFamily(depth=2)]) if tasks is None else OwnTasks(TaskReader(tasks, "train"))
-    )
+    if tasks is None:
+        _require_tasks(queries=queries, cut=cut)
+        return DrawnTasks([family or TaskFamily(depth=2)])
+    own = OwnTasks(TaskReader(tasks, "train", queries=queries))
+    return CutTasks(own, Cut.of(cut)) if cut else own
+
+
+def _require_tasks(**settings: object) -> None:
+    for name in filter(settings.get, settings):
+        raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
 
 
 @dataclass(frozen=True)
@@ -135,9 +198,12 @@ class TaskOptions:
     split: str | None = None
     dataset_config: str | None = None
     dataset_revision: str | None = None
+    queries: FilePath | None = None
+    cut: Sequence[int] | None = None
 
     def source(self) -> TaskSource:
         if self.tasks is None:
+            _require_tasks(queries=self.queries, cut=self.cut)
             self._warn_unused(
                 "drawn tasks", dataset_config=self.dataset_config, dataset_revision=self.dataset_revision
             )
@@ -149,13 +215,14 @@ class TaskOptions:
         if self.goal_prior is not None:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
         tasks = list(self.tasks) if isinstance(self.tasks, Iterator) else self.tasks
-        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision)
+        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision, self.queries)
         self._warn_unused(
             reader.name,
             split=None if reader.split else self.split,
             name_pool=None if self.name_pool == NAME_POOL else self.name_pool,
         )
-        return OwnTasks(reader, self._selects)
+        own = OwnTasks(reader, self._selects)
+        return CutTasks(own, Cut.of(self.cut)) if self.cut else own
 
     def check_found(self, counts: Mapping[Cell, int], episodes: int | None) -> None:
         """Name what was asked for and is not among the tasks."""
@@ -163,7 +230,10 @@ class TaskOptions:
             asked = {"depths": self.depths, "shape": self.shapes, "k": self.k}
             chosen = ", ".join(f"{name} {value}" for name, value in asked.items() if value)
             raise InputError(f"none of the given tasks has the chosen {chosen}.")
-        for name, values in (("depth", self.depths), ("shape", self.shapes)):
+        asked_rows = (
+            {} if any(cell.group for cell in counts) else {"depth": self.depths, "shape": self.shapes}
+        )
+        for name, values in asked_rows.items():
             for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
                 warn(f"the given tasks hold no tree of {name} {value}, so the results have no row for it.")
         if (fewest := min(counts.values())) < (episodes or 0):

@@ -5,10 +5,10 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.tasks import (
@@ -22,6 +22,7 @@ from tree_tasks.game.tasks import (
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version
 
 MAX_NAME_LENGTH = 255
+MAX_QUERY_LENGTH = 2000
 NO_GOAL = 0
 """The root, which is never a leaf."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -40,8 +41,9 @@ _TASK_KEYS: _Keys = {
     "goal_prior": _list_of(float),
     "shape": lambda value: value == "full",
     "format_version": lambda _: False,
+    "query": lambda _: False,
 }
-KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents"})
+KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents", "task_group"})
 
 
 class TaskRecord(TypedDict):
@@ -55,11 +57,12 @@ class TaskRecord(TypedDict):
     k: int
     depth: int
     shape: str
+    query: NotRequired[str]
+    task_group: NotRequired[str]
 
 
 def task_record(task: Task) -> TaskRecord:
-
-    return {
+    record: TaskRecord = {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),
         "parents": list(task.parents),
@@ -69,6 +72,11 @@ def task_record(task: Task) -> TaskRecord:
         "depth": task.depth,
         "shape": task.shape,
     }
+    if task.query:
+        record["query"] = task.query
+    if task.group:
+        record["task_group"] = task.group
+    return record
 
 
 def stored_tree(record: JsonObject) -> Task:
@@ -111,23 +119,41 @@ def tree_from_record(record: object) -> Task:
     if len(set(tree.labels)) < len(names):
         ((label, _),) = Counter(tree.labels).most_common(1)
         raise InputError(f"the path {_quoted(label)} is used twice; a node's children need different names.")
-    return tree if record.get("goal") is None else tree.with_goal(_goal(tree, record["goal"]))
+    query = None if record.get("query") is None else checked_query(record["query"])
+    if record.get("goal") is None:
+        if query:
+            raise InputError('a "query" needs a "goal"; give the name or the path of what it describes.')
+        return tree
+    group = None if record.get("task_group") is None else checked_name(record["task_group"], '"task_group"')
+    return tree.with_goal(goal_named(tree, record["goal"], has_query=bool(query)), query, group)
 
 
-def node_named(tree: Task, given: object, what: str = "goal") -> int:
+def node_named(tree: Task, given: object) -> int:
     """By a name that only one node has, or by its path, with or without the root."""
-    name = given if isinstance(given, str) and "/" in given else checked_name(given, f'"{what}"')
-    if name in tree.labels:
-        return tree.labels.index(name)
-    if name in tree.names:
-        example = tree.labels[tree.names.index(name)]
+    name = given if isinstance(given, str) and "/" in given else checked_name(given, '"goal"')
+    if name in tree.node_of:
+        return tree.node_of[name]
+    is_path = "/" in name or "\\" in name
+    for typed in (name, name.replace("\\", "/")) if is_path or name not in tree.names else ():
+        for path in (typed, f"{tree.names[0]}/{typed.removeprefix('./')}"):
+            if (node := _at_path(tree, 0, path.strip().rstrip("/"))) is not None:
+                return node
+    if namesakes := [label for label, other in zip(tree.labels, tree.names, strict=True) if other == name]:
         raise InputError(
-            f"several nodes are called {_quoted(name)}; give the {what}'s path, as in {example}."
+            f"several nodes are called {_quoted(name)}; give the goal's path, as in "
+            f"{' or '.join(namesakes[:3])}."
         )
-    for path in (name, f"{tree.names[0]}/{name.removeprefix('./')}"):
-        if (node := _at_path(tree, 0, path.strip())) is not None:
-            return node
-    raise InputError(f"{what} {_quoted(name)} is not in the tree; give the name or the path of a leaf.")
+    raise InputError(f"goal {_quoted(name)} is not in the tree; {_nearest_nodes(tree, name)}.")
+
+
+def _nearest_nodes(tree: Task, name: str) -> str:
+    last = re.split(r"[/\\]", name.rstrip("/"))[-1].casefold()
+    alike = get_close_matches(last, {other.casefold() for other in tree.names})
+    labels = [
+        label for label, other in zip(tree.labels, tree.names, strict=True) if other.casefold() in alike
+    ]
+    nearest = get_close_matches(name, labels[:1000], cutoff=0)
+    return f"the nearest are {', '.join(nearest)}" if nearest else "give a node's name or its path"
 
 
 def _at_path(tree: Task, node: int, path: str) -> int | None:
@@ -140,11 +166,21 @@ def _at_path(tree: Task, node: int, path: str) -> int | None:
     return next((found for found in below if found is not None), None)
 
 
-def _goal(tree: Task, given: object) -> int:
+def goal_named(tree: Task, given: object, *, has_query: bool) -> int:
     node = node_named(tree, given)
-    if tree.first_child[node]:
+    if tree.first_child[node] and not has_query:
         raise InputError(f"goal {_quoted(tree.labels[node])} has children; the goal must be a leaf.")
+    if node == 0:
+        raise InputError(f"goal {_quoted(tree.labels[node])} is the root, where every search starts.")
     return node
+
+
+def checked_query(value: object) -> str:
+    """As one line."""
+    query = " ".join(value.split()) if isinstance(value, str) else ""
+    if not 0 < len(query) <= MAX_QUERY_LENGTH or _CONTROL.search(query):
+        raise InputError(f"a query must be text of 1 to {MAX_QUERY_LENGTH:,} printable characters.")
+    return query
 
 
 def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:

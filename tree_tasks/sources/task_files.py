@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,23 +11,27 @@ from typing import Any
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task
+from tree_tasks.game.tasks import SPLITS, Task
 from tree_tasks.sources.hierarchies import TABLES, is_hierarchy, read_hierarchy
 from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
+from tree_tasks.sources.python_source import is_python_source, read_python_source
+from tree_tasks.sources.queries import described_tasks, read_queries, split_of_goal
 from tree_tasks.sources.records import NO_GOAL, task_record, tree_from_record
 from tree_tasks.storage.files import JsonObject, atomic
 
-TaskInput = str | os.PathLike[str] | Iterable[Task | JsonObject]
+FilePath = str | os.PathLike[str]
+TaskInput = FilePath | Iterable[Task | JsonObject]
 Check = Callable[[Task], None]
 DRAWS, DRAWN_NODES = 200, 400_000
 """How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
 
 
 class TaskReader:
-    """A source of tasks, opened once and read as often as needed.
+    """A source of tasks, found once and read as often as needed.
 
     `split` is the one that is really read: the one asked for, or else `test`, or else the only
-    one. It is None for a source without splits.
+    one. It is None for a source without splits. Queries, from a table or from Python source, are split
+    by their goals, and all are read unless a split is asked for.
     """
 
     def __init__(
@@ -35,14 +40,18 @@ class TaskReader:
         split: str | None = None,
         config: str | None = None,
         revision: str | None = None,
+        queries: FilePath | None = None,
     ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
         self.split: str | None = None
-        found = _open(source, config, revision)
+        found = _open(source, config, revision) if queries is None else _asked(source, queries)
+        if isinstance(found, list):
+            found = _by_goal(found) if split else partial(_located, found)
         self.splits = list(found) if isinstance(found, Mapping) else []
         if isinstance(found, Mapping):
             self.split = self._choose(self.splits, split or "test")
-        self._records: Callable[[], Located] = found[self.split] if self.split else found
+            found = found[self.split]
+        self._records: Callable[[], Located] = found
 
     def _choose(self, splits: list[str], wanted: str) -> str:
         if wanted in splits:
@@ -65,7 +74,9 @@ class TaskReader:
             empty = False
             yield tree
         if empty:
-            raise InputError(f"{self.name} holds no tasks.")
+            raise InputError(
+                f"{self.name} holds no tasks{f' in its {self.split} split' if self.split else ''}."
+            )
 
 
 def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
@@ -79,19 +90,21 @@ def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
 def read_tasks(
     source: TaskInput,
     *,
-    split: str = "test",
+    split: str | None = None,
+    queries: FilePath | None = None,
     config: str | None = None,
     revision: str | None = None,
     check: Check | None = None,
     draws: int | None = None,
     seed: int = 0,
 ) -> Iterator[Task]:
-    """Stream validated tasks from a file, a dataset folder, a Hub id, or any iterable of records.
+    """Stream validated tasks from a file, a dataset, a folder of Python source, or any iterable of records.
 
-    `split` and `config` choose within a dataset. Errors, `check`'s too, name the line or row.
+    `queries` is a table of queries and goals in the source's one tree. `split` and `config` choose within
+    a dataset. Errors, `check`'s too, name the line or row.
     A tree that names no goal gives `draws` tasks, whose goals follow from `seed`.
     """
-    for tree in TaskReader(source, split, config, revision).trees(check):
+    for tree in TaskReader(source, split, config, revision, queries).trees(check):
         yield from with_goals(tree, draws, seed) if tree.goal == NO_GOAL else [tree]
 
 
@@ -101,8 +114,35 @@ def write_tasks(path: str | os.PathLike[str], tasks: Iterable[Task]) -> None:
         file.writelines(json.dumps(task_record(task)) + "\n" for task in tasks)
 
 
+def read_tree(source: TaskInput) -> Task:
+    """The one tree of a source, without any goal that it names."""
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path and path.is_dir() and is_python_source(path):
+        return described_tasks(read_python_source(path))[0]
+    reader = TaskReader(source)
+    first, *others = {tree.tree_id: tree for tree in reader.trees()}.values()
+    if others:
+        raise InputError(f"{reader.name} holds {len(others) + 1} trees, but queries are about one.")
+    return first.with_goal(NO_GOAL)
+
+
+def _asked(source: TaskInput, queries: FilePath) -> list[Task]:
+    return read_queries(Path(queries).expanduser(), read_tree(source))
+
+
+def _by_goal(tasks: list[Task]) -> dict[str, Callable[[], Located]]:
+    splits = defaultdict(list)
+    for task in tasks:
+        splits[split_of_goal(task)].append(task)
+    return {split: partial(_located, splits[split]) for split in SPLITS}
+
+
+def _located(tasks: list[Task]) -> Located:
+    return ((f"the goal {task.labels[task.goal]}", task) for task in tasks)
+
+
 def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
-    """A function that yields records, or one for each split."""
+    """A function that yields records, one for each split, or a list of tasks with queries."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if revision and (path is None or path.exists()):
         warn("dataset_revision has no effect, since the tasks are not on the Hub.")
@@ -112,6 +152,10 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
         return {str(split): partial(_numbered, rows) for split, rows in source.items()}
     if path is None:
         return partial(_numbered, source)
+    if path.is_dir() and is_python_source(path):
+        if tasks := described_tasks(read_python_source(path))[1]:
+            return tasks
+        raise InputError(f"{source} holds no docstrings to take for queries; give your own with --queries.")
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if path.is_file() and is_hierarchy(path):
         return partial(iter, [(str(path), _hierarchy(path))])

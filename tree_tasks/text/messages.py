@@ -42,7 +42,7 @@ def move_text(episode: Transcript, turn: int) -> str:
 
 
 def observation_text(episode: Transcript, turn: int) -> str:
-    return episode.interface.show(episode.view(turn))
+    return episode.interface.observation(episode.view(turn))
 
 
 def result_text(episode: Transcript, turn: int, view: View | None = None) -> str:

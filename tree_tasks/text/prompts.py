@@ -45,6 +45,8 @@ def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
         text = briefing.rules.replace("{k}", str(rules.k))
     else:
         text = rules.interface.rules(rules.k, rules.lenient, rules.ragged)
+    if rules.has_query and not briefing.rules:
+        text += f" {rules.interface.query_rules}"
     examples = [f"Example game: {_example(index, rules)}" for index in range(briefing.examples)]
     return "\n\n".join([f"{text} {rules.environment.extra_rules}".strip(), *examples])
 
