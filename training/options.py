@@ -94,6 +94,9 @@ class PPOOptions:
     )
 
     format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
+    interface_shares: list[float] | None = option(
+        None, "The share of episodes in each interface. Default: equal.", Range(0.001, 1)
+    )
     max_new_tokens: int = option(64, "The longest reply in the chat format.", POSITIVE, NOT_IN_A_CHAT)
     decisions_only: bool = option(
         False, "Train on the tokens that decide a move, by a cheaper, approximate gradient.", NOT_IN_A_CHAT
@@ -311,7 +314,7 @@ class RunOptions:
     dataset_revision: str | None = option(None, "The revision of that dataset.", without("tasks"))
     environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")
     interface: list[str] | None = option(
-        None, "How the game is shown: updown, files or FILE.py:CLASS. Several are mixed."
+        None, "How the game is shown: updown, files, varied or FILE.py:CLASS. Several are mixed."
     )
     eval_depths: list[int] | None = option(
         None,

@@ -108,6 +108,8 @@ def adopt_format(
     words: Sequence[str] = (),
 ) -> tuple[TrainedFormat, AgentConfig]:
     """Settle the format, and give the model what stock tools need to play in it. `words` are a variant's."""
+    if args.interface_shares and len(args.interface_shares) != len(interfaces):
+        raise InputError(f"interface_shares needs an entry for each of the {len(interfaces)} interfaces.")
     stored = AgentConfig.of(model)
     if stored and args.format == "chat" and not stored.family.writes_calls:
         raise InputError("format chat needs a chat model, not an agent that reads the compact format.")

@@ -10,6 +10,8 @@ from training.stages import Stage, Trees
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.interfaces.base import Interface
+from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.sources.benchmark import FIND, Fingerprints
 from tree_tasks.sources.cuts import Cut
 from tree_tasks.sources.find import FindTasks
@@ -88,3 +90,13 @@ def _own(given: list[Task], kinds: Sequence[Trees]) -> dict[Trees, TaskSource]:
             f"{', '.join(map(str, sorted(set(unused))))})."
         )
     return {trees: OwnTasks(TaskReader(given), trees.fits) for trees in kinds}
+
+
+def drawn_interface_of(
+    task: Task, interfaces: Sequence[Interface], shares: Sequence[float] | None, stream: Stream
+) -> Interface:
+    """By the shares, or else evenly. A query is not shown in `updown` if there is another interface."""
+    weights = list(shares or [1.0] * len(interfaces))
+    if task.query and UPDOWN in interfaces and len(interfaces) > 1:
+        weights[interfaces.index(UPDOWN)] = 0.0
+    return interfaces[stream.weighted([weight / sum(weights) for weight in weights])]

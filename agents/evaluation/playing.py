@@ -1,11 +1,13 @@
 """Playing a stream of tasks in batches or in threads."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from agents.rollouts import Agent, turns
-from tree_tasks.game.episode import Episode, Rules
+from tree_tasks.game.episode import Episode
+from tree_tasks.interfaces.updown import UPDOWN
 
 Numbered = tuple[int, Episode]
 BATCH_NODES = 60_000
@@ -43,13 +45,14 @@ def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Number
 
 
 def _batches(episodes: Iterable[Numbered], size: int) -> Iterator[list[Numbered]]:
-    """Episodes with the same rules in words go together, since a decoder runs their common start once."""
-    waiting: dict[Rules, list[Numbered]] = {}
+    """Episodes with the same rules go together, since a decoder runs their common start once."""
+    waiting: dict[Hashable, list[Numbered]] = {}
     for index, episode in episodes:
-        batch = waiting.setdefault(episode.rules, [])
+        kind = (replace(episode.rules, interface=UPDOWN), episode.interface.name)  # A family's members mix.
+        batch = waiting.setdefault(kind, [])
         batch.append((index, episode))
         if len(batch) >= min(size, BATCH_NODES // len(episode.task.names)):
-            yield waiting.pop(episode.rules)
+            yield waiting.pop(kind)
     yield from waiting.values()
 
 

@@ -1,7 +1,8 @@
 """Extending a chat template that drops tools or calls. The model's own template still writes every turn.
 
-Calls are then written as `[down(child=2)]`, which transformers and vLLM (as `pythonic`) both parse.
-That is 9 of SmolLM2's tokens, where a call in JSON is 28.
+Calls are then written as Llama 3 writes them: `{"name": "down", "parameters": {"child": 2}}`. That is the
+shortest form which transformers, llama.cpp and vLLM (as `llama3_json`) all parse. The templates use only
+what llama.cpp's Jinja knows.
 """
 
 import re
@@ -20,25 +21,35 @@ from tree_tasks.text.prompts import conversation, sample_episode
 from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START
 
 _REWRITES = "rewrites earlier turns"
+
 _TOOLS = """\
   {%- if loop.first and tools -%}
-    {%- set listed = 'Call tools as [name(argument=value)]. These are the tools:\\n' ~ (tools | tojson) -%}
+    {%- set listed -%}
+      {{- 'Tools:' -}}
+      {%- for tool in tools -%}
+        {{- '\\n' ~ tool.function.name ~ ': ' ~ tool.function.description -}}
+        {%- for name, schema in (tool.function.parameters.properties or {}).items() -%}
+          {%- set is_plain = schema.type is string and schema | length == (2 if schema.description else 1) -%}
+          {%- set kind = schema.type if is_plain else schema | tojson -%}
+          {{- '\\n- ' ~ name ~ ' (' ~ kind ~ ')' -}}
+          {{- ': ' ~ schema.description if is_plain and schema.description else '' -}}
+        {%- endfor -%}
+      {%- endfor -%}
+    {%- endset -%}
     {%- set parts = [new.content, listed] if new.role == 'system' else [listed, new.content] -%}
     {%- set new.content = parts | join('\\n\\n') -%}
   {%- endif -%}
 """
 _CALLS = """\
-  {%- set calls -%}
-    {%- for call in message.tool_calls or [] -%}
-      {{- ('[' if loop.first else ', ') ~ call.function.name ~ '(' -}}
-      {%- for name, value in call.function.arguments.items() if value is not none -%}
-        {{- ('' if loop.first else ', ') ~ name ~ '=' ~ (value | tojson) -}}
-      {%- endfor -%}
-      {{- ')]' if loop.last else ')' -}}
+  {%- for call in message.tool_calls or [] -%}
+    {%- set new.content = new.content ~ '{"name": "' ~ call.function.name ~ '", "parameters": {' -%}
+    {%- for name, value in call.function.arguments.items() if value is not none -%}
+      {%- set comma = '' if loop.first else ', ' -%}
+      {%- set new.content = new.content ~ comma ~ (name | tojson) ~ ': ' ~ (value | tojson) -%}
     {%- endfor -%}
-  {%- endset -%}
-  {%- set new.content = new.content ~ calls -%}
-  {%- set new.rest = {} -%}
+    {%- set new.content = new.content ~ '}' ~ '}' -%}
+  {%- endfor -%}
+  {%- set new.is_whole = false -%}
 """
 _RESULTS_FROM_USER = """\
   {%- set new.role = 'user' if new.role == 'tool' else new.role -%}
@@ -57,8 +68,9 @@ _REWRITING = """\
   {%- if new.content is not string and not new.content | rejectattr('type', 'eq', 'text') | list -%}
     {%- set new.content = new.content | map(attribute='text') | join('\\n') -%}
   {%- endif -%}
-  {%- set new.rest = message -%}
-PARTS  {%- set new.chat = new.chat + [dict(new.rest, role=new.role, content=new.content)] -%}
+  {%- set new.is_whole = message.tool_calls or not loop.first and new.content == message.content -%}
+PARTS  {%- set rewritten = {'role': new.role, 'content': new.content} -%}
+  {%- set new.chat = new.chat + [message if new.is_whole else rewritten] -%}
 {%- endfor -%}
 {%- set messages = new.chat -%}
 """
@@ -92,7 +104,7 @@ def extend_template(
     defaults = "".join(_default(name, value, own) for name, value in (arguments or {}).items())
     # Calls in a syntax that nothing parses are as good as dropped.
     extensions = [
-        *([_TOOLS.replace("Call tools as [name(argument=value)]. ", "")] if parser else []),
+        *([_TOOLS] if parser else []),
         *(
             _TOOLS + _CALLS + "".join(parts)
             for parts in product(("", _RESULTS_FROM_USER), ("", _RULES_FROM_USER))
@@ -107,12 +119,9 @@ def extend_template(
             problem = _problem(tokenizer)
         if not problem:
             ours = template not in candidates and _CALLS in template
-            tokenizer.response_template = _call_list_parser(tokenizer) if ours else parser
+            tokenizer.response_template = _call_parser(tokenizer) if ours else parser
             if ours and "tool_calls" in own:
-                warn(
-                    "the chat template's own calls cannot be read back, so the agent writes them as "
-                    "[name(argument=value)]."
-                )
+                warn("the chat template's own calls cannot be read back, so the agent writes Llama 3's.")
             return
     tokenizer.chat_template = own
     raise InputError(f"the model's chat template {problem}, even when extended; use another model.")
@@ -155,26 +164,27 @@ def _problem(tokenizer: PreTrainedTokenizerBase) -> str | None:
     return None if later.endswith(second) else "writes later turns otherwise than the first"
 
 
-def _call_list_parser(tokenizer: PreTrainedTokenizerBase) -> JsonObject:
-    """As in vLLM, a list of calls has no space before `=`, and nothing but a thought before it."""
+def _call_parser(tokenizer: PreTrainedTokenizerBase) -> JsonObject:
+    """As on a server, a reply is one call with nothing but a thought before it."""
     chat = ChatTemplate(tokenizer, plain=False)
     episode = sample_episode(0)
-    lead = chat.text(sample_episode(1)).removeprefix(chat.text(episode)).partition("[down(")[0]
+    lead = chat.text(sample_episode(1)).removeprefix(chat.text(episode)).partition('{"name"')[0]
     opener = chat.text(episode).rpartition(conversation(episode, plain=False)[-1]["content"])[2]
     ends = "|".join(
         re.escape(tokenizer.decode([token]))
         for token in dict.fromkeys([*chat.turn_ends()[:1], tokenizer.eos_token_id])
     )
+    start = rf"(?:\A{re.escape(lead)}|(?<=</think>)\s*)"
     return {
         "defaults": {"role": "assistant"},
         "start_anchor": opener,
         "fields": {
             "tool_calls": {
-                "open_pattern": rf"(?:\A{re.escape(lead)}|(?<=</think>)\s*)(?=\[\w+\((?:\)|\w+=))",
-                "close_pattern": rf"(?<=\)\])\s*(?:{ends})",
-                "content": "python-call-list",
-                "transform_each": True,
-                "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
+                "open_pattern": start + r'\{"name": "(?P<name>\w+)", "parameters": (?=\{)',
+                "close_pattern": rf"\}}\s*(?:{ends})",
+                "repeats": True,
+                "content": "json",
+                "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
             },
             "content": {"close_pattern": ends, "content": "text"},
         },

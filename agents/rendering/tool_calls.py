@@ -33,7 +33,9 @@ class ChatFormat(TrainedFormat):
         self.tokenizer, self.ends = tokenizer, ends
         self.template = ChatTemplate(tokenizer, plain=False)
         self._exchange = lru_cache(maxsize=1 << 14)(self._split_exchange)
-        self._head = lru_cache(maxsize=256)(self._render_head)
+        start = sample_episode(0)
+        self._head = conversation(start, plain=False), start.rules, self.template.text(start)
+        """A chat's beginning, after which each exchange is rendered as if it were the first."""
 
         episode = sample_episode()
         episode.step(UP)
@@ -45,11 +47,11 @@ class ChatFormat(TrainedFormat):
         for number in count():
             view = episode.view(number)
             seen = partial(self._seen, episode, number)
-            move = self.reply(interface, call_at(episode, number - 1)) if number else ()
+            move = self.reply(call_at(episode, number - 1)) if number else ()
             yield Turn(move, seen(view), self.calls(interface, view), partial(labelled, view, seen))
 
     def calls(self, interface: Interface, view: View) -> Calls:
-        return tuple(self.reply(interface, call) for call in interface.calls(view))
+        return tuple(self.reply(call) for call in interface.calls(view))
 
     def opening(self, rules: Rules, view: View) -> Tokens:
         """The rules, the tools and the first observation."""
@@ -59,17 +61,17 @@ class ChatFormat(TrainedFormat):
         ]
         return tuple(self.template.encoder.encode(self.template.apply(chat, rules)))
 
-    def reply(self, interface: Interface, call: Call | None) -> Tokens:
+    def reply(self, call: Call | None) -> Tokens:
         """The canonical reply that makes this call, with the token that ends it."""
-        return self._exchange(interface, json.dumps(call), OPEN)[0]
+        return self._exchange(json.dumps(call), OPEN)[0]
 
-    def result(self, interface: Interface, call: Call | None, text: str) -> Tokens:
+    def result(self, call: Call | None, text: str) -> Tokens:
         """All that lies between a reply and the next."""
-        return self._exchange(interface, json.dumps(call), text)[1]
+        return self._exchange(json.dumps(call), text)[1]
 
     def ended(self, reply: Sequence[int]) -> Tokens:
         """The reply, with the token that ends a call if it was cut off."""
-        ending = () if reply[-1] in self.ends else self.reply(UPDOWN, UPDOWN.call(UP, View(3)))[-1:]
+        ending = () if reply[-1] in self.ends else self.reply(UPDOWN.call(UP, View(3)))[-1:]
         return (*reply, *ending)
 
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
@@ -80,7 +82,7 @@ class ChatFormat(TrainedFormat):
             (call for view in views for call in interface.calls(view)), key=lambda call: len(str(call))
         )
         text = max(map(interface.show, views), key=len)
-        turn = len(self.reply(interface, call)) + len(self.result(interface, call, text))
+        turn = len(self.reply(call)) + len(self.result(call, text))
         return len(self.opening(episode.rules, views[0]._replace(query=episode.view(0).query))) + tour_length(
             episode.task, [turn] * len(views)
         )
@@ -88,18 +90,11 @@ class ChatFormat(TrainedFormat):
     def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
         if number == 0:
             return self.opening(episode.rules, view)
-        return self.result(
-            episode.interface, call_at(episode, number - 1), result_text(episode, number - 1, view)
-        )
+        return self.result(call_at(episode, number - 1), result_text(episode, number - 1, view))
 
-    def _render_head(self, interface: Interface) -> tuple[list[Message], Rules, str]:
-        """A chat's beginning, after which each exchange is rendered as if it were the first."""
-        episode = sample_episode(0, interface)
-        return conversation(episode, plain=False), episode.rules, self.template.text(episode)
-
-    def _split_exchange(self, interface: Interface, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
+    def _split_exchange(self, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
         call = Call(*parts) if (parts := json.loads(call_as_json)) else None
-        head, rules, before = self._head(interface)
+        head, rules, before = self._head
         whole = self.template.apply([*head, *turn_messages(0, call, "" if call else "?", result)], rules)
         if not whole.startswith(before):
             raise InputError("the chat template rewrites earlier turns, so a game cannot grow at its end.")

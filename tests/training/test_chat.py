@@ -19,7 +19,6 @@ from hub_cards.cards import model_card
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, at_root, episodes, make_trainer
 from training import extend_template
-from training.pretrain.calls import random_chat
 from training.runs.settings import build_settings, given_values
 from tree_tasks import InputError, Outcome, Stream, View
 from tree_tasks.interfaces.updown import UPDOWN

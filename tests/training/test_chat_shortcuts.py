@@ -18,7 +18,6 @@ from agents.run_folder import folder_digest
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS
-from training.pretrain.chat_recall import recall_chat
 from training.studies.study import success, successes
 from tree_tasks import Stream
 from tree_tasks.interfaces import FILES

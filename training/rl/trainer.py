@@ -32,7 +32,7 @@ from training.rl.reference import StartingWeights
 from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from training.saving import save_agent
-from training.tasks import StageTasks
+from training.tasks import StageTasks, drawn_interface_of
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UNREAD
@@ -170,12 +170,12 @@ class PPOTrainer(ActionLevelTrainer):
 
         def game(index: int) -> Episode:
             episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
-            choice = (
-                Stream("interface", args.seed, index).below(len(self.interfaces))
-                if self.interfaces[1:]
-                else 0
+            if len(self.interfaces) == 1:
+                return episode.default_to(self.interfaces[0])
+            stream = Stream("interface", args.seed, index)
+            return episode.default_to(
+                drawn_interface_of(episode.task, self.interfaces, args.interface_shares, stream)
             )
-            return episode.default_to(self.interfaces[choice])
 
         def context(index: int) -> SharedContext:
             first_game = (index + 1) * EPISODES_PER_CONTEXT

@@ -170,10 +170,19 @@ def _warmed_up(
     run = settings.run
     adapter = get_peft_config(settings.model)
     args = copy.copy(settings.args)
-    recall = (run.recall_steps, run.recall_layers or settings.args.train_layers)
-    args.train_layers = run.call_layers or args.train_layers
+
     args.seed = args.seed if run.warm_up_seed is None else run.warm_up_seed
-    return warm_up(model, tokenizer, args, run.call_steps, adapter, interfaces, *recall), tokenizer
+    return warm_up(
+        model,
+        tokenizer,
+        args,
+        run.call_steps,
+        adapter,
+        interfaces,
+        run.recall_steps,
+        run.recall_layers,
+        run.call_layers,
+    ), tokenizer
 
 
 def _stored_base(checkpoint: Path | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:

@@ -79,7 +79,8 @@ class Episode:
         self.canonical_replies: int | None = None
         self._ancestors: list[int] = []
         self._untried: dict[int, list[int]] = {}
-        self._interface = built_in(interface) if isinstance(interface, str) else interface
+        self._interface: Interface | None = None
+        self.default_to(built_in(interface) if isinstance(interface, str) else interface)
         self._observations: list[Observation] = []
 
     @property
@@ -88,13 +89,14 @@ class Episode:
 
     def default_to(self, interface: Interface | None) -> Self:
         """Take this interface, unless the episode has its own."""
-        self._interface = self._interface or interface
+        if interface and not self._interface:
+            self._interface = interface.for_task(self.task)
         return self
 
     def shown_in(self, interface: Interface) -> Self:
         """A copy to read in other words. It shares this episode's steps, so do not move in it."""
         other = copy.copy(self)
-        other._interface = interface
+        other._interface = interface.for_task(self.task)
         return other
 
     @property

@@ -97,6 +97,10 @@ class Task:
         """By its label."""
         return {label: node for node, label in enumerate(self.labels)}
 
+    @_OfTree
+    def name_set(self) -> frozenset[str]:
+        return frozenset(self.names)
+
     def with_goal(self, goal: int, query: str | None = None, group: str | None = None) -> "Task":
         """The two share all that is computed about the tree, also later."""
         other = copy.copy(self)

@@ -1,13 +1,17 @@
-"""How a game is put into words. `base.py` says what an interface is, and these two are built in."""
+"""How a game is put into words. `base.py` says what an interface is, and these are built in."""
 
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces.base import Call, Interface, Tool, View
 from tree_tasks.interfaces.file_system import FILES
+from tree_tasks.interfaces.products import PRODUCTS
 from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.varied import VARIED
 
 __all__ = ["FILES", "UPDOWN", "Call", "Interface", "Tool", "View"]
 
-INTERFACES: dict[str, Interface] = {each.name: each for each in (UPDOWN, FILES)}
+INTERFACES: dict[str, Interface] = {each.name: each for each in (UPDOWN, FILES, VARIED, *PRODUCTS)}
+HELD_OUT = (*PRODUCTS, FILES)
+"""Those of the benchmark `transfer`."""
 
 
 def built_in(name: str) -> Interface:

@@ -122,6 +122,10 @@ class Interface(ABC):
         """What saved agents and results call it."""
         return type(self).__name__
 
+    def for_task(self, task: Task) -> "Interface":
+        """The interface that an episode on this task is played in. A family draws one of its members."""
+        return self
+
     @abstractmethod
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
         """The rules in words. They should name the tools, since some templates and servers drop schemas.
@@ -134,7 +138,7 @@ class Interface(ABC):
         """The tools' schemas. `tool` makes one."""
 
     def show(self, view: View) -> str:
-        """An observation, as one line of text."""
+        """An observation, as text with no blank line."""
         count = len(view.children)
         children = f" ({count} {'child' if count == 1 else 'children'})" if view.ragged and count else ""
         return f"{view.status} {view.label}{children}"

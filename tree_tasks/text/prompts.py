@@ -46,7 +46,7 @@ def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
     else:
         text = rules.interface.rules(rules.k, rules.lenient, rules.ragged)
     if rules.has_query and not briefing.rules:
-        text += f" {rules.interface.query_rules}"
+        text = f"{text} {rules.interface.query_rules}".rstrip()
     examples = [f"Example game: {_example(index, rules)}" for index in range(briefing.examples)]
     return "\n\n".join([f"{text} {rules.environment.extra_rules}".strip(), *examples])
 
@@ -83,11 +83,11 @@ def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing
 def without_markup(messages: list[Message]) -> list[Message]:
     """For a server, whose tokenizer is unknown: a zero-width space breaks what looks like a control token.
 
-    Only observations are changed. They are the last line of a user's or a tool's message.
+    Only observations are changed. They are the last paragraph of a user's or a tool's message.
     """
 
     def broken(text: str) -> str:
-        before, newline, last = text.rpartition("\n")
+        before, newline, last = text.rpartition("\n\n")
         return (
             before
             + newline
