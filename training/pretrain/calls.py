@@ -16,6 +16,7 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
+from agents.decoding.banded import banded_attention
 from agents.decoding.decoder import plain_states
 from agents.decoding.layers import blocks_of
 from agents.families.adapters import merged
@@ -34,7 +35,7 @@ from tree_tasks.sources.find import FindTasks
 
 CALL_TURNS = (1, 1, 2, 2, 3, 6)
 """Of a step's chats on syntax. Most are short: a first call has no earlier one to copy."""
-RECALL_TURNS = (9, 11, 13, 13, 19)
+RECALL_TURNS = (9, 9, 11, 13, 15)
 """Of a step's long chat on recall, in equal phases. A chat of three turns goes with it."""
 QUERY_SHARE = 0.35
 """Of the short chats, if a stage has tasks with queries."""
@@ -120,11 +121,9 @@ def _teach(
     blocks = blocks_of(model)
     # The aids act just above the lowest block that PPO trains, which can then learn to use both.
     block = blocks[min(len(blocks) - (args.train_layers or len(blocks) // 4) + 1, len(blocks) - 1)]
-    usual = model.config._attn_implementation
-    if args.bf16 and model.device.type == "cpu":  # There, plain attention has the quicker gradient.
-        model.set_attn_implementation("eager")
+
     recent: dict[str, float] = {}
-    with progress_bar(quiet=args.process_index != 0) as bar:
+    with banded_attention(model), progress_bar(quiet=args.process_index != 0) as bar:
         line = bar.add_task(f"Warm-up on {what}", total=steps)
         for step in range(steps):
             with torch.autocast(model.device.type, torch.bfloat16, enabled=bool(args.bf16)):
@@ -140,7 +139,6 @@ def _teach(
                 recent[name] = 0.95 * recent.get(name, loss.item()) + 0.05 * loss.item()
             losses_text = ", ".join(f"{name} {loss:.2f}" for name, loss in recent.items())
             bar.update(line, advance=1, description=f"Warm-up on {what}; losses: {losses_text}")
-    model.set_attn_implementation(usual)
 
 
 def _losses(

@@ -8,9 +8,9 @@ eval_depths: [1, 2, 3]
 
 # The warm-up teaches syntax, and then recall. It is the same for every seed.
 warm_up_seed: 102
-call_steps: 16
+call_steps: 8
 call_layers: 13
-recall_steps: 700
+recall_steps: 680
 recall_layers: 20
 
 # PPO trains only the top layers, which leaves the recall below them as it is.
