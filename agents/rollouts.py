@@ -53,6 +53,9 @@ class Agent(ABC):
     def check(self, task: Task) -> None:  # noqa: B027 - most agents can play any task
         """Raise `InputError` if this agent cannot play the task."""
 
+    def check_interface(self, interface: Interface) -> None:  # noqa: B027 - most agents can read any
+        """Raise `InputError` if this agent cannot play in the interface."""
+
 
 class SearcherAgent(Agent):
     """Plays by a function of the episode, such as a reference searcher."""

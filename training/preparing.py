@@ -18,6 +18,7 @@ from agents.families.loading import kernels_asked_for
 from agents.policies.action_trie import check_linear_head
 from agents.rendering.base import TrainedFormat
 from agents.rendering.stock import equip_chat, equip_compact
+from agents.rendering.tool_calls import ChatFormat
 from agents.rendering.vocabulary import keywords
 from training.config import PPOConfig
 from tree_tasks.errors import InputError, warn
@@ -59,6 +60,14 @@ def prepare_agent(
         choose_trained_weights(model, args, peft_config)
     turn_off_dropout(model)
     return format, replace(start, base=False, base_sha256=None)
+
+
+def _require_room_for_calls(chat: ChatFormat, interfaces: Sequence[Interface], args: PPOConfig) -> None:
+    needed = max(len(call) for interface in interfaces for call in chat.calls(interface, View.sample(args.k)))
+    if needed > args.max_new_tokens:
+        raise InputError(
+            f"max_new_tokens is {args.max_new_tokens}, but a call takes {needed} tokens; raise it."
+        )
 
 
 def _without_wrapper(model: PreTrainedModel) -> PreTrainedModel:
@@ -133,7 +142,10 @@ def adopt_format(
         _add_words(model, tokenizer, () if family.reads_text else words, args.seed)
         if not is_updown:  # Those templates spell the calls of `updown`.
             tokenizer.chat_template = tokenizer.response_template = None
-    return format_of(model, tokenizer, agent), agent.trained_in(interfaces)
+    format = format_of(model, tokenizer, agent)
+    if isinstance(format, ChatFormat):
+        _require_room_for_calls(format, interfaces, args)
+    return format, agent.trained_in(interfaces)
 
 
 def choose_trained_weights(model: PreTrainedModel, args: PPOConfig, peft_config: PeftConfig | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 from agents.evaluation import journal
 from agents.evaluation.report import REPORT_FILE, results_table
@@ -11,6 +12,7 @@ from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.game.moves import Outcome
 from tree_tasks.game.variants import ENVIRONMENT_HELP
+from tree_tasks.sources.benchmark import TRANSFER
 from tree_tasks.sources.find import TIERS
 from tree_tasks.sources.named import BENCHMARKS
 from tree_tasks.sources.public import PUBLIC
@@ -27,7 +29,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--benchmark",
         choices=BENCHMARKS,
-        help="how long a model lasts without a mistake, or how it finds by a query",
+        help="lasting without a mistake, finding by a query, or playing with new tools",
     )
     parser.add_argument("--dry_run", action="store_true", help="say what it would cost, and send nothing")
     parser.add_argument("--token_budget", type=int, help="begin no game after this many tokens")
@@ -68,6 +70,15 @@ def main(argv: list[str]) -> int:
         f"Task fingerprint {results['task_fingerprint']}. Open {args.output_dir / REPORT_FILE} to "
         "replay episodes."
     )
+    for name in results["models"] if args.benchmark == TRANSFER else ():
+        if rates := [
+            row["success_rate"] or 0.0
+            for row in results["rows"]
+            if row["model"] == name and "task_group" in row
+        ]:
+            say(
+                f"{name}: the median over the interfaces is {median(rates):.2f}, and the worst {min(rates):.2f}."
+            )
     for name, count in results["unfinished"].items():
         say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
     rows = [row for row in results["rows"] if row["model"] in (args.names or args.models)]

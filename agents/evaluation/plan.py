@@ -10,6 +10,7 @@ from tree_tasks.game.episode import Episode
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.variants import Environment
+from tree_tasks.interfaces.base import Interface
 from tree_tasks.sources.benchmark import Cell, Fingerprints
 from tree_tasks.sources.picking import TaskSource
 from tree_tasks.sources.task_files import Check
@@ -29,12 +30,16 @@ class Plan:
     def __post_init__(self) -> None:
         self.fingerprints = Fingerprints()
         asked = set()
+        interfaces: dict[Interface | None, None] = {}
         for task in self.source.fixed(self.episodes, self.seed):
             self.fingerprints.add(task)
             asked.add(bool(task.query))
+            interfaces[self.source.interface_of(task)] = None
         if len(asked) > 1:
             raise InputError("only some of the tasks have a query; evaluate those and the others apart.")
         self.has_queries = True in asked
+        self.interfaces = list(filter(None, interfaces))
+        """Those that the tasks themselves choose."""
 
     def slots(self, check: Check | None = None) -> Iterator[tuple[Slot, Task]]:
         taken = Counter[Cell]()
@@ -57,5 +62,6 @@ class Plan:
                 stream = Stream("play", self.seed, digest[:12].hex(), seen[digest])
                 seen[digest] += 1
             episode = self.environment(task, stream, lenient=self.lenient, step_limit=self.step_limit)
+            episode.default_to(self.source.interface_of(task))
             episode.ends_at_mistake = episode.ends_at_mistake or self.horizon
             yield index, slot, episode

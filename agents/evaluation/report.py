@@ -14,7 +14,7 @@ from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from tree_tasks.game.horizon import horizon_text
 from tree_tasks.game.moves import Outcome
-from tree_tasks.interfaces import UPDOWN
+from tree_tasks.interfaces import usual_interface
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.records import task_record
 
@@ -36,13 +36,15 @@ REPLAYS_PER_OUTCOME = 2
 
 def trees_label(row: Mapping[str, Any]) -> str:
     prior = f", prior {' '.join(f'{p:.2g}' for p in row['goal_prior'])}" if row["goal_prior"] else ""
+    usual = usual_interface(has_query="finding" in row).name
     split = (row.get("tasks") or {}).get("split")
+    group = None if row.get("task_group") == row.get("interface") else row.get("task_group")
     shape = "" if row["shape"] == "perfect" else f", {row['shape']}"
     k = "" if row["k"] == 3 else f", k = {row['k']}"
     return (
-        (row.get("task_group") or f"depth {row['depth']}{shape}{k}{prior}")
+        (group or f"depth {row['depth']}{shape}{k}{prior}")
         + (f", {split} split" if split not in (None, "test") else "")
-        + ("" if row.get("interface", UPDOWN.name) == UPDOWN.name else f", in {row['interface']}")
+        + ("" if row.get("interface", usual) == usual else f", in {row['interface']}")
     )
 
 
@@ -193,7 +195,7 @@ def _replay(played: Played) -> dict[str, object]:
         **played.wording(),
         "task": {**record, "names": task.labels},
         "mistake": played.lifetime,
-        "trees": trees_label({**record, "task_group": played.slot.cell.group}),
+        "trees": played.slot.cell.group or trees_label(record),
     }
 
 

@@ -5,17 +5,19 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sized
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from agents.evaluation.ledger import Ledger
 from agents.evaluation.report import REPORT_FILE, write_plots, write_report
 from agents.evaluation.schema import RESULTS_FILE, Provenance, Results, Row, read_results
 from agents.evaluation.tally import Tally
 from tree_tasks.game.episode import STEPS_WITH_QUERY
+from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.storage.files import library_versions, write_json
 
+T = TypeVar("T")
 _Key = tuple[str, Cell]
 """A row: one model on one kind of tree."""
 
@@ -26,6 +28,8 @@ class _Identity(NamedTuple):
     split: str
     depth: int
     k: int
+    shape: str
+    interface: str
 
 
 def write_results(ledger: Ledger) -> Results:
@@ -33,7 +37,13 @@ def write_results(ledger: Ledger) -> Results:
     for played in ledger.episodes():
         task, (cell, number) = played.task, played.slot
         found[played.model, cell][number] = _Identity(
-            task.digest, played.record["tree"], task.split, task.depth, task.k
+            task.digest,
+            played.record["tree"],
+            task.split,
+            task.depth,
+            task.k,
+            task.shape,
+            played.record["interface"],
         )
     counted = {key: _complete_start(tasks, ledger.asked[key[0]][key[1].key]) for key, tasks in found.items()}
     tallies = defaultdict[_Key, Tally](Tally)
@@ -87,9 +97,9 @@ def _row(ledger: Ledger, key: _Key, tally: Tally, tasks: list[_Identity]) -> Row
     trees = " ".join(sorted({task.tree for task in tasks}))
     row: Row = {
         "model": name,
-        "interface": ledger.models[name]["interface"],
+        "interface": tasks[0].interface if cell.group else ledger.models[name]["interface"],
         "depth": max(task.depth for task in tasks),
-        "shape": cell.shape,
+        "shape": _shared([task.shape for task in tasks]) or RAGGED,
         "k": max(task.k for task in tasks),
         "goal_prior": cell.goal_prior,
         **tally.row(horizon=ledger.plan.horizon),
@@ -121,7 +131,7 @@ def _unfinished(ledger: Ledger, found: Mapping[_Key, Sized]) -> dict[str, int]:
     return dict(+lacking)
 
 
-def _shared(values: list[object]) -> object:
+def _shared(values: list[T]) -> T | None:
     return values[0] if values and values.count(values[0]) == len(values) else None
 
 

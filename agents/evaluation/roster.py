@@ -96,9 +96,11 @@ class Roster:
         if agent is self._sources[name] and self._options.interface:
             self.interfaces[name] = load_interface(self._options.interface)
             self._used.add("interface")
-        if any(cell.shape == RAGGED for cell in self._plan.fingerprints.counts):
+        if any(cell.shape == RAGGED for cell in self._plan.fingerprints.counts) and not self._plan.interfaces:
             require_counts(self.interfaces[name])
         try:
+            for interface in self._plan.interfaces:
+                agent.check_interface(interface)
             if self._plan.horizon:  # Such an episode sees little of its tree, so the size is no obstacle.
                 agent.check(TaskFamily(1).task(0, 0))
             elif type(agent).check is not Agent.check:

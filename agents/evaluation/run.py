@@ -84,7 +84,14 @@ def evaluate(
     if benchmark == HORIZON:
         episodes = episodes or HORIZON_GAMES
         step_limit = step_limit or HORIZON_STEPS
-    source = source_of(benchmark, trees, lenient=lenient, hierarchies=hierarchies, tiers=tiers)
+    source = source_of(
+        benchmark,
+        trees,
+        lenient=lenient,
+        has_interface=bool(agent_options.interface),
+        hierarchies=hierarchies,
+        tiers=tiers,
+    )
     source = ShuffledQueries(source) if shuffle_queries else source
     plan = Plan(
         source, episodes, seed, lenient, step_limit, load_environment(environment), benchmark == HORIZON

@@ -20,7 +20,7 @@ from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.transcript import Playable
 from tree_tasks.interfaces.base import Interface
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.updown import UPDOWN, require_updown
 
 
 class TrainedPolicy(Agent):
@@ -81,6 +81,10 @@ class TrainedPolicy(Agent):
 
     def interface_for(self, *, queries: bool) -> Interface:
         return self.interface
+
+    def check_interface(self, interface: Interface) -> None:
+        if not self.backbone.family.reads_text:
+            require_updown(interface)
 
     def check(self, task: Task) -> None:
         self.format.check(task)

@@ -89,7 +89,7 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[Line]:
         for key, name, entry in _entries(folder):
             trees = (
                 entry.measure,
-                trees_label(entry.row | {"interface": "updown"}),
+                _trees_label(entry.row),
             )
             while any(other.seed == entry.seed for other in groups[trees].get(key, ())):
                 key += " again"  # It is no further seed, so it must not count as one.
@@ -104,6 +104,12 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[Line]:
             against = ("", None, "") if key == first else (names[first], *_difference(entries, by_key[first]))
             lines.append(Line(names[key], label, measure, len(entries), *_summary(entries), *against))
     return lines
+
+
+def _trees_label(row: Row) -> str:
+    """An interface is a mark of the model's line, unless the benchmark chose it."""
+    is_chosen = row.get("task_group") == row["interface"]
+    return trees_label({key: value for key, value in row.items() if key != "interface" or is_chosen})
 
 
 def _entries(folder: Path) -> Iterator[tuple[str, str, Entry]]:
@@ -161,7 +167,8 @@ def _trees(row: Row, run: RunRecord | None) -> str:
 def _rules(results: Results, row: Row) -> str:
     usual_limit = HORIZON_STEPS if "horizon" in row else None
     departures = [
-        row["interface"] != usual_interface(has_query="finding" in row).name and f"in {row['interface']}",
+        row["interface"] not in (usual_interface(has_query="finding" in row).name, row.get("task_group"))
+        and f"in {row['interface']}",
         results["environment"],
         results["lenient"] and "lenient",
         row["step_limit"] != usual_limit and f"step limit {row['step_limit']}",

@@ -3,6 +3,6 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 format: chat
 call_steps: 24
-max_new_tokens: 16
+max_new_tokens: 32
 train_layers: 13
 eval_depths: [1, 2, 3]

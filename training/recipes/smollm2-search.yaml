@@ -1,7 +1,7 @@
 # SmolLM2 learns to search through real tool calls. The last stage has trees of depth 3.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 format: chat
-max_new_tokens: 16
+max_new_tokens: 32
 eval_depths: [1, 2, 3]
 
 # The warm-up teaches syntax, and then recall. It is the same for every seed.

@@ -3,7 +3,18 @@
 from importlib import import_module
 from typing import Any
 
-NAMES = ("depth", "paper", "randomized", "curriculum", "ranked", "model", "circuits", "pretrained", "chat")
+NAMES = (
+    "depth",
+    "paper",
+    "randomized",
+    "curriculum",
+    "ranked",
+    "model",
+    "circuits",
+    "pretrained",
+    "chat",
+    "find",
+)
 
 
 def load_studies() -> dict[str, Any]:

@@ -13,7 +13,8 @@ from training.studies.transfer import transfer
 from tree_tasks.storage.files import JsonObject, read_json
 
 RECIPE, WITHOUT_RECALL = "smollm2-search", "smollm2-chat"
-ONE_TOOL = Run("smollm2-search-depth2", 0, interface="examples/move_interface.py:Move")
+RELEASE = "dc2099c"
+ONE_TOOL = Run("smollm2-search-depth2", 0, interface="examples/move_interface.py:Move", release=RELEASE)
 BEFORE_DEPTH_3 = "checkpoint-192"
 TARGETS = {1: 0.98, 2: 0.95, 3: 0.8, 4: 0.5}
 TEXT = """\
@@ -30,6 +31,7 @@ accelerate launch training/ppo.py --config smollm2-search --seed SEED --threads 
 its chat template, and writes every token of its calls. A [warm-up](training.md#chat-models) on random chats teaches it the
 syntax of a call, and to recall which calls followed a name. Search comes from reward alone, in {{ count(runs[0].episodes) }} episodes.
 **The last {{ runs[0].recipe.stage_episodes[-1] }} of them include trees of depth 3.**
+**All runs in this section used the code of {{ ONE_TOOL.release }},** whose agents write calls as `[down(child=2)]` after a simpler warm-up, so today's code may score otherwise.
 
 The table has success with sampled replies on 200 fresh perfect trees a depth (50 at depth 4), with 95% intervals. Training and
 evaluation were in bfloat16, on an {{ runs[0].processor }}. The minutes include 18 for the warm-up, and three runs shared two cores.
@@ -167,7 +169,7 @@ def _wins(depth: int) -> Check:
 
 
 STUDY = Study(
-    [*seeds(3, RECIPE), ONE_TOOL, *seeds(1, WITHOUT_RECALL)],
+    [run._replace(release=RELEASE) for run in (*seeds(3, RECIPE), ONE_TOOL, *seeds(1, WITHOUT_RECALL))],
     [
         Claim(
             "Past the paper: a chat model learns to search by tool calls, trained up to depth 3",

@@ -28,6 +28,10 @@ class Run(NamedTuple):
     """For tuning: `learning_rate` and `attention_lr_scale`, in place of the recipe's."""
     interface: str | None = None
     """`FILE.py:CLASS`, from the repository's root. A recipe may not name code, so this is a flag."""
+    evaluation: str | None = None
+    """The flags of `tree-tasks evaluate`, for a run that trains nothing."""
+    release: str | None = None
+    """The commit whose code made it, if today's would train it otherwise. It is then not run again."""
 
     @property
     def is_shipped(self) -> bool:

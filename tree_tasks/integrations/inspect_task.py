@@ -31,7 +31,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from tree_tasks.errors import first_line, require_at_least, require_at_most
+from tree_tasks.errors import first_line, require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.horizon import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
@@ -40,6 +40,7 @@ from tree_tasks.game.tasks import Task as Tree
 from tree_tasks.interfaces import Interface, View, usual_interface
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import (
+    FIND,
     HORIZON,
     HORIZON_GAMES,
     HORIZON_STEPS,
@@ -83,6 +84,7 @@ def search(
     tiers: str | list[str] | None = None,
 ) -> Task:
     """The arguments are those of `tree-tasks evaluate`. `plain` is for a model that cannot call tools."""
+    require_one_of((HORIZON, FIND), benchmark=benchmark or HORIZON)
     is_horizon = benchmark == HORIZON
     if is_horizon:
         step_limit = step_limit or HORIZON_STEPS

@@ -37,7 +37,24 @@ HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
 HORIZON_FINGERPRINT = "0c6a03937302f88b"
 
 FIND = "find"
-FIND_FINGERPRINTS: dict[str, str] = {}
+FIND_FINGERPRINTS = {
+    "wordnet, cut to depth 2": "86979d8c9fb12f1d",
+    "django, cut to depth 2": "f6129c7f15e50ebb",
+    "icd, cut to depth 2": "cdb2b19668125efb",
+    "cwe, cut to depth 2": "dd556ebe320d6f6e",
+    "wordnet, cut to depth 3": "f19b5ec7559b4ec6",
+    "django, cut to depth 3": "1fe4f4b958c9dfd9",
+    "icd, cut to depth 3": "2f0a4bc40683d7b0",
+    "cwe, cut to depth 3": "8111bc40faf6f953",
+    "wordnet, whole": "e70bf74dc832c6f8",
+    "django, whole": "57c55b0e00a69d30",
+    "icd, whole": "07cb31fb2031086c",
+    "cwe, whole": "b5fc5e7b135fadfc",
+}
+
+TRANSFER = "transfer"
+TRANSFER_DEPTH, TRANSFER_GAMES = 2, 100
+TRANSFER_FINGERPRINTS: dict[str, str] = {}
 
 
 class Cell(NamedTuple):
@@ -97,6 +114,8 @@ class Fingerprints:
             return f"{HORIZON}-{VERSION}"
         if FIND_FINGERPRINTS.get(str(cell.group)) == self.of(cell):
             return f"{FIND}-{VERSION}"
+        if TRANSFER_FINGERPRINTS.get(str(cell.group)) == self.of(cell):
+            return f"{TRANSFER}-{VERSION}"
         return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
 
 

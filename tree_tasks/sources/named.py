@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tree_tasks.errors import InputError, require_one_of
-from tree_tasks.sources.benchmark import FIND, HORIZON, HORIZON_DEPTH
+from tree_tasks.sources.benchmark import FIND, HORIZON, HORIZON_DEPTH, TRANSFER
 from tree_tasks.sources.find import FindTasks
 from tree_tasks.sources.picking import TaskOptions, TaskSource
+from tree_tasks.sources.transfer import TransferTasks
 
-BENCHMARKS = (HORIZON, FIND)
+BENCHMARKS = (HORIZON, FIND, TRANSFER)
 
 
 def source_of(
@@ -16,6 +17,7 @@ def source_of(
     trees: TaskOptions,
     *,
     lenient: bool = False,
+    has_interface: bool = False,
     hierarchies: Sequence[str] | None = None,
     tiers: Sequence[str] | None = None,
 ) -> TaskSource:
@@ -27,10 +29,16 @@ def source_of(
     require_one_of(BENCHMARKS, benchmark=benchmark)
     fixed = {name: vars(trees)[name] for name in ("depths", "k", "goal_prior", "tasks", "queries", "cut")}
     fixed["shape"] = trees.shapes
-    if benchmark == HORIZON:
-        fixed |= {"split": trees.split, "lenient": lenient}
+    if benchmark != FIND:
+        fixed["split"] = trees.split
+    fixed |= {
+        "lenient": lenient and benchmark == HORIZON,
+        "interface": has_interface and benchmark == TRANSFER,
+    }
     for name in filter(fixed.get, fixed):
         raise InputError(f"the benchmark {benchmark} has its own trees and rules; leave out {name}.")
     if benchmark == FIND:
         return FindTasks(hierarchies, tiers, trees.split or "test")
+    if benchmark == TRANSFER:
+        return TransferTasks()
     return replace(trees, depths=[HORIZON_DEPTH]).source()

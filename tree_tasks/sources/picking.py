@@ -11,6 +11,7 @@ from typing import TypedDict
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.interfaces.base import Interface
 from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell, families_of
 from tree_tasks.sources.cuts import Cut, Cutter
 from tree_tasks.sources.records import NO_GOAL
@@ -47,6 +48,10 @@ class TaskSource(ABC):
     @abstractmethod
     def kinds(self) -> Sequence[Task | TaskFamily]:
         """All trees, or the families of them, for checks and sizes."""
+
+    def interface_of(self, task: Task) -> Interface | None:
+        """The one that the task must be played in, if the choice is not the agent's or the user's."""
+        return None
 
 
 class DrawnTasks(TaskSource):
