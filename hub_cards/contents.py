@@ -64,7 +64,7 @@ class Contents(NamedTuple):
 def gather(folder: Path, scratch: Path) -> Contents:
     """Large files that must be rewritten go into `scratch`."""
     if (folder / "config.json").is_file():
-        return _agent(folder)
+        return agent_contents(folder)
     if manifests := cards.local_configs(OutputFolder(folder, "dataset")):
         names = [manifest["config_name"] for manifest in manifests]
         paths = [
@@ -103,7 +103,7 @@ def _playground(folder: Path) -> Contents:
     )
 
 
-def _agent(folder: Path) -> Contents:
+def agent_contents(folder: Path) -> Contents:
     if "tree_tasks" not in read_json(folder / "config.json") or not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
     _check_weights(folder)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
@@ -36,6 +36,7 @@ class Pushed(NamedTuple):
     """The size of each file, by its path in the repository."""
     url: str | None
     """The commit; None in a dry run."""
+    card: str
 
 
 def push(
@@ -70,6 +71,7 @@ def push(
                 for name, data in contents.files.items()
             },
             url,
+            cast(bytes, contents.files[CARD_FILE]).decode(),
         )
 
 

@@ -23,9 +23,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--dataset_id", help="a dataset on the Hub: the agent plays it, and its scores go up too"
     )
-    parser.add_argument("--dry_run", action="store_true", help="only list what would go")
+    parser.add_argument("--dry_run", action="store_true", help="only show the card, and list what would go")
     args = parser.parse_args(argv)
     pushed = hub_cards.push(**vars(args))
+    say(pushed.card, quiet=not args.dry_run)
     for name, size in pushed.files.items():
         say(f"{decimal(size):>10}  {name}")
     say(f"Published at {pushed.url}" if pushed.url else "Dry run: nothing was uploaded.")

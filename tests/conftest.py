@@ -140,7 +140,7 @@ def caller(shared, tiny_lm):
         args = PPOConfig(str(folder), format="chat", max_new_tokens=20, train_embeddings=True, use_cpu=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(calls, "RATE", 1e-2)
-            patch.setattr(calls, "TURNS", (1, 1, 4, 8))
+            patch.setattr(calls, "CALL_TURNS", (1, 1, 4, 8))
             calls.warm_up(model, tokenizer, args, 150, None).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 

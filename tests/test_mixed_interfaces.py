@@ -32,7 +32,7 @@ def polyglot(tiny_lm, tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "RATE", 1e-2)
-        patch.setattr(calls, "TURNS", (1, 1, 2, 4))
+        patch.setattr(calls, "CALL_TURNS", (1, 1, 2, 4))
         calls.warm_up(model, tokenizer, args, 120, None, MIX).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from agents.run_folder import RUN_FILE
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.storage.cache import cached, file_hashes
-from tree_tasks.storage.files import atomic, read_json
+from tree_tasks.storage.files import FORMAT_VERSION, atomic, read_json, write_json
 
 OVERLAY_FILE = "overlay.safetensors"
 _COPIED = (
@@ -87,7 +87,8 @@ def assembled(overlay: Path) -> Path:
             origin = file.metadata()
         base = origin["base"]
         revision = origin["revision"] or None
-        weights = _laid_over(_base_weights(base, revision), load_file(overlay / OVERLAY_FILE))
+        stored = load_file(overlay / OVERLAY_FILE)
+        weights = _laid_over(_base_weights(base, revision), stored)
         with torch.random.fork_rng(devices=[]):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(overlay))
         model.load_state_dict({name: weights[name] for name in model.state_dict()})
@@ -95,8 +96,10 @@ def assembled(overlay: Path) -> Path:
         if not (overlay / "tokenizer.json").exists():
             AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
         shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
+        if ranks := [len(each) for name, each in stored.items() if name.endswith(".scale")]:
+            write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rank": max(ranks)})
 
-    key = hashlib.sha256(repr(file_hashes(overlay)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr([FORMAT_VERSION, file_hashes(overlay)]).encode()).hexdigest()[:16]
     return cached(cached_assets_path("tree-tasks", "agents") / key, build)
 
 

@@ -71,14 +71,9 @@ def main(argv: list[str]) -> int:
         "replay episodes."
     )
     for name in results["models"] if args.benchmark == TRANSFER else ():
-        if rates := [
-            row["success_rate"] or 0.0
-            for row in results["rows"]
-            if row["model"] == name and "task_group" in row
-        ]:
-            say(
-                f"{name}: the median over the interfaces is {median(rates):.2f}, and the worst {min(rates):.2f}."
-            )
+        own = [row for row in results["rows"] if row["model"] == name and "task_group" in row]
+        if rates := [row["success_rate"] for row in own if row["success_rate"] is not None]:
+            say(f"{name} in {len(rates)} interfaces: median {median(rates):.2f}, worst {min(rates):.2f}.")
     for name, count in results["unfinished"].items():
         say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
     rows = [row for row in results["rows"] if row["model"] in (args.names or args.models)]

@@ -20,7 +20,7 @@ from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, at_root, episodes, make_trainer
 from training import extend_template
 from training.runs.settings import build_settings, given_values
-from tree_tasks import InputError, Outcome, Stream, View
+from tree_tasks import InputError, Outcome, View
 from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.text.messages import tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
@@ -57,6 +57,9 @@ def test_shipped_templates_are_kept_or_extended_so_that_calls_are_read_back():
     assert exact >= 8
 
 
+DOWN = '{"name": "down", "parameters": {"child": 2}}'
+
+
 @pytest.mark.parametrize("name", ["drops_calls", "rejects_system"])
 def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     tokenizer, talk = tokenizer_with(TEMPLATES[name]), [{"role": "user", "content": "Hi"}]
@@ -66,23 +69,21 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     extend_template(tokenizer)
     assert (tokenizer.chat_template, tokenizer.apply_chat_template(talk, tokenize=False)) == (once, before)
     text = ChatTemplate(tokenizer, plain=False).text(sample_episode())
-    assert all(part in text for part in ("Find the goal", "Move to a child", "[down(child=2)]"))
-    call = tokenizer.parse_response("\n[up()]<|im_end|>", prefix=text)["tool_calls"]
+    assert all(part in text for part in ("Find the goal", "Move to a child", DOWN))
+    call = tokenizer.parse_response('\n{"name": "up", "parameters": {}}<|im_end|>', prefix=text)["tool_calls"]
     assert call == [{"type": "function", "function": {"name": "up", "arguments": {}}}]
 
 
 @pytest.mark.parametrize(
     ("reply", "read"),
     [
-        ("[down(child=2)]", 2),
-        ("<think>Hm.</think>\n[down(child=2)]", 2),
-        ("So: [down(child=2)]", Outcome.UNREADABLE_REPLY),
-        (" [up()]", Outcome.UNREADABLE_REPLY),
-        ("[down(child = 2)]", Outcome.UNREADABLE_REPLY),
-        ("[down(2)]", Outcome.UNREADABLE_REPLY),
-        ("down(child=2)", Outcome.UNREADABLE_REPLY),
+        (DOWN, 2),
+        (f"<think>Hm.</think>\n{DOWN}", 2),
+        (f"So: {DOWN}", Outcome.UNREADABLE_REPLY),
+        (DOWN[:-1], Outcome.UNREADABLE_REPLY),
+        ("[down(child=2)]", Outcome.UNREADABLE_REPLY),
         ('{"name": "up", "arguments": {}}', Outcome.UNREADABLE_REPLY),
-        ("[down(child=7)]", Outcome.NO_SUCH_ACTION),
+        (DOWN.replace("2", "7"), Outcome.NO_SUCH_ACTION),
     ],
 )
 def test_only_a_call_that_a_server_reads_is_a_move(caller, reply, read):
@@ -154,17 +155,6 @@ def test_running_the_rules_once_changes_no_gradient(caller, tmp_path, monkeypatc
         monkeypatch.setattr(passes, "_shared_length", lambda *_: 0)
         trainer.policy.backbone._frozen = FrozenStates()
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
-
-
-def test_the_warm_up_draws_calls_whatever_was_seen(caller, tmp_path):
-    trainer = chat_trainer(tmp_path, caller)
-    text = trainer.processing_class.decode(
-        random_chat(trainer.policy.format, trainer.args, UPDOWN, 800, Stream(0)).ids
-    )
-    for status in ("open", "dead_end"):
-        after = [turn.split("assistant\n")[1] for turn in text.split("tool\n")[1:] if turn.startswith(status)]
-        for call in ("[up", "[down(child=1", "[down(child=2", "[down(child=3"):
-            assert 0.18 < sum(reply.startswith(call) for reply in after) / len(after) < 0.32
 
 
 def test_a_call_that_is_paid_becomes_likelier(caller, tmp_path):

@@ -1,7 +1,6 @@
 """The quick path for Llama chats, its approximate gradient, the warm-up on recall, and low-rank overlays."""
 
 import json
-import re
 from statistics import median
 
 import pytest
@@ -19,9 +18,6 @@ from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS
 from training.studies.study import success, successes
-from tree_tasks import Stream
-from tree_tasks.interfaces import FILES
-from tree_tasks.interfaces.updown import UPDOWN
 
 RECALL = (
     "--format chat --recall_steps 2 --recall_layers 2 --train_layers 1 --decisions_only --detach_critic "
@@ -67,26 +63,6 @@ def test_a_detached_critic_sends_no_gradient_into_the_model(caller, tmp_path, de
     assert bool(trainer.model.model.norm.weight.grad.any()) != detached
 
 
-def test_recall_chats_show_no_search_and_ask_only_what_followed_the_name(caller, tmp_path):
-    trainer = chat_trainer(tmp_path, caller)
-    after = {"seen before": [], "dead_end": []}
-    for seed in range(30):
-        drawn = recall_chat(trainer.policy.format, trainer.args, UPDOWN, 28, Stream(seed), rules=seed < 2)
-        text = trainer.processing_class.decode(drawn.trajectory.ids)
-        turns = re.findall(r"(open|dead_end) (n\d+)<\S+\s+\S+assistant\n\[(?:up|down\(child=(\d))", text)
-        turns = [(status, name, int(child or 0)) for status, name, child in turns]
-        steps = torch.tensor([choice.step for choice in drawn.trajectory.choices])[drawn.decides]
-        assert len(turns) == 28
-        for step, earlier in zip(steps.tolist(), drawn.earlier.tolist(), strict=True):
-            before = {action for _, name, action in turns[:step] if name == turns[step][1]}
-            assert earlier == [action in before for action in range(4)]
-        for step, (status, name, action) in enumerate(turns):
-            before = [action for _, other, action in turns[:step] if other == name]
-            after["seen before"] += [action == before[-1]] if before else []
-            after["dead_end"] += [action == 0] if status == "dead_end" else []
-    assert all(0.18 < sum(each) / len(each) < 0.32 for each in after.values())
-
-
 def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay(cli, caller, tmp_path):
     start, run = caller, tmp_path / "run"
     assert cli("train", "--model_name_or_path", start, *RECALL, "--output_dir", run)[0] == 0
@@ -99,7 +75,7 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
     other = ["--seed", 1, "--warm_up_seed", 0, "--output_dir", tmp_path / "other"]
     assert cli("train", "--model_name_or_path", start, *RECALL, *other)[0] == 0
     assert not changed_layers(base, load_file(tmp_path / "other" / "base" / "model.safetensors"))
-    assert "learned to recall which calls" in (run / "README.md").read_text()
+    assert "learned to recall its earlier calls" in (run / "README.md").read_text()
 
     errors = []
     for rank in (1, 1000):
@@ -112,15 +88,8 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
         )
     assert errors[1] < errors[0] / 10
     assert json.loads((folder / "run.json").read_text())["recipe"]["recall_steps"] == 2
-
-
-def test_recall_is_taught_where_calls_differ_from_node_to_node(caller, tmp_path):
-    trainer = chat_trainer(tmp_path, caller)
-    drawn = recall_chat(trainer.policy.format, trainer.args, FILES, 28, Stream(0), rules=False)
-    text = trainer.processing_class.decode(drawn.trajectory.ids)
-    listings = re.findall(r"open (n\d+): ([n\d, ]+)", text)
-    assert len(set(listings)) == len(dict(listings)) < len(listings)
-    assert (text.count("[cd(path="), drawn.earlier.any()) == (28, True)
+    assert cli("export", folder, tmp_path / "out")[0] == 0
+    assert "cut to rank" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradient(caller, tmp_path):

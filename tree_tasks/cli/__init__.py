@@ -15,6 +15,7 @@ COMMANDS = {
     "play": ("agents.play", "Play in the terminal, or watch a model."),
     "dataset": ("hub_cards.dataset_command", "Build a dataset of tasks or trajectories."),
     "demo": ("hub_cards.demo.command", "Write a page in which a small agent runs."),
+    "export": ("hub_cards.export", "Write an agent as a stock model, with its card."),
     "push": ("hub_cards.push_command", "Publish an agent, a dataset, results or a playground on the Hub."),
     "serve": ("tree_tasks.cli.serve", "Serve the game as an OpenEnv environment."),
     "study": ("training.studies.command", "Run the studies that test the paper's claims."),

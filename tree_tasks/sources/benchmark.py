@@ -54,7 +54,15 @@ FIND_FINGERPRINTS = {
 
 TRANSFER = "transfer"
 TRANSFER_DEPTH, TRANSFER_GAMES = 2, 100
-TRANSFER_FINGERPRINTS: dict[str, str] = {}
+TRANSFER_FINGERPRINTS = {
+    "browser": "532e8093c684cf0f",
+    "dungeon": "c05667c648bf0442",
+    "files": "5a630dee9fd71120",
+    "manual": "8428f14ca171f354",
+    "phone": "7e37057542c1a3df",
+    "shop": "79b78963115a0db9",
+    "website": "4d6ade85df2d1a8f",
+}
 
 
 class Cell(NamedTuple):

@@ -1,0 +1,245 @@
+"""The benchmark `find`, its measures and its baselines. The encoder here compares words, with no model."""
+
+import json
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+from datasets import load_dataset
+from transformers import AutoModel, AutoTokenizer, BertConfig
+
+from agents import evaluate, load_agent, read_episodes, rollout
+from agents.evaluation.finding import FindingTally
+from agents.evaluation.played import Played
+from agents.policies.encoder import EncoderSearcher
+from agents.reporting.intervals import mean_of_shares
+from agents.rollouts import SearcherAgent
+from hub_cards import build_dataset, push
+from training.comparison.lines import compare
+from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
+from tree_tasks.game.searchers import path_efficiency
+from tree_tasks.sources.benchmark import FIND_FINGERPRINTS, Fingerprints
+from tree_tasks.sources.find import FindTasks
+from tree_tasks.sources.picking import ShuffledQueries
+from tree_tasks.sources.public import PUBLIC
+
+
+class SharedWords:
+    identity = {}  # noqa: RUF012
+
+    def likeness(self, choices):
+        def stems(text):
+            return {word[:5] for word in re.findall("[a-z]{4,}", text.lower())}
+
+        return [[len(stems(query) & stems(name)) for name in names] for query, names in choices]
+
+
+def ranked_by(key):
+    def move(episode):
+        task, moves = episode.task, episode.right_moves()
+        return (
+            UP
+            if moves[0] == UP
+            else max(moves, key=lambda child: key(task, task.children(episode.node)[child - 1]))
+        )
+
+    return SearcherAgent("blind", move)
+
+
+RANKED = EncoderSearcher("ranked", SharedWords(), backtracks=True)
+BLIND = {
+    "first": ranked_by(lambda task, node: -node),
+    "last": ranked_by(lambda task, node: node),
+    "longest": ranked_by(lambda task, node: len(task.names[node])),
+    "shortest": ranked_by(lambda task, node: -len(task.names[node])),
+    "fullest": ranked_by(lambda task, node: task.subtree_sizes[node]),
+    "emptiest": ranked_by(lambda task, node: -task.subtree_sizes[node]),
+}
+
+
+def gain_over_blind_dfs(agent, tasks):
+    def efficiencies(player):
+        games = rollout(player, [Episode(task, Stream(index)) for index, task in enumerate(tasks)])
+        return [path_efficiency(game.task, len(game.steps), game.outcome) for game in games]
+
+    pairs = zip(efficiencies(agent), efficiencies(load_agent("dfs")), strict=True)
+    return mean_of_shares([ours - theirs for ours, theirs in pairs], least=-1)
+
+
+def test_the_benchmarks_tasks_are_pinned():
+    found = Fingerprints(FindTasks().fixed(None, 0))
+    assert {cell.group: found.of(cell) for cell in found.counts} == FIND_FINGERPRINTS
+    assert {found.benchmark(cell) for cell in found.counts} == {"find-v1"}
+
+
+@pytest.mark.parametrize("levels", [2, 3])
+def test_a_cut_has_three_to_five_children_and_level_leaves(levels):
+    for task in FindTasks(tiers=[f"cut{levels}"]).fixed(30, 1):
+        assert {len(task.path_to(leaf)) - 1 for leaf in task.leaves} == {levels}
+        assert {task.count(node) for node in range(len(task.names))} <= {0, 3, 4, 5}
+
+
+@pytest.mark.parametrize("tier", ["cut2", "cut3", "whole"])
+def test_only_its_own_query_helps_the_ranked_searcher(tier):
+    source = FindTasks(tiers=[tier])
+    assert gain_over_blind_dfs(RANKED, list(source.fixed(None, 0)))["low"] > 0
+    control = gain_over_blind_dfs(RANKED, list(ShuffledQueries(source).fixed(None, 0)))
+    assert control["low"] <= 0 <= control["high"]
+
+
+@pytest.mark.parametrize("tier", ["cut2", "cut3", "whole"])
+@pytest.mark.parametrize("name", BLIND)
+def test_order_length_and_size_give_no_goal_away(tier, name):
+    gain = gain_over_blind_dfs(BLIND[name], list(FindTasks(tiers=[tier]).fixed(None, 0)))
+    assert gain["low"] <= 0 <= gain["high"]
+
+
+def test_training_never_meets_a_test_goal_or_a_held_out_hierarchy():
+    def goals(split):
+        return {task.query for task in FindTasks(tiers=["cut2"], split=split).fixed(300, 0)}
+
+    assert not goals("train") & goals("test")
+    assert [name for name, public in PUBLIC.items() if public.held_out] == ["icd", "cwe"]
+    for split in ("train", "validation"):
+        with pytest.raises(InputError, match="held out"):
+            FindTasks(["cwe"], split=split)
+
+
+def test_the_measures_of_games_worked_by_hand():
+    tally, task = FindingTally(), TaskFamily(2).task(0, 0).with_goal(4, "the first child's first child")
+    for actions in ([1, 1], [1, 2, UP, 1], [2, 1, UP, 2, UP, 3, UP, UP, 1, 1], [2, 1, 1]):
+        episode = Episode(task)
+        for action in actions:
+            episode.step(action)
+        tally.add(Played.of(episode, "", 0, 0))
+    found = tally.measures(12)
+    assert found["spl"]["mean"] == pytest.approx((1 + 0.5 + 0.2 + 0) / 4)
+    assert {budget: each["mean"] for budget, each in found["success_within"].items()} == {
+        "5": 0.5,
+        "10": 0.75,
+        "12": 0.75,
+    }
+    assert (found["first_choice"]["mean"], found["recovery"]["mean"]) == (4 / 7, 2 / 3)
+    assert found["found_after"] == [(2, 0.25), (4, 0.5), (10, 0.75), (12, 0.75)]
+
+
+@pytest.mark.parametrize(("count", "wins"), [(10, 0.1), (50, 0.02), (200, 0.5)])
+def test_the_interval_of_spl_covers_the_truth(count, wins):
+    def covers(stream):
+        found = mean_of_shares([stream.random() * (stream.random() < wins) for _ in range(count)])
+        return found["low"] <= wins / 2 <= found["high"]
+
+    assert sum(covers(Stream(run)) for run in range(300)) >= 0.93 * 300
+
+
+@pytest.fixture
+def own(tmp_path):
+    paths = [
+        f"shop/{kind}/{colour} {kind}"
+        for kind in ("boots", "coats", "hats")
+        for colour in ("black", "green", "white")
+    ]
+    (tmp_path / "tree.txt").write_text("\n".join(paths))
+    rows = "".join(f"some <b>{path.rpartition('/')[2]},{path}\n" for path in paths)
+    (tmp_path / "queries.csv").write_text(f"query,goal\n{rows}")
+    return {"tasks": tmp_path / "tree.txt", "queries": tmp_path / "queries.csv"}
+
+
+def test_an_evaluation_with_queries_is_stored_continued_compared_and_published(own, tmp_path, page):
+    run = partial(evaluate, output_dir=tmp_path / "out", quiet=True, **own)
+    run(["dfs"], episodes=4)
+    blind, ranked, greedy = run(["dfs", RANKED, EncoderSearcher("greedy", SharedWords(), backtracks=False)])[
+        "rows"
+    ]
+    assert (blind["episodes"], blind["interface"], blind["task_group"]) == (9, "files", "queries")
+    assert blind["finding"]["spl"]["mean"] < ranked["finding"]["spl"]["mean"] == greedy["success_rate"] == 1
+    assert all(played.task.query in played.transcript for played in read_episodes(tmp_path / "out"))
+    assert len((tmp_path / "out" / "trees.jsonl").read_text().splitlines()) == 1
+    first, second, _ = compare([tmp_path / "out"])
+    assert (second.measure, second.difference["mean"]) == ("SPL", pytest.approx(1 - first.value))
+    assert "SPL is the mean" in push(tmp_path / "out", "me/results", dry_run=True).card
+    page.goto((tmp_path / "out" / "report.html").as_uri())
+    assert 'Find: "some <b>' in page.inner_text("#log")
+    assert page.locator("#budget1 path[fill=none]").count() == 3
+    with pytest.raises(InputError, match="holds a run with queries"):
+        evaluate("dfs", tmp_path / "out")
+
+
+def test_a_dry_run_counts_the_queries(own, tmp_path, capsys):
+    costs = [
+        evaluate("m", tmp_path / "o", dry_run=True, cut=cut, **own)["cost"]["m"] for cut in (None, (1, 2))
+    ]
+    assert costs[0]["games"] == costs[1]["games"] == 9
+    assert costs[0]["requests"] > costs[1]["requests"]
+    assert "no help from the queries" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("model", ["bundled", "constructed"])
+def test_an_agent_that_cannot_read_a_query_says_so(cli, own, tmp_path, model):
+    flags = ["--model", model, "--tasks", own["tasks"], "--queries", own["queries"]]
+    assert "cannot read a query" in cli("evaluate", *flags, "--output_dir", tmp_path / "out")[2]
+    assert "cannot read a query" in cli("play", *flags)[2]
+
+
+def test_a_dataset_keeps_its_queries_and_splits_them_by_goal(own, tmp_path):
+    manifest = build_dataset(tmp_path / "data", cut=(2, 2), quiet=True, **own)
+    rows = load_dataset(str(tmp_path / "data"), "tasks")
+    assert sorted(query for split in rows.values() for query in split["query"]) == sorted(
+        task.query for task in read_tasks(own["tasks"], queries=own["queries"])
+    )
+    assert (
+        Fingerprints(read_tasks(tmp_path / "data", split="train")).overall()
+        == manifest["splits"]["train"]["fingerprint"]
+    )
+
+
+@pytest.mark.parametrize("mode", ["mean_tokens", "cls_token", "max_tokens"])
+def test_an_encoder_pools_as_its_files_say(cli, tiny_lm, own, tmp_path, mode):
+    folder, tokenizer = (
+        tmp_path / "encoder",
+        AutoTokenizer.from_pretrained(tiny_lm("gpt2"), pad_token="<|im_end|>"),
+    )
+    model = AutoModel.from_config(
+        BertConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=12,
+            num_hidden_layers=1,
+            intermediate_size=8,
+            initializer_range=1.0,
+        )
+    ).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    status, out, error = cli(
+        "play", "--tasks", own["tasks"], "--query", "warm", "--model", f"encoder-dfs:{folder}"
+    )
+    if mode == "max_tokens":
+        assert "must end in its first token or in the mean" in error
+        return
+    assert (status, len(re.findall(r"^  \w+/\w+ \w+$", out, re.M))) == (0, 5)
+
+    def vector(text):
+        states = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
+        return states[0] if mode == "cls_token" else states.mean(0)
+
+    ((short, long),) = load_agent(f"encoder-dfs:{folder}")._encoder.likeness(
+        [("warm", ["a", "parseLong_name.py"])]
+    )
+    for ours, text in ((short, "a"), (long, "parse Long name")):
+        assert math.isclose(
+            ours, torch.cosine_similarity(vector("warm"), vector(text), 0).item(), abs_tol=1e-4
+        )
+
+
+def test_a_chat_model_trains_on_new_cuts_and_is_scored_on_unseen_goals(cli, caller, own, tmp_path):
+    flags = "--cut 2 2 --max_steps 4 --per_device_train_batch_size 2 --eval_episodes 4 --max_new_tokens 40".split()
+    given = ["--tasks", own["tasks"], "--queries", own["queries"], "--output_dir", tmp_path / "run"]
+    status, out, error = cli("train", "--model_name_or_path", caller, *flags, *given)
+    assert (status, "test split of its own tasks" in out) == (0, True), error
+    scored = {played.task.query for played in read_episodes(tmp_path / "run" / "evaluation")}
+    assert scored == {task.query for task in read_tasks(own["tasks"], queries=own["queries"], split="test")}
+    assert str(tmp_path) not in push(tmp_path / "run", "me/agent", dry_run=True).card
