@@ -1,8 +1,10 @@
-"""Loading a hierarchy of 100,000 nodes with its queries, beside drawing 1,000 cut tasks from it."""
+"""`python -m benchmarks.cuts`: loading a hierarchy of over 100,000 nodes, beside drawing 1,000 cuts of it.
+
+It is a command of its own, so that the memory is its own.
+"""
 
 import json
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,11 +12,6 @@ from itertools import product
 from pathlib import Path
 
 from tree_tasks.sources.picking import TaskOptions
-
-
-def cuts() -> dict[str, float]:
-    """It runs in a process of its own, so that the memory is its own."""
-    return dict(json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.cuts"])))
 
 
 def _measure(folder: Path) -> dict[str, float]:

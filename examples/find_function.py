@@ -1,7 +1,4 @@
-"""An exported chat agent looks for a described function in a source folder. It needs only transformers.
-
-python examples/find_function.py MODEL FOLDER "what the function does"
-"""
+"""An exported chat agent looks for a function: `python find_function.py MODEL FOLDER "what it does"`."""
 
 import ast
 import json
@@ -13,14 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 RULES = 'Find what is described. Use "back" to go up. Never enter the same place twice.'
 NAME = {"type": "string", "description": 'A listed name, or "back" to go up.'}
 PARAMETERS = {"type": "object", "properties": {"name": NAME}, "required": ["name"]}
-TOOL = {"name": "enter", "description": "Go to a listed place.", "parameters": PARAMETERS}
+TOOL = {"type": "function", "function": {"name": "enter", "description": "Go on.", "parameters": PARAMETERS}}
 
 
 def children(node: Path | ast.AST) -> dict[str, Path | ast.AST]:
     if isinstance(node, Path) and node.is_dir():
-        return {
-            path.name: path for path in sorted(node.glob("[!._]*")) if path.is_dir() or path.suffix == ".py"
-        }
+        return {path.name: path for path in node.glob("[!._]*") if path.is_dir() or path.suffix == ".py"}
     inner = ast.parse(node.read_bytes()) if isinstance(node, Path) else node
     parts = inner.body if isinstance(inner, ast.Module | ast.ClassDef) else []
     return {part.name: part for part in parts if isinstance(part, ast.FunctionDef | ast.ClassDef)}
@@ -29,25 +24,20 @@ def children(node: Path | ast.AST) -> dict[str, Path | ast.AST]:
 model_name, folder, query = sys.argv[1:]
 tokenizer, model = AutoTokenizer.from_pretrained(model_name), AutoModelForCausalLM.from_pretrained(model_name)
 trail: dict[str, Path | ast.AST] = {Path(folder).resolve().name: Path(folder)}
-chat: list[dict[str, object]] = [{"role": "system", "content": RULES}]
+chat = [{"role": "system", "content": RULES}]
 for turn in range(20):
     place, node = list(trail.items())[-1]
     entries = children(node)
-    if isinstance(node, ast.FunctionDef):
-        print(f"Candidate: {place}")
-    seen = f"At {place}. " + (f"Contains: {', '.join(entries)}" if entries else "Nothing here.")
-    chat.append(
-        {"role": "tool", "content": seen}
-        if turn
-        else {"role": "user", "content": f"Find: {json.dumps(query)} {seen}"}
-    )
-    inputs = tokenizer.apply_chat_template(
-        chat, [{"type": "function", "function": TOOL}], add_generation_prompt=True, return_tensors="pt"
-    )
+    print("Candidate:" if isinstance(node, ast.FunctionDef) else "At", place)
+    seen = f"At {place}. " + (f"Contains: {', '.join(sorted(entries))}" if entries else "Nothing here.")
+    role, text = ("tool", seen) if turn else ("user", f"Find: {json.dumps(query)} {seen}")
+    chat.append({"role": role, "content": text})
+    inputs = tokenizer.apply_chat_template(chat, [TOOL], add_generation_prompt=True, return_tensors="pt")
     prompt = inputs["input_ids"][0]
     chat.append(reply := tokenizer.parse_response(model.generate(**inputs)[0, len(prompt) :], prefix=prompt))
-    name = reply["tool_calls"][0]["function"]["arguments"].get("name") if reply.get("tool_calls") else None
-    if name in entries:
+    if not reply.get("tool_calls"):
+        sys.exit("The agent wrote no call.")
+    if (name := reply["tool_calls"][0]["function"]["arguments"].get("name")) in entries:
         trail[f"{place}/{name}"] = entries[name]
     elif len(trail) > 1:
         trail.popitem()

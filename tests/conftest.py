@@ -79,6 +79,23 @@ def tiny_lm(tmp_path_factory):
     return cache(lambda kind, template=None: save_tiny_lm(tmp_path_factory.mktemp(kind), kind, template))
 
 
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory, tiny_lm):
+    """The folder of a random BERT."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer, BertConfig
+
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("bert"),
+        AutoTokenizer.from_pretrained(tiny_lm("gpt2"), pad_token="<|im_end|>"),
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8, "initializer_range": 1.0}
+    for part in (AutoModel.from_config(BertConfig(vocab_size=len(tokenizer), **sizes)), tokenizer):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
     """Training takes every core for the rest of its process, and would starve the other worker."""
@@ -161,8 +178,18 @@ def page():
         page.on("pageerror", lambda error: trouble.append(error))
         page.on(
             "request",
-            lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url),
+            lambda request: (
+                request.url.startswith(("file:", "data:", "blob:")) or trouble.append(request.url)
+            ),
         )
         yield page
         browser.close()
     assert not trouble
+
+
+@pytest.fixture(scope="session")
+def demo(shared):
+    """The page of the bundled agent's playground."""
+    from hub_cards.demo.page import build_demo
+
+    return shared("demo", lambda folder: build_demo("bundled", folder)) / "index.html"

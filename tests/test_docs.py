@@ -2,9 +2,11 @@
 
 import io
 import re
+import runpy
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 
@@ -37,7 +39,7 @@ PROGRAMS = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-    if not re.search("nnsight|openenv", code)  # One is not installed, and the other needs a server.
+    if not re.search("openenv", code)  # It needs a server, and tests/tree_tasks has one.
 ]
 
 
@@ -50,18 +52,28 @@ def test_the_docs_programs_run(code, tmp_path, monkeypatch):
     assert len(names) > 2
 
 
-def test_the_readmes_commands_run_in_order(cli, tmp_path, monkeypatch):
+def test_the_readmes_commands_run_and_print_what_it_shows(cli, tiny_lm, tiny_encoder, tmp_path, monkeypatch):
+    text = PAGES[0].read_text()
+    shutil.copytree(ROOT / "tree_tasks" / "storage", tmp_path / "storage")
     monkeypatch.chdir(tmp_path)
-    Path("tree.txt").write_text("README.md\ndocs/a.md\ndocs/b.md\n")
-    shorter = SHORTER | {"dataset": "--train 2 --validation 2 --test 2"}
-    for line in re.findall(r"^tree-tasks ((?!demo).+)$", PAGES[0].read_text(), re.M):
-        command, *flags = shlex.split(re.sub(r"HuggingFaceTB/\S+", "random", line), comments=True)
-        status, _, error = cli(command, *flags, *shorter.get(command, "").split())
+    monkeypatch.setattr("agents.policies.encoder.DEFAULT_ENCODER", tiny_encoder)
+    shorter = SHORTER | {"train": SHORTER["train"].replace("--analyze false", "--eval_depths 2")}
+    headings = ("Trees .* Games .* Agent .*Verdict", "Horizon .*more than 128", "Leaves reached, in order:")
+    for block, heading in zip(
+        re.findall(r"```console\n\$ tree-tasks (.*?)```", text, re.S), headings, strict=True
+    ):
+        line, _, shown = block.partition("\n")
+        command, *flags = shlex.split(re.sub(r"HuggingFaceTB/\S+", tiny_lm("llama", "smollm2"), line))
+        status, out, error = cli(command, *flags, *shorter.get(command, "").split())
         assert status == 0, (line, error)
+        assert all(re.search(heading, " ".join(each.split())) for each in (shown, out)), out
+    for target in re.findall(r"^make (\w+)", text, re.M):  # Each runs a command that is tested on its own.
+        planned = subprocess.check_output(["make", "-n", "-C", ROOT, target], text=True)
+        assert {"train": "training/ppo.py", "test": "pytest"}[target] in planned
 
 
 def test_every_flag_and_recipe_that_the_docs_show_exists(cli, capsys):
-    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    text = "".join(page.read_text() for page in PAGES if page.name != "reference.md").replace("\\\n", " ")
     for command in COMMANDS:
         shown = " ".join(re.findall(rf"tree-tasks {command} ([^\n`#]*)", text))
         with pytest.raises(SystemExit):
@@ -70,11 +82,9 @@ def test_every_flag_and_recipe_that_the_docs_show_exists(cli, capsys):
     assert all(map(read_recipe, set(re.findall(r"--config ([a-z][\w-]+)[ `\n]", text))))
 
 
-def test_the_reference_has_every_public_name_and_no_other():
-    sections = re.split(r"^## `([\w.]+)`$", (ROOT / "docs" / "reference.md").read_text(), flags=re.M)[1:]
-    assert sections[::2] == ["tree_tasks", "agents", "agents.circuits", "training", "hub_cards"]
-    for package, text in zip(sections[::2], sections[1::2], strict=True):
-        assert sorted(re.findall(r"^\| `(\w+)`", text, re.M)) == sorted(resolve_name(package).__all__)
+def test_the_reference_follows_from_the_code():
+    lines = runpy.run_path(ROOT / "docs" / "reference.py")["lines"]
+    assert (ROOT / "docs" / "reference.md").read_text().split() == " ".join(lines()).split()
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)

@@ -3,6 +3,8 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 from trl import GRPOTrainer
 
 from agents import evaluate, load_agent
@@ -99,3 +101,23 @@ def test_the_notebook_finds_the_bundled_agents_circuit():
     assert min(found["shares"].values()) > 0.8
     intact, *ablated = (endings["goal"] for endings in found["endings"].values())
     assert intact > 95 and max(ablated) < 30
+
+
+def test_an_exported_agent_walks_a_source_folder_without_this_package(
+    cli, caller, tmp_path, capsys, monkeypatch
+):
+    example = Path(__file__).parents[1] / "examples" / "find_function.py"
+    assert cli("export", caller, tmp_path / "agent")[0] == 0
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "dates.py").write_text("def parse(): ...")
+    tokenizer, names = AutoTokenizer.from_pretrained(caller), iter(["dates.py", "parse", *["back"] * 18])
+
+    def generate(_, input_ids, **__):
+        reply = f'\n{{"name": "enter", "parameters": {{"name": "{next(names)}"}}}}<|im_end|>'
+        return torch.cat([input_ids, torch.tensor([tokenizer.encode(reply)])], 1)
+
+    monkeypatch.setattr("transformers.LlamaForCausalLM.generate", generate)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "agent"), str(tmp_path / "code"), "read a date"])
+    runpy.run_path(example)
+    assert "Candidate: code/dates.py/parse" in capsys.readouterr().out
+    assert len(example.read_text().splitlines()) < 50

@@ -131,7 +131,7 @@ def idle_in(groups: Iterable[type], values: Values) -> dict[str, str]:
 
 @dataclass
 class PPOConfig(PPOOptions, GRPOConfig):
-    """`GRPOConfig` plus a critic, a task and a curriculum. docs/training.md lists the options."""
+    """`GRPOConfig` plus a critic, a task and a curriculum."""
 
     def __post_init__(self: Any) -> None:
         self.activation_checkpointing = self.activation_checkpointing or bool(self.gradient_checkpointing)

@@ -152,7 +152,9 @@ class PPOOptions:
         with_("use_peft"),
     )
     context_actions: list[int] | None = option(
-        None, "Let games share contexts of this many actions. See docs/training.md.", Range(0, 10_000)
+        None,
+        "Let games share contexts of this many actions: the first until all stages are passed, then the others.",
+        Range(0, 10_000),
     )
 
     output_dir: str = option("runs/default", "The run folder.")

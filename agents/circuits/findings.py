@@ -8,6 +8,7 @@ from agents.circuits.completeness import WholeCircuit
 from agents.circuits.exhaustion import Exhaustion
 from agents.circuits.roles import FAILURE, HISTORY
 from agents.circuits.verdict import listed
+from agents.reporting.intervals import percent
 
 MISTAKES = {HISTORY: "repeating a move", FAILURE: "going down at a dead end"}
 MOST_NAMED = 6
@@ -17,20 +18,22 @@ def of_removals(removals: Mapping[str, Removal]) -> Iterator[str]:
     for role, found in removals.items():
         other = MISTAKES[FAILURE if role == HISTORY else HISTORY]
         yield (
-            f"With the {role} heads' fact removed, it loses {found['predicted_mistake']['mean']:.0%} of its "
-            f"games by {MISTAKES[role]}, and {found['other_mistake']['mean']:.0%} by {other}. That is "
-            f"{'' if found['as_predicted'] else 'not '}what the paper predicts."
+            f"With the {role} heads' fact removed, it loses {percent(found['predicted_mistake']['mean'])} "
+            f"of its games by {MISTAKES[role]}, and {percent(found['other_mistake']['mean'])} by {other}. "
+            f"That is {'' if found['as_predicted'] else 'not '}what the paper predicts."
         )
 
 
-def of_whole_circuit(found: WholeCircuit | None) -> Iterator[str]:
+def of_whole_circuit(found: WholeCircuit | None, other_heads: int) -> Iterator[str]:
     if not found:
         return
-    alone = (
-        f"With all other heads ablated, the two roles win {found['roles_alone']['mean']:.0%} of the games."
-    )
-    if added := [each["head"] for each in found["added"]]:
-        alone += f" With {listed(added)} too, they win {found['success']['mean']:.0%}."
+    wins = percent(found["roles_alone"]["mean"])
+    alone = f"With all other heads ablated, the two roles win {wins} of the games."
+    added = [each["head"] for each in found["added"]]
+    if added and len(added) >= other_heads:
+        alone += " No smaller circuit was found than the whole model."
+    elif added:
+        alone += f" With {listed(added)} too, they win {percent(found['success']['mean'])}."
     yield alone
     for each in found["added"][:MOST_NAMED]:
         if each["situation"]:

@@ -35,6 +35,7 @@ from tree_tasks.game.variants import Environment, load_environment, variant_name
 from tree_tasks.interfaces.base import View
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.varied import VARIED
 from tree_tasks.text.prompts import Briefing
 
 BLOCK = 1_000_000
@@ -46,8 +47,9 @@ FACT_FREE_PROBES = 24
 
 
 class Lab:
-    """Heads are (layer, head) pairs. `options` are those of `load_agent` that load a model.
+    """A model, opened for your own experiments on its heads.
 
+    Heads are (layer, head) pairs. `options` are those of `load_agent` that load a model.
     Probes are cut from games of DFS, unless `transcripts` is set to another agent, such as `policy`.
     """
 
@@ -69,6 +71,10 @@ class Lab:
         self.seed = seed
         self.heads, agent = self.anatomy.heads, loaded.config
         self.interface = agent.interface_to_play(interface) if agent else load_interface(interface)
+        if self.interface is VARIED:
+            raise InputError(
+                "the analysis needs one interface for all its games; give --interface, such as files."
+            )
         if k is None:
             k = agent.k if agent else 3
         self.environment = load_environment(environment)

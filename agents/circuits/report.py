@@ -16,7 +16,7 @@ from agents.circuits.probes import Probe, decisions
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
-from agents.reporting.plotting import save
+from agents.reporting.plotting import as_base64, save
 from agents.rollouts import rollout
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.game.moves import UP
@@ -77,6 +77,7 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> JsonObject:
             for kind, turn, text, tokens in last.spans
         ],
         "chances": probes.log_probs.exp().round(decimals=3).tolist(),
+        "heads": list(map(head_name, heads)),
         "attention": {
             head_name(head): [
                 [round(weight, 3) for weight in attention[head[0], row, head[1], : len(probe.spans)].tolist()]
@@ -110,6 +111,9 @@ def write_outputs(folder: Path, circuit: JsonObject, example: JsonObject) -> Non
         circuit=circuit,
         headline=VERDICTS[circuit["verdict"]],
         images=images,
+        maps=[
+            as_base64(figures.head_maps(circuit, slice(number, number + 1))) for number in range(figures.MAPS)
+        ],
         example=example,
         show=show,
         head_name=head_name,

@@ -16,7 +16,7 @@ from agents.circuits.probes import MIN_PROBES, SITUATIONS
 from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pairs
 from agents.circuits.schema import Evidence, Helper
 from agents.circuits.verdict import THRESHOLDS, explain, listed, shortfall, verdict
-from agents.reporting.intervals import Estimate, mean, ratio
+from agents.reporting.intervals import Estimate, mean, percent, ratio
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.variants import variant_name
 from tree_tasks.storage.files import JsonObject
@@ -45,13 +45,13 @@ class Study:
         found["exhausted"] = exhaustion(lab, self.sample.probes, picks[HISTORY].heads)
         self.stage("Playing with the circuit alone")
         found["whole_circuit"] = None
+        core = [head for pick in picks.values() for head in pick.heads]
         if found["verdict"] == "found":
-            core = [head for pick in picks.values() for head in pick.heads]
             picking = lab.sample(self.half)
             found["whole_circuit"] = whole_circuit(lab, core, picking, self.sample, self.donors, play)
         found["summary"] += [
             *findings.of_removals(found["removals"]),
-            *findings.of_whole_circuit(found["whole_circuit"]),
+            *findings.of_whole_circuit(found["whole_circuit"], len(lab.heads) - len(set(core))),
             *findings.of_exhaustion(found["exhausted"]),
         ]
         self.stage("Picking again with other probes")
@@ -94,7 +94,7 @@ class Study:
             evidence["error_beyond_control"] = errors.get(role)
         variant = variant_name(lab.environment)
         ability = (
-            f"It wins {play['success']['mean']:.0%} of {self.episodes} games at depth {lab.family.depth}"
+            f"It wins {percent(play['success']['mean'])} of {self.episodes} games at depth {lab.family.depth}"
         )
         ability += f" of the variant {variant}" if variant else ""
         self.stage("Measuring each head")
@@ -112,7 +112,7 @@ class Study:
                 *(explain(role, evidence) for role, evidence in roles.items()),
                 *(
                     f"Helper: {listed(each['heads'])} {each['job']} "
-                    f"({each['share']['mean']:.0%} of the effect)."
+                    f"({percent(each['share']['mean'])} of the effect)."
                     for each in self.helpers
                 ),
             ],

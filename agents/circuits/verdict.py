@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.roles import HISTORY, ROLES
 from agents.circuits.schema import Evidence
+from agents.reporting.intervals import percent
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def shortfall(role: str, evidence: Evidence, head_count: int) -> str | None:
     if role == HISTORY and elsewhere is None:
         return "games that stay at depth 1 cannot show whether it ties moves to their node"
     if role == HISTORY and elsewhere and elsewhere["high"] > THRESHOLDS.elsewhere:
-        return f"a move made at another node may count too ({elsewhere['mean']:z.0%} as much)"
+        return f"a move made at another node may count too ({percent(elsewhere['mean'])} as much)"
     if not (patch and patch["share"]) or patch["share"]["low"] < THRESHOLDS.group_share:
-        return f"heads that look at the fact are not shown to carry {THRESHOLDS.group_share:.0%} of that"
+        return f"heads that look at the fact are not shown to carry {percent(THRESHOLDS.group_share)} of that"
     if len(evidence["heads"]) > THRESHOLDS.most_heads * head_count:
         return "it takes most of the model's heads"
     return None
@@ -65,10 +66,10 @@ def explain(role: str, evidence: Evidence) -> str:
         f"decision by {gap['mean']:z.1f} nats in DFS's direction{f', but {problem}' if problem else ''}."
     ]
     if (patch := evidence["group_patch"]) and patch["share"]:
-        parts.append(f"Patching {listed(evidence['heads'])} carries {patch['share']['mean']:z.0%} of it.")
+        parts.append(f"Patching {listed(evidence['heads'])} carries {percent(patch['share']['mean'])} of it.")
     if (backup := evidence["backup"]) and backup["share"]:
         parts.append(
-            f"When that is ablated, {listed(backup['heads'])} takes over {backup['share']['mean']:z.0%}."
+            f"When that is ablated, {listed(backup['heads'])} takes over {percent(backup['share']['mean'])}."
         )
     writer, effect = max(evidence["direct_writers"].items(), key=lambda item: item[1]["mean"])
     if patch and writer != "the heads":

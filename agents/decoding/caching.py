@@ -1,4 +1,7 @@
-"""Which decoder gives a model's own logits, and a slower one for models that cannot share a padded cache."""
+"""Which decoder gives a model's own logits, and a slower one for models that cannot share a padded cache.
+
+Those are hybrid and state-space models, Llama 4 and models with LongRoPE. They run one episode at a time.
+"""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary

@@ -1,4 +1,8 @@
-"""A model behind an OpenAI-compatible endpoint."""
+"""A model behind an OpenAI-compatible endpoint.
+
+Its template cannot be rendered, so a few short requests show whether the prompt's token count grows with
+each part of a chat. A count that stops growing in a game means that the server drops early turns.
+"""
 
 import json
 import re

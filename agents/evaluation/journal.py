@@ -61,7 +61,7 @@ def write_episodes(folder: Path, episodes: Iterable[Played]) -> None:
 def read_episodes(
     folder: str | os.PathLike[str], planned: Callable[[], Mapping[int, tuple[object, int]]] = dict
 ) -> Iterator[Played]:
-    """Every episode of an evaluation, with its `record`, `task` and `transcript`. `planned` is internal."""
+    """Every episode of an evaluation, with its `record`, `task` and `transcript`."""
     folder = Path(folder).expanduser()
     offsets = _tree_offsets(folder)
 

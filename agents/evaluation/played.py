@@ -11,13 +11,13 @@ from tree_tasks.game.horizon import Lifetime, lifetime
 from tree_tasks.game.moves import Move, Observation, Outcome, Step
 from tree_tasks.game.situations import Situation, situations_along
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces import INTERFACES
+from tree_tasks.interfaces import INTERFACES, usual_interface
 from tree_tasks.interfaces.base import Interface, View
-from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.storage.files import FORMAT_VERSION
 
-MAX_REPLAY_NODES = 1500
+MAX_WORDED_NODES = 1500
+"""In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
 
 
 class Slot(NamedTuple):
@@ -74,8 +74,8 @@ class Played:
         if episode.canonical_replies is not None:
             record["canonical_replies"] = episode.canonical_replies
         is_built_in = type(episode) is Episode and episode.interface in INTERFACES.values()
-        if not is_built_in and len(task.names) <= MAX_REPLAY_NODES:  # A later report may lack that code.
-            record.update(_wording(task, steps, episode.observations, episode.interface))
+        if not is_built_in and len(task.names) <= MAX_WORDED_NODES:  # A later report may lack that code.
+            record.update(_wording(task, steps, episode.observations, episode.interface, 0))
         return cls(record, task)
 
     @property
@@ -119,15 +119,23 @@ class Played:
             parts += [reply or "" if call is None else texts[call], texts[result]]
         return " ".join(parts)
 
-    def wording(self) -> Wording:
-        record = self.record
+    def wording(self, start: int = 0) -> Wording:
+        """From that turn on."""
+        record, task = self.record, self.task
         if "texts" in record:
-            return Wording(texts=record["texts"], observations=record["observations"], calls=record["calls"])
-        seen = list(map(Episode(self.task).observe, [0, *record["nodes"]]))
-        return _wording(self.task, self.steps, seen, INTERFACES.get(record["interface"], UPDOWN))
+            return Wording(
+                texts=record["texts"],
+                observations=record["observations"][start:],
+                calls=record["calls"][start:],
+            )
+        seen = list(map(Episode(task).observe, [0, *record["nodes"]]))
+        interface = INTERFACES.get(record["interface"], usual_interface(has_query=bool(task.query)))
+        return _wording(task, self.steps, seen, interface.for_task(task), start)
 
 
-def _wording(task: Task, steps: Sequence[Step], seen: Sequence[Observation], interface: Interface) -> Wording:
+def _wording(
+    task: Task, steps: Sequence[Step], seen: Sequence[Observation], interface: Interface, start: int
+) -> Wording:
     places: dict[str, int] = {}
     view = cache(partial(View.at, task))
 
@@ -138,8 +146,9 @@ def _wording(task: Task, steps: Sequence[Step], seen: Sequence[Observation], int
     def shown(node: int, observation: Observation, is_first: bool = False) -> int:
         return place(interface.observation(view(node, observation, is_first)))
 
-    nodes = [0, *(step.node for step in steps)]
-    observations = [shown(0, seen[0], True), *map(shown, nodes[1:], seen[1:])]
+    nodes = [0, *(step.node for step in steps)][start:]
+    steps, seen = steps[start:], seen[start:]
+    observations = [shown(nodes[0], seen[0], not start), *map(shown, nodes[1:], seen[1:])]
     calls = [
         None
         if step.move.action is None

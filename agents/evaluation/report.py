@@ -1,22 +1,20 @@
 """Results as a terminal table and as a page."""
 
 from collections.abc import Iterable, Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.table import Column, Table
 
-from agents.evaluation.played import MAX_REPLAY_NODES, Played
+from agents.evaluation.played import Played
+from agents.evaluation.replays import chosen_episodes, replay
 from agents.evaluation.schema import Finding, Results, Row, cell_of
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from tree_tasks.game.horizon import horizon_text
 from tree_tasks.game.moves import Outcome
 from tree_tasks.interfaces import usual_interface
-from tree_tasks.sources.benchmark import Cell
-from tree_tasks.sources.records import task_record
 
 REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"
 COLUMNS = ("Model", "Trees", "Episodes", "Success [95%]", "Actions / DFS", "Dead end → up", "Other endings")
@@ -31,7 +29,6 @@ FINDING_COLUMNS = (
     "Recovered",
     "Other endings",
 )
-REPLAYS_PER_OUTCOME = 2
 
 
 def trees_label(row: Mapping[str, Any]) -> str:
@@ -187,34 +184,9 @@ def write_plots(folder: Path, results: Results) -> None:
     write_page(folder / MISTAKES_FILE, "mistakes.svg", survival=_survival(results))
 
 
-def _replay(played: Played) -> dict[str, object]:
-    task = played.task
-    record = task_record(task)
-    return {
-        **played.record,
-        **played.wording(),
-        "task": {**record, "names": task.labels},
-        "mistake": played.lifetime,
-        "trees": played.slot.cell.group or trees_label(record),
-    }
-
-
 def write_report(path: Path, results: Results, episodes: Iterable[Played]) -> None:
-    """The page replays the first episodes of each row and outcome, so its size is bounded."""
-    groups: dict[tuple[str, Cell, str], list[Played]] = {}
-    models = list(results["models"])
-    too_large = 0
-
-    def place(played: Played) -> tuple[int, int]:
-        return models.index(played.model), played.record["index"]
-
-    for played in episodes:
-        if len(played.task.names) > MAX_REPLAY_NODES:
-            too_large += 1
-        else:
-            group = groups.setdefault((played.model, played.slot.cell, played.outcome), [])
-            group[:] = sorted([*group, played], key=place)[:REPLAYS_PER_OUTCOME]
-    kept = sorted(chain.from_iterable(groups.values()), key=place)
+    labels = {(row["model"], cell_of(row)): trees_label(row) for row in results["rows"]}
+    chosen = chosen_episodes(episodes, list(results["models"]))
     rows = [(row, cells(row)) for row in results["rows"]]
     write_page(
         path,
@@ -223,8 +195,6 @@ def write_report(path: Path, results: Results, episodes: Iterable[Played]) -> No
         columns=columns_of(results),
         legend=legend_of(results),
         budgets=_budgets(results),
-        too_large=too_large,
-        most_nodes=MAX_REPLAY_NODES,
         survival=_survival(results),
         mistakes=[
             (row["model"], trees_label(row), mistakes_label(row))
@@ -232,6 +202,9 @@ def write_report(path: Path, results: Results, episodes: Iterable[Played]) -> No
             if "first_mistakes" in row
         ],
         rows=rows,
-        replays=list(map(_replay, kept)),
+        replays=[
+            replay(played, labels.get((played.model, played.slot.cell), "an unfinished row"))
+            for played in chosen
+        ],
         curves=_curves(results),
     )

@@ -68,3 +68,8 @@ def show(estimate: Estimate | None, digits: int = 2) -> str:
     if estimate is None:
         return "-"
     return f"{estimate['mean']:z.{digits}f} [{estimate['low']:z.{digits}f}, {estimate['high']:z.{digits}f}]"
+
+
+def percent(share: float) -> str:
+    """It rounds as `show` does, so that one rate never appears as both 8% and 0.09."""
+    return f"{round(share, 2):z.0%}"

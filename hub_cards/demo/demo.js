@@ -7,11 +7,12 @@ const ENDINGS = {
 };
 const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { watch: 1, deeper: 10, heads: 3, you: 1 };
 const TALLIED = 100, MILLISECONDS_A_MOVE = 700;
-const { k } = weights, actions = [...Array(k + 1).keys()], switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
+const { k } = packed, actions = [...Array(k + 1).keys()], switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
 const state = {
   chapter: "watch",
-  game: null,
-  reader: null, // There is none while a person plays.
+  game: null, // The agent's is whole as soon as it has been played, and is then only shown.
+  byAgent: true,
+  decisions: [],
   step: 0, // How many of the game's moves are shown.
   off: "", // The role that is switched off.
   head: -1, // Whose attention is shown.
@@ -23,44 +24,61 @@ const state = {
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const ending = (who, game) => `${who} ${ENDINGS[game.outcome]} after ${counted(game.actions.length, "move")}.`;
 const hasEnded = () => Boolean(state.game.outcome) && state.step === state.game.actions.length;
-const tallyOf = (off) => (state.tallies[[state.game.task.depth, off]] ??= {});
+const tallyOf = (off, depth = state.game.task.depth) => (state.tallies[[depth, off]] ??= {});
 const total = (tally) => Object.values(tally).reduce((a, b) => a + b, 0);
+const rolesOf = (head) => Object.keys(roles).filter((role) => roles[role].some((other) => `${other}` === `${head}`));
+
+// Returns a function that has a worker play a game. Only the newest of its promises is ever kept.
+function newPlayer() {
+  const worker = new Worker(URL.createObjectURL(new Blob([byId("worker").textContent], { type: "text/javascript" })));
+  let number = 0;
+  worker.postMessage({ packed, roles });
+  return (task, off, order = {}) => new Promise((resolve) => {
+    const draws = Array.from({ length: 2 * task.names.length }, () => Math.random()), donors = draws.map(() => below(1000));
+    worker.onmessage = ({ data }) => data.number === number && resolve(data.played);
+    worker.postMessage({ number: ++number, task, off, draws, donors, ...order });
+  });
+}
 
 function draw() {
-  const { game, reader, step } = state, { task } = game, ended = hasEnded(), lost = ended && game.outcome !== "goal";
-  const shown = [reader && state.chapter === "you" ? "rival" : state.chapter, reader ? "agent" : "person"];
+  const { game, byAgent, step } = state, { task } = game, ended = hasEnded(), lost = ended && game.outcome !== "goal";
+  const focused = document.activeElement, shown = [byAgent && state.chapter === "you" ? "rival" : state.chapter, byAgent ? "agent" : "person"];
   for (const part of document.querySelectorAll("[data-in]")) part.hidden = !shown.includes(part.dataset.in);
-  reader?.latest();
-  const turn = step - lost, decision = reader?.decisions[turn], words = game.words(Boolean(weights.B));
-  const attention = decision?.attention[state.head] ?? [];
+  const turn = step - lost, decision = state.decisions[step - ended];
+  const isOff = rolesOf(heads[state.head]).includes(state.off), attention = (!isOff && decision?.attention[state.head]) || [];
+  const isLeaf = (node) => !game.children[node].length;
   drawTree(task, {
     path: game.path.slice(0, turn + 1),
-    heat: heatOf(words, attention),
-    chances: decision && !ended ? softmax(decision.logits) : [],
+    heat: heatOf(game.words(Boolean(packed.B)), attention),
+    chances: decision && !ended ? decision.chances : [],
     mistakes: lost ? [[game.path.at(-1), game.actions.at(-1)]] : [],
-    hidden: !reader && !ended,
-    onNode: reader ? moveGoal : walkTo,
+    hidden: !byAgent && !ended,
+    onNode: byAgent ? moveGoal : walkTo,
+    isTarget: byAgent ? isLeaf : () => true,
   });
   drawTranscript(turn, lost, attention);
   drawControls();
+  byId("looking").textContent = isOff ? "This head is switched off, so where it looks has no effect."
+    : ended && state.head >= 0 ? "This is where it looked before the last move." : "";
   const { status, name } = game.turn(turn);
-  const now = ended ? ending(reader ? "The agent" : "You", game) : `${reader ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
+  const now = ended ? ending(byAgent ? "The agent" : "You", game) : `${byAgent ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
   Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
+  if (focused.closest("[hidden]")) (byAgent ? byId("play") : ended ? byId("rival") : byId("moves").firstChild).focus({ preventScroll: true });
 }
 
 // The small model's tokens are the start, and then a status, a name and a move for each turn. The paper's has one a turn.
 function drawTranscript(last, lost, attention) {
-  const { game, reader, step } = state;
+  const { game, byAgent, step } = state;
   byId("rows").replaceChildren();
   for (let turn = 0; turn <= last; turn++) {
     const { status, name } = game.turn(turn), action = game.actions[turn], isLosing = lost && turn === last;
-    const [onStatus, onName, onMove] = weights.B ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1);
+    const [onStatus, onName, onMove] = packed.B ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1, 3 * turn + 4);
     const row = addText(byId("rows"), "tr", "", isLosing ? "bad" : "");
     const [, seen, call] = [turn < step ? turn + 1 : "", "", ""].map((text) => addText(row, "td", text));
     addAttended(seen, STATUSES[status], onStatus).after(" ");
     addAttended(seen, `n${name}`, onName);
-    if (turn < step) addAttended(call, calls[action] + (isLosing ? " ✕ loses" : ""), onMove);
-    if (reader) addText(row, "td", turn < step ? softmax(reader.decisions[turn].logits)[action].toFixed(2) : "");
+    if (turn < step) addAttended(call, calls[action] + (isLosing ? " ✕" : ""), onMove);
+    if (byAgent) addText(row, "td", turn < step ? state.decisions[turn].chances[action].toFixed(2) : "");
   }
   byId("log").scrollTop = byId("log").scrollHeight;
 }
@@ -72,10 +90,12 @@ function drawControls() {
     for (const button of byId(id).querySelectorAll("button")) button.ariaPressed = button.value === String(value);
   }
   drawSlider(step, game.actions.length);
-  byId("play").textContent = running ? "❚❚ Pause" : ended ? "↻ Play again" : "▶ Play";
-  byId("back").disabled = !step;
-  byId("next").disabled = byId("moves").hidden = ended;
+  const playText = running ? "❚❚ Pause" : ended ? "↻ Play again" : "▶ Play";
+  if (byId("play").textContent !== playText) byId("play").textContent = playText;
+  byId("back").ariaDisabled = !step; // A disabled button would lose the focus.
+  byId("next").ariaDisabled = byId("moves").hidden = ended;
   byId("rival").hidden = !ended;
+  byId("depth").textContent = game.task.depth;
   drawTallies();
 }
 
@@ -90,39 +110,44 @@ function drawTallies() {
   }
 }
 
-function start(task, changes = {}, byAgent = true) {
-  const game = new Game(task), { off } = { ...state, ...changes };
-  update({ game, reader: byAgent ? new Reader(game, off) : null, step: 0, running: false, ...changes });
+async function start(task, changes = {}, byAgent = true) {
+  const game = new Game(task);
+  update({ game, byAgent, decisions: [], step: 0, running: false, ...changes });
+  if (!byAgent) return;
+  const { actions, decisions } = await playShown(task, state.off);
+  for (const action of actions) game.step(action);
+  if (state.game === game) update({ decisions });
 }
 
-// A person's goal is never where the last one was.
 function newTree(depth, changes = {}) {
-  const last = state.game?.task, isYours = (changes.chapter ?? state.chapter) === "you";
-  const task = newTask(k, depth, weights.names, isYours ? last.names.indexOf(last.goal) : -1);
-  start(task, { yours: "", ...changes }, !isYours);
+  start(newTask(k, depth, packed.names), { yours: "", ...changes }, (changes.chapter ?? state.chapter) !== "you");
 }
 
 function moveGoal(node) {
   const { task } = state.game;
-  if (!state.game.children[node].length) start({ ...task, goal: task.names[node] }, { yours: "" });
+  start({ ...task, goal: task.names[node] }, { yours: "" });
+}
+
+function shiftGoal(by) {
+  const { task, children } = state.game, leaves = [...children.keys()].filter((node) => !children[node].length);
+  moveGoal(leaves.at((leaves.indexOf(task.names.indexOf(task.goal)) + by) % leaves.length));
 }
 
 function goTo(step, running = false) {
-  const { game, reader } = state;
-  if (!reader) return;
-  if (step > game.actions.length && !game.outcome) reader.move(Math.random());
+  const { game, byAgent } = state;
+  if (!byAgent) return;
   step = Math.max(0, Math.min(step, game.actions.length));
   update({ step, running: running && !(game.outcome && step === game.actions.length) });
 }
 
 function playOrPause() {
-  if (!state.reader) return;
+  if (!state.byAgent) return;
   if (hasEnded()) start(state.game.task, { running: true });
   else goTo(state.step + !state.running, !state.running);
 }
 
 function walk(action) {
-  if (state.reader || state.game.outcome) return;
+  if (state.byAgent || state.game.outcome) return;
   state.game.step(action);
   update({ step: state.game.actions.length });
 }
@@ -132,40 +157,46 @@ function walkTo(node) {
   if (action >= 0) walk(action);
 }
 
-// One clock moves the agent, and another adds a game to the shortest tally.
 function tick() {
   if (state.running) goTo(state.step + 1, true);
   setTimeout(tick, MILLISECONDS_A_MOVE / state.speed);
 }
 
-function addToTally() {
+// While the switches are shown, a game is added to the shortest tally.
+async function addToTally() {
   const [off] = switches.toSorted((a, b) => total(tallyOf(a)) - total(tallyOf(b))), tally = tallyOf(off);
   const isWanted = state.chapter === "heads" && total(tally) < TALLIED;
   if (isWanted) {
-    const game = new Game(newTask(k, state.game.task.depth, weights.names)), reader = new Reader(game, off);
-    while (!game.outcome) reader.move(Math.random());
-    tally[game.outcome] = (tally[game.outcome] ?? 0) + 1;
+    const outcome = await playTallied(newTask(k, state.game.task.depth, packed.names), off, { endingOnly: true });
+    tally[outcome] = (tally[outcome] ?? 0) + 1;
     drawTallies();
   }
-  setTimeout(addToTally, isWanted ? 5 : 200);
+  setTimeout(addToTally, isWanted ? 0 : 200);
 }
 
+const playShown = newPlayer(), playTallied = newPlayer();
 const keys = { p: playOrPause, u: () => walk(0), ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
 for (const action of actions) {
-  addText(byId("moves"), "button", calls[action]).onclick = () => walk(action);
+  addText(byId("moves"), "button", calls[action]).onclick = (event) => event.detail < 2 && walk(action);
   if (action) keys[action] = () => walk(action);
 }
 const update = drawnFrom(state, draw, keys);
-const rolesOf = (head) => Object.keys(roles).filter((role) => roles[role].some((other) => `${other}` === `${head}`));
 ["None", ...heads.map((head) => [`L${head[0]}H${head[1]}`, ...rolesOf(head)].join(" · "))].forEach((label, index) => {
   addText(byId("heads"), "button", label).value = index - 1;
 });
 const choices = {
-  chapters: (chapter) => newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] }),
-  switches: (off) => start(state.game.task, { off, running: true }),
+  chapters: (chapter) => {
+    history.replaceState(null, "", `#${chapter}`);
+    newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] });
+  },
+  switches: (off) => {
+    start(state.game.task, { off, running: true });
+    byId("tree").scrollIntoView({ block: "nearest" });
+  },
   depths: (depth) => newTree(Number(depth)),
   speeds: (speed) => update({ speed: Number(speed) }),
   heads: (head) => update({ head: Number(head) }),
+  goals: (by) => shiftGoal(Number(by)),
 };
 for (const [id, choose] of Object.entries(choices)) {
   for (const button of byId(id).querySelectorAll("button")) button.onclick = () => choose(button.value);
@@ -176,6 +207,6 @@ byId("next").onclick = keys.ArrowRight;
 byId("step").oninput = (event) => goTo(Number(event.target.value));
 byId("new").onclick = () => newTree(state.game.task.depth);
 byId("rival").onclick = () => start(state.game.task, { yours: ending("You", state.game), running: true });
-choices.chapters("watch");
+choices.chapters(Object.keys(DEPTHS).find((chapter) => location.hash === `#${chapter}`) ?? "watch");
 tick();
 addToTally();

@@ -3,12 +3,13 @@
 import json
 import math
 import re
+import shutil
 from functools import partial
 
 import pytest
 import torch
 from datasets import load_dataset
-from transformers import AutoModel, AutoTokenizer, BertConfig
+from transformers import AutoModel, AutoTokenizer
 
 from agents import evaluate, load_agent, read_episodes, rollout
 from agents.evaluation.finding import FindingTally
@@ -196,22 +197,9 @@ def test_a_dataset_keeps_its_queries_and_splits_them_by_goal(own, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["mean_tokens", "cls_token", "max_tokens"])
-def test_an_encoder_pools_as_its_files_say(cli, tiny_lm, own, tmp_path, mode):
-    folder, tokenizer = (
-        tmp_path / "encoder",
-        AutoTokenizer.from_pretrained(tiny_lm("gpt2"), pad_token="<|im_end|>"),
-    )
-    model = AutoModel.from_config(
-        BertConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=12,
-            num_hidden_layers=1,
-            intermediate_size=8,
-            initializer_range=1.0,
-        )
-    ).eval()
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
+def test_an_encoder_pools_as_its_files_say(cli, tiny_encoder, own, tmp_path, mode):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
+    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling" / "config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
     status, out, error = cli(
@@ -236,7 +224,7 @@ def test_an_encoder_pools_as_its_files_say(cli, tiny_lm, own, tmp_path, mode):
 
 
 def test_a_chat_model_trains_on_new_cuts_and_is_scored_on_unseen_goals(cli, caller, own, tmp_path):
-    flags = "--cut 2 2 --max_steps 4 --per_device_train_batch_size 2 --eval_episodes 4 --max_new_tokens 40".split()
+    flags = "--cut 2 2 --max_steps 4 --per_device_train_batch_size 2 --eval_episodes 4".split()
     given = ["--tasks", own["tasks"], "--queries", own["queries"], "--output_dir", tmp_path / "run"]
     status, out, error = cli("train", "--model_name_or_path", caller, *flags, *given)
     assert (status, "test split of its own tasks" in out) == (0, True), error

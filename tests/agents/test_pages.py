@@ -1,10 +1,16 @@
 """The evaluation and analysis pages in a real browser."""
 
-from itertools import combinations
+import shutil
+import subprocess
+from contextlib import closing
+from pathlib import Path
 from xml.etree import ElementTree
 
-from agents import Agent, evaluate, load_agent
+import pytest
+
+from agents import Agent, evaluate, load_agent, read_episodes
 from agents.circuits import analyze
+from tests.support.scripted import ScriptedEndpoint
 from tree_tasks import UP, Move
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--'
@@ -32,9 +38,15 @@ def test_the_evaluation_page_replays_and_keeps_markup_as_text(page, tmp_path):
     assert "Ended: goal" in page.text_content("#log")
 
 
-def test_the_circuit_page_draws_attention_on_the_transcript_and_the_tree(page, tmp_path):
-    analyze("constructed", tmp_path, depth=2, probes=16, episodes=8, quiet=True)
-    page.goto((tmp_path / "circuit.html").as_uri())
+@pytest.fixture(scope="module")
+def circuit_page(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("circuit")
+    analyze("constructed", folder, depth=2, probes=16, episodes=8, quiet=True)
+    return folder / "circuit.html"
+
+
+def test_the_circuit_page_draws_attention_on_the_transcript_and_the_tree(page, circuit_page):
+    page.goto(circuit_page.as_uri())
     assert "Verdict: found" in page.text_content(".verdict")
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     for _ in range(3):  # Down, down and up: back at a node with one child tried.
@@ -51,51 +63,83 @@ def test_the_circuit_page_draws_attention_on_the_transcript_and_the_tree(page, t
 BOXES = "[...document.querySelectorAll('#tree text')].map(text => text.getBoundingClientRect().toJSON())"
 
 
-def test_long_similar_and_other_names_stay_apart_at_any_width(page, tmp_path):
-    long = "a-very-long-beginning-{}-and-a-very-long-ending"
-    names = [
-        long.format(1),
-        long.format(2),
-        "👩‍👩‍👧" * 30,
-        "東京都",
-        "مجلد",
-        *(f"harbour-{n}" for n in range(9)),
-    ]
-    (tmp_path / "tree.txt").write_text("\n".join(f"{top}/{name}" for top in "ab" for name in names))
-    evaluate("dfs", tmp_path / "out", tasks=tmp_path / "tree.txt", episodes=1, quiet=True)
-    page.goto((tmp_path / "out" / "report.html").as_uri())
-    labels = page.evaluate("labelsOf(replays[0].task)")
-    assert {*names[:2], *names[3:], "👩‍👩‍👧" * 9 + "…" + "👩‍👩‍👧" * 10} < set(labels)
-    assert page.locator("#tree .goal").count() == 1
-    for width in (1200, 400):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.wait_for_function(
-            "() => byId('tree').width.baseVal.value == byId('tree').parentNode.clientWidth"
-        )
-        boxes = page.evaluate(BOXES)
-        assert len(boxes) >= (12 if width > 1000 else 3)
-        for a, b in combinations(boxes, 2):
-            assert abs(a["bottom"] - b["bottom"]) > 9 or a["right"] <= b["left"] or b["right"] <= a["left"]
-
-
-def test_the_drawing_follows_the_agent_and_marks_its_mistake_whatever_the_browser_restores(page, tmp_path):
-    evaluate(["dfs", "random"], tmp_path, depths=[6], episodes=1, quiet=True)
+def test_the_drawing_marks_a_mistake_whatever_the_browser_restores(page, tmp_path):
+    evaluate(["dfs", "random"], tmp_path, depths=[3], episodes=1, quiet=True)
     page.goto((tmp_path / "report.html").as_uri())
-    for step in ("0", "6", page.get_attribute("#step", "max")):
-        page.fill("#step", step)
-        box = page.locator("#tree .current .target").bounding_box()
-        assert 0 < box["x"] < page.viewport_size["width"]
+    assert page.locator("#tree .goal").count() == 1
     page.select_option("#episode", index=1)
     page.focus("#episode")
     for _ in range(int(page.get_attribute("#step", "max"))):
         page.keyboard.press("ArrowRight")
     assert page.input_value("#episode").startswith("random")
     assert page.locator("#tree .mistake").count() == page.locator("#log .bad").count() > 0
+    cross = page.locator("#tree .mistake path").last.bounding_box()
+    for box in page.evaluate(BOXES):
+        is_beside = box["right"] <= cross["x"] or cross["x"] + cross["width"] <= box["left"]
+        assert is_beside or abs(box["top"] + box["height"] / 2 - cross["y"] - cross["height"] / 2) > 10
     page.goto("about:blank")
     page.go_back()
     page.wait_for_timeout(100)
     shows_random = page.input_value("#episode").startswith("random")
     assert shows_random == (page.locator("#tree .mistake").count() > 0)
+
+
+def test_a_huge_tree_with_long_similar_names_is_followed_and_folded(page, tmp_path):
+    paths = [
+        f"sub-{a:02}/sub-{a:02}_ses-01_task-rest_run-{b:03}_bold.nii.gz" for a in range(8) for b in range(250)
+    ]
+    (tmp_path / "tree.txt").write_text("\n".join(paths))
+    evaluate("ranked-dfs", tmp_path / "out", tasks=tmp_path / "tree.txt", episodes=2, quiet=True)
+    played = next(read_episodes(tmp_path / "out"))
+    nodes = [0, *played.record["nodes"]][-501:]
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.goto((tmp_path / "out" / "report.html").as_uri())
+    page.select_option("#episode", index=played.record["index"])
+    for step in (0, 1, 2, len(nodes) - 1):
+        page.fill("#step", str(step))
+        assert f" {played.task.names[nodes[step]]} here" in page.text_content("#outline .current")
+        assert played.task.names[played.task.goal] in page.text_content("#outline .goal")
+        row, frame = (page.locator(each).bounding_box() for each in ("#outline .current", "#outline"))
+        assert frame["y"] <= row["y"] <= frame["y"] + frame["height"] - row["height"]
+        assert page.locator("#outline div").count() < 35
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert (tmp_path / "out" / "report.html").stat().st_size < 300_000
+
+
+CONTRAST = (Path(__file__).parents[1] / "support" / "contrast.js").read_text()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_reports_fit_a_phone_and_can_be_read_in_light_and_dark(page, tmp_path, circuit_page, scheme):
+    with closing(ScriptedEndpoint()) as server:
+        evaluate(
+            ["scripted", "random"], tmp_path, base_url=server.base_url, depths=[2], episodes=3, quiet=True
+        )
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.emulate_media(color_scheme=scheme)
+    for path, expected in ((tmp_path / "report.html", "source: endpoint"), (circuit_page, "Verdict")):
+        page.goto(path.as_uri())
+        page.keyboard.press("ArrowRight")
+        assert expected in page.inner_text("body")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        assert page.evaluate(CONTRAST) >= 4.5
+    assert all(210 <= image.bounding_box()["width"] <= 375 for image in page.locator(".maps img").all())
+    assert ("invert" in page.evaluate("getComputedStyle(document.images[0]).filter")) == (scheme == "dark")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs TeX")
+def test_the_latex_table_compiles(cli, tmp_path):
+    names = [r"[a]_$ & 50% #1 {x} ~^\\", "*b <i>|é"]
+    evaluate(["dfs", "random"], tmp_path / "run", names=names, depths=[1], episodes=4, quiet=True)
+    assert cli("compare", tmp_path / "run", "--output_dir", tmp_path)[0] == 0
+    source = r"\documentclass{article}\begin{document}\input{compare.tex}\end{document}"
+    subprocess.run(
+        ["pdflatex", "-halt-on-error", "-no-shell-escape", "-jobname=article", source],
+        cwd=tmp_path,
+        check=True,
+        capture_output=True,
+    )
+    assert (tmp_path / "article.pdf").stat().st_size > 1000
 
 
 def test_the_plot_has_a_line_for_each_model_and_shape_and_names_stay_text(tmp_path):

@@ -1,6 +1,7 @@
 """The playground, in a real browser."""
 
 import shutil
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -17,19 +18,14 @@ from hub_cards.demo.page import build_demo
 from tree_tasks import InputError
 from tree_tasks.sources.records import task_record
 
-PLAY = """([task, off, draws]) => {
-  const game = new Game(task), reader = new Reader(game, off, (turn) => turn % 4), logits = [];
-  while (!game.outcome) {
-    logits.push(reader.latest().logits);
-    reader.move(draws[game.actions.length]);
-  }
-  return { logits, actions: game.actions, outcome: game.outcome, attention: reader.latest().attention };
+PLAY = """async ([task, off, draws]) => {
+  const order = { draws, donors: draws.map((_, turn) => turn % 4) };
+  const { actions, outcome, decisions } = await playTallied(task, off, order);
+  const logits = decisions.map((each) => each.logits);
+  return { logits, actions, outcome, attention: decisions.at(-1).attention };
 }"""
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    return build_demo("bundled", tmp_path_factory.mktemp("demo"))
+STORED_DONORS = """(off) => packed.donors[off].map((layer) => layer.map((donor) => donor.map((head) =>
+  [...new Float32Array(Uint8Array.from(atob(head), (letter) => letter.charCodeAt(0)).buffer)])))"""
 
 
 def whole_game_logits(lab, game, heads, donors):
@@ -56,11 +52,10 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
         ).as_uri()
     )
     lab, roles = Lab(model, depth=depth), page.evaluate("roles")
-    lab.family = type(lab.family)(depth, name_pool=page.evaluate("weights.names"))
+    lab.family = type(lab.family)(depth, name_pool=page.evaluate("packed.names"))
     wins = []
     for off in ("", "history", "failure"):
-        stored = f"weights.donors.{off or 'history'}.map(l => l.map(d => d.map(head => [...head])))"
-        donors = torch.tensor(page.evaluate(stored))[:, :, None]
+        donors = torch.tensor(page.evaluate(STORED_DONORS, off or "history"))[:, :, None]
         games, heads = lab.games(8), [tuple(head) for head in roles.get(off, ())]
         lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 4)
         for game, unplayed in zip(games, lab.games(8), strict=True):
@@ -85,6 +80,63 @@ def chapter(page, name):
     page.click(f"#chapters [value={name}]")
 
 
+def centre_of(page, selector):
+    box = page.locator(f"{selector} circle").bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def press(page, x, y):
+    """As long as a finger stays on a mouse button."""
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.wait_for_timeout(100)
+    page.mouse.up()
+
+
+def played(page):
+    page.wait_for_function("() => state.decisions.length > 0")
+
+
+def test_a_real_press_is_never_lost_while_the_agent_plays(page, demo):
+    page.set_viewport_size({"width": 1100, "height": 1000})
+    page.goto(demo.as_uri())
+    chapter(page, "deeper")
+    for leaf in (120, 80, 101):
+        page.keyboard.press("p")
+        page.wait_for_function("() => state.step > 0")
+        press(page, *centre_of(page, f"[data-node='{leaf}']"))
+        assert page.locator("#tree .goal").get_attribute("data-node") == str(leaf)
+    chapter(page, "heads")
+    for off in ("history", "failure"):
+        bar = page.locator(f"#switches [value={off}] .tally").bounding_box()
+        press(page, bar["x"] + 2, bar["y"] + 5)
+        assert page.evaluate("state.off") == off
+
+
+def test_a_keyboard_is_enough_and_keeps_its_focus(page, demo):
+    page.goto(demo.as_uri())
+    page.evaluate("moveGoal(12)")
+    page.press("#goals [value='1']", "Enter")
+    assert "at child 1, then 1." in page.get_attribute("#tree", "aria-label")
+    page.press("#chapters [value=deeper]", "Enter")
+    page.press("#depths [value='2']", "Enter")
+    assert "tree of depth 2," in page.inner_text(".story:not([hidden])")
+    page.press("#chapters [value=you]", "Enter")
+    page.reload()
+    assert page.evaluate("state.chapter") == "you"
+    page.press("#moves button", "Enter")  # Up from the root ends the game, and hides this button.
+    assert page.evaluate("document.activeElement.id") == "rival"
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.id") == "play"
+
+
+def test_the_model_runs_off_the_main_thread(page, demo):
+    page.goto(demo.as_uri())
+    chapter(page, "heads")
+    page.wait_for_function("() => total(tallyOf('failure')) > 1")
+    assert (page.evaluate("typeof smallModel"), len(page.workers)) == ("undefined", 2)
+
+
 def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(page, demo):
     assert demo.stat().st_size < 3_000_000
     page.set_viewport_size({"width": 375, "height": 667})
@@ -96,23 +148,32 @@ def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(pa
         assert page.locator("#tree [data-node]").count() == nodes
         assert page.evaluate("byId('play').getBoundingClientRect().bottom + scrollY") < 667
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    last, before = (page.locator(f"[data-node='{node}'] .target").get_attribute("cx") for node in (120, 119))
-    assert float(last) - float(before) >= 12
+    for _ in range(12):
+        page.click("#new")
+        assert 0 < centre_of(page, "#tree .goal")[0] < 375
+    assert page.locator("#goals button").first.bounding_box()["width"] >= 40
+    chapter(page, "heads")
+    page.click("#switches [value=failure]")
+    assert page.locator("#tree").bounding_box()["y"] >= -1
+    page.wait_for_function("() => state.step > 1")
+    assert {cell.bounding_box()["height"] < 32 for cell in page.locator("#log th, #log td").all()} == {True}
 
 
 def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
     page.goto(demo.as_uri())
     page.click("#depths [value='1']")
-    page.locator("#tree [data-node='2'] circle").last.click()
+    page.evaluate("Math.random = () => 0.01")  # The lowest untried child.
+    press(page, *centre_of(page, "[data-node='2']"))
+    played(page)
     assert page.locator("#tree .goal").get_attribute("data-node") == "2"
     assert page.locator("#tree text.chance").count() == 3
-    page.evaluate("Math.random = () => 0.01")  # The lowest untried child.
     page.get_by_role("button", name="history").last.click()
     for _ in range(2):
         page.keyboard.press("ArrowRight")
     assert page.text_content('#log [title="attention 1"], #log [title^="attention 0.99"]') == "down(1)"
     page.keyboard.press("p")
     page.get_by_text("The agent found the goal after 3 moves.").wait_for()
+    assert page.locator("#log span[style]").count() > 0
     rows = page.locator("#rows tr").all_text_contents()
     page.keyboard.press("ArrowRight")  # One too many changes nothing.
     assert (page.locator("#rows tr").all_text_contents(), len(rows)) == (rows, 4)
@@ -128,7 +189,7 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
     chapter(page, "heads")
     page.click("#depths [value='2']")
     page.locator("#switches [value=failure]").get_by_text("Of 100 games").wait_for(timeout=120_000)
-    intact, history, failure = page.evaluate("['', 'history', 'failure'].map(tallyOf)")
+    intact, history, failure = page.evaluate("switches.map((off) => tallyOf(off))")
     assert intact["goal"] > 90
     assert (history["repeated_move"] > 40, history.get("down_at_leaf", 0) < 5) == (True, True)
     assert (failure["down_at_leaf"] > 60, failure.get("repeated_move", 0) < 5) == (True, True)
@@ -136,18 +197,22 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
     page.click("#speeds [value='10']")
     page.click("#switches [value=failure]")
     page.get_by_text("The agent lost by going down at a dead end after 3 moves.").wait_for()
-    assert (page.locator("#tree .mistake").count(), "✕ loses" in page.text_content("#rows .bad")) == (1, True)
+    assert (page.locator("#tree .mistake").count(), "✕" in page.text_content("#rows .bad")) == (1, True)
+    page.get_by_role("button", name="L0H0 · failure").click()
+    assert ("switched off" in page.text_content("#looking"), page.locator("#tree .heat").count()) == (True, 0)
 
 
 def test_a_person_gets_an_unseen_goal_and_then_watches_the_agent_on_that_tree(page, demo):
     page.goto(demo.as_uri())
     place = "state.game.task.names.indexOf(state.game.task.goal)"
-    for _ in range(20):
-        seen = page.evaluate(place)
-        page.evaluate("choices.chapters('you')")
-        assert page.evaluate(place) != seen
+    places = [page.evaluate(f"choices.chapters('you'), {place}") for _ in range(150)]
+    assert any(earlier == later for earlier, later in pairwise(places))  # The last goal gives nothing away.
+    page.locator("#moves button").nth(1).dblclick()
+    assert page.evaluate("state.game.actions") == [1]
+    page.click("#new")
     assert (page.locator("#tree [data-node]").count(), page.locator("#tree .goal").count()) == (4, 0)
-    page.locator("#tree [data-node='3'] circle").last.click()
+    page.evaluate("scrollTo(0, 0)")
+    press(page, *centre_of(page, "[data-node='3']"))
     for key in "u3":
         page.keyboard.press(key)
     assert page.text_content("#status") == "You lost by repeating a move after 3 moves."

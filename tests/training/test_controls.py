@@ -79,10 +79,7 @@ def test_learned_positions_train_and_the_fast_path_reads_them(cli, tmp_path):
 
 
 def test_gpt2s_queries_and_keys_learn_at_attentions_rate(cli, tmp_path):
-    flags = (
-        f"--config {STUDY_RECIPES}/gpt2-positions.yaml {TINY} "
-        "--max_steps 8 --eval_depths 1 --attention_lr_scale 0.01"
-    )
+    flags = f"--architecture gpt2 {TINY} --max_steps 8 --eval_depths 1 --attention_lr_scale 0.01"
     assert cli("train", *flags.split(), "--output_dir", tmp_path)[0] == 0
     base, trained = (
         load_file(folder / "model.safetensors")["transformer.h.1.attn.c_attn.weight"]

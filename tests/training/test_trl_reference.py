@@ -1,4 +1,9 @@
-"""Our advantages and losses beside those that TRL 1.12.0's own `PPOTrainer` computed, epoch by epoch."""
+"""Our advantages and losses beside those that TRL 1.12.0's own `PPOTrainer` computed, epoch by epoch.
+
+That trainer has one turn, a step for each token, a second model as its critic, a clipped value loss, and
+its KL penalty in the reward. Its recording is of a task of one move, with our actions and shared trunk, and
+without clipping of values, our floor, the penalty or the bonuses. GAE's recursion is tested by hand elsewhere.
+"""
 
 from pathlib import Path
 

@@ -3,6 +3,9 @@
 The text is triples of a random status, name and action. At each name the model predicts the
 actions that followed that name before. That copying habit is what pretrained models bring, and
 the opposite of search.
+
+Its sequences grow as long as a deep search. PPO's short games would blur the attention that it learns
+there, so its scores are then sharpened, and PPO changes the weights behind them slowly.
 """
 
 from collections.abc import Callable

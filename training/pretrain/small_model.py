@@ -1,4 +1,13 @@
-"""The small agent before any training: a stock model, laid out so that length cannot matter."""
+"""The small agent before any training: a stock model, laid out so that length cannot matter.
+
+Layer 0 sees only the current token and the one before it, and layer 1 sees all. Positions are zero, and
+they and the token embeddings are frozen. Statuses and moves lie in a quarter of the width. The names are
+spread over `name_size` other dimensions, which is few enough for one head to compare two names whole.
+
+With `copy_init`, layer 0 starts by copying what it attends to, so a name is carried to the move that follows
+it. That also gives a head in layer 1 a safe place to look when no earlier move matches: the current name.
+Without it, some seeds spread that attention over all other names, which drown the matches in a long game.
+"""
 
 from typing import Any
 

@@ -1,6 +1,8 @@
 """Several shallow games that take turns in one context, so that a policy is trained at every position.
 
 A deep tree is a long context. This gives the length without the depth: no game is deeper than its stage.
+No two games of a context share a name. Advantages are computed game by game, and a game that the context
+cuts off is worth what the critic says. Long games are cut off most often, so success is Kaplan and Meier's.
 """
 
 from collections.abc import Callable

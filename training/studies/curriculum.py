@@ -34,6 +34,10 @@ TEXT = """\
 
 ## Curriculum
 
+**Depth 1 alone is not enough, but with our optimiser depth 2 alone is.** The skills do not always appear in the order that the paper predicts.
+
+![Skills over training, seeds 0 to 2; the shading is seed 0's stages](results/curriculum.png)
+
 A model's runs all have the same budget. A skill appears at the first snapshot from which the right kind of move keeps a
 probability of {{ SKILL_LEVEL }} on DFS transcripts of depth 3. Snapshots are sparse, so these counts of episodes are upper bounds.
 Trees of depth 1 have no exhausted node, so the curriculum itself puts that skill last. Only the runs on depth 2 alone
@@ -47,8 +51,6 @@ may still need the curriculum.
 | {{ model if loop.first }} | {{ title if loop.first }} | {{ run.recipe.seed }} | {{ count(run.stages[0].passed_at) }} |{% for skill in SKILLS %} {{ count(appears_at(run, skill)) }} |{% endfor %}{{ rates(run, [2, 4]) }}
 {% endfor %}
 {% endfor %}
-
-![Skills over training, seeds 0 to 2; the shading is seed 0's stages](results/curriculum.png)
 {% endif %}
 """
 

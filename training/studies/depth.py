@@ -18,11 +18,13 @@ TEXT = """\
 
 ## Depth
 
-Success of the small model's default recipe, on {{ games(results.default[0], 5) }} trees a depth ({{ games(results.default[0], 6) }} at depth 6). `bundled` is another run of seed 0, and
-[its card](../agents/bundled/small/README.md) has its own figures.
-The recipe was tuned against trees up to depth 5, on seeds 100 to 104. Seeds 0 and 1 are not wholly clean: `copy_init`
-and the slow rate for attention come from examining a recipe without them on those two. Seeds 2 to 4, and depth 6, had
-no part in tuning.
+**Trained on depths 1 and 2, the small model searches trees of depth 6.**
+
+![Success by depth](results/depth.png)
+
+The table has the success of `tree-tasks train --seed SEED` on {{ games(results.default[0], 5) }} trees a depth ({{ games(results.default[0], 6) }} at depth 6). The recipe was tuned against
+trees up to depth 5, and seeds 0 and 1 informed two of its settings, so seeds 2 to 4 and depth 6 are the clean test.
+`bundled` is another run of seed 0, and [its card](../agents/bundled/small/README.md) has its own figures.
 
 | Seed | 2 | 3 | 4 | 5 | 6 | Irregular 4 | Irregular 5 | Irregular 6 | Circuit |
 | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
@@ -30,9 +32,7 @@ no part in tuning.
 | {{ run.recipe.seed }} |{{ rates(run, [2, 3, 4, 5, 6]) }}{{ rates(run, [4, 5, 6], "full") }} {{ run.circuit.verdict }} |
 {% endfor %}
 
-![Success by depth](results/depth.png)
-
-Lost episodes on perfect trees over all seeds, by the first move that DFS would not have made:
+These are the lost episodes on perfect trees over all seeds, by the first move that DFS would not have made:
 
 | First mistake | Depth 4 | Depth 5 | Depth 6 |
 | --- | --- | --- | --- |

@@ -24,9 +24,8 @@ TEXT = """\
 
 ## Finding by a query
 
-**A sentence encoder more than doubles blind search's SPL in cut trees, and whole trees are hard for both.** With the queries
-shuffled, it does no better than blind search. The two small chat models seldom leave a dead end, so they mostly win only when
-their first path is right. [The benchmark](finding.md#the-benchmark) defines the tasks and the measures.
+**A sentence encoder at least doubles the SPL of blind search in cut trees, and whole trees are hard for both.** With the queries
+shuffled, it does no better than blind search. The two untrained chat models seldom leave a dead end, and score below blind search. [The benchmark](finding.md#the-benchmark) defines the tasks and the measures.
 
 ![The share of goals found against the budget](results/find.png)
 
@@ -62,7 +61,7 @@ These are the other measures of `encoder-dfs`.
 def find_lines(results: Results) -> list[tuple[str, str, list[Result]]]:
     """For each tier and model, its rows in the order of the hierarchies."""
     lines: dict[tuple[str, str], dict[str, Result]] = {}
-    for row in (row for run in RUNS for result in results.get(run.group, ()) for row in result["rows"]):
+    for row in (row for run in RUNS for result in results.get(run.recipe, ()) for row in result["rows"]):
         hierarchy, tier, *shuffled = row["task_group"].split(", ")
         model = row["model"].rpartition("/")[2] + ", shuffled queries" * bool(shuffled)
         lines.setdefault((tier, model), {})[hierarchy] = row

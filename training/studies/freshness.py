@@ -34,11 +34,14 @@ def changed_settings(run: Run, stored: Values) -> list[str]:
 def current_result(run: Run, results: Path) -> Result | None:
     if not run.result_path(results).exists():
         return None
-    result = migrations.run_record(read_json(run.result_path(results)))
-    if run.evaluation or run.release:
-        return result if result.get("evaluation") == run.evaluation else None
+    stored = read_json(run.result_path(results))
+    if run.evaluation:
+        return stored if stored["evaluation"] == run.evaluation else None
+    result = migrations.run_record(stored)
+    if run.release:
+        return result
     needed = {key for study in load_studies().values() if run in study.runs for key in study.adds}
-    complete = run.rates or result.keys() >= needed
+    complete = result.keys() >= needed
     return result if complete and (run.is_shipped or not changed_settings(run, result["recipe"])) else None
 
 

@@ -39,7 +39,7 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
         result = dict(run_folder.read_run(folder))
         result["rows"] = rows_of(folder / run_folder.EVALUATION, run_folder.AGENT)
         result["circuit"] = circuit_of(folder / run_folder.ANALYSIS)
-    wanted = (study.measure for study in load_studies().values() if run in study.runs and not run.rates)
+    wanted = (study.measure for study in load_studies().values() if run in study.runs)
     for measure in dict.fromkeys(filter(None, wanted)):
         found = measure(run, folder)
         result |= found | {"rows": result["rows"] + found.get("rows", [])}

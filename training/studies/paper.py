@@ -30,12 +30,15 @@ TEXT = """\
 
 ## The paper's model
 
-```bash
-tree-tasks train --config paper --output_dir runs/paper
-```
+**The paper's two heads learn search from zero weights, and their matrices take the shape that its Theorem 1 predicts.** Only B's diagonal falls a little short of our test.
 
-Two heads and four matrices, all zero at the start, trained by the same `PPOTrainer`, rules and curriculum as every
-other agent. [training.md](training.md#the-papers-model) defines it. Success on {{ games(results.paper[0], 4) }} trees a depth, with {{ recipe.name_pool }} names:
+![The four matrices through training](results/paper.png)
+
+Softmax ignores a constant, so B and C are drawn less their columns' medians, and the theorem is tested within columns.
+A column is a query in B and C, and what was attended to in P and Q.
+
+`tree-tasks train --config paper --seed SEED` uses the same trainer, rules and curriculum as every other agent. [The manual](training.md#the-papers-model) defines the
+model. The table has its success on {{ games(results.paper[0], 4) }} trees a depth, with {{ recipe.name_pool }} names:
 
 | Seed | Depth 1 | 2 | 3 | 4 | Irregular 4 | Minutes | Circuit | History head | Failure head |
 | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
@@ -45,11 +48,6 @@ other agent. [training.md](training.md#the-papers-model) defines it. Success on 
 {% endfor %}
 
 L0H0 is the head of B and P, and L0H1 that of C and Q. The analysis is not told so.
-
-![The four matrices through training](results/paper.png)
-
-Softmax ignores a constant, so B and C are drawn less their columns' medians, and Theorem 1 is tested within columns.
-A column is a query in B and C, and what was attended to in P and Q.
 
 Our optimiser departs from the paper's as below. It was tuned against depth 4, on seeds 100 and 101. `--config paper-exact`
 has the paper's settings. Its steps are tested against REINFORCE, but **it has not been run to its end**.

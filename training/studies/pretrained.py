@@ -32,20 +32,21 @@ TEXT = """\
 
 ## Pretrained models
 
+**Pretrained GPT-2 learns to search with no warm-up, and carries it past the depths of its training.** Seeds differ widely at depth 4.
+
+![Success in training](results/pretrained.png)
+
 ```bash
 accelerate launch training/ppo.py --config RECIPE --seed SEED --threads 1 --output_dir runs/RECIPE
 ```
 
-Success on {{ games(results.distilgpt2[0], 1) }} fresh perfect trees a depth, with 95% intervals. **No training tree is deeper than 2, but training
+The table has success on {{ games(results.distilgpt2[0], 1) }} fresh perfect trees a depth, with 95% intervals. **No training tree is deeper than 2, but training
 contexts are long:** shallow games take turns in contexts of up to {{ results.distilgpt2[0].recipe.context_actions | max }} actions, the most that a game of depth 4 takes.
 Upper layers are dropped, and each word is one token; [training.md](training.md#pretrained-models) has the method. With
 single tokens, a run starts from the uniform policy. All are in float32, on one core ({{ results.distilgpt2 | map(attribute="processor") | unique | join("; ") }}).
 
 {{ pretrained_rows(["distilgpt2"], [1, 2, 3, 4]) }}
-Seeds differ widely at depth 4. Unlike the small model, these agents prefer some children to others.
-
-Seed 0, and the short runs below, passed their stages by a running success that left out the games which a context cut off.
-It was up to 0.04 higher than the estimate that training uses, so a repeat may pass its stages later.
+Seed 0 and the short runs passed their stages by a running success that was up to 0.04 too high, so a repeat may pass them later.
 
 `bundled-gpt2` is seed 0, with its trained weights rounded to half precision. On the benchmark's tasks:
 
@@ -61,11 +62,9 @@ The seeds, and the one to ship, were fixed beforehand. The recipe was tuned on s
 it**: the phases of its contexts and its length were chosen after seeing that depth on those seeds. Which ordinary
 tokens the words borrow was chosen by a linear probe for recall on DFS transcripts of depth 3; no agent saw those.
 
-![Success in training](results/pretrained.png)
-
 ### Other models, and what matters
 
-One seed each of the short recipe, whose contexts end at 96 actions. It was tuned on distilgpt2 alone. The last three
+**It needs both long contexts and single tokens, in this budget.** Each row is one seed of the short recipe, whose contexts end at 96 actions. It was tuned on distilgpt2 alone. The last two
 each change one thing in `distilgpt2-short`. The run with no long contexts takes more steps, to play about as many actions.
 The run in GPT-2's own tokens keeps its frozen output layer. It takes the same steps and about the same time, but never
 passes the second stage, so its contexts stay short; a longer or retuned run might do better.
@@ -119,7 +118,7 @@ def _figure(results: Results) -> Figure:
 
 
 STUDY = Study(
-    [*seeds(3, "distilgpt2"), *seeds(1, "distilgpt2-six-layers", *SHORT, *CONTROLS)],
+    [*seeds(3, "distilgpt2"), *seeds(1, *SHORT, *CONTROLS)],
     [
         Claim(
             "Past the paper: distilgpt2 searches deeper than it was trained",
@@ -147,7 +146,7 @@ STUDY = Study(
         ),
     ],
     TEXT,
-    {"intervals": intervals, "bundled": bundled, "short_runs": [*SHORT, "distilgpt2-six-layers", *CONTROLS]},
+    {"intervals": intervals, "bundled": bundled, "short_runs": [*SHORT, *CONTROLS]},
     _measure,
     _figure,
 )

@@ -18,7 +18,7 @@ TEXT = """\
 
 ## Randomized DFS
 
-**Unevenness** is the total variation between uniform and the policy's probabilities over the untried children. It is
+**With balanced goals, both models try the children in random order.** *Unevenness* is the total variation between uniform and the policy's probabilities over the untried children. It is
 measured in each state that has two or more, in {{ GAMES }} games of depth {{ DEPTH }}. A fixed order scores 0.5 or more, even if it
 is another order at each node. Every order earns the same reward here, and both recipes have an entropy bonus, so
 **evenness is the bonus's work at least as much as the reward's**.

@@ -26,7 +26,9 @@ TEXT = """\
 
 ## Ranked DFS
 
-On {{ games(results.ranked[0], 3) }} trees of depth 3. A node is in order if the children tried there follow the prior from the likeliest down.
+**A discount makes an agent try the likeliest child first.** The small model does so fully only where the prior is strong.
+
+Each run plays {{ games(results.ranked[0], 3) }} trees of depth 3. A node is in order if the children tried there follow the prior from the likeliest down.
 Length is the agent's actions over ranked DFS's, on the tasks that the agent solved. An entropy bonus works against a
 fixed order, most where the order gains least. The small model keeps one of {{ results.ranked[0].recipe.entropy_coef }}; for the paper's model it falls to
 zero. That model has the paper's own prior, discount and number of names, and trains P's row for `up`.

@@ -20,8 +20,8 @@ FILES = ("results.md", *(f"results/{name}.png" for name, study in STUDIES.items(
 def write_report(docs: Path) -> None:
     planned = dict.fromkeys(run for study in STUDIES.values() for run in study.runs)
     results = {}
-    for group in dict.fromkeys(run.group for run in planned):
-        found = [current_result(run, docs / "results") for run in planned if run.group == group]
+    for group in dict.fromkeys(run.recipe for run in planned):
+        found = [current_result(run, docs / "results") for run in planned if run.recipe == group]
         if all(found):
             results[group] = [result for result in found if result]
     templates = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
@@ -37,6 +37,7 @@ def write_report(docs: Path) -> None:
             templates.globals.update(study.helpers)
             if study.figure and study.runs[0].recipe in results:
                 save(study.figure(results), staging / "results" / f"{name}.png")
+        source += Path(__file__).with_name("measurements.md").read_text(encoding="utf-8")
         table = _verdicts([claim for study in STUDIES.values() for claim in study.claims], results)
         text = templates.from_string(source).render(results=results, table=table, cost=_cost(results))
         (staging / "results.md").write_text(text, encoding="utf-8")

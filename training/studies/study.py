@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 
 Result = dict[str, Any]
 Results = dict[str, list[Result]]
-"""By `Run.group`, in the order of the runs. A group appears only once all of it has run."""
+"""By `Run.recipe`, in the order of the runs. A group appears only once all of it has run."""
 Check = Callable[..., tuple[str, bool]]
 
 
 STUDY_RECIPES = Path(__file__).with_name("recipes")
 """Controls and variants that only a study runs."""
-DEVELOPMENT_SEED = 100
+
 SMALL, PAPER = "small", "paper's"
 
 
@@ -24,10 +24,7 @@ class Run(NamedTuple):
     recipe: str
     """Or a shipped agent, such as `bundled-chat`, which is only measured."""
     seed: int
-    rates: tuple[float, float] | None = None
-    """For tuning: `learning_rate` and `attention_lr_scale`, in place of the recipe's."""
-    interface: str | None = None
-    """`FILE.py:CLASS`, from the repository's root. A recipe may not name code, so this is a flag."""
+
     evaluation: str | None = None
     """The flags of `tree-tasks evaluate`, for a run that trains nothing."""
     release: str | None = None
@@ -38,25 +35,13 @@ class Run(NamedTuple):
         return self.recipe.startswith("bundled")
 
     @property
-    def experiment(self) -> str:
-        return f"{self.recipe}-{self.interface.split(':')[-1].lower()}" if self.interface else self.recipe
-
-    @property
     def name(self) -> str:
-        rates = "-lr{:g}-attention{:g}".format(*self.rates) if self.rates else ""
-        return f"{self.experiment}-seed{self.seed}{rates}"
-
-    @property
-    def group(self) -> str:
-        return self.experiment + " tuning" * bool(self.rates)
+        return f"{self.recipe}-seed{self.seed}"
 
     @property
     def flags(self) -> list[str]:
-        tuning = "--learning_rate {} --attention_lr_scale {} --analyze false --eval_episodes 200"
         own = STUDY_RECIPES / f"{self.recipe}.yaml"
-        flags = ["--config", str(own) if own.is_file() else self.recipe, "--seed", str(self.seed)]
-        flags += ["--interface", self.interface] if self.interface else []
-        return flags + (tuning.format(*self.rates).split() if self.rates else [])
+        return ["--config", str(own) if own.is_file() else self.recipe, "--seed", str(self.seed)]
 
     def result_path(self, results: Path) -> Path:
         return results / f"{self.name}.json"

@@ -23,7 +23,7 @@ from tree_tasks.text.messages import compact_transcript, observation_text, resul
 
 
 class TreeSearchEnv(gymnasium.Env[str, int]):
-    """Observations are text such as `open n17`. Action 0 goes up, and i goes to the i-th child.
+    """The game for Gymnasium. Observations are text. Action 0 goes up, and i goes to the i-th child.
 
     After `reset(seed=s)`, episodes play `family.task(s, 0)`, `family.task(s, 1)` and so on, or draws
     from your own `tasks`. `reset(options={"task": task})` plays that one.

@@ -26,6 +26,8 @@ class Tool(TypedDict):
 
 
 class Call(NamedTuple):
+    """A tool's name and arguments."""
+
     name: str
     arguments: Mapping[str, Any]
     """JSON values, by the names of the tool's parameters."""

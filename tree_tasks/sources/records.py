@@ -62,6 +62,7 @@ class TaskRecord(TypedDict):
 
 
 def task_record(task: Task) -> TaskRecord:
+    """The task as a dictionary, in the flat form that datasets store."""
     record: TaskRecord = {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),

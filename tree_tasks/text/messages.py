@@ -100,7 +100,7 @@ def with_json_arguments(messages: list[Message]) -> list[Message]:
 
 
 def compact_transcript(episode: Episode, *, interface: InterfaceInput = None) -> str:
-    """For example `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
+    """The episode as one line, such as `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
     episode = episode.shown_in(load_interface(interface)) if interface else episode
     parts = [observation_text(episode, 0)]
     for turn in range(len(episode.steps)):

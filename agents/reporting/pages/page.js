@@ -8,7 +8,7 @@ function addText(parent, tag, text, className = "") {
 function addAttended(parent, text, weight = 0) {
   const span = addText(parent, "span", text), shown = Number(weight.toFixed(3));
   span.title = `attention ${shown}`;
-  if (shown) span.style.background = `rgba(230, 159, 0, ${0.8 * shown})`;
+  if (shown) Object.assign(span.style, { background: `rgb(230 159 0 / calc(var(--glow) * ${shown}))`, color: "var(--ink)" });
   return span;
 }
 
