@@ -153,7 +153,7 @@ class PPOOptions:
     )
     context_actions: list[int] | None = option(
         None,
-        "Let games share contexts of this many actions: the first until all stages are passed, then the others.",
+        "Let games share contexts of so many actions. The first holds until all stages are passed.",
         Range(0, 10_000),
     )
 

@@ -73,6 +73,7 @@ def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int
         "places": [node - task.first_child[task.parents[node]] if node else 0 for node in numbers],
         "counts": list(map(task.count, numbers)),
         "goal": names[task.goal],
+        "query": task.query,
         "goalNode": numbers[task.goal],
     }
     return shown, numbers

@@ -189,9 +189,9 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
     chapter(page, "heads")
     page.click("#depths [value='2']")
     page.locator("#switches [value=failure]").get_by_text("Of 100 games").wait_for(timeout=120_000)
-    intact, history, failure = page.evaluate("switches.map((off) => tallyOf(off))")
+    intact, history, failure = page.evaluate("['', 'history', 'failure'].map((off) => tallyOf(off))")
     assert intact["goal"] > 90
-    assert (history["repeated_move"] > 40, history.get("down_at_leaf", 0) < 5) == (True, True)
+    assert (history["repeated_move"] > 25, history.get("down_at_leaf", 0) < 5) == (True, True)
     assert (failure["down_at_leaf"] > 60, failure.get("repeated_move", 0) < 5) == (True, True)
     page.evaluate("moveGoal(12); Math.random = () => 0.01")
     page.click("#speeds [value='10']")

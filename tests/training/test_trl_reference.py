@@ -2,7 +2,7 @@
 
 That trainer has one turn, a step for each token, a second model as its critic, a clipped value loss, and
 its KL penalty in the reward. Its recording is of a task of one move, with our actions and shared trunk, and
-without clipping of values, our floor, the penalty or the bonuses. GAE's recursion is tested by hand elsewhere.
+without clipping of values, our floor, the penalty or the bonuses. GAE's recursion has its own test.
 """
 
 from pathlib import Path

@@ -90,13 +90,14 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
 
   // A cross stands in the lower part of its edge, below the name of the upper node.
   for (const [node, action] of mistakes) {
-    const move = lineOfMove(node, action), part = move.y2 > move.y1 ? 0.75 : move.y1 - move.y2 < LEVEL ? 0.8 : 0.3;
+    const move = lineOfMove(node, action), part = move.y2 > move.y1 ? (move.y2 - move.y1 < LEVEL ? 0.9 : 0.66) : move.y1 - move.y2 < LEVEL ? 0.8 : 0.3;
     const [across, down] = [move.x1 + part * (move.x2 - move.x1), move.y1 + part * (move.y2 - move.y1)];
     const mark = addShape(edges, "g", { class: "mistake" });
     addShape(mark, "line", move);
     addShape(mark, "path", { d: `M${across - 5} ${down - 5}l10 10m0 -10l-10 10` });
     lettering.reserve(across, 8, down + 4);
   }
+  const leavesUnder = (node) => children[node].reduce((sum, child) => sum + leavesUnder(child), 0) || 1;
   const label = (node) => {
     const first = y[node] + radiusOf(node) + 13, rows = children[node].length ? [first] : [first, first + 13, first + 26];
     if (!hidden || visited.has(node)) lettering.write(groups[node], task.names[node], x[node], rows);
@@ -108,9 +109,9 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
     addShape(edges, "line", { ...move, class: "chance", "stroke-width": 1 + 6 * chance });
     lettering.write(above, `${Math.round(100 * chance)}%`, (move.x1 + 2 * move.x2) / 3, [at + 4, at - 9, at - 22], "chance");
   });
-  // Among crowded leaves, a name could be taken for its neighbour's. Those near the agent come first.
+  // Among crowded nodes, a name could be taken for its neighbour's. Those near the agent come first.
   for (const node of new Set([...children[current], ...path.toReversed(), ...shown])) {
-    if (node !== current && (children[node].length || gap >= 24)) label(node);
+    if (node !== current && gap * leavesUnder(node) >= 24) label(node);
   }
 
   // The drawing itself takes the click, since its parts may be replaced between press and release.
