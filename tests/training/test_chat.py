@@ -197,7 +197,7 @@ def test_a_run_with_a_warm_up_resumes_exactly_and_keeps_its_base(cli, tiny_lm, t
     flags = (
         f"--model_name_or_path {tiny_lm('llama', 'drops_calls')} --format chat --call_steps 3 --max_steps 8 "
         "--use_peft --beta 0.1 --save_steps 4 --save_total_limit 2 --per_device_train_batch_size 2 "
-        "--max_new_tokens 6 --eval_episodes 0 --analyze false"
+        "--max_new_tokens 20 --eval_episodes 0 --analyze false"
     ).split()
     assert cli("train", *flags, "--output_dir", tmp_path)[0] == 0
     whole = (tmp_path / "model.safetensors").read_bytes()

@@ -90,7 +90,7 @@ CHANGE_WEIGHTS = [
 GET_A_WARNING = {
     "train_layers": 1,
     "train_embeddings": True,
-    "max_new_tokens": 5,
+    "max_new_tokens": 21,
     "decisions_only": True,
     "chat_template_kwargs": {"a": 1},
     "activation_checkpointing_kwargs": {"use_reentrant": False},

@@ -94,7 +94,7 @@ def circuits(run: Run, folder: Path) -> Result:
     def analysed(name: str, depth: int | None) -> Result:
         path = folder / name / CIRCUIT_FILE
         probes, episodes = CHAT_SIZES[depth] if recipe.get("format") == "chat" else (None, None)
-        if not path.exists():
+        if not path.exists() or "removals" not in read_json(path):  # Format 1 has none.
             analyze(
                 model,
                 path.parent,
