@@ -1,5 +1,6 @@
 """Model and dataset cards, filled from a folder's own files. What was not measured is left out."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -218,6 +219,8 @@ def dataset_card(
         name = manifest["config_name"]
         configs[name] = {
             "config_name": name,
+            # `datasets` keys its cache by this header, so the header must change whenever the rows do.
+            "description": f"build {hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16]}",
             "data_files": [
                 {"split": split, "path": f"{name}/{split}.parquet"} for split in manifest["splits"]
             ],

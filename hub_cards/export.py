@@ -4,8 +4,6 @@ import shlex
 import shutil
 from pathlib import Path
 
-from agents.families.loading import folder_of
-from hub_cards.contents import agent_contents
 from tree_tasks.cli.flags import Parser
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError
@@ -22,6 +20,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("model", metavar="MODEL", help="the output_dir of train, or a bundled agent")
     parser.add_argument("folder", metavar="FOLDER", help="where it goes")
     args = parser.parse_args(argv)
+    from agents.families.loading import folder_of  # Only now, since these import torch.
+    from hub_cards.contents import agent_contents
+
     source, folder = folder_of(args.model), OutputFolder(args.folder, "export")
     if not (source / "config.json").is_file():
         raise InputError(f"{args.model} holds no config.json; give a finished run, or a bundled agent.")

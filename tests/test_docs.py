@@ -58,7 +58,7 @@ def test_the_readmes_commands_run_and_print_what_it_shows(cli, tiny_lm, tiny_enc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("agents.policies.encoder.DEFAULT_ENCODER", tiny_encoder)
     shorter = SHORTER | {"train": SHORTER["train"].replace("--analyze false", "--eval_depths 2")}
-    headings = ("Trees .* Games .* Agent .*Verdict", "Horizon .*more than 128", "Leaves reached, in order:")
+    headings = ("Trees Games Agent .*Verdict", "Horizon .*more than 128", "Leaves reached, in order:")
     for block, heading in zip(
         re.findall(r"```console\n\$ tree-tasks (.*?)```", text, re.S), headings, strict=True
     ):

@@ -100,8 +100,9 @@ def test_the_playground_takes_presses_and_keys_while_it_plays_and_counts(firefox
     firefox.press("#switches [value=failure] .tally")
     assert firefox.value("state.off") == "failure"
     firefox.press("#chapters [value=you]")
-    firefox.value("byId('moves').firstChild.focus() ?? 0")
+    firefox.value("document.querySelector('#moves button').focus() ?? 0")
     firefox.key(ENTER)
+    assert firefox.value("state.game.outcome") == "up_at_root"
     assert firefox.value("document.activeElement.id") == "rival"
 
 

@@ -153,7 +153,7 @@ class PPOOptions:
     )
     context_actions: list[int] | None = option(
         None,
-        "Let games share contexts of so many actions. The first holds until all stages are passed.",
+        "Let games share contexts of so many actions: one length a phase.",
         Range(0, 10_000),
     )
 
@@ -309,7 +309,7 @@ class RunOptions:
     imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
     overwrite: bool = option(False, "Replace the run in output_dir.")
     tasks: str | None = option(
-        None, "Train on the train split of these: a file, Python source, or a dataset's folder or Hub id."
+        None, "Train on the train split of a file, Python source, or a dataset's folder or Hub id."
     )
     queries: str | None = option(None, "A table of queries and goals in the tree of tasks.", without("tasks"))
     dataset_config: str | None = option(None, "The configuration of that dataset.", without("tasks"))

@@ -62,12 +62,10 @@ def prepare_agent(
     return format, replace(start, base=False, base_sha256=None)
 
 
-def _require_room_for_calls(chat: ChatFormat, interfaces: Sequence[Interface], args: PPOConfig) -> None:
+def _check_room_for_calls(chat: ChatFormat, interfaces: Sequence[Interface], args: PPOConfig) -> None:
     needed = max(len(call) for interface in interfaces for call in chat.calls(interface, View.sample(args.k)))
     if needed > args.max_new_tokens:
-        raise InputError(
-            f"max_new_tokens is {args.max_new_tokens}, but a call takes {needed} tokens; raise it."
-        )
+        warn(f"max_new_tokens is {args.max_new_tokens}, but a call takes {needed} tokens, and is cut off.")
 
 
 def _without_wrapper(model: PreTrainedModel) -> PreTrainedModel:
@@ -144,7 +142,7 @@ def adopt_format(
             tokenizer.chat_template = tokenizer.response_template = None
     format = format_of(model, tokenizer, agent)
     if isinstance(format, ChatFormat):
-        _require_room_for_calls(format, interfaces, args)
+        _check_room_for_calls(format, interfaces, args)
     return format, agent.trained_in(interfaces)
 
 

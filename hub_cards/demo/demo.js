@@ -63,7 +63,7 @@ function draw() {
   const { status, name } = game.turn(turn);
   const now = ended ? ending(byAgent ? "The agent" : "You", game) : `${byAgent ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
   Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
-  if (focused.closest("[hidden]")) (byAgent ? byId("play") : ended ? byId("rival") : byId("moves").firstChild).focus({ preventScroll: true });
+  if (focused?.closest("[hidden]")) (byAgent ? byId("play") : ended ? byId("rival") : byId("moves").firstChild).focus({ preventScroll: true });
 }
 
 // The small model's tokens are the start, and then a status, a name and a move for each turn. The paper's has one a turn.

@@ -89,3 +89,9 @@ def test_configurations_are_added_and_never_overwritten_unasked(tmp_path):
     with pytest.raises(InputError, match="config_name"):
         build_dataset(tmp_path, config_name="../out", **SMALL)
     assert build_dataset(tmp_path, seed=1, overwrite=True, **SMALL)["seed"] == 1
+
+
+def test_a_dataset_that_was_built_again_is_not_read_from_the_old_cache(tmp_path):
+    for train in (3, 5):
+        build_dataset(tmp_path, **SMALL | {"train": train, "overwrite": True})
+        assert load_dataset(str(tmp_path)).num_rows["train"] == 4 * train

@@ -81,7 +81,9 @@ def chapter(page, name):
 
 
 def centre_of(page, selector):
-    box = page.locator(f"{selector} circle").bounding_box()
+    box = page.evaluate(
+        "(each) => document.querySelector(each).getBoundingClientRect().toJSON()", f"{selector} circle"
+    )
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
@@ -162,6 +164,7 @@ def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(pa
 def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
     page.goto(demo.as_uri())
     page.click("#depths [value='1']")
+    played(page)
     page.evaluate("Math.random = () => 0.01")  # The lowest untried child.
     press(page, *centre_of(page, "[data-node='2']"))
     played(page)

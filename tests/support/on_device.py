@@ -21,6 +21,7 @@ from training.rl.trainer import PPOTrainer  # noqa: E402
 from tree_tasks.cli import main  # noqa: E402
 
 gc.freeze()
+gc.freeze = gc.unfreeze = lambda: None  # Training would hide its tensors from the count below.
 seen = {"held": {}, "kernelized": 0}
 
 
@@ -61,9 +62,9 @@ note_memory(PPOTrainer, "collect_rollout", "training")
 note_memory(PreTrainedModel, "save_pretrained", "saving")
 note_memory(sys.modules["training.runs.summary"], "evaluate", "evaluating")
 precision = "--bf16" if like == "cuda" else ""
-chat = f"--model_name_or_path {chat_model} --use_peft --beta 0.1 --call_steps 1 --max_new_tokens 20"
+chat = f"--model_name_or_path {chat_model} --use_peft --beta 0.1 --call_steps 1 --max_new_tokens 4"
 run("chat", f"train {chat} {precision} {quick}")
-run("on-cpu", f"train --model_name_or_path {chat_model} --use_cpu --max_new_tokens 20 {quick}")
+run("on-cpu", f"train --model_name_or_path {chat_model} --use_cpu --max_new_tokens 2 {quick}")
 run("on-cpu", f"train --resume_from_checkpoint {folder}/on-cpu --max_steps 2")
 
 logits = torch.randn(8, 50_000)

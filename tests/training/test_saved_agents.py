@@ -120,7 +120,7 @@ def test_stock_rendering_gives_the_prompts_of_training(tiny_lm, tmp_path, name, 
     if ends := {"deep": "<｜end▁of▁sentence｜>", "llam": "<|eot_id|>"}.get(name[:4]):
         tokenizer.add_special_tokens({"eos_token": AddedToken(ends, special=True)})
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    options = {"format": "chat", "depths": [1], "max_new_tokens": 60, "chat_template_kwargs": arguments}
+    options = {"format": "chat", "depths": [1], "max_new_tokens": 2, "chat_template_kwargs": arguments}
     trainer = make_trainer(tmp_path, model, tokenizer, **options)
     trainer.save_model()
     chat, game, stock = trainer.policy.format, sample_episode(), AutoTokenizer.from_pretrained(tmp_path)
@@ -157,7 +157,7 @@ def test_the_command_keeps_template_arguments_a_processor_and_the_end_token(cli,
         "--call_steps",
         1,
         "--max_new_tokens",
-        60,
+        2,
         "--depths",
         1,
         "--chat_template_kwargs",

@@ -89,8 +89,9 @@ CHANGE_WEIGHTS = [
 ]
 GET_A_WARNING = {
     "train_layers": 1,
+    "cut": [1, 2],
     "train_embeddings": True,
-    "max_new_tokens": 21,
+    "max_new_tokens": 5,
     "decisions_only": True,
     "chat_template_kwargs": {"a": 1},
     "activation_checkpointing_kwargs": {"use_reentrant": False},
@@ -120,6 +121,7 @@ GET_A_WARNING = {
 REFUSED = {
     "k": 2,
     "format": "chat",
+    "interface_shares": [0.5, 0.5],
     "push_to_hub": True,
     "disable_dropout": False,
     "num_generations": 4,

@@ -94,7 +94,7 @@ def test_an_order_that_is_fixed_for_each_name_is_not_random():
 
 def test_the_published_report_follows_from_the_committed_results(cli, tmp_path):
     shutil.copytree(DOCS, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "results.md").write_text("Out of date.")
+    (tmp_path / "results.md").unlink()
     assert cli("study", "--only", "--docs_dir", tmp_path)[0] == 0
     assert (tmp_path / "results.md").read_text() == (DOCS / "results.md").read_text()
     assert "| not run |" not in (DOCS / "results.md").read_text()

@@ -221,7 +221,7 @@ def build_settings(given: Values, stored: Values | None = None) -> Settings:
         family.tiny or values.get("single_tokens")
     ):
         raise InputError(
-            f"a model with one token a word reads no query, and only the interface {UPDOWN.name}; "
+            f"a model with one token a word reads only the interface {UPDOWN.name}, and no query; "
             "give a chat model, and --format chat."
         )
     if values.get("imitation") and (

@@ -44,7 +44,7 @@ def results(stored: JsonObject) -> JsonObject:
             **shared,
             "trees_fingerprint": row["task_fingerprint"],
             **row,
-            "outcomes": {"cut_short": 0, **row["outcomes"]},
+            "outcomes": {"cut_short": 0, "gave_up": 0, **row["outcomes"]},
         }
         for row in stored["rows"]
     ]
