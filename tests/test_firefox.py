@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from agents import evaluate
 from agents.circuits import analyze
 
-ENTER, RIGHT = "\ue007", "\ue014"
+ENTER, RIGHT = "\ue006", "\ue014"
 
 
 class Firefox:
@@ -21,7 +21,8 @@ class Firefox:
         self.socket, self.errors = socket, []
         self.send("session.new", capabilities={})
         self.send("session.subscribe", events=["log.entryAdded"])
-        self.context = self.send("browsingContext.getTree")["contexts"][0]["context"]
+        self.context = self.send("browsingContext.create", type="tab")["context"]
+        self.send("browsingContext.activate", context=self.context)
 
     def send(self, method, **params):
         self.socket.send(json.dumps({"id": 1, "method": method, "params": params}))
@@ -100,6 +101,7 @@ def test_the_playground_takes_presses_and_keys_while_it_plays_and_counts(firefox
     firefox.press("#switches [value=failure] .tally")
     assert firefox.value("state.off") == "failure"
     firefox.press("#chapters [value=you]")
+    assert firefox.value("state.chapter") == "you"
     firefox.value("document.querySelector('#moves button').focus() ?? 0")
     firefox.key(ENTER)
     assert firefox.value("state.game.outcome") == "up_at_root"

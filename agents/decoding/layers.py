@@ -19,7 +19,8 @@ _PLAIN_STACKS = ("gpt2", "gpt_neox", "llama")
 
 def _stack(model: PreTrainedModel) -> tuple[nn.Module, str]:
     count = model.config.get_text_config().num_hidden_layers
-    for owner in trunk_of(model).modules():
+    trunk = trunk_of(model)
+    for owner in getattr(trunk, "language_model", trunk).modules():  # A vision tower may have as many.
         for name, child in owner.named_children():
             if isinstance(child, nn.ModuleList) and len(child) == count:
                 return owner, name

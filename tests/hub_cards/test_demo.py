@@ -158,7 +158,7 @@ def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(pa
     page.click("#switches [value=failure]")
     assert page.locator("#tree").bounding_box()["y"] >= -1
     page.wait_for_function("() => state.step > 1")
-    assert {cell.bounding_box()["height"] < 32 for cell in page.locator("#log th, #log td").all()} == {True}
+    assert page.evaluate("[...document.querySelectorAll('#log tr')].every((row) => row.offsetHeight < 32)")
 
 
 def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
