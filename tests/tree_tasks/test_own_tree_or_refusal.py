@@ -5,6 +5,7 @@ import pytest
 from tests.tree_tasks.test_hierarchies import tasks_in
 from tree_tasks.errors import InputError
 from tree_tasks.sources.records import task_from_record
+from tree_tasks.sources.task_files import read_tasks
 
 ROWS = "1,,shop\n2,1,tools\n3,1,toys\n4,2,saw\n"
 TABLE = f"id,parent,name\n{ROWS}"
@@ -89,3 +90,9 @@ def test_a_backslash_parts_folders_only_where_no_slash_does(tmp_path, text, name
 def test_a_goal_is_a_name_or_a_path(goal):
     tree = {"name": "top", "children": [{"name": "a"}, {"name": "lib", "children": [{"name": "csv.py"}]}]}
     assert task_from_record({"tree": tree, "goal": goal}).goal == 3
+
+
+def test_a_total_whose_sum_happens_to_be_an_id_is_no_node(tmp_path):
+    (tmp_path / "tree.csv").write_text("id,parent,name\n1,,animal\n2,1,bird\n3,1,fish\n4,2,owl\nTotal,4,\n")
+    with pytest.raises(InputError, match="line 6 looks like a total"):
+        next(read_tasks(tmp_path / "tree.csv"))

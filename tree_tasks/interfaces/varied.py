@@ -36,8 +36,8 @@ class _Draws:
         return self(*usual) if usual and self.chance(0.5) else one_of(self.stream, words())
 
     def around(self, text: str, pairs: tuple[str, ...]) -> str:
-        opening, closing = self(*pairs)
-        return f"{opening}{text}{closing}".strip(" ")
+        pair = self(*pairs)
+        return f"{pair[0]}{text}{pair[1]}".strip(" ")
 
     def identifier(self, *usual: str) -> str:
         first, second = self.word(*usual), self.word(*_NODES)
@@ -117,8 +117,10 @@ def _tools(
             pass
         told = draw("", "", f"Call {other} to {upward}.", f"To {upward}, use {other}().")
         return enter, ToolWords(other, f"{upward.capitalize()}."), told
-    word: str | int = draw(*_UP_MARKS) if draw.chance(0.15) else draw.word(*_OUT)
-    word = draw(*[word] * 4, word.title(), word.upper(), f":{word}", f"{word}!") if word.isalpha() else word
+    plain = draw(*_UP_MARKS) if draw.chance(0.15) else draw.word(*_OUT)
+    word: str | int = plain
+    if plain.isalpha():
+        word = draw(*[plain] * 4, plain.title(), plain.upper(), f":{plain}", f"{plain}!")
     if child_by == "number" and not numbers_are_text:
         word = one_of(draw.stream, (0, 0, 0, -1, -1, -9))
     shown = draw(f'"{word}"', f'"{word}"', f"'{word}'", str(word)) if isinstance(word, str) else str(word)

@@ -10,6 +10,18 @@ from typing import TypeVar
 from tree_tasks.game.streams import Stream
 
 T = TypeVar("T")
+_STYLES = (
+    *["{a}"] * 3,
+    "{A}",
+    "{a} {b}",
+    "{A} {B}",
+    "{a}_{b}",
+    "{a}-{b}",
+    "{a}.{ending}",
+    "{a}{number}",
+    "{a}_{b}.{ending}",
+    "{A} of the {b}",
+)
 _ENDINGS = "txt py md json csv png pdf js html yaml log c go zip".split()
 
 
@@ -31,9 +43,7 @@ def is_drawn_name(name: str) -> bool:
 def distinct_names(count: int, stream: Stream, *, held_out: bool = False) -> list[str]:
     """Words, file names and phrases. Those of one call have one style, or now and then a mixture."""
     pool = words(held_out=held_out)
-    styles = ("{a}", "{a}", "{a}", "{A}", "{a} {b}", "{A} {B}", "{a}_{b}", "{a}-{b}", "{a}.{ending}")
-    styles += ("{a}{number}", "{a}_{b}.{ending}", "{A} of the {b}")
-    chosen = styles if stream.random() < 0.25 else [one_of(stream, styles)]
+    chosen = _STYLES if stream.random() < 0.25 else [one_of(stream, _STYLES)]
     names: dict[str, None] = {}
     while len(names) < count:
         a, b = one_of(stream, pool), one_of(stream, pool)

@@ -52,7 +52,10 @@ def tree_of_table(text: str, path: Path) -> Node:
     for key, entry in sorted(entries.items(), key=lambda item: item[1].name):
         nodes[entry.parent]["children"].append(nodes[key])
     for key, entry in entries.items():
-        if not (entry.parent or nodes[key]["children"]) and _is_footer(key, entry, entries):
+        is_total = key.casefold() == "total" and entry.parent.isdigit()  # Its parent is a sum.
+        if not nodes[key]["children"] and (
+            is_total or (not entry.parent and _is_footer(key, entry, entries))
+        ):
             raise InputError(f"{path} line {entry.line} looks like a total or a note, not a node; delete it.")
     roots = nodes[""]["children"]
     return roots[0] if len(roots) == 1 else nodes[""]
