@@ -47,6 +47,7 @@ PROGRAMS = [
 def test_the_docs_programs_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     smaller = re.sub(r"(max_steps|episodes)=\d+", r"\1=4", code)
+    smaller = smaller.replace('"runs/constructed"', '"runs/constructed", depth=2, probes=8, episodes=4')
     smaller = smaller.replace("base_model(", "base_model(ModelRecipe(base_steps=0, max_positions=256), ")
     exec(smaller, names := {"ModelRecipe": ModelRecipe})
     assert len(names) > 2

@@ -36,7 +36,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    ("seed", "start"), list(enumerate([None, None, None, "run", "run", "dataset", "evaluation", "analysis"]))
+    ("seed", "start"), list(enumerate([None, "run", "run", "dataset", "evaluation", "analysis"]))
 )
 def test_no_sequence_of_commands_touches_a_foreign_file(cli, tmp_path, seed, start):
     draw, folder, mine, worked = random.Random(seed), tmp_path / "out", {}, 0

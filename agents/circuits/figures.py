@@ -21,13 +21,9 @@ _ERRORS = {"repeated_move": BLUE, "down_at_leaf": ORANGE, "up_too_early": PURPLE
 _ROLE_COLOURS = dict(zip(ROLES, (BLUE, ORANGE), strict=True))
 
 
-MAPS = 5
-
-
-def head_maps(circuit: JsonObject, chosen: slice = slice(None)) -> Figure:
+def head_maps(circuit: JsonObject) -> Figure:
     layers, heads = (size + 1 for size in circuit["heads"][-1]["head"])
-    count = len(range(MAPS)[chosen])
-    figure, axes = panels(1, count, (2.6 * count, 2.9 + 0.09 * layers))
+    figure, axes = panels(1, 5, (13, 2.9 + 0.09 * layers))
 
     def grid(*keys: str) -> np.ndarray:
         return np.array([entry[keys[0]][keys[1]]["mean"] for entry in circuit["heads"]]).reshape(
@@ -41,7 +37,7 @@ def head_maps(circuit: JsonObject, chosen: slice = slice(None)) -> Figure:
         ("Direct effect: up at\ndead ends (nats)", "failure", grid("direct_effect", "failure")),
         ("Attention on\nthe first token", None, grid("attention", "first_token")),
     ]
-    for axis, (title, role, values) in zip(axes, maps[chosen], strict=True):
+    for axis, (title, role, values) in zip(axes, maps, strict=True):
         limit = 1.0 if title.startswith("Attention") else max(np.abs(values).max(), 0.1)
         colours = (
             {"cmap": "Blues", "vmin": 0}

@@ -16,7 +16,7 @@ from agents.circuits.probes import Probe, decisions
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
-from agents.reporting.plotting import as_base64, save
+from agents.reporting.plotting import save
 from agents.rollouts import rollout
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.game.moves import UP
@@ -111,9 +111,7 @@ def write_outputs(folder: Path, circuit: JsonObject, example: JsonObject) -> Non
         circuit=circuit,
         headline=VERDICTS[circuit["verdict"]],
         images=images,
-        maps=[
-            as_base64(figures.head_maps(circuit, slice(number, number + 1))) for number in range(figures.MAPS)
-        ],
+        layers=circuit["heads"][-1]["head"][0] + 1,
         example=example,
         show=show,
         head_name=head_name,

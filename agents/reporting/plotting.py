@@ -1,7 +1,5 @@
 """The look that all figures share. They are drawn without pyplot, so no display or global state is used."""
 
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +52,3 @@ def episode_axis(axis: Any, stages: list[StageRecord]) -> None:
 
 def save(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=130)
-
-
-def as_base64(figure: Figure) -> str:
-    """A PNG, for a page."""
-    file = io.BytesIO()
-    figure.savefig(file, dpi=130, format="png")
-    return base64.b64encode(file.getvalue()).decode()

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shutil
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -27,12 +27,15 @@ from tree_tasks.sources.picking import ShuffledQueries
 from tree_tasks.sources.public import PUBLIC
 
 
+@cache
+def stems(text):
+    return {word[:5] for word in re.findall("[a-z]{4,}", text.lower())}
+
+
 class SharedWords:
     identity = {}  # noqa: RUF012
 
     def likeness(self, choices):
-        def stems(text):
-            return {word[:5] for word in re.findall("[a-z]{4,}", text.lower())}
 
         return [[len(stems(query) & stems(name)) for name in names] for query, names in choices]
 
@@ -49,6 +52,7 @@ def ranked_by(key):
     return SearcherAgent("blind", move)
 
 
+DFS = load_agent("dfs")
 RANKED = EncoderSearcher("ranked", SharedWords(), backtracks=True)
 BLIND = {
     "first": ranked_by(lambda task, node: -node),
@@ -60,12 +64,17 @@ BLIND = {
 }
 
 
-def gain_over_blind_dfs(agent, tasks):
-    def efficiencies(player):
-        games = rollout(player, [Episode(task, Stream(index)) for index, task in enumerate(tasks)])
-        return [path_efficiency(game.task, len(game.steps), game.outcome) for game in games]
+@cache
+def efficiencies(agent, tier, shuffled=False):
+    """Whole trees take 100 actions a game, so they get fewer games."""
+    source = ShuffledQueries(FindTasks(tiers=[tier])) if shuffled else FindTasks(tiers=[tier])
+    tasks = source.fixed(50 if tier == "whole" else None, 0)
+    games = rollout(agent, [Episode(task, Stream(index)) for index, task in enumerate(tasks)])
+    return [path_efficiency(game.task, len(game.steps), game.outcome) for game in games]
 
-    pairs = zip(efficiencies(agent), efficiencies(load_agent("dfs")), strict=True)
+
+def gain_over_blind_dfs(agent, tier, shuffled=False):
+    pairs = zip(efficiencies(agent, tier, shuffled), efficiencies(DFS, tier), strict=True)
     return mean_of_shares([ours - theirs for ours, theirs in pairs], least=-1)
 
 
@@ -84,16 +93,15 @@ def test_a_cut_has_three_to_five_children_and_level_leaves(levels):
 
 @pytest.mark.parametrize("tier", ["cut2", "cut3", "whole"])
 def test_only_its_own_query_helps_the_ranked_searcher(tier):
-    source = FindTasks(tiers=[tier])
-    assert gain_over_blind_dfs(RANKED, list(source.fixed(None, 0)))["low"] > 0
-    control = gain_over_blind_dfs(RANKED, list(ShuffledQueries(source).fixed(None, 0)))
+    assert gain_over_blind_dfs(RANKED, tier)["low"] > 0
+    control = gain_over_blind_dfs(RANKED, tier, shuffled=True)
     assert control["low"] <= 0 <= control["high"]
 
 
 @pytest.mark.parametrize("tier", ["cut2", "cut3", "whole"])
 @pytest.mark.parametrize("name", BLIND)
 def test_order_length_and_size_give_no_goal_away(tier, name):
-    gain = gain_over_blind_dfs(BLIND[name], list(FindTasks(tiers=[tier]).fixed(None, 0)))
+    gain = gain_over_blind_dfs(BLIND[name], tier)
     assert gain["low"] <= 0 <= gain["high"]
 
 

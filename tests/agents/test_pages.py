@@ -123,7 +123,9 @@ def test_the_reports_fit_a_phone_and_can_be_read_in_light_and_dark(page, tmp_pat
         assert expected in page.inner_text("body")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert page.evaluate(CONTRAST) >= 4.5
-    assert all(210 <= image.bounding_box()["width"] <= 375 for image in page.locator(".maps img").all())
+    assert [190 <= each.bounding_box()["width"] <= 375 for each in page.locator(".maps div").all()] == [
+        True
+    ] * 5
     assert ("invert" in page.evaluate("getComputedStyle(document.images[0]).filter")) == (scheme == "dark")
 
 

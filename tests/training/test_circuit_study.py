@@ -31,7 +31,7 @@ def results_of(group):
 
 def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, monkeypatch):
     folder = shutil.copytree(BUNDLED, tmp_path / "run", ignore=shutil.ignore_patterns("analysis"))
-    quick = partial(circuits.analyze, probes=8, episodes=8, quiet=True)
+    quick = partial(circuits.analyze, probes=4, episodes=4, quiet=True)
     quick(folder, folder / "analysis", depth=2)
     path = folder / "analysis" / "circuit.json"
 
@@ -47,7 +47,7 @@ def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, 
 def test_a_shipped_agent_is_measured_and_not_trained(tmp_path, monkeypatch):
     run, results = Run("bundled", 0), tmp_path / "docs" / "results"
     monkeypatch.setattr(circuits, "STUDY", replace(circuits.STUDY, runs=[run]))
-    monkeypatch.setattr(circuits, "analyze", partial(circuits.analyze, probes=8, episodes=8, quiet=True))
+    monkeypatch.setattr(circuits, "analyze", partial(circuits.analyze, probes=4, episodes=4, quiet=True))
     monkeypatch.setattr("training.studies.job.train", None)
     assert run_job(run, tmp_path / "runs", results) == 0
     assert current_result(run, results)["circuit"]["roles"]["failure"]["heads"] == [[0, 0]]

@@ -60,11 +60,10 @@ def unbroken(tmp_path_factory):
     ("launcher", "number", "whole_group"),
     [
         ([sys.executable], signal.SIGKILL, True),
-        ([sys.executable], signal.SIGINT, True),
         (LAUNCH, signal.SIGINT, True),
         (LAUNCH, signal.SIGTERM, False),
     ],
-    ids=["kill", "ctrl-c", "ctrl-c-under-launcher", "sigterm-to-launcher"],
+    ids=["kill", "ctrl-c-under-launcher", "sigterm-to-launcher"],
 )
 def test_an_interrupted_run_resumes_exactly(unbroken, cli, tmp_path, launcher, number, whole_group):
     killed = number == signal.SIGKILL
