@@ -25,7 +25,8 @@ TEXT = """\
 ## Finding by a query
 
 **A sentence encoder at least doubles the SPL of blind search in cut trees, and whole trees are hard for both.** With the queries
-shuffled, it does no better than blind search. The two untrained chat models seldom leave a dead end, and score below blind search. [The benchmark](finding.md#the-benchmark) defines the tasks and the measures.
+shuffled, it does no better than blind search. The two untrained chat models lose most games by an illegal move.
+[The benchmark](finding.md#the-benchmark) defines the tasks and the measures.
 
 ![The share of goals found against the budget](results/find.png)
 
@@ -83,7 +84,7 @@ def _figure(results: Results) -> Figure:
         axis.step(budgets, shares, where="post", label=model)
         axis.set(title=tier, xscale="log", xlabel="budget of actions", ylim=(0, 1.02))
     axes[0].set_ylabel("goals found, over the four hierarchies")
-    axes[0].legend(fontsize=7)
+    axes[-1].legend(*axes[0].get_legend_handles_labels(), frameon=False)
     return figure
 
 

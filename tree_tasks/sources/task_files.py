@@ -27,7 +27,7 @@ DRAWS, DRAWN_NODES = 200, 400_000
 
 
 class TaskReader:
-    """A source of tasks, found once and read as often as needed.
+    """A source of tasks, opened once and read as often as needed.
 
     `split` is the one that is really read: the one asked for, or else `test`, or else the only
     one. It is None for a source without splits. Queries, from a table or from Python source, are split

@@ -1,4 +1,5 @@
-# SmolLM2 learns to search in an interface that is drawn for each episode, and then to use a query.
+# For development: an interface is drawn for each episode, and the last stage has queries. It does not
+# learn to search, because the model misspells too many names after this warm-up.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 format: chat
 interface: [varied, updown]
