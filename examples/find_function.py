@@ -34,7 +34,8 @@ for turn in range(20):
     chat.append({"role": role, "content": text})
     inputs = tokenizer.apply_chat_template(chat, [TOOL], add_generation_prompt=True, return_tensors="pt")
     prompt = inputs["input_ids"][0]
-    chat.append(reply := tokenizer.parse_response(model.generate(**inputs)[0, len(prompt) :], prefix=prompt))
+    written = model.generate(**inputs)[0, len(prompt) :]
+    chat.append(reply := tokenizer.parse_response(written, prefix=prompt, tools=[TOOL]))
     if not reply.get("tool_calls"):
         sys.exit("The agent wrote no call.")
     if (name := reply["tool_calls"][0]["function"]["arguments"].get("name")) in entries:

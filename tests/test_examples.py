@@ -113,7 +113,7 @@ def test_an_exported_agent_walks_a_source_folder_without_this_package(
     tokenizer, names = AutoTokenizer.from_pretrained(caller), iter(["dates.py", "parse", *["back"] * 18])
 
     def generate(_, input_ids, **__):
-        reply = f'\n{{"name": "enter", "parameters": {{"name": "{next(names)}"}}}}<|im_end|>'
+        reply = f"\n<call> enter <name> {next(names)} </></call><|im_end|>"
         return torch.cat([input_ids, torch.tensor([tokenizer.encode(reply)])], 1)
 
     monkeypatch.setattr("transformers.LlamaForCausalLM.generate", generate)

@@ -327,7 +327,8 @@ def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, mo
         tmp_path / "heads",
     ]
     assert "--interface FILE.py:Move" in cli(*analysis)[2]
-    assert cli(*analysis, "--interface", MOVE)[0] == 0
+    status, _, error = cli(*analysis, "--interface", MOVE)
+    assert status == 0, error
     assert json.loads((tmp_path / "heads" / "circuit.json").read_text())["interface"] == "Move"
     assert "give it yourself" in cli("train", "--config", run / "recipe.yaml")[2]
     card = (run / "README.md").read_text()

@@ -151,4 +151,4 @@ def test_the_analysis_reads_listings_and_renders_counterfactuals_again(tiny_lm, 
         torch.testing.assert_close(pairs.probes.logits[row, -1], plain, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(pairs.moved(lab.heads), pairs.gap.expand(2, -1), atol=1e-3, rtol=1e-3)
     circuit = analyze(model, tmp_path, interface="files", probes=4, episodes=4, top_heads=1, quiet=True)
-    assert (circuit["interface"], len(circuit["heads"])) == ("files", 8)
+    assert (circuit["interface"], circuit["verdict"]) == ("files", "absent")

@@ -102,6 +102,13 @@ class PPOOptions:
         False, "Train on the tokens that decide a move, by a cheaper, approximate gradient.", NOT_IN_A_CHAT
     )
 
+    initial_value: float = option(
+        0.0, "The critic's first guess. Against a high one, a lost game stands out."
+    )
+    syntax_coef: float = option(
+        0.0, "A loss on replies that are no call of their turn, legal or not.", NOT_NEGATIVE, NOT_IN_A_CHAT
+    )
+
     gamma: float = option(1.0, "The discount per action.", FRACTION)
     lam: float = option(0.5, "GAE's lambda.", FRACTION)
     final_lam: float | None = option(None, "Move lambda to this, linearly over the run.", FRACTION)

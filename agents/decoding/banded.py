@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from agents.decoding import llama
-
 BAND = 128
+
+Matched = list[tuple[Float[Tensor, "head token size"], Float[Tensor, "key_head token size"]]]
+"""Pass a list as `matched` to the model, and it gets each block's scaled queries and its keys."""
 
 
 def _attention(
@@ -24,10 +25,13 @@ def _attention(
     mask: None,
     *,
     scaling: float,
+    matched: Matched | None = None,
     **_: object,
 ) -> tuple[Float[Tensor, "1 token head size"], None]:
     (queries,), (keys,), (values,) = (each.to(values.dtype) for each in (queries, keys, values))
     heads, length, size = queries.shape
+    if matched is not None:
+        matched.append((queries * scaling, keys))
     later = values.new_full((length, length), -torch.inf).triu(1)
     bands = []
     for start in range(0, length, BAND):
@@ -44,9 +48,9 @@ AttentionInterface.register("banded", _attention)
 
 @contextmanager
 def banded_attention(model: PreTrainedModel) -> Iterator[None]:
-    """In here, a plain Llama takes one row at a time. Any other model is left as it is."""
+    """In here, a Llama takes one row at a time. Any other model is left as it is."""
     usual = model.config._attn_implementation
-    if llama.applies_to(model):
+    if type(model).__name__ == "LlamaForCausalLM":
         model.set_attn_implementation("banded")
     try:
         yield

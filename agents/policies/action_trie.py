@@ -81,9 +81,9 @@ class BranchTable:
     def _numbered_trie(self, calls: Calls) -> tuple[ActionTrie, list[int]]:
         """The trie of these calls, and the number of each of its branches."""
         trie = ActionTrie(calls)
-        return trie, list(map(self._number, trie.branches))
+        return trie, list(map(self.number_of, trie.branches))
 
-    def _number(self, branch: Branch) -> int:
+    def number_of(self, branch: Branch) -> int:
         key = (tuple(branch.options), tuple(branch.leaves))
         if key not in self._numbers:
             self._numbers[key] = len(self.tokens)

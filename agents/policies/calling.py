@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from agents.decoding.caching import RowDecoder
 from agents.decoding.decoder import Decoder, context_length
+from agents.policies.action_trie import Branch
 from agents.policies.trained import Recorder, TrainedPolicy
 from agents.policies.writing import Writer
 from agents.rendering.base import Calls, Tokens
@@ -24,7 +25,7 @@ from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.updown import UPDOWN
 
 OFF_TRIE = -1
-"""The branch of a token that does not decide between canonical replies."""
+"""The branch of a token in a reply that can no longer be canonical."""
 CERTAIN = math.log(0.99)
 
 
@@ -97,6 +98,9 @@ class CallingPolicy(TrainedPolicy):
     def log_probs(self, logits: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
         return logits[:, 0], logits[:, 1:].log_softmax(-1)
 
+    def well_formed(self, logits: Tensor) -> Tensor:
+        return logits[:, 1:].logsumexp(-1)
+
     def describe(self) -> Description:
         acting = {"mode": "generate", "prompt": self.format.name, "temperature": self.temperature}
         return {**self._identity, **acting, "max_new_tokens": self.writer.max_new_tokens}
@@ -105,9 +109,14 @@ class CallingPolicy(TrainedPolicy):
         return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
 
     def _branch_numbers(self, calls: Calls) -> dict[Tokens, int]:
-        """By the tokens that come before each branch."""
+        """By the tokens that come before each. Where calls do not part, a branch has one option."""
         trie, numbers = self.table.trie_of(calls)
-        return {tuple(branch.stem): number for branch, number in zip(trie.branches, numbers, strict=True)}
+        found = {tuple(branch.stem): number for branch, number in zip(trie.branches, numbers, strict=True)}
+        for call in calls:
+            for length, token in enumerate(call):
+                if call[:length] not in found:
+                    found[call[:length]] = self.table.number_of(Branch([], [token], [], [1]))
+        return found
 
     def _kept(self, logits: Tensor, branches: Tensor, tokens: Tensor) -> Tensor:
         """Of the whole vocabulary's log-probabilities: the sampled token's, then its branch's options'."""

@@ -62,6 +62,10 @@ class TrainedPolicy(Agent):
     ) -> tuple[Float[Tensor, " choice"], Float[Tensor, "choice option"]]:
         """Of what was chosen, and of the options of the choice's branch among themselves."""
 
+    def well_formed(self, logits: Float[Tensor, "choice option"]) -> Float[Tensor, " choice"]:
+        """The log-probability of any of the branch's options. Only a model that writes freely can miss."""
+        return logits.new_zeros(len(logits))
+
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return self.playing(episodes, self.backbone.decoder(), None)
 

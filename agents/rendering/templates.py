@@ -1,8 +1,9 @@
 """Extending a chat template that drops tools or calls. The model's own template still writes every turn.
 
-Calls are then written as Llama 3 writes them: `{"name": "down", "parameters": {"child": 2}}`. That is the
-shortest form which transformers, llama.cpp and vLLM (as `llama3_json`) all parse. The templates use only
-what llama.cpp's Jinja knows.
+Calls are written in tags, which transformers and llama.cpp both parse: `<call> cd <path> src </></call>`.
+A word has other tokens after a space than after a quote, and a small model misspells what it must respell.
+So a value stands between spaces, and a space follows each line break, opening quote and square bracket
+in what the model reads. The templates use only what llama.cpp's Jinja knows.
 """
 
 import re
@@ -27,11 +28,11 @@ _TOOLS = """\
     {%- set listed -%}
       {{- 'Tools:' -}}
       {%- for tool in tools -%}
-        {{- '\\n' ~ tool.function.name ~ ': ' ~ tool.function.description -}}
+        {{- '\\n- ' ~ tool.function.name ~ ': ' ~ tool.function.description -}}
         {%- for name, schema in (tool.function.parameters.properties or {}).items() -%}
           {%- set is_plain = schema.type is string and schema | length == (2 if schema.description else 1) -%}
           {%- set kind = schema.type if is_plain else schema | tojson -%}
-          {{- '\\n- ' ~ name ~ ' (' ~ kind ~ ')' -}}
+          {{- ' <' ~ name ~ '> ' ~ kind -}}
           {{- ': ' ~ schema.description if is_plain and schema.description else '' -}}
         {%- endfor -%}
       {%- endfor -%}
@@ -41,13 +42,19 @@ _TOOLS = """\
   {%- endif -%}
 """
 _CALLS = """\
-  {%- for call in message.tool_calls or [] -%}
-    {%- set new.content = new.content ~ '{"name": "' ~ call.function.name ~ '", "parameters": {' -%}
-    {%- for name, value in call.function.arguments.items() if value is not none -%}
-      {%- set comma = '' if loop.first else ', ' -%}
-      {%- set new.content = new.content ~ comma ~ (name | tojson) ~ ': ' ~ (value | tojson) -%}
+  {%- if tools and new.role != 'assistant' and new.content is string -%}
+    {%- set new.content = ' ' ~ new.content | replace('\\n', '\\n ') | replace('("', '(" ') -%}
+    {%- for mark in [' [', ' "', " '", ' `'] -%}
+      {%- set new.content = new.content | replace(mark, mark ~ ' ') -%}
     {%- endfor -%}
-    {%- set new.content = new.content ~ '}' ~ '}' -%}
+  {%- endif -%}
+  {%- for call in message.tool_calls or [] -%}
+    {%- set new.content = new.content ~ '<call> ' ~ call.function.name ~ ' ' -%}
+    {%- for name, value in call.function.arguments.items() if value is not none -%}
+      {%- set text = value if value is string else value | tojson -%}
+      {%- set new.content = new.content ~ '<' ~ name ~ '> ' ~ text ~ ' </>' -%}
+    {%- endfor -%}
+    {%- set new.content = new.content ~ '</call>' -%}
   {%- endfor -%}
   {%- set new.is_whole = false -%}
 """
@@ -121,7 +128,7 @@ def extend_template(
             ours = template not in candidates and _CALLS in template
             tokenizer.response_template = _call_parser(tokenizer) if ours else parser
             if ours and "tool_calls" in own:
-                warn("the chat template's own calls cannot be read back, so the agent writes Llama 3's.")
+                warn("the chat template's own calls cannot be read back, so the agent writes tags.")
             return
     tokenizer.chat_template = own
     raise InputError(f"the model's chat template {problem}, even when extended; use another model.")
@@ -168,7 +175,7 @@ def _call_parser(tokenizer: PreTrainedTokenizerBase) -> JsonObject:
     """As on a server, a reply is one call with nothing but a thought before it."""
     chat = ChatTemplate(tokenizer, plain=False)
     episode = sample_episode(0)
-    lead = chat.text(sample_episode(1)).removeprefix(chat.text(episode)).partition('{"name"')[0]
+    lead = chat.text(sample_episode(1)).removeprefix(chat.text(episode)).partition("<call>")[0]
     opener = chat.text(episode).rpartition(conversation(episode, plain=False)[-1]["content"])[2]
     ends = "|".join(
         re.escape(tokenizer.decode([token]))
@@ -180,10 +187,11 @@ def _call_parser(tokenizer: PreTrainedTokenizerBase) -> JsonObject:
         "start_anchor": opener,
         "fields": {
             "tool_calls": {
-                "open_pattern": start + r'\{"name": "(?P<name>\w+)", "parameters": (?=\{)',
-                "close_pattern": rf"\}}\s*(?:{ends})",
+                "open_pattern": start + r"<call> (?P<name>\w+) ",
+                "close_pattern": rf"</call>\s*(?:{ends})",
                 "repeats": True,
-                "content": "json",
+                "content": "xml-inline",
+                "content_args": {"tag_pattern": r"<(?P<key>\w+)> (?P<value>.*?) </>"},
                 "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
             },
             "content": {"close_pattern": ends, "content": "text"},

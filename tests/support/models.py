@@ -76,7 +76,7 @@ def byte_pairs():
         special_tokens=["<|im_end|>", "<|im_start|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )
-    backend.train_from_iterator([rules_text(3), '{"name": "down", "parameters": {"child": 1}}'], trainer)
+    backend.train_from_iterator([rules_text(3), "<call> down <child> 1 </></call><call> up </call>"], trainer)
     return backend.to_str()
 
 

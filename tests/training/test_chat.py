@@ -57,7 +57,7 @@ def test_shipped_templates_are_kept_or_extended_so_that_calls_are_read_back():
     assert exact >= 8
 
 
-DOWN = '{"name": "down", "parameters": {"child": 2}}'
+DOWN = "<call> down <child> 2 </></call>"
 
 
 @pytest.mark.parametrize("name", ["drops_calls", "rejects_system"])
@@ -70,7 +70,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
     assert (tokenizer.chat_template, tokenizer.apply_chat_template(talk, tokenize=False)) == (once, before)
     text = ChatTemplate(tokenizer, plain=False).text(sample_episode())
     assert all(part in text for part in ("Find the goal", "Move to a child", DOWN))
-    call = tokenizer.parse_response('\n{"name": "up", "parameters": {}}<|im_end|>', prefix=text)["tool_calls"]
+    call = tokenizer.parse_response("\n<call> up </call><|im_end|>", prefix=text)["tool_calls"]
     assert call == [{"type": "function", "function": {"name": "up", "arguments": {}}}]
 
 
@@ -80,9 +80,9 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
         (DOWN, 2),
         (f"<think>Hm.</think>\n{DOWN}", 2),
         (f"So: {DOWN}", Outcome.UNREADABLE_REPLY),
-        (DOWN[:-1], Outcome.UNREADABLE_REPLY),
+        (DOWN[:-11], Outcome.UNREADABLE_REPLY),
         ("[down(child=2)]", Outcome.UNREADABLE_REPLY),
-        ('{"name": "up", "arguments": {}}', Outcome.UNREADABLE_REPLY),
+        ('{"name": "up", "parameters": {}}', Outcome.UNREADABLE_REPLY),
         (DOWN.replace("2", "7"), Outcome.NO_SUCH_ACTION),
     ],
 )
@@ -235,3 +235,19 @@ def test_ones_own_depths_replace_the_recipes_stages_and_thresholds(caller):
 def test_an_agent_of_ragged_trees_stores_their_rules(caller, tmp_path):
     chat_trainer(tmp_path, caller, shape="ragged").save_model()
     assert "up to 3 children" in model_card(tmp_path)
+
+
+def test_the_syntax_loss_counts_every_call_of_the_turn_as_good(caller, tmp_path):
+    trainer = chat_trainer(tmp_path, caller)
+    policy, games = trainer.policy, episodes(2, 8)
+    trajectories = policy.sample(games)
+    scores = trainer.actor_critic(Batch.of(trajectories, "cpu"))
+    for row, (game, trajectory) in enumerate(zip(games, trajectories, strict=True)):
+        plain = trainer.model(torch.tensor([trajectory.ids])).logits[0].softmax(-1)
+        for number, turn in enumerate(policy.format.render(game).turns[: len(game.steps)]):
+            begun, expected = (), 0.0
+            for _, position, _, token in (each for each in trajectory.choices if each[0] == number):
+                if following := {call[len(begun)] for call in turn.calls if call[: len(begun)] == begun}:
+                    expected += plain[position, list(following)].sum().log()
+                begun += (token,)
+            torch.testing.assert_close(scores.well_formed[row, number], expected, atol=1e-3, rtol=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from agents import load_agent
-from training.runs.recipes import RECIPES
+from training.runs.recipes import RECIPES, over
 from training.runs.settings import build_settings, given_values, read_recipe
 from training.studies.study import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
@@ -220,6 +220,12 @@ def test_the_users_files_are_not_taken_for_leftovers(cli, tmp_path, name):
     (tmp_path / name).write_text("mine")
     status, _, error = cli("train", *TINY.split(), "--output_dir", tmp_path)
     assert (status, "choose another output_dir" in error, (tmp_path / name).read_text()) == (2, True, "mine")
+
+
+def test_other_interfaces_do_not_inherit_a_recipes_shares():
+    recipe = {"interface": ["varied", "updown"], "interface_shares": [0.7, 0.3]}
+    assert over(recipe, {"interface": ["files"]}) == {"interface": ["files"]}
+    assert over(recipe, {"interface": ["varied", "updown"]}) == over(recipe, {}) == recipe
 
 
 def test_a_recipe_extends_a_shipped_one_or_a_file_beside_it(tmp_path):

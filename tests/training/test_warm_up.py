@@ -9,7 +9,11 @@ from agents import load_agent
 from agents.decoding.banded import banded_attention
 from agents.decoding.decoder import plain_states
 from agents.families.loading import load_model
-from training.pretrain.walks import Fact, _Walk, lesson
+from training import PPOConfig
+from training.pretrain import calls, teaching
+from training.pretrain.aids import Aids
+from training.pretrain.switches import add_switches, turn_off_switches
+from training.pretrain.walks import Fact, Look, _drawn_cues, _Walk, lesson
 from tree_tasks import Stream, TaskFamily
 from tree_tasks.interfaces import INTERFACES
 
@@ -32,21 +36,30 @@ def walks(request, caller, monkeypatch):
     return found
 
 
-def test_every_listed_call_is_as_good_unless_the_cue_asks_for_an_earlier_one(walks):
-    dead_ends = cued = 0
+def test_every_listed_call_is_equally_good_syntax_at_a_dead_end_too(walks):
+    dead_ends = 0
     for _, walk, replies, turns in walks:
         assert isinstance(walk, _Walk)
+        for number, targets in enumerate(replies):
+            written = turns[number + 1].move
+            chance = math.prod(target.shares[token] for target, token in zip(targets, written, strict=True))
+            assert chance == pytest.approx(1 / 4)
+            dead_ends += not walk.view(number).children
+    assert dead_ends > 5
+
+
+def test_a_cue_asks_for_what_it_names_and_never_for_going_up_because_that_is_right(walks):
+    for _, walk, replies, turns in walks:
         nodes = [0, *(step.node for step in walk.steps)]
         for number, targets in enumerate(replies):
-            written, cue = turns[number + 1].move, targets[0].cue
-            called = [child in nodes[: number + 1] for child in walk.task.children(nodes[number])]
-            weights = [1.0, *(math.exp(cue * each) for each in called or [False] * 3)]
-            chance = math.prod(target.shares[token] for target, token in zip(targets, written, strict=True))
-            assert chance == pytest.approx(weights[walk.steps[number].move.action] / sum(weights))
-            assert cue >= 0
-            dead_ends += not called
-            cued += cue > 0
-    assert min(dead_ends, cued) > 5
+            cues, calls, written = targets[0].cues, turns[number].calls, turns[number + 1].move
+            children = enumerate(walk.task.children(nodes[number]), 1)
+            entries = [at for at, child in children if (child in nodes[: number + 1]) == (cues.called > 0)]
+            asked = {1: [0], 0: [], -1: entries or [1, 2, 3]}[cues.up]
+            for length, target in enumerate(targets):
+                assert target.asked == {
+                    calls[at][length] for at in asked if calls[at][:length] == written[:length]
+                }
 
 
 def test_the_readers_facts_are_true_where_they_are_read(walks):
@@ -73,3 +86,76 @@ def test_banded_attention_equals_the_stock_one(caller):
         assert model.config._attn_implementation == "banded"
         ours = plain_states(model, ids)
     torch.testing.assert_close(ours, plain_states(model, ids), atol=1e-4, rtol=1e-4)
+
+
+def test_cues_ask_for_each_kind_of_entry_as_often_as_for_the_others():
+    drawn = [_drawn_cues(Stream(seed)) for seed in range(4000)]
+    assert abs(sum(each.called for each in drawn)) < 200
+    assert abs(sum(each.fitting for each in drawn)) < 200
+
+
+def test_a_head_is_sent_only_to_earlier_tokens_and_to_a_visit_only_if_there_was_one(walks):
+    for taught, *_ in walks:
+        was_called = {position: answer for position, fact, answer in taught.facts if fact is Fact.WAS_CALLED}
+        assert taught.looks
+        for position, look, places in taught.looks:
+            assert all(place <= position for place in places)
+            assert look is not Look.VISIT or bool(places) == was_called[position]
+
+
+def test_a_warm_up_that_was_stopped_goes_on_and_one_that_ended_is_reused(caller, tmp_path, monkeypatch):
+    monkeypatch.setattr(calls, "RECALL_TURNS", (4,))
+    monkeypatch.setattr(teaching, "SAVE_STEPS", 2)
+    losses, passes = Aids.losses, []
+
+    def warmed(cache, stop_after=None):
+        def counted(*given):
+            if len(passes) == stop_after:
+                raise KeyboardInterrupt
+            passes.append(1)
+            return losses(*given)
+
+        passes.clear()
+        monkeypatch.setattr(Aids, "losses", counted)
+        monkeypatch.setattr("training.pretrain.progress.cached_assets_path", lambda *_: tmp_path / cache)
+        model, tokenizer, _ = load_model(caller)
+        args = PPOConfig(str(tmp_path), format="chat", use_cpu=True)
+        return calls.warm_up(model, tokenizer, args, 0, None, "files", recall_steps=4).state_dict()
+
+    whole = warmed("one")
+    with pytest.raises(KeyboardInterrupt):
+        warmed("other", stop_after=5)
+    for passes_left in (4, 0):
+        torch.testing.assert_close(warmed("other"), whole, atol=0, rtol=0)
+        assert len(passes) == passes_left
+
+
+def test_gates_hold_throughout_each_reply_and_nowhere_else(walks):
+    for taught, walk, replies, _ in walks:
+        nodes = [0, *(step.node for step in walk.steps)]
+        assert list(taught.gates) == [target.position for target in taught.targets]
+        for number, targets in enumerate(replies):
+            children = set(walk.task.children(nodes[number]))
+            true = (not children, bool(children), bool(children) and children <= set(nodes[: number + 1]))
+            assert {taught.gates[target.position] for target in targets} == {(*true, False)}
+
+
+@torch.no_grad()
+def test_switches_change_nothing_until_one_is_turned_and_it_then_adds_its_cue(caller):
+    agent = load_agent(caller)
+    model, task = agent.model, TaskFamily(2).task(0, 0)
+    taught = lesson(agent.format, task, INTERFACES["files"], 6, Stream(0), recall=True)
+    block, ids, outputs = model.model.layers[-1], torch.tensor([taught.ids]), []
+    aids = Aids(model.config.hidden_size, model.config.num_hidden_layers - 1)
+    block.mlp.down_proj.weight[:, :12] = 0  # The neurons that they replace do nothing.
+    before = plain_states(model, ids)
+    add_switches(model, aids, [taught], 1e-4)
+    with block.register_forward_hook(lambda _, __, states: outputs.append(states[0])):
+        torch.testing.assert_close(plain_states(model, ids), before, atol=1e-4, rtol=0)
+        (neurons,) = (~block.mlp.up_proj.weight.any(1)).nonzero(as_tuple=True)
+        block.mlp.up_proj.weight[neurons[0]] = 1e-3
+        plain_states(model, ids)
+        turn_off_switches(model, 1)
+        torch.testing.assert_close(plain_states(model, ids), before, atol=1e-4, rtol=0)
+    likeness = torch.cosine_similarity(aids.cues, (outputs[1] - outputs[0]).mean(0), dim=-1).abs()
+    assert (len(neurons), likeness.max()) == (12, pytest.approx(1, abs=1e-3))

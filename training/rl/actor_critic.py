@@ -17,12 +17,16 @@ class Scores(NamedTuple):
     mean_log_probs: Float[Tensor, "row step"]
     """Over all actions."""
     values: Float[Tensor, "row step"]
+    well_formed: Float[Tensor, "row step"]
+    """The log-probability of keeping to some call of the turn, legal or not, along the sampled reply."""
 
 
 class ActorCritic(nn.Module):
-    """The critic is a linear head on the policy's final hidden state, and starts at zero."""
+    """The critic is a linear head on the policy's final hidden state, and starts as a constant."""
 
-    def __init__(self, policy: TrainedPolicy, *, detach_critic: bool = False) -> None:
+    def __init__(
+        self, policy: TrainedPolicy, *, detach_critic: bool = False, initial_value: float = 0.0
+    ) -> None:
         super().__init__()
         self.policy = policy
         self.model = policy.model
@@ -32,7 +36,7 @@ class ActorCritic(nn.Module):
             self.model.get_output_embeddings().in_features, 1, device=self.model.device
         )
         nn.init.zeros_(self.model.value_head.weight)
-        nn.init.zeros_(self.model.value_head.bias)
+        nn.init.constant_(self.model.value_head.bias, initial_value)
 
     def forward(self, batch: Batch) -> Scores:
         """Score the batch again, with the weights as they are now."""
@@ -66,8 +70,15 @@ class ActorCritic(nn.Module):
         mean_log_probs = (log_probs * leaves).sum(-1) / actions
 
         is_first = cells.diff(prepend=cells[:1] - 1) > 0
+        well_formed = self.policy.well_formed(logits)
         per_choice = torch.stack(
-            [taken, (entropies - counted) * on_trie, mean_log_probs * on_trie, values * is_first]
+            [
+                taken,
+                (entropies - counted) * on_trie,
+                mean_log_probs * on_trie,
+                values * is_first,
+                well_formed * on_trie,
+            ]
         )
         totals = per_choice.new_zeros(len(per_choice), rows * steps).index_add(1, cells, per_choice)
         return Scores(*totals.view(-1, rows, steps))

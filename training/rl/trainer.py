@@ -121,7 +121,9 @@ class PPOTrainer(ActionLevelTrainer):
             self.model, format, self.interfaces[0], args.temperature, args.max_new_tokens
         )
         self.policy.decisions_only = args.decisions_only
-        self.actor_critic = ActorCritic(self.policy, detach_critic=args.detach_critic)
+        self.actor_critic = ActorCritic(
+            self.policy, detach_critic=args.detach_critic, initial_value=args.initial_value
+        )
         self.began = time.monotonic()
 
     @property
@@ -237,6 +239,7 @@ class PPOTrainer(ActionLevelTrainer):
         exploration = scores.mean_log_probs[active].sum() / step.actions
 
         loss = policy_loss + args.vf_coef * value_loss - self._exploration_coef() * exploration
+        loss = loss - args.syntax_coef * scores.well_formed[active].sum() / step.actions
         # `Trainer`'s own mean of the loss would start again when a run is resumed.
         self.record(
             value_loss=value_errors.mean().item(), loss=loss.item() * args.gradient_accumulation_steps

@@ -58,8 +58,10 @@ def load_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> tuple[P
 
 
 def over(lower: Values, upper: Values) -> Values:
-    """`depths` and `stages` say the same thing, so either replaces both."""
-    replaced = ("depths", "stages") if "depths" in upper or "stages" in upper else ()
+    """`depths` and `stages` say the same thing, so either replaces both. Shares go with their interfaces."""
+    replaced = ["depths", "stages"] if "depths" in upper or "stages" in upper else []
+    if "interface" in lower and upper.get("interface", lower["interface"]) != lower["interface"]:
+        replaced.append("interface_shares")
     return {key: value for key, value in lower.items() if key not in replaced} | upper
 
 

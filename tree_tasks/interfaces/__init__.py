@@ -7,7 +7,7 @@ from tree_tasks.interfaces.products import PRODUCTS
 from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.interfaces.varied import VARIED
 
-__all__ = ["FILES", "UPDOWN", "Call", "Interface", "Tool", "View"]
+__all__ = ["FILES", "UPDOWN", "VARIED", "Call", "Interface", "Tool", "View"]
 
 INTERFACES: dict[str, Interface] = {each.name: each for each in (UPDOWN, FILES, VARIED, *PRODUCTS)}
 HELD_OUT = (*PRODUCTS, FILES)

@@ -83,7 +83,7 @@ class Scripted(Interface):
                 name=self._listed(name),
                 json=_quoted(name),
                 number=number,
-                size=zlib.crc32(name.encode()) % 97 + 1,
+                size=zlib.crc32(repr((view.ancestors, number)).encode()) % 97 + 1,
             )
             for number, name in enumerate(names, 1)
         ]

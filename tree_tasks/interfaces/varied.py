@@ -1,7 +1,8 @@
 """`varied`: a family of interfaces, of which each task draws one.
 
 A model memorises ten values of a choice, and reads a thousand. So each choice is composed from parts, and
-most may be any ordinary word. Nothing from `products.py` or `files` may be added here.
+most may be any ordinary word. A mark always parts a name from such a word, so that a reader can tell where
+the name ends. Nothing from `products.py` or `files` may be added here.
 """
 
 from dataclasses import dataclass, replace
@@ -17,8 +18,8 @@ _OUT = "up back leave exit return ascend out undo escape climb collapse pop canc
 _NODES = "node place item page area branch menu zone topic level box entry screen group stop site".split()
 _PARAMETERS = "name target to item choice id label value option child where title next which entry".split()
 _UP_MARKS = ("-", "^", "<", "<<", "~", "*", "0", "!", "<-", "@up", "<up>", "/up", "go back", "one level up")
-_BRACKETS = ("  ",) * 6 + ("[]", "()", "{}", "<>")
-_QUOTES = ("  ",) * 5 + ("''", "``", "[]", "<>", "()")
+_BRACKETS = ("  ",) * 12 + ("[]", "[]", "()", "{}")
+_QUOTES = ("  ",) * 12 + ("''", "``", "[]", "[]")
 
 
 class _Draws:
@@ -67,9 +68,9 @@ def drawn_interface(stream: Stream, *, lists_names: bool = False) -> Scripted:
     draw = _Draws(stream)
     node = draw(*_NODES) if draw.chance(0.85) else draw.word()
     ways: list[Literal["name", "number", "path"]] = ["name", "number", "path"]
-    child_by = ways[stream.weighted((0.62, 0.32, 0.06))]
+    child_by = ways[stream.weighted((0.65, 0.3, 0.05))]
     numbers_are_text = draw.chance(0.5)
-    is_listed = lists_names or child_by != "number" or draw.chance(0.7)
+    is_listed = lists_names or child_by != "number" or draw.chance(0.8)
     enter, leave, how_to_leave = _tools(draw, node, child_by, numbers_are_text)
     entry, separator, listing = _listing(draw, numbered=child_by == "number")
     place = _place(draw, node, needs_path=child_by == "path", needs_name=not is_listed)
@@ -85,7 +86,7 @@ def drawn_interface(stream: Stream, *, lists_names: bool = False) -> Scripted:
         goal,
         entry,
         separator,
-        step=draw("/", "/", ".", " > ", ":"),
+        step=draw("/", "/", " > "),
         request=draw("Find", "Look for", "Target", "Query", "I need", "Locate", "Sought")
         + draw(": $json", " $json.", ": $name ->"),
         numbers_are_text=numbers_are_text,
@@ -141,7 +142,13 @@ def _listing(draw: _Draws, *, numbered: bool) -> tuple[str, str, str]:
     """An entry, what parts two of them, and the frame around all."""
     label = draw.word("children", "options", "contains", "entries", "next", "choices", "inside", "below")
     heading = draw(
-        f"{label}:", f"{label.title()}:", f"{label} =", "$count " + label + ":", f"It has {label}", "->", ""
+        f"{label}:",
+        f"{label.title()}:",
+        f"{label} =",
+        "$count " + label + ":",
+        f"It has these {label}:",
+        "->",
+        "",
     )
     if draw.chance(0.15):
         key, other = draw.word("name", "title", "label"), draw.word("id", "index", "rank")
@@ -150,7 +157,10 @@ def _listing(draw: _Draws, *, numbered: bool) -> tuple[str, str, str]:
     entry = "$json" if draw.chance(0.12) else draw.around("$name", _QUOTES)
     if draw.chance(0.25):
         entry = draw(
-            f"{draw.word()} {entry}", f"{entry} ($size {draw.word('KB', 'MB')})", f"{entry} {draw.word()}"
+            f"({draw.word()}) {entry}",
+            f"{entry} ($size {draw.word('KB', 'MB')})",
+            f"{entry} ({draw.word()})",
+            f"{entry}: $size",
         )
     if numbered or draw.chance(0.1):
         entry = (
@@ -162,15 +172,13 @@ def _listing(draw: _Draws, *, numbered: bool) -> tuple[str, str, str]:
         entry = (
             entry
             if "$number" in entry
-            else entry + draw(" = $number", " ($number)", f" {draw.word('is')} $number")
+            else entry + draw(" = $number", " ($number)", f": {draw.word('is')} $number")
         )
     if draw.chance(0.4):
         bullet = "" if "$number" in entry else draw("", "- ", "* ", "+ ", "> ", "  ", "-> ")
         return bullet + entry, "\n", f"{heading}\n$entries".lstrip("\n")
-    separator = draw(
-        ", ", ", ", "; ", " | ", " / ", ",", " - ", " + ", " & ", f", {draw.word('or', 'then')} "
-    )
-    return entry, separator, f"{heading} {draw.around('$entries', _BRACKETS)}{draw('', '.')}".lstrip()
+    separator = draw(", ", ", ", ", ", "; ", "; ", " | ", " / ", " - ", " + ", " & ", ", or ")
+    return entry, separator, f"{heading} {draw.around('$entries', _BRACKETS)}{draw('', '', '.')}".lstrip()
 
 
 def _place(draw: _Draws, node: str, *, needs_path: bool, needs_name: bool) -> str:
@@ -183,12 +191,12 @@ def _place(draw: _Draws, node: str, *, needs_path: bool, needs_name: bool) -> st
         "At ",
         "Now in ",
         "You are at ",
-        f"{node} ",
+        f"In {node} ",
         f"{node.title()}: ",
         f"Current {node}: ",
-        f"{draw.word()}=",
+        f"{draw.word()} = ",
     )
-    return lead + where + draw("", ".", ":", ";", " -")
+    return lead + where
 
 
 def _observations(draw: _Draws, place: str, listing: str) -> tuple[str, str, str]:
@@ -220,11 +228,11 @@ def _observations(draw: _Draws, place: str, listing: str) -> tuple[str, str, str
         "branches: $count",
         "more below ($count)",
     )
-    aside = draw(*[""] * 5, f"({draw.word()}: {draw.word()})", "Your move?", f"Status {draw.word('ok')}.")
-    joint = draw(" ", " ", "\n")
+    aside = draw(*[""] * 8, f"({draw.word()}: {draw.word()})", "Your move?", f"Status {draw.word('ok')}.")
+    joint = "\n" if "\n" in listing else draw(". ", ". ", " -- ", "\n", "\n")
     order = 1 if draw.chance(0.9) else -1
     inner, dead_end, goal = (
-        joint.join(filter(None, (*(place, state)[::order], aside)))
+        joint.join(filter(None, (*(place, state)[::order], aside))).replace(".. ", ". ")
         for state in (more, nothing, draw("Found!", "goal", "Success."))
     )
     return inner, dead_end, goal

@@ -22,6 +22,8 @@ _STYLES = (
     "{a}_{b}.{ending}",
     "{A} of the {b}",
 )
+_MORE_STYLES = ("{a}{b}", "{a}{B}", "_{a}_{b}", "{shared}_{a}", "{A} {shared} and other {b}s")
+"""For training alone: words of several tokens, and siblings that begin alike."""
 _ENDINGS = "txt py md json csv png pdf js html yaml log c go zip".split()
 
 
@@ -43,11 +45,13 @@ def is_drawn_name(name: str) -> bool:
 def distinct_names(count: int, stream: Stream, *, held_out: bool = False) -> list[str]:
     """Words, file names and phrases. Those of one call have one style, or now and then a mixture."""
     pool = words(held_out=held_out)
-    chosen = _STYLES if stream.random() < 0.25 else [one_of(stream, _STYLES)]
+    styles = _STYLES if held_out else _STYLES + _MORE_STYLES
+    chosen = styles if stream.random() < 0.25 else [one_of(stream, styles)]
+    shared = "" if held_out else one_of(stream, pool)
     names: dict[str, None] = {}
     while len(names) < count:
         a, b = one_of(stream, pool), one_of(stream, pool)
         parts = {"a": a, "b": b, "A": a.title(), "B": b.title(), "ending": one_of(stream, _ENDINGS)}
-        name = one_of(stream, chosen).format(number=stream.below(100), **parts)
+        name = one_of(stream, chosen).format(number=stream.below(100), shared=shared, **parts)
         names[f"{name} {len(names)}" if name in names and count > len(pool) // 4 else name] = None
     return list(names)

@@ -20,7 +20,7 @@ class TransferTasks(DrawnTasks):
         super().__init__([TaskFamily(TRANSFER_DEPTH)], "test")
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        trees = list(map(_with_words, super().fixed(TRANSFER_GAMES if count is None else count, seed)))
+        trees = list(map(with_words, super().fixed(TRANSFER_GAMES if count is None else count, seed)))
         if check:
             for tree in trees:
                 check(tree)
@@ -31,6 +31,6 @@ class TransferTasks(DrawnTasks):
         return INTERFACES[str(task.group)]
 
 
-def _with_words(task: Task) -> Task:
+def with_words(task: Task) -> Task:
     names = distinct_names(len(task.names), Stream("transfer", task.digest.hex()), held_out=True)
     return replace(task, names=tuple(names))

@@ -77,4 +77,5 @@ def _unquoted(text: str) -> str:
 def _look(text: str) -> str:
     """The same for texts that a reader cannot tell apart."""
     plain = unicodedata.normalize("NFKC", text).translate(_PLAIN_MARKS)
-    return " ".join("".join(letter for letter in plain if unicodedata.category(letter) != "Cf").split())
+    spaced = " ".join("".join(letter for letter in plain if unicodedata.category(letter) != "Cf").split())
+    return re.sub(r"""(?<=[\["'`]) """, "", spaced)  # Our own chat template puts a space there.
