@@ -10,7 +10,7 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 
 import torch
 
-from benchmarks import chat, fine_tuning, scaling, throughput, width
+from benchmarks import analysis, chat, fine_tuning, scaling, throughput, width
 
 
 def main() -> None:
@@ -28,6 +28,7 @@ def main() -> None:
         "tenfold": scaling.tenfold,
         "processes": scaling.processes,
         "width": width.width,
+        "analysis": lambda: {name: analysis.against_sweep(name) for name in ("bundled", "bundled-gpt2")},
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")

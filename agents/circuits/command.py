@@ -31,6 +31,10 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="fixes the games and probes (default 0)")
     parser.add_argument("--environment", help=ENVIRONMENT_HELP)
+    parser.add_argument(
+        "--tasks", help="for a chat agent: a hierarchy with queries (default: the benchmark's)"
+    )
+    parser.add_argument("--queries", help="a table of queries and goals in that hierarchy")
     parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
     add_agent_flags(parser, only=(*LOADING, "interface"))
     args = parser.parse_args(argv)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 
 import torch
@@ -65,16 +65,16 @@ class Lab:
         **options: object,
     ) -> None:
         check_sizes(depth)
-        self.loaded = loaded = model if isinstance(model, Loaded) else _load(os.fspath(model), k, options)
+        self.loaded = loaded = (
+            model if isinstance(model, Loaded) else load_to_analyze(os.fspath(model), k, options)
+        )
         self.model = loaded.model.requires_grad_(False)
         self.anatomy = Anatomy(loaded.model)
         self.seed = seed
         self.heads, agent = self.anatomy.heads, loaded.config
         self.interface = agent.interface_to_play(interface) if agent else load_interface(interface)
         if self.interface is VARIED:
-            raise InputError(
-                "the analysis needs one interface for all its games; give --interface, such as files."
-            )
+            raise InputError("a lab needs one interface for all its games; give an interface, such as files.")
         if k is None:
             k = agent.k if agent else 3
         self.environment = load_environment(environment)
@@ -225,7 +225,7 @@ class Lab:
                 pass
 
 
-def _load(name: str, k: int | None, options: dict[str, object]) -> Loaded:
+def load_to_analyze(name: str, k: int | None, options: Mapping[str, object]) -> Loaded:
     if name in SEARCHERS:
         raise InputError(f"{name} has no attention heads; try constructed, which is DFS as a transformer.")
     for option in options.keys() - {spec.name for spec in fields(AgentOptions)}:

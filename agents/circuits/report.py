@@ -13,12 +13,14 @@ from agents.circuits import figures
 from agents.circuits.anatomy import Head, head_name
 from agents.circuits.lab import Lab
 from agents.circuits.probes import Probe, decisions
+from agents.circuits.schema import Ablation
 from agents.circuits.verdict import listed
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
 from agents.rollouts import rollout
 from tree_tasks.cli.terminal import console, say
+from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UP
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import JsonObject, write_json
@@ -65,7 +67,21 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> JsonObject:
     episode = max(games, key=lambda game: (game.reward, len(game.steps)))
     probes = lab.run(decisions(lab.format, episode))
     attention = probes.attention.mean(2)
-    last = probes.probes[-1]
+    return replayed(episode, probes.probes[-1]) | {
+        "chances": probes.log_probs.exp().round(decimals=3).tolist(),
+        "heads": list(map(head_name, heads)),
+        "attention": {
+            head_name(head): [
+                [round(weight, 3) for weight in attention[head[0], row, head[1], : len(probe.spans)].tolist()]
+                for row, probe in enumerate(probes.probes)
+            ]
+            for head in heads
+        },
+    }
+
+
+def replayed(episode: Episode, last: Probe) -> JsonObject:
+    """What a page needs to step through the game. `last` is its last decision."""
     return {
         "task": task_record(episode.task),
         "calls": [move_text(episode, turn) for turn in range(len(episode.steps))],
@@ -76,15 +92,6 @@ def example_episode(lab: Lab, heads: Sequence[Head]) -> JsonObject:
             (kind, text, *_node_of(last, kind, turn, text)) if tokens else None
             for kind, turn, text, tokens in last.spans
         ],
-        "chances": probes.log_probs.exp().round(decimals=3).tolist(),
-        "heads": list(map(head_name, heads)),
-        "attention": {
-            head_name(head): [
-                [round(weight, 3) for weight in attention[head[0], row, head[1], : len(probe.spans)].tolist()]
-                for row, probe in enumerate(probes.probes)
-            ]
-            for head in heads
-        },
     }
 
 
@@ -124,6 +131,12 @@ def print_summary(circuit: JsonObject, folder: Path) -> None:
     say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
     for sentence in circuit["summary"]:
         console().print(f"  {sentence}")
+    if "ablations" in circuit:
+        console().print(_ablation_table(circuit["ablations"]))
+    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
+
+
+def _ablation_table(conditions: Sequence[Ablation]) -> Table:
     table = Table(
         "Resample ablation",
         "Success [95%]",
@@ -132,8 +145,7 @@ def print_summary(circuit: JsonObject, folder: Path) -> None:
         "P(up too early)",
         box=box.SIMPLE_HEAD,
     )
-    for condition in circuit["ablations"]:
+    for condition in conditions:
         errors = (f"{error['mean']:z.3f}" for error in condition["errors"].values())
         table.add_row(condition["label"], show(condition["play"] and condition["play"]["success"]), *errors)
-    console().print(table)
-    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
+    return table

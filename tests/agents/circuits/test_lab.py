@@ -125,10 +125,8 @@ def test_heads_are_picked_and_tested_on_different_tasks_with_one_pair_a_game():
         assert len({probe.episode for probe in lab.pairs(role, 20).probes.probes}) == 20
 
 
-@pytest.mark.parametrize("name", ["llama", "chat"])
-def test_a_model_that_cannot_play_is_scored_on_dfs(tiny_lm, caller, tmp_path, name):
-    model = caller if name == "chat" else tiny_lm(name)
-    circuit = analyze(model, tmp_path, probes=4, episodes=8, top_heads=2, quiet=True)
+def test_a_model_that_cannot_play_is_scored_on_dfs(tiny_lm, tmp_path):
+    circuit = analyze(tiny_lm("llama"), tmp_path, probes=4, episodes=8, top_heads=2, quiet=True)
     assert (circuit["verdict"], len(circuit["heads"])) == ("absent", 8)
     assert "cannot play" in circuit["summary"][0]
     assert all(len(role["patches"]) <= 2 for role in circuit["roles"].values())

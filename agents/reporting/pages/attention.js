@@ -1,0 +1,20 @@
+// Steps through `example`, with the attention of a head or a role on the transcript and the tree.
+const { heads, task, calls, words, actions } = example;
+
+function draw(choice, step) {
+  const path = [0, ...example.nodes], ended = step === actions.length, decision = step - ended;
+  const weights = example.attention[heads[choice]][decision], log = byId("log");
+  log.replaceChildren();
+  weights.forEach((weight, index) => words[index] && addAttended(log, words[index][1], ended ? 0 : weight).after(" "));
+  if (ended) addText(log, "span", calls.at(-1), example.outcome === "goal" ? "" : "bad");
+  else log.lastElementChild.className = "now";
+  log.scrollTop = log.scrollHeight;
+  drawTree(task, {
+    path: path.slice(0, step + 1),
+    heat: heatOf(words, ended ? [] : weights),
+    chances: example.chances[step],
+    mistakes: ended && example.outcome !== "goal" ? [[path[decision], actions[decision]]] : [],
+  });
+  byId("chances").textContent = ended ? `Ended: ${example.outcome.replaceAll("_", " ")}.`
+    : `${example.chances.length ? "Blue figures are the model's probabilities. " : ""}The next move is ${calls[step]}.`;
+}
