@@ -50,9 +50,9 @@ class RunRecord(TypedDict, total=False):
     episodes: int
     first_moves: list[float] | None
     scored_on: str
-    rank: int
-    """If the change to each matrix was cut to a low rank after training."""
     """The trees of the final evaluation, in words."""
+    rounded: bool
+    """If the change to its weights was rounded after training."""
     task_fingerprint: str | None
     environment: str | None
     interface: str

@@ -1,7 +1,7 @@
 """`python -m benchmarks.playing FOLDER [URL]`: a chat agent plays, beside stock `generate` and a server.
 
-Each side plays the same games in bfloat16, on one thread, 16 at a time. FOLDER is an exported agent. For
-llama.cpp, build it for this CPU, convert the folder with `--outtype bf16`, and start
+Each side plays the same games in float32, on one thread, 16 at a time. FOLDER is an exported agent. For
+llama.cpp, build it for this CPU, convert the folder with `--outtype f32`, and start
 `llama-server --jinja -t 1 -np 16 -c 32768 -m FILE.gguf`.
 """
 
@@ -16,13 +16,14 @@ from agents.evaluation.playing import play_episodes
 from agents.families.loading import load_model
 from agents.loading import load_agent
 from agents.options import AgentOptions
+from agents.rendering.responses import ReplyReader
 from agents.rollouts import Act, Agent
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import TaskFamily
+from tree_tasks.sources.transfer import with_words
 from tree_tasks.text.prompts import conversation
-from tree_tasks.text.replies import read_reply
 
 GAMES, BATCH = 32, 16
 
@@ -33,7 +34,8 @@ class StockGenerate(Agent):
     batch_size = BATCH
 
     def __init__(self, folder: str) -> None:
-        self._model, self._tokenizer, _ = load_model(folder, AgentOptions(device="cpu", dtype="bfloat16"))
+        self._model, self._tokenizer, _ = load_model(folder, AgentOptions(device="cpu", dtype="float32"))
+        self._replies = ReplyReader(self._tokenizer, self._model.config, tools=True)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return lambda live: self._moves([episodes[index] for index in live])
@@ -48,13 +50,14 @@ class StockGenerate(Agent):
         written = self._model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
         replies = self._tokenizer.batch_decode(written, skip_special_tokens=True)
         return [
-            read_reply(reply, game.interface, game.view()) for reply, game in zip(replies, games, strict=True)
+            self._replies.read(text, reply, str(self._tokenizer.eos_token), game)
+            for text, reply, game in zip(texts, replies, games, strict=True)
         ]
 
 
 def _played(agent: Agent, count: int) -> dict[str, float]:
     games = [
-        Episode(TaskFamily(2).task(0, index, "test"), Stream(index), interface="files")
+        Episode(with_words(TaskFamily(2).task(0, index, "test")), Stream(index), interface="files")
         for index in range(count)
     ]
     began = time.perf_counter()
@@ -66,7 +69,7 @@ def _played(agent: Agent, count: int) -> dict[str, float]:
 def playing(folder: str, base_url: str | None = None) -> dict[str, dict[str, float]]:
     torch.set_num_threads(1)
     sides = {
-        "ours": _played(load_agent(folder, device="cpu", dtype="bfloat16", batch_size=BATCH), GAMES),
+        "ours": _played(load_agent(folder, device="cpu", dtype="float32", batch_size=BATCH), GAMES),
         "generate": _played(StockGenerate(folder), BATCH),
     }
     if base_url:

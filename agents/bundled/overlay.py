@@ -1,12 +1,15 @@
 """An agent stored as its trained weights alone, in half precision, and laid over its base on first use.
 
-`python -m agents.bundled.overlay RUN FOLDER [RANK]` writes one. With a rank, it keeps of each matrix's
-change only that many singular vectors, in 8 bits. The agent is then another, and must be measured again.
+`python -m agents.bundled.overlay RUN FOLDER [STEP]` writes one. With a step, each matrix's change is rounded
+to multiples of so many times its typical size, and compressed. A step of 1.5 takes about two bits a weight.
+The agent is then another, and must be measured again. `bundled-chat` stores each change as the
+factors of a low rank instead.
 """
 
 import hashlib
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import torch
@@ -40,8 +43,8 @@ def _base_weights(name: str, revision: str | None) -> dict[str, torch.Tensor]:
     return dict(model.float().state_dict())
 
 
-def write_overlay(run: Path, folder: Path, rank: int | None = None) -> None:
-    """With a rank, the base's tokenizer.json is left out too, so the run must not have changed it."""
+def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
+    """With a step, the base's tokenizer.json is left out too, so the run must not have changed it."""
     recipe = read_json(run / RUN_FILE)["recipe"]
     origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
     base = _base_weights(origin["base"], origin["revision"] or None)
@@ -49,33 +52,37 @@ def write_overlay(run: Path, folder: Path, rank: int | None = None) -> None:
     for name, weight in load_file(run / "model.safetensors").items():
         if torch.equal(weight, base[name]):
             continue
-        if rank and weight.dim() == 2:
-            stored |= {f"{name}.{part}": each for part, each in _factors(weight - base[name], rank).items()}
-        else:
+        stored |= _rounded(name, weight - base[name], step) if step else {}
+        if f"{name}.units" not in stored:
             stored[name] = weight.half()
     with atomic(folder) as partial:
         partial.mkdir()
         save_file(stored, partial / OVERLAY_FILE, origin)
         for name in _COPIED:
-            if not (rank and name == "tokenizer.json"):
+            if not (step and name == "tokenizer.json"):
                 shutil.copy(run / name, partial)
 
 
-def _factors(change: torch.Tensor, rank: int) -> dict[str, torch.Tensor]:
-    left, scale, right = torch.linalg.svd(change, full_matrices=False)
-    factors = {"scale": scale[:rank].clone()}
-    for part, vectors in (("left", left.T[:rank]), ("right", right[:rank])):
-        unit = vectors.abs().amax(1) / 127
-        factors[part] = (vectors / unit[:, None]).round().to(torch.int8).contiguous()
-        factors["scale"] *= unit
-    return factors
+def _rounded(name: str, change: torch.Tensor, step: float) -> dict[str, torch.Tensor]:
+    """Nothing for a vector, or for a change that is too large for a byte, as that of the switches is."""
+    unit = step * change.abs().median()
+    if change.dim() != 2 or change.abs().max() >= 127 * unit:
+        return {}
+    coder = zlib.compressobj(memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    data = coder.compress((change / unit).round().to(torch.int8).numpy().tobytes()) + coder.flush()
+    return {f"{name}.unit": unit, f"{name}.units": torch.frombuffer(bytearray(data), dtype=torch.uint8)}
 
 
 def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     weights = base | stored
     for name in {key.rpartition(".")[0] for key in stored.keys() - base.keys()}:
-        left, scale, right = (stored[f"{name}.{part}"].double() for part in ("left", "scale", "right"))
-        weights[name] = (base[name] + left.T * scale @ right).float()
+        if f"{name}.units" in stored:
+            data = zlib.decompress(stored[f"{name}.units"].numpy().tobytes())
+            units = torch.frombuffer(bytearray(data), dtype=torch.int8).view_as(base[name])
+            weights[name] = base[name] + stored[f"{name}.unit"] * units
+        else:
+            left, scale, right = (stored[f"{name}.{part}"].double() for part in ("left", "scale", "right"))
+            weights[name] = (base[name] + left.T * scale @ right).float()
     return weights
 
 
@@ -96,12 +103,12 @@ def assembled(overlay: Path) -> Path:
         if not (overlay / "tokenizer.json").exists():
             AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
         shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
-        if ranks := [len(each) for name, each in stored.items() if name.endswith(".scale")]:
-            write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rank": max(ranks)})
+        if any(name.endswith((".units", ".scale")) for name in stored):
+            write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rounded": True})
 
     key = hashlib.sha256(repr([FORMAT_VERSION, file_hashes(overlay)]).encode()).hexdigest()[:16]
     return cached(cached_assets_path("tree-tasks", "agents") / key, build)
 
 
 if __name__ == "__main__":
-    write_overlay(Path(sys.argv[1]), Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    write_overlay(Path(sys.argv[1]), Path(sys.argv[2]), *map(float, sys.argv[3:]))

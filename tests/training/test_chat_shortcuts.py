@@ -1,14 +1,13 @@
-"""The quick path for Llama chats, its approximate gradient, the warm-up on recall, and low-rank overlays."""
+"""The quick path for Llama chats, its approximate gradient, the warm-up on recall, and rounded overlays."""
 
 import json
-from statistics import median
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from agents import load_agent
-from agents.bundled import BUNDLED_CHAT, REVISIONS, overlay
+from agents.bundled import OVERLAYS, REVISIONS, overlay
 from agents.decoding import llama
 from agents.decoding.decoder import Decoder
 from agents.families.loading import load_model
@@ -17,7 +16,6 @@ from agents.run_folder import folder_digest
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS
-from training.studies.study import success, successes
 
 RECALL = (
     "--format chat --recall_steps 2 --recall_layers 2 --train_layers 1 --decisions_only --detach_critic "
@@ -63,7 +61,7 @@ def test_a_detached_critic_sends_no_gradient_into_the_model(caller, tmp_path, de
     assert bool(trainer.model.model.norm.weight.grad.any()) != detached
 
 
-def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay(cli, caller, tmp_path):
+def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_rounded_overlay(cli, caller, tmp_path):
     start, run = caller, tmp_path / "run"
     assert cli("train", "--model_name_or_path", start, *RECALL, "--output_dir", run)[0] == 0
     before, base, after = (load_model(str(each)).model.state_dict() for each in (start, run / "base", run))
@@ -75,21 +73,23 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_low_rank_overlay
     other = ["--seed", 1, "--warm_up_seed", 0, "--output_dir", tmp_path / "other"]
     assert cli("train", "--model_name_or_path", start, *RECALL, *other)[0] == 0
     assert not changed_layers(base, load_file(tmp_path / "other" / "base" / "model.safetensors"))
-    assert "learned to recall its earlier calls" in (run / "README.md").read_text()
+    assert "earlier calls, and to write any kind of call on a cue" in (run / "README.md").read_text()
 
     errors = []
-    for rank in (1, 1000):
-        overlay.write_overlay(run, tmp_path / str(rank), rank)
-        folder = overlay.assembled(tmp_path / str(rank))
+    for step in (1.5, 0.1):
+        overlay.write_overlay(run, tmp_path / str(step), step)
+        folder = overlay.assembled(tmp_path / str(step))
         whole = load_file(folder / "model.safetensors")
-        errors.append(max((whole[name] - after[name]).abs().max() for name in whole if "_proj" in name))
+        errors.append(max((whole[name] - after[name]).abs().max() for name in whole if "attn" in name))
+        switches = f"model.layers.{len(load_model(str(run)).model.model.layers) - 1}.mlp.up_proj.weight"
+        assert whole[switches].equal(after[switches].half().float())
         assert load_agent(folder).first_prompt(*episodes(1, 1)) == load_agent(run).first_prompt(
             *episodes(1, 1)
         )
-    assert errors[1] < errors[0] / 10
+    assert errors[1] < errors[0] / 5
     assert json.loads((folder / "run.json").read_text())["recipe"]["recall_steps"] == 2
     assert cli("export", folder, tmp_path / "out")[0] == 0
-    assert "cut to rank" in (tmp_path / "out" / "README.md").read_text()
+    assert "rounded to save space" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradient(caller, tmp_path):
@@ -110,16 +110,25 @@ def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradie
     )
 
 
-def test_the_bundled_chat_agent_is_small_is_the_median_seed_and_was_measured_as_it_is(cli, hub, tmp_path):
-    assert sum(path.stat().st_size for path in BUNDLED_CHAT.rglob("*")) < 15e6
-    results = json.loads((BUNDLED_CHAT / "evaluation" / "results.json").read_text())
-    assert (
-        results["models"]["bundled-chat"]["revision"]
-        == REVISIONS["bundled-chat"]
-        == folder_digest(BUNDLED_CHAT)
+def test_factors_of_a_low_rank_are_added_to_the_base():
+    factors = {"w.left": [[1, 2]], "w.scale": [0.5], "w.right": [[2, 4, 6]]}
+    laid = overlay._laid_over(
+        {"w": torch.ones(2, 3)}, {key: torch.tensor(each) for key, each in factors.items()}
     )
-    runs = [json.loads(path.read_text()) for path in sorted(DOCS.glob("results/smollm2-search-seed?.json"))]
-    shipped = runs[json.loads((BUNDLED_CHAT / "run.json").read_text())["recipe"]["seed"]]
-    assert success(shipped, 3) == median(successes(runs, 3))
-    status, _, error = cli("evaluate", "--model", "bundled-chat", "--output_dir", tmp_path)
+    assert laid["w"].tolist() == [[2, 3, 4], [3, 5, 7]]
+
+
+@pytest.mark.parametrize("name", ["bundled-chat", "bundled-varied"])
+def test_a_bundled_chat_agent_is_small_and_was_measured_as_it_is(cli, hub, tmp_path, name):
+    assert sum(path.stat().st_size for path in OVERLAYS[name].rglob("*")) < 25e6
+    results = json.loads((OVERLAYS[name] / "evaluation" / "results.json").read_text())
+    assert results["models"][name]["revision"] == REVISIONS[name] == folder_digest(OVERLAYS[name])
+    status, _, error = cli("evaluate", "--model", name, "--output_dir", tmp_path)
     assert (status, error.count("\n"), "must be downloaded once" in error) == (2, 1, True)
+
+
+def test_the_card_and_the_results_page_have_the_same_transfer_scores():
+    shipped = json.loads((OVERLAYS["bundled-varied"] / "evaluation" / "results.json").read_text())["rows"]
+    reported = json.loads((DOCS / "results" / "bundled-varied-seed0.json").read_text())["tests"]["transfer"]
+    assert [row["success_rate"] for row in shipped] == [row["success_rate"] for row in reported]
+    assert {row["benchmark"] for row in reported} == {"transfer-v1"}

@@ -11,7 +11,7 @@ from statistics import median
 import pytest
 
 from agents.bundled import BUNDLED
-from training.studies import circuits
+from training.studies import chat, circuits
 from training.studies.freshness import current_result
 from training.studies.job import run_job
 from training.studies.study import Run, successes
@@ -21,7 +21,6 @@ ROWS = {
     "paper": "The paper's",
     "default": "Our small",
     "distilgpt2": "distilgpt2's",
-    "smollm2-search": "SmolLM2",
 }
 
 
@@ -71,5 +70,15 @@ def test_the_readmes_row_follows_from_the_result_files(recipe):
     runs = results_of(recipe)
     row = re.search(rf"^\| {ROWS[recipe]}.*", (ROOT / "README.md").read_text(), re.M)[0]
     assert row.split(" | ")[2:5] == [f"{median(successes(runs, depth)):.3f}" for depth in (2, 3, 4)]
-    analysed = [run for run in runs if "circuits" in run] or results_of("bundled-chat")
+    analysed = [run for run in runs if "circuits" in run]
     assert {run["circuit"]["verdict"] for run in analysed} == {"found"}
+
+
+def test_the_readmes_chat_rows_are_those_of_the_shipped_agents():
+    (varied,) = results_of("bundled-varied")
+    readme = (ROOT / "README.md").read_text()
+    for name, rows in {"chat": chat.bundled_chat_rows()[1:], "varied": varied["tests"]["drawn"]}.items():
+        assert "{:.3f} | {:.3f} | | `bundled-{}`".format(*chat.rates(rows), name) in readme
+    held_out = chat.rates(varied["tests"]["transfer"])
+    assert f"from {min(held_out):.2f} to {max(held_out):.2f}" in readme
+    assert varied["circuit"]["verdict"] == "found"

@@ -13,6 +13,7 @@ NAMES = (
     "ranked",
     "pretrained",
     "chat",
+    "chat_circuit",
     "find",
 )
 

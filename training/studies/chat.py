@@ -1,119 +1,229 @@
-"""Does a chat model learn to search from reward, writing real tool calls with nothing forced?"""
+"""Does a chat model carry search to tools that it has never seen, and does it use a query?"""
 
 from collections import Counter
-from statistics import median
+from collections.abc import Callable
+from pathlib import Path
+from statistics import mean, median
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from agents import run_folder
 from agents.bundled import BUNDLED_CHAT
 from agents.evaluation.schema import RESULTS_FILE
+from agents.families.loading import folder_of, load_model
+from agents.options import AgentOptions
 from agents.reporting.plotting import panels
-from training.studies.study import Check, Claim, Result, Results, Run, Study, listed, successes
-from tree_tasks.storage.files import read_json
+from training.pretrain.switches import turn_off_switches
+from training.studies.measures import evaluated_rows
+from training.studies.study import Claim, Result, Results, Run, Study
+from tree_tasks.sources.find import FOR_TRAINING
+from tree_tasks.storage.files import atomic, read_json
 
-RECIPE, RELEASE = "smollm2-search", "dc2099c"
-TARGETS = {1: 0.98, 2: 0.95, 3: 0.8, 4: 0.5}
+AGENT, IN_UPDOWN = Run("bundled-varied", 0), Run("smollm2-search", 0)
+
+_FIND = "--benchmark find --tiers cut2 --episodes 100"
+TESTS = {
+    "drawn": f"--model {AGENT.recipe} --interface varied --depths 2 3 --episodes 200",
+    "updown": f"--model {AGENT.recipe} --interface updown --depths 2 3 --episodes 200",
+    "transfer": f"--model {AGENT.recipe} --benchmark transfer",
+    "find": f"--model {AGENT.recipe} {_FIND}",
+    "shuffled": f"--model {AGENT.recipe} {_FIND} --shuffle_queries",
+    "baselines": f"--model dfs encoder-dfs {_FIND}",
+}
+"""The flags of `tree-tasks evaluate`."""
+SWITCHED_OFF = "switched-off"
+SWITCHED_OFF_TEST = f"--name {SWITCHED_OFF} --interface varied --depths 2 --episodes 100"
+
 TEXT = """\
-{% if "smollm2-search" in results %}
-{% set runs = results["smollm2-search"] %}
+{% if "bundled-varied" in results %}
+{% set agent = results["bundled-varied"][0] %}
+{% set tests = agent.tests %}
 
 ## A chat model
 
-**A chat model learns to search through real tool calls, but only through the tools that it was trained with.** It is less reliable in deep trees than the small model.
+**A chat model learns to search through real tool calls. Trained in drawn interfaces, it searches through some tools that it has never seen, but not reliably.**
 
-![Success by depth, for each seed](results/chat.png)
+SmolLM2-135M-Instruct keeps all its layers and its own tokenizer, and writes every token of its calls. After a [warm-up](training.md#chat-models) that teaches
+facts and skills, reward alone teaches it when to use each. **Both recipes end on some trees of depth 3.** Each was tuned in the interfaces that it trains in, with the warm-up seed that it reports.
+
+### In one interface
+
+`bundled-chat` trained in `updown` alone, and wins no game with other tools. It is the median of three seeds of `smollm2-search` under the code of dc2099c, which has another call syntax and a simpler warm-up.
+**Today's code did worse at depth 3,** in the one seed that was run.
 
 ```bash
-accelerate launch training/ppo.py --config smollm2-search --seed SEED --threads 1 --output_dir runs/chat
+tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat
+accelerate launch training/ppo.py --config smollm2-search --seed 0 --threads 1 --eval_depths 2 3 --eval_episodes 100 --output_dir runs/chat
 ```
 
-SmolLM2-135M-Instruct keeps all its layers and its own tokenizer, and writes every token of its calls. After a [warm-up](training.md#chat-models) on syntax and recall,
-search comes from reward alone, in {{ count(runs[0].episodes) }} episodes. **The last {{ runs[0].recipe.stage_episodes[-1] }} of them include trees of depth 3.**
-These runs used the code of {{ RELEASE }}, which has another call syntax and a simpler warm-up, so today's code may score otherwise.
-The seeds share one warm-up, from which the recipe was also tuned against depths 2 and 3.
-
-The table has success on 200 fresh perfect trees a depth, and on 50 in its last three columns. The last two are at depth 2.
-The runs were in bfloat16, and three shared two cores of an {{ runs[0].processor }}.
-
-| Seed | Minutes | Unreadable replies | Depth 1 | 2 | 3 | 4 | With words as names | In `files` |
-| --- | --- | --- | --- | --- | --- | --- | --- | --- |
-{% for run in runs %}
-| {{ run.recipe.seed }} | {{ minutes(run) }} | {{ "{:.2%}".format(unreadable(run)) }} | {{ intervals(run, [1, 2, 3, 4]) }} | {{ intervals({"rows": [run.words]}, [2]) }} | {{ intervals({"rows": [run.files]}, [2]) }} |
+| Agent | Depth | Games | Success [95%] |
+| --- | --- | --- | --- |
+{% for name, rows in {"`bundled-chat`": bundled_chat_rows(), "`smollm2-search`, seed 0": results.get("smollm2-search", [{"rows": []}])[0].rows}.items() %}
+{% for row in rows %}
+| {{ name }} | {{ row.depth }} | {{ row.episodes }} | {{ with_interval(row) }} |
+{% endfor %}
 {% endfor %}
 
-Most mistakes are at a node that is partly tried. These are the wrong moves over all moves, up to a game's first mistake, summed over the seeds.
+### In drawn interfaces
 
-| Depth | New node | Partly tried | Exhausted | Dead end |
+`bundled-varied` trained for {{ count(agent.recipe.stage_episodes | sum) }} episodes, and its change to the base model is rounded to fit in 25 MB. **Its figures are of one seed,** which is seed {{ agent.recipe.seed }}.
+Seed 1 won 0.60 of 50 games in drawn interfaces and 0.90 in `updown`, at depth 2. Seed 2, and a control with the same budget in one interface, have not been measured.
+
+![Success at depth 2, by interface](results/chat.png)
+
+```bash
+accelerate launch training/ppo.py --config training/studies/recipes/smollm2-varied.yaml --seed 0 --threads 1 --output_dir runs/varied
+{% for test, flags in CHAT_TESTS.items() %}
+tree-tasks evaluate {{ flags }} --output_dir runs/varied-{{ test }}
+{% endfor %}
+```
+
+In held-out interfaces, it loses most often by misspelling a name, which is "no such action". It cannot spell a name such as `n1463` at all, so plain `--interface files`, whose trees have those names, gives 0 of 32.
+In `updown` at depth 3, it loses track of which numbers it has tried at which node.
+The last row stands in for the model before PPO. It is the same agent with its switches set back to zero, which `tree-tasks study --only chat` makes.
+
+| Interface | Depth | Games | Success [95%] | Commonest first mistakes |
 | --- | --- | --- | --- | --- |
-{% for depth in (2, 3, 4) %}
-| {{ depth }} | {{ wrong_moves(runs, depth) }} |
+{% for name, rows in {"`updown`": tests.updown, "drawn": tests.drawn}.items() %}
+{% for row in rows %}
+| {{ name }} | {{ chat_cells(row) }} |
 {% endfor %}
+{% endfor %}
+{% for row in tests.transfer %}
+| `{{ row.task_group }}`, held out | {{ chat_cells(row) }} |
+{% endfor %}
+| drawn, without the switches | {{ chat_cells(tests["switched-off"][0]) }} |
 
-`bundled-chat` is the median seed at depth 3, which is seed {{ bundled_chat().seed }}. To fit in 15 MB, the change to each of its matrices is cut to a low rank.
-So it is measured again, by `tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat`:
+**It uses a query in the two hierarchies that it trained in, WordNet and Django,** where shuffled queries halve its SPL. Its illegal moves still leave it level with blind search there.
+In the held-out hierarchies, it seldom finds a goal.
 
-| Depth 1 | 2 | 3 |
-| --- | --- | --- |
-| {{ intervals(bundled_chat(), [1, 2, 3]) }} |
+| Hierarchy, cut to depth 2 | Goals found | First choice right | SPL | With shuffled queries | `dfs` | `encoder-dfs` |
+| --- | --- | --- | --- | --- | --- | --- |
+{% for row in tests.find %}
+| {{ row.task_group.partition(",")[0] }} | {{ rate(row.success_rate) }} | {{ estimate(row.finding.first_choice) }} |{% for each in [row, tests.shuffled[loop.index0]] + tests.baselines | selectattr("task_group", "eq", row.task_group) | list %} {{ estimate(each.finding.spl) }} |{% endfor %}
+
+{% endfor %}
 {% endif %}
 """
 
 
-def unreadable(run: Result) -> float:
-    rows = run["rows"]
-    return float(
-        sum(row["unreadable_share"] * row["replies"] for row in rows) / sum(row["replies"] for row in rows)
-    )
+def without_switches(run: Run, folder: Path) -> Path:
+    """A copy of the agent, in which PPO's work on the switches is undone."""
+    copy = folder / f"{SWITCHED_OFF}-agent"
+    if not copy.exists():
+        model, tokenizer, _ = load_model(run.recipe, AgentOptions(device="cpu"))
+        turn_off_switches(model, run_folder.read_run(folder_of(run.recipe))["recipe"]["train_layers"])
+        with atomic(copy) as partial:
+            model.save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+    return copy
 
 
-def wrong_moves(runs: list[Result], depth: int) -> str:
-    rows = (row for run in runs for row in run["rows"] if row["depth"] == depth)
-    moves = sum((Counter(row["moves"]) for row in rows), Counter[str]())
-    counts = [
-        (moves[f"wrong at {situation}"], moves[f"right at {situation}"])
-        for situation in ("new", "partly_tried", "exhausted", "dead_end")
-    ]
-    return " | ".join(f"{wrong} of {wrong + right:,}" for wrong, right in counts)
+def scores(run: Run, folder: Path) -> Result:
+    if run != AGENT:
+        return {"tests": {}}
+    tests = {test: flags.split() for test, flags in TESTS.items()}
+    tests[SWITCHED_OFF] = ["--model", str(without_switches(run, folder)), *SWITCHED_OFF_TEST.split()]
+    return {"tests": {test: evaluated_rows(flags, folder / test) for test, flags in tests.items()}}
 
 
-def bundled_chat() -> Result:
-    seed = read_json(BUNDLED_CHAT / run_folder.RUN_FILE)["recipe"]["seed"]
-    return read_json(BUNDLED_CHAT / run_folder.EVALUATION / RESULTS_FILE) | {"seed": seed}
+def rates(rows: list[Result]) -> list[float]:
+    return [row["success_rate"] for row in rows]
 
 
-def _wins(depth: int) -> Check:
-    def check(runs: list[Result]) -> tuple[str, bool]:
-        rates = successes(runs, depth)
-        return listed(rates), median(rates) >= TARGETS[depth] and max(map(unreadable, runs)) < 0.01
+def spl(rows: list[Result], *, held_out: bool) -> float:
+    """Over the two training hierarchies, or the other two."""
+    kept = [row for row in rows if (row["task_group"].partition(",")[0] not in FOR_TRAINING) == held_out]
+    return float(mean(row["finding"]["spl"]["mean"] for row in kept))
 
-    return check
+
+def _beside(baseline: str, *, held_out: bool) -> Callable[[Results], float]:
+    def ratio(tests: Results) -> float:
+        others = [row for row in tests["baselines"] if row["model"] == baseline]
+        return spl(tests["find"], held_out=held_out) / spl(others, held_out=held_out)
+
+    return ratio
+
+
+class Target(NamedTuple):
+    """All were fixed before any training."""
+
+    what: str
+    least: float
+    figure: Callable[[Results], float]
+    """From the rows of each test."""
+
+    def check(self, agents: list[Result]) -> tuple[str, bool]:
+        figure = self.figure(agents[0]["tests"])
+        return f"{figure:.3f}, in one seed", figure >= self.least
+
+
+TARGETS = [
+    Target("in drawn interfaces at depth 2", 0.9, lambda tests: rates(tests["drawn"])[0]),
+    Target("in drawn interfaces at depth 3", 0.65, lambda tests: rates(tests["drawn"])[1]),
+    Target("in the middle held-out interface", 0.8, lambda tests: median(rates(tests["transfer"]))),
+    Target("in the worst held-out interface", 0.5, lambda tests: min(rates(tests["transfer"]))),
+    Target("in `updown` at depth 2", 0.93, lambda tests: rates(tests["updown"])[0]),
+    Target("in `updown` at depth 3", 0.75, lambda tests: rates(tests["updown"])[1]),
+    Target(
+        "times the encoder's SPL in the training hierarchies", 0.85, _beside("encoder-dfs", held_out=False)
+    ),
+    Target("times blind search's SPL in the held-out hierarchies", 1.5, _beside("dfs", held_out=True)),
+]
+
+
+def with_interval(row: Result) -> str:
+    return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
+
+
+def chat_cells(row: Result) -> str:
+    commonest = Counter[str](row["first_mistakes"]).most_common(2)
+    mistakes = ", ".join(f"{kind.replace('_', ' ')} ({count})" for kind, count in commonest) or "-"
+    return f"{row['depth']} | {row['episodes']} | {with_interval(row)} | {mistakes}"
+
+
+def bundled_chat_rows() -> list[Result]:
+    rows: list[Result] = read_json(BUNDLED_CHAT / run_folder.EVALUATION / RESULTS_FILE)["rows"]
+    return rows
 
 
 def _figure(results: Results) -> Figure:
-    figure, (axis,) = panels(1, 1, (6.5, 3))
-    for run in results[RECIPE]:
-        rates = [successes([run], depth)[0] for depth in TARGETS]
-        axis.plot(list(TARGETS), rates, marker="o", label=f"seed {run['recipe']['seed']}")
-    axis.axvspan(0.8, 3.2, color="black", alpha=0.06, linewidth=0, label="trained on")
-    axis.set(xlabel="depth", ylabel="success", xticks=list(TARGETS), ylim=(0, 1.03))
-    axis.legend(frameon=False, loc="lower left")
+    tests = results[AGENT.recipe][0]["tests"]
+    figure, (axis,) = panels(1, 1, (7.5, 3))
+    series = {
+        "trained in": {"updown": tests["updown"][0], "drawn": tests["drawn"][0]},
+        "held out": {row["task_group"]: row for row in tests["transfer"]},
+    }
+    for label, rows in series.items():
+        axis.bar(list(rows), rates(list(rows.values())), label=label)
+        intervals = (row["success_interval"] for row in rows.values())
+        axis.vlines(list(rows), *zip(*intervals, strict=True), color="black")
+    axis.set(ylabel="success at depth 2", ylim=(0, 1.15))
+    axis.legend(frameon=False, ncols=2, loc="upper right")
     return figure
 
 
 STUDY = Study(
-    [Run(RECIPE, seed, release=RELEASE) for seed in range(3)],
+    [AGENT, IN_UPDOWN],
     [
         Claim(
-            "Past the paper: a chat model learns to search by tool calls, trained up to depth 3",
-            f"Median {target:.2f} at depth {depth}, under 1% of replies unreadable",
-            [RECIPE],
-            _wins(depth),
+            "Past the paper: a chat model searches through new tools and by a query, trained up to depth 3",
+            f"{target.least:.2f} {target.what}",
+            [AGENT.recipe],
+            target.check,
             "chat",
         )
-        for depth, target in TARGETS.items()
+        for target in TARGETS
     ],
     TEXT,
-    {"RELEASE": RELEASE, "unreadable": unreadable, "wrong_moves": wrong_moves, "bundled_chat": bundled_chat},
-    figure=_figure,
+    {
+        "CHAT_TESTS": TESTS,
+        "chat_cells": chat_cells,
+        "with_interval": with_interval,
+        "bundled_chat_rows": bundled_chat_rows,
+    },
+    scores,
+    _figure,
+    ("tests",),
 )

@@ -14,9 +14,7 @@ from training.studies.measures import circuit_of
 from training.studies.study import Check, Result, Run, Study, on_both, seeds
 from tree_tasks.storage.files import read_json
 
-GROUPS = ("paper", "default", "bundled-gpt2", "distilgpt2", "bundled-chat")
-CHAT_SIZES = {None: (16, 24), 4: (8, 16)}
-"""Probes and games, at the usual depth and past training. More would take hours on a CPU."""
+GROUPS = ("paper", "default", "bundled-gpt2", "distilgpt2")
 TEXT = """\
 {% set analysed = GROUPS | select("in", results) | list %}
 {% if analysed %}
@@ -32,8 +30,7 @@ circuit only in the small models.
 `tree-tasks study --only circuits` makes these tables, and [the manual](circuits.md#method) defines the experiments. The first one
 removes a role's fact and nothing else. It was found by trying it on `bundled` and `bundled-gpt2`, so the other rows are its test.
 The table has the shares of the games that are lost by each mistake. Its last column is the range of success when random
-sets of other heads get the same treatment. `bundled-gpt2` stands for seed 0 of `distilgpt2`. Of the chat seeds only `bundled-chat` is analysed, with
-{{ CHAT_SIZES[none][0] }} probes and {{ CHAT_SIZES[none][1] }} games in each condition, and at depth 4 only {{ CHAT_SIZES[4][0] }} and {{ CHAT_SIZES[4][1] }}.
+sets of other heads get the same treatment. `bundled-gpt2` stands for seed 0 of `distilgpt2`. [The chat agent](#the-chat-agents-heads) has a section of its own.
 
 | Recipe | Seed | Depth | Fact removed | From heads | Lost by a repeat | Lost at a dead end | As predicted | Controls |
 | --- | --- | --- | --- | --- | --- | --- | --- | --- |
@@ -50,7 +47,7 @@ sets of other heads get the same treatment. `bundled-gpt2` stands for seed 0 of 
 
 The next table has success when all heads but those of the two roles are ablated, and the heads that must be added to reach 0.9 of
 the intact success. Its last columns test the paper's account of an exhausted node: when one of its children is freed, the agent should
-take that child. A chat agent is tested on only {{ CHAT_SIZES[none][0] // 2 }} such nodes at depth 2, and {{ CHAT_SIZES[4][0] // 2 }} at depth 4. An agent that wins under half its games gets no ablated games.
+take that child. An agent that wins under half its games gets no ablated games.
 
 | Recipe | Seed | Depth | Verdict | The two roles alone | Added heads | With them | Picked by every probe seed | Up at an exhausted node | Without the history | Takes a freed child |
 | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
@@ -63,9 +60,7 @@ take that child. A chat agent is tested on only {{ CHAT_SIZES[none][0] // 2 }} s
 {% endfor %}
 {% endfor %}
 
-`bundled` needs a third head, as seed 4 does. The chat agent's history heads lie in layers that the warm-up trained and PPO did not, and its
-failure heads in the top two. At depth 2 it still goes up when the history heads say that no child was tried, so the paper's
-account of an exhausted node is not shown for it.
+`bundled` needs a third head, as seed 4 does.
 
 ### Where GPT-2's history heads come from
 
@@ -93,17 +88,8 @@ def circuits(run: Run, folder: Path) -> Result:
 
     def analysed(name: str, depth: int | None) -> Result:
         path = folder / name / CIRCUIT_FILE
-        probes, episodes = CHAT_SIZES[depth] if recipe.get("format") == "chat" else (None, None)
         if not path.exists() or "removals" not in read_json(path):  # Format 1 has none.
-            analyze(
-                model,
-                path.parent,
-                depth=depth,
-                probes=probes,
-                episodes=episodes,
-                seed=run.seed,
-                overwrite=True,
-            )
+            analyze(model, path.parent, depth=depth, seed=run.seed, overwrite=True)
         return circuit_of(path.parent) or {}
 
     found = [analysed(run_folder.ANALYSIS, None)]
@@ -166,24 +152,14 @@ CLAIMS = {
     ),
 }
 STUDY = Study(
-    [
-        *seeds(5, "paper", "default"),
-        Run("bundled-gpt2", 0),
-        Run("bundled-chat", 1),
-    ],
+    [*seeds(5, "paper", "default"), Run("bundled-gpt2", 0)],
     [
         claim
         for title, (test, holds) in CLAIMS.items()
         for claim in on_both(title, test, ["default"], _in_every_seed(holds))
     ],
     TEXT,
-    {
-        "GROUPS": GROUPS,
-        "CHAT_SIZES": CHAT_SIZES,
-        "spread": spread,
-        "added_heads": added_heads,
-        "stable_heads": stable_heads,
-    },
+    {"GROUPS": GROUPS, "spread": spread, "added_heads": added_heads, "stable_heads": stable_heads},
     circuits,
     adds=("circuits",),
 )

@@ -38,8 +38,6 @@ def current_result(run: Run, results: Path) -> Result | None:
     if run.evaluation:
         return stored if stored["evaluation"] == run.evaluation else None
     result = migrations.run_record(stored)
-    if run.release:
-        return result
     needed = {key for study in load_studies().values() if run in study.runs for key in study.adds}
     complete = result.keys() >= needed
     return result if complete and (run.is_shipped or not changed_settings(run, result["recipe"])) else None

@@ -4,17 +4,14 @@ import sys
 from pathlib import Path
 
 from agents import run_folder
-from agents.evaluation.command import main as evaluate
-from agents.evaluation.schema import Row, read_results
 from agents.families.loading import folder_of
 from training.runs.run import train
 from training.runs.settings import read_recipe
 from training.studies import load_studies
 from training.studies.freshness import changed_settings
-from training.studies.measures import circuit_of, rows_of
+from training.studies.measures import circuit_of, evaluated_rows, rows_of
 from training.studies.study import Result, Run
 from tree_tasks.cli.terminal import exit_status, say
-from tree_tasks.errors import InputError
 from tree_tasks.storage.files import read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
 
@@ -23,14 +20,7 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
     folder = runs / run.name
     result: Result
     if run.evaluation:
-        if status := evaluate([*run.evaluation.split(), "--output_dir", str(folder)]):
-            return status
-        result = {
-            "evaluation": run.evaluation,
-            "rows": list(map(_without_curves, read_results(folder)["rows"])),
-        }
-    elif run.release:
-        raise InputError(f"{run.name} comes from the code of {run.release}; check that out to repeat it.")
+        result = {"evaluation": run.evaluation, "rows": evaluated_rows(run.evaluation.split(), folder)}
     elif run.is_shipped:
         result = {"recipe": read_json(folder_of(run.recipe) / run_folder.RUN_FILE)["recipe"], "rows": []}
     elif status := _train_if_needed(run, folder):
@@ -46,10 +36,6 @@ def run_job(run: Run, runs: Path, results: Path) -> int:
     with OutputFolder(results.parent, "study").writing() as staging:
         write_json(run.result_path(staging / results.name), result)
     return 0
-
-
-def _without_curves(row: Row) -> Result:
-    return {key: value for key, value in row.items() if key != "without_mistake"}
 
 
 def _train_if_needed(run: Run, folder: Path) -> int:

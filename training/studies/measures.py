@@ -9,9 +9,11 @@ from tempfile import TemporaryDirectory
 from agents import Agent, evaluate, load_agent, run_folder
 from agents.circuits.report import CIRCUIT_FILE
 from agents.evaluation import journal
+from agents.evaluation.command import main as evaluate_command
 from agents.evaluation.played import Played
-from agents.evaluation.schema import RESULTS_FILE
+from agents.evaluation.schema import RESULTS_FILE, read_results
 from training.studies.study import Run
+from tree_tasks.errors import InputError
 from tree_tasks.game.moves import Outcome
 from tree_tasks.game.situations import situations_along
 from tree_tasks.storage.files import JsonObject, read_json
@@ -33,6 +35,14 @@ def further_rows(
     pool = read_json(folder / run_folder.RUN_FILE)["recipe"]["name_pool"]
     trees = {"shape": shape, "depths": depths, "episodes": episodes, "name_pool": pool}
     return rows_on(load_agent(model or folder, dtype=dtype), run.seed, trees)
+
+
+def evaluated_rows(flags: list[str], folder: Path) -> list[JsonObject]:
+    """Those of `tree-tasks evaluate`, without their curves. It continues what the folder holds."""
+    if evaluate_command([*flags, "--output_dir", str(folder)]):
+        raise InputError(f"the evaluation in {folder} is not finished; run the study again.")
+    rows = read_results(folder)["rows"]
+    return [{key: value for key, value in row.items() if key != "without_mistake"} for row in rows]
 
 
 def rows_on(agent: Agent, seed: int, trees: JsonObject) -> list[JsonObject]:
@@ -71,6 +81,8 @@ def circuit_of(folder: Path) -> JsonObject | None:
     if not (folder / CIRCUIT_FILE).exists():
         return None
     circuit = read_json(folder / CIRCUIT_FILE)
+    if "interfaces" in circuit:  # A chat agent's is small as it is.
+        return circuit
     points = circuit["timeline"]["points"] if circuit["timeline"] else []
     return {
         **{key: circuit[key] for key in ("verdict", "scored_on", "depth")},

@@ -27,8 +27,6 @@ class Run(NamedTuple):
 
     evaluation: str | None = None
     """The flags of `tree-tasks evaluate`, for a run that trains nothing."""
-    release: str | None = None
-    """The commit whose code made it, if today's would train it otherwise. It is then not run again."""
 
     @property
     def is_shipped(self) -> bool:

@@ -1,0 +1,72 @@
+"""Does one circuit search in every interface, and which heads rank entries by the query?"""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from agents.circuits import analyze
+from agents.circuits.chat.figures import heads_by_interface
+from agents.circuits.chat.verdict import holds
+from agents.circuits.report import CIRCUIT_FILE
+from training.studies.chat import AGENT
+from training.studies.study import Result, Results, Run, Study
+from tree_tasks.storage.files import read_json
+
+INTERFACE = "files"
+TEXT = """\
+{% if "bundled-varied" in results %}
+{% set circuit = results["bundled-varied"][0].circuit %}
+{% set home = circuit.interfaces[0] %}
+
+## The chat agent's heads
+
+**A few of the 270 heads of `bundled-varied` carry each fact, but no one circuit searches in every interface.** The history heads that `files` picks do the same job
+in two other interfaces that call children by name. They have no part in it in `updown`, where children have only numbers.
+
+![Each head's share of a role's effect, by interface](results/chat_circuit.png)
+
+```bash
+tree-tasks analyze --model bundled-varied --interface {{ home.name }} --seed {{ circuit.seed }} --output_dir runs/chat-circuit
+```
+
+The heads are chosen in `{{ home.name }}`, and then made to read a counterfactual in each interface. [The manual](circuits.md#chat-agents) has the
+method and the rule. Each row has {{ circuit.probes }} decisions that had no part in choosing the heads. A role cannot be tested where the agent's decision does not follow its fact.
+
+| Interface | Role | Gap in nats | Heads | Their share of it | The role's mistake | Without the heads | Without random heads | Also picked there | Holds |
+| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |
+{% for each in circuit.interfaces %}
+{% for role, found in each.roles.items() %}
+{% set chosen, removal = home.roles[role].heads, found.removal %}
+{% set where = circuit.ranked_in if role == "ranking" else each %}
+| {{ where.name ~ ("" if where.trained else ", never trained in") }} | {{ role }} | {{ estimate(found.gap) }} | {{ chosen | heads if each is sameas home and chosen }} | {% if removal %}{{ estimate(removal.share) }} | {{ estimate(removal.intact_mistake) }} | {{ estimate(removal.mistake) }} | {{ estimate(removal.random_mistake) }} | {{ "" if each is sameas home else found.heads | select("in", chosen) | list | length ~ " of " ~ chosen | length }} | {{ "yes" if holds(found) else "**no**" }} |{% else %}- | - | - | - | - | untested |{% endif %}
+
+{% endfor %}
+{% endfor %}
+
+**Ranking is not cleanly apart from history.** The history heads can be blinded without harm to the first choice, and the agent then repeats that choice, as predicted.
+But the ranking heads include {{ home.roles.ranking.heads | select("in", home.roles.history.heads) | list | length }} of them, so blinding those brings repeats too, and it lowers the first choice by less than the interval. Chance is 0.33.
+
+| Heads that read no history and an unrelated query | First choice right | Names an entry | Repeats a choice that failed |
+| --- | --- | --- | --- |
+{% for each in circuit.blindings %}
+| {{ each.heads }} | {{ estimate(each.first_choice_right) }} | {{ estimate(each.names_an_entry) }} | {{ estimate(each.repeats_it) }} |
+{% endfor %}
+
+**The search heads are the warm-up's work.** PPO trained layers 22 to 29, and the history and failure heads that `files` picks lie below those. The warm-up also told some heads in the middle layers where to look,
+with separate heads for named and for numbered children. So this analysis does not show that reward formed them. The model before PPO has not been analysed.
+{% endif %}
+"""
+
+
+def circuit(run: Run, folder: Path) -> Result:
+    path = folder / "circuit" / CIRCUIT_FILE
+    if not path.exists():
+        analyze(run.recipe, path.parent, interface=INTERFACE)
+    return {"circuit": read_json(path)}
+
+
+def _figure(results: Results) -> Figure:
+    return heads_by_interface(results[AGENT.recipe][0]["circuit"])
+
+
+STUDY = Study([AGENT], [], TEXT, {"holds": holds}, circuit, _figure)
