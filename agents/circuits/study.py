@@ -99,7 +99,7 @@ class Study:
         ability += f" of the variant {variant}" if variant else ""
         self.stage("Measuring each head")
         return {
-            "verdict": verdict(roles, plays),
+            "verdict": verdict([found["established"] for found in roles.values()], plays),
             **{
                 f"{role}_heads": sorted(found["heads"]) if found["established"] else []
                 for role, found in roles.items()

@@ -48,8 +48,8 @@ def shortfall(role: str, evidence: Evidence, head_count: int) -> str | None:
     return None
 
 
-def verdict(roles: dict[str, Evidence], plays: bool) -> str:
-    established = [role["established"] for role in roles.values()]
+def verdict(established: Sequence[bool], plays: bool) -> str:
+    """From whether each role of the search is established."""
     return "found" if plays and all(established) else "partial" if any(established) else "absent"
 
 

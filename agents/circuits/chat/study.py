@@ -12,6 +12,7 @@ from agents.circuits.chat.reading import Reader
 from agents.circuits.chat.roles import ROLES, blinding, examine, like
 from agents.circuits.chat.schema import Blinding, InInterface
 from agents.circuits.roles import HISTORY
+from agents.circuits.verdict import verdict as overall_verdict
 from agents.families.config import AgentConfig
 from agents.rollouts import Agent, rollout
 from tree_tasks.game.streams import Stream
@@ -79,8 +80,9 @@ def run_study(
     count = len(reader.anatomy.heads)
     established = {role: verdict.is_established(found, count) for role, found in home["roles"].items()}
     return {
-        "verdict": verdict.verdict(
-            [established[role] for role in verdict.SEARCH_ROLES], play["success"]["mean"]
+        "verdict": overall_verdict(
+            [established[role] for role in verdict.SEARCH_ROLES],
+            play["success"]["mean"] >= verdict.RULE.plays,
         ),
         "sameness": verdict.sameness(others),
         **{f"{role}_heads": sorted(chosen[role]) if established.get(role) else [] for role in ROLES},

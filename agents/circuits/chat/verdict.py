@@ -36,12 +36,6 @@ def is_established(found: Finding, head_count: int) -> bool:
     return holds(found) and len(found["heads"]) <= RULE.most_heads * head_count
 
 
-def verdict(established: Sequence[bool], success: float) -> str:
-    if all(established) and success >= RULE.plays:
-        return "found"
-    return "partial" if any(established) else "absent"
-
-
 def sameness(others: Sequence[InInterface]) -> str:
     """A role that the agent does not follow in an interface cannot be tested there, and is not the same."""
     findings = [each["roles"][role] for each in others for role in SEARCH_ROLES]
