@@ -24,7 +24,7 @@ from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import episodes
 from tests.support.scripted import FORMATS, ScriptedEndpoint, hermes, perfect_call, perfect_cd, perfect_move
 from training import PPOConfig, PPOTrainer
-from training.pretrain import calls
+from training.pretrain import calls, syllabus
 from tree_tasks import (
     Call,
     Episode,
@@ -273,7 +273,7 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
     }
     args = PPOConfig(str(tmp_path), format="chat", train_embeddings=True, use_cpu=True, **options)
     monkeypatch.setattr(calls, "RATE", 1e-2)
-    monkeypatch.setattr(calls, "CALL_TURNS", (1, 1, 4))
+    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 200)])
     trainer = PPOTrainer(calls.warm_up(model, tokenizer, args, 100, None, "files"), args, tokenizer)
     games = episodes(1, 16, name_pool=5)
     trajectories = trainer.policy.sample(games)
@@ -303,7 +303,7 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
 
 def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, monkeypatch):
     monkeypatch.setattr(calls, "RATE", 1e-2)
-    monkeypatch.setattr(calls, "CALL_TURNS", (1, 1, 4))
+    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 200)])
     run, flags = (
         tmp_path / "run",
         "--format chat --call_steps 100 --train_embeddings --max_new_tokens 24 "

@@ -13,7 +13,7 @@ from agents.policies.trajectory import Batch
 from tests.support.models import at_root, episodes
 from tests.test_interfaces import MOVE
 from training import PPOConfig, PPOTrainer
-from training.pretrain import calls
+from training.pretrain import calls, syllabus
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.interfaces.loading import load_interface
@@ -32,7 +32,7 @@ def polyglot(tiny_lm, tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "RATE", 1e-2)
-        patch.setattr(calls, "CALL_TURNS", (1, 1, 2, 4))
+        patch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 120, 300)])
         calls.warm_up(model, tokenizer, args, 120, None, MIX).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

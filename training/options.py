@@ -306,6 +306,13 @@ class RunOptions:
         NOT_IN_A_CHAT,
         without("recall_steps"),
     )
+    recall_tokens: int = option(
+        800,
+        "About how many tokens the long chats of each such step have.",
+        POSITIVE,
+        NOT_IN_A_CHAT,
+        without("recall_steps"),
+    )
     warm_up_seed: int | None = option(
         None,
         "Fixes a chat model's warm-up. Default: seed.",

@@ -43,10 +43,16 @@ def is_hooked(*modules: torch.nn.Module) -> bool:
 
 
 @contextmanager
-def keys_not_repeated(device: torch.device) -> Iterator[None]:
-    """Given a mask, transformers copies the cache for each head that shares it. A CPU needs no copy."""
+def quickest_attention(device: torch.device) -> Iterator[None]:
+    """Given a mask, transformers copies the cache for each head that shares it. A CPU needs no copy.
+
+    On a GPU, cuDNN would build a plan for each new length, and nearly every pass has another.
+    """
     name = "TRANSFORMERS_SDPA_FORCE_GQA"
     with ExitStack() as restore:
+        if device.type == "cuda":
+            restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if device.type == "cpu" and name not in os.environ:
             os.environ[name] = "1"
             restore.callback(os.environ.pop, name, None)
@@ -55,7 +61,10 @@ def keys_not_repeated(device: torch.device) -> Iterator[None]:
 
 def plain_states(model: PreTrainedModel, ids: Tensor) -> Float[Tensor, "row token width"]:
     """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
-    states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+    with quickest_attention(ids.device):
+        states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[
+            0
+        ]
     return states
 
 
@@ -189,11 +198,11 @@ class Decoder:
 
         # A hook, not a call of the layer, so that the model's own scaling of logits still applies.
         head = self._model.get_output_embeddings()
-        with head.register_forward_pre_hook(only_read, prepend=True), keys_not_repeated(self._device):
+        with head.register_forward_pre_hook(only_read, prepend=True), quickest_attention(self._device):
             return self._model(**inputs)
 
     def _hidden(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        with keys_not_repeated(self._device):
+        with quickest_attention(self._device):
             hidden: Tensor = trunk_of(self._model)(**self._inputs(chunks, counts))[0]
         return hidden[self.read]
 

@@ -12,12 +12,14 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from agents.decoding.caching import RowDecoder, decoder_class
-from agents.decoding.decoder import keys_not_repeated, plain_states, trunk_of
+from agents.decoding.decoder import plain_states, quickest_attention, trunk_of
 from agents.decoding.layers import frozen_blocks, last_mlp_only_at, starting_at
 from agents.policies.trajectory import Batch
 
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
+GPU_PASS_TOKENS = 4000
+"""A GPU would run so many in the time that it takes to launch a pass."""
 
 
 def chosen_states(
@@ -37,7 +39,10 @@ def chosen_states(
     cache = Cache(layer_class_to_replicate=DynamicLayer)
     if start:
         _run(model, batch, frozen, [0], slice(0, start), cache)
-    groups = [list(range(len(lengths)))] if one_pass else length_groups([each - start for each in lengths])
+    cost = PASS_TOKENS if model.device.type == "cpu" else GPU_PASS_TOKENS
+    groups = (
+        [list(range(len(lengths)))] if one_pass else length_groups([each - start for each in lengths], cost)
+    )
     parts = []
     for rows in groups:
         columns = slice(start, max(lengths[row] for row in rows))
@@ -84,7 +89,7 @@ def _run(
             shortcuts.enter_context(starting_at(model, frozen_blocks(model), frozen[rows, columns]))
         if cache is None:
             return plain_states(model, ids)
-        shortcuts.enter_context(keys_not_repeated(ids.device))
+        shortcuts.enter_context(quickest_attention(ids.device))
         states: Tensor = trunk_of(model)(
             input_ids=ids,
             attention_mask=ids.new_ones(len(ids), columns.stop),
@@ -95,13 +100,13 @@ def _run(
         return states
 
 
-def length_groups(lengths: Sequence[int]) -> list[list[int]]:
+def length_groups(lengths: Sequence[int], pass_tokens: int = PASS_TOKENS) -> list[list[int]]:
     """Split the rows into forward passes, with the least padding for the number of passes' cost."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     best: list[tuple[int, list[list[int]]]] = [(0, [])]  # For each count of rows: the cost, and the groups.
     for end in range(1, len(order) + 1):
         cost, start = min(
-            (best[start][0] + PASS_TOKENS + (end - start) * lengths[order[start]], start)
+            (best[start][0] + pass_tokens + (end - start) * lengths[order[start]], start)
             for start in range(end)
         )
         best.append((cost, [*best[start][1], order[start:end]]))

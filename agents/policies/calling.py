@@ -13,7 +13,7 @@ from agents.decoding.caching import RowDecoder
 from agents.decoding.decoder import Decoder, context_length
 from agents.policies.action_trie import Branch
 from agents.policies.trained import Recorder, TrainedPolicy
-from agents.policies.writing import Writer
+from agents.policies.writing import Begun, Writer
 from agents.rendering.base import Calls, Tokens
 from agents.rendering.responses import ReplyReader
 from agents.rendering.tool_calls import ChatFormat
@@ -57,30 +57,30 @@ class CallingPolicy(TrainedPolicy):
         def guess(row: int, reply: list[int]) -> Sequence[int]:
             return () if isinstance(decoder, RowDecoder) else likely_tokens(renderings[row].calls, reply)
 
-        def record(begun: dict[int, list[int]], tokens: list[int], logits: Tensor, states: Tensor) -> None:
-            if not recorder:
-                return
-            branches = [numbers[row].get(tuple(reply), OFF_TRIE) for row, reply in begun.items()]
+        def record(begun: Begun, tokens: list[int], logits: Tensor, states: Tensor) -> None:
+            branches = [numbers[row].get(tuple(reply), OFF_TRIE) for row, reply in begun]
             kept = self._kept(logits, torch.tensor(branches), torch.tensor(tokens, device=logits.device))
-            read = {row: renderings[row].ids + reply for row, reply in begun.items()}
             if self.decisions_only:
                 certain = (kept[:, 0] > CERTAIN).tolist()
                 chosen = [
                     at
-                    for at, (row, reply) in enumerate(begun.items())
+                    for at, (row, reply) in enumerate(begun)
                     if not (certain[at] and is_syntax(renderings[row].calls, (*reply, tokens[at])))
                 ]
-                read = {row: ids for at, (row, ids) in enumerate(read.items()) if at in chosen}
+                begun = [begun[at] for at in chosen]
                 branches, tokens = ([each[at] for at in chosen] for each in (branches, tokens))
                 kept, states = kept[chosen], states[chosen]
-            recorder.add(read, branches, tokens, kept, states)
+            read = [(row, renderings[row].ids + reply) for row, reply in begun]
+            cast(Recorder, recorder).add(read, branches, tokens, kept, states)
 
         @torch.no_grad()
         def act(live: list[int]) -> list[Move]:
             prompts = {row: ids for row in live if len(ids := renderings[row].ids) < self.writer.context}
             if recorder:
                 numbers.update({row: self._branch_numbers(renderings[row].calls) for row in prompts})
-            moves, written = self.writer.write(decoder, prompts, episodes, record, guess)
+            moves, written = self.writer.write(
+                decoder, prompts, episodes, record if recorder else None, guess
+            )
 
             for row, reply in written.items():
                 episode = episodes[row]

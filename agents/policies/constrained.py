@@ -104,7 +104,7 @@ class Sampler:
         draws = [self._episodes[row].stream.random() for row in rows]
         options: list[int] = sample(logits, draws, self._policy.temperature).tolist()
         if self._recorder:
-            self._recorder.add(sequences, [in_table[row] for row in rows], options, logits, states)
+            self._recorder.add(sequences.items(), [in_table[row] for row in rows], options, logits, states)
         return options
 
     def _forward(self, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:

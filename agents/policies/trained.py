@@ -1,7 +1,7 @@
 """What the policies that can be trained share: they record what they sample, and can score it again."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoding.decoder import Decoder, Sequences
+from agents.decoding.decoder import Decoder
 from agents.families.backbones import backbone_of
 from agents.policies.action_trie import IMPOSSIBLE, BranchTable
 from agents.policies.trajectory import Choice, Trajectory
@@ -107,13 +107,18 @@ class Recorder:
         self._states: list[Tensor] = []
 
     def add(
-        self, read: Sequences, branches: list[int], options: list[int], logits: Tensor, states: Tensor
+        self,
+        read: Iterable[tuple[int, Sequence[int]]],
+        branches: list[int],
+        options: list[int],
+        logits: Tensor,
+        states: Tensor,
     ) -> None:
-        """A choice for each row, made after reading those tokens."""
-        for (row, ids), branch, option in zip(read.items(), branches, options, strict=True):
+        """Each choice was made in a row, after reading those tokens. A row's choices come in order."""
+        for (row, ids), branch, option in zip(read, branches, options, strict=True):
             self._choices[row].append(Choice(len(self._steps[row]), len(ids) - 1, branch, option))
-        self._read.update(read)
-        self._rows += read
+            self._read[row] = ids
+            self._rows.append(row)
         self._logits.append(logits)
         self._states.append(states)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import accumulate
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -14,8 +14,10 @@ from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.text.replies import read_reply, through_first_call
 
-Watch = Callable[[dict[int, list[int]], list[int], Tensor, Tensor], None]
-"""Told of each sampling: the rows' replies so far, their next tokens, the logits and the hidden states."""
+Begun = list[tuple[int, list[int]]]
+"""For each of some sampled tokens: its row, and that row's reply before it."""
+Watch = Callable[[Begun, list[int], Tensor, Tensor], None]
+"""Told after each pass of the tokens that it gave, with their logits and their hidden states."""
 Guess = Callable[[int, list[int]], Sequence[int]]
 """How a row's reply is likely to go on. A pass reads the guess too, and so serves for each token of it that
 is then sampled. That saves passes, and changes no token."""
@@ -54,29 +56,27 @@ class Writer:
                 for row, ids in sequences.items()
             ]
             logits = decoder.logits(sequences, counts)
-            starts = dict(zip(sequences, accumulate([0, *counts]), strict=False))
-            for offset in count():
-                slots = [starts[row] + offset for row in writing]
-                draws = [episodes[row].stream.random() for row in writing]
-                tokens = sample(logits[slots], draws, self.temperature).tolist()
-                if watch:
-                    watch(
-                        {row: replies[row] for row in writing}, tokens, logits[slots], decoder.states[slots]
-                    )
-                for row, token in zip(writing, tokens, strict=True):
-                    episodes[row].reply_tokens += 1
-                    replies[row].append(token)
-                    if move := self.move(prompts[row], replies[row], episodes[row]):
+            rows = dict(zip(sequences, counts, strict=True))
+            draws = [draw for row, count in rows.items() for draw in episodes[row].stream.coming(count)]
+            tokens = sample(logits, draws, self.temperature).tolist()
+            begun: Begun = []
+            used = []
+            for (row, count), start in zip(rows.items(), accumulate([0, *counts]), strict=False):
+                episode, reply = episodes[row], replies[row]
+                for offset, token in enumerate(tokens[start : start + count]):
+                    begun.append((row, list(reply)))
+                    used.append(start + offset)
+                    episode.stream.random()
+                    episode.reply_tokens += 1
+                    reply.append(token)
+                    if move := self.move(prompts[row], reply, episode):
                         moves[row] = move
-                        if move.error and not episodes[row].lenient:  # Its row would only cost time.
+                        if move.error and not episode.lenient:  # Its row would only cost time.
                             del sequences[row]
-                writing = [
-                    row
-                    for row in writing
-                    if row not in moves and replies[row][-1] in guesses[row][offset : offset + 1]
-                ]
-                if not writing:
-                    break
+                    if move or token not in guesses[row][offset : offset + 1]:
+                        break
+            if watch:
+                watch(begun, [tokens[slot] for slot in used], logits[used], decoder.states[used])
         return moves, replies
 
     def move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:

@@ -23,6 +23,9 @@ from tree_tasks.interfaces import UPDOWN, Call, Interface, View
 from tree_tasks.text.messages import Message, call_at, result_text, turn_messages
 from tree_tasks.text.prompts import conversation, instructions, sample_episode
 
+LEAD_CHARACTERS = 64
+"""What lies further back than this cannot change how a reply is split into tokens."""
+
 
 class ChatFormat(TrainedFormat):
     """A reply is canonical if it is, token for token, what the template writes for its call."""
@@ -98,7 +101,7 @@ class ChatFormat(TrainedFormat):
         whole = self.template.apply([*head, *turn_messages(0, call, "" if call else "?", result)], rules)
         if not whole.startswith(before):
             raise InputError("the chat template rewrites earlier turns, so a game cannot grow at its end.")
-        ids = self.template.encoder.after(before, whole[len(before) :])
+        ids = self.template.encoder.after(before[-LEAD_CHARACTERS:], whole[len(before) :])
         end = next((index + 1 for index, token in enumerate(ids) if token in self.ends), None)
         if end is None:
             raise InputError("the model does not stop where its chat template ends a turn; use a chat model.")

@@ -17,13 +17,13 @@ import torch  # noqa: E402
 from transformers import PreTrainedModel, modeling_utils  # noqa: E402
 
 from agents.policies.action_trie import sample  # noqa: E402
-from training.pretrain import calls  # noqa: E402
+from training.pretrain import syllabus  # noqa: E402
 from training.rl.trainer import PPOTrainer  # noqa: E402
 from tree_tasks.cli import main  # noqa: E402
 
 gc.freeze()
 gc.freeze = gc.unfreeze = lambda: None  # Training would hide its tensors from the count below.
-calls.CALL_TURNS = (1,)
+syllabus.ON_SYNTAX = (syllabus.Group(1, 1),)
 seen = {"held": {}, "kernelized": 0}
 
 

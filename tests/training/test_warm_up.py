@@ -12,6 +12,7 @@ from agents.families.loading import load_model
 from training import PPOConfig
 from training.pretrain import calls, teaching
 from training.pretrain.aids import Aids
+from training.pretrain.sheets import sheet_of
 from training.pretrain.switches import add_switches, turn_off_switches
 from training.pretrain.walks import Fact, Look, _drawn_cues, _Walk, lesson
 from tree_tasks import Stream, TaskFamily
@@ -26,7 +27,7 @@ def walks(request, caller, monkeypatch):
     monkeypatch.setattr(chat, "render", lambda walk: seen.append(walk) or render(walk))
     for seed in range(4):
         task = TaskFamily(2, shape="full", branch_probability=0.2).task(seed, 0)
-        taught = lesson(chat, task, INTERFACES[request.param], 12, Stream(seed), recall=True)
+        taught = lesson(chat, task, INTERFACES[request.param], 1200, Stream(seed), recall=True)
         replies = []
         for target in taught.targets:
             if not replies or target.position > replies[-1][-1].position + 1:
@@ -65,13 +66,14 @@ def test_a_cue_asks_for_what_it_names_and_never_for_going_up_because_that_is_rig
 def test_the_readers_facts_are_true_where_they_are_read(walks):
     for taught, walk, replies, _ in walks:
         nodes = [0, *(step.node for step in walk.steps)]
-        for position, fact, answer in taught.facts:
+        for position, fact, child, answer in taught.facts:
             turn = next(number for number, targets in enumerate(replies) if position <= targets[-1].position)
             called = [child in nodes[: turn + 1] for child in walk.task.children(nodes[turn])]
             truths = {
                 Fact.WAS_CALLED: called,
                 Fact.IS_DEAD_END: [not called],
                 Fact.ALL_WERE_CALLED: [all(called)],
+                Fact.NUMBER_WAS_CALLED: called[child : child + 1],
             }
             assert answer in truths[fact]
         assert len(taught.facts) >= len(replies)
@@ -80,7 +82,7 @@ def test_the_readers_facts_are_true_where_they_are_read(walks):
 def test_banded_attention_equals_the_stock_one(caller):
     model, ids = (
         load_model(caller).model,
-        torch.randint(200, (1, 300), generator=torch.Generator().manual_seed(0)),
+        torch.randint(200, (2, 300), generator=torch.Generator().manual_seed(0)),
     )
     with banded_attention(model):
         assert model.config._attn_implementation == "banded"
@@ -96,7 +98,9 @@ def test_cues_ask_for_each_kind_of_entry_as_often_as_for_the_others():
 
 def test_a_head_is_sent_only_to_earlier_tokens_and_to_a_visit_only_if_there_was_one(walks):
     for taught, *_ in walks:
-        was_called = {position: answer for position, fact, answer in taught.facts if fact is Fact.WAS_CALLED}
+        was_called = {
+            position: answer for position, fact, _, answer in taught.facts if fact is Fact.WAS_CALLED
+        }
         assert taught.looks
         for position, look, places in taught.looks:
             assert all(place <= position for place in places)
@@ -104,7 +108,6 @@ def test_a_head_is_sent_only_to_earlier_tokens_and_to_a_visit_only_if_there_was_
 
 
 def test_a_warm_up_that_was_stopped_goes_on_and_one_that_ended_is_reused(caller, tmp_path, monkeypatch):
-    monkeypatch.setattr(calls, "RECALL_TURNS", (4,))
     monkeypatch.setattr(teaching, "SAVE_STEPS", 2)
     losses, passes = Aids.losses, []
 
@@ -120,7 +123,9 @@ def test_a_warm_up_that_was_stopped_goes_on_and_one_that_ended_is_reused(caller,
         monkeypatch.setattr("training.pretrain.progress.cached_assets_path", lambda *_: tmp_path / cache)
         model, tokenizer, _ = load_model(caller)
         args = PPOConfig(str(tmp_path), format="chat", use_cpu=True)
-        return calls.warm_up(model, tokenizer, args, 0, None, "files", recall_steps=4).state_dict()
+        return calls.warm_up(
+            model, tokenizer, args, 0, None, "files", recall_steps=4, recall_tokens=200
+        ).state_dict()
 
     whole = warmed("one")
     with pytest.raises(KeyboardInterrupt):
@@ -144,7 +149,7 @@ def test_gates_hold_throughout_each_reply_and_nowhere_else(walks):
 def test_switches_change_nothing_until_one_is_turned_and_it_then_adds_its_cue(caller):
     agent = load_agent(caller)
     model, task = agent.model, TaskFamily(2).task(0, 0)
-    taught = lesson(agent.format, task, INTERFACES["files"], 6, Stream(0), recall=True)
+    taught = lesson(agent.format, task, INTERFACES["files"], 300, Stream(0), recall=True)
     block, ids, outputs = model.model.layers[-1], torch.tensor([taught.ids]), []
     aids = Aids(model.config.hidden_size, model.config.num_hidden_layers - 1)
     block.mlp.down_proj.weight[:, :12] = 0  # The neurons that they replace do nothing.
@@ -159,3 +164,16 @@ def test_switches_change_nothing_until_one_is_turned_and_it_then_adds_its_cue(ca
         torch.testing.assert_close(plain_states(model, ids), before, atol=1e-4, rtol=0)
     likeness = torch.cosine_similarity(aids.cues, (outputs[1] - outputs[0]).mean(0), dim=-1).abs()
     assert (len(neurons), likeness.max()) == (12, pytest.approx(1, abs=1e-3))
+
+
+@torch.no_grad()
+def test_chats_that_share_a_pass_get_the_losses_that_each_gets_alone(walks, caller):
+    model, lessons = load_model(caller).model, [taught for taught, *_ in walks]
+    aids = Aids(model.config.hidden_size, model.config.num_hidden_layers - 1)
+    aids.heads = {look: [(0, 1)] for look in Look}
+    with banded_attention(model):
+        together = aids.losses(model, sheet_of(lessons))
+        alone = [aids.losses(model, sheet_of([taught])) for taught in lessons]
+    assert len({len(taught.ids) for taught in lessons}) > 1
+    for name, losses in together.items():
+        torch.testing.assert_close(losses, torch.cat([each[name] for each in alone]), atol=1e-3, rtol=1e-3)

@@ -1,14 +1,14 @@
 """A loss on where a few heads look. From the output alone, a head is slow to find its place."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from agents.decoding.banded import Matched
-from training.pretrain.walks import Lesson, Look
+from training.pretrain.sheets import Looks, Sheet
+from training.pretrain.walks import Look
 
 PLACES = {
     Look.VISIT: (2, range(-7, -3)),
@@ -23,30 +23,29 @@ PLACES = {
 Head = tuple[int, int]
 
 
-def look_losses(matched: Matched, taught: Lesson, look: Look, head: Head) -> Float[Tensor, " item"]:
+def look_losses(matched: Matched, looks: Looks, heads: list[Head]) -> Float[Tensor, "head item"]:
     """Minus the logarithm of the attention that falls where it should."""
-    queries, keys = matched[head[0]]
-    asked = [(position, places or [0]) for position, kind, places in taught.looks if kind is look]
-    positions = torch.tensor([position for position, _ in asked], dtype=torch.long, device=keys.device)
-    scores = queries[head[1], positions].float() @ keys[head[1] * len(keys) // len(queries)].float().T
-    wanted = torch.zeros_like(scores, dtype=torch.bool)
-    for row, (_, places) in enumerate(asked):
-        wanted[row, places] = True
-    later = torch.arange(scores.shape[1], device=keys.device) > positions[:, None]
-    total, there = (scores.masked_fill(hidden, -torch.inf).logsumexp(1) for hidden in (later, ~wanted))
-    return total - there
+    group = matched[0][0].shape[1] // matched[0][1].shape[1]
+    queries = torch.stack([matched[block][0][:, number] for block, number in heads])
+    keys = torch.stack([matched[block][1][:, number // group] for block, number in heads])
+    scores = queries.take_along_dim(looks.positions[None, :, :, None], 2).float() @ keys.float().mT
+    later = torch.arange(keys.shape[2], device=keys.device) > looks.positions[..., None]
+    elsewhere = torch.ones_like(later).index_put(looks.wanted.unbind(1), later.new_zeros(()))
+    total, there = (scores.masked_fill(hidden, -torch.inf).logsumexp(-1) for hidden in (later, elsewhere))
+    return (total - there).flatten(1)[:, looks.real]
 
 
-def aptest_heads(samples: Iterable[tuple[Matched, Lesson]], level: int) -> dict[Look, list[Head]]:
+def aptest_heads(samples: Iterable[tuple[Matched, Sheet]], level: int) -> dict[Look, list[Head]]:
     """For each look, the heads that come nearest to it already."""
     sums: dict[Look, dict[Head, float]] = {look: {} for look in Look}
-    for matched, taught in samples:
-        found = replace(taught, looks=[each for each in taught.looks if each[2]])
+    for matched, sheet in samples:
         for look, (_, distances) in PLACES.items():
             for block in (level + each for each in distances if 0 <= level + each < len(matched)):
-                for head in ((block, number) for number in range(len(matched[block][0]))):
-                    loss = float(look_losses(matched, found, look, head).sum())
-                    sums[look][head] = sums[look].get(head, 0.0) + loss
+                heads = [(block, number) for number in range(matched[block][0].shape[1])]
+                losses = look_losses(matched, sheet.looks[look], heads).sum(1).tolist()
+                sums[look] |= {
+                    head: sums[look].get(head, 0.0) + loss for head, loss in zip(heads, losses, strict=True)
+                }
     chosen: dict[Look, list[Head]] = {}
     for look, each in sums.items():
         free = [head for head in each if not any(head in heads for heads in chosen.values())]

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from agents.rendering.base import Calls, Tokens, Turn
@@ -19,8 +20,9 @@ from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces.base import Interface
 
-UP_SHARE = 0.12
-"""Of the moves at an inner node below the root. It is low, so that walks come back to a listing often."""
+UP_SHARES = (0.12, 0.25, 0.4)
+"""Of a walk's moves at an inner node below the root. With a low one, it comes back to a listing often."""
+MOST_NUMBERS = 5
 
 CUE_SHARES = (0.12, 0.22, 0.66)
 """Of no cue, a cue for going up, and a cue for an entry."""
@@ -56,6 +58,8 @@ class Fact(IntEnum):
     FITS_QUERY = 1
     IS_DEAD_END = 2
     ALL_WERE_CALLED = 3
+    NUMBER_WAS_CALLED = 4
+    """Where calls hold no names. The reader has an answer for each of the first children."""
 
 
 class Look(IntEnum):
@@ -89,10 +93,8 @@ class Target(NamedTuple):
 class Lesson:
     ids: list[int] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
-    facts: list[tuple[int, Fact, bool]] = field(default_factory=list)
-    """Each with the position at which it is read."""
-    numbers: list[tuple[int, int, bool]] = field(default_factory=list)
-    """Where calls hold no names: a position, a child's place, and whether that child was called."""
+    facts: list[tuple[int, Fact, int, bool]] = field(default_factory=list)
+    """Each has the position at which it is read, the place of its child or else 0, and its truth."""
     looks: list[tuple[int, Look, list[int]]] = field(default_factory=list)
     """Each with the position that looks, and those that it looks at."""
     gates: dict[int, Gates] = field(default_factory=dict)
@@ -108,22 +110,23 @@ class _Walk(Episode):
         self.node = self.task.children(self.node)[action - 1] if action else self.task.parents[self.node]
         return None
 
-    def random_move(self) -> int:
+    def random_move(self, up_share: float) -> int:
         children = self.task.count(self.node)
-        goes_up = not children or (self.node > 0 and self.stream.random() < UP_SHARE)
+        goes_up = not children or (self.node > 0 and self.stream.random() < up_share)
         return UP if goes_up else 1 + self.stream.below(children)
 
 
 def lesson(
-    chat: ChatFormat, task: Task, interface: Interface, turns: int, stream: Stream, *, recall: bool
+    chat: ChatFormat, task: Task, interface: Interface, length: int, stream: Stream, *, recall: bool
 ) -> Lesson:
-    """Without `recall`, it has only targets, and they have no cues."""
+    """It goes on for `length` tokens after its opening. Without `recall`, it has targets and no cues."""
     no_goal = task.with_goal(-1 - stream.below(2**30), task.query)
-    walk = _Walk(no_goal, stream, step_limit=turns + 1, interface=interface)
+    walk = _Walk(no_goal, stream, step_limit=length + 1, interface=interface)
     notes = _Notes(chat, walk, task.path_to(task.goal) if task.query else ())
-    taught = notes.lesson
-    for _ in range(turns):
-        move = walk.random_move()
+    taught, up_share = notes.lesson, UP_SHARES[stream.below(len(UP_SHARES))]
+    end = len(notes.rendering.ids) + length
+    while len(notes.rendering.ids) < end:
+        move = walk.random_move(up_share)
         notes.take_turn(move, _drawn_cues(stream) if recall else Cues(), recall=recall)
         if recall and move == UP and stream.random() < GAP_SHARE:
             taught.gaps[taught.targets[-1].position + 2] = stream.below(LONGEST_GAP)
@@ -149,7 +152,9 @@ class _Notes:
         self._called = set[int]()
         self._shown = set[str]()
         self._here = list[int]()
+        self._word = cache(lambda token: str(chat.tokenizer.decode([token])).strip())
         self._words = list[str]()
+        self._places = defaultdict[str, list[int]](list)
 
     def take_turn(self, action: int, cues: Cues, *, recall: bool) -> None:
         walk, turn, ids = self._walk, self.rendering.turns[-1], self.rendering.ids
@@ -162,7 +167,9 @@ class _Notes:
         self.lesson.targets += targets
         partings = [target.position for target in targets if len(target.shares) > 1]
         if recall:
-            self._words += map(self._word, ids[len(self._words) :])
+            for word in map(self._word, ids[len(self._words) :]):
+                self._places[word].append(len(self._words))
+                self._words.append(word)
             entries = self._note_result(turn)
             self._note_decision(partings, entries)
             children = walk.task.children(walk.node)
@@ -209,9 +216,9 @@ class _Notes:
                 place = task.child_names(walk.node).index(span.text)
                 child = task.children(walk.node)[place]
                 entries[place + 1] = places
-                taught.facts += [(each, Fact.WAS_CALLED, child in self._called) for each in places]
+                taught.facts += [(each, Fact.WAS_CALLED, 0, child in self._called) for each in places]
                 if task.query:
-                    taught.facts.append((places[-1], Fact.FITS_QUERY, child in self._described))
+                    taught.facts.append((places[-1], Fact.FITS_QUERY, 0, child in self._described))
                 if walk.steps:
                     taught.looks.append((places[-1], Look.VISIT, list(self._visits[child])))
         return entries
@@ -224,11 +231,14 @@ class _Notes:
             listed[children[action - 1] in self._called] += places
         is_numbered = self._is_numbered()
         for position in partings:
-            taught.facts.append((position, Fact.IS_DEAD_END, not children))
+            taught.facts.append((position, Fact.IS_DEAD_END, 0, not children))
             if children:
-                taught.facts.append((position, Fact.ALL_WERE_CALLED, self._called.issuperset(children)))
+                taught.facts.append((position, Fact.ALL_WERE_CALLED, 0, self._called.issuperset(children)))
             if children and is_numbered:
-                taught.numbers += [(position, at, child in self._called) for at, child in enumerate(children)]
+                first = enumerate(children[:MOST_NUMBERS])
+                taught.facts += [
+                    (position, Fact.NUMBER_WAS_CALLED, at, each in self._called) for at, each in first
+                ]
                 earlier = [list(self._calls_of[child]) for child in children if child in self._called]
                 taught.looks += [(position, Look.CALLS_HERE, each) for each in earlier or [[]]]
                 taught.looks += [(position, Look.HERE, self._here)] if self._here else []
@@ -251,7 +261,7 @@ class _Notes:
                     same = [place for place in entry if self._words[place] == word]
                     sources += (same or entry) if word.isalpha() else ()
                 elif word.isalpha() and length > 1:
-                    sources += [place for place in range(start) if self._words[place] == word]
+                    sources += self._places[word]
             if sources:
                 self.lesson.looks.append((start + length, Look.SOURCE, sources))
 
@@ -259,9 +269,6 @@ class _Notes:
         """Whether calls hold no names. The root always has entries that tell."""
         view, calls = self._walk.view(0), self._walk.interface.calls
         return calls(view) == calls(view._replace(children=view.children[::-1]))
-
-    def _word(self, token: int) -> str:
-        return str(self._chat.tokenizer.decode([token])).strip()
 
 
 def _target(calls: Calls, begun: Tokens, asked: Sequence[int], start: int, cues: Cues) -> Target:

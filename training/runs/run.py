@@ -182,6 +182,7 @@ def _warmed_up(
         run.recall_steps,
         run.recall_layers,
         run.call_layers,
+        run.recall_tokens,
     ), tokenizer
 
 

@@ -1,5 +1,6 @@
 """Keyed random streams. They rest on BLAKE2 alone, so no library upgrade can change a task."""
 
+import copy
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -24,6 +25,12 @@ class Stream:
             self._words = list(_WORDS.unpack(digest))
             self._block += 1
         return self._words.pop() / 2**32
+
+    def coming(self, count: int) -> list[float]:
+        """The next draws of `random`, which are not used up."""
+        ahead = copy.copy(self)
+        ahead._words = list(self._words)
+        return [ahead.random() for _ in range(count)]
 
     def below(self, bound: int) -> int:
         return int(self.random() * bound)
