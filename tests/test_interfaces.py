@@ -273,7 +273,7 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
     }
     args = PPOConfig(str(tmp_path), format="chat", train_embeddings=True, use_cpu=True, **options)
     monkeypatch.setattr(calls, "RATE", 1e-2)
-    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 200)])
+    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 150, 300)])
     trainer = PPOTrainer(calls.warm_up(model, tokenizer, args, 100, None, "files"), args, tokenizer)
     games = episodes(1, 16, name_pool=5)
     trajectories = trainer.policy.sample(games)

@@ -86,7 +86,7 @@ def test_transfer_plays_the_same_trees_in_all_seven(tmp_path):
     assert {(row["benchmark"], row["episodes"], row["depth"], row["success_rate"]) for row in rows} == {
         ("transfer-v1", 100, 2, 1)
     }
-    assert len({row["trees_fingerprint"] for row in rows}) == 1
+    assert {row["trees_fingerprint"] for row in rows} == {"23a678e7927f634e"}
     assert all(
         ("<h1>" in each.transcript) == (each.task.group == "website") for each in read_episodes(tmp_path)
     )

@@ -19,7 +19,7 @@ from training.pretrain.walks import Cues, Gates, Lesson
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """Their MLPs have gates, and these names for their parts. Other families get no switches."""
-SWITCH_STEP, BIAS_STEP = 0.08, 0.004
+SWITCH_STEP, BIAS_STEP = 0.15, 0.004
 """How far one step of PPO can move a cue's strength, and the input of any other neuron."""
 LOWEST_RATE = 1e-5
 

@@ -20,7 +20,7 @@ recall_layers: 20
 train_layers: 8
 decisions_only: true
 stages: [2:0.5+2full:0.2+1find:0.15+2find:0.15, 2:0.4+3full:0.3+2find:0.3]
-stage_episodes: [1920, 640]
+stage_episodes: [2048, 512]
 # Each step has fresh games, so that clipping does not hold the switches back.
 per_device_train_batch_size: 16
 gradient_accumulation_steps: 4
@@ -46,5 +46,5 @@ exploration_coef: 0.008
 later_exploration_coef: 0.0
 exploration_fraction: 0.4
 logging_steps: 1
-save_steps: 10
+save_steps: 20
 save_total_limit: 2
