@@ -97,7 +97,10 @@ class Reader:
         everyone = self.anatomy.mask(self.anatomy.heads)
 
         def of(part: Sequence[Contrast]) -> Tensor:
-            return len(part) * engine.attributions(lambda gates: -metric(self._decide(part, gates)), everyone)
+            kept = dict(self._contexts)
+            found = engine.attributions(lambda gates: -metric(self._decide(part, gates)), everyone)
+            self._contexts = kept  # These contrasts are read only here.
+            return len(part) * found
 
         return torch.stack(list(map(of, _in_passes(contrasts)))).sum(0) / len(contrasts)
 
