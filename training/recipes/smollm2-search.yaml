@@ -9,6 +9,7 @@ warm_up_seed: 102
 call_steps: 16
 call_layers: 13
 recall_steps: 300
+recall_tokens: 500
 recall_layers: 22
 
 # PPO trains only the top layers, which leaves the recall below them as it is.
