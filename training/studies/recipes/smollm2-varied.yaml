@@ -22,9 +22,9 @@ decisions_only: true
 stages: [2:0.5+2full:0.2+1find:0.15+2find:0.15, 2:0.4+3full:0.3+2find:0.3]
 stage_episodes: [2048, 512]
 # Each step has fresh games, so that clipping does not hold the switches back.
-per_device_train_batch_size: 16
-gradient_accumulation_steps: 4
-steps_per_generation: 4
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 8
+steps_per_generation: 8
 num_iterations: 1
 max_steps: 40
 learning_rate: 2.0e-5
