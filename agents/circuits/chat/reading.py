@@ -10,6 +10,7 @@ from itertools import chain
 from typing import NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
@@ -17,7 +18,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from agents.circuits import engine
 from agents.circuits.anatomy import Anatomy
-from agents.decoding.decoder import common_length, context_length, trunk_of
+from agents.decoding.decoder import common_length, context_length, quickest_attention, trunk_of
 from agents.rendering.base import Tokens
 from tree_tasks.errors import InputError
 
@@ -156,10 +157,15 @@ class Reader:
             shared = min(common_length(nearest, ids), len(ids) - 1)
             kept: list[Entries] = []
 
+            seen = torch.ones(len(ids), len(ids), dtype=torch.bool, device=self.model.device).tril()[shared:]
+
             def attend(module: nn.Module, queries: Heads, own: Entries) -> Heads:
                 before = (self._contexts[nearest][len(kept)] if shared else own)[:, :, :shared]
                 kept.append(torch.cat([before, own], 2))
-                return _mixed(queries, queries, before, own)
+                keys, values = kept[-1].split(1)
+                return F.scaled_dot_product_attention(
+                    queries[None], keys, values, seen, scale=1.0, enable_gqa=True
+                )[0]
 
             self._run([(shared, ids[shared:])], attend)
             self._contexts[ids] = kept
@@ -176,7 +182,10 @@ class Reader:
         usual = model.config._attn_implementation
         model.set_attn_implementation("reading")
         try:
-            states: Tensor = trunk_of(model)(ids, position_ids=positions, use_cache=False, attend=attend)[0]
+            with quickest_attention(model.device):
+                states: Tensor = trunk_of(model)(ids, position_ids=positions, use_cache=False, attend=attend)[
+                    0
+                ]
         finally:
             model.set_attn_implementation(usual)
         return states[0]
