@@ -57,7 +57,7 @@ def warm_up(
         syllabus = Syllabus(chat, interfaces, args, recall_steps, recall_tokens)
         aids = teaching.teach(model.to(args.device), syllabus, RATE, is_kept=is_kept)
         samples = [syllabus.lesson(-1, length, number) for length in FIRST_LENGTHS for number in range(3)]
-        add_switches(model, aids, samples, args.learning_rate)
+        add_switches(model, aids, samples, args.learning_rate * args.steps_per_rollout)
         _sharpen(model)
     model.cpu().requires_grad_(True)
     agent.attach(model)

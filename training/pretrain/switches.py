@@ -19,14 +19,14 @@ from training.pretrain.walks import Cues, Gates, Lesson
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """Their MLPs have gates, and these names for their parts. Other families get no switches."""
-SWITCH_STEP, BIAS_STEP = 0.15, 0.004
-"""How far one step of PPO can move a cue's strength, and the input of any other neuron."""
+SWITCH_STEP, BIAS_STEP = 0.1, 0.004
+"""How far the steps on one rollout can move a cue's strength, and the input of any other neuron."""
 LOWEST_RATE = 1e-5
 
 
 @torch.no_grad()
 def add_switches(model: PreTrainedModel, aids: Aids, samples: Iterable[Lesson], rate: float) -> None:
-    """They replace the least active neurons of the aids' block, and are scaled for PPO's learning `rate`."""
+    """They replace the least active neurons of the aids' block. `rate` is PPO's, summed over a rollout."""
     if model.config.model_type not in FAMILIES:
         return
     block = blocks_of(model)[aids.level]
