@@ -10,7 +10,7 @@ from agents.decoding.banded import banded_attention
 from agents.decoding.decoder import plain_states
 from agents.families.loading import load_model
 from training import PPOConfig
-from training.pretrain import calls, teaching
+from training.pretrain import calls, syllabus, teaching
 from training.pretrain.aids import Aids
 from training.pretrain.sheets import sheet_of
 from training.pretrain.switches import add_switches, turn_off_switches
@@ -133,6 +133,26 @@ def test_a_warm_up_that_was_stopped_goes_on_and_one_that_ended_is_reused(caller,
     for passes_left in (4, 0):
         torch.testing.assert_close(warmed("other"), whole, atol=0, rtol=0)
         assert len(passes) == passes_left
+
+
+def test_a_switch_moves_as_far_in_a_rollout_however_many_steps_that_has(caller, tmp_path, monkeypatch):
+    rates = []
+    monkeypatch.setattr(calls, "add_switches", lambda *given: rates.append(given[-1]))
+    for epochs in (1, 4):
+        model, tokenizer, _ = load_model(caller)
+        steps = {"steps_per_generation": 2, "num_iterations": epochs, "learning_rate": 1e-4}
+        args = PPOConfig(str(tmp_path), format="chat", use_cpu=True, **steps)
+        calls.warm_up(model, tokenizer, args, 0, None, recall_steps=1, recall_tokens=50)
+    assert rates == pytest.approx([2e-4, 8e-4])
+
+
+@pytest.mark.parametrize("deepest", [2, 3])
+def test_the_warm_up_has_no_tree_that_is_deeper_than_the_stages(tmp_path, monkeypatch, deepest):
+    monkeypatch.setattr(syllabus, "lesson", lambda chat, task, *_, **__: task)
+    args = PPOConfig(str(tmp_path), format="chat", depths=[deepest], use_cpu=True)
+    planned = syllabus.Syllabus(None, [INTERFACES["files"]], args, 20, recall_tokens=8000)
+    tasks = [planned.lesson(step, group.length) for step in range(20) for group in planned.groups(step)]
+    assert max(task.depth for task in tasks) == deepest
 
 
 def test_gates_hold_throughout_each_reply_and_nowhere_else(walks):

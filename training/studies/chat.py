@@ -68,6 +68,7 @@ accelerate launch training/ppo.py --config smollm2-search --seed 0 --threads 1 -
 ### In drawn interfaces
 
 `bundled-varied` trained for {{ count(agent.recipe.stage_episodes | sum) }} episodes, and its change to the base model is rounded to fit in 25 MB. **Its figures are of one seed,** which is seed {{ agent.recipe.seed }}.
+It was trained by the code of 75d962d, whose warm-up drew its chats in another way, and the recipe has not been run to its end since.
 Seed 1 won 0.60 of 50 games in drawn interfaces and 0.90 in `updown`, at depth 2. Seed 2, and a control with the same budget in one interface, have not been measured.
 
 ![Success at depth 2, by interface](results/chat.png)
@@ -81,7 +82,7 @@ tree-tasks evaluate {{ flags }} --output_dir runs/varied-{{ test }}
 
 In held-out interfaces, it loses most often by misspelling a name, which is "no such action". It cannot spell a name such as `n1463` at all, so plain `--interface files`, whose trees have those names, gives 0 of 32.
 In `updown` at depth 3, it loses track of which numbers it has tried at which node.
-The last row stands in for the model before PPO. It is the same agent with its switches set back to zero, which `tree-tasks study --only chat` makes.
+The last row is the same agent with its switches set back to zero, which `tree-tasks study --only chat` makes. It keeps the rest of PPO's changes, so the score after the warm-up alone is not known.
 
 | Interface | Depth | Games | Success [95%] | Commonest first mistakes |
 | --- | --- | --- | --- | --- |

@@ -8,7 +8,7 @@ from agents.circuits import analyze
 from agents.circuits.chat.figures import heads_by_interface
 from agents.circuits.chat.verdict import holds
 from agents.circuits.report import CIRCUIT_FILE
-from training.studies.chat import AGENT
+from training.studies.chat import AGENT, SWITCHED_OFF, without_switches
 from training.studies.study import Result, Results, Run, Study
 from tree_tasks.storage.files import read_json
 
@@ -53,20 +53,31 @@ But the ranking heads include {{ home.roles.ranking.heads | select("in", home.ro
 {% endfor %}
 
 **The search heads are the warm-up's work.** PPO trained layers 22 to 29, and the history and failure heads that `files` picks lie below those. The warm-up also told some heads in the middle layers where to look,
-with separate heads for named and for numbered children. So this analysis does not show that reward formed them. The model before PPO has not been analysed.
+with separate heads for named and for numbered children. So this analysis does not show that reward formed them.
+
+{% set off = results["bundled-varied"][0].circuit_without_switches.interfaces[0].roles %}
+**The switches are what makes the agent act on its history and on the query.** With them set back to zero, the gap in `{{ home.name }}` is {{ estimate(off.history.gap) }} for history and {{ estimate(off.ranking.gap) }} for ranking.
+It is still {{ estimate(off.failure.gap) }} for failure, and {{ off.failure.heads | length }} heads carry that. That copy keeps the rest of PPO's changes, so it is not the model before PPO, which has not been analysed.
+`tree-tasks study --only chat_circuit` makes the copy and analyses it.
 {% endif %}
 """
 
 
 def circuit(run: Run, folder: Path) -> Result:
-    path = folder / "circuit" / CIRCUIT_FILE
-    if not path.exists():
-        analyze(run.recipe, path.parent, interface=INTERFACE)
-    return {"circuit": read_json(path)}
+    def analysed(model: str | Path, name: str) -> Result:
+        if not (folder / name / CIRCUIT_FILE).exists():
+            analyze(model, folder / name, interface=INTERFACE)
+        return read_json(folder / name / CIRCUIT_FILE)
+
+    without = analysed(without_switches(run, folder), f"{SWITCHED_OFF}-circuit")
+    return {
+        "circuit": analysed(run.recipe, "circuit"),
+        "circuit_without_switches": without | {"model": SWITCHED_OFF},
+    }
 
 
 def _figure(results: Results) -> Figure:
     return heads_by_interface(results[AGENT.recipe][0]["circuit"])
 
 
-STUDY = Study([AGENT], [], TEXT, {"holds": holds}, circuit, _figure)
+STUDY = Study([AGENT], [], TEXT, {"holds": holds}, circuit, _figure, ("circuit", "circuit_without_switches"))
