@@ -48,10 +48,8 @@ class Syllabus:
     def groups(self, step: int) -> Sequence[Group]:
         if not (tokens := self.recall_tokens):
             return ON_SYNTAX
-        tenth = 10 * step // self.steps
-        length = (
-            FIRST_LENGTHS[tenth] if tenth < len(FIRST_LENGTHS) else LATER_LENGTHS[step % len(LATER_LENGTHS)]
-        )
+        tenth, later = 10 * step // self.steps, LATER_LENGTHS[step % len(LATER_LENGTHS)]
+        length = FIRST_LENGTHS[tenth] if tenth < len(FIRST_LENGTHS) else later
         long = Group(min(length, tokens), max(tokens // (OPENING + length), 1))
         return long, Group(min(SHORT, tokens - 1), max(tokens // TOKENS_A_SHORT_CHAT, 1))
 
@@ -73,7 +71,6 @@ class Syllabus:
     def _tree(self, depth: int, stream: Stream) -> Task:
         k = max(self.args.k + (-1, 0, 1, 3)[stream.weighted((0.2, 0.6, 0.15, 0.05))], 2)
         pool = max(self.args.name_pool, (k + 1) ** depth)
-        trees = TaskFamily(
-            depth, k, "full", branch_probability=one_of(stream, (0.2, 0.5, 0.9)), name_pool=pool
-        )
+        branching = one_of(stream, (0.2, 0.5, 0.9))
+        trees = TaskFamily(depth, k, "full", branch_probability=branching, name_pool=pool)
         return trees.task(self.args.seed, stream.below(2**31), "train")
