@@ -132,7 +132,7 @@ def test_the_ids_trained_on_are_the_ids_sampled(trainer_for, kind):
 
 def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
     # One pass, so that the hooks see the batch's own rows. Grouping has its own test.
-    monkeypatch.setattr(passes, "length_groups", lambda lengths: [list(range(len(lengths)))])
+    monkeypatch.setattr(passes, "length_groups", lambda lengths, _: [list(range(len(lengths)))])
     trainer, seen = trainer_for("gpt2"), {}
     batch = trainer.collect_rollout()
 

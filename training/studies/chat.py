@@ -50,7 +50,11 @@ facts and skills, reward alone teaches it when to use each. **Both recipes end o
 ### In one interface
 
 `bundled-chat` trained in `updown` alone, and wins no game with other tools. It is the median of three seeds of `smollm2-search` under the code of dc2099c, which has another call syntax and a simpler warm-up.
-**Today's code did worse at depth 3,** in the one seed that was run.
+{% if "smollm2-search" in results %}
+**Today's code did worse at depth 3,** in the one seed that was run. Its last 32 steps and its evaluation had two threads.
+{% else %}
+**No run of that recipe has ended under today's code.**
+{% endif %}
 
 ```bash
 tree-tasks evaluate --model bundled-chat --output_dir runs/bundled-chat
