@@ -62,9 +62,8 @@ def quickest_attention(device: torch.device) -> Iterator[None]:
 def plain_states(model: PreTrainedModel, ids: Tensor) -> Float[Tensor, "row token width"]:
     """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
     with quickest_attention(ids.device):
-        states: Tensor = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[
-            0
-        ]
+        output = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    states: Tensor = output[0]
     return states
 
 

@@ -19,7 +19,7 @@ from agents.policies.trajectory import Batch
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
 GPU_PASS_TOKENS = 4000
-"""A GPU would run so many in the time that it takes to launch a pass."""
+"""An estimate of how many a GPU could run in the time that it takes to launch a pass."""
 
 
 def chosen_states(
@@ -40,9 +40,8 @@ def chosen_states(
     if start:
         _run(model, batch, frozen, [0], slice(0, start), cache)
     cost = PASS_TOKENS if model.device.type == "cpu" else GPU_PASS_TOKENS
-    groups = (
-        [list(range(len(lengths)))] if one_pass else length_groups([each - start for each in lengths], cost)
-    )
+    own = [each - start for each in lengths]
+    groups = [list(range(len(lengths)))] if one_pass else length_groups(own, cost)
     parts = []
     for rows in groups:
         columns = slice(start, max(lengths[row] for row in rows))

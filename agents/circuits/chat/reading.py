@@ -183,12 +183,10 @@ class Reader:
         model.set_attn_implementation("reading")
         try:
             with quickest_attention(model.device):
-                states: Tensor = trunk_of(model)(ids, position_ids=positions, use_cache=False, attend=attend)[
-                    0
-                ]
+                output = trunk_of(model)(ids, position_ids=positions, use_cache=False, attend=attend)
         finally:
             model.set_attn_implementation(usual)
-        return states[0]
+        return cast(Tensor, output[0][0])
 
 
 def _in_passes(contrasts: Sequence[Contrast]) -> list[Sequence[Contrast]]:
