@@ -1,0 +1,40 @@
+format_version: 3
+k: 3
+depths: [1]
+thresholds: [0.85]
+shape: perfect
+name_pool: 16
+format: chat
+interface_shares: [0.5, 0.5]
+max_new_tokens: 40
+decisions_only: false
+initial_value: 0.0
+syntax_coef: 0.0
+gamma: 1.0
+lam: 0.5
+final_lam: 0.8
+lam_fraction: 1.0
+final_entropy_coef: 0.01
+vf_coef: 1.0
+detach_critic: false
+reinforce: false
+advantage_std_floor: 0.2
+exploration_coef: 0.02
+exploration_fraction: 0.8
+head_lr_scale: 2.0
+train_embeddings: false
+seed: 0
+max_steps: 2
+per_device_train_batch_size: 4
+learning_rate: 8.0e-05
+lr_scheduler_type: warmup_stable_decay
+adam_beta2: 0.98
+entropy_coef: 0.04
+loss_type: bnpo
+bf16: false
+activation_checkpointing: false
+lr_scheduler_kwargs: {num_decay_steps: 64, decay_type: linear}
+warmup_steps: 8.0
+steps_per_generation: 1
+model_name_or_path: chat-start
+interface: [updown, files]
