@@ -15,7 +15,7 @@ from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 RANKERS = ("encoder-dfs", "encoder-greedy")
 """Each may be followed by a colon and the name of a sentence encoder."""
-BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "bundled-varied", "constructed")
+BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 MODES = ("auto", "generate", "likelihood", "constrained")
 LOCAL_REPLY_TOKENS = 1024

@@ -22,7 +22,6 @@ from training.pretrain.calls import warm_up
 from training.rl.batch import Rollout
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.runs.settings import read_recipe
-from training.studies.study import STUDY_RECIPES
 from tree_tasks import Move, TaskFamily
 
 EPISODES, MINIBATCH = 16, 8
@@ -80,12 +79,12 @@ class _OneRollout(PPOTrainer):
         return self.played
 
 
-def chat_recipe(start: str = "bundled-varied") -> dict[str, float]:
-    """`smollm2-varied` at depth 2, beside the stock passes that sampling and an exact gradient would need.
+def chat_recipe(start: str = "bundled-chat") -> dict[str, float]:
+    """`smollm2-search` at depth 2, beside the stock passes that sampling and an exact gradient would need.
 
     Those are one pass forward, and one forward and backward for each epoch. The rules are counted once.
     """
-    recipe = read_recipe(STUDY_RECIPES / "smollm2-varied.yaml")
+    recipe = read_recipe("smollm2-search")
     (model, tokenizer, _) = load_model(start)
     shared = "format max_new_tokens train_layers decisions_only detach_critic num_iterations".split()
     sizes = ["per_device_train_batch_size", "steps_per_generation"]

@@ -15,7 +15,7 @@ def main(argv: list[str]) -> None:
         "tree-tasks export",
         description="Write an agent as a stock model with its card: the files that push would publish.",
         usage="%(prog)s MODEL FOLDER",
-        example="bundled-varied runs/chat-agent",
+        example="bundled-chat runs/chat-agent",
     )
     parser.add_argument("model", metavar="MODEL", help="the output_dir of train, or a bundled agent")
     parser.add_argument("folder", metavar="FOLDER", help="where it goes")

@@ -2,8 +2,7 @@
 
 `python -m agents.bundled.overlay RUN FOLDER [STEP]` writes one. With a step, each matrix's change is rounded
 to multiples of so many times its typical size, and compressed. A step of 1.5 takes about two bits a weight.
-The agent is then another, and must be measured again. `bundled-chat` stores each change as the
-factors of a low rank instead.
+The agent is then another, and must be measured again.
 """
 
 import hashlib
@@ -48,13 +47,10 @@ def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
     recipe = read_json(run / RUN_FILE)["recipe"]
     origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
     base = _base_weights(origin["base"], origin["revision"] or None)
-    stored: dict[str, torch.Tensor] = {}
-    for name, weight in load_file(run / "model.safetensors").items():
-        if torch.equal(weight, base[name]):
-            continue
-        stored |= _rounded(name, weight - base[name], step) if step else {}
-        if f"{name}.units" not in stored:
-            stored[name] = weight.half()
+    weights = load_file(run / "model.safetensors")
+    changes = {name: weight - base[name] for name, weight in weights.items() if not weight.equal(base[name])}
+    rounded = _rounded(changes, step) if step else {}
+    stored = rounded | {name: weights[name].half() for name in changes if f"{name}.units" not in rounded}
     with atomic(folder) as partial:
         partial.mkdir()
         save_file(stored, partial / OVERLAY_FILE, origin)
@@ -63,26 +59,31 @@ def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
                 shutil.copy(run / name, partial)
 
 
-def _rounded(name: str, change: torch.Tensor, step: float) -> dict[str, torch.Tensor]:
-    """Nothing for a vector, or for a change that is too large for a byte, as that of the switches is."""
-    unit = step * change.abs().median()
-    if change.dim() != 2 or change.abs().max() >= 127 * unit:
-        return {}
-    coder = zlib.compressobj(memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-    data = coder.compress((change / unit).round().to(torch.int8).numpy().tobytes()) + coder.flush()
-    return {f"{name}.unit": unit, f"{name}.units": torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+def _rounded(changes: dict[str, torch.Tensor], step: float) -> dict[str, torch.Tensor]:
+    """Leaves out vectors, and all of a module in which some change is too large for a byte.
+
+    The MLP with the switches is such a module. Their tiny inputs would be lost in rounding.
+    """
+    units = {name: step * change.abs().median() for name, change in changes.items() if change.dim() == 2}
+    modules = {name: name.rsplit(".", 2)[0] for name in units}
+    whole = {modules[name] for name, unit in units.items() if changes[name].abs().max() >= 127 * unit}
+    stored = {}
+    for name, unit in units.items():
+        if modules[name] not in whole:
+            multiples = (changes[name] / unit).round().to(torch.int8)
+            coder = zlib.compressobj(memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+            data = coder.compress(multiples.numpy().tobytes()) + coder.flush()
+            stored[f"{name}.unit"] = unit
+            stored[f"{name}.units"] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    return stored
 
 
 def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     weights = base | stored
-    for name in {key.rpartition(".")[0] for key in stored.keys() - base.keys()}:
-        if f"{name}.units" in stored:
-            data = zlib.decompress(stored[f"{name}.units"].numpy().tobytes())
-            units = torch.frombuffer(bytearray(data), dtype=torch.int8).view_as(base[name])
-            weights[name] = base[name] + stored[f"{name}.unit"] * units
-        else:
-            left, scale, right = (stored[f"{name}.{part}"].double() for part in ("left", "scale", "right"))
-            weights[name] = (base[name] + left.T * scale @ right).float()
+    for name in (key.removesuffix(".units") for key in stored if key.endswith(".units")):
+        data = zlib.decompress(stored[f"{name}.units"].numpy().tobytes())
+        units = torch.frombuffer(bytearray(data), dtype=torch.int8).view_as(base[name])
+        weights[name] = base[name] + stored[f"{name}.unit"] * units
     return weights
 
 
@@ -103,7 +104,7 @@ def assembled(overlay: Path) -> Path:
         if not (overlay / "tokenizer.json").exists():
             AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
         shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
-        if any(name.endswith((".units", ".scale")) for name in stored):
+        if any(name.endswith(".units") for name in stored):
             write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rounded": True})
 
     key = hashlib.sha256(repr([FORMAT_VERSION, file_hashes(overlay)]).encode()).hexdigest()[:16]

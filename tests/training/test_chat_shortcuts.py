@@ -92,6 +92,13 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_rounded_overlay(
     assert "rounded to save space" in (tmp_path / "out" / "README.md").read_text()
 
 
+def test_no_matrix_is_rounded_beside_one_with_a_huge_change():
+    torch.manual_seed(0)
+    changes = {f"{name}.weight": torch.randn(8, 8) for name in ("0.mlp.up", "0.mlp.down", "1.mlp.up")}
+    changes["0.mlp.down.weight"][0, 0] = 1e4
+    assert overlay._rounded(changes, 1.5).keys() == {"1.mlp.up.weight.unit", "1.mlp.up.weight.units"}
+
+
 def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradient(caller, tmp_path):
     options = {
         "decisions_only": True,
@@ -110,16 +117,8 @@ def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradie
     )
 
 
-def test_factors_of_a_low_rank_are_added_to_the_base():
-    factors = {"w.left": [[1, 2]], "w.scale": [0.5], "w.right": [[2, 4, 6]]}
-    laid = overlay._laid_over(
-        {"w": torch.ones(2, 3)}, {key: torch.tensor(each) for key, each in factors.items()}
-    )
-    assert laid["w"].tolist() == [[2, 3, 4], [3, 5, 7]]
-
-
-@pytest.mark.parametrize("name", ["bundled-chat", "bundled-varied"])
-def test_a_bundled_chat_agent_is_small_and_was_measured_as_it_is(cli, hub, tmp_path, name):
+def test_the_bundled_chat_agent_is_small_and_was_measured_as_it_is(cli, hub, tmp_path):
+    name = "bundled-chat"
     assert sum(path.stat().st_size for path in OVERLAYS[name].rglob("*")) < 25e6
     results = json.loads((OVERLAYS[name] / "evaluation" / "results.json").read_text())
     assert results["models"][name]["revision"] == REVISIONS[name] == folder_digest(OVERLAYS[name])
@@ -128,7 +127,7 @@ def test_a_bundled_chat_agent_is_small_and_was_measured_as_it_is(cli, hub, tmp_p
 
 
 def test_the_card_and_the_results_page_have_the_same_transfer_scores():
-    shipped = json.loads((OVERLAYS["bundled-varied"] / "evaluation" / "results.json").read_text())["rows"]
-    reported = json.loads((DOCS / "results" / "bundled-varied-seed0.json").read_text())["tests"]["transfer"]
+    shipped = json.loads((OVERLAYS["bundled-chat"] / "evaluation" / "results.json").read_text())["rows"]
+    reported = json.loads((DOCS / "results" / "bundled-chat-seed0.json").read_text())["tests"]["transfer"]
     assert [row["success_rate"] for row in shipped] == [row["success_rate"] for row in reported]
     assert {row["benchmark"] for row in reported} == {"transfer-v1"}

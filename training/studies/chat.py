@@ -1,5 +1,6 @@
 """Does a chat model carry search to tools that it has never seen, and does it use a query?"""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -9,31 +10,33 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from agents import run_folder
-from agents.bundled import BUNDLED_CHAT
-from agents.evaluation.schema import RESULTS_FILE
-from agents.families.loading import folder_of, load_model
-from agents.options import AgentOptions
 from agents.reporting.plotting import panels
-from training.pretrain.switches import turn_off_switches
 from training.studies.measures import evaluated_rows
-from training.studies.study import Claim, Result, Results, Run, Study
+from training.studies.study import Claim, Result, Results, Run, Study, listed
 from tree_tasks.sources.find import FOR_TRAINING
-from tree_tasks.storage.files import atomic, read_json
 
-AGENT, IN_UPDOWN = Run("bundled-varied", 0), Run("smollm2-search", 0)
+AGENT = Run("bundled-chat", 0)
+OTHER_SEEDS = [Run("smollm2-search", seed) for seed in (1, 2)]
+WITH_BASE = OTHER_SEEDS[0]
+"""Its folder has the model before PPO, which is the same for every seed."""
 
-_FIND = "--benchmark find --tiers cut2 --episodes 100"
-TESTS = {
-    "drawn": f"--model {AGENT.recipe} --interface varied --depths 2 3 --episodes 200",
-    "updown": f"--model {AGENT.recipe} --interface updown --depths 2 3 --episodes 200",
-    "transfer": f"--model {AGENT.recipe} --benchmark transfer",
-    "find": f"--model {AGENT.recipe} {_FIND}",
-    "shuffled": f"--model {AGENT.recipe} {_FIND} --shuffle_queries",
-    "baselines": f"--model dfs encoder-dfs {_FIND}",
-}
-"""The flags of `tree-tasks evaluate`."""
-SWITCHED_OFF = "switched-off"
-SWITCHED_OFF_TEST = f"--name {SWITCHED_OFF} --interface varied --depths 2 --episodes 100"
+
+def tests_of(model: str, games: int) -> dict[str, str]:
+    """The flags of `tree-tasks evaluate`, with so many games in each held-out interface and hierarchy."""
+    find = f"--benchmark find --tiers cut2 --episodes {games}"
+    trees = f"--depths 2 3 --episodes {2 * games}"
+    return {
+        "transfer": f"--model {model} --benchmark transfer --episodes {games}",
+        "updown": f"--model {model} --interface updown {trees}",
+        "drawn": f"--model {model} --interface varied {trees}",
+        "find": f"--model {model} {find}",
+        "baselines": f"--model dfs encoder-dfs {find}",
+    }
+
+
+AGENT_TESTS = tests_of(f"{AGENT.recipe} --dtype bfloat16", 100)
+AGENT_TESTS["transfer"] = f"--model {AGENT.recipe} --benchmark transfer"
+AGENT_TESTS["shuffled"] = f"{AGENT_TESTS['find']} --shuffle_queries"
 
 TEXT = """\
 {% if "bundled-varied" in results %}
@@ -113,24 +116,16 @@ In the held-out hierarchies, it seldom finds a goal.
 """
 
 
-def without_switches(run: Run, folder: Path) -> Path:
-    """A copy of the agent, in which PPO's work on the switches is undone."""
-    copy = folder / f"{SWITCHED_OFF}-agent"
-    if not copy.exists():
-        model, tokenizer, _ = load_model(run.recipe, AgentOptions(device="cpu"))
-        turn_off_switches(model, run_folder.read_run(folder_of(run.recipe))["recipe"]["train_layers"])
-        with atomic(copy) as partial:
-            model.save_pretrained(partial)
-            tokenizer.save_pretrained(partial)
-    return copy
-
-
 def scores(run: Run, folder: Path) -> Result:
-    if run != AGENT:
-        return {"tests": {}}
-    tests = {test: flags.split() for test, flags in TESTS.items()}
-    tests[SWITCHED_OFF] = ["--model", str(without_switches(run, folder)), *SWITCHED_OFF_TEST.split()]
-    return {"tests": {test: evaluated_rows(flags, folder / test) for test, flags in tests.items()}}
+    def of(model: Path) -> dict[str, str]:
+        return tests_of(f"{shlex.quote(str(model))} --name {run_folder.AGENT} --dtype bfloat16", 50)
+
+    tests = AGENT_TESTS if run == AGENT else of(folder)
+    if run == WITH_BASE:
+        tests["before_ppo"] = of(folder / run_folder.BASE)["transfer"]
+    return {
+        "tests": {test: evaluated_rows(shlex.split(flags), folder / test) for test, flags in tests.items()}
+    }
 
 
 def rates(rows: list[Result]) -> list[float]:
@@ -159,9 +154,9 @@ class Target(NamedTuple):
     figure: Callable[[Results], float]
     """From the rows of each test."""
 
-    def check(self, agents: list[Result]) -> tuple[str, bool]:
-        figure = self.figure(agents[0]["tests"])
-        return f"{figure:.3f}, in one seed", figure >= self.least
+    def check(self, *groups: list[Result]) -> tuple[str, bool]:
+        figures = [self.figure(run["tests"]) for group in groups for run in group]
+        return listed(figures), median(figures) >= self.least
 
 
 TARGETS = [
@@ -182,15 +177,9 @@ def with_interval(row: Result) -> str:
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
 
-def chat_cells(row: Result) -> str:
-    commonest = Counter[str](row["first_mistakes"]).most_common(2)
-    mistakes = ", ".join(f"{kind.replace('_', ' ')} ({count})" for kind, count in commonest) or "-"
-    return f"{row['depth']} | {row['episodes']} | {with_interval(row)} | {mistakes}"
-
-
-def bundled_chat_rows() -> list[Result]:
-    rows: list[Result] = read_json(BUNDLED_CHAT / run_folder.EVALUATION / RESULTS_FILE)["rows"]
-    return rows
+def chat_mistakes(rows: list[Result]) -> str:
+    counts = sum((Counter[str](row["first_mistakes"]) for row in rows), Counter[str]())
+    return ", ".join(f"{kind.replace('_', ' ')} ({count})" for kind, count in counts.most_common(2)) or "-"
 
 
 def _figure(results: Results) -> Figure:
@@ -210,12 +199,12 @@ def _figure(results: Results) -> Figure:
 
 
 STUDY = Study(
-    [AGENT, IN_UPDOWN],
+    [AGENT, *OTHER_SEEDS],
     [
         Claim(
             "Past the paper: a chat model searches through new tools and by a query, trained up to depth 3",
-            f"{target.least:.2f} {target.what}",
-            [AGENT.recipe],
+            f"A median of {target.least:.2f} {target.what}",
+            [AGENT.recipe, WITH_BASE.recipe],
             target.check,
             "chat",
         )
@@ -223,10 +212,9 @@ STUDY = Study(
     ],
     TEXT,
     {
-        "CHAT_TESTS": TESTS,
-        "chat_cells": chat_cells,
+        "AGENT_TESTS": AGENT_TESTS,
+        "chat_mistakes": chat_mistakes,
         "with_interval": with_interval,
-        "bundled_chat_rows": bundled_chat_rows,
     },
     scores,
     _figure,

@@ -1,8 +1,8 @@
 """`varied`: a family of interfaces, of which each task draws one.
 
 A model memorises ten values of a choice, and reads a thousand. So each choice is composed from parts, and
-most may be any ordinary word. A mark always parts a name from such a word, so that a reader can tell where
-the name ends. Nothing from `products.py` or `files` may be added here.
+most may be any ordinary word. A mark or a small word such as "of" always parts a name from such a word, so
+that a reader can tell where the name ends. Nothing from `products.py` or `files` may be added here.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import Literal
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces.scripted import Scripted, ToolWords
-from tree_tasks.interfaces.vocabulary import distinct_names, is_drawn_name, one_of, words
+from tree_tasks.interfaces.vocabulary import LINKS, distinct_names, is_drawn_name, one_of, words
 
 _INTO = "enter visit go move select choose view show explore inspect expand pick follow load jump try".split()
 _OUT = "up back leave exit return ascend out undo escape climb collapse pop cancel quit rise previous".split()
@@ -20,6 +20,8 @@ _PARAMETERS = "name target to item choice id label value option child where titl
 _UP_MARKS = ("-", "^", "<", "<<", "~", "*", "0", "!", "<-", "@up", "<up>", "/up", "go back", "one level up")
 _BRACKETS = ("  ",) * 12 + ("[]", "[]", "()", "{}")
 _QUOTES = ("  ",) * 12 + ("''", "``", "[]", "[]")
+
+_MARKS = "<>|=:;*#~@!^+/\\%&?(){}"
 
 
 class _Draws:
@@ -39,6 +41,41 @@ class _Draws:
     def around(self, text: str, pairs: tuple[str, ...]) -> str:
         pair = self(*pairs)
         return f"{pair[0]}{text}{pair[1]}".strip(" ")
+
+    def marks(self) -> str:
+        first, second = self(*_MARKS), self(*_MARKS)
+        return self(first, first, 2 * first, first + second)
+
+    def tag(self) -> str:
+        word = self.word()
+        return self(word, word, word.title(), word.upper(), word[:3].upper(), word[:2])
+
+    def lead(self) -> str:
+        """Words that lead up to a name."""
+        start = self("", "", "the ", "one ", "you can ", "see ", "it has ", f"{self.word()} ")
+        return f"{start}{self.word()} {self(*LINKS)} {self('', '', 'the ', 'a ')}"
+
+    def sentence(self) -> str:
+        verb = self("is", "are", "has", "was", "can", "does not", "has no", "cannot", "is not", "will")
+        start = self("The", "This", "Your", "A", "No", "Each", "Here the", "Now, your", "Some", "We")
+        end = self("", "", f" {self(*LINKS)} {self.word()}", f", {self.lead()}{self.word()}")
+        return f"{start} {self.word()} {verb} {self.word()}{end}."
+
+    def framed(self, name: str) -> str:
+        """Among marks and words that mean nothing. The marks may touch the name."""
+        marks, tag, space = self.marks(), self.tag(), self("", " ")
+        closing = marks[::-1].translate(str.maketrans("<>(){}", "><)(}{"))
+        before = self.marks() + tag + self(">", ":", marks)
+        return self(
+            f"{marks}{space}{name}{space}{closing}",
+            f"{marks}{space}{name}",
+            f"{tag}{self('(', '{', '=', ':', '>', marks)}{name}{self.marks()}",
+            f"{before}{name}{self('<', '/', closing)}{self.marks()}{self.tag()}",
+            f"{self.around(tag, ('()', '{}', '<>', '||', '**'))} {name}",
+            f"{tag}{self(':', ' =', ' ->', marks)} {name}",
+            f"{self.lead()}{name}",
+            f"{self.lead().capitalize()}{name}{self('', '.', f', {self.word()}', f' ({tag})')}",
+        )
 
     def identifier(self, *usual: str) -> str:
         first, second = self.word(*usual), self.word(*_NODES)
@@ -112,19 +149,36 @@ def _tools(
         "step out",
         "backtrack",
     )
-    enter = ToolWords(name, does, draw.word(*_PARAMETERS), draw(f"{about}.", f"{about}.", ""))
+    parameter = draw.word(*_PARAMETERS) if draw.chance(0.75) else draw.identifier(*_NODES)
+    does = draw(does, does, f"{does} {draw.sentence()}", f"{draw.word().title()}s {draw.lead()}{node}.")
+    enter = ToolWords(
+        name, does, parameter, draw(f"{about}.", f"{about}.", f"{draw.lead().capitalize()}{node}.", "")
+    )
     if draw.chance(0.4):
         while (other := draw.identifier(*_OUT)).lower() == name.lower():
             pass
         told = draw("", "", f"Call {other} to {upward}.", f"To {upward}, use {other}().")
-        return enter, ToolWords(other, f"{upward.capitalize()}."), told
-    plain = draw(*_UP_MARKS) if draw.chance(0.15) else draw.word(*_OUT)
+        does = draw(
+            f"{upward.capitalize()}.", f"Lets you {upward}.", f"{draw.sentence()} Use it to {upward}."
+        )
+        return enter, ToolWords(other, does), told
+    plain = draw(draw(*_UP_MARKS), draw(*"<>|=:;*~@!^+%&?")) if draw.chance(0.2) else draw.word(*_OUT)
     word: str | int = plain
     if plain.isalpha():
-        word = draw(*[plain] * 4, plain.title(), plain.upper(), f":{plain}", f"{plain}!")
+        mark = draw(*":!@-.*~/")
+        word = draw(
+            *[plain] * 3,
+            plain.title(),
+            plain.title(),
+            plain.upper(),
+            mark + plain,
+            plain + mark,
+            f"__{plain}",
+        )
     if child_by == "number" and not numbers_are_text:
         word = one_of(draw.stream, (0, 0, 0, -1, -1, -9))
-    shown = draw(f'"{word}"', f'"{word}"', f"'{word}'", str(word)) if isinstance(word, str) else str(word)
+    bare = str(word) if str(word).isalnum() else f"`{word}`"
+    shown = draw(f'"{word}"', f'"{word}"', f"'{word}'", bare) if isinstance(word, str) else str(word)
     told = draw(
         f"To {upward}, give {shown}.",
         f"Use {shown} to {upward}.",
@@ -132,9 +186,21 @@ def _tools(
         f"The value {shown} means: {upward}.",
         f"Send {name}({shown}) when you want to {upward}.",
     )
+    if draw.chance(0.35):
+        effect = draw("takes you to", "leads to", "brings back", "returns to", "shows", "stands for", "is")
+        above = draw(
+            f"the {node} before", f"the last {node}", "the parent", "where you were", "the level above"
+        )
+        told = f"{draw('', 'The ' + draw.word() + ' ', 'Giving ')}{shown} {effect} {above}."
     where = draw("rules", "schema", "both")
     if where != "rules":
-        enter = enter._replace(about_parameter=draw(f"{about}. {told}", f"{about}, or {shown} to {upward}."))
+        either = f"{about}{draw(',', ';', '')} {draw('or', 'or', 'or else')} {shown}"
+        texts = (
+            f"{about}. {told}",
+            f"{either} to {upward}.",
+            either + draw(".", f" for the {draw.word('parent')}."),
+        )
+        enter = enter._replace(about_parameter=draw(*texts))
     return enter, word, "" if where == "schema" else told
 
 
@@ -150,34 +216,38 @@ def _listing(draw: _Draws, *, numbered: bool) -> tuple[str, str, str]:
         "->",
         "",
     )
-    if draw.chance(0.15):
+    if draw.chance(0.1):
         key, other = draw.word("name", "title", "label"), draw.word("id", "index", "rank")
         as_object = f'{{"{other}": {"$number" if numbered else "$size"}, "{key}": $json}}'
         return as_object if numbered or draw.chance(0.3) else "$json", ", ", f'{{"{label}": [$entries]}}'
     entry = "$json" if draw.chance(0.12) else draw.around("$name", _QUOTES)
-    if draw.chance(0.25):
+    if draw.chance(0.5):
+        entry = draw.framed(entry)
+    if draw.chance(0.2):
+        detail = draw.around(draw.word() + draw(" ", "=") + "$size", _BRACKETS)
         entry = draw(
-            f"({draw.word()}) {entry}",
+            f"{entry}\n{draw('', ' ', '   ')}{detail}",
             f"{entry} ($size {draw.word('KB', 'MB')})",
             f"{entry} ({draw.word()})",
             f"{entry}: $size",
         )
     if numbered or draw.chance(0.1):
-        entry = (
-            draw(
-                "$number. ", "$number) ", "[$number] ", "$number: ", "#$number ", "($number) ", "$number=", ""
-            )
-            + entry
-        )
-        entry = (
-            entry
-            if "$number" in entry
-            else entry + draw(" = $number", " ($number)", f": {draw.word('is')} $number")
-        )
-    if draw.chance(0.4):
-        bullet = "" if "$number" in entry else draw("", "- ", "* ", "+ ", "> ", "  ", "-> ")
-        return bullet + entry, "\n", f"{heading}\n$entries".lstrip("\n")
+        before = ("$number. ", "$number) ", "[$number] ", "$number: ", "#$number ", "($number) ", "$number=")
+        after = (" = $number", " ($number)", f": {draw.word('is')} $number", f" -- {draw.lead()}$number")
+        other = f"{draw('', draw.marks() + ' ', draw.tag() + ' ')}$number {draw.marks()} "
+        entry = entry + draw(*after) if draw.chance(0.25) else draw(*before, other, other) + entry
+    if "\n" in entry or draw.chance(0.4):
+        bullet = "" if "$number" in entry else draw("", "", "- ", "* ", "+ ", "> ", "  ", "  * ", "-> ")
+        rule = draw(*[""] * 6, f"{draw.tag()} {draw.marks()} {draw.tag()}", 4 * draw(*"-=*"))
+        return bullet + entry, "\n", "\n".join(filter(None, (heading, rule, "$entries")))
     separator = draw(", ", ", ", ", ", "; ", "; ", " | ", " / ", " - ", " + ", " & ", ", or ")
+    if draw.chance(0.3):
+        is_closed = not entry[-1].isalpha()
+        separator = (
+            draw(" or ", " plus ", " then ", f" {draw.word()} ", " ", ",")
+            if is_closed
+            else draw(" or ", ",", ";")
+        )
     return entry, separator, f"{heading} {draw.around('$entries', _BRACKETS)}{draw('', '', '.')}".lstrip()
 
 
@@ -196,7 +266,8 @@ def _place(draw: _Draws, node: str, *, needs_path: bool, needs_name: bool) -> st
         f"Current {node}: ",
         f"{draw.word()} = ",
     )
-    return lead + where
+    place = draw.framed(where) if draw.chance(0.3) else lead + where
+    return place + draw(*[""] * 8, f" [$count {draw.word()}]", f" - {draw.word()} $count")
 
 
 def _observations(draw: _Draws, place: str, listing: str) -> tuple[str, str, str]:
@@ -218,7 +289,11 @@ def _observations(draw: _Draws, place: str, listing: str) -> tuple[str, str, str
             emptied,
             emptied,
             draw.word(),
-            f"The {draw.word()} has a {draw.word()}.",
+            draw.sentence(),
+            draw(
+                draw.framed(draw.sentence()),
+                f"{draw.word()}: {draw.word('none', 'no', '0')}\n{draw.word()}: no",
+            ),
             "" if place else nothing,
         )
     more = listing or draw(
@@ -228,8 +303,9 @@ def _observations(draw: _Draws, place: str, listing: str) -> tuple[str, str, str
         "branches: $count",
         "more below ($count)",
     )
-    aside = draw(*[""] * 8, f"({draw.word()}: {draw.word()})", "Your move?", f"Status {draw.word('ok')}.")
-    joint = "\n" if "\n" in listing else draw(". ", ". ", " -- ", "\n", "\n")
+    asides = (f"({draw.word()}: {draw.word()})", "Your move?", f"Status {draw.word('ok')}.", draw.sentence())
+    aside = draw(*asides) if draw.chance(0.25) else ""
+    joint = "\n" if "\n" in listing else draw(". ", ". ", " -- ", "\n", "\n", draw.marks())
     order = 1 if draw.chance(0.9) else -1
     inner, dead_end, goal = (
         joint.join(filter(None, (*(place, state)[::order], aside))).replace(".. ", ". ")
@@ -262,7 +338,8 @@ def _rules(draw: _Draws, node: str, tool: str, how_to_leave: str) -> str:
         "Be thorough.",
         "There are at most $k choices at a time.",
     )
-    return f"{aim} {draw.shuffled(ban, how_to_leave, aside)}"
+    story = " ".join(draw.sentence() for _ in range(draw.stream.below(3)))
+    return f"{aim} {draw.shuffled(ban, how_to_leave, aside, story)}"
 
 
 VARIED = Varied(**vars(drawn_interface(Stream("varied", "sample"), lists_names=True)))

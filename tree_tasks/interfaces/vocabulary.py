@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from string import ascii_letters
 from typing import TypeVar
 
 from tree_tasks.game.streams import Stream
@@ -22,8 +23,12 @@ _STYLES = (
     "{a}_{b}.{ending}",
     "{A} of the {b}",
 )
-_MORE_STYLES = ("{a}{b}", "{a}{B}", "_{a}_{b}", "{shared}_{a}", "{A} {shared} and other {b}s")
-"""For training alone: words of several tokens, and siblings that begin alike."""
+_MORE_STYLES = (
+    *("{a}{b}", "{a}{B}", "_{a}_{b}", "{shared}_{a}", "{a}_{shared}", "{letter}{digits}", "{a}-{digits}"),
+    *("{A} {shared} and other {b}s", "{phrase}", "{Phrase}", "{theme} {phrase}", "{Phrase} {theme}"),
+)
+"""For training alone: runs of digits, long titles, and siblings that begin or end alike."""
+LINKS = "of to in for with on at by from into the a an or without as its near".split()
 _ENDINGS = "txt py md json csv png pdf js html yaml log c go zip".split()
 
 
@@ -31,7 +36,11 @@ _ENDINGS = "txt py md json csv png pdf js html yaml log c go zip".split()
 def words(*, held_out: bool = False) -> list[str]:
     """An eighth of them are held out of training, for the names of the benchmark `transfer`."""
     every = (Path(__file__).parent / "words.txt").read_text(encoding="utf-8").split()
-    return [word for word in every if (zlib.crc32(word.encode()) % 8 == 0) == held_out]
+    return [word for word in every if is_held_out(word) == held_out]
+
+
+def is_held_out(word: str) -> bool:
+    return zlib.crc32(word.encode()) % 8 == 0
 
 
 def one_of(stream: Stream, choices: Sequence[T]) -> T:
@@ -42,16 +51,37 @@ def is_drawn_name(name: str) -> bool:
     return bool(re.fullmatch(r"n[0-9]+", name))
 
 
-def distinct_names(count: int, stream: Stream, *, held_out: bool = False) -> list[str]:
+def phrase(pool: Sequence[str], stream: Stream, most: int) -> str:
+    """Up to `most` words of the pool, some with a mark or a small word between them."""
+    text = one_of(stream, pool)
+    for _ in range(stream.below(most)):
+        word, link = one_of(stream, pool), one_of(stream, LINKS)
+        text += one_of(stream, [*[f" {word}", f" {link} {word}"] * 4, f", {word}", f" ({word})", f"-{word}"])
+    return text
+
+
+def distinct_names(
+    count: int, stream: Stream, *, held_out: bool = False, pool: Sequence[str] = ()
+) -> list[str]:
     """Words, file names and phrases. Those of one call have one style, or now and then a mixture."""
-    pool = words(held_out=held_out)
+    pool = pool or words(held_out=held_out)
     styles = _STYLES if held_out else _STYLES + _MORE_STYLES
     chosen = styles if stream.random() < 0.25 else [one_of(stream, styles)]
-    shared = "" if held_out else one_of(stream, pool)
+    more = Stream("names") if held_out else stream  # The benchmark's names must not depend on these draws.
+    alike = {
+        "shared": one_of(more, pool),
+        "theme": phrase(pool, more, 3),
+        "letter": one_of(more, ascii_letters),
+    }
     names: dict[str, None] = {}
     while len(names) < count:
-        a, b = one_of(stream, pool), one_of(stream, pool)
+        a, b, title = one_of(stream, pool), one_of(stream, pool), phrase(pool, more, 5)
         parts = {"a": a, "b": b, "A": a.title(), "B": b.title(), "ending": one_of(stream, _ENDINGS)}
-        name = one_of(stream, chosen).format(number=stream.below(100), shared=shared, **parts)
+        parts |= {
+            "phrase": title,
+            "Phrase": title.title(),
+            "digits": str(more.below(10 ** (3 + more.below(3)))),
+        }
+        name = one_of(stream, chosen).format(number=stream.below(100), **alike, **parts)
         names[f"{name} {len(names)}" if name in names and count > len(pool) // 4 else name] = None
     return list(names)
