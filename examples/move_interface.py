@@ -1,7 +1,7 @@
 """An interface of your own: one tool for all moves, called as move(to="2") or move(to="up").
 
 tree-tasks play --interface examples/move_interface.py:Move
-tree-tasks train --config smollm2-search --interface examples/move_interface.py:Move --output_dir runs/move
+tree-tasks train --config smollm2-search-depth2 --interface examples/move_interface.py:Move
 """
 
 from tree_tasks import UP, Call, Interface, View

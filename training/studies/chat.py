@@ -17,6 +17,7 @@ from tree_tasks.sources.find import FOR_TRAINING
 
 AGENT = Run("bundled-chat", 0)
 OTHER_SEEDS = [Run("smollm2-search", seed) for seed in (1, 2)]
+OTHER_GAMES = 30
 WITH_BASE = OTHER_SEEDS[0]
 """Its folder has the model before PPO, which is the same for every seed."""
 
@@ -118,7 +119,7 @@ In the held-out hierarchies, it seldom finds a goal.
 
 def scores(run: Run, folder: Path) -> Result:
     def of(model: Path) -> dict[str, str]:
-        return tests_of(f"{shlex.quote(str(model))} --name {run_folder.AGENT} --dtype bfloat16", 50)
+        return tests_of(f"{shlex.quote(str(model))} --name {run_folder.AGENT} --dtype bfloat16", OTHER_GAMES)
 
     tests = AGENT_TESTS if run == AGENT else of(folder)
     if run == WITH_BASE:
