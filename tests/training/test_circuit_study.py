@@ -74,11 +74,10 @@ def test_the_readmes_row_follows_from_the_result_files(recipe):
     assert {run["circuit"]["verdict"] for run in analysed} == {"found"}
 
 
-def test_the_readmes_chat_rows_are_those_of_the_shipped_agents():
-    (varied,) = results_of("bundled-varied")
+def test_the_readmes_chat_figures_are_those_of_the_shipped_agent():
+    (agent,) = results_of("bundled-chat")
     readme = (ROOT / "README.md").read_text()
-    for name, rows in {"chat": chat.bundled_chat_rows()[1:], "varied": varied["tests"]["drawn"]}.items():
-        assert "{:.3f} | {:.3f} | | `bundled-{}`".format(*chat.rates(rows), name) in readme
-    held_out = chat.rates(varied["tests"]["transfer"])
+    assert "{:.3f} | {:.3f} | | `bundled-chat`".format(*chat.rates(agent["tests"]["updown"])) in readme
+    held_out = chat.rates(agent["tests"]["transfer"])
     assert f"from {min(held_out):.2f} to {max(held_out):.2f}" in readme
-    assert varied["circuit"]["verdict"] == "found"
+    assert agent["chat_circuit"]["verdict"] == "found"

@@ -13,7 +13,7 @@ from training import PPOConfig
 from training.pretrain import calls, syllabus, teaching
 from training.pretrain.aids import Aids
 from training.pretrain.sheets import sheet_of
-from training.pretrain.switches import add_switches
+from training.pretrain.switches import add_switches, turn_off_switches
 from training.pretrain.walks import Fact, Look, _drawn_cues, _Walk, lesson
 from tree_tasks import Stream, TaskFamily
 from tree_tasks.interfaces import INTERFACES
@@ -180,6 +180,8 @@ def test_switches_change_nothing_until_one_is_turned_and_it_then_adds_its_cue(ca
         (neurons,) = (~block.mlp.up_proj.weight.any(1)).nonzero(as_tuple=True)
         block.mlp.up_proj.weight[neurons[0]] = 1e-3
         plain_states(model, ids)
+        turn_off_switches(model, 1)
+        torch.testing.assert_close(plain_states(model, ids), before, atol=1e-4, rtol=0)
     likeness = torch.cosine_similarity(aids.cues, (outputs[1] - outputs[0]).mean(0), dim=-1).abs()
     assert (len(neurons), likeness.max()) == (12, pytest.approx(1, abs=1e-3))
 

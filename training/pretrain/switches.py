@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from agents.decoding.decoder import plain_states
 from agents.decoding.layers import blocks_of
 from training.pretrain.aids import FIRING, Aids
-from training.pretrain.walks import Lesson
+from training.pretrain.walks import Cues, Gates, Lesson
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """Their MLPs have gates, and these names for their parts. Other families get no switches."""
@@ -40,6 +40,13 @@ def add_switches(model: PreTrainedModel, aids: Aids, samples: Iterable[Lesson], 
     mlp.up_proj.weight[neurons] = 0.0
     mlp.down_proj.weight[:, neurons] = scale * cues.repeat(len(gates), 1).T
     _enlarge_steadiest_input(block, inputs, BIAS_STEP / max(rate, LOWEST_RATE))
+
+
+@torch.no_grad()
+def turn_off_switches(model: PreTrainedModel, train_layers: int) -> None:
+    """Of a trained agent. Their weights began at zero, and are still far smaller than any other neuron's."""
+    weights = blocks_of(model)[-train_layers].get_parameter("mlp.up_proj.weight")
+    weights[weights.norm(dim=1).argsort()[: len(Gates._fields) * len(Cues._fields)]] = 0.0
 
 
 def _in_replies(model: PreTrainedModel, block: nn.Module, samples: Iterable[Lesson]) -> list[Tensor]:

@@ -4,12 +4,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from agents import run_folder
 from agents.circuits import analyze
 from agents.circuits.chat.figures import heads_by_interface
 from agents.circuits.chat.verdict import holds
 from agents.circuits.report import CIRCUIT_FILE
-from training.studies.chat import AGENT, WITH_BASE
+from training.studies.chat import AGENT, SWITCHED_OFF, without_switches
 from training.studies.study import Result, Results, Run, Study
 from tree_tasks.storage.files import read_json
 
@@ -65,15 +64,20 @@ It is still {{ estimate(off.failure.gap) }} for failure, and {{ off.failure.head
 
 
 def circuit(run: Run, folder: Path) -> Result:
-    """Of the shipped agent, or of the model before PPO."""
-    model, name = (run.recipe, run.recipe) if run == AGENT else (folder / run_folder.BASE, run_folder.BASE)
-    if not (folder / "circuit" / CIRCUIT_FILE).exists():
-        analyze(model, folder / "circuit", interface=INTERFACE)
-    return {"chat_circuit": read_json(folder / "circuit" / CIRCUIT_FILE) | {"model": name}}
+    def analysed(model: str | Path, name: str) -> Result:
+        if not (folder / name / CIRCUIT_FILE).exists():
+            analyze(model, folder / name, interface=INTERFACE)
+        return read_json(folder / name / CIRCUIT_FILE)
+
+    without = analysed(without_switches(folder), f"{SWITCHED_OFF}-circuit")
+    return {
+        "chat_circuit": analysed(run.recipe, "circuit"),
+        "without_switches": without | {"model": SWITCHED_OFF},
+    }
 
 
 def _figure(results: Results) -> Figure:
     return heads_by_interface(results[AGENT.recipe][0]["chat_circuit"])
 
 
-STUDY = Study([AGENT, WITH_BASE], [], TEXT, {"holds": holds}, circuit, _figure, ("chat_circuit",))
+STUDY = Study([AGENT], [], TEXT, {"holds": holds}, circuit, _figure, ("chat_circuit", "without_switches"))
