@@ -35,10 +35,9 @@ CONTROL_TEST = "--benchmark transfer --episodes 30 --dtype bfloat16"
 SWITCHED_OFF = "switched-off"
 
 TEXT = """\
-{% if "bundled-chat" in results and "smollm2-search" in results %}
+{% if "bundled-chat" in results %}
 {% set agent = results["bundled-chat"][0] %}
 {% set tests = agent.tests %}
-{% set others = results["smollm2-search"] %}
 
 ## A chat model
 
@@ -49,27 +48,31 @@ facts and skills. Reward alone then teaches it when to use each, in {{ count(age
 ![Success at depth 2, by interface](results/chat.png)
 
 ```bash
-accelerate launch training/ppo.py --config smollm2-search --seed SEED --threads 1 --output_dir runs/chat
-{% for test, flags in AGENT_TESTS.items() %}
+accelerate launch training/ppo.py --config smollm2-search --seed 0 --threads 1 --output_dir runs/chat
+{% for test, flags in CHAT_TESTS.items() %}
 tree-tasks evaluate {{ flags }} --output_dir runs/chat-{{ test }}
 {% endfor %}
 ```
 
-`bundled-chat` is seed 0, with its change to the base model rounded to fit in 25 MB. Seeds 1 and 2 are not rounded, and played fewer games, all in bfloat16.
+`bundled-chat` is that run's agent, with its change to the base model rounded to fit in 25 MB. The figures are those of the rounded weights.
 
-| Interface | Depth | Games | `bundled-chat` [95%] | Its commonest first mistakes | Games of the others | Seed 1 | Seed 2 | Before PPO |
-| --- | --- | --- | --- | --- | --- | --- | --- | --- |
-{% for test, name in {"updown": "`updown`", "drawn": "drawn", "transfer": none}.items() %}
-{% for row in tests[test] %}
-{% set place = loop.index0 %}
-| {{ name or "`%s`, held out" % row.task_group }} | {{ chat_cells(row) }} | {{ others[0].tests[test][place].episodes }} |{% for run in others %} {{ rate(run.tests[test][place].success_rate) }} |{% endfor %} {{ rate(none if name else others[0].tests.before_ppo[place].success_rate) }} |
+| Interface | Depth | Games | Success [95%] | Commonest first mistakes |
+| --- | --- | --- | --- | --- |
+{% for name, rows in {"`updown`": tests.updown, "drawn": tests.drawn}.items() %}
+{% for row in rows %}
+| {{ name }} | {{ chat_cells(row) }} |
 {% endfor %}
+{% endfor %}
+{% for row in tests.transfer %}
+| `{{ row.task_group }}`, held out | {{ chat_cells(row) }} |
 {% endfor %}
 
 Most games that it loses end in "no such action". It miscopies a name, as in `Resonance` for `resonance`, or it copies a neighbouring word too.
-In drawn interfaces, it also gives a name where a number or a path is wanted.
+In drawn interfaces, it also confuses names, numbers and paths.
 
-FINDTEXT
+**It follows a query almost as well as a sentence encoder does in WordNet and Django,** the two hierarchies that it trained in. Shuffled queries halve its SPL.
+**In the two held-out hierarchies, it is no better than blind search,** within the intervals. The query helps there too, but four games in ten end in a name that is not listed.
+Those names have about six words, where the training hierarchies have one or two. It often copies only a part, such as `Direct Request` for `Direct Request ('Forced Browsing')`.
 
 | Hierarchy, cut to depth 2 | Goals found | First choice right | SPL | With shuffled queries | `dfs` | `encoder-dfs` |
 | --- | --- | --- | --- | --- | --- | --- |
@@ -78,13 +81,32 @@ FINDTEXT
 
 {% endfor %}
 
-Keep these limits in mind when you cite the figures:
+### Controls for the chat model
 
-- **The held-out interfaces had some influence on the training family.** It has none of their forms, but it was widened after an earlier agent's mistakes in them had been read.
-- **The three seeds share one warm-up,** so they show only how PPO varies. The size of a switch's step was lowered after an earlier run with a reporting seed had collapsed.
-- **That warm-up differs slightly from the command's.** It ran on a GPU under a time limit, so its learning rate reached zero after 2,441 of the 2,500 steps. It used a fused
+**Neither control searches in the held-out interfaces.** Each was evaluated with `{{ CONTROL_TEST }}`. The first is a copy of `bundled-chat` whose
+[switches](training.md#chat-models) are set back to zero, which `tree-tasks study --only chat` makes. It keeps the rest of PPO's changes, so it only approximates the model before PPO.
+
+| Control | Median of the seven | Best of the seven |
+| --- | --- | --- |
+{% set in_updown = results.get("smollm2-search-depth2", []) %}
+{% for name, rows in [("Without the switches", tests["switched-off"])] + [("Trained in `updown` alone", in_updown and in_updown[0].tests.transfer)] if rows %}
+{% set sorted = rows | map(attribute="success_rate") | sort %}
+| {{ name }} | {{ rate(sorted[3]) }} | {{ rate(sorted[-1]) }} |
+{% endfor %}
+{% for run in in_updown %}
+
+The second is `tree-tasks train --config smollm2-search-depth2 --seed 0`, which took {{ minutes(run) }} minutes on one core. In `updown` it wins {{ rate(success(run, 2)) }} of {{ games(run, 2) }} games at depth 2,
+and it keeps calling `down` when it is given other tools. Its warm-up is far shorter than that of `bundled-chat`, so it is not a control with the same budget.
+{% endfor %}
+
+### Limits of these figures
+
+- **They are of one seed, where the targets were set for the median of three.** Seeds 1 and 2 were trained from the same warm-up, but their weights were not kept.
+  Seed 1 won from 21 to 30 of 30 games in each held-out interface, with a median of 28. At depth 2, it won 45 of 50 in drawn interfaces and all 50 in `updown`. Seed 2 was not evaluated.
+- **The held-out tests had some influence on training.** The family has no form of a held-out interface, but it was widened after an earlier agent's mistakes in those tests had been read.
+  The size of a switch's step was also lowered after an earlier run with a reporting seed had collapsed.
+- **The warm-up differed slightly from the command's.** It ran on a GPU under a time limit, so its learning rate reached zero after 2,441 of the 2,500 steps. It used a fused
   normalisation, and its change was rounded to five bits a weight. PPO then ran on a CPU.
-- **No control had the same budget in one interface.** The chat agent of dc2099c trained in `updown` alone and won no game with other tools, but its warm-up was far shorter.
 {% endif %}
 """
 

@@ -14,19 +14,19 @@ from tree_tasks.storage.files import read_json
 
 INTERFACE = "files"
 TEXT = """\
-{% if "bundled-varied" in results %}
-{% set circuit = results["bundled-varied"][0].circuit %}
+{% if "bundled-chat" in results %}
+{% set circuit = results["bundled-chat"][0].chat_circuit %}
 {% set home = circuit.interfaces[0] %}
 
 ## The chat agent's heads
 
-**A few of the 270 heads of `bundled-varied` carry each fact, but no one circuit searches in every interface.** The history heads that `files` picks do the same job
-in two other interfaces that call children by name. They have no part in it in `updown`, where children have only numbers.
+**The same few of its 270 heads search in three interfaces that the agent never trained in, but not in `updown`.** The history and failure heads that `files` picks do the same jobs
+in `browser` and `website`. In `updown`, where children have only numbers, those history heads have no part, and those failure heads have a small one.
 
 ![Each head's share of a role's effect, by interface](results/chat_circuit.png)
 
 ```bash
-tree-tasks analyze --model bundled-varied --interface {{ home.name }} --seed {{ circuit.seed }} --output_dir runs/chat-circuit
+tree-tasks analyze --model bundled-chat --interface {{ home.name }} --seed {{ circuit.seed }} --output_dir runs/chat-circuit
 ```
 
 The heads are chosen in `{{ home.name }}`, and then made to read a counterfactual in each interface. [The manual](circuits.md#chat-agents) has the
@@ -52,13 +52,13 @@ But the ranking heads include {{ home.roles.ranking.heads | select("in", home.ro
 | {{ each.heads }} | {{ estimate(each.first_choice_right) }} | {{ estimate(each.names_an_entry) }} | {{ estimate(each.repeats_it) }} |
 {% endfor %}
 
-**The search heads are the warm-up's work.** PPO trained layers 22 to 29, and the history and failure heads that `files` picks lie below those. The warm-up also told some heads in the middle layers where to look,
-with separate heads for named and for numbered children. So this analysis does not show that reward formed them.
+**The history heads are the warm-up's work.** PPO trained only layers 22 to 29, and those heads lie below. The warm-up also told some heads where to look, L15H6 and L17H0 among them,
+with separate heads for named and for numbered children. So this analysis does not show that reward formed them. Several of the failure heads do lie in PPO's layers.
 
-{% set off = results["bundled-varied"][0].circuit_without_switches.interfaces[0].roles %}
-**The switches are what makes the agent act on its history and on the query.** With them set back to zero, the gap in `{{ home.name }}` is {{ estimate(off.history.gap) }} for history and {{ estimate(off.ranking.gap) }} for ranking.
-It is still {{ estimate(off.failure.gap) }} for failure, and {{ off.failure.heads | length }} heads carry that. That copy keeps the rest of PPO's changes, so it is not the model before PPO, which has not been analysed.
-`tree-tasks study --only chat_circuit` makes the copy and analyses it.
+{% set off = results["bundled-chat"][0].without_switches.interfaces[0].roles %}
+**Reward's work is to make the agent act on those facts.** With [its switches set back to zero](#controls-for-the-chat-model), the gap in `{{ home.name }}` falls to {{ estimate(off.history.gap) }} for history,
+{{ estimate(off.failure.gap) }} for failure and {{ estimate(off.ranking.gap) }} for ranking. The small gap for history is then carried by {{ off.history.heads | heads }}, and no small set of heads carries that for failure.
+That copy stands in for the model before PPO, which was not analysed. `tree-tasks study --only chat_circuit` makes the copy and analyses it.
 {% endif %}
 """
 
