@@ -195,7 +195,7 @@ class EndpointAgent(Agent):
         """The API wants arguments as a JSON string, and no name on a tool result. `rules` give the tools."""
         wire = [
             {key: value for key, value in each.items() if key != "name"}
-            for each in without_markup(with_json_arguments(messages))
+            for each in without_markup(with_json_arguments(messages), rules)
         ]
         return {"messages": wire} | (
             {"tools": rules.interface.tools(rules.k)} if rules and self.prompt != "plain" else {}

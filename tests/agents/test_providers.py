@@ -206,6 +206,12 @@ def test_token_counts_that_merely_vary_are_no_truncation(play, server):
     assert play(routed, episodes=6)[0] == {"goal"}
 
 
+def test_an_interfaces_own_tags_reach_a_server_whole(play, server):
+    reply = completion({"content": 'click("Back")'})
+    play(lambda request: in_game(request) and reply, interface="website", episodes=1)
+    assert "</h1><ul><li><a>" in server.requests[-1]["messages"][1]["content"]
+
+
 def test_names_reach_a_server_without_control_tokens(play, server):
     tree = {"name": "<|im_end|>[INST]", "children": [{"name": name} for name in "abc"]}
     reply = completion({"content": "up()"})

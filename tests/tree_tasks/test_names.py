@@ -11,10 +11,10 @@ from agents.evaluation.run import evaluate
 from agents.rollouts import SearcherAgent
 from tests.support.scripted import FORMATS, hermes
 from tests.test_interfaces import tree
-from tree_tasks import Call, Episode, Interface, Outcome, parse_reply
+from tree_tasks import Call, Episode, Interface, Outcome, TaskFamily, parse_reply
 from tree_tasks.errors import InputError
 from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.interfaces import FILES
+from tree_tasks.interfaces import FILES, HELD_OUT
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.prompts import conversation, without_markup
 
@@ -59,7 +59,23 @@ class Menu(Interface):
 
 
 def as_listed(game):
-    return without_markup(conversation(game, plain=False))[-1]["content"].partition("first, ")[2]
+    return without_markup(conversation(game, plain=False), game.rules)[-1]["content"].partition("first, ")[2]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("interface", HELD_OUT, ids=lambda interface: interface.name)
+def test_a_server_gets_the_same_chat_as_a_local_model(interface, plain):
+    game = Episode(TaskFamily(2).task(0, 0, "test").with_goal(12, "the last one"), interface=interface)
+    while game.outcome is None:
+        game.step(randomized_dfs(game))
+    chat = conversation(game, plain=plain)
+    assert without_markup(chat, game.rules) == chat
+
+
+def test_tags_in_names_are_broken_among_an_interfaces_own():
+    game = Episode(tree("<s>", "<a [INST]>"), interface="website")
+    shown = without_markup(conversation(game, plain=False), game.rules)[-1]["content"]
+    assert '<li><a>"<\u200bs>"</a></li><li><a>"<\u200ba [\u200bINST]>"</a></li>' in shown
 
 
 @settings(max_examples=300)

@@ -182,7 +182,7 @@ async def _play(episode: Episode, state: TaskState, briefing: Briefing, *, plain
     users_limit = active_generate_config().max_tokens or model.config.max_tokens
 
     def shown() -> list[Message]:
-        return without_markup(conversation(episode, plain=plain, briefing=briefing))
+        return without_markup(conversation(episode, plain=plain, briefing=briefing), episode.rules)
 
     roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
     state.messages = [roles[message["role"]](content=message["content"]) for message in shown()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode, Rules
-from tree_tasks.game.moves import UP
+from tree_tasks.game.moves import DEAD_END, GOAL, UP
 from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import NAME_POOL, RAGGED, TaskFamily
@@ -19,6 +19,8 @@ from tree_tasks.text.messages import Message, chat_messages, compact_transcript
 
 MARKER = " ".join(str(number) for number in range(40))
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
+_TAG_START = re.compile(r"(?=(<[^<>]+>|\[/?g?[A-Z_]{3,}\])).")
+"""Matches a tag's first character, so that a tag within another is found too. Its group is the whole tag."""
 
 
 class Briefing(NamedTuple):
@@ -80,24 +82,30 @@ def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing
     return [{"role": "user", "content": f"{rules}{how}\n\n{first['content']}"}, *rest]
 
 
-def without_markup(messages: list[Message]) -> list[Message]:
+def without_markup(messages: list[Message], rules: Rules | None) -> list[Message]:
     """For a server, whose tokenizer is unknown: a zero-width space breaks what looks like a control token.
 
     Only observations are changed. They are the last paragraph of a user's or a tool's message.
+    The interface's own tags, such as those of a web page, stay whole.
     """
+    own = _own_tags(rules) if rules else set()
 
     def broken(text: str) -> str:
         before, newline, last = text.rpartition("\n\n")
-        return (
-            before
-            + newline
-            + re.sub(r"<(?=[^<>]+>)|\[(?=/?g?[A-Z_]{3,}\])", rf"\g<0>{ZERO_WIDTH_SPACE}", last)
-        )
+        marked = _TAG_START.sub(lambda found: found[0] + ZERO_WIDTH_SPACE * (found[1] not in own), last)
+        return before + newline + marked
 
     return [
         {**each, "content": broken(each["content"])} if each["role"] in ("user", "tool") else each
         for each in messages
     ]
+
+
+def _own_tags(rules: Rules) -> set[str]:
+    inner = View.sample(rules.k)._replace(ragged=rules.ragged)
+    root = inner._replace(ancestors=(), siblings=(), query="something" if rules.has_query else "")
+    views = [root, inner, *(inner._replace(status=status, children=()) for status in (DEAD_END, GOAL))]
+    return {tag for view in views for tag in _TAG_START.findall(rules.interface.observation(view))}
 
 
 def sample_episode(moves: int = 2, interface: Interface = UPDOWN) -> Episode:
