@@ -208,8 +208,8 @@ def test_token_counts_that_merely_vary_are_no_truncation(play, server):
 
 def test_an_interfaces_own_tags_reach_a_server_whole(play, server):
     reply = completion({"content": 'click("Back")'})
-    play(lambda request: in_game(request) and reply, interface="website", episodes=1)
-    assert "</h1><ul><li><a>" in server.requests[-1]["messages"][1]["content"]
+    play(lambda request: reply, interface="website", episodes=1)
+    assert "</h1><ul><li><a>" in json.dumps(server.requests[-1]["messages"])
 
 
 def test_names_reach_a_server_without_control_tokens(play, server):

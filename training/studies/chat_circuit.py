@@ -21,7 +21,7 @@ TEXT = """\
 ## The chat agent's heads
 
 **The same few of its 270 heads search in three interfaces that the agent never trained in, but not in `updown`.** The history and failure heads that `files` picks do the same jobs
-in `browser` and `website`. In `updown`, where children have only numbers, those history heads have no part, and those failure heads have a small one.
+in `browser` and `website`. In `updown`, where children have only numbers, those history heads have no part, and those failure heads have a small one. By the rule, the circuit is `{{ circuit.sameness }}` the same.
 
 ![Each head's share of a role's effect, by interface](results/chat_circuit.png)
 
@@ -44,7 +44,7 @@ method and the rule. Each row has {{ circuit.probes }} decisions that had no par
 {% endfor %}
 
 **Ranking is not cleanly apart from history.** The history heads can be blinded without harm to the first choice, and the agent then repeats that choice, as predicted.
-But the ranking heads include {{ home.roles.ranking.heads | select("in", home.roles.history.heads) | list | length }} of them, so blinding those brings repeats too, and it lowers the first choice by less than the interval. Chance is 0.33.
+But the ranking heads include {{ home.roles.ranking.heads | select("in", home.roles.history.heads) | list | length }} of the history heads, so blinding them brings repeats too. It moves the first choice towards chance, which is 0.33, though the intervals overlap.
 
 | Heads that read no history and an unrelated query | First choice right | Names an entry | Repeats a choice that failed |
 | --- | --- | --- | --- |
