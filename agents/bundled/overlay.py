@@ -48,9 +48,9 @@ def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
     origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
     base = _base_weights(origin["base"], origin["revision"] or None)
     weights = load_file(run / "model.safetensors")
-    changes = {name: weight - base[name] for name, weight in weights.items() if not weight.equal(base[name])}
-    rounded = _rounded(changes, step) if step else {}
-    stored = rounded | {name: weights[name].half() for name in changes if f"{name}.units" not in rounded}
+    trained = [name for name, weight in weights.items() if not weight.equal(base[name])]
+    rounded = _rounded({name: weights[name] - base[name] for name in trained}, step) if step else {}
+    stored = rounded | {name: weights[name].half() for name in trained if f"{name}.units" not in rounded}
     with atomic(folder) as partial:
         partial.mkdir()
         save_file(stored, partial / OVERLAY_FILE, origin)

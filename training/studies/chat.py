@@ -68,7 +68,7 @@ tree-tasks evaluate {{ flags }} --output_dir runs/chat-{{ test }}
 {% endfor %}
 
 Most games that it loses end in "no such action". It miscopies a name, as in `Resonance` for `resonance`, or it copies a neighbouring word too.
-In drawn interfaces, it also confuses names, numbers and paths.
+In drawn interfaces, it also confuses names, numbers and paths. It does worse with names that are no words, such as `n1463`: with plain `--interface files`, it won 17 of 32 games at depth 2.
 
 **It follows a query almost as well as a sentence encoder does in WordNet and Django,** the two hierarchies that it trained in. Shuffled queries halve its SPL.
 **In the two held-out hierarchies, it is no better than blind search,** within the intervals. The query helps there too, but four games in ten end in a name that is not listed.
