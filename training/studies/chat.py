@@ -68,7 +68,7 @@ tree-tasks evaluate {{ flags }} --output_dir runs/chat-{{ test }}
 {% endfor %}
 
 Most games that it loses end in "no such action". It miscopies a name, as in `Resonance` for `resonance`, or it copies a neighbouring word too.
-In drawn interfaces, it also confuses names, numbers and paths. It does worse with names that are no words, such as `n1463`: with plain `--interface files`, it won 17 of 32 games at depth 2.
+In drawn interfaces, it also confuses names, numbers and paths. It does worse with names that are no words, such as `n1463`. With `--dtype bfloat16 --interface files --depths 2 --episodes 32`, it won 17 games.
 
 **It follows a query almost as well as a sentence encoder does in WordNet and Django,** the two hierarchies that it trained in. Shuffled queries halve its SPL.
 **In the two held-out hierarchies, it is no better than blind search,** within the intervals. The query helps there too, but four games in ten end in a name that is not listed.
@@ -88,12 +88,9 @@ Those names have about six words, where the training hierarchies have one or two
 
 | Control | Median of the seven | Best of the seven |
 | --- | --- | --- |
-{% set in_updown = results.get("smollm2-search-depth2", []) %}
-{% for name, rows in [("Without the switches", tests["switched-off"])] + [("Trained in `updown` alone", in_updown and in_updown[0].tests.transfer)] if rows %}
-{% set sorted = rows | map(attribute="success_rate") | sort %}
-| {{ name }} | {{ rate(sorted[3]) }} | {{ rate(sorted[-1]) }} |
-{% endfor %}
-{% for run in in_updown %}
+| Without the switches | {{ median_and_best(tests["switched-off"]) }} |
+{% for run in results.get("smollm2-search-depth2", []) %}
+| Trained in `updown` alone | {{ median_and_best(run.tests.transfer) }} |
 
 The second is `tree-tasks train --config smollm2-search-depth2 --seed 0`, which took {{ minutes(run) }} minutes on one core. In `updown` it wins {{ rate(success(run, 2)) }} of {{ games(run, 2) }} games at depth 2,
 and it keeps calling `down` when it is given other tools. Its warm-up is far shorter than that of `bundled-chat`, so it is not a control with the same budget.
@@ -187,6 +184,10 @@ def chat_cells(row: Result) -> str:
     return f"{row['depth']} | {row['episodes']} | {success} | {mistakes}"
 
 
+def median_and_best(rows: list[Result]) -> str:
+    return f"{median(rates(rows)):.3f} | {max(rates(rows)):.3f}"
+
+
 def _figure(results: Results) -> Figure:
     tests = results[AGENT.recipe][0]["tests"]
     figure, (axis,) = panels(1, 1, (7.5, 3))
@@ -216,7 +217,12 @@ STUDY = Study(
         for target in TARGETS
     ],
     TEXT,
-    {"CHAT_TESTS": TESTS, "CONTROL_TEST": CONTROL_TEST, "chat_cells": chat_cells},
+    {
+        "CHAT_TESTS": TESTS,
+        "CONTROL_TEST": CONTROL_TEST,
+        "chat_cells": chat_cells,
+        "median_and_best": median_and_best,
+    },
     scores,
     _figure,
     ("tests",),
