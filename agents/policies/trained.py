@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from agents.decoding.decoder import Decoder
 from agents.families.backbones import backbone_of
 from agents.policies.action_trie import IMPOSSIBLE, BranchTable
-from agents.policies.trajectory import Choice, Trajectory
 from agents.rendering.base import TrainedFormat
 from agents.rollouts import Act, Agent, turns
+from agents.trajectory import Choice, Trajectory
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import Task
 from tree_tasks.game.transcript import Playable
