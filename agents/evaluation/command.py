@@ -9,7 +9,7 @@ from agents.evaluation.report import REPORT_FILE, results_table
 from agents.evaluation.run import evaluate
 from agents.options import MODEL_HELP, add_agent_flags
 from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
-from tree_tasks.cli.terminal import console, say
+from tree_tasks.cli.terminal import say
 from tree_tasks.game.moves import Outcome
 from tree_tasks.game.variants import ENVIRONMENT_HELP
 from tree_tasks.sources.benchmark import TRANSFER
@@ -65,7 +65,7 @@ def main(argv: list[str]) -> int:
     results = evaluate(**vars(args))
     if args.dry_run:
         return 0
-    console().print(results_table(results))
+    results_table(results).print()
     say(
         f"Task fingerprint {results['task_fingerprint']}. Open {args.output_dir / REPORT_FILE} to "
         "replay episodes."

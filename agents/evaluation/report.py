@@ -4,14 +4,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Column, Table
-
 from agents.evaluation.played import Played
 from agents.evaluation.replays import chosen_episodes, replay
 from agents.evaluation.schema import Finding, Results, Row, cell_of
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
+from agents.reporting.tables import Table
 from tree_tasks.game.horizon import horizon_text
 from tree_tasks.game.moves import Outcome
 from tree_tasks.interfaces import usual_interface
@@ -135,15 +133,7 @@ def cells(row: Row) -> list[str]:
 
 
 def results_table(results: Results) -> Table:
-    table = Table(
-        *(Column(name, overflow="fold") for name in columns_of(results)),
-        box=box.SIMPLE_HEAD,
-        caption=legend_of(results),
-        pad_edge=False,
-    )
-    for row in results["rows"]:
-        table.add_row(*cells(row))
-    return table
+    return Table(columns_of(results), list(map(cells, results["rows"])), legend_of(results))
 
 
 def _curves(results: Results) -> dict[str, list[Row]]:

@@ -1,17 +1,11 @@
 """`tree-tasks compare`, and the forms in which it writes its table."""
 
-import csv
-from pathlib import Path
-
-from rich import box
-from rich.table import Column, Table
-
 from agents.reporting.intervals import show
-from agents.reporting.markup import as_cell, as_latex, markdown_table
 from agents.reporting.pages import write_page
-from training.comparison.lines import HORIZON, Line, compare
+from agents.reporting.tables import Meter, Table
+from training.comparison.lines import HORIZON, SUCCESS, Line, compare
 from tree_tasks.cli.flags import Parser
-from tree_tasks.cli.terminal import console, say
+from tree_tasks.cli.terminal import say
 from tree_tasks.storage.folders import OutputFolder
 
 COLUMNS = ("Model", "Trees", "Measure", "Runs", "Result", "Difference [95%]", "Against")
@@ -20,7 +14,6 @@ LEGEND = (
     "A difference in horizon is the share of games in which the model lasted longer, less the share in which "
     "it lasted less long."
 )
-FILES = tuple(f"compare.{suffix}" for suffix in ("html", "csv", "md", "tex"))
 
 
 def main(argv: list[str]) -> int:
@@ -35,24 +28,18 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     lines = compare(args.folders)
     folder = OutputFolder(args.output_dir, "compare")
-    rows = list(map(_in_words, lines))
+    table = Table(COLUMNS, list(map(_in_words, lines)), LEGEND, group_by=1)
     with folder.claim(), folder.writing() as staging:
-        page, table, markdown, latex = (staging / name for name in FILES)
-        write_page(
-            page, "comparison.html", columns=COLUMNS, rows=zip(lines, rows, strict=True), legend=LEGEND
-        )
-        _write_csv(table, lines)
-        markdown.write_text(f"{markdown_table(COLUMNS, rows)}\n\n{LEGEND}\n", encoding="utf-8")
-        latex.write_text(_latex(rows), encoding="utf-8")
-    shown = Table(*(Column(name, overflow="fold") for name in COLUMNS), box=box.SIMPLE_HEAD, caption=LEGEND)
-    for row in rows:
-        shown.add_row(*row)
-    console().print(shown)
-    say(f"Open {folder.path / FILES[0]}. The table is beside it as CSV, Markdown and LaTeX.")
+        write_page(staging / "compare.html", "comparison.html", comparison=table)
+        texts = {"csv": _numbers(lines).csv(), "md": table.markdown() + "\n", "tex": table.latex()}
+        for suffix, text in texts.items():
+            (staging / f"compare.{suffix}").write_bytes(text.encode())
+    table.print()
+    say(f"Open {folder.path / 'compare.html'}. The table is beside it as CSV, Markdown and LaTeX.")
     return 0
 
 
-def _in_words(line: Line) -> list[str]:
+def _in_words(line: Line) -> list[object]:
     def number(value: float | None) -> str:
         return "more" if value is None else f"{value:g}" if line.measure == HORIZON else f"{value:.3f}"
 
@@ -60,21 +47,14 @@ def _in_words(line: Line) -> list[str]:
     spread = f"[{low}, {high}]" if line.runs == 1 else f"({low} to {high})"
     result = "-" if line.value is None else f"{'more than ' * line.more_than}{number(line.value)} {spread}"
     against = f"{line.against}: {line.note}" if line.against else "-"
-    return [line.name, line.trees, line.measure, str(line.runs), result, show(line.difference, 3), against]
+    meter = Meter(result, line.value if line.measure == SUCCESS else None)
+    return [line.name, line.trees, line.measure, line.runs, meter, show(line.difference, 3), against]
 
 
-def _write_csv(path: Path, lines: list[Line]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow([*Line._fields[:-2], "difference", "difference_low", "difference_high", "note"])
-        for *cells, difference, note in lines:
-            numbers = difference.values() if difference else [None] * 3
-            writer.writerow(
-                [as_cell(each) if isinstance(each, str) else each for each in (*cells, *numbers, note)]
-            )
-
-
-def _latex(rows: list[list[str]]) -> str:
-    header, *body = (" & ".join(map(as_latex, row)) + r" \\" for row in (COLUMNS, *rows))
-    begin = rf"\begin{{tabular}}{{{'l' * len(COLUMNS)}}}"
-    return "\n".join([f"% {LEGEND}", begin, header, r"\hline", *body, r"\end{tabular}", ""])
+def _numbers(lines: list[Line]) -> Table:
+    columns = [*Line._fields[:-2], "difference", "difference_low", "difference_high", "note"]
+    rows = [
+        [*cells, *(difference.values() if difference else [None] * 3), note]
+        for *cells, difference, note in lines
+    ]
+    return Table(columns, rows)
