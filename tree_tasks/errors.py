@@ -3,7 +3,7 @@
 import difflib
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -37,7 +37,7 @@ def require_fraction(**values: float) -> None:
             raise InputError(f"{name} is {value}; it must be between 0 and 1.")
 
 
-def require_one_of(choices: tuple[str, ...], **values: str) -> None:
+def require_one_of(choices: Collection[str], **values: str) -> None:
     for name, value in values.items():
         if value not in choices:
             raise InputError(f"{name} is {value!r}; choose from {', '.join(choices)}.")

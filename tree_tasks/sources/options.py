@@ -1,0 +1,185 @@
+"""The flags and keywords that choose tasks, for every command and integration."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tree_tasks.cli.flags import Options, flag
+from tree_tasks.errors import InputError, warn
+from tree_tasks.game.tasks import NAME_POOL, SHAPES, Task, TaskFamily
+from tree_tasks.game.variants import ENVIRONMENT_HELP, Environment
+from tree_tasks.sources.benchmark import (
+    FIND,
+    HORIZON,
+    HORIZON_DEPTH,
+    HORIZON_GAMES,
+    HORIZON_STEPS,
+    MAX_TASKS,
+    TRANSFER,
+    Cell,
+    families_of,
+)
+from tree_tasks.sources.cuts import Cut
+from tree_tasks.sources.find import TIERS, FindTasks
+from tree_tasks.sources.picking import CutTasks, DrawnTasks, OwnTasks, ShuffledQueries, TaskSource
+from tree_tasks.sources.public import PUBLIC
+from tree_tasks.sources.task_files import FilePath, TaskInput, TaskReader
+from tree_tasks.sources.transfer import TransferTasks
+
+DEFAULT_DEPTHS = (1, 2, 3)
+MAX_STEPS = 10_000_000
+_SHAPE_HELP = "perfect trees, irregular full ones, or ragged ones with up to k children"
+_LENIENT_HELP = "a bad move gets an error message and costs a step"
+
+
+@dataclass(frozen=True)
+class TreeOptions(Options):
+    """The settings that describe trees to draw, or name the user's own."""
+
+    tasks: TaskInput | None = flag(
+        None, "your own trees: a file, Python source, or a dataset's folder or Hub id"
+    )
+    queries: FilePath | None = flag(
+        None, "a table with the columns query and goal, about the tree in --tasks"
+    )
+    cut: Sequence[int] | None = flag(
+        None, "cut each of --tasks down around its goal", nargs=2, metavar=("LEVELS", "SIBLINGS")
+    )
+    k: int | None = flag(None, "children of every inner node (default 3)")
+    shape: str | Sequence[str] | None = flag(None, _SHAPE_HELP, choices=SHAPES)
+    goal_prior: Sequence[float] | None = flag(None, "the chance of each child holding the goal")
+    name_pool: int = flag(NAME_POOL, "how many node names there are")
+    seed: int = flag(0, "fixes tasks and samples")
+
+    def families(self, depths: Sequence[int]) -> list[TaskFamily]:
+        """Return one family of trees for each chosen shape and each of the `depths`."""
+        return families_of(depths, self.shape or "perfect", self.k, self.goal_prior, self.name_pool)
+
+
+@dataclass(frozen=True)
+class GameOptions(TreeOptions):
+    """The settings of a command that plays one kind of tree: `play` and `serve`."""
+
+    shape: str | None = flag(None, _SHAPE_HELP, choices=SHAPES)
+    depth: int = flag(2, "of the tree")
+    lenient: bool = flag(False, _LENIENT_HELP)
+    environment: str | None = flag(None, ENVIRONMENT_HELP)
+
+    def family(self) -> TaskFamily:
+        """Return the family of trees that the settings describe."""
+        return self.families([self.depth])[0]
+
+
+@dataclass(frozen=True)
+class TaskOptions(TreeOptions):
+    """The settings that choose the tasks to score on, and the rules they are played by.
+
+    With `tasks`, the depths, shapes and k select from those.
+    """
+
+    depths: Sequence[int] | None = flag(None, "default: 1 2 3, or all that --tasks holds")
+    episodes: int | None = flag(
+        None, "for each depth and shape (default: 200, or all of --tasks)", 1, MAX_TASKS
+    )
+    split: str | None = flag(None, "the split to draw or read (default test)")
+    dataset_config: str | None = flag(None, "the configuration of a --tasks dataset")
+    dataset_revision: str | None = flag(None, "the revision of a --tasks dataset on the Hub")
+    shuffle_queries: bool = flag(False, "the control: each task gets another's query")
+    benchmark: str | None = flag(
+        None,
+        "lasting without a mistake, finding by a query, or playing with new tools",
+        choices=(HORIZON, FIND, TRANSFER),
+    )
+    hierarchies: Sequence[str] | None = flag(None, f"of find: {', '.join(PUBLIC)}", metavar="H")
+    tiers: Sequence[str] | None = flag(None, f"of find: {', '.join(TIERS)}", metavar="T")
+    lenient: bool = flag(False, _LENIENT_HELP)
+    step_limit: int | None = flag(
+        None, "default: four for each node; 100 with a query; 128 for the horizon", 1, MAX_STEPS
+    )
+    environment: Environment | str | None = flag(None, ENVIRONMENT_HELP)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.shape, str):
+            object.__setattr__(self, "shape", [self.shape])
+        if self.benchmark == HORIZON:
+            object.__setattr__(self, "episodes", self.episodes or HORIZON_GAMES)
+            object.__setattr__(self, "step_limit", self.step_limit or HORIZON_STEPS)
+
+    def source(self, *, has_interface: bool = False) -> TaskSource:
+        """Return the tasks that the settings choose. `has_interface` says that the user named one."""
+        if self.benchmark != FIND and (self.hierarchies or self.tiers):
+            raise InputError(f"hierarchies and tiers choose among the tasks of the benchmark {FIND}.")
+        if self.benchmark:
+            source = self._benchmark_tasks(has_interface)
+        elif self.tasks is None:
+            source = self._drawn_tasks(self.depths or DEFAULT_DEPTHS)
+        else:
+            source = self._own_tasks(self.tasks)
+        return ShuffledQueries(source) if self.shuffle_queries else source
+
+    def check_found(self, counts: Mapping[Cell, int]) -> None:
+        """Warn of what was asked for and is not among the tasks counted, and refuse if there are none."""
+        if not counts:
+            asked = {"depths": self.depths, "shape": self.shape, "k": self.k}
+            chosen = ", ".join(f"{name} {value}" for name, value in asked.items() if value)
+            raise InputError(f"none of the given tasks has the chosen {chosen}.")
+        if not any(cell.group for cell in counts):
+            for name, values in (("depth", self.depths), ("shape", self.shape)):
+                for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
+                    warn(
+                        f"the given tasks hold no tree of {name} {value}, so the results have no row for it."
+                    )
+        if (fewest := min(counts.values())) < (self.episodes or 0):
+            warn(f"episodes is {self.episodes}, but the given tasks hold only {fewest} for some rows.")
+
+    def _benchmark_tasks(self, has_interface: bool) -> TaskSource:
+        """Return the named benchmark's tasks, and refuse settings that would change them."""
+        names = ["depths", "k", "goal_prior", "tasks", "queries", "cut", "shape"]
+        if self.benchmark != FIND:
+            names.append("split")
+        if self.benchmark == HORIZON:
+            names.append("lenient")
+        conflicts = [name for name in names if getattr(self, name)]
+        if self.benchmark == TRANSFER and has_interface:
+            conflicts.append("interface")
+        if conflicts:
+            raise InputError(
+                f"the benchmark {self.benchmark} has its own trees and rules; leave out {conflicts[0]}."
+            )
+        if self.benchmark == FIND:
+            return FindTasks(self.hierarchies, self.tiers, self.split or "test")
+        return TransferTasks() if self.benchmark == TRANSFER else self._drawn_tasks([HORIZON_DEPTH])
+
+    def _drawn_tasks(self, depths: Sequence[int]) -> TaskSource:
+        """Return random trees of these depths."""
+        for name in ("queries", "cut"):
+            if getattr(self, name):
+                raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
+        self._warn_unused("drawn tasks", "dataset_config", "dataset_revision")
+        return DrawnTasks(self.families(depths), self.split or "test")
+
+    def _own_tasks(self, tasks: TaskInput) -> TaskSource:
+        """Return those of the user's tasks that have the chosen depth, shape and k, cut if asked."""
+        if self.goal_prior is not None:
+            raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
+        tasks = list(tasks) if isinstance(tasks, Iterator) else tasks
+        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision, self.queries)
+        if not reader.split:
+            self._warn_unused(reader.name, "split")
+        self._warn_unused(reader.name, "name_pool")
+        source = OwnTasks(reader, self._is_chosen)
+        return CutTasks(source, Cut.of(self.cut)) if self.cut else source
+
+    def _is_chosen(self, tree: Task) -> bool:
+        """Say whether a tree has the chosen depth, shape and k."""
+        return (
+            (not self.depths or tree.depth in self.depths)
+            and (not self.shape or tree.shape in self.shape)
+            and self.k in (None, tree.k)
+        )
+
+    def _warn_unused(self, tasks: str, *names: str) -> None:
+        """Warn of each named setting that is not at its default, since it has no effect on `tasks`."""
+        for name in names:
+            if (value := getattr(self, name)) != getattr(TaskOptions, name):
+                warn(f"{name} {value} has no effect on {tasks}.")
