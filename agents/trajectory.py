@@ -1,6 +1,6 @@
-"""What a policy hands the trainer: trajectories, and the same as padded tensors."""
+"""What a policy hands to the trainer: trajectories, and a batch of them as padded tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, Self
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tree_tasks.game.transcript import Playable
 
@@ -17,28 +18,36 @@ class Choice(NamedTuple):
     """One sampled token. An action takes one at each branch of its trie; in a chat, every token is one."""
 
     step: int
+    """The number of the action that it is part of."""
     position: int
-    """Of the last token that was read."""
+    """The position of the last token that was read before it."""
     branch: int
+    """The number of its branch in the policy's `BranchTable`."""
     option: int
+    """What was chosen: the index of one of the branch's options or, in a chat, a token id."""
 
 
 @dataclass
 class Trajectory:
-    """An episode as the model played it. Everything here comes from the sampling itself."""
+    """An episode as a model played it. Everything here comes from the sampling itself."""
 
     episode: Playable
     ids: list[int]
-    """Up to the last choice."""
+    """The tokens that the model read, up to its last choice."""
     choices: Sequence[Choice]
     logits: Float[Tensor, "choice option"]
     states: Float[Tensor, "choice width"]
-    """Final hidden states, which the critic reads."""
+    """The final hidden states behind the choices, which the critic reads."""
+    frozen_states: Float[Tensor, "token width"] | None = None
+    """What the frozen lower blocks gave for `ids`, so that the loss need not run them again."""
 
 
 @dataclass
 class Batch:
-    """A row for each trajectory. Only steps carry advantages and loss, so tool results never do."""
+    """Trajectories as tensors, a row for each, padded on the right.
+
+    Only steps carry advantages and loss, so the tokens of tool results never do.
+    """
 
     input_ids: Int[Tensor, "row token"]
     token_mask: Bool[Tensor, "row token"]
@@ -48,26 +57,36 @@ class Batch:
     options: Int[Tensor, "row choice"]
     choice_mask: Bool[Tensor, "row choice"]
     step_mask: Bool[Tensor, "row step"]
+    frozen_states: Float[Tensor, "row token width"] | None = None
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory], device: torch.device) -> "Batch":
-        def mask(lengths: list[int]) -> Tensor:
-            return torch.from_numpy(np.arange(max(lengths)) < np.array(lengths)[:, None]).to(device)
+        """Pad the trajectories into a batch on that device."""
+
+        def mask_of(lengths: Iterable[int]) -> Tensor:
+            ends = torch.tensor(list(lengths), device=device)
+            return torch.arange(int(ends.max()), device=device) < ends[:, None]
 
         def padded(flat: np.ndarray, mask: Tensor) -> Tensor:
-            return torch.zeros_like(mask, dtype=torch.long).masked_scatter(
-                mask, torch.from_numpy(flat).to(device)
-            )
+            return mask.long().masked_scatter(mask, torch.from_numpy(flat).to(device))
 
-        token_mask = mask([len(each.ids) for each in trajectories])
-        choice_mask = mask([len(each.choices) for each in trajectories])
-        step_mask = mask([each.choices[-1].step + 1 for each in trajectories])
-        ids = np.fromiter(chain.from_iterable(each.ids for each in trajectories), np.int64)
-        choices = chain.from_iterable(each.choices for each in trajectories)
-        columns = np.fromiter(chain.from_iterable(choices), np.int64).reshape(-1, len(Choice._fields)).T
-        steps, positions, branches, options = (padded(column, choice_mask) for column in columns)
+        ids = [trajectory.ids for trajectory in trajectories]
+        choices = [trajectory.choices for trajectory in trajectories]
+        frozen = [row.frozen_states for row in trajectories if row.frozen_states is not None]
+        token_mask = mask_of(map(len, ids))
+        choice_mask = mask_of(map(len, choices))
+        flat_choices = np.fromiter(chain(*chain(*choices)), np.int64).reshape(-1, len(Choice._fields))
+        steps, positions, branches, options = (padded(column, choice_mask) for column in flat_choices.T)
         return cls(
-            padded(ids, token_mask), token_mask, steps, positions, branches, options, choice_mask, step_mask
+            padded(np.fromiter(chain(*ids), np.int64), token_mask),
+            token_mask,
+            steps,
+            positions,
+            branches,
+            options,
+            choice_mask,
+            mask_of(row[-1].step + 1 for row in choices),
+            pad_sequence(frozen, batch_first=True) if frozen else None,
         )
 
     def id_rows(self) -> list[tuple[int, ...]]:
@@ -75,13 +94,16 @@ class Batch:
         return [tuple(ids[:length]) for ids, length in zip(self.input_ids.tolist(), lengths, strict=True)]
 
     def trimmed(self, rows: slice = slice(None)) -> Self:
-        """These rows, without the columns that only other rows need."""
+        """Return these rows, without the columns that hold only padding in them."""
         tokens, choices, steps = (
             int(mask[rows].sum(1).max()) for mask in (self.token_mask, self.choice_mask, self.step_mask)
         )
-        widths = dict.fromkeys(("input_ids", "token_mask"), tokens)
+        widths = dict.fromkeys(("input_ids", "token_mask", "frozen_states"), tokens)
         widths |= dict.fromkeys(("steps", "positions", "branches", "options", "choice_mask"), choices)
-        tensors = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
         return type(self)(
-            **{name: tensor[rows, : widths.get(name, steps)] for name, tensor in tensors.items()}
+            **{
+                name: tensor[rows, : widths.get(name, steps)]
+                for name, tensor in vars(self).items()
+                if tensor is not None
+            }
         )
