@@ -69,15 +69,20 @@ class TrainedPolicy(Agent):
     def begin(self, episodes: Sequence[Episode]) -> Act:
         return self.playing(episodes, self.backbone.decoder(), None)
 
-    def sample(self, episodes: Sequence[Playable], *, for_training: bool = False) -> list[Trajectory]:
+    def sample(
+        self, episodes: Sequence[Playable], decoder: Decoder | None = None, *, for_training: bool = False
+    ) -> list[Trajectory]:
         """Play the episodes to their ends. `for_training` lets the backbone prepare for the loss."""
         for episode in episodes:
             if isinstance(episode, Episode):
                 episode.default_to(self.interface)
         recorder = Recorder(episodes)
         trajectories = list[Trajectory]()
-        to_train = self.backbone.sampling_to_train(trajectories, decisions_only=self.decisions_only)
-        with to_train if for_training else nullcontext(self.backbone.decoder()) as decoder:
+        with (
+            self.backbone.sampling_to_train(trajectories, decisions_only=self.decisions_only)
+            if for_training
+            else nullcontext(decoder or self.backbone.decoder()) as decoder
+        ):
             for _ in turns(self.playing(episodes, decoder, recorder), episodes):
                 pass
             trajectories += recorder.trajectories()
