@@ -39,8 +39,8 @@ from tree_tasks import (
     task_record,
 )
 from tree_tasks.interfaces import FILES
+from tree_tasks.interfaces.base import UpDown
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.interfaces.updown import UpDown
 from tree_tasks.text.prompts import conversation, sample_episode
 from tree_tasks.text.replies import read_reply
 

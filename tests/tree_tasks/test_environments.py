@@ -13,10 +13,10 @@ from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, rule_pena
 from tree_tasks.cli import COMMANDS
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.base import UPDOWN
 from tree_tasks.sources.picking import training_source
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.text.messages import move_text
+from tree_tasks.text.prompts import move_text
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["tree_tasks", "agents", "hub_cards", "training", "benchmarks"]

@@ -23,8 +23,7 @@ from tree_tasks import (
 )
 from tree_tasks.errors import InputWarning
 from tree_tasks.interfaces import INTERFACES
-from tree_tasks.sources.cuts import Cut, Cutter
-from tree_tasks.sources.picking import TaskOptions, training_source
+from tree_tasks.sources.picking import Cut, Cutter, TaskOptions, training_source
 from tree_tasks.text.prompts import instructions
 
 PATHS = "app/io/csv.py\napp/io/dates.py\napp/net/http.py\napp/net/dates.py\napp/cli.py\n"

@@ -17,11 +17,11 @@ from tree_tasks import (
     task_from_record,
 )
 from tree_tasks.interfaces import HELD_OUT
-from tree_tasks.interfaces.checking import _play
-from tree_tasks.interfaces.products import PRODUCTS
+from tree_tasks.interfaces.loading import _play
+from tree_tasks.interfaces.scripted import PRODUCTS
 from tree_tasks.interfaces.varied import drawn_interface
 from tree_tasks.interfaces.vocabulary import words
-from tree_tasks.text.messages import move_text
+from tree_tasks.text.prompts import move_text
 from tree_tasks.text.replies import read_reply
 
 DRAWN = [drawn_interface(Stream(number)) for number in range(3000)]

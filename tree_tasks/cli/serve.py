@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
-from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
+from tree_tasks.game.episode import ENVIRONMENT_HELP, load_environment
 from tree_tasks.interfaces.loading import INTERFACE_HELP, load_interface
 from tree_tasks.sources.benchmark import families_of
 from tree_tasks.sources.picking import training_source

@@ -5,14 +5,24 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Protocol, Self
 
-from tree_tasks.game.moves import DEAD_END, GOAL, NO_MOVE, OPEN, UP, Move, Observation, Outcome, Step
-from tree_tasks.game.situations import Situation
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import RAGGED, Task
+from tree_tasks.game.moves import (
+    DEAD_END,
+    GOAL,
+    NO_MOVE,
+    OPEN,
+    UP,
+    Move,
+    Observation,
+    Outcome,
+    Situation,
+    Step,
+)
+from tree_tasks.game.tasks import RAGGED, Stream, Task
 from tree_tasks.interfaces import built_in, usual_interface
 from tree_tasks.interfaces.base import Interface, View
+from tree_tasks.user_code import load_class
 
 STEPS_PER_NODE = 4
 """The default step limit. Legal play needs fewer than two steps a node."""
@@ -202,3 +212,51 @@ class Episode:
         self._ancestors.append(self.node)
         self.node = first_child + action - 1
         return None
+
+
+class Transcript(Protocol):
+    """What a model reads: a real episode, or a counterfactual of the analysis."""
+
+    @property
+    def rules(self) -> Rules: ...
+
+    @property
+    def interface(self) -> Interface: ...
+
+    @property
+    def steps(self) -> Sequence[Step]: ...
+
+    @property
+    def observations(self) -> Sequence[Observation]: ...
+
+    @property
+    def node_names(self) -> Sequence[str]: ...
+
+    def view(self, turn: int = -1) -> View: ...
+
+
+class Playable(Transcript, Protocol):
+    """What a trained policy moves in: one episode, or several that take turns in a context."""
+
+    stream: Stream
+    outcome: Outcome | None
+    prompt_tokens: int
+    reply_tokens: int
+
+    @property
+    def steps_by_episode(self) -> Mapping[Episode, Sequence[int]]: ...
+
+    def step(self, move: Move | int) -> None: ...
+
+
+Environment = type[Episode]
+ENVIRONMENT_HELP = "a variant: FILE.py:CLASS, a subclass of Episode. The file is run"
+
+
+def load_environment(variant: Environment | str | None) -> Environment:
+    return load_class(variant or Episode, Episode, "environment")
+
+
+def variant_name(environment: Environment) -> str | None:
+    """What records call it. The standard environment has no name."""
+    return None if environment is Episode else environment.__name__

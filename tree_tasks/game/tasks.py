@@ -9,6 +9,7 @@ import copy
 import hashlib
 import json
 import math
+import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,55 @@ from functools import cached_property
 from typing import TypeVar, cast
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
-from tree_tasks.game.streams import Stream
+
+_WORDS = struct.Struct("<16I")
+
+
+class Stream:
+    """Uniform draws fixed by a key. Different keys give independent streams."""
+
+    __slots__ = ("_block", "_key", "_words")
+
+    def __init__(self, *key: str | int) -> None:
+        self._key = "/".join(map(str, key)).encode()
+        self._block = 0
+        self._words: list[int] = []
+
+    def random(self) -> float:
+        """A draw from [0, 1), with 32 bits of resolution."""
+        if not self._words:
+            digest = hashlib.blake2b(b"%b#%d" % (self._key, self._block)).digest()
+            self._words = list(_WORDS.unpack(digest))
+            self._block += 1
+        return self._words.pop() / 2**32
+
+    def coming(self, count: int) -> list[float]:
+        """The next draws of `random`, which are not used up."""
+        ahead = copy.copy(self)
+        ahead._words = list(self._words)
+        return [ahead.random() for _ in range(count)]
+
+    def below(self, bound: int) -> int:
+        return int(self.random() * bound)
+
+    def weighted(self, probabilities: Sequence[float]) -> int:
+        remaining = self.random()
+        for index, probability in enumerate(probabilities):
+            remaining -= probability
+            if remaining < 0:
+                return index
+        return max(range(len(probabilities)), key=probabilities.__getitem__)
+
+    def distinct(self, count: int, bound: int) -> list[int]:
+        """`count` numbers below `bound` without replacement, by a sparse Fisher-Yates shuffle."""
+        moved: dict[int, int] = {}
+        drawn = []
+        for index in range(count):
+            other = index + int(self.random() * (bound - index))
+            drawn.append(moved.get(other, other))
+            moved[other] = moved.get(index, index)
+        return drawn
+
 
 RAGGED = "ragged"
 SHAPES = ("perfect", "full", RAGGED)

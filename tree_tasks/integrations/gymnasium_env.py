@@ -1,25 +1,62 @@
 """The game as a Gymnasium environment."""
 
+import multiprocessing
 import string
 from collections.abc import Sequence
+from ctypes import Array, c_char
+from types import ModuleType
 from typing import Any, cast
 
 import gymnasium
 from gymnasium import spaces
+from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory, write_to_shared_memory
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode
+from tree_tasks.game.episode import Environment, Episode, load_environment
 from tree_tasks.game.moves import Outcome
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import MAX_DEPTH, Task, TaskFamily
-from tree_tasks.game.variants import Environment, load_environment
-from tree_tasks.integrations.text_space import AnyText
+from tree_tasks.game.tasks import MAX_DEPTH, Stream, Task, TaskFamily
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.picking import training_source
 from tree_tasks.sources.records import MAX_NAME_LENGTH, MAX_QUERY_LENGTH, task_from_record
 from tree_tasks.sources.task_files import FilePath, TaskInput
-from tree_tasks.text.messages import compact_transcript, observation_text, result_text
+from tree_tasks.text.prompts import compact_transcript, observation_text, result_text
+
+
+class AnyText(spaces.Text):
+    """It holds every text up to its length. `sample` and `flatten` know only the letters of its charset."""
+
+    def contains(self, x: object) -> bool:
+        return isinstance(x, str) and len(x) <= self.max_length
+
+
+@create_shared_memory.register(AnyText)
+def _create(space: AnyText, n: int = 1, ctx: ModuleType = multiprocessing) -> list[Array[c_char]]:
+    return [ctx.RawArray(c_char, 4 * space.max_length + 1) for _ in range(n)]
+
+
+@write_to_shared_memory.register(AnyText)
+def _write(space: AnyText, index: int, text: str, memory: list[Array[c_char]]) -> None:
+    memory[index].value = text.encode()
+
+
+class _SharedTexts:
+    """`AsyncVectorEnv` reads shared memory only once, and then copies what it got at each step."""
+
+    def __init__(self, space: AnyText, memory: list[Array[c_char]], n: int = 1) -> None:
+        self._memory = memory
+
+    def __getitem__(self, index: int) -> str:
+        return self._memory[index].value.decode()
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    def __deepcopy__(self, _: object) -> tuple[str, ...]:
+        return tuple(self[index] for index in range(len(self)))
+
+
+read_from_shared_memory.register(AnyText, _SharedTexts)  # type: ignore[arg-type]
 
 
 class TreeSearchEnv(gymnasium.Env[str, int]):

@@ -33,9 +33,8 @@ from inspect_ai.util import LimitExceededError
 
 from tree_tasks.errors import first_line, require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.horizon import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
-from tree_tasks.game.searchers import path_efficiency
+from tree_tasks.game.searchers import Lifetime, lifetime, path_efficiency, survival
 from tree_tasks.game.tasks import Task as Tree
 from tree_tasks.interfaces import Interface, View, usual_interface
 from tree_tasks.interfaces.loading import load_interface
@@ -52,10 +51,17 @@ from tree_tasks.sources.picking import TaskOptions
 from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of, move_after, unless_our_limit
-from tree_tasks.text.messages import Message, compact_transcript, observation_text
-from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, conversation, read_rules, without_markup
-from tree_tasks.text.replies import read_reply
+from tree_tasks.text.prompts import (
+    MAX_EXAMPLES,
+    Briefing,
+    Message,
+    compact_transcript,
+    conversation,
+    observation_text,
+    read_rules,
+    without_markup,
+)
+from tree_tasks.text.replies import BROKEN_FINISH, Cause, cause_of, move_after, read_reply, unless_our_limit
 
 T = TypeVar("T")
 _TREES: dict[str, Tree] = {}

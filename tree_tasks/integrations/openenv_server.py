@@ -14,12 +14,11 @@ from pydantic import ConfigDict, JsonValue
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move
-from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Stream
 from tree_tasks.interfaces import Interface
 from tree_tasks.sources.picking import TaskSource
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.messages import observation_text, result_text
-from tree_tasks.text.prompts import instructions
+from tree_tasks.text.prompts import instructions, observation_text, result_text
 from tree_tasks.text.replies import read_reply
 
 

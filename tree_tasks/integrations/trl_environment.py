@@ -6,16 +6,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode
+from tree_tasks.game.episode import Environment, Episode, load_environment
 from tree_tasks.game.moves import Move
-from tree_tasks.game.variants import Environment, load_environment
-from tree_tasks.interfaces.base import Interface, Tool
+from tree_tasks.interfaces.base import UPDOWN, Interface, Tool
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
-from tree_tasks.interfaces.updown import UPDOWN
 from tree_tasks.sources.records import task_from_record
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.messages import Message, observation_text, result_text
-from tree_tasks.text.prompts import instructions
+from tree_tasks.text.prompts import Message, instructions, observation_text, result_text
 
 
 class TreeToolEnvironment:

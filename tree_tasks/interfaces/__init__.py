@@ -1,10 +1,8 @@
 """How a game is put into words. `base.py` says what an interface is, and these are built in."""
 
 from tree_tasks.errors import InputError
-from tree_tasks.interfaces.base import Call, Interface, Tool, View
-from tree_tasks.interfaces.file_system import FILES
-from tree_tasks.interfaces.products import PRODUCTS
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.base import FILES, UPDOWN, Call, Interface, Tool, View
+from tree_tasks.interfaces.scripted import PRODUCTS
 from tree_tasks.interfaces.varied import VARIED
 
 __all__ = ["FILES", "UPDOWN", "VARIED", "Call", "Interface", "Tool", "View"]

@@ -8,8 +8,7 @@ that a reader can tell where the name ends. Nothing from `products.py` or `files
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task
+from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.scripted import Scripted, ToolWords
 from tree_tasks.interfaces.vocabulary import LINKS, distinct_names, is_drawn_name, one_of, words
 

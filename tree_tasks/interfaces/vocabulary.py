@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_letters
 from typing import TypeVar
 
-from tree_tasks.game.streams import Stream
+from tree_tasks.game.tasks import Stream
 
 T = TypeVar("T")
 _STYLES = (

@@ -16,7 +16,7 @@ import datasets
 import pyarrow.parquet as pq
 
 from tree_tasks.errors import InputError, first_line, warn
-from tree_tasks.sources.json_records import Located, json_records
+from tree_tasks.sources.text_files import Located, json_records
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.storage.folders import CARD_FILE
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from tree_tasks.errors import InputError, require_one_of
 from tree_tasks.sources.benchmark import FIND, HORIZON, HORIZON_DEPTH, TRANSFER
 from tree_tasks.sources.find import FindTasks
-from tree_tasks.sources.picking import TaskOptions, TaskSource
-from tree_tasks.sources.transfer import TransferTasks
+from tree_tasks.sources.picking import TaskOptions, TaskSource, TransferTasks
 
 BENCHMARKS = (HORIZON, FIND, TRANSFER)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tree_tasks.cli.flags import Options, flag
 from tree_tasks.errors import InputError, warn
+from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
 from tree_tasks.game.tasks import NAME_POOL, SHAPES, Task, TaskFamily
-from tree_tasks.game.variants import ENVIRONMENT_HELP, Environment
 from tree_tasks.sources.benchmark import (
     FIND,
     HORIZON,
@@ -18,12 +18,17 @@ from tree_tasks.sources.benchmark import (
     Cell,
     families_of,
 )
-from tree_tasks.sources.cuts import Cut
-from tree_tasks.sources.find import TIERS, FindTasks
-from tree_tasks.sources.picking import CutTasks, DrawnTasks, OwnTasks, ShuffledQueries, TaskSource
-from tree_tasks.sources.public import PUBLIC
+from tree_tasks.sources.find import PUBLIC, TIERS, FindTasks
+from tree_tasks.sources.picking import (
+    Cut,
+    CutTasks,
+    DrawnTasks,
+    OwnTasks,
+    ShuffledQueries,
+    TaskSource,
+    TransferTasks,
+)
 from tree_tasks.sources.task_files import FilePath, TaskInput, TaskReader
-from tree_tasks.sources.transfer import TransferTasks
 
 DEFAULT_DEPTHS = (1, 2, 3)
 MAX_STEPS = 10_000_000

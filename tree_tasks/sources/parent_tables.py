@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tree_tasks.errors import InputError, did_you_mean
 from tree_tasks.sources.records import ROOT, Node, at_line, checked_name
-from tree_tasks.sources.tables import TableRow, read_table
+from tree_tasks.sources.text_files import TableRow, read_table
 
 _PARENT = ("parent", "parentid")
 _KEY = ("child", "childid", "id", "node", "name")

@@ -3,19 +3,87 @@
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby, islice
-from typing import TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH, NAME_POOL, RAGGED, Stream, Task, TaskFamily
+from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.interfaces.base import Interface
-from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell, families_of
-from tree_tasks.sources.cuts import Cut, Cutter
+from tree_tasks.interfaces.vocabulary import distinct_names
+from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell, families_of
 from tree_tasks.sources.records import NO_GOAL
 from tree_tasks.sources.task_files import Check, FilePath, TaskInput, TaskReader, with_goals
+
+Kept = Mapping[int, Sequence[int]]
+"""The children that a cut keeps of each of its inner nodes."""
+
+
+class Cut(NamedTuple):
+    levels: int
+    siblings: int
+
+    @classmethod
+    def of(cls, given: Sequence[int]) -> Self:
+        if len(given) != 2 or not (1 <= given[0] <= MAX_DEPTH and 2 <= given[1] <= MAX_CHILDREN):
+            raise InputError(
+                f"cut takes the levels, from 1 to {MAX_DEPTH}, and the siblings, from 2 to "
+                f"{MAX_CHILDREN:,}, as in --cut 2 4."
+            )
+        return cls(*given)
+
+    def __str__(self) -> str:
+        return f"cut to {self.levels} by {self.siblings}"
+
+
+def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]:
+    """The cut as a tree without a goal, and the number that each of its nodes has in `tree`."""
+    nodes = [root]
+    first_child = []
+    for node in nodes:
+        first_child.append(len(nodes) if kept.get(node) else 0)
+        nodes += sorted(kept.get(node, ()))
+    return Task(tuple(tree.names[node] for node in nodes), tuple(first_child), 0, k, RAGGED), nodes
+
+
+def sampled(nodes: Sequence[int], count: int, stream: Stream) -> list[int]:
+    return [nodes[place] for place in stream.distinct(min(count, len(nodes)), len(nodes))]
+
+
+class Cutter:
+    """Cuts around a given goal, which becomes a leaf on the last level.
+
+    The other branches reach that level too where they can, since a short one would give itself away.
+    """
+
+    def __init__(self, cut: Cut) -> None:
+        self.cut = cut
+        self._by_height: dict[tuple[str, int, int], tuple[list[int], list[int]]] = {}
+
+    def around_goal(self, task: Task, stream: Stream) -> Task:
+        path = task.path_to(task.goal)[-self.cut.levels - 1 :]
+        kept: dict[int, list[int]] = {}
+        level = path[:1]
+        for depth, on_path in enumerate(path[1:], 1):
+            for node in level:
+                own = [on_path] if task.parents[on_path] == node else []
+                kept[node] = self._children(task, node, len(path) - 1 - depth, own, stream)
+            level = [child for node in level for child in kept[node]]
+        tree, nodes = subtree(task, path[0], kept, self.cut.siblings)
+        group = ", ".join(filter(None, (task.group, str(self.cut))))
+        return tree.with_goal(nodes.index(task.goal), task.query, group)
+
+    def _children(self, task: Task, node: int, height: int, own: list[int], stream: Stream) -> list[int]:
+        key = (task.tree_id, node, height)
+        if key not in self._by_height:
+            tall = [child for child in task.children(node) if task.heights[child] >= height]
+            short = [child for child in task.children(node) if task.heights[child] < height]
+            self._by_height[key] = tall, short
+        drawn = [child for pool in self._by_height[key] for child in sampled(pool, self.cut.siblings, stream)]
+        return list(dict.fromkeys([*own, *drawn]))[: self.cut.siblings]
+
 
 DEFAULT_DEPTHS = (1, 2, 3)
 SAMPLED_KINDS = 64
@@ -256,3 +324,26 @@ class TaskOptions:
         for name, value in settings.items():
             if value:
                 warn(f"{name} {value} has no effect on {tasks}.")
+
+
+class TransferTasks(DrawnTasks):
+    """A task's group is the name of its interface. The names are words that no training uses."""
+
+    def __init__(self) -> None:
+        super().__init__([TaskFamily(TRANSFER_DEPTH)], "test")
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        trees = list(map(with_words, super().fixed(TRANSFER_GAMES if count is None else count, seed)))
+        if check:
+            for tree in trees:
+                check(tree)
+        for interface in HELD_OUT:
+            yield from (tree.with_goal(tree.goal, group=interface.name) for tree in trees)
+
+    def interface_of(self, task: Task) -> Interface:
+        return INTERFACES[str(task.group)]
+
+
+def with_words(task: Task) -> Task:
+    names = distinct_names(len(task.names), Stream("transfer", task.digest.hex()), held_out=True)
+    return replace(task, names=tuple(names))

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import SPLITS, Task
+from tree_tasks.game.tasks import SPLITS, Stream, Task
 from tree_tasks.sources.records import at_line, checked_query, goal_named, tree_from_record
-from tree_tasks.sources.tables import read_table
+from tree_tasks.sources.text_files import read_table
 from tree_tasks.storage.files import read_text
 
 MAX_BYTES = 64_000_000

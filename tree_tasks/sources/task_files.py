@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import SPLITS, Task
-from tree_tasks.sources.hierarchies import TABLES, is_hierarchy, read_hierarchy
-from tree_tasks.sources.json_records import SUFFIXES, Located, json_records
+from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
+from tree_tasks.sources.parent_tables import tree_of_table
 from tree_tasks.sources.python_source import is_python_source, read_python_source
 from tree_tasks.sources.queries import described_tasks, read_queries, split_of_goal
-from tree_tasks.sources.records import NO_GOAL, task_record, tree_from_record
-from tree_tasks.storage.files import JsonObject, atomic
+from tree_tasks.sources.records import NO_GOAL, Node, task_record, tree_from_record
+from tree_tasks.sources.text_files import SUFFIXES, Located, json_records, tree_of_paths
+from tree_tasks.storage.files import JsonObject, atomic, read_text
 
 FilePath = str | os.PathLike[str]
 TaskInput = FilePath | Iterable[Task | JsonObject]
@@ -183,3 +182,24 @@ def _hierarchy(path: Path) -> Task:
 
 def _numbered(rows: Any) -> Located:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+MAX_BYTES = 64_000_000
+TABLES = (".csv", ".tsv")
+LISTS = ("", ".txt", ".lst", ".list")
+
+
+def is_hierarchy(path: Path) -> bool:
+    """By its suffix. A text file may hold JSON all the same."""
+    with path.open("rb") as file:
+        start = file.read(4096).decode("ascii", errors="ignore").replace("\0", "")
+    return path.suffix.lower() in (*TABLES, *LISTS) and not re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', start)
+
+
+def read_hierarchy(path: Path) -> Node:
+    text = read_text(path, MAX_BYTES)
+    if text.count("\n") > 2 * MAX_OWN_NODES:
+        raise InputError(f"{path} passes the limit of {MAX_OWN_NODES:,} nodes.")
+    if not text.strip():
+        raise InputError(f"{path} holds no tasks.")
+    return tree_of_table(text, path) if path.suffix.lower() in TABLES else tree_of_paths(text, path)
