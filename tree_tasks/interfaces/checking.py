@@ -1,5 +1,3 @@
-from tree_tasks.interfaces.loading import shape as shape  # noqa: F401  SHIM
-from tree_tasks.interfaces.loading import index as index  # noqa: F401  SHIM
 from tree_tasks.interfaces.loading import check_interface as check_interface  # noqa: F401  SHIM
 from tree_tasks.interfaces.loading import require_counts as require_counts  # noqa: F401  SHIM
 from tree_tasks.interfaces.loading import _play as _play  # noqa: F401  SHIM

@@ -13,7 +13,6 @@ from tree_tasks.game.moves import DEAD_END, GOAL, UP, Move
 from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.game.tasks import NAME_POOL, RAGGED, Stream, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Call, Interface, Tool, View
-from tree_tasks.interfaces.base import View
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.storage.files import JsonObject, read_text
 from tree_tasks.text.calls import ZERO_WIDTH_SPACE
