@@ -149,16 +149,13 @@ def paper_run(shared):
 def caller(shared, tiny_lm):
     """The folder of a tiny chat agent that has had the warm-up, and so mostly writes calls."""
     from agents.families.loading import load_model
+    from tests.support.models import teach_syntax
     from training import PPOConfig
-    from training.pretrain import calls, syllabus
 
     def build(folder):
         model, tokenizer, _ = load_model(tiny_lm("llama", "drops_calls"))
         args = PPOConfig(str(folder), format="chat", max_new_tokens=20, train_embeddings=True, use_cpu=True)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(calls, "RATE", 1e-2)
-            patch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 200, 400)])
-            calls.warm_up(model, tokenizer, args, 150, None).save_pretrained(folder)
+        teach_syntax(model, tokenizer, args, 150, (1, 2, 200, 400)).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
     return str(shared("caller", build))

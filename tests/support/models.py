@@ -3,15 +3,18 @@
 from functools import cache
 from importlib.resources import files
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from agents.evaluation.journal import read_episodes
 from agents.rendering.vocabulary import build_tokenizer
-from training import ModelRecipe, PPOConfig, PPOTrainer
+from training import ModelRecipe, PPOConfig, PPOTrainer, chat_warmup
+from training.options import RunOptions
 from training.pretrain.small_model import build_model
 from tree_tasks import Episode, Stream, TaskFamily, rules_text
+from tree_tasks.interfaces import INTERFACES
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 4096}
 LLAMA = SHAPE | {"num_key_value_heads": 2, "intermediate_size": 32}
@@ -108,6 +111,15 @@ def random_agent(seed=0, k=3, **recipe):
     recipe = ModelRecipe(**{"max_positions": 512, "base_steps": 0} | recipe)
     tokenizer = build_tokenizer(k, 128, recipe.max_positions)
     return build_model(recipe, tokenizer, k=k, name_pool=128).eval(), tokenizer
+
+
+def teach_syntax(model, tokenizer, args, steps, lengths, interfaces=("updown",)):
+    """The warm-up on syntax, at a rate that suits a tiny model, with one chat of each length in a step."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chat_warmup, "RATE", 1e-2)
+        patch.setattr(chat_warmup.sampler, "SYNTAX_GROUPS", [(length, 1) for length in lengths])
+        interfaces = [INTERFACES.get(interface, interface) for interface in interfaces]
+        return chat_warmup.warm_up(model, tokenizer, args, RunOptions(call_steps=steps), None, interfaces)
 
 
 def make_trainer(
