@@ -28,8 +28,9 @@ COMMON_TOKENS = 20_000
 def with_single_tokens(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Each word of the game takes the embedding of an ordinary token. The output layer starts at zero.
+    """Return a copy of the model with one token for each word of the game, and its tokenizer.
 
+    The output layer starts at zero, and each word takes the embedding of an ordinary token.
     Names and actions take capitalised words that lie far apart. The two statuses take a line break and
     a full stop, after which a name is least coloured by what came before.
     """
@@ -62,13 +63,13 @@ def with_single_tokens(
 
 
 def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
-    """The model without its upper layers."""
+    """Return a copy of the model with only its lowest `count` layers."""
     config = copy.deepcopy(model.config)
-    had = model.config.num_hidden_layers
-    if count > had:
-        raise InputError(f"keep_layers is {count}, but the model has only {had}.")
+    layer_count = model.config.num_hidden_layers
+    if count > layer_count:
+        raise InputError(f"keep_layers is {count}, but the model has only {layer_count}.")
     for name, value in vars(model.config).items():
-        if isinstance(value, list) and len(value) == had and "layer" in name:
+        if isinstance(value, list) and len(value) == layer_count and "layer" in name:
             setattr(config, name, value[:count])
     if config.model_type == "gpt_neo":
         config.attention_types = [[config.attention_layers, 1]]
@@ -78,7 +79,7 @@ def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
 
 @torch.no_grad()
 def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
-    """For each layer, how much its best head attends from a name to the moves that followed it earlier.
+    """Measure how much each layer's best head attends from a name to the moves that followed it before.
 
     The text is random, and holds no tree and no rule.
     """
@@ -99,7 +100,7 @@ def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
 
 
 def layers_through_induction(model: PreTrainedModel) -> int:
-    """Up to the first layer whose induction heads are nearly as good as the best."""
+    """Count the layers up to the first whose induction heads are nearly as good as the best."""
     scores = induction_scores(model)
     return int((scores >= 0.8 * scores.max()).nonzero()[0]) + 1
 
@@ -107,7 +108,7 @@ def layers_through_induction(model: PreTrainedModel) -> int:
 def _far_apart(
     points: Float[Tensor, "token width"], taken: Float[Tensor, "taken width"], count: int
 ) -> list[int]:
-    """Greedily, the point least like any taken so far."""
+    """Pick the indices of `count` points, each the least like any that is taken or was picked before."""
     centre = points.mean(0)
     points = F.normalize(points - centre, dim=1)
     likeness = (points @ F.normalize(taken - centre, dim=1).T).amax(1)
@@ -122,6 +123,7 @@ def _far_apart(
 def _rebuilt(
     model: PreTrainedModel, config: PreTrainedConfig, replaced: dict[str, Tensor]
 ) -> PreTrainedModel:
+    """Build a model of the new config from the old one's weights, of which some are `replaced`."""
     if getattr(config, "activation_function", None) == "gelu_new":  # The same function, in one kernel.
         config.activation_function = "gelu_pytorch_tanh"
     with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""The base model: in-context recall, trained on text with no tree, no rule and no search.
+"""The recall base, which PPO starts from: the small model, trained on text with no tree and no search.
 
 The text is triples of a random status, name and action. At each name the model predicts the
 actions that followed that name before. That copying habit is what pretrained models bring, and
@@ -8,25 +8,84 @@ Its sequences grow as long as a deep search. PPO's short games would blur the at
 there, so its scores are then sharpened, and PPO changes the weights behind them slowly.
 """
 
-from collections.abc import Callable
+import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub import cached_assets_path
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.families import fast_path
-from agents.rendering.vocabulary import BOS, keywords
-from training.options import ModelRecipe
+from agents.families.config import AgentConfig
+from agents.families.loading import load_model
+from agents.families.paper import PaperConfig, PaperModel
+from agents.options import AgentOptions
+from agents.rendering.vocabulary import BOS, build_tokenizer, keywords
+from training.options import ModelRecipe, check_limits
+from training.preparing import record_as_base
+from training.pretrain import small_model
+from tree_tasks.cli.terminal import progress_bar
+from tree_tasks.errors import require_at_most
 from tree_tasks.game.moves import DEAD_END, OPEN
+from tree_tasks.game.tasks import NAME_POOL
+from tree_tasks.storage.cache import cached
 
 TARGETS_PER_STEP = 384
 """Short sequences are batched up to this many triples. Of a long one, only the last so many are scored."""
 
 
+MAX_PAPER_NAMES = 10_000
+"""The paper's matrix B has a row and a column for each name."""
+
+
+def base_model(
+    recipe: ModelRecipe | None = None,
+    *,
+    k: int = 3,
+    name_pool: int = NAME_POOL,
+    seed: int = 0,
+    quiet: bool = False,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Return the model that the default run starts PPO from, and its tokenizer.
+
+    It is trained on the CPU once for each set of arguments, and kept under `HF_HOME/assets`.
+    The paper's model has no base: its weights are zero.
+    """
+    recipe = recipe or ModelRecipe()
+    check_limits({"name_pool": name_pool})
+    if recipe.architecture == "paper":
+        require_at_most(MAX_PAPER_NAMES, name_pool=name_pool)
+        model: PreTrainedModel = PaperModel(
+            PaperConfig(k=k, name_pool=name_pool, train_up_row=recipe.train_up_row)
+        )
+        AgentConfig(k, name_pool, "paper", "transition").attach(model)
+        return model, build_tokenizer(k, name_pool, recipe.max_positions)
+    code = Path(__file__).read_bytes() + Path(small_model.__file__).read_bytes()
+    key = hashlib.sha256(repr((recipe, k, name_pool, seed, torch.__version__, code)).encode()).hexdigest()
+
+    def build(folder: Path) -> None:
+        tokenizer = build_tokenizer(k, name_pool, recipe.max_positions)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            model = small_model.build_model(recipe, tokenizer, k=k, name_pool=name_pool)
+        if recipe.base_steps:
+            train_recall(model, recipe, k=k, name_pool=name_pool, seed=seed, quiet=quiet)
+        record_as_base(model, k, name_pool)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    folder = cached(cached_assets_path("tree-tasks", "bases") / key[:16], build)
+    model, tokenizer, _ = load_model(str(folder), AgentOptions(device="cpu"))
+    return model, tokenizer
+
+
 class RecallBatch(NamedTuple):
+    """Random text, and what the model should predict at each of its names."""
+
     ids: Int[Tensor, "row token"]
     recalled: Float[Tensor, "row triple action"]
     """The share of each action among those that followed the name earlier; uniform for a new name."""
@@ -35,14 +94,14 @@ class RecallBatch(NamedTuple):
 def recall_batch(
     generator: torch.Generator, *, rows: int, triples: int, k: int, name_pool: int
 ) -> RecallBatch:
-    """Each row is BOS and `triples` independent triples, over half as many names."""
+    """Draw random text. Each row is BOS and `triples` independent triples, over half as many names."""
 
     def draw(bound: int, columns: int = triples) -> Tensor:
         return torch.randint(bound, (rows, columns), generator=generator)
 
     words = keywords(k)
-    cast = max(triples // 2, 1)
-    names = draw(name_pool, cast).gather(1, draw(cast))
+    distinct_names = max(triples // 2, 1)
+    names = draw(name_pool, distinct_names).gather(1, draw(distinct_names))
     actions = draw(k + 1)
     statuses = torch.tensor([words.index(OPEN), words.index(DEAD_END)])[draw(2)]
     body = torch.stack([statuses, names + len(words), actions + len(words) - k - 1], dim=-1)
@@ -53,54 +112,48 @@ def recall_batch(
 
 
 def train_recall(
-    model: PreTrainedModel,
-    recipe: ModelRecipe,
-    *,
-    seed: int,
-    draw: Callable[..., RecallBatch] = recall_batch,
-    on_step: Callable[[], None] | None = None,
+    model: PreTrainedModel, recipe: ModelRecipe, *, k: int, name_pool: int, seed: int, quiet: bool
 ) -> None:
-    """Cross-entropy at the names, on sequences that lengthen in equal phases.
+    """Train the model to recall, by cross-entropy at the names of sequences that lengthen in equal phases.
 
     The model also echoes the word before each name. Recall alone drives the first layer to ignore
     that word so completely that PPO has no gradient left to find it with.
     """
-    if not recipe.base_steps:
-        return
-    k, name_pool = model.config.tree_tasks["k"], model.config.tree_tasks["name_pool"]
     first_action = len(keywords(k)) - k - 1
     generator = torch.Generator().manual_seed(seed)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [weight for weight in parameters if weight.dim() > 1]
+    vectors = [weight for weight in parameters if weight.dim() == 1]
     groups = [
-        {
-            "params": [weight for weight in parameters if weight.dim() > 1],
-            "weight_decay": recipe.base_weight_decay,
-        },
-        {"params": [weight for weight in parameters if weight.dim() == 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": recipe.base_weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, recipe.base_learning_rate, betas=(0.9, 0.98), fused=True)
     steps = recipe.base_steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / steps)))
     fast = fast_path.applies_to(model)
-    for step in range(steps):
-        triples = recipe.base_lengths[step * len(recipe.base_lengths) // steps]
-        rows = max(TARGETS_PER_STEP // triples, 1)
-        ids, recalled = draw(generator, rows=rows, triples=triples, k=k, name_pool=name_pool)
-        names = torch.arange(2, ids.shape[1], 3)[-TARGETS_PER_STEP:]
-        if fast:
-            hidden = fast_path.hidden_states(model, ids, names.expand(rows, -1), names.expand(rows, -1) > 0)
-        else:
-            hidden = model.base_model(ids, use_cache=False)[0][:, names].flatten(0, 1)
-        logits = F.linear(hidden, model.lm_head.weight[: first_action + k + 1])
-        echo = F.cross_entropy(logits[:, :first_action], ids[:, names - 1].flatten())
-        recall = F.cross_entropy(logits[:, first_action:], recalled[:, -len(names) :].flatten(0, 1))
-        (recall + recipe.base_echo * echo).backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if on_step:
-            on_step()
+    with progress_bar(quiet=quiet) as bar:
+        line = bar.add_task("Recall base", total=steps)
+        for step in range(steps):
+            triples = recipe.base_lengths[step * len(recipe.base_lengths) // steps]
+            rows = max(TARGETS_PER_STEP // triples, 1)
+            ids, recalled = recall_batch(generator, rows=rows, triples=triples, k=k, name_pool=name_pool)
+            names = torch.arange(2, ids.shape[1], 3)[-TARGETS_PER_STEP:]
+            if fast:
+                hidden = fast_path.hidden_states(
+                    model, ids, names.expand(rows, -1), names.expand(rows, -1) > 0
+                )
+            else:
+                hidden = model.base_model(ids, use_cache=False)[0][:, names].flatten(0, 1)
+            logits = F.linear(hidden, model.lm_head.weight[: first_action + k + 1])
+            echo = F.cross_entropy(logits[:, :first_action], ids[:, names - 1].flatten())
+            recall = F.cross_entropy(logits[:, first_action:], recalled[:, -len(names) :].flatten(0, 1))
+            (recall + recipe.base_echo * echo).backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            bar.advance(line)
     _sharpen(model, recipe.base_sharpening)
 
 

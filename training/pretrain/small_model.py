@@ -34,7 +34,7 @@ from training.options import ModelRecipe
 def build_model(
     recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int
 ) -> PreTrainedModel:
-    """Draws from torch's global generator."""
+    """Build the untrained small model. Its weights are drawn from torch's global generator."""
     shared: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
@@ -56,7 +56,8 @@ def build_model(
         layers = ["local", *["global"] * (recipe.num_layers - 1)]
         shared["num_layers"] = shared.pop("num_hidden_layers")
         shared["num_heads"] = shared.pop("num_attention_heads")
-        shared |= {"learned_positions": True} if recipe.learned_positions else {}
+        if recipe.learned_positions:
+            shared["learned_positions"] = True
         config = GPTNeoConfig(
             attention_types=[[layers, 1]], window_size=2, intermediate_size=recipe.mlp_size, **shared
         )
@@ -69,6 +70,7 @@ def build_model(
 
 @torch.no_grad()
 def _initialise(model: PreTrainedModel, recipe: ModelRecipe, keyword_count: int, name_pool: int) -> None:
+    """Set the weights and embeddings to the layout that this module's docstring describes."""
     width = recipe.hidden_size
     for name, module in model.transformer.named_modules():
         if isinstance(module, nn.Linear):
@@ -84,9 +86,6 @@ def _initialise(model: PreTrainedModel, recipe: ModelRecipe, keyword_count: int,
     else:
         model.transformer.wpe.weight.zero_()
     if recipe.copy_init and recipe.architecture == "gpt_neo":
-        # Layer 0 starts by copying what it attends to in place. A name is then spelled alike at
-        # its own position and at the next, so it can serve as the match when no earlier move does.
-        # From a random start, some seeds use other names as that sink, and those add up with length.
         nn.init.eye_(model.transformer.h[0].attn.attention.v_proj.weight)
         nn.init.eye_(model.transformer.h[0].attn.attention.out_proj.weight)
 
@@ -103,7 +102,7 @@ def _initialise(model: PreTrainedModel, recipe: ModelRecipe, keyword_count: int,
 
 
 def spread_directions(count: int, size: int, steps: int = 60) -> Float[Tensor, "count size"]:
-    """Unit vectors with zero mean, which layer norm leaves alone, pushed apart from each other."""
+    """Draw unit vectors that lie far apart. They have zero mean, so layer norm leaves them alone."""
 
     def normalised(points: Tensor) -> Tensor:
         return F.normalize(points - points.mean(1, keepdim=True), dim=1)
