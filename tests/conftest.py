@@ -187,6 +187,6 @@ def page():
 @pytest.fixture(scope="session")
 def demo(shared):
     """The page of the bundled agent's playground."""
-    from hub_cards.demo.page import build_demo
+    from tree_tasks.cli import main
 
-    return shared("demo", lambda folder: build_demo("bundled", folder)) / "index.html"
+    return shared("demo", lambda folder: main(["demo", "--output_dir", str(folder)])) / "index.html"
