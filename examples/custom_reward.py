@@ -10,11 +10,12 @@ from training import ModelRecipe, PPOConfig, PPOTrainer, base_model
 
 
 def found_goal(outcome: list[str], **_: object) -> list[float]:
-    return [float(each == "goal") for each in outcome]
+    """Pay 1 for each episode that ended at the goal."""
+    return [float(ending == "goal") for ending in outcome]
 
 
 def brevity(completions: list[list[dict[str, Any]]], **_: object) -> list[float]:
-    """A completion is the chat after the first observation: a call and its result for each move."""
+    """A completion is the chat after the first observation: a call and its result for ending move."""
     return [-len(chat) / 2 for chat in completions]
 
 
