@@ -1,6 +1,6 @@
 """What a model's frozen lower layers gave while it sampled, so that the loss need not run them again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -49,8 +49,11 @@ class FrozenStates:
             slots, columns = real.nonzero(as_tuple=True)
             owners = torch.tensor(rows, device=kept.device)[slots] if rows else slice(None)
             kept[owners, positions[slots, columns]] = states[slots, columns]
+        self.keep(trajectories, kept)
+
+    def keep(self, trajectories: Sequence[Trajectory], rows: Iterable[Tensor]) -> None:
         self._by_ids = {
-            tuple(each.ids): row[: len(each.ids)] for each, row in zip(trajectories, kept, strict=True)
+            tuple(each.ids): row[: len(each.ids)] for each, row in zip(trajectories, rows, strict=True)
         }
 
     def of(self, batch: Batch) -> Float[Tensor, "row token width"] | None:

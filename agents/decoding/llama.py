@@ -91,21 +91,23 @@ class Row:
 
     tokens: list[int] = field(default_factory=list)
     entries: Float[Tensor, "block 2 key_head capacity size"] = field(default_factory=partial(torch.empty, 0))
-    inputs: dict[int, Tensor] = field(default_factory=dict)
-    """What went into block `keep_from`, at each position that was read."""
+    inputs: Float[Tensor, "token width"] = field(default_factory=partial(torch.empty, 0))
+    """What went into the decoder's `recorded_block`."""
 
 
 class LlamaDecoder(Decoder):
-    """With `keep_from`, `finished` keeps what each row gave from that block up."""
-
-    keep_from: int | None = None
+    recorded_block = 0
+    """The block whose inputs `block_inputs` returns. At 0, nothing is recorded."""
 
     def _reset(self) -> None:
         self._blocks = list(map(weights_of, self._model.model.layers))
         self._head = self._model.lm_head.weight.to(self._blocks[0]["q_proj"].dtype)
         self.shared = Row()
         self.rows = dict[int, Row]()
-        self.finished = dict[int, Row]()
+
+    def block_inputs(self, row: int) -> Float[Tensor, "token width"]:
+        """Return what went into `recorded_block` at each token of a row, which may have finished."""
+        return torch.cat([self.shared.inputs, self.rows[row].inputs])
 
     def logits(
         self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
@@ -121,7 +123,8 @@ class LlamaDecoder(Decoder):
             heads = [list(ids[:-count]) for ids, count in zip(sequences.values(), counts, strict=True)]
             if prefix := list(commonprefix(heads)):  # noqa: RUF071 - these are no paths
                 self._run([(self.shared, prefix, 0)], start=0)
-        self.finish(self.rows.keys() - sequences.keys())
+        for finished in self.rows.keys() - sequences.keys():
+            self.rows[finished] = Row(inputs=self.rows[finished].inputs)
         start = len(self.shared.tokens)
         work = [
             (self.rows.setdefault(row, Row()), list(ids[start:]), count)
@@ -130,20 +133,13 @@ class LlamaDecoder(Decoder):
         ]
         return self._run(work, start)
 
-    def finish(self, rows: set[int]) -> None:
-        for number in rows:
-            row = self.rows.pop(number)
-            if self.keep_from is not None:
-                row.entries = row.entries[self.keep_from :, :, :, : len(row.tokens)].clone()
-                self.finished[number] = row
-
     def _run(self, work: list[tuple[Row, list[int], int]], start: int) -> Float[Tensor, "position width"]:
         """Each row gets those tokens, of which the last so many are read. They follow `start` others."""
         model, dtype = self._model, self._head.dtype
         ids = list[int]()
         positions = list[int]()
         read = list[int]()
-        owners = []
+        lengths = []
         spans = []
         for row, tokens, count in work:
             kept = min(common_length(row.tokens, tokens), len(tokens) - count)
@@ -154,13 +150,12 @@ class LlamaDecoder(Decoder):
             ids += tokens[kept:]
             positions += range(start + kept, start + end)
             read += range(len(ids) - count, len(ids))
-            owners += [row] * count
+            lengths.append(end - kept)
         sizes = [len(mask) for _, mask in spans]
-        group = sum(sizes) // len(ids)
 
         def attend(block: int, queries: Queries, fresh: Entries) -> Queries:
             parts = []
-            news = fresh.split([size // group for size in sizes], 2)
+            news = fresh.split(lengths, 2)
             for (stored, mask), own, new in zip(spans, queries.split(sizes, 2), news, strict=True):
                 entries = stored[block]
                 entries[:, :, -new.shape[2] :] = new
@@ -176,9 +171,9 @@ class LlamaDecoder(Decoder):
         rotation = rotation_at(model, torch.tensor(positions))
         with torch.autocast("cpu", enabled=False):
             for block, weights in enumerate(self._blocks):
-                if block == self.keep_from:
-                    for row, index, state in zip(owners, read, states[read], strict=True):
-                        row.inputs[positions[index]] = state
+                if block > 0 and block == self.recorded_block:
+                    for (row, tokens, _), new in zip(work, states.split(lengths), strict=True):
+                        row.inputs = torch.cat([row.inputs[: len(tokens) - len(new)], new])
                 states = run_block(
                     states, weights, rotation, partial(attend, block), model.config.rms_norm_eps
                 )

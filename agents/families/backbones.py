@@ -1,7 +1,6 @@
 """All that differs between a stock model, the small model and the paper's, when they play or train.
 
 Every shortcut here gives what a plain forward pass gives, up to rounding, and a test holds it to that.
-The one approximation is the gradient with `decisions_only`.
 """
 
 import re
@@ -15,7 +14,6 @@ from transformers import PreTrainedModel
 
 from agents.decoding import llama
 from agents.decoding.caching import check_cache, decoder_class
-from agents.decoding.decisions import DecisionCache
 from agents.decoding.decoder import Decoder, Sequences
 from agents.decoding.frozen import FrozenStates
 from agents.decoding.layers import blocks_of, frozen_blocks, modules_after_blocks
@@ -66,11 +64,6 @@ class Backbone:
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         """The final hidden state behind each choice, with gradients."""
         return chosen_states(self.model, batch, self._frozen.of(batch), one_pass=self.family.tiny)
-
-    @contextmanager
-    def exactly(self) -> Iterator[None]:
-        """In here, `states` uses nothing that depends on the trained weights as they were in sampling."""
-        yield
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
         """Choose the weights that train. Loading a model forgets this."""
@@ -125,9 +118,7 @@ class SmallBackbone(Backbone):
 
 
 class ChatBackbone(Backbone):
-    """A plain Llama takes a quick path. With `decisions_only`, its gradient is `DecisionCache`'s."""
-
-    _decisions: DecisionCache | None = None
+    """A plain Llama on a CPU has a decoder of its own."""
 
     def decoder(self) -> Decoder:
         return llama.LlamaDecoder(self.model) if llama.applies_to(self.model) else super().decoder()
@@ -136,28 +127,15 @@ class ChatBackbone(Backbone):
     def sampling_to_train(
         self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
     ) -> Iterator[Decoder]:
-        self._decisions = None
-        trains_embeddings = self.model.get_input_embeddings().weight.requires_grad
-        if decisions_only and llama.applies_to(self.model) and not trains_embeddings:
-            decoder = llama.LlamaDecoder(self.model)
-            decoder.keep_from = frozen_blocks(self.model)
-            yield decoder
-            self._decisions = DecisionCache(decoder, trajectories)
-        else:
+        if not llama.applies_to(self.model):
             with super().sampling_to_train(trajectories) as stock:
                 yield stock
-
-    def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
-        states = self._decisions.states(self.model, batch) if self._decisions else None
-        return super().states(batch) if states is None else states
-
-    @contextmanager
-    def exactly(self) -> Iterator[None]:
-        kept, self._decisions = self._decisions, None
-        try:
-            yield
-        finally:
-            self._decisions = kept
+            return
+        decoder = llama.LlamaDecoder(self.model)
+        decoder.recorded_block = frozen_blocks(self.model)
+        yield decoder
+        if decoder.recorded_block:
+            self._frozen.keep(trajectories, map(decoder.block_inputs, range(len(trajectories))))
 
 
 class PaperBackbone(Backbone):

@@ -1,4 +1,4 @@
-"""The quick path for Llama chats, its approximate gradient, the warm-up on recall, and rounded overlays."""
+"""The quick path for Llama chats, the gradient of `decisions_only`, the warm-up on recall, and rounded overlays."""
 
 import json
 
@@ -34,21 +34,19 @@ def test_the_quick_decoder_plays_the_games_of_the_stock_one(caller, monkeypatch)
         torch.testing.assert_close(ours.states, stock.states, atol=1e-3, rtol=1e-3)
 
 
-def test_the_approximate_gradient_has_exact_states_and_points_as_the_true_one(caller, tmp_path):
-    trainer = chat_trainer(tmp_path, caller, decisions_only=True, train_layers=2)
-    with torch.no_grad():
-        batch = Batch.of(trainer.policy.sample(episodes(2, 16), for_training=True), "cpu")
-    log_probs, gradients = [], []
-    for _ in ("approximate", "exact"):
-        trainer.model.zero_grad()
-        log_probs.append(trainer.actor_critic(batch).log_probs)
-        log_probs[-1][:8].sum().backward()
-        gradients.append(
-            torch.cat([w.grad.flatten() for w in trainer.model.parameters() if w.grad is not None])
-        )
-        trainer.policy.backbone._decisions = None
-    torch.testing.assert_close(*log_probs, atol=1e-3, rtol=0)
-    assert 0.7 < torch.cosine_similarity(*gradients, dim=0) < 1 - 1e-6
+@pytest.mark.parametrize("train_layers", [1, None])
+def test_the_gradient_of_decisions_only_is_that_of_a_plain_forward_pass(caller, tmp_path, train_layers):
+    trainer = chat_trainer(tmp_path, caller, decisions_only=True, train_layers=train_layers, depths=[2])
+    model, batch = trainer.model, trainer.collect_rollout()
+    rows, positions = batch.choice_mask.nonzero()[:, 0], batch.positions[batch.choice_mask]
+    logits = model(batch.input_ids).logits[rows, positions]
+    plain = logits.log_softmax(-1).gather(1, batch.options[batch.choice_mask][:, None]).sum()
+    ours = trainer.actor_critic(batch).log_probs.sum()
+    weights = [weight for weight in model.model.parameters() if weight.requires_grad]
+    torch.testing.assert_close(ours, plain, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, weights), torch.autograd.grad(plain, weights), atol=2e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("detached", [True, False])
@@ -99,7 +97,7 @@ def test_no_matrix_is_rounded_beside_one_with_a_huge_change():
     assert overlay._rounded(changes, 1.5).keys() == {"1.mlp.up.weight.unit", "1.mlp.up.weight.units"}
 
 
-def test_the_kl_reference_is_the_starting_model_also_with_the_approximate_gradient(caller, tmp_path):
+def test_the_kl_reference_is_the_starting_model_also_with_decisions_only(caller, tmp_path):
     options = {
         "decisions_only": True,
         "train_layers": 2,

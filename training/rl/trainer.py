@@ -293,10 +293,10 @@ class PPOTrainer(ActionLevelTrainer):
 
     @torch.no_grad()
     def _reference_log_probs(self, minibatch: Batch) -> PerAction | None:
-        """By the loss's own pass unless that is approximate, so that rounding adds no divergence."""
+        """By the loss's own pass, so that rounding adds no divergence."""
         if self._start is None:
             return None
-        with self._start.in_place(), self.policy.backbone.exactly(), self.accelerator.autocast():
+        with self._start.in_place(), self.accelerator.autocast():
             scores: Scores = self.actor_critic(minibatch)
         return scores.log_probs
 
