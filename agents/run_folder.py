@@ -9,8 +9,7 @@ from typing import Any, NotRequired, TypedDict, cast
 import yaml
 
 from tree_tasks.storage import migrations
-from tree_tasks.storage.cache import file_hash
-from tree_tasks.storage.files import read_json
+from tree_tasks.storage.files import file_hash, read_json
 from tree_tasks.storage.folders import OutputFolder
 
 RUN_FILE = "run.json"

@@ -171,7 +171,7 @@ def local_configs(folder: OutputFolder) -> list[Manifest]:
     """The manifests of a dataset folder, in the order of its card: the first is the default."""
     found = {
         name.partition("/")[0]: read_manifest(folder.path / name)
-        for name in folder.ours(f"*/{MANIFEST_FILE}")
+        for name in folder.written(f"*/{MANIFEST_FILE}")
     }
     card = folder.path / CARD_FILE
     listed = (

@@ -23,9 +23,8 @@ from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
 from hub_cards.manifest import MANIFEST_FILE
 from tree_tasks.errors import InputError
-from tree_tasks.storage.files import read_json
+from tree_tasks.storage.files import damage, read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
-from tree_tasks.storage.integrity import require_intact
 
 AGENT_FILES = (
     "model.safetensors",
@@ -73,7 +72,7 @@ def gather(folder: Path, scratch: Path) -> Contents:
             for name in (MANIFEST_FILE, *(f"{split}.parquet" for split in m["splits"]))
         ]
         for path in paths:
-            require_intact(folder / path, "build the dataset again")
+            require_intact(folder / path, "delete it, and build the dataset again")
         files: dict[str, Path | bytes] = {path: folder / path for path in paths}
         edited = cards.edited_dataset_card(OutputFolder(folder, "dataset"))
         return Contents(
@@ -181,3 +180,8 @@ def _results(folder: Path, scratch: Path) -> Contents:
 
 def _json(data: object) -> bytes:
     return (json.dumps(data, indent=1) + "\n").encode()
+
+
+def require_intact(path: Path, remedy: str) -> None:
+    if problem := damage(path):
+        raise InputError(f"{path} is {problem}; {remedy}.")

@@ -44,17 +44,32 @@ class Mine(Episode):
 EDITS = [("SCALE = 1", "SCALE = 2"), ("* value", "+ value"), ("bonus = 0", "bonus = 1"), ("+ self", "- self")]
 
 
-def test_a_digest_follows_what_the_code_does(tmp_path):
+def test_a_digest_follows_the_source_file(tmp_path):
     def digest(text):
         (tmp_path / "variant.py").write_text(text)
         return code_digest(load_environment(f"{tmp_path}/variant.py:Mine"))
 
-    assert digest(VARIANT) == digest(f"# A remark.\n\n{VARIANT}unused = 3")
+    assert digest(VARIANT) == digest(VARIANT)
     assert len({digest(VARIANT), *(digest(VARIANT.replace(*edit)) for edit in EDITS)}) == 1 + len(EDITS)
     assert code_digest(UPDOWN, load_environment(None), ()) is None
     assert code_digest(load_interface("examples/move_interface.py:Move"))
     closures = [(lambda factor: lambda: factor)(scale) for scale in (1, 2, 1)]
     assert len(set(map(code_digest, [*closures, partial(closures[0], 1), partial(closures[0], 2)]))) == 4
+
+
+@pytest.mark.parametrize("scope", [{}, {"__name__": "__main__"}, {"__name__": "gone"}])
+def test_code_with_no_source_file_goes_by_its_name(scope):
+    exec("def pay(): ...\ndef other(): ...\nclass Mine: ...", scope)
+    assert code_digest(scope["pay"]) not in (None, code_digest(scope["other"]))
+    assert code_digest(scope["Mine"]) == code_digest(scope["Mine"]())
+
+
+def rewrite_as_released(path, changes):
+    """Change a JSON file of ours, and take the hashes out of its manifest, as earlier releases had none."""
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    for manifest in (*path.parent.glob(".tree-tasks-*.json"), *path.parents[1].glob(".tree-tasks-*.json")):
+        stored = json.loads(manifest.read_text())
+        manifest.write_text(json.dumps(stored | {"files": dict.fromkeys(stored["files"])}))
 
 
 @pytest.mark.parametrize("command", [EVALUATE, TRAIN])
@@ -73,10 +88,12 @@ def test_edited_code_is_refused(cli, tmp_path, command):
     status, _, error = cli(*flags)
     assert (status, "other code for the environment" in error) == (2, True)
 
-    for path in [*tmp_path.glob("out/settings.json"), *tmp_path.glob("out/*/ppo_state.json")]:
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"code": None}))  # As releases wrote it.
-    status, _, error = cli(*flags)
-    assert (status, "would go unnoticed" in error) == (0, True)
+    for code in (None, {"environment": "cpython-311:0123456789abcdef"}):
+        (tmp_path / "out" / "run.json").unlink(missing_ok=True)
+        for path in [*tmp_path.glob("out/settings.json"), *tmp_path.glob("out/*/ppo_state.json")]:
+            rewrite_as_released(path, {"code": code})
+        status, _, error = cli(*flags)
+        assert (status, "would go unnoticed" in error) == (0, True)
 
 
 def test_other_rewards_are_refused(tmp_path):
@@ -208,7 +225,7 @@ def test_no_secret_is_stored(tmp_path, fields):
     stored = json.loads((tmp_path / "settings.json").read_text())  # As a release left it.
     for name in ("request_fields", "sent_fields"):
         stored["models"]["scripted"][name] |= fields
-    (tmp_path / "settings.json").write_text(json.dumps(stored))
+    rewrite_as_released(tmp_path / "settings.json", stored)
     evaluate("scripted", tmp_path, request_fields=fields, **options)
     server.close()
     assert KEY not in (tmp_path / "settings.json").read_text()

@@ -42,6 +42,32 @@ def test_a_name_is_the_users_again_once_we_removed_our_file(tmp_path):
     assert visible(tmp_path) == {"figure": "mine"}
 
 
+@pytest.mark.parametrize("size", [4, 10**7 + 1])
+def test_a_file_that_has_changed_is_the_users(tmp_path, size):
+    folder = OutputFolder(tmp_path, "train")
+    with folder.writing() as staging:
+        (staging / "weights").write_bytes(bytes(size))
+    assert folder.ours() == ["weights"]
+    (tmp_path / "weights").write_bytes(b"1" * size)
+    folder.remove()
+    assert (folder.ours(), folder.written()) == ([], ["weights"])
+    with pytest.raises(InputError, match="weights was edited"):
+        write(folder, "weights")
+
+
+def test_a_log_stays_ours_as_it_grows_and_only_while_it_lasts(tmp_path):
+    folder = OutputFolder(tmp_path, "evaluate")
+    for _ in range(2):
+        with folder.append("a.jsonl") as file:
+            file.write("line\n")
+    assert (folder.ours(), visible(tmp_path)) == (["a.jsonl"], {"a.jsonl": "line\nline\n"})
+    (tmp_path / "a.jsonl").unlink()
+    write(folder, "other")
+    (tmp_path / "a.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="was not written by"):
+        folder.append("a.jsonl")
+
+
 def test_a_list_cannot_reach_outside_its_folder(tmp_path):
     folder = OutputFolder(tmp_path / "run", "train")
     write(folder, "x")
@@ -67,7 +93,7 @@ def test_an_edited_card_is_kept_and_the_new_one_goes_beside_it(tmp_path):
 
 def test_a_folder_has_one_writer_who_clears_what_a_kill_left(tmp_path):
     folder = OutputFolder(tmp_path, "dataset")
-    leftovers = [tmp_path / ".tree-tasks-dataset-partial-x", tmp_path / ".partial-77-tasks"]
+    leftovers = [tmp_path / ".tree-tasks-dataset-partial-x"]
     for leftover in [*leftovers, tmp_path / ".partial-mine"]:
         leftover.mkdir(parents=True)
         (leftover / "train.parquet").write_text("PAR1")

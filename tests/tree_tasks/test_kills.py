@@ -112,7 +112,6 @@ def test_two_first_uses_build_once_and_a_kill_leaves_nothing_for_good(tmp_path):
         for thread in threads:
             getattr(thread, method)()
     assert built == [None, root / "key", root / "key"]
-    (root / ".partial-old" / "other").mkdir(parents=True)
     for copy in states_during(lambda: cached(root / "other", build), root, tmp_path / "kills"):
         assert (cached(copy / "other", build) / "weights").read_bytes() == b"0123"
         assert not any(any(each.iterdir()) for each in copy.glob(".partial-other-*"))

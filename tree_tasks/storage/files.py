@@ -1,16 +1,20 @@
-"""Atomic writes, and the version check that every stored format goes through."""
+"""Writing files atomically, reading them with a check of their format, and hashing them."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import unicodedata
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from tree_tasks.errors import InputError
 
@@ -18,11 +22,12 @@ FORMAT_VERSION = 3
 """Every file is written in this format. `migrations` brings older ones up to it as they are opened."""
 JsonObject = dict[str, Any]
 """What a stored file holds, before it is given a type of its own."""
+_hashes: dict[tuple[object, ...], str] = {}
 
 
 @contextmanager
 def naming_full_disk(folder: Path) -> Iterator[None]:
-    """torch, safetensors and tokenizers each disguise a full disk as an error of their own."""
+    """Raise a full disk as an `OSError`. torch, safetensors and tokenizers each disguise it as another."""
     try:
         yield
     except Exception as error:
@@ -43,12 +48,13 @@ def atomic(path: Path, scratch: str = ".partial-") -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def read_text(path: Path, limit: int) -> str:
-    """A user's text file of up to `limit` bytes, without the differences that an editor hides."""
+    """Read a user's text file of up to `limit` bytes, and normalise the differences that an editor hides."""
     with path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
@@ -61,17 +67,18 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def well_formed(text: str) -> str:
-    """Without lone surrogates, which JSON can carry but UTF-8 and Arrow cannot."""
+    """Return the text without lone surrogates, which JSON can carry but UTF-8 and Arrow cannot."""
     return text.encode(errors="replace").decode()
 
 
-def write_json(path: Path, data: Mapping[str, object], scratch: str = ".partial-") -> None:
+def write_json(path: Path, data: Mapping[str, object]) -> None:
+    """Write a JSON object atomically, with today's `format_version`."""
     text = json.dumps({"format_version": FORMAT_VERSION, **data}, indent=1, allow_nan=False)
-    with atomic(path, scratch) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
+    write_text(path, text + "\n")
 
 
 def read_json(path: Path) -> JsonObject:
+    """Read a JSON object, and refuse one that is unreadable or of a newer format."""
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -82,11 +89,14 @@ def read_json(path: Path) -> JsonObject:
     return data
 
 
-def check_version(data: Mapping[str, Any], source: str) -> None:
+def check_version(data: Mapping[str, object], source: str) -> None:
+    """Refuse data whose `format_version` this release cannot read. `source` names it in the error."""
     stored = data.get("format_version")
-    if stored is not None and not isinstance(stored, int | float):
+    if stored is None:
+        return
+    if not isinstance(stored, int | float):
         raise InputError(f"{source} has format_version {stored!r}; it must be a number.")
-    if stored is not None and stored not in range(1, FORMAT_VERSION + 1):
+    if stored not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{source} has format_version {stored!r}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade tree-tasks."
@@ -94,9 +104,40 @@ def check_version(data: Mapping[str, Any], source: str) -> None:
 
 
 def library_versions() -> dict[str, str]:
-    """The versions that stored results record."""
-    found = {}
+    """Return the installed versions of the libraries that stored results record."""
+    versions = {}
     for name in ("tree-tasks", "torch", "transformers", "trl", "accelerate", "datasets"):
         with suppress(PackageNotFoundError):
-            found[name] = version(name)
-    return found
+            versions[name] = version(name)
+    return versions
+
+
+def file_hash(path: Path) -> str:
+    """Return a file's SHA-256. It is read again only if it has changed, and not if its folder has moved."""
+    status = path.stat()
+    key = (path.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if key not in _hashes:
+        with path.open("rb") as file:
+            _hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _hashes[key]
+
+
+def damage(path: Path) -> str | None:
+    """Return "missing", "damaged", or None if the file is whole as far as its own format can tell."""
+    if not path.is_file():
+        return "missing"
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+        elif path.suffix in (".pt", ".pth"):  # These are pickles, so only their zip archive is checked.
+            with zipfile.ZipFile(path) as archive:
+                return "damaged" if archive.testzip() else None
+        elif path.suffix == ".parquet":
+            import pyarrow.parquet
+
+            pyarrow.parquet.read_metadata(path)
+    except Exception:  # Each reader has errors of its own.
+        return "damaged"
+    return None

@@ -13,78 +13,76 @@ from typing import TextIO
 from filelock import FileLock, Timeout
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.storage.files import naming_full_disk, read_json, write_json
-from tree_tasks.storage.migrations import ownership
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import file_hash, naming_full_disk, read_json, write_json
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.new.md"
 """Where a card goes when README.md is the user's."""
-
-
-_STALE_FILE = ".stale.json"
-_EDITABLE = (".md", ".tex", ".csv", ".html", ".svg")
+_LOGS = (".jsonl", ".log")
+"""Files that grow line by line. They have no hash, since a kill could come between a line and its hash."""
+_NEW, _STALE = "new", ".stale.json"
+"""A change has two parts: a folder of the files that arrive, and a list of those that go."""
 _claimed: set[Path] = set()
 """The folders that this process is writing to."""
 
 
 class OutputFolder:
-    """What one command has written to a folder. Every other file there is the user's.
+    """The files that one command has written to a folder.
 
-    The list is `.tree-tasks-COMMAND.json`. It has a hash for each card, page and table, since an edited
-    one is the user's too. Patterns are those of `fnmatch`, on paths relative to the folder. Links inside
-    the folder are never followed. Opening a folder completes a change that a kill cut short.
+    Its manifest, `.tree-tasks-COMMAND.json`, has a hash of each. Any other file is the user's, and so is one
+    that has changed since. A log, or a file that an earlier release listed with no hash, goes by its name.
+
+    Patterns are those of `fnmatch`, on paths relative to the folder. Links inside the folder are never
+    followed. Opening a folder completes a change that a kill cut short.
     """
 
     def __init__(self, path: str | os.PathLike[str], command: str) -> None:
         self.path = Path(path).expanduser()
-        self._command = command
-        self._prefix = f".tree-tasks-{command}"
-        self._list, self._ready = self.path / f"{self._prefix}.json", self.path / f"{self._prefix}-ready"
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output_dir {self.path} is a file; give a folder.")
-        if self._ready.exists():
-            with self._editing():
-                pass
+        self._command = command
+        self._prefix = f".tree-tasks-{command}"
+        self._manifest = self.path / f"{self._prefix}.json"
+        self._change = self.path / f"{self._prefix}-ready"
+        if self._change.exists():
+            with FileLock(f"{self._manifest}.lock"):
+                self._complete_change()
 
     @property
     def is_part_of_run(self) -> bool | None:
         """Whether it was last written by the command that owns the folder above. None if that is unknown."""
-        return read_json(self._list).get("part_of_run") if self._list.exists() else None
+        return read_json(self._manifest).get("part_of_run") if self._manifest.exists() else None
+
+    def written(self, pattern: str = "*") -> list[str]:
+        """Return the matching files that we once wrote, even if they have changed since. It reads none."""
+        names = (name for name in self._hashes() if fnmatchcase(name, pattern))
+        return sorted(filter(self._holds, names))
 
     def ours(self, *patterns: str) -> list[str]:
-        return sorted(
-            name
-            for name, digest in self._listed().items()
-            if any(fnmatchcase(name, pattern) for pattern in patterns or ["*"])
-            and self._is_ours(name, digest)
-        )
+        """Return the files that we wrote and that are unchanged: all, or those that match a pattern."""
+        hashes = self._hashes()
+        names = {name for pattern in patterns or ["*"] for name in self.written(pattern)}
+        return sorted(name for name in names if _has_hash(self.path / name, hashes[name]))
 
-    def _is_ours(self, name: str, digest: str | None = None) -> bool:
-        path = self.path / name
-        return (
-            self._is_inside(name) and path.is_file() and (not digest or digest == _digest(path.read_bytes()))
-        )
-
-    def _is_inside(self, name: str) -> bool:
-        path = self.path / name
-        return path.resolve() == self.path.resolve() / name and path.is_relative_to(self.path)
+    def contents(self) -> list[str]:
+        """Return our files and their manifest, as the folder above names them."""
+        return [f"{self.path.name}/{name}" for name in (*self.ours(), self._manifest.name)]
 
     def require_free(self, *names: str) -> None:
         """Refuse if writing these files would replace one of the user's, or go through a link."""
-        listed = self._listed()
+        hashes = self._hashes()
         for name in names:
-            folders = [self.path / each for each in Path(name).parents[:-1]]
-            in_the_way = [each for each in folders if each.is_file() or each.is_symlink()]
-            if os.path.lexists(self.path / name) and not (
-                name in listed and self._is_ours(name, listed[name])
-            ):
-                in_the_way.append(self.path / name)
-            if in_the_way:
-                is_edited = bool(listed.get(name)) and in_the_way[0] == self.path / name
-                cause = "was edited" if is_edited else f"was not written by tree-tasks {self._command}"
-                raise InputError(
-                    f"{in_the_way[0]} {cause}, and is in the way; move it, or choose another output_dir."
-                )
+            path, cause = self.path / name, f"was not written by tree-tasks {self._command}"
+            parents = (self.path / parent for parent in Path(name).parents[:-1])
+            if blocked := [parent for parent in parents if parent.is_file() or parent.is_symlink()]:
+                path = blocked[0]
+            elif name in hashes and self._holds(name):
+                if _has_hash(path, hashes[name]):
+                    continue
+                cause = "was edited"
+            if os.path.lexists(path):
+                raise InputError(f"{path} {cause}, and is in the way; move it, or choose another output_dir.")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -99,9 +97,6 @@ class OutputFolder:
         with lock:
             for leftover in self.path.glob(f"{self._prefix}-partial-*"):
                 shutil.rmtree(leftover)
-            self.remove(".partial-*")
-            if gone := [name for name in self._listed() if not (self.path / name).exists()]:
-                self._delete(gone)  # A file that comes to have such a name is the user's.
             _claimed.add(self.path.resolve())
             try:
                 yield
@@ -112,43 +107,49 @@ class OutputFolder:
     def writing(self, *replaces: str, over_any: bool = False, also: Sequence[str] = ()) -> Iterator[Path]:
         """Yield an empty folder. On success, ours that match `replaces` go, and its files move here.
 
-        One rename decides whether all of that happens, and no new file arrives before the old ones are gone.
-        `also` names further files that go. `over_any` is for a program's own call to save, which
-        replaces files as `save_pretrained` does.
+        One rename decides whether all of that happens, the new manifest included. `also` names further files
+        that go. `over_any` replaces the user's files too, as a program expects of its own call to save.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path, prefix=f"{self._prefix}-partial-") as scratch:
-            (staging := Path(scratch, "new")).mkdir()
+        with tempfile.TemporaryDirectory(dir=self.path, prefix=f"{self._prefix}-partial-") as change:
+            staging = Path(change, _NEW)
+            staging.mkdir()
             with naming_full_disk(self.path):
                 yield staging
-            names = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
-            self.require_free(*() if over_any else names)
-            digests = {
-                name: _digest((staging / name).read_bytes()) if name.endswith(_EDITABLE) else None
-                for name in names
-            }
-            write_json(
-                Path(scratch, _STALE_FILE), {"files": [*(self.ours(*replaces) if replaces else ()), *also]}
-            )
-            with self._editing(writes=True) as files:
-                files.update(digests)
-                self._save_list(files, writes=True)
-                os.replace(scratch, self._ready)
+            paths = filter(Path.is_file, staging.rglob("*"))
+            new = {path.relative_to(staging).as_posix(): _manifest_hash(path) for path in paths}
+            with FileLock(f"{self._manifest}.lock"):  # Several processes may share a folder.
+                self._complete_change()
+                if not over_any:
+                    self.require_free(*new)
+                stale = self.ours(*replaces) if replaces else []
+                # An entry with no hash must not outlive its file, or it would claim the next of that name.
+                kept = {
+                    name: digest
+                    for name, digest in self._hashes().items()
+                    if name not in stale and (digest or self._holds(name))
+                }
+                manifest = {"files": kept | new, "part_of_run": self.path.resolve().parent in _claimed}
+                write_json(staging / self._manifest.name, manifest)
+                write_json(Path(change, _STALE), {"files": [*stale, *also]})
+                os.replace(change, self._change)
+                self._complete_change()
 
     def append(self, name: str) -> TextIO:
-        self.require_free(name)
-        self._record({name: None})
+        """Open a log of ours for appending, and create it if need be."""
+        assert name.endswith(_LOGS)
+        if not self.ours(name):
+            with self.writing() as staging:
+                (staging / name).touch()
         return (self.path / name).open("a", encoding="utf-8")
 
-    def contents(self) -> list[str]:
-        """Our files and their list, as the folder above names them."""
-        return [f"{self.path.name}/{name}" for name in (*self.ours(), self._list.name)]
-
-    def remove(self, *patterns: str) -> None:
-        """Remove our files, or those of them that match, and the folders that this leaves empty."""
-        self._delete(self.ours(*patterns))
+    def remove(self, pattern: str = "*") -> None:
+        """Remove our files that match, and the folders that this leaves empty."""
+        with self.writing(pattern):
+            pass
 
     def write_card(self, text: str) -> None:
+        """Write README.md, or README.new.md if the former is the user's."""
         for name in (CARD_FILE, SPARE_CARD_FILE):
             if self.ours(name) or not os.path.lexists(self.path / name):
                 with self.writing(SPARE_CARD_FILE) as staging:
@@ -156,73 +157,70 @@ class OutputFolder:
                 return
             warn(f"{self.path / name} is yours, and is kept; a new card goes to {SPARE_CARD_FILE}.")
 
-    def _listed(self) -> dict[str, str | None]:
-        if not self._list.exists():
-            return dict.fromkeys(ownership.written_files(self.path, self._command))
-        if not isinstance(files := read_json(self._list).get("files"), dict):
-            raise InputError(f"{self._list} is damaged; delete it, and our files are told by their content.")
+    def _hashes(self) -> dict[str, str | None]:
+        """Return the manifest's hash of each file, by its relative path."""
+        if not self._manifest.exists():
+            return dict.fromkeys(migrations.written_files(self.path, self._command))
+        files = read_json(self._manifest).get("files")
+        if not isinstance(files, dict):
+            raise InputError(
+                f"{self._manifest} is damaged; delete it, and our files are told by their content."
+            )
         return files
 
-    def _save_list(self, files: dict[str, str | None], *, writes: bool) -> None:
-        part_of_run = self.path.resolve().parent in _claimed if writes else self.is_part_of_run
-        write_json(
-            self._list, {"files": files, "part_of_run": part_of_run}, scratch=f"{self._prefix}-partial-"
-        )
+    def _is_inside(self, name: str) -> bool:
+        """Return whether a relative path stays in the folder, and passes through no link."""
+        path = self.path / name
+        return path.resolve() == self.path.resolve() / name and path.is_relative_to(self.path)
 
-    @contextmanager
-    def _editing(self, *, writes: bool = False) -> Iterator[dict[str, str | None]]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self._list}.lock"):  # The jobs of a study share a folder.
-            files = self._listed()
-            self._complete(files)
-            yield files
-            self._complete(files)
-            self._save_list(files, writes=writes)
+    def _holds(self, name: str) -> bool:
+        """Return whether the folder itself has a file of this name, and not just a link to one."""
+        return self._is_inside(name) and (self.path / name).is_file()
 
-    def _complete(self, files: dict[str, str | None]) -> None:
-        """Carry out the change that `writing` has decided on. Each step can be taken again after a kill."""
-        if self._ready.is_symlink() or not self._ready.exists():
+    def _complete_change(self) -> None:
+        """Carry out the change that `writing` has decided on, if any. The old files go before the new arrive.
+
+        Each step can be taken again after a kill.
+        """
+        if self._change.is_symlink() or not self._change.exists():
             return
-        stale, new = self._ready / _STALE_FILE, self._ready / "new"
+        stale, new = self._change / _STALE, self._change / _NEW
         if stale.exists():
-            names = read_json(stale)["files"]
-            self._unlink(names)
-            for name in names:
-                if not (new / name).exists():
-                    files.pop(name, None)
+            for name in filter(self._is_inside, read_json(stale)["files"]):
+                if self._holds(name):  # A kill may have left only its folder.
+                    (self.path / name).unlink()
+                with suppress(OSError):  # The folder is not empty.
+                    for parent in Path(name).parents[:-1]:
+                        (self.path / parent).rmdir()
             stale.unlink()
         if new.exists():
             _move_into(new, self.path)
-        shutil.rmtree(self._ready)
-
-    def _record(self, entries: dict[str, str | None]) -> None:
-        with self._editing(writes=True) as files:
-            files.update(entries)
-
-    def _delete(self, names: list[str]) -> None:
-        if names:
-            with self._editing() as files:
-                self._unlink(names)
-                for name in names:
-                    files.pop(name, None)
-
-    def _unlink(self, names: list[str]) -> None:
-        for name in filter(self._is_inside, names):
-            if (self.path / name).is_file():  # A kill may have left only its folder.
-                (self.path / name).unlink()
-            with suppress(OSError):  # It is not empty.
-                for folder in Path(name).parents[:-1]:
-                    (self.path / folder).rmdir()
+        shutil.rmtree(self._change)
 
 
 def _move_into(source: Path, target: Path) -> None:
-    """A new folder appears whole. Into one that exists, files move one by one."""
+    """Move all that `source` holds into `target`. A new subfolder appears whole."""
     for path in list(source.iterdir()):
-        if path.is_dir() and (target / path.name).is_dir() and not (target / path.name).is_symlink():
-            _move_into(path, target / path.name)
+        place = target / path.name
+        if path.is_dir() and place.is_dir() and not place.is_symlink():
+            _move_into(path, place)
         else:
-            os.replace(path, target / path.name)
+            os.replace(path, place)
 
 
-def _digest(card: bytes) -> str:
-    return hashlib.sha256(card.replace(b"\r\n", b"\n")).hexdigest()
+def _manifest_hash(path: Path) -> str | None:
+    """Return the hash that a manifest keeps of a file, or None for a log.
+
+    The line ends of a file under 10 MB do not count, since git may change them. A larger one's hash is
+    cached, so that weights are read only once.
+    """
+    if path.name.endswith(_LOGS):
+        return None
+    if path.stat().st_size > 10**7:
+        return file_hash(path)
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _has_hash(path: Path, digest: str | None) -> bool:
+    """Return whether a file matches its entry in a manifest. An entry with no hash matches any content."""
+    return not digest or digest == _manifest_hash(path)
