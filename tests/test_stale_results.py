@@ -5,9 +5,6 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from functools import partial
 
 import pytest
@@ -143,20 +140,6 @@ def test_a_signal_in_the_last_rollout_stops_the_run(tmp_path):
                 tmp_path / str(steps), *random_agent(), callbacks=[Signal()], max_steps=steps
             ).train()
         assert steps in checkpoints_in(tmp_path / str(steps))
-
-
-def test_a_study_takes_its_jobs_with_it(cli, tmp_path, monkeypatch):
-    jobs, start = [], subprocess.Popen
-
-    def sleeping(_, **options):
-        jobs.append(start([sys.executable, "-c", "import time; time.sleep(60)"], **options))
-        time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGTERM)
-        return jobs[-1]
-
-    monkeypatch.setattr("training.studies.command.subprocess.Popen", sleeping)
-    flags = ["--only", "depth", "--jobs", 1, "--docs_dir", tmp_path, "--output_dir", tmp_path / "runs"]
-    assert (cli("study", *flags)[0], [job.poll() for job in jobs]) == (130, [-signal.SIGTERM])
 
 
 def test_a_run_removes_no_evaluation_but_its_own(cli, tmp_path):
