@@ -1,22 +1,18 @@
-"""The study of each head's job, and the README's table, which sums up the studies."""
+"""The hand-written summaries in the README and the table of claims, against the result files."""
 
 import json
 import re
-import shutil
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import pytest
 
 from agents.bundled import BUNDLED
-from training.studies import chat, circuits
-from training.studies.freshness import current_result
-from training.studies.job import run_job
-from training.studies.study import Run, successes
+from training.studies.report import load_results
+from training.studies.tables import SKILLS, appears_at, removal_rows, success_rates, whole_circuit_rows
 
 ROOT = Path(__file__).parents[2]
+RESULTS = load_results(ROOT / "docs")
 ROWS = {
     "paper": "The paper's",
     "default": "Our small",
@@ -24,60 +20,97 @@ ROWS = {
 }
 
 
-def results_of(group):
-    return [json.loads(path.read_text()) for path in ROOT.glob(f"docs/results/{group}-seed?.json")]
+def successes(recipe, depth, shape="perfect"):
+    return [success_rates(run, shape)[depth] for run in RESULTS[recipe]]
 
 
-def test_an_old_analysis_is_done_again_and_another_goes_past_training(tmp_path, monkeypatch):
-    folder = shutil.copytree(BUNDLED, tmp_path / "run", ignore=shutil.ignore_patterns("analysis"))
-    quick = partial(circuits.analyze, probes=4, episodes=4, quiet=True)
-    quick(folder, folder / "analysis", depth=2)
-    path = folder / "analysis" / "circuit.json"
-
-    monkeypatch.setattr(circuits, "analyze", quick)
-    found = circuits.circuits(Run("default", 0), folder)
-    assert [each["depth"] for each in found["circuits"]] == [2, 3]
-
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "removals"}))
-    (again,) = circuits.circuits(Run("default", 0), folder)["circuits"]
-    assert again == found["circuits"][1]
+def chat_rates(test):
+    return [row["success_rate"] for row in RESULTS["bundled-chat"][0]["tests"][test]]
 
 
-def test_a_shipped_agent_is_measured_and_not_trained(tmp_path, monkeypatch):
-    run, results = Run("bundled", 0), tmp_path / "docs" / "results"
-    monkeypatch.setattr(circuits, "STUDY", replace(circuits.STUDY, runs=[run]))
-    monkeypatch.setattr(circuits, "analyze", partial(circuits.analyze, probes=4, episodes=4, quiet=True))
-    monkeypatch.setattr("training.studies.job.train", None)
-    assert run_job(run, tmp_path / "runs", results) == 0
-    assert current_result(run, results)["circuit"]["roles"]["failure"]["heads"] == [[0, 0]]
+def listed(values):
+    return ", ".join(f"{value:.3f}" for value in values)
 
 
-def test_the_claims_read_the_bundled_agent_as_its_summary_does():
-    circuit = json.loads((BUNDLED / "analysis" / "circuit.json").read_text())
-    assert circuits.fails_as_predicted(circuit)
-    assert circuits.follows_the_children(circuit)
-    assert not circuits.needs_no_other_head(circuit)
-    assert circuits.added_heads(circuit["whole_circuit"]) == "L1H1 sends it up at exhausted nodes"
+def evidence():
+    """Yield how the evidence begins in each row of the table of claims, in order."""
+    both = ("paper", "default")
+
+    def middle(recipe, depth, shape="perfect"):
+        rates = successes(recipe, depth, shape)
+        lowest = f", lowest {min(rates):.3f}" if len(rates) > 1 else ""
+        return f"median {median(rates):.3f}{lowest}"
+
+    def in_seeds(holds):
+        return [f"{sum(holds(run['circuit']) for run in RESULTS[recipe])} of 5" for recipe in both]
+
+    def mean_spl(test, hierarchies, model="bundled-chat"):
+        rows = [row for row in RESULTS["bundled-chat"][0]["tests"][test] if row["model"] == model]
+        return sum(row["finding"]["spl"]["mean"] for row in rows if row["task_group"].startswith(hierarchies))
+
+    yield from (middle(recipe, 4, shape) for shape in ("perfect", "full") for recipe in both)
+    yield from (middle("default", depth) for depth in (5, 6))
+    yield from (f"found in {count}" for count in in_seeds(lambda circuit: circuit["verdict"] == "found"))
+    for statement in RESULTS["paper"][0]["theorem"]:
+        yield listed(run["theorem"][statement] for run in RESULTS["paper"])
+    yield from in_seeds(lambda circuit: all(found["as_predicted"] for found in circuit["removals"].values()))
+    yield from in_seeds(lambda circuit: not circuit["whole_circuit"]["added"])
+    yield from in_seeds(lambda circuit: circuit["exhausted"]["follows_the_children"])
+    yield from (middle(recipe, 4) for recipe in ("no-base", "learned-positions", "imitation", "k2", "k4"))
+    for alone in ("depth2-only", "depth1-only"):
+        for recipe, full in ((f"paper-{alone}", "paper"), (alone, "default")):
+            yield f"{listed(successes(recipe, 4))} against {listed(successes(full, 4)[:3])}"
+    for recipe in (*both, "paper-depth2-only", "depth2-only"):
+        orders = [
+            [appears_at(run["circuit"]["timeline"], skill) for skill in SKILLS] for run in RESULTS[recipe]
+        ]
+        yield f"{sum(first <= second < third for first, second, third in orders)} of {len(orders)} runs"
+    yield from (listed(run["randomness"]["mean"] for run in RESULTS[recipe]) for recipe in both)
+    for recipe in ("paper-ranked", "ranked-mild", "ranked", "ranked-permuted", "ranked-undiscounted"):
+        yield "in order " + listed(run["ranking"]["in_order"] for run in RESULTS[recipe])
+    yield listed(median(successes("distilgpt2", depth)) for depth in (1, 2, 3, 4))
+    yield listed(successes(f"{model}-short", 2)[0] for model in ("distilgpt2", "gpt2", "pythia"))
+    for control in ("distilgpt2-no-long-contexts", "distilgpt2-no-single-tokens"):
+        yield f"{listed(successes('distilgpt2-short', 3))} against {listed(successes(control, 3))}"
+    held_out = chat_rates("transfer")
+    chat = [*chat_rates("drawn"), median(held_out), min(held_out), *chat_rates("updown")]
+    for hierarchies, baseline in ((("wordnet", "django"), "encoder-dfs"), (("icd", "cwe"), "dfs")):
+        chat.append(mean_spl("find", hierarchies) / mean_spl("baselines", hierarchies, baseline))
+    yield from (f"{figure:.3f}, in one seed" for figure in chat)
 
 
-def test_no_claim_holds_for_an_agent_without_a_circuit():
-    circuit = {"removals": {}, "whole_circuit": None, "exhausted": None}
-    assert not any(holds(circuit) for _, holds in circuits.CLAIMS.values())
+def test_the_evidence_for_each_claim_follows_from_the_result_files():
+    claims = (ROOT / "docs" / "results.md").read_text().partition("| Evidence | Holds |\n")[2]
+    _, *rows = claims.partition("\n\n")[0].splitlines()
+    for row, expected in zip(rows, evidence(), strict=True):
+        assert row.split("|")[4].strip().startswith(expected), row
+
+
+def test_the_tables_read_the_bundled_agent_as_its_summary_does():
+    run = {"circuits": [json.loads((BUNDLED / "analysis" / "circuit.json").read_text())]}
+    assert [row["As predicted"] for row in removal_rows(run)] == [True, True]
+    (row,) = whole_circuit_rows(run)
+    assert (row["Heads added"], row["Takes a freed child"]["mean"] > 0.9) == (1, True)
+
+
+def test_an_agent_without_a_circuit_has_empty_cells():
+    circuit = {"depth": 3, "verdict": "absent", "removals": {}, "whole_circuit": None, "exhausted": None}
+    assert list(removal_rows({"circuits": [circuit]})) == []
+    (row,) = whole_circuit_rows({"circuits": [circuit]})
+    assert set(row.values()) == {3, "absent", None}
 
 
 @pytest.mark.parametrize("recipe", ROWS)
 def test_the_readmes_row_follows_from_the_result_files(recipe):
-    runs = results_of(recipe)
     row = re.search(rf"^\| {ROWS[recipe]}.*", (ROOT / "README.md").read_text(), re.M)[0]
-    assert row.split(" | ")[2:5] == [f"{median(successes(runs, depth)):.3f}" for depth in (2, 3, 4)]
-    analysed = [run for run in runs if "circuits" in run]
+    assert row.split(" | ")[2:5] == [f"{median(successes(recipe, depth)):.3f}" for depth in (2, 3, 4)]
+    analysed = [run for run in RESULTS[recipe] if "circuits" in run]
     assert {run["circuit"]["verdict"] for run in analysed} == {"found"}
 
 
 def test_the_readmes_chat_figures_are_those_of_the_shipped_agent():
-    (agent,) = results_of("bundled-chat")
     readme = (ROOT / "README.md").read_text()
-    assert "{:.3f} | {:.3f} | | `bundled-chat`".format(*chat.rates(agent["tests"]["updown"])) in readme
-    held_out = chat.rates(agent["tests"]["transfer"])
+    assert "{:.3f} | {:.3f} | | `bundled-chat`".format(*chat_rates("updown")) in readme
+    held_out = chat_rates("transfer")
     assert f"from {min(held_out):.2f} to {max(held_out):.2f}" in readme
-    assert agent["chat_circuit"]["verdict"] == "found"
+    assert RESULTS["bundled-chat"][0]["chat_circuit"]["verdict"] == "found"

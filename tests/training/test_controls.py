@@ -11,7 +11,7 @@ from agents import load_agent
 from agents.families import fast_path
 from tests.support.models import episodes
 from training.runs.settings import OPERATIONAL, read_recipe
-from training.studies.study import STUDY_RECIPES, Run
+from training.studies import STUDY_RECIPES
 
 BASE = "--base_steps 400 --base_lengths 8 16 --max_positions 512 --name_pool 256 --analyze false"
 """That of `short_run`, so it is trained only once."""
@@ -24,12 +24,13 @@ RATES = {"learning_rate", "attention_lr_scale"}
     [("no-base", "base_steps"), ("learned-positions", "learned_positions"), ("imitation", "imitation")],
 )
 def test_a_control_changes_one_thing_and_its_rates(recipe, change):
-    assert read_recipe(Run(recipe, 0).flags[1]).keys() - OPERATIONAL - RATES == {change}
+    path = recipe if recipe == "imitation" else STUDY_RECIPES / f"{recipe}.yaml"
+    assert read_recipe(path).keys() - OPERATIONAL - RATES == {change}
 
 
 @pytest.mark.parametrize(("recipe", "change"), [("paper-depth1-only", [1]), ("paper-depth2-only", [2])])
 def test_the_papers_curricula_keep_up_with_its_recipe(recipe, change):
-    assert read_recipe(Run(recipe, 0).flags[1]) == read_recipe("paper") | {"depths": change}
+    assert read_recipe(STUDY_RECIPES / f"{recipe}.yaml") == read_recipe("paper") | {"depths": change}
 
 
 def test_imitation_learns_dfs_and_says_what_it_is_everywhere(cli, tmp_path):

@@ -1,6 +1,7 @@
 import json
+import re
+import runpy
 import shutil
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,19 +11,65 @@ import torch
 from agents import load_agent, rollout
 from agents.evaluation.played import Played
 from tests.support.models import episodes
-from training.runs import recipes as recipe
 from training.runs.settings import OPERATIONAL, read_recipe
-from training.studies.curriculum import appears_at
-from training.studies.freshness import changed_settings, current_result
-from training.studies.job import run_job
-from training.studies.measures import judged_moves
-from training.studies.randomized import unevenness
-from training.studies.ranked import ranking
-from training.studies.report import write_report
-from training.studies.study import STUDY_RECIPES, Run
+from training.studies import STUDY_RECIPES, Run, job, report
+from training.studies.job import ranking, run_job, unevenness
+from training.studies.tables import TABLES, appears_at
 from tree_tasks import UP, Move
+from tree_tasks.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
+MARKED = re.compile(r"^<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.S | re.M)
+SMALLER = {
+    "train": "--max_steps 4 --eval_episodes 2 --analyze false",
+    "evaluate": "--episodes 2",
+    "analyze": "--probes 4 --episodes 4",
+}
+
+
+@pytest.fixture
+def docs(tmp_path, monkeypatch):
+    """A copy of the published page and its result files. Figures are not drawn, since that is slow."""
+    monkeypatch.setattr(report, "FIGURES", {})
+    shutil.copytree(DOCS / "results", tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
+    shutil.copy(DOCS / "results.md", tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    """Make each study one seed of tiny commands, with recipes in `tmp_path`. The list has those that ran."""
+    ran = []
+
+    def smaller(words):
+        ran.append(words[0])
+        one_hierarchy = "--hierarchies cwe --tiers cut2" if "find" in words else ""
+        return main([*words, *SMALLER[words[0]].split(), *one_hierarchy.split()])
+
+    monkeypatch.setattr("tree_tasks.cli.main", smaller)
+    monkeypatch.setattr("training.studies.SEED_COUNTS", {})
+    monkeypatch.setattr(job, "STUDY_RECIPES", tmp_path)
+    monkeypatch.setattr(report, "save", lambda figure, path: path.touch())
+    return ran
+
+
+def tables_of(page):
+    return dict(MARKED.findall(page.read_text()))
+
+
+def result_of(recipe, folder, **settings):
+    """Do the job of the recipe's seed 0 in the folder, with these settings as its recipe."""
+    (folder / f"{recipe}.yaml").write_text(json.dumps(settings))
+    run_job(Run(recipe, 0), folder / "runs", folder / "docs")
+    return json.loads((folder / "docs" / "results" / f"{recipe}-seed0.json").read_text())
+
+
+def filled_tables(cli, folder):
+    """Return the tables that have rows, in a new page about the jobs that were done in the folder."""
+    status, _, error = cli("study", "--only", "--docs_dir", folder / "docs")
+    assert status == 0, error
+    tables = tables_of(folder / "docs" / "results.md")
+    return {name: table for name, table in tables.items() if "Not run" not in table}
 
 
 @pytest.mark.parametrize(
@@ -42,19 +89,6 @@ def test_first_mistakes(actions, mistake):
     for action in actions:
         game.step(action)
     assert Played.of(game, "", 0, 0).lifetime.mistake == mistake
-
-
-def test_moves_are_judged_by_situation_up_to_the_first_mistake():
-    game = next(game for game in episodes(2, 20) if game.task.goal > 9)
-    for action in (1, 1, UP, 2, UP, 3, UP, UP, 2, 1, UP, UP, 3):
-        game.step(action)
-    assert Counter(judged_moves(Played.of(game, "", 0, 0))) == {
-        "right at new": 3,
-        "right at dead_end": 4,
-        "right at partly_tried": 3,
-        "right at exhausted": 1,
-        "wrong at partly_tried": 1,
-    }
 
 
 def test_ranking_tells_ranked_from_randomized_dfs():
@@ -92,66 +126,148 @@ def test_an_order_that_is_fixed_for_each_name_is_not_random():
     assert min(unevenness(ByName(), episodes(2, 50))) == pytest.approx(0.5, abs=0.01)
 
 
-def test_the_published_report_follows_from_the_committed_results(cli, tmp_path):
-    shutil.copytree(DOCS, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "results.md").unlink()
+def test_a_new_folder_gets_the_published_tables_and_every_figure(cli, tmp_path):
+    shutil.copytree(DOCS / "results", tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
     assert cli("study", "--only", "--docs_dir", tmp_path)[0] == 0
-    assert (tmp_path / "results.md").read_text() == (DOCS / "results.md").read_text()
-    assert "| not run |" not in (DOCS / "results.md").read_text()
+    assert tables_of(tmp_path / "results.md") == tables_of(DOCS / "results.md")
+    assert "Not run" not in (DOCS / "results.md").read_text()
+    drawn = {f"results/{path.name}" for path in tmp_path.glob("results/*.png")}
+    published, new = (
+        set(re.findall(r"results/\w+\.png", (folder / "results.md").read_text()))
+        for folder in (DOCS, tmp_path)
+    )
+    assert drawn == new == published - {"results/gpt2_heads.png"}
+
+
+def test_with_every_success_rate_at_zero_the_tables_change_and_nothing_is_concluded(cli, docs):
+    for path in docs.glob("results/*-seed*.json"):
+        path.write_text(re.sub(r'"success_rate": [\d.]+', '"success_rate": 0.0', path.read_text()))
+    page = docs / "results.md"
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 0
+    assert set(re.findall(r"\d\.\d+", tables_of(page)["depth"])) == {"0.000"}
+    assert MARKED.sub("", page.read_text()) == MARKED.sub("", (DOCS / "results.md").read_text())
+
+    page.unlink()
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 0
+    own_words = set(MARKED.sub("", page.read_text()).splitlines()) - {f"## {name}" for name in TABLES}
+    assert own_words == {"", "# Results", "## Figures", "Each appears once its study has run."}
+
+
+def test_a_recipe_that_lacks_a_seed_is_in_no_table(cli, docs):
+    (docs / "results" / "default-seed3.json").unlink()
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 0
+    tables = tables_of(docs / "results.md")
+    assert "Not run" in tables["depth"] and "| default |" not in "".join(tables.values())
+
+
+def test_any_page_can_have_a_table_and_keeps_all_its_other_bytes(cli, docs):
+    before, after = b"Caf\xe9\r\n\r\n<!-- table: theorem -->", b"<!-- end of table -->\r\n\r\n| mine |\r\n"
+    (docs / "more").mkdir()
+    (docs / "more" / "paper.md").write_bytes(before + b"\r\n| old |\r\n" + after)
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 0
+    table = tables_of(DOCS / "results.md")["theorem"]
+    assert (docs / "more" / "paper.md").read_bytes() == before + b"\n" + table.encode() + after
 
 
 @pytest.mark.parametrize(
-    ("name", "edit", "changed"),
+    ("old", "new", "message"),
     [
-        ("ranked", lambda text: text + "logging_steps: 7\n", []),
-        ("ranked", lambda text: text.replace("gamma: 0.9", ""), ["gamma"]),
-        ("ranked", lambda text: text + "hidden_size: 128\n", ["hidden_size"]),
-        ("pretrained", lambda text: text.replace("lam: 0.5", "lam: 0.6"), ["lam"]),
+        ("<!-- table: ranked -->", "<!-- table: rnaked -->", "unknown table rnaked"),
+        ("<!-- table: ranked -->", "", "marks the table ranked"),
+        ("<!-- end of table -->\n\nThese are the lost", "\nThese are the lost", "depth must be followed by"),
+        ("<!-- table: ranked -->", "<!-- table: ranked -->\nMy remark.", "ranked must be followed by"),
     ],
 )
-def test_a_result_is_out_of_date_once_its_recipe_changes(tmp_path, monkeypatch, name, edit, changed):
-    run, path = Run("gpt2-short" if name == "pretrained" else name, 0), tmp_path / "recipes"
-    stored = current_result(run, DOCS / "results")["recipe"]
-    monkeypatch.setattr(recipe, "RECIPES", shutil.copytree(recipe.RECIPES, path))
-    (path,) = path.rglob(f"{name}.yaml")
-    path.write_text(edit(path.read_text()))
-    assert changed_settings(run, stored) == changed
-    assert (current_result(run, DOCS / "results") is None) == bool(changed)
+def test_a_wrong_marker_is_refused_before_any_run(cli, docs, old, new, message):
+    text = (docs / "results.md").read_text().replace(old, new)
+    (docs / "results.md").write_text(text)
+    (docs / "results" / "default-seed3.json").unlink()
+    status, _, error = cli("study", "--docs_dir", docs, "--output_dir", docs / "runs")
+    assert (status, message in error, (docs / "runs").exists()) == (2, True, False)
+    assert (docs / "results.md").read_text() == text
 
 
-def test_a_pretrained_study_is_trained_measured_and_reported(tiny_lm, tmp_path, monkeypatch):
-    recipes, results = tmp_path / "recipes", tmp_path / "docs" / "results"
-    recipes.mkdir()
-    monkeypatch.setattr("training.studies.study.STUDY_RECIPES", recipes)
-    settings = {
-        "model_name_or_path": tiny_lm("gpt2"),
-        "single_tokens": True,
-        "keep_layers": 2,
-        "max_steps": 8,
-    }
-    (recipes / "gpt2-short.yaml").write_text(json.dumps(settings | {"eval_episodes": 20, "analyze": False}))
-    run = Run("gpt2-short", 0)
-    assert run_job(run, tmp_path / "runs", results) == 0
-    result = json.loads(run.result_path(results).read_text())
-    assert result["history"]["episodes"][1:] == [result["episodes"]]
+def test_a_users_page_and_figure_are_kept(cli, docs, monkeypatch):
+    monkeypatch.setattr(report, "FIGURES", {"depth": lambda results: None})
+    monkeypatch.setattr(report, "save", lambda figure, path: path.touch())
+    for name in ("results/depth.png", "results.md"):
+        (docs / name).write_text("mine")
+        assert cli("study", "--only", "--docs_dir", docs)[0] == 2
+        assert (docs / name).read_text() == "mine"
 
-    run.result_path(results).unlink()  # As if killed while measuring: the agent is not trained again.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("training.studies.job.train", None)
-        assert run_job(run, tmp_path / "runs", results) == 0
-    assert json.loads(run.result_path(results).read_text()) == result
 
-    path = recipes / "gpt2-short.yaml"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_steps": 4}))
-    assert run_job(run, tmp_path / "runs", results) == 0
-    assert (result := current_result(run, results))["steps"] == 4
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_command_does_only_the_missing_runs_and_reports_a_failure(cli, docs, commands, monkeypatch):
+    def in_this_process(command, **_):
+        monkeypatch.setattr("sys.argv", command[2:])
+        runpy.run_module(command[2], run_name="__main__")
+        return 0
 
-    for path in (DOCS / "results").glob("distilgpt2-seed*.json"):
-        shutil.copy(path, results)
-    write_report(results.parent)
-    rows = (results.parent / "results.md").read_text().splitlines()
-    assert next(row for row in rows if "it needs long contexts" in row).endswith("not run | - |")
-    assert any(row.startswith(f"| gpt2-short | 0 | 2 | {result['episodes']:,} |") for row in rows)
+    (docs / "results" / "find-shuffled-seed0.json").unlink()
+    monkeypatch.setitem(job.FIND_FLAGS, "find-shuffled", "--shuffle_queries --model dfs")
+    study = ["study", "--only", "find", "--docs_dir", docs, "--output_dir", docs / "runs"]
+    monkeypatch.setattr("subprocess.call", lambda *_, **__: 1)
+    status, out, _ = cli(*study)
+    assert (status, "find-shuffled-seed0: stopped; see its log" in out) == (1, True)
+
+    monkeypatch.setattr("subprocess.call", in_this_process)
+    assert (cli(*study)[0], commands) == (0, ["evaluate"])
+    assert "| cut to depth 2 | dfs, shuffled | 2 |" in tables_of(docs / "results.md")["find-spl"]
+
+
+def test_a_pretrained_model_is_trained_measured_and_reported(cli, tiny_lm, tmp_path, commands):
+    settings = {"model_name_or_path": tiny_lm("gpt2"), "single_tokens": True, "keep_layers": 2}
+    result = result_of("gpt2-short", tmp_path, **settings, logging_steps=4, eval_depths=[1])
+    assert result["history"]["episodes"][-1] == result["episodes"]
+    assert (result_of("gpt2-short", tmp_path), commands) == (result, ["train"])  # It is not trained again.
+    row = f"| gpt2-short | 0 | 2 | {result['episodes']:,} |"
+    assert row in filled_tables(cli, tmp_path)["short-pretrained"]
+
+
+def test_the_papers_model_is_trained_measured_and_reported(cli, tmp_path, commands):
+    result = result_of("paper", tmp_path, extends="paper")
+    trees = [(row["shape"], row["depth"]) for row in result["rows"]]
+    assert trees == [*(("perfect", depth) for depth in (1, 2, 3, 4)), ("full", 4)]
+    assert set(filled_tables(cli, tmp_path)) >= {"paper", "theorem", "curriculum", "unevenness"}
+    assert (tmp_path / "docs" / "results" / "paper.png").exists()
+
+
+def test_a_ranked_run_is_trained_measured_and_reported(cli, tmp_path, commands):
+    result = result_of("paper-ranked", tmp_path, extends=str(STUDY_RECIPES / "paper-ranked.yaml"))
+    assert 0 <= result["ranking"]["in_order"] <= 1
+    assert set(filled_tables(cli, tmp_path)) == {"ranked"}
+
+
+def test_a_bundled_agent_is_not_trained_and_is_analysed_past_its_training(tmp_path, commands, monkeypatch):
+    job._analyze(tmp_path / "runs" / "bundled-seed0" / "analysis", "--depth 2", "bundled")
+    result = result_of("bundled", tmp_path)
+    assert ([circuit["depth"] for circuit in result["circuits"]], commands) == ([2, 3], ["analyze"] * 2)
+    assert result["circuit"]["roles"]["failure"]["heads"] == [[0, 0]]
+    results = dict.fromkeys(job.ANALYSED, ()) | {"bundled-gpt2": [result]}
+    assert [row["Fact removed"] for row in TABLES["removals"](results)] == ["history", "failure"] * 2
+    assert [row["Depth"] for row in TABLES["whole-circuit"](results)] == [2, 3]
+
+
+def test_the_chat_agent_and_its_controls_are_measured_and_reported(
+    cli, tiny_lm, tmp_path, commands, monkeypatch
+):
+    chat = {"format": "chat", "train_layers": 1, "call_steps": 0, "max_new_tokens": 4, "eval_depths": [2]}
+    model = tiny_lm("llama", "smollm2")
+    result_of(job.CHAT_CONTROL, tmp_path, model_name_or_path=model, per_device_train_batch_size=2, **chat)
+    stand_in, load_model = tmp_path / "runs" / f"{job.CHAT_CONTROL}-seed0", job.load_model
+    run_command = job._run_command
+
+    def with_stand_in(folder, words, *paths):
+        if job.CHAT_AGENT in [*words.split(), *paths]:
+            words, paths = f"{words} {' '.join(paths)} --model", [stand_in]
+        run_command(folder, words.replace("encoder-dfs", "random"), *paths)
+
+    monkeypatch.setattr(job, "_run_command", with_stand_in)
+    monkeypatch.setattr(job, "folder_of", lambda _: stand_in)
+    monkeypatch.setattr(job, "load_model", lambda _, options: load_model(str(stand_in), options))
+    result = result_of(job.CHAT_AGENT, tmp_path)
+    assert [len(result["tests"][test]) for test in ("transfer", "switched-off", "updown")] == [7, 7, 2]
+    assert set(filled_tables(cli, tmp_path)) >= {"chat-success", "chat-spl", "chat-controls", "chat-heads"}
 
 
 def test_the_control_that_spells_out_the_short_recipe_keeps_up_with_it():
@@ -161,7 +277,7 @@ def test_the_control_that_spells_out_the_short_recipe_keeps_up_with_it():
 
 
 def test_a_skill_appears_only_once_it_stays():
-    result = {"circuit": {"timeline": {"episodes": [0, 10, 20, 30], "skill": [0.95, 0.2, 0.9, 1.0]}}}
-    assert appears_at(result, "skill") == 20
-    result["circuit"]["timeline"]["skill"][-1] = 0.5
-    assert appears_at(result, "skill") is None
+    timeline = {"episodes": [0, 10, 20, 30], "skill": [0.95, 0.2, 0.9, 1.0]}
+    assert appears_at(timeline, "skill") == 20
+    timeline["skill"][-1] = 0.5
+    assert appears_at(timeline, "skill") is None

@@ -1,22 +1,79 @@
-"""Tests of the paper's claims. Each study is one file here, with its runs, measures, claims and text."""
+"""The studies behind docs/results.md: which runs each one needs, and where their results are stored.
 
-from importlib import import_module
-from typing import Any
+`job` turns one run into a result file. `report` fills the pages with `tables` and `figures`, which read
+only those files. All prose, and so every conclusion, is written by hand in the pages.
+"""
 
-NAMES = (
-    "depth",
-    "paper",
-    "circuits",
-    "model",
-    "curriculum",
-    "randomized",
-    "ranked",
-    "pretrained",
-    "chat",
-    "chat_circuit",
-    "find",
-)
+from pathlib import Path
+from typing import NamedTuple
+
+from tree_tasks.storage.files import JsonObject
+
+Results = dict[str, list[JsonObject]]
+"""The contents of each recipe's result files, by seed. The list is empty until all its seeds have run."""
+
+STUDY_RECIPES = Path(__file__).with_name("recipes")
+"""The folder of the controls and variants that only a study trains."""
+
+CONTROLS = ["no-base", "learned-positions", "imitation"]
+VARIANTS = [*CONTROLS, "k2", "k4"]
+CURRICULA = ["paper", "paper-depth2-only", "paper-depth1-only", "default", "depth2-only", "depth1-only"]
+RANKED = ["paper-ranked", "ranked-mild", "ranked", "ranked-permuted", "ranked-undiscounted"]
+SHORT_PRETRAINED = [
+    "distilgpt2-short",
+    "gpt2-short",
+    "pythia-short",
+    "distilgpt2-no-long-contexts",
+    "distilgpt2-no-single-tokens",
+]
+ANALYSED = ["paper", "default", "bundled-gpt2", "distilgpt2"]
+CHAT_AGENT = "bundled-chat"
+CHAT_CONTROL = "smollm2-search-depth2"
+
+_UNTRAINED = "--tiers cut2 --episodes 50 --mode likelihood --dtype bfloat16 --model HuggingFaceTB/SmolLM2"
+FIND_FLAGS = {
+    "find-baselines": "--model dfs encoder-dfs encoder-greedy",
+    "find-shuffled": "--tiers cut2 cut3 --shuffle_queries --model encoder-dfs",
+    "find-135m": f"{_UNTRAINED}-135M-Instruct",
+    "find-360m": f"{_UNTRAINED}-360M-Instruct",
+}
+"""The runs that train nothing, with their flags for `tree-tasks evaluate --benchmark find`."""
+
+STUDIES = {
+    "depth": ["default"],
+    "paper": ["paper"],
+    "circuits": ANALYSED,
+    "model": ["default", *VARIANTS],
+    "curriculum": CURRICULA,
+    "randomized": ["paper", "default"],
+    "ranked": RANKED,
+    "pretrained": ["distilgpt2", *SHORT_PRETRAINED],
+    "chat": [CHAT_AGENT, CHAT_CONTROL],
+    "chat_circuit": [CHAT_AGENT],
+    "find": list(FIND_FLAGS),
+}
+"""The recipes that each study needs. A bundled agent or a key of `FIND_FLAGS` counts as a recipe too."""
+
+SEED_COUNTS = dict.fromkeys([*CONTROLS, *CURRICULA, *RANKED, "distilgpt2"], 3) | {"default": 5, "paper": 5}
+"""These were fixed before any run. Every other recipe has one seed."""
 
 
-def load_studies() -> dict[str, Any]:
-    return {name: import_module(f"training.studies.{name}").STUDY for name in NAMES}
+class Run(NamedTuple):
+    """One seed of one recipe, which gives one result file."""
+
+    recipe: str
+    seed: int
+
+    @property
+    def name(self) -> str:
+        """The name of its folder, its log and its result file."""
+        return f"{self.recipe}-seed{self.seed}"
+
+    def result_path(self, docs_dir: Path) -> Path:
+        """Return the path of its result file under a docs folder."""
+        return docs_dir / "results" / f"{self.name}.json"
+
+
+def runs_of(recipe: str) -> list[Run]:
+    """Return a run for each seed of the recipe that is reported."""
+    return [Run(recipe, seed) for seed in range(SEED_COUNTS.get(recipe, 1))]

@@ -1,89 +1,63 @@
-"""`tree-tasks study`."""
+"""`tree-tasks study`: do the runs that have no result file, and fill the results pages."""
 
 import os
-import signal
 import subprocess
 import sys
-import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from training.studies import NAMES
-from training.studies.study import Run
-from tree_tasks.cli.flags import Parser
+from training.studies import STUDIES, Run, runs_of
+from tree_tasks.cli.flags import Options, Parser, flag
 from tree_tasks.cli.terminal import say, usable_cores
-from tree_tasks.errors import require_at_least
 from tree_tasks.storage.folders import OutputFolder
 
 
+@dataclass(frozen=True)
+class StudyOptions(Options):
+    """The flags of `tree-tasks study`."""
+
+    only: Sequence[str] = flag(
+        list(STUDIES),
+        "the studies to run; none only fills the pages",
+        nargs="*",
+        choices=STUDIES,
+        metavar="NAME",
+    )
+    output_dir: str = flag("runs/studies", "for the runs")
+    docs_dir: str = flag("docs", "for results.md and results/; a run with a file there is skipped")
+    jobs: int = flag(min(usable_cores(), 4), "runs at once; by default one a core, up to 4", 1)
+
+
 def main(argv: list[str]) -> int:
+    """Run the command line, and return its exit status."""
     parser = Parser(
         "tree-tasks study",
-        description="Run the studies and write their report. Run it again to continue.",
+        description="Run the studies, and fill their tables and figures. Run it again to continue.",
         example="--only depth --docs_dir runs/report",
     )
-    parser.add_argument(
-        "--only",
-        nargs="*",
-        choices=NAMES,
-        default=NAMES,
-        metavar="NAME",
-        help=f"of {', '.join(NAMES)}; none only rewrites the report",
-    )
-    parser.add_argument(
-        "--output_dir", type=Path, default=Path("runs/studies"), help="for the runs (default runs/studies)"
-    )
-    parser.add_argument(
-        "--docs_dir",
-        type=Path,
-        default=Path("docs"),
-        help="for results.md, and results/; a run with a current file there is skipped",
-    )
-    parser.add_argument("--jobs", type=int, default=min(usable_cores(), 4), help="runs at once, a core each")
-    args = parser.parse_args(argv)
-    require_at_least(1, jobs=args.jobs)
-    from training.studies.freshness import current_result  # Only now, since these import torch.
-    from training.studies.report import FILES, STUDIES, write_report
+    options = StudyOptions(**parser.add_flags(StudyOptions).keywords(argv))
+    from training.studies.report import update_report  # Only now, so that --help is quick.
 
-    docs, runs = OutputFolder(args.docs_dir, "study"), OutputFolder(args.output_dir, "study")
-    docs.require_free(*FILES)
-    results = docs.path / "results"
-    stopping = threading.Event()
+    docs_dir = Path(options.docs_dir).expanduser()
+    update_report(docs_dir)  # A fault in a page shows now, and not after hours of training.
+    planned = {run for study in options.only for recipe in STUDIES[study] for run in runs_of(recipe)}
+    missing = [run for run in sorted(planned) if not run.result_path(docs_dir).exists()]
+    if not missing:
+        return 0
+    with ThreadPoolExecutor(options.jobs) as pool:
+        statuses = list(pool.map(lambda run: _run_in_process(run, options.output_dir, docs_dir), missing))
+    update_report(docs_dir)
+    return int(any(statuses))
 
-    def work(run: Run) -> bool:
-        log = runs.path / f"{run.name}.log"
-        say(f"{run.name}: started; its log is {log}")
-        command: list[str | Path] = [
-            sys.executable,
-            "-m",
-            "training.studies.job",
-            run.name,
-            runs.path,
-            results,
-        ]
-        with runs.append(log.name) as file:
-            job = subprocess.Popen(
-                command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}
-            )
-            while job.poll() is None:
-                if stopping.wait(0.2):
-                    job.terminate()
-                    job.wait()
-            done = job.returncode == 0
-        say(f"{run.name}: {'done' if done else 'stopped; see its log'}")
-        return done
 
-    planned = dict.fromkeys(run for name in args.only for run in STUDIES[name].runs)
-    todo = [run for run in planned if not current_result(run, results)]
-    runs.require_free(*(f"{run.name}.log" for run in todo))
-    pool = ThreadPoolExecutor(args.jobs)
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        finished = list(pool.map(work, todo))
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-        stopping.set()  # Each job then writes a checkpoint, and ends.
-        pool.shutdown(cancel_futures=True)
-    write_report(docs.path)
-    say(f"Wrote {docs.path / 'results.md'}.")
-    return int(not all(finished))
+def _run_in_process(run: Run, output_dir: str, docs_dir: Path) -> int:
+    """Do a run in a process of its own, on one core and with a log, and return its exit status."""
+    output = OutputFolder(output_dir, "study")
+    command = [sys.executable, "-m", "training.studies.job", *map(str, (*run, output.path, docs_dir))]
+    with output.append(f"{run.name}.log") as log:
+        say(f"{run.name}: started; its log is {log.name}")
+        status = subprocess.call(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    say(f"{run.name}: {'stopped; see its log' if status else 'done'}")
+    return status

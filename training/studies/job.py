@@ -1,52 +1,278 @@
-"""One run of a study: train if need be, measure, and write its small result file."""
+"""One run of a study: train if need be, measure the agent, and write a small result file.
+
+`tree-tasks study` starts this module in a process of its own for each run. A job that is started again
+continues from what its folder holds.
+"""
 
 import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from agents import run_folder
-from agents.families.loading import folder_of
-from training.runs.run import train
-from training.runs.settings import read_recipe
-from training.studies import load_studies
-from training.studies.freshness import changed_settings
-from training.studies.measures import circuit_of, evaluated_rows, rows_of
-from training.studies.study import Result, Run
-from tree_tasks.cli.terminal import exit_status, say
-from tree_tasks.storage.files import read_json, write_json
-from tree_tasks.storage.folders import OutputFolder
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from agents import load_agent, run_folder
+from agents.evaluation.journal import read_episodes
+from agents.evaluation.played import Played
+from agents.families.loading import folder_of, load_model
+from agents.options import AgentOptions
+from agents.policies.constrained import ConstrainedPolicy
+from training.chat_warmup.switches import turn_off_switches
+from training.studies import (
+    ANALYSED,
+    CHAT_AGENT,
+    CHAT_CONTROL,
+    CURRICULA,
+    FIND_FLAGS,
+    RANKED,
+    STUDIES,
+    STUDY_RECIPES,
+    VARIANTS,
+    Run,
+)
+from tree_tasks import UP, Episode, Outcome, Stream, TaskFamily, cli, dfs_actions
+from tree_tasks.game.moves import DEAD_END, OPEN, STATUSES
+from tree_tasks.storage.files import JsonObject, atomic, read_json, write_json
+
+FURTHER_TREES = {
+    "default": [("perfect", 6, 200), ("full", 4, 500), ("full", 5, 500), ("full", 6, 200)],
+    "paper": [("full", 4, 500)],
+}
+"""The shape, depth and number of the trees that a recipe's agents play beyond their run's evaluation."""
+
+_CHAT = f"--model {CHAT_AGENT} --dtype bfloat16"
+_FIND = "--benchmark find --tiers cut2 --episodes 100"
+CHAT_TESTS = {
+    "transfer": f"--model {CHAT_AGENT} --benchmark transfer",
+    "updown": f"{_CHAT} --interface updown --depths 2 3 --episodes 200",
+    "drawn": f"{_CHAT} --interface varied --depths 2 3 --episodes 200",
+    "find": f"{_CHAT} {_FIND}",
+    "shuffled": f"{_CHAT} {_FIND} --shuffle_queries",
+    "baselines": f"--model dfs encoder-dfs {_FIND}",
+}
+CONTROL_TEST = "--benchmark transfer --episodes 30 --dtype bfloat16"
+SHOWN_NAMES = 12
 
 
-def run_job(run: Run, runs: Path, results: Path) -> int:
-    folder = runs / run.name
-    result: Result
-    if run.evaluation:
-        result = {"evaluation": run.evaluation, "rows": evaluated_rows(run.evaluation.split(), folder)}
-    elif run.is_shipped:
-        result = {"recipe": read_json(folder_of(run.recipe) / run_folder.RUN_FILE)["recipe"], "rows": []}
-    elif status := _train_if_needed(run, folder):
-        return status
+def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
+    """Do the run in its folder under `output_dir`, and write its result file under `docs_dir`."""
+    folder = output_dir / run.name
+    result: JsonObject
+    if run.recipe in FIND_FLAGS:
+        flags = f"--benchmark find {FIND_FLAGS[run.recipe]}"
+        result = {"evaluation": flags, "rows": _evaluate(folder, flags)}
+    elif run.recipe.startswith("bundled"):
+        result = _measure_bundled(run, folder)
     else:
-        result = dict(run_folder.read_run(folder))
-        result["rows"] = rows_of(folder / run_folder.EVALUATION, run_folder.AGENT)
-        result["circuit"] = circuit_of(folder / run_folder.ANALYSIS)
-    wanted = (study.measure for study in load_studies().values() if run in study.runs)
-    for measure in dict.fromkeys(filter(None, wanted)):
-        found = measure(run, folder)
-        result |= found | {"rows": result["rows"] + found.get("rows", [])}
-    with OutputFolder(results.parent, "study").writing() as staging:
-        write_json(run.result_path(staging / results.name), result)
-    return 0
+        if not (folder / run_folder.RUN_FILE).exists():
+            own_recipe = STUDY_RECIPES / f"{run.recipe}.yaml"
+            config = own_recipe if own_recipe.exists() else run.recipe
+            _run_command(folder, f"train --seed {run.seed} --threads 1 --config", config)
+        result = _measure_trained(run, folder)
+    write_json(run.result_path(docs_dir), result)
 
 
-def _train_if_needed(run: Run, folder: Path) -> int:
-    recipe = folder / run_folder.RECIPE_FILE
-    changed = changed_settings(run, read_recipe(recipe)) if recipe.exists() else []
-    flags = [*run.flags, "--output_dir", str(folder), "--threads", "1", *["--overwrite"] * bool(changed)]
-    say(f"The recipe has another {', '.join(changed)}, so the run starts again.", quiet=not changed)
-    return train(flags) if changed or not (folder / run_folder.RUN_FILE).exists() else 0
+def _measure_trained(run: Run, folder: Path) -> JsonObject:
+    """Return a finished run's record, with the measures of every study that its recipe is part of."""
+    result: JsonObject = dict(run_folder.read_run(folder))
+    recipe = result["recipe"]
+    result["rows"] = _agent_rows(folder / run_folder.EVALUATION)
+    for shape, depth, games in FURTHER_TREES.get(run.recipe, []):
+        further = folder / f"evaluation-{shape}{depth}"
+        trees = f"--shape {shape} --depths {depth} --episodes {games} --name_pool {recipe['name_pool']}"
+        _evaluate(further, f"{trees} --seed {run.seed} --name agent --model", folder)
+        result["rows"] += _agent_rows(further)
+    if run.recipe in ANALYSED + VARIANTS + CURRICULA:
+        result |= _circuits(folder, folder, run.seed, recipe)
+    if run.recipe in ["paper", "default", *VARIANTS]:
+        family = TaskFamily(4, recipe["k"], name_pool=recipe["name_pool"])
+        episodes = [Episode(family.task(run.seed, n, "test"), Stream("evenness", n)) for n in range(300)]
+        distances = unevenness(load_agent(folder), episodes)
+        result["randomness"] = {"mean": np.mean(distances), "high": np.quantile(distances, 0.95)}
+    if run.recipe == "paper":
+        result["theorem"] = theorem_shares(_read_matrices(folder / "model.safetensors"))
+        snapshots = run_folder.snapshots(folder)
+        shown = [*snapshots[:5:2], *snapshots[7:8], snapshots[-1]]
+        result["matrices"] = {played: _matrices_to_draw(path) for played, path in shown}
+    if run.recipe in RANKED:
+        records = _agent_episodes(folder / run_folder.EVALUATION)
+        result["ranking"] = ranking(record for record in records if record.task.depth == 3)
+    if run.recipe in STUDIES["pretrained"]:
+        log = read_json(folder / run_folder.METRICS_FILE)["history"]
+        result["history"] = _columns(log, ["episodes", "success"])
+    if run.recipe == CHAT_CONTROL:
+        rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} --name agent --model", folder)
+        result["tests"] = {"transfer": rows}
+    return result
+
+
+def _measure_bundled(run: Run, folder: Path) -> JsonObject:
+    """Return the analyses of a bundled agent. The chat agent is also tested, with and without its switches.
+
+    A copy whose switches are back at zero is the nearest that we have to that agent before PPO.
+    """
+    recipe = run_folder.read_run(folder_of(run.recipe))["recipe"]
+    if run.recipe != CHAT_AGENT:
+        return {"recipe": recipe} | _circuits(run.recipe, folder, run.seed, recipe)
+    copy = folder / "switched-off-agent"
+    if not copy.exists():
+        model, tokenizer, _ = load_model(CHAT_AGENT, AgentOptions(device="cpu"))
+        turn_off_switches(model, recipe["train_layers"])
+        with atomic(copy) as partial:
+            model.save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+    tests = {test: _evaluate(folder / test, flags) for test, flags in CHAT_TESTS.items()}
+    tests["switched-off"] = _evaluate(
+        folder / "switched-off", f"{CONTROL_TEST} --name switched-off --model", copy
+    )
+    return {
+        "recipe": recipe,
+        "tests": tests,
+        "chat_circuit": _analyze(folder / "circuit", "--interface files", CHAT_AGENT),
+        "without_switches": _analyze(folder / "switched-off-circuit", "--interface files", copy)
+        | {"model": "switched-off"},
+    }
+
+
+def _run_command(folder: Path, words: str, *paths: str | Path) -> None:
+    """Run `tree-tasks WORDS PATHS --output_dir FOLDER`, and end the job with its status if it fails."""
+    if status := cli.main([*words.split(), *map(str, paths), "--output_dir", str(folder)]):
+        sys.exit(status)
+
+
+def _evaluate(folder: Path, flags: str, *paths: Path) -> list[JsonObject]:
+    """Run or continue `tree-tasks evaluate` in the folder, and return its rows without their long curves."""
+    _run_command(folder, f"evaluate {flags}", *paths)
+    rows = read_json(folder / "results.json")["rows"]
+    for row in rows:
+        row.pop("without_mistake", None)
+    return rows
+
+
+def _analyze(folder: Path, flags: str, model: str | Path) -> JsonObject:
+    """Return the contents of the folder's circuit.json, running `tree-tasks analyze` if it has none."""
+    if not (folder / "circuit.json").exists():
+        _run_command(folder, f"analyze {flags} --model", model)
+    return read_json(folder / "circuit.json")
+
+
+def _agent_episodes(folder: Path) -> list[Played]:
+    """Return the episodes that the trained agent played in an evaluation, without those of its baselines."""
+    return [episode for episode in read_episodes(folder) if episode.model == run_folder.AGENT]
+
+
+def _agent_rows(folder: Path) -> list[JsonObject]:
+    """Return the trained agent's rows of an evaluation, with the first mistakes of its lost games only."""
+    mistakes = defaultdict[int, Counter[str]](Counter)
+    for episode in _agent_episodes(folder):
+        if episode.outcome is not Outcome.GOAL:
+            mistakes[episode.task.depth][episode.lifetime.mistake or str(episode.outcome)] += 1
+    kept = "depth shape episodes success_rate success_interval task_fingerprint".split()
+    return [
+        {key: row[key] for key in kept} | {"first_mistakes": mistakes[row["depth"]]}
+        for row in read_json(folder / "results.json")["rows"]
+        if row["model"] == run_folder.AGENT
+    ]
+
+
+def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) -> JsonObject:
+    """Summarise the model's usual analysis, and another one depth past its training if that was shallower."""
+    circuits = [_analyze(folder / run_folder.ANALYSIS, f"--seed {seed}", model)]
+    depth = max(recipe["depths"]) + 1
+    if circuits[0]["depth"] < depth:
+        circuits.append(_analyze(folder / f"analysis-depth{depth}", f"--seed {seed} --depth {depth}", model))
+    summaries = list(map(_circuit_summary, circuits))
+    return {"circuit": summaries[0], "circuits": summaries}
+
+
+def _circuit_summary(circuit: JsonObject) -> JsonObject:
+    """Return the parts of a circuit.json that the tables and figures show."""
+    summary = {key: circuit[key] for key in "verdict depth roles removals whole_circuit exhausted".split()}
+    if circuit["timeline"]:
+        points = circuit["timeline"]["points"]
+        summary["timeline"] = _columns(points, points[0])
+    return summary
+
+
+def _columns(records: list[JsonObject], keys: Iterable[str]) -> JsonObject:
+    """Return, for each key, its values in all the records, rounded to three decimals."""
+    return {key: [round(record[key], 3) for record in records] for key in keys}
+
+
+def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:
+    """Play the episodes, and return the policy's total variation from uniform over the untried children.
+
+    There is one value for each state that has two or more untried children.
+    """
+    distances = []
+    for episode, trajectory in zip(episodes, policy.sample(episodes), strict=True):
+        replay = Episode(episode.task)
+        for step, logits in zip(episode.steps, trajectory.logits, strict=True):
+            untried = replay.untried()
+            if len(untried) > 1:
+                distances.append(float((logits[untried].softmax(0) - 1 / len(untried)).abs().sum() / 2))
+            replay.step(step.move)
+    return distances
+
+
+def ranking(episodes: Iterable[Played]) -> dict[str, float | None]:
+    """Return the share of nodes searched in the prior's order, and won games' length over ranked DFS's."""
+    in_order = []
+    actions = ranked_actions = 0.0
+    for episode in episodes:
+        record, task = episode.record, episode.task
+        prior = task.goal_prior or (1,) * task.k
+        order = sorted(range(1, task.k + 1), key=lambda child: -prior[child - 1])
+        tried = defaultdict(list)
+        for node, action in zip([0, *record["nodes"]], record["actions"], strict=False):
+            if action and task.children(node):
+                tried[node].append(action)
+        in_order += [children == order[: len(children)] for children in tried.values()]
+        if episode.outcome is Outcome.GOAL:
+            actions += len(record["actions"])
+            ranked_actions += dfs_actions(task, ranked=True)
+    return {
+        "in_order": sum(in_order) / len(in_order) if in_order else None,
+        "length_ratio": actions / ranked_actions if actions else None,
+    }
+
+
+def theorem_shares(matrices: dict[str, Tensor]) -> dict[str, float]:
+    """Return, for each statement of the paper's Theorem 1, the share of its columns in which it is true."""
+    b, c, p, q = (matrices[name] for name in "BCPQ")
+    names, filler = b[:-1, :-1], b[-1, :-1]
+    off_diagonal = names.clone().fill_diagonal_(-torch.inf).amax(0)
+    inner, leaf = STATUSES.index(OPEN), STATUSES.index(DEAD_END)
+    is_true = {
+        "diagonal": names.diag() > filler,
+        "filler": filler > off_diagonal,
+        "same_label": [c[inner, inner] > c[leaf, inner], c[leaf, leaf] > c[inner, leaf]],
+        "lowers_tried": [(p[:, n] > p[n, n]).sum() == len(p) - 1 for n in range(1, len(p))],
+        "up_or_down": [q[UP, leaf] > q[1:, leaf].max(), q[UP, inner] < q[1:, inner].min()],
+    }
+    return {statement: float(sum(columns) / len(columns)) for statement, columns in is_true.items()}
+
+
+def _read_matrices(path: Path) -> dict[str, Tensor]:
+    """Read the matrices B, C, P and Q of the paper's model from a weights file."""
+    return {name[-1]: weight for name, weight in load_file(path).items()}
+
+
+def _matrices_to_draw(path: Path) -> JsonObject:
+    """Read the four matrices, and return the parts that the figure shows as rounded lists.
+
+    B keeps its first names and its filler row. No decision is made at the goal, so C and Q lose that label.
+    Softmax ignores a constant, so B and C are given less their columns' medians.
+    """
+    matrices = _read_matrices(path)
+    b, c = (matrix - matrix.quantile(0.5, 0) for matrix in (matrices["B"], matrices["C"][:2, :2]))
+    matrices |= {"B": b[[*range(SHOWN_NAMES), -1], :SHOWN_NAMES], "C": c, "Q": matrices["Q"][:, :2]}
+    return {name: matrices[name].double().round(decimals=1).tolist() for name in "BCPQ"}
 
 
 if __name__ == "__main__":
-    name, runs, results = sys.argv[1:]
-    planned = {run.name: run for study in load_studies().values() for run in study.runs}
-    sys.exit(exit_status(lambda: run_job(planned[name], Path(runs), Path(results))))
+    recipe_name, seed_text, *folders = sys.argv[1:]
+    run_job(Run(recipe_name, int(seed_text)), *map(Path, folders))
