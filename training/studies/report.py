@@ -70,19 +70,20 @@ def _bare_page() -> str:
 
 def _check_markers(pages: dict[Path, str], docs_dir: Path) -> None:
     """Refuse a marker that is unknown or not closed, and a table that none of the pages marks."""
-    unmarked = dict(TABLES)
+    marked = set()
     for path, text in pages.items():
         for name, end in _REGION.findall(text):
             if name not in TABLES:
                 raise InputError(f"{path} marks the unknown table {name}; choose from {', '.join(TABLES)}.")
             if not end:
                 raise InputError(f"{path}: the table {name} must be followed by the line {END_MARKER}.")
-            unmarked.pop(name, None)
-    for name in unmarked:
-        raise InputError(
-            f"no page in {docs_dir} marks the table {name}; add the lines <!-- table: {name} --> and "
-            f"{END_MARKER}, or choose another docs_dir."
-        )
+            marked.add(name)
+    for name in TABLES:
+        if name not in marked:
+            raise InputError(
+                f"no page in {docs_dir} marks the table {name}; add the lines <!-- table: {name} --> and "
+                f"{END_MARKER}, or choose another docs_dir."
+            )
 
 
 def _marked_table(name: str, results: Results) -> str:
