@@ -257,9 +257,17 @@ def test_the_chat_agent_and_its_controls_are_measured_and_reported(
     stand_in, load_model = tmp_path / "runs" / f"{job.CHAT_CONTROL}-seed0", job.load_model
     run_command = job._run_command
 
+    leaves = [[f"{folder}{leaf}" for leaf in "123"] for folder in "abcdefghijklmnopqrstuvwxyz"]
+    folders = [{"name": names[0][0], "children": [{"name": name} for name in names]} for names in leaves]
+    (tmp_path / "trees.json").write_text(json.dumps({"name": "top", "children": folders}))
+    rows = (f"about {name},{name}" for names in leaves for name in names)
+    (tmp_path / "queries.csv").write_text("\n".join(["query,goal", *rows]))
+
     def with_stand_in(folder, words, *paths):
         if job.CHAT_AGENT in [*words.split(), *paths]:
             words, paths = f"{words} {' '.join(paths)} --model", [stand_in]
+        if words.startswith("analyze"):  # The benchmark's hierarchies take seconds to load.
+            paths = [*paths, "--tasks", tmp_path / "trees.json", "--queries", tmp_path / "queries.csv"]
         run_command(folder, words.replace("encoder-dfs", "random"), *paths)
 
     monkeypatch.setattr(job, "_run_command", with_stand_in)

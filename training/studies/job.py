@@ -8,6 +8,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -53,8 +54,10 @@ CHAT_TESTS = {
     "shuffled": f"{_CHAT} {_FIND} --shuffle_queries",
     "baselines": f"--model dfs encoder-dfs {_FIND}",
 }
+"""The flags of `tree-tasks evaluate` for each test of the chat agent."""
 CONTROL_TEST = "--benchmark transfer --episodes 30 --dtype bfloat16"
 SHOWN_NAMES = 12
+"""How many of the names in the matrix B are kept for the figure."""
 
 
 def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
@@ -90,12 +93,12 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
     if run.recipe in ["paper", "default", *VARIANTS]:
         family = TaskFamily(4, recipe["k"], name_pool=recipe["name_pool"])
         episodes = [Episode(family.task(run.seed, n, "test"), Stream("evenness", n)) for n in range(300)]
-        distances = unevenness(load_agent(folder), episodes)
+        distances = unevenness(cast(ConstrainedPolicy, load_agent(folder)), episodes)
         result["randomness"] = {"mean": np.mean(distances), "high": np.quantile(distances, 0.95)}
     if run.recipe == "paper":
         result["theorem"] = theorem_shares(_read_matrices(folder / "model.safetensors"))
         snapshots = run_folder.snapshots(folder)
-        shown = [*snapshots[:5:2], *snapshots[7:8], snapshots[-1]]
+        shown = [*snapshots[:5:2], *snapshots[7:8], snapshots[-1]]  # Most changes early.
         result["matrices"] = {played: _matrices_to_draw(path) for played, path in shown}
     if run.recipe in RANKED:
         records = _agent_episodes(folder / run_folder.EVALUATION)
@@ -246,7 +249,7 @@ def theorem_shares(matrices: dict[str, Tensor]) -> dict[str, float]:
     names, filler = b[:-1, :-1], b[-1, :-1]
     off_diagonal = names.clone().fill_diagonal_(-torch.inf).amax(0)
     inner, leaf = STATUSES.index(OPEN), STATUSES.index(DEAD_END)
-    is_true = {
+    is_true: dict[str, Tensor | list[Tensor]] = {
         "diagonal": names.diag() > filler,
         "filler": filler > off_diagonal,
         "same_label": [c[inner, inner] > c[leaf, inner], c[leaf, leaf] > c[inner, leaf]],

@@ -9,10 +9,10 @@ A page asks for a table with these two lines. Only what stands between them is e
 import re
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agents.circuits.verdict import listed
-from agents.reporting.intervals import show
+from agents.reporting.intervals import Estimate, show
 from agents.reporting.plotting import save
 from agents.reporting.tables import Table
 from training.studies import STUDIES, Results, runs_of
@@ -106,7 +106,7 @@ def _format(value: Any) -> str:
         case float():
             return f"{value:.3f}"
         case dict():
-            return show(value)
+            return show(cast(Estimate, value))
         case list():
             return listed(value)
     return value
