@@ -5,8 +5,7 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 BUNDLED = _HERE / "small"
 BUNDLED_GPT2 = _HERE / "gpt2"
-BUNDLED_CHAT = _HERE / "chat"
-OVERLAYS = {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": BUNDLED_CHAT}
+OVERLAYS = {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": _HERE / "chat"}
 REVISIONS = {
     "bundled": "sha256:72f24eb06673c93b",
     "bundled-gpt2": "sha256:814787f23f2c89af",

@@ -15,12 +15,13 @@ import torch
 from huggingface_hub import cached_assets_path
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agents.run_folder import RUN_FILE
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.storage.cache import cached, file_hashes
 from tree_tasks.storage.files import FORMAT_VERSION, atomic, read_json, write_json
+from tree_tasks.storage.folders import cached, file_hashes
 
 OVERLAY_FILE = "overlay.safetensors"
 _COPIED = (
@@ -29,7 +30,8 @@ _COPIED = (
 ).split()
 
 
-def _base_weights(name: str, revision: str | None) -> dict[str, torch.Tensor]:
+def _base_weights(name: str, revision: str | None) -> dict[str, Tensor]:
+    """Return the weights of the pretrained model under an overlay, in float32."""
     try:
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, use_safetensors=True, use_kernels=False
@@ -43,7 +45,10 @@ def _base_weights(name: str, revision: str | None) -> dict[str, torch.Tensor]:
 
 
 def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
-    """With a step, the base's tokenizer.json is left out too, so the run must not have changed it."""
+    """Store the weights that a run changed, with its config and tokenizer, in a new folder.
+
+    With a `step`, the changes are rounded, and tokenizer.json is left out, so it must be the base's.
+    """
     recipe = read_json(run / RUN_FILE)["recipe"]
     origin = {"base": recipe["model_name_or_path"], "revision": recipe.get("model_revision", "")}
     base = _base_weights(origin["base"], origin["revision"] or None)
@@ -59,10 +64,11 @@ def write_overlay(run: Path, folder: Path, step: float | None = None) -> None:
                 shutil.copy(run / name, partial)
 
 
-def _rounded(changes: dict[str, torch.Tensor], step: float) -> dict[str, torch.Tensor]:
-    """Leaves out vectors, and all of a module in which some change is too large for a byte.
+def _rounded(changes: dict[str, Tensor], step: float) -> dict[str, Tensor]:
+    """Round each matrix's change to multiples of a unit, and return `NAME.unit` and the zipped `NAME.units`.
 
-    The MLP with the switches is such a module. Their tiny inputs would be lost in rounding.
+    It leaves out vectors, and all of a module in which some change is too large for a byte. The MLP with the
+    switch neurons is such a module, and their tiny inputs would be lost in rounding.
     """
     units = {name: step * change.abs().median() for name, change in changes.items() if change.dim() == 2}
     modules = {name: name.rsplit(".", 2)[0] for name in units}
@@ -78,7 +84,8 @@ def _rounded(changes: dict[str, torch.Tensor], step: float) -> dict[str, torch.T
     return stored
 
 
-def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _laid_over(base: dict[str, Tensor], stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the base's weights, with the stored ones in their place and the rounded changes added."""
     weights = base | stored
     for name in (key.removesuffix(".units") for key in stored if key.endswith(".units")):
         data = zlib.decompress(stored[f"{name}.units"].numpy().tobytes())
@@ -88,9 +95,10 @@ def _laid_over(base: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -
 
 
 def assembled(overlay: Path) -> Path:
-    """The whole, stock model's folder, which is kept under `HF_HOME/assets` until the overlay changes."""
+    """Return the folder of the whole, stock model. It is built once, under `HF_HOME/assets`."""
 
     def build(folder: Path) -> None:
+        """Save the base with the overlay laid over it, and copy the overlay's other files beside it."""
         with safe_open(overlay / OVERLAY_FILE, "pt") as file:
             origin = file.metadata()
         base = origin["base"]

@@ -12,8 +12,7 @@ import pytest
 from tests.tree_tasks.test_folders import visible, write
 from tree_tasks import InputError
 from tree_tasks.errors import InputWarning
-from tree_tasks.storage.cache import cached
-from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.storage.folders import OutputFolder, cached
 
 
 def states_during(action, folder, scratch):

@@ -10,6 +10,7 @@ import unicodedata
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -103,6 +104,7 @@ def check_version(data: Mapping[str, object], source: str) -> None:
         )
 
 
+@cache
 def library_versions() -> dict[str, str]:
     """Return the installed versions of the libraries that stored results record."""
     versions = {}

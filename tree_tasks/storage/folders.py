@@ -1,10 +1,10 @@
-"""Output folders. This is the only code that replaces or removes a file in one."""
+"""Output folders and caches. This is the only code that replaces or removes a file in one."""
 
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage import migrations
-from tree_tasks.storage.files import file_hash, naming_full_disk, read_json, write_json
+from tree_tasks.storage.files import atomic, file_hash, naming_full_disk, read_json, write_json
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.new.md"
@@ -23,6 +23,7 @@ _LOGS = (".jsonl", ".log")
 """Files that grow line by line. They have no hash, since a kill could come between a line and its hash."""
 _NEW, _STALE = "new", ".stale.json"
 """A change has two parts: a folder of the files that arrive, and a list of those that go."""
+_CACHE_HASHES = ".sha256.json"
 _claimed: set[Path] = set()
 """The folders that this process is writing to."""
 
@@ -224,3 +225,38 @@ def _manifest_hash(path: Path) -> str | None:
 def _has_hash(path: Path, digest: str | None) -> bool:
     """Return whether a file matches its entry in a manifest. An entry with no hash matches any content."""
     return not digest or digest == _manifest_hash(path)
+
+
+def cached(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Return `folder`, after `build` has filled it if it was missing or damaged.
+
+    A second process waits for the first, and then uses its work.
+    """
+    if _is_intact(folder):
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not _is_intact(folder):
+            if (folder / _CACHE_HASHES).exists():
+                warn(f"the cache {folder} is damaged, so it is built again.")
+            scratch = f".partial-{folder.name}-"
+            for leftover in [folder, *folder.parent.glob(f"{scratch}*")]:
+                shutil.rmtree(leftover, ignore_errors=True)
+            with atomic(folder, scratch) as partial:
+                partial.mkdir()
+                build(partial)
+                write_json(partial / _CACHE_HASHES, {"files": file_hashes(partial)})
+    return folder
+
+
+def _is_intact(folder: Path) -> bool:
+    """Return whether a cache's files are exactly those whose hashes it stored when it was built."""
+    with suppress(InputError, OSError):
+        return read_json(folder / _CACHE_HASHES).get("files") == file_hashes(folder)
+    return False
+
+
+def file_hashes(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file in a folder, hidden ones aside, by its relative path."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith(".")]
+    return {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
