@@ -26,12 +26,14 @@ EVALUATION = "evaluation"
 ANALYSIS = "analysis"
 AGENT = "agent"
 """The trained model's name in its run's results."""
-
-
+CIRCUIT_FILE = "circuit.json"
+CIRCUIT_FIGURES = ("heads.png", "faithfulness.png", "ablations.png", "over_training.png")
 TRAINING_TREES = "the trees that it was trained on"
 
 
 class StageRecord(TypedDict):
+    """How one stage of the curriculum went. `passed_at` counts episodes."""
+
     depth: int
     threshold: float | None
     passed_at: int | None
@@ -41,7 +43,7 @@ class StageRecord(TypedDict):
 
 
 class RunRecord(TypedDict, total=False):
-    """run.json."""
+    """What run.json holds."""
 
     curriculum_complete: bool
     stages: list[StageRecord]
@@ -66,42 +68,44 @@ class RunRecord(TypedDict, total=False):
 
 
 def read_run(folder: Path) -> RunRecord:
+    """Return a run's run.json, in today's format."""
     return cast(RunRecord, migrations.run_record(read_json(folder / RUN_FILE)))
 
 
-_IDENTIFYING = ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json")
-
-
 def folder_digest(folder: Path) -> str:
+    """Return a hash of a model's weights, config and tokenizer. Results record it as its revision."""
     digest = hashlib.sha256()
-    for pattern in _IDENTIFYING:
+    for pattern in ("*.safetensors", "config.json", "tokenizer*", "*.jinja", "adapter_config.json"):
         for path in sorted(folder.glob(pattern)):
             digest.update(bytes.fromhex(file_hash(path)))
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
 def is_current(run: Path, part: str) -> bool:
-    """Whether a run's `EVALUATION` or `ANALYSIS` is about its agent. One that the user made may be older."""
-    command, name = {EVALUATION: ("evaluate", "results.json"), ANALYSIS: ("analyze", "circuit.json")}[part]
+    """Return whether a run has an `EVALUATION` or `ANALYSIS` that is about its present weights."""
+    command, name = ("evaluate", "results.json") if part == EVALUATION else ("analyze", CIRCUIT_FILE)
     if not (run / part / name).is_file():
         return False
     if OutputFolder(run / part, command).is_part_of_run is not False:
         return True
     stored = read_json(run / part / name)
-    return folder_digest(run) in (
-        model.get("revision") for model in (stored, *stored.get("models", {}).values())
-    )
+    models = stored["models"].values() if part == EVALUATION else [stored]
+    return folder_digest(run) in (model.get("revision") for model in models)
 
 
 def snapshot_path(run: Path, episodes: int) -> Path:
+    """Return the file for a run's trained weights after so many episodes."""
     return run / SNAPSHOTS / f"episodes-{episodes}.safetensors"
 
 
 def snapshots(run: Path) -> list[tuple[int, Path]]:
-    """The trained weights at points through the run, by the episodes played until then."""
-    found = (re.fullmatch(r"episodes-(\d+)\.safetensors", path.name) for path in (run / SNAPSHOTS).glob("*"))
-    return sorted((int(match[1]), run / SNAPSHOTS / match[0]) for match in found if match)
+    """Return a run's snapshots in order, each as the episodes played until then and its file."""
+    matches = (
+        re.fullmatch(r"episodes-(\d+)\.safetensors", path.name) for path in (run / SNAPSHOTS).glob("*")
+    )
+    return sorted((int(match[1]), run / SNAPSHOTS / match[0]) for match in matches if match)
 
 
 def recipe_yaml(recipe: Mapping[str, Any]) -> str:
+    """Return a recipe as the text of recipe.yaml."""
     return yaml.safe_dump(dict(recipe), sort_keys=False, default_flow_style=None)

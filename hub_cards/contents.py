@@ -1,187 +1,131 @@
 """What goes up for each kind of folder: a fixed list of files, cleaned of local paths."""
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
-from huggingface_hub import SpaceCard
-from transformers.dynamic_module_utils import get_relative_import_files
+from datasets import DatasetInfo, Features, List, Value
+from datasets.info import DatasetInfosDict
+from huggingface_hub import DatasetCardData, RepoCard
 
-from agents import run_folder
-from agents.circuits.report import CIRCUIT_FILE, FIGURES
 from agents.evaluation import journal
 from agents.evaluation.played import Played
-from agents.evaluation.report import REPORT_FILE, write_report
-from agents.evaluation.schema import RESULTS_FILE, read_results
-from agents.families.loading import load_model
-from agents.options import AgentOptions
-from hub_cards import cards
+from agents.evaluation.report import REPORT_FILE, results_table, write_report
+from agents.evaluation.schema import RESULTS_FILE, Results, read_results
+from hub_cards import cards, dataset
+from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
+from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
-from hub_cards.local_paths import public_name, public_names, public_recipe, public_results, without_paths
-from hub_cards.manifest import MANIFEST_FILE
+from hub_cards.local_paths import public_names, public_results
 from tree_tasks.errors import InputError
-from tree_tasks.storage.files import damage, read_json
+from tree_tasks.sources.find import PUBLIC
+from tree_tasks.storage.files import JsonObject, damage
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
-AGENT_FILES = (
-    "model.safetensors",
-    "model-[0-9]*-of-[0-9]*.safetensors",
-    "model.safetensors.index.json",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    *run_folder.PROCESSOR_FILES,
-    run_folder.RUN_FILE,
-    run_folder.RECIPE_FILE,
-    run_folder.METRICS_FILE,
-    run_folder.CURVE_FILE,
-    f"{run_folder.EVALUATION}/{RESULTS_FILE}",
-    *(f"{run_folder.ANALYSIS}/{name}" for name in (CIRCUIT_FILE, *FIGURES)),
-)
-PAGE_FILE, ANIMATION_FILE = "index.html", "search.svg"
-PAGE_MARKER = '<meta name="generator" content="tree-tasks demo">'
+_TEXT, _INTEGER = Value("string"), Value("int64")
+TRANSCRIPT_FEATURES = {
+    **dict.fromkeys("model interface outcome detail tree query task_group".split(), _TEXT),
+    **dict.fromkeys("format_version index number goal prompt_tokens reply_tokens".split(), _INTEGER),
+    **dict.fromkeys("canonical_replies cached_tokens reasoning_tokens".split(), _INTEGER),
+    **dict.fromkeys("actions nodes observations calls".split(), List(_INTEGER)),
+    **dict.fromkeys("errors replies texts served_by".split(), List(_TEXT)),
+}
+_TREE_FEATURES = {"id": _TEXT} | {
+    name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in journal.OF_EPISODE
+}
 
 
 class Contents(NamedTuple):
+    """What one commit publishes."""
+
     kind: str
     """`agent`, `dataset`, `results` or `playground`."""
-    files: dict[str, Path | bytes]
-    replaces: tuple[str, ...] = ()
+    repo_type: str
+    files: Files
+    replaces: Sequence[str] = ()
     """Patterns of files in the repository that are out of date unless they are in `files`."""
-
-    @property
-    def repo_type(self) -> str:
-        return {"agent": "model", "playground": "space"}.get(self.kind, "dataset")
 
 
 def gather(folder: Path, scratch: Path) -> Contents:
-    """Large files that must be rewritten go into `scratch`."""
+    """Tell what kind of folder this is, and return what goes up. Rewritten large files go into `scratch`."""
+    page = folder / PAGE_FILE
     if (folder / "config.json").is_file():
-        return agent_contents(folder)
-    if manifests := cards.local_configs(OutputFolder(folder, "dataset")):
-        names = [manifest["config_name"] for manifest in manifests]
-        paths = [
-            f"{m['config_name']}/{name}"
-            for m in manifests
-            for name in (MANIFEST_FILE, *(f"{split}.parquet" for split in m["splits"]))
-        ]
-        for path in paths:
-            require_intact(folder / path, "delete it, and build the dataset again")
-        files: dict[str, Path | bytes] = {path: folder / path for path in paths}
-        edited = cards.edited_dataset_card(OutputFolder(folder, "dataset"))
-        return Contents(
-            "dataset",
-            files
-            | benchmark_files(manifests)
-            | {CARD_FILE: cards.dataset_card(manifests, edited=edited).encode()},
-            tuple(f"{name}/*.parquet" for name in names),
-        )
+        return Contents("agent", "model", agent_files(folder), (*AGENT_FILES, SCORES_FILE))
+    if manifests := dataset.read_manifests(OutputFolder(folder, "dataset")):
+        replaces = [f"{manifest['config_name']}/*.parquet" for manifest in manifests]
+        files = _data_files(folder, manifests) | dataset_descriptions(folder)
+        return Contents("dataset", "dataset", files, replaces)
     if (folder / RESULTS_FILE).is_file() and (folder / journal.FILE).is_file():
-        return _results(folder, scratch)
-    if (folder / PAGE_FILE).is_file() and PAGE_MARKER.encode() in (folder / PAGE_FILE).read_bytes():
-        return _playground(folder)
+        return Contents("results", "dataset", _results_files(folder, scratch))
+    if page.is_file() and PAGE_MARKER.encode() in page.read_bytes():
+        return Contents("playground", "space", _playground_files(folder))
     raise InputError(
         f"{folder} is not an agent, a dataset, results or a playground; give a command's output_dir."
     )
 
 
-def _playground(folder: Path) -> Contents:
-    """Where README.md is the user's own, ours lies beside it."""
-    for path in (folder / CARD_FILE, folder / SPARE_CARD_FILE):
-        if path.is_file() and SpaceCard(card := cards.read_card(path)).data.get("sdk") == "static":
+def _data_files(folder: Path, manifests: list[JsonObject]) -> Files:
+    """Return a dataset's manifests and Parquet files, and refuse if one is missing or damaged."""
+    files: Files = {}
+    for manifest in manifests:
+        for name in dataset.config_files(manifest["config_name"], manifest["splits"]):
+            if problem := damage(folder / name):
+                raise InputError(f"{folder / name} is {problem}; delete it, and build the dataset again.")
+            files[name] = folder / name
+    return files
+
+
+def dataset_descriptions(
+    folder: Path, remote_configs: Sequence[JsonObject] = (), remote_manifests: Sequence[JsonObject] = ()
+) -> Files:
+    """Return the eval.yaml and the card for a dataset's configurations and those already on the Hub."""
+    local = OutputFolder(folder, "dataset")
+    manifests = [*remote_manifests, *dataset.read_manifests(local)]
+    manifests = list({manifest["config_name"]: manifest for manifest in manifests}.values())
+    card = dataset.dataset_card(manifests, remote_configs, dataset.edited_card(local))
+    return {**benchmark_files(manifests), CARD_FILE: card.encode()}
+
+
+def _playground_files(folder: Path) -> Files:
+    """Return a playground's page, animation and card. Where README.md is the user's, ours lies beside it."""
+    for path in filter(Path.is_file, (folder / CARD_FILE, folder / SPARE_CARD_FILE)):
+        card = cards.read_card(path)
+        if RepoCard(card).data.get("sdk") == "static":
             files = {name: folder / name for name in (PAGE_FILE, ANIMATION_FILE) if (folder / name).is_file()}
-            return Contents("playground", {**files, CARD_FILE: card.encode()})
+            return {**files, CARD_FILE: card.encode()}
     raise InputError(
         f"{folder / CARD_FILE} needs `sdk: static` in its header; add that, or make the demo again."
     )
 
 
-def agent_contents(folder: Path) -> Contents:
-    if "tree_tasks" not in read_json(folder / "config.json") or not any(folder.glob("model*.safetensors")):
-        raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
-    _check_weights(folder)
-    parts = cards.current_parts(folder)
-    files: dict[str, Path | bytes] = {
-        path.relative_to(folder).as_posix(): path
-        for pattern in AGENT_FILES
-        for path in sorted(folder.glob(pattern))
-        if path.parent == folder or path.parent.name in parts
-    }
-    files |= {path.name: path for path in _own_code(folder)}
-    cleaners: dict[str, Callable[[Any], object]] = {
-        "config.json": without_paths,
-        "tokenizer_config.json": without_paths,
-        run_folder.RUN_FILE: lambda run: run | {"recipe": public_recipe(run["recipe"])},
-        f"{run_folder.EVALUATION}/{RESULTS_FILE}": public_results,
-        f"{run_folder.ANALYSIS}/{CIRCUIT_FILE}": lambda circuit: (
-            circuit | {"model": public_name(circuit["model"], circuit)}
-        ),
-    }
-    files |= {
-        name: _json(clean(read_json(folder / name))) for name, clean in cleaners.items() if name in files
-    }
-    if run_folder.RECIPE_FILE in files:
-        recipe = public_recipe(yaml.safe_load((folder / run_folder.RECIPE_FILE).read_bytes()))
-        files[run_folder.RECIPE_FILE] = run_folder.recipe_yaml(recipe).encode()
-    run = OutputFolder(folder, "train")
-    edited = (folder / CARD_FILE).is_file() and not run.ours(CARD_FILE)
-    if edited and run.ours(SPARE_CARD_FILE):
-        raise InputError(
-            f"{folder} was trained again after its {CARD_FILE} was written, and {SPARE_CARD_FILE} has "
-            "the new figures; delete the one of them that should not go up."
-        )
-    files[CARD_FILE] = (cards.read_card(folder / CARD_FILE) if edited else cards.model_card(folder)).encode()
-    return Contents("agent", files, (*AGENT_FILES, SCORES_FILE))
-
-
-def _own_code(folder: Path) -> list[Path]:
-    """The modules that a model or tokenizer with remote code needs. No other Python file goes up."""
-    configs = (
-        read_json(path) for name in ("config.json", "tokenizer_config.json") for path in folder.glob(name)
-    )
-    names = re.findall(r'"(\w+)\.\w+"', json.dumps([config.get("auto_map") for config in configs]))
-    modules = {folder / f"{name}.py" for name in names}
-    return sorted(modules | {Path(other) for path in modules for other in get_relative_import_files(path)})
-
-
-def _check_weights(folder: Path) -> None:
-    """What is published must load, and hold numbers."""
-    for path in sorted(path for pattern in AGENT_FILES[:2] for path in folder.glob(pattern)):
-        require_intact(path, "restore it, or train again")
-    if "auto_map" not in read_json(
-        folder / "config.json"
-    ):  # Code that comes with a model is not run unasked.
-        model = load_model(str(folder), AgentOptions(device="cpu")).model
-        if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
-            raise InputError(f"{folder} has weights that are not finite, in {broken[0]}; train again.")
-
-
-def _results(folder: Path, scratch: Path) -> Contents:
+def _results_files(folder: Path, scratch: Path) -> Files:
+    """Return an evaluation's files, written anew in `scratch` with the models' public names."""
     stored = read_results(folder)
-    results = public_results(stored)
-    names = public_names(stored["models"])
-
-    def public(played: Played) -> Played:  # A server's error text can hold its paths.
-        return Played(played.record | {"model": names[played.model], "detail": None}, played.task)
-
-    journal.write_episodes(scratch, map(public, journal.read_episodes(folder)))
-    write_report(scratch / REPORT_FILE, results, journal.read_episodes(scratch))
-    files: dict[str, Path | bytes] = {name: scratch / name for name in (*journal.FILES, REPORT_FILE)}
-    return Contents(
-        "results", files | {RESULTS_FILE: _json(results), CARD_FILE: cards.results_card(results).encode()}
+    results, names = public_results(stored), public_names(stored["models"])
+    episodes = (  # The detail is a server's error text, which can hold its paths.
+        Played(played.record | {"model": names[played.model], "detail": None}, played.task)
+        for played in journal.read_episodes(folder)
     )
+    journal.write_episodes(scratch, episodes)
+    write_report(scratch / REPORT_FILE, results, journal.read_episodes(scratch))
+    files = {name: scratch / name for name in (*journal.FILES, REPORT_FILE)}
+    return {**files, RESULTS_FILE: json_bytes(results), CARD_FILE: _results_card(results).encode()}
 
 
-def _json(data: object) -> bytes:
-    return (json.dumps(data, indent=1) + "\n").encode()
-
-
-def require_intact(path: Path, remedy: str) -> None:
-    if problem := damage(path):
-        raise InputError(f"{path} is {problem}; {remedy}.")
+def _results_card(results: Results) -> str:
+    """Return the card of an evaluation, with which `load_dataset` opens its transcripts and trees."""
+    tables = {"default": (journal.FILE, TRANSCRIPT_FEATURES), "trees": (journal.TREES_FILE, _TREE_FEATURES)}
+    configs, infos = [], DatasetInfosDict()
+    for name, (path, features) in tables.items():
+        configs.append({"config_name": name, "data_files": [{"split": "test", "path": path}]})
+        # A large file is read in blocks, and the first may hold only nulls to guess the types from.
+        infos[name] = DatasetInfo(config_name=name, features=Features(features))
+    license = "other" if results.get("queries") else cards.LICENSE
+    header = DatasetCardData(
+        license=license, pretty_name="tree-tasks evaluation", tags=cards.TAGS, configs=configs
+    )
+    infos.to_dataset_card_data(header)
+    groups = {row.get("task_group", "").partition(",")[0] for row in results["rows"]}
+    credits = [hierarchy.credit for name, hierarchy in PUBLIC.items() if name in groups]
+    table = results_table(results).markdown()
+    return cards.render_card("results.md", header, results=results, credits=credits, table=table)

@@ -1,38 +1,42 @@
-"""Building `datasets` datasets of tasks or trajectories, streamed into Parquet."""
+"""Datasets of tasks or trajectories: their Parquet files, their manifests and their card.
 
+A dataset folder has a subfolder for each configuration, with a manifest.json and a file for each split.
+"""
+
+import hashlib
 import json
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Features
+from datasets import Features, Json, List, Value
+from huggingface_hub import CardData, RepoCard
 
 from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_episodes
-from hub_cards.cards import card_configs, dataset_card, edited_dataset_card, local_configs
-from hub_cards.features import TASK_FEATURES, TRAJECTORY_FEATURES
+from hub_cards.cards import LICENSE, RL_TAG, TAGS, card_configs, read_card, render_card
+from hub_cards.commands import DatasetOptions
 from hub_cards.local_paths import public_name
-from hub_cards.manifest import MANIFEST_FILE, Manifest, SplitSummary, read_manifest
+from tree_tasks import Episode, InputError, Interface, Task
 from tree_tasks.cli.terminal import progress_bar
-from tree_tasks.errors import InputError, require_at_least, require_at_most
-from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UNSCORED
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import NAME_POOL, SPLITS, Task
-from tree_tasks.interfaces.base import Interface
+from tree_tasks.game.tasks import SPLITS, Stream
 from tree_tasks.sources import benchmark
-from tree_tasks.sources.picking import DrawnTasks, TaskOptions, TaskSource
+from tree_tasks.sources.options import TaskOptions
+from tree_tasks.sources.picking import DrawnTasks, TaskSource
 from tree_tasks.sources.queries import split_of_goal
 from tree_tasks.sources.records import task_record
-from tree_tasks.sources.task_files import FilePath, TaskInput
+from tree_tasks.sources.task_files import FilePath
 from tree_tasks.storage.files import (
     JsonObject,
     library_versions,
+    read_json,
     well_formed,
     write_json,
     write_text,
@@ -40,221 +44,275 @@ from tree_tasks.storage.files import (
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.prompts import conversation
 
+MANIFEST_FILE = "manifest.json"
 NODES_PER_ROW_GROUP = 30_000
+_TEXT, _INTEGER = Value("string"), Value("int32")
+TASK_FEATURES = {
+    "format_version": _INTEGER,
+    "names": List(_TEXT),
+    "parents": List(_INTEGER),
+    "goal": _TEXT,
+    "goal_prior": List(Value("float64")),
+    "k": _INTEGER,
+    "depth": _INTEGER,
+    "shape": _TEXT,
+    "query": _TEXT,
+    "task_group": _TEXT,
+}
+_TRAJECTORY_FEATURES = TASK_FEATURES | {
+    "messages": List(Json()),
+    "tools": List(Json()),
+    "outcome": _TEXT,
+    "reward": Value("float32"),
+}
 
 
-class _Player(NamedTuple):
-    agent: Agent
-    interface: Interface
-    seed: int
-    only_solved: bool
-
-
-def build_dataset(
-    output_dir: str | os.PathLike[str],
-    *,
-    depths: Sequence[int] | None = None,
-    shape: str | Sequence[str] | None = None,
-    k: int | None = None,
-    goal_prior: Sequence[float] | None = None,
-    name_pool: int = NAME_POOL,
-    tasks: TaskInput | None = None,
-    queries: FilePath | None = None,
-    cut: Sequence[int] | None = None,
-    train: int = benchmark.SPLIT_SIZES["train"],
-    validation: int = benchmark.SPLIT_SIZES["validation"],
-    test: int = benchmark.SPLIT_SIZES["test"],
-    seed: int = benchmark.SEED,
-    model: str | os.PathLike[str] | Agent | None = None,
-    only_solved: bool = False,
-    config_name: str | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
-    **options: Any,
-) -> Manifest:
+def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
     """Add one configuration to a dataset folder, and return its manifest.
 
-    The defaults build the fixed benchmark. Split sizes count tasks for each depth and shape.
+    The keywords are the flags of `tree-tasks dataset`, and `quiet`. Their defaults build the fixed benchmark.
     With `tasks`, rows are those of a hierarchy with queries, and no goal is in two splits.
-    With `model`, rows also hold its trajectories; `options` are the fields of `AgentOptions`.
+    With `model`, rows also hold its trajectories.
     """
-    sizes = {"train": train, "validation": validation, "test": test}
-    require_at_least(0, **sizes)
-    require_at_most(benchmark.MAX_TASKS, **sizes)
+    settings["output_dir"] = output_dir
+    options = DatasetOptions.take(settings)  # What remains are the settings of the model.
+    sizes = {split: getattr(options, split) for split in SPLITS}
     if not any(sizes.values()):
         raise InputError("train, validation and test are all 0; ask for at least one task.")
-    if only_solved and model is None:
+    if options.only_solved and options.model is None:
         raise InputError("only_solved selects trajectories, so it needs a model.")
-    depths = depths or (benchmark.DEPTHS if model is None else (1, 2))
-    families = benchmark.families_of(depths, shape or benchmark.SHAPES, k, goal_prior, name_pool)
-    k = families[0].k
-    sources: dict[str, TaskSource] = {split: DrawnTasks(families, split) for split in sizes}
-    is_own = any(each is not None for each in (tasks, queries, cut))
-    if is_own:
-        sources = _own_splits(tasks, queries, cut)
-    if model is None or isinstance(model, Agent):
-        AgentOptions(**options).warn_unused((), "a dataset that loads no model")
-    agent = model if model is None or isinstance(model, Agent) else load_agent(model, k=k, **options)
-    played_by = None
-    if agent:
-        interface = agent.interface if options.get("interface") else agent.interface_for(queries=is_own)
-        played_by = {
-            "name": public_name(agent.name, agent.describe()),
-            **agent.describe(),
-            "interface": interface.name,
-            "only_solved": only_solved,
-        }
-    name = config_name or (
-        "trajectories-" + re.sub(r"[^\w.-]+", "-", played_by["name"], flags=re.ASCII)[:60]
-        if played_by
-        else "tasks"
-    )
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
-        raise InputError(
-            f"config_name {name!r} must be up to 80 letters, digits, dots, dashes or underscores."
-        )
+    depths = options.depths or (benchmark.DEPTHS if options.model is None else (1, 2))
+    families = replace(options, shape=options.shape or benchmark.SHAPES).families(depths)
+    is_own = (options.tasks, options.queries, options.cut) != (None, None, None)
+    sources = _own_splits(options) if is_own else {split: DrawnTasks(families, split) for split in SPLITS}
+    recorder = _load_recorder(options, settings, families[0].k, has_queries=is_own)
+    played_by = recorder.describe() if recorder else None
+    name = _config_name(options.config_name, played_by)
 
     folder = OutputFolder(output_dir, "dataset")
-    folder.require_free(
-        *(f"{name}/{file}" for file in (MANIFEST_FILE, *(f"{split}.parquet" for split in sizes)))
-    )
+    folder.require_free(*config_files(name, SPLITS))
     with folder.claim():
-        if folder.ours(f"{name}/*") and not overwrite:
+        if folder.written(f"{name}/*") and not options.overwrite:
             raise InputError(
                 f"{folder.path / name} exists; choose another output_dir or config_name, or pass --overwrite."
             )
-        edited = edited_dataset_card(folder)
-
-        with folder.writing(f"{name}/*") as staging, progress_bar(quiet=quiet) as bar:
-            (partial := staging / name).mkdir()
+        edited = edited_card(folder)
+        with folder.writing(f"{name}/*") as staging, progress_bar(quiet=options.quiet) as bar:
+            (staging / name).mkdir()
             line = bar.add_task(name, total=None if is_own else sum(sizes.values()) * len(families))
             splits = {}
             for split, source in sources.items():
-                summary = _write_split(
-                    partial / f"{split}.parquet",
-                    source.fixed(sizes[split], seed),
-                    _Player(agent, interface, seed, only_solved) if agent else None,
-                    lambda count: bar.advance(line, count),
-                )
-                if summary["rows"]:
+                path, tasks = staging / name / f"{split}.parquet", source.fixed(sizes[split], options.seed)
+                if summary := _write_split(path, tasks, recorder, partial(bar.advance, line)):
                     splits[split] = summary
             if not splits:
                 raise InputError("no trajectory was kept: the model solved no task, or its endpoint failed.")
-            is_benchmark = (
-                sizes == benchmark.SPLIT_SIZES
-                and "test" in splits
-                and splits["test"]["fingerprint"] == benchmark.FINGERPRINT
-            )
-            manifest: Manifest = {
+            fingerprint = splits.get("test", {}).get("fingerprint")
+            is_benchmark = sizes == benchmark.SPLIT_SIZES and fingerprint == benchmark.FINGERPRINT
+            manifest = {
                 "config_name": name,
                 "benchmark": benchmark.VERSION if is_benchmark else None,
                 "depths": list(dict.fromkeys(depths)),
                 "shapes": list(dict.fromkeys(family.shape for family in families)),
-                "k": k,
+                "k": families[0].k,
                 "goal_prior": families[0].goal_prior,
-                "name_pool": name_pool,
-                "seed": seed,
+                "name_pool": options.name_pool,
+                "seed": options.seed,
                 "played_by": played_by,
                 "splits": splits,
                 "versions": library_versions(),
             }
-            if is_own:
-                manifest |= {"depths": [], "shapes": [], "queries": True, "cut": list(cut) if cut else None}
-            write_json(partial / MANIFEST_FILE, manifest)
-        manifests = local_configs(folder)
+            if is_own:  # The fields about drawn trees then say nothing.
+                manifest |= {"depths": [], "shapes": [], "queries": True, "cut": options.cut}
+            write_json(staging / name / MANIFEST_FILE, manifest)
+        manifests = read_manifests(folder)
         folder.write_card(dataset_card(manifests))
         if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
-            write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited=edited))
-    return read_manifest(folder.path / name / MANIFEST_FILE)
+            write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited))
+    return read_json(folder.path / name / MANIFEST_FILE)
 
 
-def _own_splits(
-    tasks: TaskInput | None, queries: FilePath | None, cut: Sequence[int] | None
-) -> dict[str, TaskSource]:
-    given = TaskOptions(tasks, queries=queries, cut=None if tasks else cut).source().kinds
+def _own_splits(options: DatasetOptions) -> dict[str, TaskSource]:
+    """Divide the user's tasks among the splits by their goals, and cut them if asked."""
+    whole = TaskOptions(options.tasks, options.queries, cut=None if options.tasks else options.cut)
     splits = defaultdict(list)
-    for task in given:
+    for task in whole.source().kinds:
         if not (isinstance(task, Task) and task.query):
             raise InputError(
                 "a dataset of your own needs queries, or Python source, since it is split by their goals."
             )
         splits[split_of_goal(task)].append(task)
-    return {split: TaskOptions(splits[split], cut=cut).source() for split in SPLITS if split in splits}
+    return {
+        split: TaskOptions(splits[split], cut=options.cut).source() for split in SPLITS if split in splits
+    }
+
+
+def _config_name(name: str | None, played_by: JsonObject | None) -> str:
+    """Return the configuration's name: the user's if it is valid, or else one after the model."""
+    if not name and played_by:
+        name = "trajectories-" + re.sub(r"[^\w.-]+", "-", played_by["name"], flags=re.ASCII)[:60]
+    if name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
+        raise InputError(
+            f"config_name {name!r} must be up to 80 letters, digits, dots, dashes or underscores."
+        )
+    return name or "tasks"
+
+
+class _Recorder(NamedTuple):
+    """An agent that plays tasks, and turns its episodes into rows."""
+
+    agent: Agent
+    interface: Interface
+    options: DatasetOptions
+
+    def describe(self) -> JsonObject:
+        """Return the manifest's `played_by`: the agent's public name and its settings."""
+        description = self.agent.describe()
+        return {
+            "name": public_name(self.agent.name, description),
+            **description,
+            "interface": self.interface.name,
+            "only_solved": self.options.only_solved,
+        }
+
+    def rows(self, tasks: dict[int, Task], outcomes: Counter[str]) -> Iterator[tuple[Task, JsonObject]]:
+        """Play tasks, given by their index, and yield each that is kept with its trajectory's columns.
+
+        Every outcome is counted, but an episode that an outage or a limit ended is not kept.
+        """
+        for task in tasks.values():
+            self.agent.check(task)
+        episodes = (
+            (index, Episode(task, Stream("play", self.options.seed, index), interface=self.interface))
+            for index, task in tasks.items()
+        )
+        for _, episode in sorted(play_episodes(self.agent, episodes), key=lambda pair: pair[0]):
+            outcomes[str(episode.outcome)] += 1
+            if episode.reward or not (self.options.only_solved or episode.outcome in UNSCORED):
+                columns = {
+                    "messages": _json_texts(conversation(episode, plain=False)),
+                    "tools": _json_texts(episode.interface.tools(episode.task.k)),
+                    "outcome": str(episode.outcome),
+                    "reward": episode.reward,
+                }
+                yield episode.task, columns
+
+
+def _load_recorder(
+    options: DatasetOptions, settings: JsonObject, k: int, has_queries: bool
+) -> _Recorder | None:
+    """Load the model with `settings`, and return its recorder. Return None for a dataset of tasks alone."""
+    agent = options.model
+    if agent is None or isinstance(agent, Agent):
+        AgentOptions(**settings).warn_unused((), "a dataset that loads no model")
+    else:
+        agent = load_agent(agent, k=k, **settings)
+    if agent is None:
+        return None
+    interface = agent.interface if settings.get("interface") else agent.interface_for(queries=has_queries)
+    return _Recorder(agent, interface, options)
+
+
+def _json_texts(items: Iterable[object]) -> list[str]:
+    """Return each item as JSON text, which is how a `Json` column stores it."""
+    return [well_formed(json.dumps(item, ensure_ascii=False)) for item in items]
 
 
 def _write_split(
-    path: Path,
-    tasks: Iterator[Task],
-    player: _Player | None,
-    advance: Callable[[int], None],
-) -> SplitSummary:
-    features = Features(TRAJECTORY_FEATURES if player else TASK_FEATURES)
+    path: Path, tasks: Iterable[Task], recorder: _Recorder | None, advance: Callable[[int], None]
+) -> JsonObject | None:
+    """Write a Parquet file, and return its summary for the manifest, or None if it would have no rows.
+
+    `advance` is told how many more tasks are done.
+    """
+    schema = Features(_TRAJECTORY_FEATURES if recorder else TASK_FEATURES).arrow_schema
     fingerprints = benchmark.Fingerprints()
     outcomes = Counter[str]()
-    written = 0
-    with pq.ParquetWriter(path, features.arrow_schema, compression="zstd") as writer:
-        for group in _groups(enumerate(tasks)):
-            rows = _trajectories(player, group, outcomes) if player else [(task, {}) for _, task in group]
-            records = [{**task_record(task), **extra} for task, extra in rows]
-            if records:
-                writer.write_table(
-                    pa.table(
-                        {name: _column(records, name, features) for name in features}, features.arrow_schema
-                    )
-                )
-            for task, _ in rows:
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        for group in _row_groups(tasks):
+            rows = recorder.rows(group, outcomes) if recorder else ((task, {}) for task in group.values())
+            records = []
+            for task, extra in rows:
                 fingerprints.add(task)
-            written += len(rows)
+                records.append(task_record(task) | extra)
+            if records:
+                columns = {name: [record.get(name) for record in records] for name in schema.names}
+                writer.write_table(pa.table(columns).cast(schema))
             advance(len(group))
-    if not written:
+    if not fingerprints.counts:
         path.unlink()
-    summary = SplitSummary(rows=written, fingerprint=fingerprints.overall())
-    if player:
-        summary["outcomes"] = dict(outcomes)
-    return summary
+        return None
+    summary = {"rows": sum(fingerprints.counts.values()), "fingerprint": fingerprints.overall()}
+    return summary | {"outcomes": outcomes} if recorder else summary
 
 
-def _column(records: list[JsonObject], name: str, features: Features) -> pa.Array:
-    kind = features.arrow_schema.field(name).type
-    if name in ("messages", "tools"):
-        return pa.array(
-            [
-                [well_formed(json.dumps(item, ensure_ascii=False)) for item in record[name]]
-                for record in records
-            ]
-        ).cast(kind)
-    return pa.array([record.get(name) for record in records], kind)
-
-
-def _groups(tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]]]:
-    group: list[tuple[int, Task]] = []
-    nodes = 0
-    for index, task in tasks:
-        group.append((index, task))
+def _row_groups(tasks: Iterable[Task]) -> Iterator[dict[int, Task]]:
+    """Yield tasks by their index, in groups that are small enough to hold in memory."""
+    group, nodes = {}, 0
+    for index, task in enumerate(tasks):
+        group[index] = task
         nodes += len(task.names)
         if nodes >= NODES_PER_ROW_GROUP:
             yield group
-            group = []
-            nodes = 0
+            group, nodes = {}, 0
     if group:
         yield group
 
 
-def _trajectories(
-    player: _Player, tasks: list[tuple[int, Task]], outcomes: Counter[str]
-) -> list[tuple[Task, JsonObject]]:
-    """Counts every outcome, but leaves out episodes that an outage or a limit ended, and not the model."""
-    agent, interface, seed, only_solved = player
-    for _, task in tasks:
-        agent.check(task)
-    rows = []
-    games = (
-        (index, Episode(task, Stream("play", seed, index), interface=interface)) for index, task in tasks
+def config_files(name: str, splits: Iterable[str]) -> list[str]:
+    """Return the paths of a configuration's manifest and splits, relative to the dataset's folder."""
+    return [f"{name}/{MANIFEST_FILE}", *(f"{name}/{split}.parquet" for split in splits)]
+
+
+def read_manifests(folder: OutputFolder) -> list[JsonObject]:
+    """Return the manifests of a dataset folder, in the order of its card: the first is the default."""
+    names = [path.partition("/")[0] for path in folder.written(f"*/{MANIFEST_FILE}")]
+    card = folder.path / CARD_FILE
+    listed = card_configs(read_card(card)) if names and card.is_file() else []
+    ordered = dict.fromkeys([*(config["config_name"] for config in listed), *names])
+    return [read_json(folder.path / name / MANIFEST_FILE) for name in ordered if name in names]
+
+
+def edited_card(folder: OutputFolder) -> str | None:
+    """Return a dataset folder's card if the user has changed it, and otherwise None."""
+    card = folder.path / CARD_FILE
+    if not card.exists() or folder.ours(CARD_FILE):
+        return None
+    if not read_manifests(folder):
+        raise InputError(f"{card} is not a dataset card of ours; move it, or choose another output_dir.")
+    return read_card(card)
+
+
+def dataset_card(
+    manifests: Sequence[JsonObject], existing: Sequence[JsonObject] = (), edited: str | None = None
+) -> str:
+    """Return the card of these configurations.
+
+    The `existing` ones of an earlier card keep their places. Of an `edited` card, only that list changes.
+    """
+    by_name = {config["config_name"]: dict(config) for config in existing}
+    for manifest in manifests:
+        name = manifest["config_name"]
+        by_name[name] = {
+            "config_name": name,
+            # `datasets` keys its cache by this header, so the header must change whenever the rows do.
+            "description": f"build {hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16]}",
+            "data_files": [
+                {"split": split, "path": f"{name}/{split}.parquet"} for split in manifest["splits"]
+            ],
+        }
+    configs = list(by_name.values())
+    configs[0]["default"] = True
+    if edited is not None:
+        card = RepoCard(edited)
+        card.data["configs"] = configs
+        return edited if configs == card_configs(edited) else str(card)
+    is_drawn = not any(manifest.get("queries") for manifest in manifests)
+    header = CardData(
+        license=LICENSE if is_drawn else "other",
+        task_categories=[RL_TAG],
+        pretty_name="tree-tasks",
+        tags=[*TAGS, "synthetic"] if is_drawn else TAGS,
+        configs=configs,
     )
-    for _, episode in sorted(play_episodes(agent, games), key=lambda pair: pair[0]):
-        outcomes[str(episode.outcome)] += 1
-        if episode.reward or not (only_solved or episode.outcome in UNSCORED):
-            messages = conversation(episode, plain=False)
-            chat = {"messages": messages, "tools": episode.interface.tools(episode.task.k)}
-            rows.append((episode.task, chat | {"outcome": str(episode.outcome), "reward": episode.reward}))
-    return rows
+    return render_card("dataset.md", header, manifests=manifests)

@@ -1,38 +1,134 @@
-"""`tree-tasks export`: an agent as a stock model in a folder, with its card."""
+"""An agent as a stock model: the files that `export` writes and `push` publishes."""
 
-import shlex
+import json
+import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
-from tree_tasks.cli.flags import Parser
-from tree_tasks.cli.terminal import say
+import yaml
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from agents import AgentOptions, run_folder
+from agents.evaluation.schema import RESULTS_FILE, Results
+from agents.families.loading import folder_of, load_model
+from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
+from hub_cards.cards import model_card, read_card
+from hub_cards.commands import export_command as main  # noqa: F401  SHIM
+from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
 from tree_tasks.errors import InputError
-from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.storage.files import damage, read_json
+from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
+
+Files = dict[str, Path | bytes]
+"""Files by their path in a repository. Each is a local file, or else its content."""
+_RESULTS, _CIRCUIT = f"{EVALUATION}/{RESULTS_FILE}", f"{ANALYSIS}/{run_folder.CIRCUIT_FILE}"
+AGENT_FILES = (
+    "model.safetensors",
+    "model-[0-9]*-of-[0-9]*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    *run_folder.PROCESSOR_FILES,
+    RUN_FILE,
+    RECIPE_FILE,
+    run_folder.METRICS_FILE,
+    run_folder.CURVE_FILE,
+    _RESULTS,
+    _CIRCUIT,
+    *(f"{ANALYSIS}/{name}" for name in run_folder.CIRCUIT_FIGURES),
+)
+"""The patterns of all that may be published of a run. So no checkpoint, pickle or file of the user's is."""
 
 
-def main(argv: list[str]) -> None:
-    parser = Parser(
-        "tree-tasks export",
-        description="Write an agent as a stock model with its card: the files that push would publish.",
-        usage="%(prog)s MODEL FOLDER",
-        example="bundled-chat runs/chat-agent",
-    )
-    parser.add_argument("model", metavar="MODEL", help="the output_dir of train, or a bundled agent")
-    parser.add_argument("folder", metavar="FOLDER", help="where it goes")
-    args = parser.parse_args(argv)
-    from agents.families.loading import folder_of  # Only now, since these import torch.
-    from hub_cards.contents import agent_contents
-
-    source, folder = folder_of(args.model), OutputFolder(args.folder, "export")
+def export(model: str, folder: str) -> Path:
+    """Write the files that would be published of an agent to a folder, and return its path."""
+    source, output = folder_of(model), OutputFolder(folder, "export")
     if not (source / "config.json").is_file():
-        raise InputError(f"{args.model} holds no config.json; give a finished run, or a bundled agent.")
-    files = agent_contents(source).files
-    folder.require_free(*files)
-    with folder.claim(), folder.writing("*") as staging:
+        raise InputError(f"{model} holds no config.json; give a finished run, or a bundled agent.")
+    files = agent_files(source)
+    with output.claim(), output.writing("*") as staging:
         for name, data in files.items():
             (staging / name).parent.mkdir(exist_ok=True)
             if isinstance(data, Path):
                 shutil.copyfile(data, staging / name)
             else:
                 (staging / name).write_bytes(data)
-    say(f"Wrote {shlex.quote(str(folder.path))}. Its README.md shows how to use it without tree-tasks.")
+    return output.path
+
+
+def agent_files(folder: Path) -> Files:
+    """Return what is published of an agent: its weights, card and records, cleaned of local paths."""
+    paths = [
+        path
+        for pattern in AGENT_FILES
+        for path in sorted(folder.glob(pattern))
+        if path.parent == folder or run_folder.is_current(folder, path.parent.name)
+    ]
+    _check_weights(folder, [path for path in paths if path.suffix == ".safetensors"])
+    names = [path.relative_to(folder).as_posix() for path in paths] + _remote_code(folder)
+    return {name: _without_local_paths(folder, name) for name in names} | {CARD_FILE: _card(folder).encode()}
+
+
+def json_bytes(data: Mapping[str, object]) -> bytes:
+    """Return the content of a JSON file."""
+    return (json.dumps(data, indent=1) + "\n").encode()
+
+
+def _without_local_paths(folder: Path, name: str) -> Path | bytes:
+    """Return the cleaned content of a run's file if it may hold local paths, and otherwise the file."""
+    path = folder / name
+    if name == RECIPE_FILE:
+        return run_folder.recipe_yaml(public_recipe(yaml.safe_load(path.read_bytes()))).encode()
+    if name == _RESULTS:
+        return json_bytes(public_results(cast(Results, read_json(path))))
+    if name in ("config.json", "tokenizer_config.json"):
+        return json_bytes(without_paths(read_json(path)))
+    if name == RUN_FILE:
+        run = read_json(path)
+        return json_bytes(run | {"recipe": public_recipe(run["recipe"])})
+    if name == _CIRCUIT:
+        circuit = read_json(path)
+        return json_bytes(circuit | {"model": public_name(circuit["model"], circuit)})
+    return path
+
+
+def _card(folder: Path) -> str:
+    """Return the folder's card if the user has edited it, and otherwise a new one."""
+    run = OutputFolder(folder, "train")
+    if run.ours(CARD_FILE) or not (folder / CARD_FILE).is_file():
+        return model_card(folder)
+    if run.ours(SPARE_CARD_FILE):
+        raise InputError(
+            f"{folder} was trained again after its {CARD_FILE} was written, and {SPARE_CARD_FILE} has "
+            "the new figures; delete the one of them that should not go up."
+        )
+    return read_card(folder / CARD_FILE)
+
+
+def _remote_code(folder: Path) -> list[str]:
+    """Return the modules that a model or tokenizer with its own code needs. No other Python file goes up."""
+    configs = [folder / "config.json", *folder.glob("tokenizer_config.json")]
+    classes = json.dumps([read_json(path).get("auto_map") for path in configs])
+    modules = {folder / f"{name}.py" for name in re.findall(r'"(\w+)\.\w+"', classes)}
+    return sorted({Path(file).name for path in modules for file in (path, *get_relative_import_files(path))})
+
+
+def _check_weights(folder: Path, weight_files: list[Path]) -> None:
+    """Refuse a folder unless it holds an agent of ours whose weights load and are finite."""
+    config = read_json(folder / "config.json")
+    if "tree_tasks" not in config or not weight_files:
+        raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
+    for path in weight_files:
+        if damage(path):
+            raise InputError(f"{path} is damaged; restore it, or train again.")
+    if "auto_map" in config:  # Code that comes with a model is not run unasked.
+        return
+    for name, weight in load_model(str(folder), AgentOptions(device="cpu")).model.named_parameters():
+        if not weight.isfinite().all():
+            raise InputError(f"{folder} has weights that are not finite, in {name}; train again.")

@@ -9,38 +9,45 @@ from huggingface_hub import EvalResultEntry, eval_result_entries_to_yaml, hf_hub
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from agents import evaluate
-from hub_cards.manifest import Manifest
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.storage.files import JsonObject
 
 BENCHMARK_FILE, SCORES_FILE = "eval.yaml", ".eval_results/tree-tasks.yaml"
-FRAMEWORK = "tree-tasks"
-"""Not `inspect-ai`: the solvers that such a file may name cannot play a game of several turns."""
 
 
 def _task_id(config: str, shape: str, depth: int) -> str:
+    """Return the name of the leaderboard for one depth and shape of a configuration."""
     return f"{config}-{shape}-depth-{depth}"
 
 
-def benchmark_files(manifests: Sequence[Manifest]) -> dict[str, bytes]:
-    """A leaderboard for each depth and shape of each configuration of test tasks, if there is one."""
+def benchmark_files(manifests: Sequence[JsonObject]) -> dict[str, bytes]:
+    """Return an eval.yaml with a leaderboard for each depth and shape of the test tasks, if there are any."""
     tasks = [
-        {"id": _task_id(each["config_name"], shape, depth), "config": each["config_name"], "split": "test"}
-        for each in manifests
-        if "test" in each["splits"] and not each["played_by"]
-        for shape in each["shapes"]
-        for depth in each["depths"]
+        {
+            "id": _task_id(manifest["config_name"], shape, depth),
+            "config": manifest["config_name"],
+            "split": "test",
+        }
+        for manifest in manifests
+        if "test" in manifest["splits"] and not manifest["played_by"]
+        for shape in manifest["shapes"]
+        for depth in manifest["depths"]
     ]
     benchmark = {
         "name": "tree-tasks",
         "description": "The share of hidden trees in which an agent finds the goal, with no illegal move.",
-        "evaluation_framework": FRAMEWORK,
+        # Not `inspect-ai`: the solvers that such a file may name cannot play a game of several turns.
+        "evaluation_framework": "tree-tasks",
         "tasks": tasks,
     }
     return {BENCHMARK_FILE: yaml.safe_dump(benchmark, sort_keys=False).encode()} if tasks else {}
 
 
 def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
-    """The agent plays the dataset's first leaderboards now, since a run's own results are on other tasks."""
+    """Have an agent play a Hub dataset's first leaderboards, and return the file of its scores.
+
+    A run's own results will not do, since they are on other tasks.
+    """
     try:
         path = Path(hf_hub_download(dataset_id, BENCHMARK_FILE, repo_type="dataset", token=token))
         benchmark = yaml.safe_load(path.read_bytes())

@@ -7,7 +7,7 @@ const ENDINGS = {
 };
 const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { watch: 1, deeper: 10, heads: 3, you: 1 };
 const TALLIED = 100, MILLISECONDS_A_MOVE = 700;
-const { k } = packed, actions = [...Array(k + 1).keys()], switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
+const switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
 const state = {
   chapter: "watch",
   game: null, // The agent's is whole as soon as it has been played, and is then only shown.
@@ -24,55 +24,53 @@ const state = {
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const ending = (who, game) => `${who} ${ENDINGS[game.outcome]} after ${counted(game.actions.length, "move")}.`;
 const hasEnded = () => Boolean(state.game.outcome) && state.step === state.game.actions.length;
-const tallyOf = (off, depth = state.game.task.depth) => (state.tallies[[depth, off]] ??= {});
-const total = (tally) => Object.values(tally).reduce((a, b) => a + b, 0);
-const rolesOf = (head) => Object.keys(roles).filter((role) => roles[role].some((other) => `${other}` === `${head}`));
+const tallyOf = (off) => (state.tallies[[state.game.task.depth, off]] ??= {});
+const total = (tally) => sum(Object.values(tally));
 
 // Returns a function that has a worker play a game. Only the newest of its promises is ever kept.
 function newPlayer() {
   const worker = new Worker(URL.createObjectURL(new Blob([byId("worker").textContent], { type: "text/javascript" })));
   let number = 0;
-  worker.postMessage({ packed, roles });
-  return (task, off, order = {}) => new Promise((resolve) => {
-    const draws = Array.from({ length: 2 * task.names.length }, () => Math.random()), donors = draws.map(() => below(1000));
+  return (order) => new Promise((resolve) => {
     worker.onmessage = ({ data }) => data.number === number && resolve(data.played);
-    worker.postMessage({ number: ++number, task, off, draws, donors, ...order });
+    worker.postMessage({ number: ++number, ...order });
   });
 }
 
+// Draws the whole page from the state.
 function draw() {
   const { game, byAgent, step } = state, { task } = game, ended = hasEnded(), lost = ended && game.outcome !== "goal";
   const focused = document.activeElement, shown = [byAgent && state.chapter === "you" ? "rival" : state.chapter, byAgent ? "agent" : "person"];
   for (const part of document.querySelectorAll("[data-in]")) part.hidden = !shown.includes(part.dataset.in);
   const turn = step - lost, decision = state.decisions[step - ended];
-  const isOff = rolesOf(heads[state.head]).includes(state.off), attention = (!isOff && decision?.attention[state.head]) || [];
-  const isLeaf = (node) => !game.children[node].length;
+  const isOff = hasRole(heads[state.head], state.off), attention = (!isOff && decision?.attention[state.head]) || [];
   drawTree(task, {
     path: game.path.slice(0, turn + 1),
-    heat: heatOf(game.words(Boolean(packed.B)), attention),
+    heat: heatOf(game.words(), attention),
     chances: decision && !ended ? decision.chances : [],
     mistakes: lost ? [[game.path.at(-1), game.actions.at(-1)]] : [],
     hidden: !byAgent && !ended,
     onNode: byAgent ? moveGoal : walkTo,
-    isTarget: byAgent ? isLeaf : () => true,
+    isTarget: (node) => !byAgent || !game.children[node].length,
   });
   drawTranscript(turn, lost, attention);
   drawControls();
-  byId("looking").textContent = isOff ? "This head is switched off, so where it looks has no effect."
-    : ended && state.head >= 0 ? "This is where it looked before the last move." : "";
+  const lookNote = ended && state.head >= 0 ? "This is where it looked before the last move." : "";
+  byId("looking").textContent = isOff ? "This head is switched off, so where it looks has no effect." : lookNote;
   const { status, name } = game.turn(turn);
   const now = ended ? ending(byAgent ? "The agent" : "You", game) : `${byAgent ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
   Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
   if (focused?.closest("[hidden]")) (byAgent ? byId("play") : ended ? byId("rival") : byId("moves").firstChild).focus({ preventScroll: true });
 }
 
+// Draws the turns up to `last`, with the chosen head's attention on their words.
 // The small model's tokens are the start, and then a status, a name and a move for each turn. The paper's has one a turn.
 function drawTranscript(last, lost, attention) {
   const { game, byAgent, step } = state;
   byId("rows").replaceChildren();
   for (let turn = 0; turn <= last; turn++) {
     const { status, name } = game.turn(turn), action = game.actions[turn], isLosing = lost && turn === last;
-    const [onStatus, onName, onMove] = packed.B ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1, 3 * turn + 4);
+    const [onStatus, onName, onMove] = isPaper ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1, 3 * turn + 4);
     const row = addText(byId("rows"), "tr", "", isLosing ? "bad" : "");
     const [, seen, call] = [turn < step ? turn + 1 : "", "", ""].map((text) => addText(row, "td", text));
     addAttended(seen, STATUSES[status], onStatus).after(" ");
@@ -110,17 +108,18 @@ function drawTallies() {
   }
 }
 
+// Begins a game on a task, which a worker plays to its end unless it is the person's.
 async function start(task, changes = {}, byAgent = true) {
   const game = new Game(task);
   update({ game, byAgent, decisions: [], step: 0, running: false, ...changes });
   if (!byAgent) return;
-  const { actions, decisions } = await playShown(task, state.off);
+  const { actions, decisions } = await playShown({ task, off: state.off });
   for (const action of actions) game.step(action);
   if (state.game === game) update({ decisions });
 }
 
 function newTree(depth, changes = {}) {
-  start(newTask(k, depth, packed.names), { yours: "", ...changes }, (changes.chapter ?? state.chapter) !== "you");
+  start(newTask(depth), { yours: "", ...changes }, (changes.chapter ?? state.chapter) !== "you");
 }
 
 function moveGoal(node) {
@@ -129,10 +128,11 @@ function moveGoal(node) {
 }
 
 function shiftGoal(by) {
-  const { task, children } = state.game, leaves = [...children.keys()].filter((node) => !children[node].length);
-  moveGoal(leaves.at((leaves.indexOf(task.names.indexOf(task.goal)) + by) % leaves.length));
+  const { names, goal, depth } = state.game.task, leaves = [...names.keys()].slice(-(k ** depth));
+  moveGoal(leaves.at((leaves.indexOf(names.indexOf(goal)) + by) % leaves.length));
 }
 
+// Shows the agent's game after so many moves. It stops running at the end.
 function goTo(step, running = false) {
   const { game, byAgent } = state;
   if (!byAgent) return;
@@ -146,6 +146,7 @@ function playOrPause() {
   else goTo(state.step + !state.running, !state.running);
 }
 
+// Makes the person's move.
 function walk(action) {
   if (state.byAgent || state.game.outcome) return;
   state.game.step(action);
@@ -167,7 +168,7 @@ async function addToTally() {
   const [off] = switches.toSorted((a, b) => total(tallyOf(a)) - total(tallyOf(b))), tally = tallyOf(off);
   const isWanted = state.chapter === "heads" && total(tally) < TALLIED;
   if (isWanted) {
-    const outcome = await playTallied(newTask(k, state.game.task.depth, packed.names), off, { endingOnly: true });
+    const outcome = await playTallied({ task: newTask(state.game.task.depth), off, outcomeOnly: true });
     tally[outcome] = (tally[outcome] ?? 0) + 1;
     drawTallies();
   }
@@ -175,15 +176,15 @@ async function addToTally() {
 }
 
 const playShown = newPlayer(), playTallied = newPlayer();
-const keys = { p: playOrPause, u: () => walk(0), ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
-for (const action of actions) {
-  addText(byId("moves"), "button", calls[action]).onclick = (event) => event.detail < 2 && walk(action);
-  if (action) keys[action] = () => walk(action);
-}
-const update = drawnFrom(state, draw, keys);
-["None", ...heads.map((head) => [`L${head[0]}H${head[1]}`, ...rolesOf(head)].join(" · "))].forEach((label, index) => {
-  addText(byId("heads"), "button", label).value = index - 1;
+const keys = { p: playOrPause, ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
+calls.forEach((call, action) => {
+  addText(byId("moves"), "button", call).onclick = (event) => event.detail < 2 && walk(action);
+  keys[action || "u"] = () => walk(action);
 });
+const update = drawnFrom(state, draw, keys);
+const headLabel = (head) => [`L${head[0]}H${head[1]}`, ...switches.filter((role) => hasRole(head, role))].join(" · ");
+["None", ...heads.map(headLabel)].forEach((label, index) => (addText(byId("heads"), "button", label).value = index - 1));
+// What the buttons of each group do with their value.
 const choices = {
   chapters: (chapter) => {
     history.replaceState(null, "", `#${chapter}`);

@@ -1,11 +1,13 @@
-"""Writing the playground's folder, which is also a static Space."""
+"""Writing the playground's folder, which is also a static Space: its page, an animation and a card."""
 
-import os
+import base64
+import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from huggingface_hub import CardData
 
 from agents.bundled import OVERLAYS
 from agents.circuits.lab import Lab
@@ -14,100 +16,169 @@ from agents.circuits.verdict import listed
 from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import locate
+from agents.families.paper import PaperModel
+from agents.rendering.vocabulary import keywords
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
-from hub_cards.cards import space_card
-from hub_cards.contents import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
-from hub_cards.demo.animation import write_animation
-from hub_cards.demo.weights import MOST_NAMES, page_weights
+from hub_cards.cards import LICENSE, TAGS_WITHOUT_RL, render_card
+from hub_cards.commands import DemoOptions
+from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
 from hub_cards.local_paths import public_name
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode
+from tree_tasks import Episode, InputError
 from tree_tasks.game.searchers import SEARCHERS
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.base import UPDOWN, View
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.text.prompts import move_text
 
-MAX_BYTES, DEEPEST = 3_000_000, 4
-TOO_LARGE = f"is too large for the page, which holds {MAX_BYTES // 10**6} MB"
-INSTEAD = "Give a small agent or the paper's model, such as bundled; `tree-tasks play` takes any."
+MAX_BYTES, MAX_DEPTH = 3_000_000, 4
+MAX_NAMES = 512
+"""The page draws its names from so many of the small model's."""
+_TOO_LARGE = f"is too large for the page, which holds {MAX_BYTES // 10**6} MB"
+_INSTEAD = "Give a small agent or the paper's model, such as bundled; `tree-tasks play` takes any."
+_ORIGINS = {
+    "constructed": "Its weights were set by formula.",
+    "bundled": "It learned to search from reward alone, and never saw a tree deeper than 2.",
+}
+_HERE = Path(__file__).parent
 
 
 @torch.no_grad()
-def build_demo(
-    model: str | os.PathLike[str],
-    output_dir: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    overwrite: bool = False,
-) -> Path:
+def build_demo(options: DemoOptions) -> Path:
     """Write the playground, and return the path of its page. The analysis finds the heads to switch off."""
-    name = os.fspath(model)
-    folder = OutputFolder(output_dir, "demo")
-    if folder.ours(PAGE_FILE) and not overwrite:
+    model = options.model
+    folder = OutputFolder(options.output_dir, "demo")
+    if folder.ours(PAGE_FILE) and not options.overwrite:
         raise InputError(f"{folder.path} holds a playground; choose another output_dir, or pass --overwrite.")
     folder.require_free(PAGE_FILE, ANIMATION_FILE)
-    if name not in ("constructed", *SEARCHERS):
-        _check_model(name, revision)
-    lab = Lab(name, depth=1, device="cpu", revision=revision)
-    lengths = _longest_games(lab)
-    lab.family = replace(lab.family, depth=min(max(lengths), 3))
-    study = Study(lab, probes=64, episodes=32, top=6, stage=lambda _: None)
-    found = study.find_roles()
-    shown = public_name(name, lab.loaded.identity)
-    origin = _origin(name, lab.loaded.config)
+    if model not in ("constructed", *SEARCHERS):
+        _require_runnable(model, options.revision)
+    lab = Lab(model, depth=1, device="cpu", revision=options.revision)
+    deepest, positions = _deepest_game(lab)
+    lab.family = replace(lab.family, depth=min(deepest, 3))
+    circuit = Study(lab, probes=64, episodes=32, top=6, stage=lambda _: None).find_roles()
+    roles = {role: circuit[f"{role}_heads"] for role in circuit["roles"]}
+    name, origin = public_name(model, lab.loaded.identity), _ORIGINS.get(model, "")
+    if lab.loaded.config and lab.loaded.config.imitation:
+        origin = "This one is a baseline, trained to imitate depth-first search."
+    is_paper = isinstance(lab.model, PaperModel)
+    pool = lab.family.name_pool if is_paper else min(lab.family.name_pool, MAX_NAMES)
+    weights = _paper_weights(lab.model) if is_paper else _small_weights(lab, pool, positions)
+    # For each role, layer and probe: what the heads give where the role's fact is absent.
+    weights["donors"] = {
+        role: [[list(probe[0]) for probe in layer] for layer in lab.without_fact(role)] for role in roles
+    }
+    config = {
+        "k": lab.family.k,
+        "pool": pool,
+        "isPaper": is_paper,
+        "deepest": deepest,
+        "roles": roles,
+        "heads": lab.heads,
+        "calls": list(map(str, UPDOWN.calls(View(lab.family.k)))),
+    }
     with folder.claim():
         with folder.writing() as staging:
             write_page(
                 staging / PAGE_FILE,
-                Path(__file__).with_name("demo.html"),
+                _HERE / "demo.html",
                 marker=PAGE_MARKER,
-                name=shown,
+                name=name,
                 origin=origin,
-                weights=page_weights(lab, max(lengths.values())),
-                roles={role: found[f"{role}_heads"] for role in found["roles"]},
-                heads=lab.heads,
-                calls=[str(call) for call in UPDOWN.calls(View(lab.family.k))],
-                deepest=max(lengths),
+                config=config,
+                weights=json.dumps(weights, default=_base64),
                 listed=listed,
             )
             if (size := (staging / PAGE_FILE).stat().st_size) > MAX_BYTES:
-                raise InputError(f"{name} {TOO_LARGE}: it would take {size / 1e6:.1f} MB. {INSTEAD}")
+                raise InputError(f"{model} {_TOO_LARGE}: it would take {size / 1e6:.1f} MB. {_INSTEAD}")
             games = sorted(rollout(lab.policy, lab.games(9, "example")), key=lambda game: len(game.steps))
-            write_animation(staging / ANIMATION_FILE, games[len(games) // 2])
-        folder.write_card(space_card(shown, origin, on_hub=lab.loaded.identity["source"] == "hub"))
+            _write_animation(staging / ANIMATION_FILE, games[len(games) // 2])
+        header = CardData(
+            title="A transformer that searches",
+            sdk="static",
+            app_file=PAGE_FILE,
+            license=LICENSE,
+            models=[name] if lab.loaded.identity["source"] == "hub" else None,
+            tags=TAGS_WITHOUT_RL,
+        )
+        folder.write_card(render_card("space.md", header, name=name, origin=origin))
     return folder.path / PAGE_FILE
 
 
-def _check_model(name: str, revision: str | None) -> None:
-    """From its config alone, so that nothing large is downloaded."""
-    config = {} if name in OVERLAYS else read_json(locate(name, revision)[0] / "config.json")
+def _require_runnable(model: str, revision: str | None) -> None:
+    """Refuse a model that the page cannot run. Only its config is read, so nothing large is downloaded."""
+    config = {} if model in OVERLAYS else read_json(locate(model, revision)[0] / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
     if not (agent and agent.family.tiny):
-        raise InputError(f"{name} is a pretrained model, and {TOO_LARGE}. {INSTEAD}")
+        raise InputError(f"{model} is a pretrained model, and {_TOO_LARGE}. {_INSTEAD}")
     if config["model_type"] == "gpt2" or agent.environment:
-        what = "has the architecture gpt2" if config["model_type"] == "gpt2" else "was trained in a variant"
-        raise InputError(f"{name} {what}, which the page cannot run. {INSTEAD}")
+        cause = "was trained in a variant" if agent.environment else "has the architecture gpt2"
+        raise InputError(f"{model} {cause}, which the page cannot run. {_INSTEAD}")
 
 
-def _longest_games(lab: Lab) -> dict[int, int]:
-    """In tokens, for each depth that the model has the names and the context for."""
-    lengths = {}
+def _deepest_game(lab: Lab) -> tuple[int, int]:
+    """Return the greatest depth that the model has names and context for, and its longest game in tokens."""
+    fitting = []
     pool = lab.family.name_pool
-    with suppress(InputError):
-        for depth in range(1, DEEPEST + 1):
-            task = replace(lab.family, depth=depth, name_pool=min(pool, MOST_NAMES)).task(0, 0)
+    with suppress(InputError):  # There are too few names for this depth.
+        for depth in range(1, MAX_DEPTH + 1):
+            task = replace(lab.family, depth=depth, name_pool=min(pool, MAX_NAMES)).task(0, 0)
             if (length := lab.format.longest_episode(Episode(task), pool)) <= context_length(lab.model):
-                lengths[depth] = length
-    return lengths
+                fitting.append((depth, length))
+    return max(fitting)
 
 
-def _origin(name: str, agent: AgentConfig | None) -> str:
-    if name == "constructed":
-        return "Its weights were set by formula."
-    if agent and agent.imitation:
-        return "This one is a baseline, trained to imitate depth-first search."
-    if name == "bundled":
-        return "It learned to search from reward alone, and never saw a tree deeper than 2."
-    return ""
+def _paper_weights(model: PaperModel) -> dict[str, object]:
+    """Return the weights of the paper's model, as `paperModel` in model.js reads them."""
+    attention = model.model.attention
+    return {"B": attention.B, "C": attention.C, "output": [attention.output.weight]}
+
+
+def _small_weights(lab: Lab, names: int, positions: int) -> dict[str, object]:
+    """Return the small model's weights for so many names and positions, as model.js reads them."""
+    model, trunk = lab.model, lab.model.transformer
+    position_embeddings = trunk.wpe.weight[:positions]
+    layers = [
+        {
+            name.rpartition(".")[2]: list(part.parameters(recurse=False))
+            for name, part in block.named_modules()
+        }
+        | {"window": lab.anatomy.window(number) or positions}
+        for number, block in enumerate(trunk.h)
+    ]
+    return {
+        "heads": lab.anatomy.heads_per_layer,
+        "width": model.config.hidden_size,
+        "epsilon": trunk.ln_f.eps,
+        "words": trunk.wte.weight[: len(keywords(lab.family.k)) + names],
+        "positions": position_embeddings if position_embeddings.any() else None,
+        "layers": layers,
+        "norm": list(trunk.ln_f.parameters()),
+        "output": [model.lm_head.weight[lab.trie.branches[0].options]],
+    }
+
+
+def _base64(tensor: torch.Tensor) -> str:
+    """Return a tensor's values as little-endian float32, in base64."""
+    return base64.b64encode(tensor.detach().numpy().astype("<f4").tobytes()).decode()
+
+
+def _write_animation(path: Path, game: Episode) -> None:
+    """Write a game on a perfect tree as an animated SVG, for places that run no script."""
+    task = game.task
+    width, margin, level = 720, 20, 62
+    places = [
+        (round(margin + width * (index + 0.5) / task.k**depth, 1), margin + 6 + level * depth)
+        for depth in range(task.depth + 1)
+        for index in range(task.k**depth)
+    ]
+    first, *later = game.observations
+    write_page(
+        path,
+        _HERE / "search.svg",
+        task=task,
+        places=places,
+        radius=min(9, round(width / task.k**task.depth / 3, 1)),
+        walk=[0, *(step.node for step in game.steps)],
+        turns=[first, *(f"{move_text(game, turn)} {seen}".strip() for turn, seen in enumerate(later))],
+    )

@@ -46,7 +46,7 @@ def test_training_reads_a_dataset(cli, tmp_path):
 
 @pytest.mark.parametrize("student", ["bundled", "qwen", "smollm2"])
 def test_sft_trains_on_the_moves_of_trajectories_and_nothing_else(tmp_path, tiny_lm, student):
-    build_dataset(tmp_path / "data", model="dfs", **SMALL)
+    build_dataset(tmp_path / "data", model="dfs", depths=[1], train=2, validation=0, test=0, quiet=True)
     rows = load_dataset(str(tmp_path / "data"), split="train")
     assert rows[0]["messages"][2]["tool_calls"][0]["function"]["arguments"]["child"] in (1, 2, 3)
     assert [tool["function"]["name"] for tool in rows[0]["tools"]] == ["down", "up"]

@@ -1,5 +1,6 @@
 """The playground, in a real browser."""
 
+import json
 import shutil
 from itertools import pairwise
 from xml.etree import ElementTree
@@ -14,18 +15,34 @@ from agents.circuits import Lab
 from agents.circuits.engine import intervening
 from agents.circuits.probes import decisions
 from hub_cards import push
-from hub_cards.demo.page import build_demo
 from tree_tasks import InputError
+from tree_tasks.cli import main
 from tree_tasks.sources.records import task_record
 
-PLAY = """async ([task, off, draws]) => {
-  const order = { draws, donors: draws.map((_, turn) => turn % 4) };
-  const { actions, outcome, decisions } = await playTallied(task, off, order);
-  const logits = decisions.map((each) => each.logits);
-  return { logits, actions, outcome, attention: decisions.at(-1).attention };
+PLAY = """([task, off, draws]) => {
+  // A turn draws its probe and then its move.
+  const probes = weights.donors[off]?.[0].length;
+  const numbers = draws.flatMap((draw, turn) => [(turn % 4 + 0.5) / probes, draw]);
+  Math.random = () => numbers.shift();
+  const { actions, outcome, decisions } = play({ task, off });
+  const logits = decisions.map((decision) => decision.logits);
+  return JSON.stringify({ logits, actions, outcome, attention: decisions.at(-1).attention });
 }"""
-STORED_DONORS = """(off) => packed.donors[off].map((layer) => layer.map((donor) => donor.map((head) =>
-  [...new Float32Array(Uint8Array.from(atob(head), (letter) => letter.charCodeAt(0)).buffer)])))"""
+STORED_DONORS = """(off) => JSON.stringify(
+  weights.donors[off].map((layer) => layer.slice(0, 4).map((donor) => donor.map((head) => [...head]))))"""
+
+
+def worker_of(page):
+    """A worker of the page, once it has read its weights."""
+    while len(page.workers) < 2:
+        page.wait_for_timeout(20)
+    return page.workers[0]
+
+
+def take_lowest_child(page):
+    worker_of(page)
+    for worker in page.workers:
+        worker.evaluate("Math.random = () => 0.01")
 
 
 def whole_game_logits(lab, game, heads, donors):
@@ -46,28 +63,31 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
         weights = load_file(model / "model.safetensors")
         weights["transformer.wpe.weight"].normal_(std=0.05, generator=torch.Generator().manual_seed(0))
         save_file(weights, model / "model.safetensors")
-    page.goto(
-        (
-            request.getfixturevalue("demo") if model == "bundled" else build_demo(model, tmp_path / "demo")
-        ).as_uri()
-    )
+    if model == "bundled":
+        page.goto(request.getfixturevalue("demo").as_uri())
+    else:
+        assert main(["demo", "--model", str(model), "--output_dir", str(tmp_path / "demo")]) == 0
+        page.goto((tmp_path / "demo" / "index.html").as_uri())
+    played(page)
+    worker = worker_of(page)
     lab, roles = Lab(model, depth=depth), page.evaluate("roles")
-    lab.family = type(lab.family)(depth, name_pool=page.evaluate("packed.names"))
+    lab.family = type(lab.family)(depth, name_pool=page.evaluate("pool"))
     wins = []
     for off in ("", "history", "failure"):
-        donors = torch.tensor(page.evaluate(STORED_DONORS, off or "history"))[:, :, None]
+        donors = torch.tensor(json.loads(worker.evaluate(STORED_DONORS, off or "history")))[:, :, None]
         games, heads = lab.games(8), [tuple(head) for head in roles.get(off, ())]
         lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 4)
         for game, unplayed in zip(games, lab.games(8), strict=True):
             task = task_record(game.task) | {"parents": list(game.task.parents)}
-            played = page.evaluate(PLAY, [task, off, [unplayed.stream.random() for _ in range(300)]])
-            assert played["actions"] == [step.move.action for step in game.steps]
-            assert played["outcome"] == game.outcome
+            draws = [unplayed.stream.random() for _ in game.steps]
+            in_page = json.loads(worker.evaluate(PLAY, [task, off, draws]))
+            assert in_page["actions"] == [step.move.action for step in game.steps]
+            assert in_page["outcome"] == game.outcome
             expected = whole_game_logits(lab, game, heads, donors)
-            torch.testing.assert_close(torch.tensor(played["logits"]), expected, atol=2e-3, rtol=0)
+            torch.testing.assert_close(torch.tensor(in_page["logits"]), expected, atol=2e-3, rtol=0)
         if not off:
             attention = lab.run(decisions(lab.format, game)[-1:]).attention[:, 0, 0, :, :-1].flatten(0, 1)
-            found = torch.tensor(played["attention"])
+            found = torch.tensor(in_page["attention"])
             torch.testing.assert_close(
                 found[:, 1 - found.shape[1] :], attention[:, 1 - found.shape[1] :], atol=1e-3, rtol=0
             )
@@ -165,7 +185,7 @@ def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
     page.goto(demo.as_uri())
     page.click("#depths [value='1']")
     played(page)
-    page.evaluate("Math.random = () => 0.01")  # The lowest untried child.
+    take_lowest_child(page)
     press(page, *centre_of(page, "[data-node='2']"))
     played(page)
     assert page.locator("#tree .goal").get_attribute("data-node") == "2"
@@ -196,7 +216,8 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
     assert intact["goal"] > 90
     assert (history["repeated_move"] > 25, history.get("down_at_leaf", 0) < 5) == (True, True)
     assert (failure["down_at_leaf"] > 60, failure.get("repeated_move", 0) < 5) == (True, True)
-    page.evaluate("moveGoal(12); Math.random = () => 0.01")
+    take_lowest_child(page)
+    page.evaluate("moveGoal(12)")
     page.click("#speeds [value='10']")
     page.click("#switches [value=failure]")
     page.get_by_text("The agent lost by going down at a dead end after 3 moves.").wait_for()
@@ -208,7 +229,7 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
 def test_a_person_gets_an_unseen_goal_and_then_watches_the_agent_on_that_tree(page, demo):
     page.goto(demo.as_uri())
     place = "state.game.task.names.indexOf(state.game.task.goal)"
-    places = [page.evaluate(f"choices.chapters('you'), {place}") for _ in range(150)]
+    places = page.evaluate(f"Array.from({{ length: 150 }}, () => (choices.chapters('you'), {place}))")
     assert any(earlier == later for earlier, later in pairwise(places))  # The last goal gives nothing away.
     page.locator("#moves button").nth(1).dblclick()
     assert page.evaluate("state.game.actions") == [1]

@@ -16,7 +16,7 @@ from agents.evaluation.played import Played
 from agents.evaluation.report import success_label
 from hub_cards import build_dataset, push
 from hub_cards.cards import model_card
-from hub_cards.features import TRANSCRIPT_FEATURES
+from hub_cards.contents import TRANSCRIPT_FEATURES
 from tests.hub_cards.test_dataset import SMALL
 from tests.support.cards import play_card
 from tests.support.models import episodes
