@@ -15,7 +15,7 @@ from agents.circuits import Lab
 from hub_cards import push
 from tests.support.models import make_trainer, random_agent
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
-from tests.test_users_files import EVALUATE, STORED, TRAIN
+from tests.test_users_files import EVALUATE, STORED, TRAIN, quick_runs  # noqa: F401
 from tests.tree_tasks.test_kills import states_during
 from training.rl.callbacks import Interrupted
 from training.rl.checkpoints import checkpoints_in
@@ -27,6 +27,7 @@ from tree_tasks.interfaces import UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.user_code import code_digest
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
 VARIANT = """
 from tree_tasks import Episode
 SCALE = 1

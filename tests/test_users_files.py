@@ -29,6 +29,18 @@ NAMES = (
 ).split()
 
 
+@pytest.fixture
+def quick_runs(monkeypatch):
+    """A short run spends half its time on drawing its learning curve, and on collecting garbage."""
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).write_text("PNG")
+    )
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
+
 def contents(folder):
     return {
         path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"
@@ -173,9 +185,10 @@ def test_results_state_the_split_that_was_played(cli, tmp_path):
         assert ("no test split" in error) == bool(split)
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
+def test_sizes_past_a_limit_are_refused_before_torch_is_imported(tmp_path):
+    (tmp_path / "wide.yaml").write_text("num_layers: 100000")
+    (tmp_path / "deep.yaml").write_text("k: " + "[" * 3000 + "]" * 3000)
+    commands = [
         "evaluate --model bundled --episodes 1000000000",
         "dataset --train 1000000000",
         "analyze --model bundled --probes 1000000000",
@@ -183,15 +196,15 @@ def test_results_state_the_split_that_was_played(cli, tmp_path):
         "train --hidden_size 100000",
         "train --config wide.yaml",
         "train --config deep.yaml",
-    ],
-)
-def test_sizes_past_a_limit_are_refused_before_torch_is_imported(tmp_path, command):
-    (tmp_path / "wide.yaml").write_text("num_layers: 100000")
-    (tmp_path / "deep.yaml").write_text("k: " + "[" * 3000 + "]" * 3000)
-    code = "import sys, tree_tasks.cli as c; print(c.main(), 'torch' in sys.modules)"
-    argv = [sys.executable, "-c", code, *command.split(), "--output_dir", "out"]
-    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.stdout, done.stderr.count("\n"), "limit" in done.stderr) == ("2 False\n", 1, True)
+    ]
+    code = """import sys, tree_tasks.cli as c
+for line in sys.argv[1:]:
+    print(c.main([*line.split(), "--output_dir", "out"]), "torch" in sys.modules)"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, *commands], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "2 False\n" * len(commands)
+    assert ["limit" in line for line in done.stderr.splitlines()] == [True] * len(commands)
 
 
 @pytest.mark.parametrize(

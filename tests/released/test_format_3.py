@@ -10,8 +10,10 @@ from agents import evaluate
 from agents.evaluation.journal import read_episodes
 from hub_cards import push
 from tests.support.models import transcripts
+from tests.test_users_files import quick_runs  # noqa: F401
 from tree_tasks import read_tasks
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
 SOUGHT = {"the reference of the functions": "api.md", "what the project is for": "README.md"}
 
 

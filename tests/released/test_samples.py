@@ -12,8 +12,10 @@ from agents.evaluation.journal import read_episodes
 from hub_cards import push
 from hub_cards.cards import model_card
 from tests.support.models import transcripts
+from tests.test_users_files import quick_runs  # noqa: F401
 from tree_tasks.sources.records import task_from_record
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
 RUNS = ("paper-run", "chat-run", "single-token-run", "imitation-run")
 
 
@@ -38,20 +40,8 @@ def test_an_agent_plays_the_games_that_it_played_and_can_be_published(run):
 @pytest.mark.parametrize("run", RUNS[:3])
 def test_a_run_trains_on_and_renews_its_card(cli, run):
     card = Path(run, "README.md").read_text()
-    assert (
-        cli(
-            "train",
-            "--resume_from_checkpoint",
-            run,
-            "--max_steps",
-            4,
-            "--eval_episodes",
-            0,
-            "--analyze",
-            "false",
-        )[0]
-        == 0
-    )
+    flags = "--max_steps 4 --eval_episodes 0 --analyze false".split()
+    assert cli("train", "--resume_from_checkpoint", run, *flags)[0] == 0
     assert json.loads(Path(run, "run.json").read_text())["steps"] == 4
     assert Path(run, "README.md").read_text() != card
 

@@ -10,7 +10,10 @@ from agents import evaluate
 from agents.evaluation.schema import read_results
 from hub_cards import push
 from tests.support.models import transcripts
+from tests.test_users_files import quick_runs  # noqa: F401
 from tree_tasks import TaskFamily, read_tasks
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name)

@@ -9,7 +9,9 @@ import pytest
 from hub_cards import push
 from hub_cards.cards import model_card
 from tests.support.models import transcripts
+from tests.test_users_files import quick_runs  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
 QUICK = ["--eval_episodes", 0, "--analyze", "false"]
 
 
