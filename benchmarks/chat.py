@@ -19,7 +19,7 @@ from benchmarks.fine_tuning import Guided
 from training import PPOConfig, PPOTrainer
 from training.preparing import choose_trained_weights
 from training.pretrain.calls import warm_up
-from training.rl.batch import Rollout
+from training.rl.advantages import Rollout
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.runs.settings import read_recipe
 from tree_tasks import Move, TaskFamily

@@ -14,12 +14,11 @@ from agents.decoding import passes
 from agents.families import fast_path
 from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie
-from agents.policies.trajectory import Batch
+from agents.trajectory import Batch
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
-from training.rl.advantages import generalized_advantages
-from training.rl.batch import Games
+from training.rl.advantages import Games, generalized_advantages
 from training.rl.curriculum import Curriculum
 from training.tasks import StageTasks
 from tree_tasks import InputError, TaskFamily, chat_messages

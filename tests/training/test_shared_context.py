@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from agents.rollouts import SearcherAgent, rollout
 from tests.support.models import make_trainer, random_agent
-from training.rl.batch import Games
-from training.rl.curriculum import success_rate
-from training.rl.shared_context import SharedContext
+from training.rl.advantages import Games
+from training.rl.curriculum import SharedContext, success_rate
 from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
 from tree_tasks.errors import InputWarning
 

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 from trl import GRPOTrainer
 
-from agents.policies.trajectory import Choice, Trajectory
 from agents.rendering.vocabulary import keywords
+from agents.trajectory import Choice, Trajectory
 from tests.support.models import episodes, make_trainer, random_agent
-from training.rl.batch import Games
+from training.rl.advantages import Games
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
-"""The model and its critic as one module, which scores the actions of a batch."""
+"""The networks of PPO: the model and its critic as one module, and the reference of the KL penalty."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -7,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from agents.policies.trained import TrainedPolicy
-from agents.policies.trajectory import Batch
+from agents.trajectory import Batch
 
 
 class Scores(NamedTuple):
@@ -82,3 +84,25 @@ class ActorCritic(nn.Module):
         )
         totals = per_choice.new_zeros(len(per_choice), rows * steps).index_add(1, cells, per_choice)
         return Scores(*totals.view(-1, rows, steps))
+
+
+class StartingWeights:
+    """A copy of the weights that train. Turning an adapter off would not do: PiSSA moves weights into it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._kept = {
+            weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad
+        }
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Enter it outside autocast, which keeps its own copy of each weight."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, other in self._kept.items():
+            weight.data, self._kept[weight] = other, weight.data

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from training.config import PPOConfig
 from training.rl.actor_critic import Scores
-from training.rl.batch import Rollout
+from training.rl.advantages import Rollout
 
 PerAction = Float[Tensor, "row step"]
 

@@ -17,19 +17,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
 from agents.policies.choosing import trained_policy
-from agents.policies.trajectory import Batch, Trajectory
+from agents.trajectory import Batch, Trajectory
 from training.config import IGNORED, PPOConfig, idle_in
 from training.history import add_stage
 from training.preparing import interfaces_to_train_in, prepare_agent
 from training.rl import checkpoints
-from training.rl.actor_critic import ActorCritic, Scores
-from training.rl.advantages import generalized_advantages, moments, variance, whitened
-from training.rl.batch import Games, Rollout
-from training.rl.curriculum import Curriculum, success_rate
+from training.rl.actor_critic import ActorCritic, Scores, StartingWeights
+from training.rl.advantages import Games, Rollout, generalized_advantages, moments, variance, whitened
+from training.rl.curriculum import Curriculum, SharedContext, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
 from training.rl.rates import set_rates
-from training.rl.reference import StartingWeights
-from training.rl.shared_context import SharedContext
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from training.saving import save_agent
 from training.tasks import StageTasks, drawn_interface_of

@@ -24,9 +24,14 @@ from trl import GRPOTrainer
 
 from training.config import PPOConfig
 from training.rl.actor_critic import ActorCritic
-from training.rl.batch import Rollout
-from training.rl.callbacks import Interrupted, RolloutBoundaries, StopIfNotFinite, require_finite
-from training.rl.checkpoints import checkpoints_in
+from training.rl.advantages import Rollout
+from training.rl.checkpoints import (
+    Interrupted,
+    RolloutBoundaries,
+    StopIfNotFinite,
+    checkpoints_in,
+    require_finite,
+)
 from training.rl.loss import StepSize
 from tree_tasks import Episode, InputError, chat_messages, task_record
 from tree_tasks.storage.folders import OutputFolder
