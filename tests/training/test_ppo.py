@@ -18,7 +18,7 @@ from agents.trajectory import Batch
 from tests.support.models import episodes, make_trainer, random_agent
 from training import PPOConfig
 from training.pretrain.recall import recall_batch
-from training.rl.advantages import Games, generalized_advantages
+from training.rl.advantages import GameLayout, generalized_advantages
 from training.rl.curriculum import Curriculum
 from training.tasks import StageTasks
 from tree_tasks import InputError, TaskFamily, chat_messages
@@ -98,7 +98,7 @@ def test_before_any_update_the_ratio_is_one(trainer_for, kind):
 def test_the_critic_reads_the_same_states_in_sampling_and_in_the_loss(trainer_for, kind):
     trainer = trainer_for(kind, gamma=0.0)  # With no reward either, an advantage is minus the value.
     trajectories = trainer.policy.sample(episodes(2, 16, name_pool=128))
-    rollout = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), torch.zeros(16))
+    rollout = trainer.assign_credit(trajectories, GameLayout.of(trajectories, "cpu"), torch.zeros(16))
     values = trainer.actor_critic(rollout).values[rollout.step_mask]
     expected = (values.mean() - values) / values.std().clamp(min=0.2)
     torch.testing.assert_close(rollout.advantages[rollout.step_mask], expected, atol=1e-3, rtol=0)
@@ -181,7 +181,7 @@ def test_the_loss_matches_one_worked_out_independently(trainer_for):
     trainer = trainer_for("small", depths=[1], use_bias_correction_kl=False, **options)
     model, games = trainer.model, episodes(1, 32, name_pool=128)
     trajectories = trainer.policy.sample(games)
-    batch = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), trainer.rewards(games))
+    batch = trainer.assign_credit(trajectories, GameLayout.of(trajectories, "cpu"), trainer.rewards(games))
     with torch.no_grad():
         model.lm_head.weight += 0.05 * torch.randn_like(model.lm_head.weight)
     steps = []

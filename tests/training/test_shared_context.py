@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agents.rollouts import SearcherAgent, rollout
 from tests.support.models import make_trainer, random_agent
-from training.rl.advantages import Games
+from training.rl.advantages import GameLayout
 from training.rl.curriculum import SharedContext, success_rate
 from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
 from tree_tasks.errors import InputWarning
@@ -36,7 +36,7 @@ def test_credit_stays_within_a_game_and_a_cut_game_is_bootstrapped(tmp_path):
     trainer = make_trainer(tmp_path, *random_agent(), depths=[1], context_actions=[40], lam=0.6, gamma=0.9)
     torch.nn.init.normal_(trainer.model.value_head.weight, std=0.1)
     trajectories = trainer.policy.sample(trainer._next_rows())
-    games = Games.of(trajectories, "cpu")
+    games = GameLayout.of(trajectories, "cpu")
     rollout = trainer.assign_credit(trajectories, games, trainer.rewards(games.finished))
     values, expected, cut_long = (
         trainer.actor_critic(rollout).values.detach(),

@@ -15,7 +15,7 @@ from trl import GRPOTrainer
 from agents.rendering.vocabulary import keywords
 from agents.trajectory import Choice, Trajectory
 from tests.support.models import episodes, make_trainer, random_agent
-from training.rl.advantages import Games
+from training.rl.advantages import GameLayout
 
 
 @torch.no_grad()
@@ -42,7 +42,9 @@ def test_advantages_and_losses_are_those_of_trls_ppo(tmp_path):
                 )
                 for ids, state in zip(theirs["ids"].tolist(), states, strict=True)
             ]
-            rollout = trainer.assign_credit(trajectories, Games.of(trajectories, "cpu"), theirs["rewards"])
+            rollout = trainer.assign_credit(
+                trajectories, GameLayout.of(trajectories, "cpu"), theirs["rewards"]
+            )
         policy_loss, total = (
             trainer.loss(trainer.actor_critic, rollout) for trainer.args.vf_coef in (0.0, 1.0)
         )

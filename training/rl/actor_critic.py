@@ -13,6 +13,8 @@ from agents.trajectory import Batch
 
 
 class Scores(NamedTuple):
+    """What the actor-critic says of each action in a batch."""
+
     log_probs: Float[Tensor, "row step"]
     """Of the action that was taken."""
     entropies: Float[Tensor, "row step"]
@@ -24,7 +26,7 @@ class Scores(NamedTuple):
 
 
 class ActorCritic(nn.Module):
-    """The critic is a linear head on the policy's final hidden state, and starts as a constant."""
+    """A policy with its critic, which is a linear head on the final hidden state and starts as a constant."""
 
     def __init__(
         self, policy: TrainedPolicy, *, detach_critic: bool = False, initial_value: float = 0.0
@@ -50,28 +52,32 @@ class ActorCritic(nn.Module):
     def scores(
         self, batch: Batch, logits: Float[Tensor, "choice option"], states: Float[Tensor, "choice width"]
     ) -> Scores:
-        """Sum over each action's choices. The critic reads the state at the first of them.
+        """Turn the logits and states of each choice into scores of each action, which may take several.
 
-        Only the branches that were sampled are known. Weighting each option by the actions under it
-        gives both bonuses their maximum where all actions, not all options, are equally likely.
+        The critic reads the state at an action's first choice. Only the branches that were sampled are
+        known. Weighting each option by the actions under it gives both bonuses their maximum where all
+        actions, not all options, are equally likely.
         """
         with torch.autocast(states.device.type, enabled=False):
             values = self.model.value_head((states.detach() if self.detach_critic else states).float())[:, 0]
-        active, (rows, steps) = batch.choice_mask, batch.step_mask.shape
-        cells = active.nonzero()[:, 0] * steps + batch.steps[active]
+        active = batch.choice_mask
+        rows, steps = batch.step_mask.shape
+        action_index = active.nonzero()[:, 0] * steps + batch.steps[active]  # In the flattened batch.
         branches = batch.branches[active]
         taken, log_probs = self.policy.log_probs(logits, batch.options[active])
 
+        # A leaf of the trie is an action. A free reply can leave the trie, and then gets no bonus.
         leaves = self.policy.table.leaves[:, : log_probs.shape[1]].to(logits.device)[branches]
         on_trie = branches >= 0
-        under = leaves.sum(-1)
-        actions = under.new_ones(rows * steps).scatter_reduce(0, cells, under * on_trie, "amax")[cells]
+        branch_size = leaves.sum(-1)
+        trie_sizes = branch_size.new_ones(rows * steps)
+        trie_size = trie_sizes.scatter_reduce(0, action_index, branch_size * on_trie, "amax")[action_index]
         entropies = -(log_probs.exp() * (log_probs - leaves.clamp(min=1).log())).sum(-1)
         # An earlier branch has already counted the actions under this one as equally likely.
-        counted = under.log() * (under < actions)
-        mean_log_probs = (log_probs * leaves).sum(-1) / actions
+        counted = branch_size.log() * (branch_size < trie_size)
+        mean_log_probs = (log_probs * leaves).sum(-1) / trie_size
 
-        is_first = cells.diff(prepend=cells[:1] - 1) > 0
+        is_first = action_index.diff(prepend=action_index[:1] - 1) > 0
         well_formed = self.policy.well_formed(logits)
         per_choice = torch.stack(
             [
@@ -82,21 +88,24 @@ class ActorCritic(nn.Module):
                 well_formed * on_trie,
             ]
         )
-        totals = per_choice.new_zeros(len(per_choice), rows * steps).index_add(1, cells, per_choice)
+        totals = per_choice.new_zeros(len(per_choice), rows * steps).index_add(1, action_index, per_choice)
         return Scores(*totals.view(-1, rows, steps))
 
 
 class StartingWeights:
-    """A copy of the weights that train. Turning an adapter off would not do: PiSSA moves weights into it."""
+    """A copy of the trainable weights as training found them, which is the reference of the KL penalty.
+
+    Turning an adapter off would not do, since PiSSA moves weights into it.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._kept = {
+        self._other_values = {
             weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad
         }
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Enter it outside autocast, which keeps its own copy of each weight."""
+        """Put the starting weights in the model. Enter it outside autocast, which keeps its own copies."""
         self._swap()
         try:
             yield
@@ -104,5 +113,6 @@ class StartingWeights:
             self._swap()
 
     def _swap(self) -> None:
-        for weight, other in self._kept.items():
-            weight.data, self._kept[weight] = other, weight.data
+        """Exchange the model's weights with the values that are kept here."""
+        for weight, other in self._other_values.items():
+            weight.data, self._other_values[weight] = other, weight.data

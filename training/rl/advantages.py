@@ -21,7 +21,7 @@ def generalized_advantages(
     discount: float,
     trace_decay: float,
 ) -> Float[Tensor, "episode step"]:
-    """GAE over actions, so the length of a tool result cannot change the credit."""
+    """Return GAE's advantages. A step is an action, so the length of a tool result changes no credit."""
     values = values * active
     following = torch.cat([values[:, 1:], torch.zeros_like(values[:, :1])], dim=1)
     advantages = (rewards + discount * following - values) * active
@@ -31,23 +31,26 @@ def generalized_advantages(
 
 
 def moments(values: Float[Tensor, " step"]) -> tuple[float, float, float]:
-    """Count, sum and sum of squares, which add up across processes."""
+    """Return the count, the sum and the sum of squares, which add up across processes."""
     values = values.cpu().double()
     return len(values), float(values.sum()), float(values.square().sum())
 
 
 def variance(count: float, total: float, squares: float) -> float:
+    """Return the sample variance of values that have these `moments`."""
     return max(squares - total * (total / max(count, 1)), 0.0) / max(count - 1, 1)
 
 
 def whitened(
     advantages: Float[Tensor, "episode step"], totals: Sequence[float], *, std_floor: float
 ) -> Float[Tensor, "episode step"]:
-    """Centre and scale. The floor keeps noise from being blown up once nearly every episode wins."""
-    scaled: Tensor = (advantages - totals[1] / max(totals[0], 1)) / max(
-        (variance(*totals) + 1e-8) ** 0.5, std_floor
-    )
-    return scaled
+    """Centre and scale the advantages by `totals`, which are their `moments` over all processes.
+
+    The floor keeps noise from being blown up once nearly every episode wins.
+    """
+    count, total, _ = totals
+    std: float = (variance(*totals) + 1e-8) ** 0.5
+    return (advantages - total / max(count, 1)) / max(std, std_floor)
 
 
 @dataclass(kw_only=True)
@@ -62,7 +65,7 @@ class Rollout(Batch):
 
 
 @dataclass
-class Games:
+class GameLayout:
     """Where each game's steps lie in a batch. A row is one game, unless several share its context."""
 
     finished: list[Episode]
@@ -72,13 +75,14 @@ class Games:
     steps: Int[Tensor, " active_step"]
 
     @classmethod
-    def of(cls, trajectories: Sequence[Trajectory], device: torch.device) -> "Games":
-        found = [
+    def of(cls, trajectories: Sequence[Trajectory], device: torch.device) -> "GameLayout":
+        """Find every game that moved in these trajectories, and the row and steps at which it did."""
+        places = [
             (row, game, steps)
             for row, trajectory in enumerate(trajectories)
             for game, steps in trajectory.episode.steps_by_episode.items()
         ]
-        rows, games, steps = zip(*found, strict=True)
+        rows, games, steps = zip(*places, strict=True)
         lengths = np.array(list(map(len, steps)))
         arrays = (
             np.array([game.outcome is not None for game in games]),
@@ -86,12 +90,13 @@ class Games:
             np.repeat(rows, lengths),
             np.fromiter(chain.from_iterable(steps), np.int64),
         )
-        return cls(
-            [game for game in games if game.outcome], *(torch.from_numpy(each).to(device) for each in arrays)
-        )
+        finished = [game for game in games if game.outcome]
+        return cls(finished, *(torch.from_numpy(array).to(device) for array in arrays))
 
     def gather(self, by_row: Float[Tensor, "row step"]) -> Float[Tensor, "game step"]:
+        """Rearrange values from a row for each context to a row for each game."""
         return by_row.new_zeros(self.active.shape).masked_scatter(self.active, by_row[self.rows, self.steps])
 
     def scatter(self, by_game: Float[Tensor, "game step"], like: Tensor) -> Float[Tensor, "row step"]:
+        """Undo `gather`, into a tensor of the shape of `like`."""
         return torch.zeros_like(like).index_put((self.rows, self.steps), by_game[self.active])

@@ -31,12 +31,11 @@ NAME = re.compile(r"checkpoint-(\d+)")
 
 @dataclass
 class Progress:
-    """ppo_state.json."""
+    """What a checkpoint's ppo_state.json holds: all the state of a run that TRL does not know of."""
 
     curriculum: dict[str, Any]
     processes: int
     task_fingerprint: str | None
-
     seconds: float
     """Spent on the run up to this checkpoint, over all its restarts."""
     code: dict[str, str | None] | None
@@ -48,25 +47,28 @@ class Progress:
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Progress":
+        """Read it from a checkpoint's folder, in any stored format."""
         stored = migrations.checkpoint_state(read_json(checkpoint / STATE_FILE))
         return cls(**{spec.name: stored[spec.name] for spec in fields(cls)})
 
 
 def save(folder: Path, policy: TrainedPolicy, progress: Progress) -> None:
+    """Write the trained weights, the whole agent and the progress into a checkpoint's folder."""
     save_file(trained_weights(policy.model), folder / WEIGHTS_FILE)
     if not hasattr(policy.model, "peft_config"):  # An adapter's checkpoint would double in size.
         save_agent(policy.model, policy.format.tokenizer, folder)
-    write_json(folder / STATE_FILE, asdict(progress) | {"sha256": _hashes(folder)})
+    write_json(folder / STATE_FILE, asdict(progress) | {"sha256": _weight_hashes(folder)})
 
 
 def load(folder: Path, model: PreTrainedModel, processes: int) -> Progress:
+    """Put a checkpoint's weights into the model and return its progress, or refuse one that does not fit."""
     check_checkpoint(folder)
     progress = Progress.read(folder)
     weights = load_file(folder / WEIGHTS_FILE)
     if progress.processes != processes:
         raise InputError(f"{folder} was written by {progress.processes} processes; resume with as many.")
-    stored, ours = ({name: w.shape for name, w in each.items()} for each in (weights, trained_weights(model)))
-    if stored != ours:
+    shapes = {name: weight.shape for name, weight in trained_weights(model).items()}
+    if shapes != {name: weight.shape for name, weight in weights.items()}:
         raise InputError(f"{folder} belongs to another model; resume with the settings that made it.")
     if (folder / "model.safetensors").is_file():  # It has the frozen weights too.
         weights = load_file(folder / "model.safetensors") | weights
@@ -75,47 +77,58 @@ def load(folder: Path, model: PreTrainedModel, processes: int) -> Progress:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether PPO wrote this folder as a checkpoint, even if it is damaged."""
     return (path / STATE_FILE).is_file() or (path / WEIGHTS_FILE).is_file()
 
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
-    """By step, from the earliest."""
+    """Return a run's checkpoint folders by their step, from the earliest."""
     named = ((NAME.fullmatch(path.name), path) for path in run.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), path) for match, path in named if match and is_checkpoint(path)))
 
 
-def _hashes(checkpoint: Path) -> dict[str, str]:
+def _weight_hashes(checkpoint: Path) -> dict[str, str]:
+    """Return the SHA-256 of each weight file in a checkpoint, by its name."""
     paths = (checkpoint / WEIGHTS_FILE, *checkpoint.glob("model.safetensors"))
     return {path.name: file_hash(path) for path in paths}
 
 
 def check_checkpoint(checkpoint: Path) -> None:
-    """`Trainer` would go on without an optimizer or a random state, into a different run."""
-    if problem := _problem(checkpoint):
-        intact = next(
-            (path for path in reversed(checkpoints_in(checkpoint.parent).values()) if not _problem(path)),
-            None,
-        )
-        raise InputError(
-            f"{problem}; continue from the last intact checkpoint with --resume_from_checkpoint "
-            f"{shlex.quote(str(intact))}"
-            if intact
-            else f"{problem}, and no checkpoint there is intact; restore it, or start again with --overwrite."
-        )
+    """Refuse a damaged checkpoint, and name the last intact one beside it.
+
+    `Trainer` would go on without an optimizer or a random state, into a different run.
+    """
+    problem = _damaged_file(checkpoint)
+    if not problem:
+        return
+    for other in reversed(checkpoints_in(checkpoint.parent).values()):
+        if not _damaged_file(other):
+            raise InputError(
+                f"{problem}; continue from the last intact checkpoint with --resume_from_checkpoint "
+                f"{shlex.quote(str(other))}"
+            )
+    raise InputError(
+        f"{problem}, and no checkpoint there is intact; restore it, or start again with --overwrite."
+    )
 
 
-def _problem(checkpoint: Path) -> str | None:
-    if damage(checkpoint / STATE_FILE) or "curriculum" not in read_json(checkpoint / STATE_FILE):
-        return f"{checkpoint / STATE_FILE} is {damage(checkpoint / STATE_FILE) or 'damaged'}"
+def _damaged_file(checkpoint: Path) -> str | None:
+    """Say which file of the checkpoint is missing or damaged, or return None if all are whole."""
+    state = checkpoint / STATE_FILE
+    if damage(state) or "curriculum" not in read_json(state):
+        return f"{state} is {damage(state) or 'damaged'}"
     progress = Progress.read(checkpoint)
-    hashes = progress.sha256
-    ranks = [f"_{rank}" * (progress.processes > 1) for rank in range(progress.processes)]
-    weights = [*hashes, *(path.name for path in checkpoint.glob("model.safetensors"))]
-    for name in (*FILES, *weights, *(f"rng_state{rank}.pth" for rank in ranks)):
-        if found := damage(checkpoint / name):
-            return f"{checkpoint / name} is {found}"
-    changed = [name for name, digest in _hashes(checkpoint).items() if hashes.get(name, digest) != digest]
-    return f"{checkpoint / changed[0]} is damaged" if changed else None
+    random_states = ["rng_state.pth"]
+    if progress.processes > 1:
+        random_states = [f"rng_state_{rank}.pth" for rank in range(progress.processes)]
+    weights = [*progress.sha256, *(path.name for path in checkpoint.glob("model.safetensors"))]
+    for name in (*FILES, *weights, *random_states):
+        if fault := damage(checkpoint / name):
+            return f"{checkpoint / name} is {fault}"
+    for name, digest in _weight_hashes(checkpoint).items():
+        if progress.sha256.get(name, digest) != digest:
+            return f"{checkpoint / name} is damaged"
+    return None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -132,12 +145,14 @@ class StopIfNotFinite(TrainerCallback):
     def on_step_end(
         self, args: object, state: TrainerState, control: TrainerControl, model: PreTrainedModel, **_: object
     ) -> None:
+        """Check the trained weights if a checkpoint or the end of training is due."""
         if control.should_save or control.should_training_stop:
             trained = [weight for weight in model.parameters() if weight.requires_grad]
             require_finite("a weight", state.global_step, *trained)
 
 
 def require_finite(what: str, step: int, *values: torch.Tensor) -> None:
+    """Stop training with an `InputError` that names `what`, if any value is NaN or infinite."""
     if not all(value.isfinite().all() for value in values):
         raise InputError(
             f"{what} is not finite at step {step}, so training stops, and any checkpoint is kept; check the "
@@ -171,11 +186,11 @@ class RolloutBoundaries(TrainerCallback):
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-            self.stopped_by = (
-                self.stopped_by or self._signal
-            )  # It came while the last checkpoint was written.
+            # A signal may have come while the last checkpoint was written.
+            self.stopped_by = self.stopped_by or self._signal
 
     def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Put off a checkpoint or a stop that is due, until the step that ends the rollout."""
         self._save_due |= control.should_save
         control.should_save = False
         mid_rollout = state.global_step % args.steps_per_rollout

@@ -28,33 +28,42 @@ class Curriculum:
 
     @property
     def stage(self) -> int:
+        """The index of the stage that is being played. The last goes on after it is passed."""
         return min(len(self.passed_at), len(self.depths) - 1)
 
     @property
     def depth(self) -> int:
+        """The depth of the current stage's trees."""
         return self.depths[self.stage]
 
     @property
     def complete(self) -> bool:
+        """Whether every stage has been passed."""
         return len(self.passed_at) == len(self.depths)
 
     def record(self, episodes: int, successes: float, lengths: Sequence[int] | None = None) -> None:
-        """Given their `lengths`, stages are passed by episodes played, not by success."""
+        """Count a rollout's episodes and wins, and go on to the next stage if this one is passed.
+
+        Given their `lengths`, stages are passed by episodes played, and not by success.
+        """
         self.episodes += episodes
         self.running_success += SMOOTHING * (successes / episodes - self.running_success)
         self.weight += SMOOTHING * (1 - self.weight)
-        passed = self.running_success >= self.thresholds[self.stage]
-        if not self.complete and (self.episodes >= sum(lengths[: self.stage + 1]) if lengths else passed):
+        if lengths:
+            passed = self.episodes >= sum(lengths[: self.stage + 1])
+        else:
+            passed = self.running_success >= self.thresholds[self.stage]
+        if passed and not self.complete:
             self.passed_at.append(self.episodes)
             if not self.complete:
                 self.running_success = self.weight = 0.0
 
 
 def success_rate(games: Sequence[tuple[int, Outcome | None]]) -> float:
-    """From each game's length and outcome, which is None if its context cut it off.
+    """Estimate the success rate from each game's length and outcome, which is None if it was cut off.
 
-    Long games are cut most, so the finished ones alone would mislead. As in Kaplan and Meier's estimate,
-    a game that was cut hands its weight to those that went on for longer.
+    Contexts cut long games most, so the finished ones alone would mislead. As in Kaplan and Meier's
+    estimate, a game that was cut hands its weight to those that went on for longer.
     """
     weight, wins, finished = 1.0, 0.0, 0.0
     in_order = sorted(games, key=lambda game: (game[0], game[1] is None))
@@ -62,7 +71,9 @@ def success_rate(games: Sequence[tuple[int, Outcome | None]]) -> float:
         if outcome is None:
             weight += weight / max(longer, 1)
         else:
-            wins, finished = wins + weight * (outcome is Outcome.GOAL), finished + weight
+            finished += weight
+            if outcome is Outcome.GOAL:
+                wins += weight
     return wins / finished if finished else 0.0
 
 
@@ -72,9 +83,11 @@ SWITCH_CHANCE = 0.3
 
 
 class SharedContext:
-    """A `Playable`. After a move it may show another game, and a game that ends is replaced.
+    """Several shallow games that take turns in one context, which a policy plays as one `Playable`.
 
-    Nodes get a name when they are first shown, so that no two games share one.
+    A deep tree is a long context, and this trains late positions without the depth. After a move it may
+    show another game, and a game that ends is replaced. Nodes get a name when they are first shown, so
+    that no two games share one.
     """
 
     interface = UPDOWN
@@ -87,12 +100,12 @@ class SharedContext:
         self._new_game = new_game
         self._actions = min(actions, name_pool)
         self.stream = stream
-        self._spare = stream.distinct(self._actions, name_pool)
+        self._unused_names = stream.distinct(self._actions, name_pool)
         self._names: dict[tuple[Episode, str], str] = {}
         self.steps_by_episode: dict[Episode, list[int]] = {}
         """Each game that has moved, and at which of the context's steps."""
-        self._running = list(map(new_game, range(1 + stream.below(max(actions // ACTIONS_PER_GAME, 1)))))
-        self._started = len(self._running)
+        self._started = 1 + stream.below(max(actions // ACTIONS_PER_GAME, 1))
+        self._running = list(map(new_game, range(self._started)))
         self._turn = 0
         self.steps: list[Step] = []
         self.observations: list[Observation] = []
@@ -105,9 +118,11 @@ class SharedContext:
         return self._running[0].rules
 
     def view(self, turn: int = -1) -> View:
+        """Return what the agent is shown at that turn of the context."""
         return View(self.rules.k, *self.observations[turn])
 
     def step(self, move: Move | int) -> None:
+        """Make the move in the game that was shown last, and show the next observation."""
         move = move if isinstance(move, Move) else Move(move)
         if move.error:
             self.outcome = move.error
@@ -127,8 +142,9 @@ class SharedContext:
         self._show()
 
     def _show(self) -> None:
+        """Add the current game's observation, under the name that its node has in this context."""
         game = self._running[self._turn]
         status, name = game.observation
         if (game, name) not in self._names:
-            self._names[game, name] = f"n{self._spare.pop()}"
+            self._names[game, name] = f"n{self._unused_names.pop()}"
         self.observations.append(Observation(status, self._names[game, name]))

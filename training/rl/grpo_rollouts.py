@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate.utils import gather_object
 from datasets import Dataset
@@ -21,18 +21,16 @@ from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.sources.records import task_from_record, task_record
 
 
-class Token(NamedTuple):
-    id: int
-    sampled: bool
-    log_prob: float | None
-
-
 def task_prompts(tasks: Iterable[Task]) -> Dataset:
-    """TRL hands a rollout nothing but prompts, so each is a task's record. The model never reads it."""
+    """Return a dataset whose prompts are the tasks' records, for `chat_rollouts` to play.
+
+    TRL hands a rollout nothing but prompts. The model never reads these.
+    """
     return Dataset.from_dict({"prompt": [json.dumps(task_record(task)) for task in tasks]})
 
 
 def success(won: list[float], **_: object) -> list[float]:
+    """Return each game's own reward from `chat_rollouts`. It is a reward function for TRL."""
     return won
 
 
@@ -42,7 +40,10 @@ def chat_rollouts(
     environment: type[Episode] = Episode,
     interface: Interface = UPDOWN,
 ) -> dict[str, Any]:
-    """A `rollout_func`: a game for each prompt, in the chat format. `max_completion_length` limits a turn."""
+    """Play a game in the chat format for each prompt, and return what TRL wants of a `rollout_func`.
+
+    The trainer's `max_completion_length` limits each turn.
+    """
     model, tokenizer = trainer.model, trainer.processing_class
     episodes = [environment(task_from_record(json.loads(prompt))).default_to(interface) for prompt in prompts]
     chat = ChatFormat(tokenizer, stop_tokens(model, tokenizer))
@@ -54,30 +55,33 @@ def chat_rollouts(
     writer = Writer(tokenizer, reader, chat.ends, longest, context, trainer.temperature)
     renderings = list(map(chat.render, episodes))
     openings = [list(rendering.ids) for rendering in renderings]
-    rows: list[list[Token]] = [[] for _ in episodes]
+    completions: list[list[int]] = [[] for _ in episodes]
+    sampled: list[list[int]] = [[] for _ in episodes]  # 1 for a token of a reply, and 0 for one of a result.
+    log_probs: list[list[float]] = [[] for _ in episodes]
     live = list(range(len(episodes)))
     # Generation is collective, so a process whose games are over goes on with a prompt that it discards.
     while any(gather_object([bool(live)])):
-        contexts = [openings[row] + [token.id for token in rows[row]] for row in live]
-        replies, log_probs = generate_turn(trainer, contexts or openings[:1])
+        contexts = [openings[row] + completions[row] for row in live]
+        replies, reply_log_probs = generate_turn(trainer, contexts or openings[:1])
         for slot, row in enumerate(live):
-            episode = episodes[row]
-            reply = list(replies[slot])
+            episode, reply = episodes[row], list(replies[slot])
             renderings[row].wrote(chat.ended(reply))
             episode.step(writer.move(contexts[slot], reply, episode) or Move(None, Outcome.REPLY_CUT_OFF))
-            scores = log_probs[slot] if log_probs else [None] * len(reply)
-            rows[row] += [Token(token, True, score) for token, score in zip(reply, scores, strict=True)]
-            result = [] if episode.outcome else renderings[row].ids[len(contexts[slot]) + len(reply) :]
-            if result and len(contexts[slot]) + len(reply) + len(result) + longest > context:
+            length = len(contexts[slot]) + len(reply)
+            result = [] if episode.outcome else renderings[row].ids[length:]
+            if result and length + len(result) + longest > context:
                 episode.step(Move(None, Outcome.CONTEXT_FULL))
-            else:
-                rows[row] += [Token(token, False, 0.0) for token in result]
+                result = []
+            completions[row] += reply + result
+            sampled[row] += [1] * len(reply) + [0] * len(result)
+            if reply_log_probs:
+                log_probs[row] += [*reply_log_probs[slot], *[0.0] * len(result)]
         live = [row for row in live if episodes[row].outcome is None]
     return {
         "prompt_ids": openings,
-        "completion_ids": [[token.id for token in row] for row in rows],
-        "env_mask": [[int(token.sampled) for token in row] for row in rows],
-        "logprobs": [[token.log_prob for token in row] for row in rows] if trainer.use_vllm else None,
+        "completion_ids": completions,
+        "env_mask": sampled,
+        "logprobs": log_probs if trainer.use_vllm else None,
         "won": [episode.reward for episode in episodes],
         "episode": episodes,
     }

@@ -25,13 +25,15 @@ class StepSize(NamedTuple):
 
 
 class Surrogate(NamedTuple):
+    """The clipped surrogate's loss for each action, and where either bound stopped the gradient."""
+
     loss: PerAction
     clipped_low: Bool[Tensor, "row step"]
     clipped_high: Bool[Tensor, "row step"]
 
 
 def clipped_surrogate(log_probs: PerAction, minibatch: Rollout, args: PPOConfig) -> Surrogate:
-    """Make good actions likelier, but gain nothing by moving far from the policy that played them."""
+    """Return PPO's loss, which makes good actions likelier, but only near the policy that played them."""
     advantages, active = minibatch.advantages, minibatch.step_mask
     log_ratio = log_probs - minibatch.log_probs
     mean_log_ratio = (log_ratio * active).sum(1, keepdim=True) / active.sum(1, keepdim=True)
@@ -50,14 +52,14 @@ def clipped_surrogate(log_probs: PerAction, minibatch: Rollout, args: PPOConfig)
 
 
 def kl_penalty(log_probs: PerAction, reference: PerAction, minibatch: Rollout, args: PPOConfig) -> PerAction:
-    """An estimate of the divergence from the reference that is never negative."""
+    """Return an estimate of the divergence from the reference that is never negative."""
     log_ratio = reference - log_probs
     divergence = log_ratio.expm1() - log_ratio
     return divergence * (log_probs - minibatch.log_probs).exp() if args.use_bias_correction_kl else divergence
 
 
 def policy_weights(minibatch: Rollout, step: StepSize, args: PPOConfig) -> PerAction:
-    """Each action's weight in the surrogate and the KL penalty."""
+    """Return each action's weight in the surrogate and the KL penalty."""
     active = minibatch.step_mask
     if args.reinforce:
         return active / step.rows
@@ -70,7 +72,7 @@ def policy_weights(minibatch: Rollout, step: StepSize, args: PPOConfig) -> PerAc
 def metrics_of(
     scores: Scores, surrogate: Surrogate, kl: PerAction | None, minibatch: Rollout, args: PPOConfig
 ) -> dict[str, Tensor]:
-    """What is logged, for each action. `clip_ratio` counts only clipping that stops a gradient, as in TRL."""
+    """Return each action's metrics. As in TRL, `clip_ratio` counts only clipping that stops a gradient."""
     log_ratio = scores.log_probs - minibatch.log_probs
     change = log_ratio.expm1()
     most = args.epsilon if args.epsilon_high is None else args.epsilon_high

@@ -13,24 +13,35 @@ from tree_tasks.errors import InputError
 def set_rates(
     optimizer: torch.optim.Optimizer, backbone: Backbone, args: PPOConfig, stage: Callable[[], int]
 ) -> None:
-    """Split the optimizer's groups where weights have a rate of their own."""
+    """Apply `attention_lr_scale`, `head_lr_scale` and `frozen_later` to the optimizer.
+
+    A whole weight gets a parameter group with its own rate. For a part of one, each step is scaled
+    back after it is taken. `stage` returns the index of the current stage.
+    """
     model = backbone.model
-    heads = [*model.get_output_embeddings().parameters(), *_named(model, "value_head", required=False)]
     scales = dict.fromkeys(backbone.matching_weights(), args.attention_lr_scale)
-    scales |= dict.fromkeys(heads if args.head_lr_scale != 1 else (), args.head_lr_scale)
+    if args.head_lr_scale != 1:
+        heads = [*model.get_output_embeddings().parameters(), *_weights_under(model, "value_head")]
+        scales |= dict.fromkeys(heads, args.head_lr_scale)
     for group in list(optimizer.param_groups):
         weights = group["params"]
-        group["params"] = [w for w in group["params"] if w not in scales]
+        group["params"] = [weight for weight in weights if weight not in scales]
         for scale in dict.fromkeys(scales[weight] for weight in weights if weight in scales):
             moved = [weight for weight in weights if scales.get(weight) == scale]
             optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * scale})
-    later = [weight for name in args.frozen_later or () for weight in _named(model, name)]
+
+    frozen_later = []
+    for name in args.frozen_later or ():
+        if not (weights := _weights_under(model, name)):
+            raise InputError(f"frozen_later names {name!r}, but the model has no such weight or module.")
+        frozen_later += weights
     before: list[Tensor] = []
 
     def before_step(*_: object) -> None:
         before[:] = [part.clone() for part in backbone.matching_parts()]
-        for weight in later if stage() else ():
-            weight.grad = None
+        if stage() > 0:
+            for weight in frozen_later:
+                weight.grad = None
 
     def after_step(*_: object) -> None:
         for part, old in zip(backbone.matching_parts(), before, strict=True):
@@ -40,8 +51,6 @@ def set_rates(
     optimizer.register_step_post_hook(after_step)
 
 
-def _named(model: nn.Module, name: str, *, required: bool = True) -> list[nn.Parameter]:
-    found = [weight for path, weight in model.named_parameters() if f".{name}." in f".{path}."]
-    if required and not found:
-        raise InputError(f"frozen_later names {name!r}, but the model has no such weight or module.")
-    return found
+def _weights_under(model: nn.Module, name: str) -> list[nn.Parameter]:
+    """Return the weights whose dotted path has this name as a whole part, or as several in a row."""
+    return [weight for path, weight in model.named_parameters() if f".{name}." in f".{path}."]

@@ -23,7 +23,7 @@ from training.history import add_stage
 from training.preparing import interfaces_to_train_in, prepare_agent
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores, StartingWeights
-from training.rl.advantages import Games, Rollout, generalized_advantages, moments, variance, whitened
+from training.rl.advantages import GameLayout, Rollout, generalized_advantages, moments, variance, whitened
 from training.rl.curriculum import Curriculum, SharedContext, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
 from training.rl.rates import set_rates
@@ -125,6 +125,7 @@ class PPOTrainer(ActionLevelTrainer):
 
     @property
     def episodes(self) -> int:
+        """How many episodes all processes have finished so far."""
         return self.curriculum.episodes
 
     @torch.no_grad()
@@ -135,13 +136,17 @@ class PPOTrainer(ActionLevelTrainer):
         self.model.eval()
         with self.accelerator.autocast():
             trajectories = self.policy.sample(rows, for_training=True)
-            games = Games.of(trajectories, self.model.device)
+            games = GameLayout.of(trajectories, self.model.device)
             rollout = self.assign_credit(trajectories, games, self.rewards(games.finished))
         self.model.train()
+        self._record_outcomes(trajectories, games)
+        return rollout
 
+    def _record_outcomes(self, trajectories: Sequence[Trajectory], games: GameLayout) -> None:
+        """Log how the games of all processes went, and count them towards the curriculum."""
         count, actions = self.total(len(games.finished), sum(len(game.steps) for game in games.finished))
         played = [
-            (len(game.steps), game.outcome) for each in trajectories for game in each.episode.steps_by_episode
+            (len(game.steps), game.outcome) for row in trajectories for game in row.episode.steps_by_episode
         ]
         success = success_rate(gather_object(played))
         if any(game.canonical_replies is not None for game in games.finished):
@@ -153,19 +158,19 @@ class PPOTrainer(ActionLevelTrainer):
         if count:
             self.record(depth=self.curriculum.depth, success=success, episode_length=actions / count)
             self.curriculum.record(int(count), success * count, self.args.stage_episodes)
-        return rollout
 
     def _next_rows(self) -> list[Playable]:
-        """Episodes, or contexts that several share.
+        """Return this process's new episodes for a rollout, or with `context_actions` its shared contexts.
 
-        The first length serves until every stage is passed. The others each have an equal part of the run.
+        The first length of context serves until every stage is passed. The others each have an equal part
+        of the run.
         """
         args, stage = self.args, self.curriculum.stage
         number = self.state.global_step // args.steps_per_rollout
         size = args.generation_batch_size
-        first, *later = args.context_actions or [0]
-        phase = min(len(later) * self.state.global_step // args.max_steps, len(later) - 1)
-        length = later[phase] if later and self.curriculum.complete else first
+        length, *later = args.context_actions or [0]
+        if later and self.curriculum.complete:
+            length = later[min(len(later) * self.state.global_step // args.max_steps, len(later) - 1)]
 
         def game(index: int) -> Episode:
             episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
@@ -188,9 +193,9 @@ class PPOTrainer(ActionLevelTrainer):
 
     @torch.no_grad()
     def assign_credit(
-        self, trajectories: Sequence[Trajectory], games: Games, rewards: Float[Tensor, " finished"]
+        self, trajectories: Sequence[Trajectory], games: GameLayout, rewards: Float[Tensor, " finished"]
     ) -> Rollout:
-        """GAE on the critic's values, game by game, with each reward paid at its game's last action."""
+        """Return the rollout with its advantages: GAE game by game, each paid at its last action."""
         args = self.args
         batch = Batch.of(trajectories, self.model.device)
         logits = torch.cat([trajectory.logits for trajectory in trajectories])
@@ -205,11 +210,11 @@ class PPOTrainer(ActionLevelTrainer):
         advantages = generalized_advantages(paid, values, games.active, discount=args.gamma, trace_decay=lam)
         returns = advantages + values
 
-        of_advantages, of_returns = (self.total(*moments(each[known])) for each in (advantages, returns))
-        if spread := variance(*of_returns):
-            self.record(explained_variance=1 - variance(*of_advantages) / spread)
+        advantage_moments = self.total(*moments(advantages[known]))
+        if spread := variance(*self.total(*moments(returns[known]))):
+            self.record(explained_variance=1 - variance(*advantage_moments) / spread)
         if not args.reinforce:
-            advantages = whitened(advantages, of_advantages, std_floor=args.advantage_std_floor)
+            advantages = whitened(advantages, advantage_moments, std_floor=args.advantage_std_floor)
         trained = batch.step_mask
         if args.top_entropy_quantile < 1:
             trained = self.get_high_entropy_mask(old.entropies, trained, 1 - args.top_entropy_quantile)
@@ -222,7 +227,7 @@ class PPOTrainer(ActionLevelTrainer):
         )
 
     def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Float[Tensor, ""]:
-        """This minibatch's part of the loss of an optimizer step."""
+        """Return this minibatch's part of the loss of an optimizer step."""
         args = self.args
         active = minibatch.step_mask
         step = self.step_size(minibatch)
@@ -246,7 +251,7 @@ class PPOTrainer(ActionLevelTrainer):
     def clipped_surrogate(
         self, actor_critic: nn.Module, minibatch: Rollout, scores: Scores
     ) -> Float[Tensor, ""]:
-        """The policy's part of the loss: the clipped surrogate, the KL penalty and the entropy bonus."""
+        """Return the policy's part of the loss: the clipped surrogate, KL penalty and entropy bonus."""
         args = self.args
         step = self.step_size(minibatch)
         weights = policy_weights(minibatch, step, args)
@@ -270,27 +275,31 @@ class PPOTrainer(ActionLevelTrainer):
         return penalised - self.entropy_coef * entropy
 
     def _record_means(self, minibatch: Rollout, metrics: dict[str, Tensor]) -> None:
-        """Over the actions of all processes."""
+        """Record each metric's mean over the actions of all processes."""
         active = minibatch.step_mask
-        sums = (torch.stack([each.float() for each in metrics.values()]) * active).sum((1, 2))
+        sums = (torch.stack([values.float() for values in metrics.values()]) * active).sum((1, 2))
         count, *totals = self.total(active.sum(), *sums.tolist())
         self.record({name: total / count for name, total in zip(metrics, totals, strict=True)})
 
     def _exploration_coef(self) -> float:
+        """Return the current weight of the exploration bonus, which falls to zero during the run."""
         args = self.args
-        later = args.later_exploration_coef if self._stage_played else None
-        return self._annealed(
-            args.exploration_coef if later is None else later, 0.0, args.exploration_fraction
-        )
+        start = args.exploration_coef
+        if self._stage_played > 0 and args.later_exploration_coef is not None:
+            start = args.later_exploration_coef
+        return self._annealed(start, 0.0, args.exploration_fraction)
 
     def _annealed(self, start: float, end: float | None, fraction: float = 1.0) -> float:
-        """Linearly, over that fraction of the run."""
+        """Return the current value on a line from `start` to `end` over that fraction of the run."""
         left = max(1 - self.state.global_step / max(fraction * self.args.max_steps, 1e-9), 0.0)
         return start if end is None else end + (start - end) * left
 
     @torch.no_grad()
     def _reference_log_probs(self, minibatch: Batch) -> PerAction | None:
-        """By the loss's own pass, so that rounding adds no divergence."""
+        """Return the starting policy's log-probabilities of the actions, or None without a KL penalty.
+
+        They come from the loss's own pass, so that rounding adds no divergence.
+        """
         if self._start is None:
             return None
         with self._start.in_place(), self.accelerator.autocast():
@@ -298,10 +307,12 @@ class PPOTrainer(ActionLevelTrainer):
         return scores.log_probs
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as TRL does, with the count of episodes and the stage added."""
         progress = {"episodes": self.curriculum.episodes, "stage": self.curriculum.stage + 1}
         super().log(logs | progress, start_time)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """Create TRL's optimizer, and give some weights their own rates by `set_rates`."""
         if self.optimizer is None:
             set_rates(
                 super().create_optimizer(model), self.policy.backbone, self.args, lambda: self._stage_played
@@ -317,6 +328,7 @@ class PPOTrainer(ActionLevelTrainer):
                 save_agent(self.model, self.policy.format.tokenizer, staging)
 
     def write_state(self, folder: Path) -> None:
+        """Write the weights, the curriculum and the run's other progress into a checkpoint."""
         progress = checkpoints.Progress(
             asdict(self.curriculum),
             self.accelerator.num_processes,
@@ -328,6 +340,7 @@ class PPOTrainer(ActionLevelTrainer):
         checkpoints.save(folder, self.policy, progress)
 
     def read_state(self, folder: Path) -> None:
+        """Restore what `write_state` wrote, unless the user's code has changed since."""
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
         require_same_code(progress.code, self._code, folder)
         self.curriculum = Curriculum(**progress.curriculum)

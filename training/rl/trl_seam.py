@@ -40,9 +40,10 @@ RewardFunction = Callable[..., Any]
 
 
 class FiniteLoss(Trainer):
-    """Stops before the optimizer steps on a loss that is not finite."""
+    """A `Trainer` that stops before the optimizer steps on a loss that is not finite."""
 
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
+        """Run `Trainer`'s forward and backward pass, and refuse a loss that is not finite."""
         loss: Tensor = super().training_step(*args, **kwargs)
         require_finite("the loss", self.state.global_step + 1, loss)
         return loss
@@ -64,6 +65,7 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         peft_config: PeftConfig | None,
         reward_funcs: RewardFunction | Sequence[RewardFunction] | None,
     ) -> None:
+        """Set up `GRPOTrainer` without the dataset, reference model and fused head that it would want."""
         functions = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
         functions = [function for function in functions if function is not None]
         if args.reward_weights is not None and not functions:
@@ -89,23 +91,26 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         vars(stock).update(own_forward)
         self.aux_loss_enabled = False  # A mixture of experts trains without its load-balancing loss.
         self.reward_names: list[str] = self.reward_func_names if functions else []
-        self.reward_funcs: list[RewardFunction] = list(map(_marking_nan, self.reward_funcs))
+        self.reward_funcs: list[RewardFunction] = list(map(_with_nan_as_infinity, self.reward_funcs))
 
     @abstractmethod
-    def collect_rollout(self) -> Rollout: ...
+    def collect_rollout(self) -> Rollout:
+        """Play this process's share of a rollout."""
 
     @abstractmethod
-    def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Tensor: ...
+    def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Tensor:
+        """Return this minibatch's part of the loss of an optimizer step."""
 
     @abstractmethod
     def write_state(self, folder: Path) -> None:
         """Write the weights, and all else that TRL does not know of, into a checkpoint."""
 
     @abstractmethod
-    def read_state(self, folder: Path) -> None: ...
+    def read_state(self, folder: Path) -> None:
+        """Restore what `write_state` wrote."""
 
     def rewards(self, episodes: list[Episode]) -> Tensor:
-        """What each episode pays, or else what `reward_funcs` do. TRL calls them, with a chat for each."""
+        """Return each episode's reward: its own, or the weighted sum of `reward_funcs` if there are any."""
         self.environments = episodes
         if not (self.reward_names and episodes):
             own = torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
@@ -128,16 +133,17 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         return totals.view(-1, len(episodes))[self.accelerator.process_index]
 
     def step_size(self, minibatch: Rollout) -> StepSize:
-        """Of the optimizer step under way. Outside training, the minibatch is taken for a whole step."""
+        """Return the size of the optimizer step under way, or outside training that of this minibatch."""
         return self._step_size or self._size_of([minibatch])
 
     def _size_of(self, parts: Sequence[Rollout]) -> StepSize:
+        """Count the rows and actions in these micro-batches, as a mean over the processes."""
         sizes = [(len(part.step_mask), part.step_mask.sum(), part.trained.sum()) for part in parts]
         totals = self.total(*map(sum, zip(*sizes, strict=True)))
         return StepSize(*(max(total, 1) / self.accelerator.num_processes for total in totals))
 
     def total(self, *values: float | Tensor) -> list[float]:
-        """Each value, summed over the processes."""
+        """Return each value summed over the processes. All of them must call it."""
         return [sum(column) for column in zip(*gather_object([list(map(float, values))]), strict=True)]
 
     def record(self, metrics: Mapping[str, float] | None = None, **named: float) -> None:
@@ -147,11 +153,12 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
 
     @property
     def unlogged(self) -> dict[str, list[float]]:
+        """The values of each metric that were recorded since the last logged point."""
         metrics: dict[str, list[float]] = self._metrics["train"]
         return metrics
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """As in `Trainer`. Ctrl-C or SIGTERM checkpoints, and then raises `Interrupted`."""
+        """Train as `Trainer` does. Ctrl-C or SIGTERM writes a checkpoint, and then raises `Interrupted`."""
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers again.
         try:
             with self._boundaries.catching_signals():
@@ -166,57 +173,65 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     def compute_loss(
         self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
     ) -> Tensor:
+        """Return `loss` of the micro-batch that TRL hands over as a dictionary."""
         return self.loss(model, _as_rollout(inputs).trimmed())
 
     def _prepare_inputs(self, generation_batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """TRL plays a rollout when one is due, and returns its next micro-batch."""
+        """Return the next micro-batch, and note the size of its step. TRL plays a rollout when one is due."""
         inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
         first = self._step % self.args.steps_per_generation
         count = self.args.gradient_accumulation_steps
-        if (
-            self._step % (self.args.steps_per_generation * self.num_iterations) == 0
-            and self.args.mixed_precision != "no"
-        ):
+        is_new_rollout = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+        if is_new_rollout and self.args.mixed_precision != "no":
             for part in self._buffered_inputs:
                 self._score_again(part)
         if first % count == 0:
-            self._step_size = self._size_of(
-                list(map(_as_rollout, self._buffered_inputs[first : first + count]))
-            )
+            parts = self._buffered_inputs[first : first + count]
+            self._step_size = self._size_of(list(map(_as_rollout, parts)))
         return inputs
 
     @torch.no_grad()
     def _score_again(self, inputs: dict[str, Tensor]) -> None:
-        """In half precision, sampling and the loss round differently enough to clip before any update."""
+        """Replace the log-probabilities from sampling by those of the loss's own pass.
+
+        In half precision, the two round differently enough to clip before any update.
+        """
         with self.accelerator.autocast():
             log_probs = self.actor_critic(_as_rollout(inputs).trimmed()).log_probs
         inputs["log_probs"][:, : log_probs.shape[1]] = log_probs
 
     def _wrap_model(self, model: PreTrainedModel, *_: object, **__: object) -> nn.Module:
-        """DDP and mixed precision go around the actor-critic. `self.model` stays a plain language model."""
+        """Put DDP and mixed precision around the actor-critic. `self.model` stays a plain language model."""
         return self.accelerator.prepare(self.actor_critic) if model is self.model else model
 
     def _generate_and_score_completions(self, inputs: object) -> dict[str, Tensor]:
-        """TRL shuffles these rows, and splits them into minibatches."""
+        """Return a new rollout as a dictionary, whose rows TRL shuffles and splits into minibatches."""
         tensors = vars(self.collect_rollout())
         return tensors | dict.fromkeys(("completion_ids", "completion_mask"), tensors["step_mask"])
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        """Only a clock: episodes come from rollouts. Its own generator keeps resuming exact."""
+        """Return empty batches, one for each micro-batch of the run, since episodes come from rollouts.
+
+        Its own generator keeps resuming exact.
+        """
         ticks = range(self.args.max_steps * self.args.gradient_accumulation_steps)
         return torch.utils.data.DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
 
     def _send_telemetry(self) -> None:
-        """Training needs no network, and this is not one of TRL's own trainers."""
+        """Send nothing: training needs no network, and this is not one of TRL's own trainers."""
 
     def create_model_card(self, *args: object, **kwargs: object) -> None:
-        """TRL would rewrite README.md at every checkpoint. `hub_cards` writes ours."""
+        """Write no card. TRL would rewrite README.md at every checkpoint, and `hub_cards` writes ours."""
 
     def _get_output_dir(self, trial: object) -> str:
+        """Return the hidden folder while a checkpoint is being written, and otherwise the run's."""
         return str(self._staging or self.args.output_dir)
 
     def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
-        """Let TRL write into a hidden folder, which moves into place once every process is done."""
+        """Write a checkpoint atomically, and remove the oldest beyond `save_total_limit`.
+
+        TRL writes into a hidden folder, which moves into place once every process is done.
+        """
         folder = OutputFolder(self.args.output_dir, "train")
         main = self.args.should_save
         with folder.writing() if main else nullcontext() as staging:
@@ -232,16 +247,20 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
                 folder.remove(f"{old.name}/*")
 
     def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
-        """Unlike `Trainer`, write no `training_args.bin`: it is a pickle, and may hold a token."""
+        """Call `write_state`. `Trainer` would add training_args.bin, a pickle that may hold a token."""
         if self.args.should_save:
             self.write_state(Path(output_dir or self.args.output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel = None) -> None:
+        """Call `read_state` in place of `Trainer`'s own loading of weights."""
         self.read_state(Path(resume_from_checkpoint))
 
 
-def _marking_nan(function: RewardFunction) -> RewardFunction:
-    """TRL takes a NaN for None, which means that a function does not apply. As infinity, it stops the run."""
+def _with_nan_as_infinity(function: RewardFunction) -> RewardFunction:
+    """Wrap a reward function so that it gives infinity for NaN, which then stops the run.
+
+    TRL would take a NaN for None, which means that the function does not apply.
+    """
 
     def marked(rewards: Iterable[float | None]) -> list[float | None]:
         return [math.inf if reward is not None and math.isnan(reward) else reward for reward in rewards]
@@ -256,17 +275,21 @@ def _marking_nan(function: RewardFunction) -> RewardFunction:
 
 
 def _as_rollout(inputs: dict[str, Tensor]) -> Rollout:
+    """Turn TRL's dictionary back into a `Rollout`, without the keys that were added for TRL."""
     return Rollout(**{name: tensor for name, tensor in inputs.items() if not name.startswith("completion_")})
 
 
 def reference_from(load: Callable[[], PreTrainedModel]) -> AbstractContextManager[object]:
-    """A new `GRPOTrainer` then gets its KL reference from `load`. Its own way would lose the revision."""
+    """Return a context in which a new `GRPOTrainer` gets its KL reference from `load`.
+
+    Its own way of loading one would lose the revision.
+    """
     return patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: load())
 
 
 def generate_turn(
     trainer: GRPOTrainer, prompts: list[list[int]]
 ) -> tuple[list[list[int]], list[list[float]] | None]:
-    """One reply for each prompt, from whichever engine a stock `GRPOTrainer` was set up with."""
+    """Return a reply to each prompt from the trainer's own engine, with log-probabilities if it is vLLM."""
     replies, log_probs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
     return replies, log_probs
