@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import Decoder
-from agents.decoding.layers import blocks_of, last_mlp_only_at
-from agents.policies.trajectory import Batch, Trajectory
+from agents.decoding.passes import blocks_of, last_mlp_only_at
+from agents.trajectory import Batch, Trajectory
 
 
 class FrozenStates:

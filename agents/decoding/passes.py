@@ -1,9 +1,10 @@
-"""The hidden states behind a batch's choices, from as few tokens and layers as give them exactly."""
+"""The forward pass of training, which runs as few tokens and blocks as give a batch's states exactly."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -11,10 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
-from agents.decoding.caching import RowDecoder, decoder_class
-from agents.decoding.decoder import plain_states, quickest_attention, trunk_of
-from agents.decoding.layers import frozen_blocks, last_mlp_only_at, starting_at
-from agents.policies.trajectory import Batch
+from agents.decoding.decoder import RowDecoder, decoder_class, plain_states, quickest_attention, trunk_of
+from agents.trajectory import Batch
+from tree_tasks.errors import InputError
 
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""
@@ -110,3 +110,77 @@ def length_groups(lengths: Sequence[int], pass_tokens: int = PASS_TOKENS) -> lis
         )
         best.append((cost, [*best[start][1], order[start:end]]))
     return best[-1][1]
+
+
+_PLAIN_STACKS = ("gpt2", "gpt_neox", "llama")
+"""Families whose trunks treat every block alike, so that the shortcuts here change no result."""
+
+
+def _stack(model: PreTrainedModel) -> tuple[nn.Module, str]:
+    count = model.config.get_text_config().num_hidden_layers
+    trunk = trunk_of(model)
+    for owner in getattr(trunk, "language_model", trunk).modules():  # A vision tower may have as many.
+        for name, child in owner.named_children():
+            if isinstance(child, nn.ModuleList) and len(child) == count:
+                return owner, name
+    raise InputError(
+        f"{model.config.model_type} models have no plain stack of layers; leave out train_layers."
+    )
+
+
+def blocks_of(model: PreTrainedModel) -> Any:
+    return getattr(*_stack(model))
+
+
+def modules_after_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    children = list(_stack(model)[0].children())
+    return children[children.index(blocks_of(model)) + 1 :]
+
+
+def frozen_blocks(model: PreTrainedModel) -> int:
+    """How many blocks at the bottom give the same output throughout training, where that can be used."""
+    plain = model.config.model_type in _PLAIN_STACKS and decoder_class(model) is not RowDecoder
+    if not plain or hasattr(model, "peft_config"):
+        return 0
+    above = {
+        weight
+        for module in (blocks_of(model), *modules_after_blocks(model))
+        for weight in module.parameters()
+    }
+    if any(weight.requires_grad and weight not in above for weight in trunk_of(model).parameters()):
+        return 0
+    trained = [any(weight.requires_grad for weight in block.parameters()) for block in blocks_of(model)]
+    return trained.index(True) if any(trained) else 0
+
+
+@contextmanager
+def starting_at(
+    model: PreTrainedModel, block: int, states: Float[Tensor, "row token width"]
+) -> Iterator[None]:
+    """Skip the blocks below this one, and give it these states."""
+    owner, name = _stack(model)
+    blocks = getattr(owner, name)
+    setattr(owner, name, blocks[block:])
+    try:
+        with blocks[block].register_forward_pre_hook(lambda _, inputs: (states, *inputs[1:])):
+            yield
+    finally:
+        setattr(owner, name, blocks)
+
+
+@contextmanager
+def last_mlp_only_at(model: PreTrainedModel, where: Callable[[], tuple[Tensor, ...]]) -> Iterator[None]:
+    """Nothing reads the last MLP's output but at these rows and columns, so it is zero elsewhere."""
+    mlp = blocks_of(model)[-1].mlp
+    shape = torch.Size()
+
+    def select(_: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        nonlocal shape
+        shape = inputs[0].shape
+        return (inputs[0][where()],)
+
+    def spread(_: object, __: object, output: Tensor) -> Tensor:
+        return output.new_zeros(shape).index_put(where(), output)
+
+    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
+        yield

@@ -13,16 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from agents.decoding import llama
-from agents.decoding.caching import check_cache, decoder_class
-from agents.decoding.decoder import Decoder, Sequences
+from agents.decoding.decoder import Decoder, Sequences, check_cache, decoder_class
 from agents.decoding.frozen import FrozenStates
-from agents.decoding.layers import blocks_of, frozen_blocks, modules_after_blocks
-from agents.decoding.passes import chosen_states
+from agents.decoding.passes import blocks_of, chosen_states, frozen_blocks, modules_after_blocks
 from agents.families import fast_path
 from agents.families.config import AgentConfig, family_of_agent
 from agents.families.family import CHAT, PAPER, SMALL
 from agents.families.paper import PaperDecoder
-from agents.policies.trajectory import Batch, Trajectory
+from agents.trajectory import Batch, Trajectory
 
 
 class Shortcut(Protocol):

@@ -7,8 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agents import AgentOptions, load_agent, rollout
-from agents.decoding.caching import check_cache, decoder_class
-from agents.decoding.decoder import Decoder
+from agents.decoding.decoder import Decoder, check_cache, decoder_class
 from agents.families import fast_path
 from agents.families.backbones import Backbone
 from agents.families.loading import load_model
