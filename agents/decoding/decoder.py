@@ -8,7 +8,6 @@ import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
+from transformers.utils import ModelOutput
 
 from tree_tasks.errors import InputError, first_line
 
@@ -27,28 +27,48 @@ PREFILL_TOKENS = 2048
 
 
 def context_length(model: PreTrainedModel) -> int:
+    """Return how many tokens the model can read, or about a million if its config sets no limit."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 
 def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The transformer below the output layer, looking through a PEFT wrapper."""
+    """Return the transformer below the output layer, looking through a PEFT wrapper."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     return model.model if model.base_model is model else model.base_model  # Llama 4 misnames its base.
 
 
 def is_hooked(*modules: torch.nn.Module) -> bool:
     """Whether calling one of these modules would do more than run its class's `forward`."""
-    every = torch.nn.modules.module
-    return bool(every._global_forward_hooks or every._global_forward_pre_hooks) or any(
-        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or "forward" in vars(each)
-        for each in modules
+    shared = torch.nn.modules.module
+    if shared._global_forward_hooks or shared._global_forward_pre_hooks:
+        return True
+    return any(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or "forward" in vars(module)
+        for module in modules
     )
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the number of tokens that both sequences begin with."""
+    if second[: len(first)] == first:  # The usual case, which this finds far more quickly.
+        return len(first)
+    return len(os.path.commonprefix([list(first), list(second)]))  # noqa: RUF071 - these are no paths
+
+
+def shared_prefix(sequences: Sequences, counts: Sequence[int]) -> list[int]:
+    """Return the tokens that all sequences begin with, short of the last `counts[i]` of each."""
+    heads = [list(ids[: len(ids) - count]) for ids, count in zip(sequences.values(), counts, strict=True)]
+    return min(heads)[: common_length(min(heads), max(heads))]
 
 
 @contextmanager
 def quickest_attention(device: torch.device) -> Iterator[None]:
-    """Given a mask, transformers copies the cache for each head that shares it. A CPU needs no copy.
+    """Turn off two slow paths of attention for a while, neither of which changes a result.
 
+    Given a mask, transformers copies the cache for each head that shares it, which a CPU does not need.
     On a GPU, cuDNN would build a plan for each new length, and nearly every pass has another.
     """
     name = "TRANSFORMERS_SDPA_FORCE_GQA"
@@ -63,7 +83,7 @@ def quickest_attention(device: torch.device) -> Iterator[None]:
 
 
 def plain_states(model: PreTrainedModel, ids: Tensor) -> Float[Tensor, "row token width"]:
-    """Final hidden states, with no cache. Any padding must be on the right, where attention never looks."""
+    """Return the final hidden states of a forward pass with no cache. Any padding must be on the right."""
     with quickest_attention(ids.device):
         output = trunk_of(model)(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     states: Tensor = output[0]
@@ -71,14 +91,18 @@ def plain_states(model: PreTrainedModel, ids: Tensor) -> Float[Tensor, "row toke
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """Appends in place. `DynamicLayer` copies everything each time; `StaticCache` misplaces windows."""
+    """One layer's key-value cache, which appends in place.
+
+    `DynamicLayer` copies everything each time, and `StaticCache` misplaces windows.
+    """
 
     _stores: list[Tensor]
     is_initialized: bool
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
+        """Append new keys and values, growing the storage if it is full, and return all so far."""
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
         fresh = (key_states, value_states)
@@ -97,14 +121,17 @@ class _PreallocatedLayer(DynamicLayer):
         return self._stores[0][:, :, :end], self._stores[1][:, :, :end]
 
     def truncate(self, length: int) -> None:
+        """Keep only the first `length` slots of each row."""
         self.keys, self.values = (store[:, :, :length] for store in self._stores)
 
     def select_rows(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. One that is named twice is copied."""
         length = self.get_seq_length()
         self._stores = [store.index_select(0, rows) for store in self._stores]
         self.truncate(length)
 
     def select_slots(self, slots: Tensor) -> None:
+        """Keep in each row only the slots that its row of `slots` names, moved to the front."""
         for store in self._stores:
             index = slots[:, None, :, None].expand(-1, store.shape[1], -1, store.shape[3])
             store[:, :, : slots.shape[1]] = store.gather(2, index)
@@ -112,7 +139,7 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 class Decoder:
-    """Takes whole sequences each turn, and runs the model on what it has not seen of them.
+    """A model with a key-value cache. It takes whole sequences each turn, and runs only what is new.
 
     A sequence may also differ from its last version, as when a template rewrites earlier turns.
     """
@@ -121,9 +148,8 @@ class Decoder:
         self._model, self._device = model, model.device
         config = model.config.get_text_config()
         kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
-        self._needs_contiguous = bool(
-            kinds - {"full_attention", "global"} or getattr(config, "sliding_window", None)
-        ) or config.model_type in ("mpt",)  # MPT's position bias also counts slots.
+        has_windows = kinds - {"full_attention", "global"} or getattr(config, "sliding_window", None)
+        self._needs_contiguous = has_windows or config.model_type == "mpt"  # Its position bias counts slots.
         self._context = context_length(model)
         self._reset()
         self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
@@ -134,6 +160,7 @@ class Decoder:
         """The hidden states behind the last `logits`."""
 
     def _reset(self) -> None:
+        """Empty the cache."""
         self._cache = Cache(layer_class_to_replicate=_PreallocatedLayer)
         self._seen: dict[int, list[int]] = {}
         self._mask = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
@@ -178,22 +205,24 @@ class Decoder:
     def hidden(
         self, sequences: Sequences, counts: Sequence[int] | None = None
     ) -> Float[Tensor, "position width"]:
-        """Final hidden states at the last `counts[i]` tokens of each sequence, which are always run anew."""
+        """Return the final hidden states at the last `counts[i]` tokens of each sequence, always run anew."""
         counts = counts or [1] * len(sequences)
-        return self._hidden(self._unseen(sequences, counts), counts)
+        return self._run_trunk(self._unseen_tokens(sequences, counts), counts)
 
     def logits(
         self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
     ) -> Float[Tensor, "position vocabulary"]:
-        """Logits at the last `counts[i]` tokens of each sequence, one row after another.
+        """Return the logits at the last `counts[i]` tokens of each sequence, one row after another.
 
-        Those of `earlier` hidden states come first: the output layer is read from memory only once.
+        Those of `earlier` hidden states come first, so that the output layer is read from memory only once.
         """
-        inputs = self._inputs(self._unseen(sequences, counts), counts)
-        logits: Tensor = self._through_head(inputs, earlier).logits[0]
+        inputs = self._model_inputs(self._unseen_tokens(sequences, counts), counts)
+        logits: Tensor = self._run_with_head(inputs, earlier).logits[0]
         return logits.float()
 
-    def _through_head(self, inputs: dict[str, Any], earlier: Sequence[Tensor]) -> Any:
+    def _run_with_head(self, inputs: dict[str, object], earlier: Sequence[Tensor]) -> ModelOutput:
+        """Run the whole model, but give its output layer only `earlier` and the states at `read`."""
+
         def only_read(_: object, hidden: tuple[Tensor]) -> tuple[Tensor]:
             self.states = torch.cat([*earlier, hidden[0][self.read]])
             return (self.states[None],)
@@ -203,17 +232,18 @@ class Decoder:
         with head.register_forward_pre_hook(only_read, prepend=True), quickest_attention(self._device):
             return self._model(**inputs)
 
-    def _hidden(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> Tensor:
+    def _run_trunk(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        """Append each row's chunk to the cache, and return the states at its last `counts[i]` tokens."""
         with quickest_attention(self._device):
-            hidden: Tensor = trunk_of(self._model)(**self._inputs(chunks, counts))[0]
+            hidden: Tensor = trunk_of(self._model)(**self._model_inputs(chunks, counts))[0]
         return hidden[self.read]
 
-    def _unseen(self, sequences: Sequences, counts: Sequence[int]) -> list[Sequence[int]]:
+    def _unseen_tokens(self, sequences: Sequences, counts: Sequence[int]) -> list[Sequence[int]]:
         """Bring the cache in line with the sequences, and return what is left to run."""
-        if self._seen:
-            self._keep(list(sequences))
-        else:
+        if not self._seen:
             self._share_prefix(sequences, counts)
+        elif list(sequences) != list(self._seen):
+            self._select_rows([list(self._seen).index(row) for row in sequences])
         kept = [
             min(common_length(self._seen[row], tokens), len(tokens) - count)
             for (row, tokens), count in zip(sequences.items(), counts, strict=True)
@@ -225,34 +255,28 @@ class Decoder:
             self._mask = self._mask.new_zeros(len(sequences), 0)
             chunks = list(sequences.values())
         self._seen = {row: list(tokens) for row, tokens in sequences.items()}
+        return self._prefill(chunks, counts)
+
+    def _prefill(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> list[Sequence[int]]:
+        """Run the beginnings of long chunks in passes of `PREFILL_TOKENS`, and return the rest."""
         width = max(PREFILL_TOKENS // len(chunks), 2 * max(counts), 8)
-        while (
-            self._mask.shape[1] + max(map(len, chunks)) <= self._context and max(map(len, chunks)) > 2 * width
-        ):
+        while 2 * width < max(map(len, chunks)) <= self._context - self._mask.shape[1]:
             cuts = [min(width, len(chunk) - count) for chunk, count in zip(chunks, counts, strict=True)]
-            self._hidden([chunk[:cut] for chunk, cut in zip(chunks, cuts, strict=True)], [0] * len(chunks))
+            self._run_trunk([chunk[:cut] for chunk, cut in zip(chunks, cuts, strict=True)], [0] * len(chunks))
             chunks = [chunk[cut:] for chunk, cut in zip(chunks, cuts, strict=True)]
         return chunks
 
     def _share_prefix(self, sequences: Sequences, counts: Sequence[int]) -> None:
         """Run what all rows begin with, usually the rules, once."""
-        heads = [
-            list(tokens[: len(tokens) - count])
-            for tokens, count in zip(sequences.values(), counts, strict=True)
-        ]
-        prefix = min(heads)[: common_length(min(heads), max(heads))]
+        prefix = shared_prefix(sequences, counts)
         self._mask = self._mask.new_zeros(1, 0)
         if prefix:
-            self._hidden([prefix], [0])
-        self._select([0] * len(sequences))
+            self._run_trunk([prefix], [0])
+        self._select_rows([0] * len(sequences))
         self._seen = dict.fromkeys(sequences, prefix)
 
-    def _keep(self, rows: list[int]) -> None:
-        if rows != list(self._seen):
-            slot_of = {row: slot for slot, row in enumerate(self._seen)}
-            self._select([slot_of[row] for row in rows])
-
-    def _select(self, slots: list[int]) -> None:
+    def _select_rows(self, slots: list[int]) -> None:
+        """Keep these rows of the cache, in this order."""
         index = torch.tensor(slots, device=self._device)
         self._mask = self._mask[index]
         for layer in self._cache.layers:
@@ -275,7 +299,8 @@ class Decoder:
             for layer in self._cache.layers:
                 layer.select_slots(slots)
 
-    def _inputs(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> dict[str, Any]:
+    def _model_inputs(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> dict[str, object]:
+        """Return the model's arguments for appending these chunks, and update `mask` and `read` to match."""
         width = max(map(len, chunks))
         self._squeeze(width)
         ids = torch.tensor([[*chunk, *[0] * (width - len(chunk))] for chunk in chunks], device=self._device)
@@ -297,26 +322,16 @@ class Decoder:
         }
 
 
-def common_length(old: Sequence[int], new: Sequence[int]) -> int:
-    if new[: len(old)] == old:
-        return len(old)
-    return next(
-        (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
-    )
-
-
-_CHECKED: WeakKeyDictionary[PreTrainedModel, type[Decoder]] = WeakKeyDictionary()
-
-
 class RowDecoder(Decoder):
-    """Runs each row alone, with the model's own cache, as `generate` does.
+    """A slower decoder that runs each row alone with the model's own cache, as `generate` does.
 
-    A recurrent state cannot be wound back, so the cache only serves a sequence that grew by one token.
+    It serves models that cannot share a padded cache: hybrid and state-space models, Llama 4 and those with
+    LongRoPE. A recurrent state cannot be wound back, so the cache serves only a growth of one token.
     """
 
     def _reset(self) -> None:
         self._rows: dict[int, tuple[list[int], object]] = {}
-        self._switch = _rotary_switch(self._model.config.get_text_config())
+        self._threshold = _longrope_threshold(self._model.config.get_text_config())
 
     def hidden(
         self, sequences: Sequences, counts: Sequence[int] | None = None
@@ -330,36 +345,40 @@ class RowDecoder(Decoder):
         self._rows = {row: kept for row, kept in self._rows.items() if row in sequences}
         logits, states = [], []
         for (row, tokens), count in zip(sequences.items(), counts, strict=True):
-            if count:
-                seen, cache = self._rows.get(row, ([], None))
-                if count > 1 or list(tokens[:-1]) != seen or len(seen) == self._switch:
-                    seen = []
-                    cache = None
-                ids = torch.tensor([tokens[len(seen) :]], device=self._device)
-                self.read = (
-                    ids.new_zeros(count),
-                    torch.arange(-count, 0, device=self._device) + ids.shape[1],
-                )
-                output = self._through_head({"input_ids": ids, "cache": cache, "use_cache": True}, earlier)
-                self._rows[row] = (list(tokens), output.cache)
-                earlier = ()
-                logits.append(output.logits[0].float())
-                states.append(self.states)
+            if not count:
+                continue
+            seen, cache = self._rows.get(row, ([], None))
+            if count > 1 or list(tokens[:-1]) != seen or len(seen) == self._threshold:
+                seen, cache = [], None
+            ids = torch.tensor([tokens[len(seen) :]], device=self._device)
+            self.read = (ids.new_zeros(count), torch.arange(-count, 0, device=self._device) + ids.shape[1])
+            output = self._run_with_head({"input_ids": ids, "cache": cache, "use_cache": True}, earlier)
+            self._rows[row] = (list(tokens), output.cache)
+            earlier = ()
+            logits.append(output.logits[0].float())
+            states.append(self.states)
         self.states = torch.cat(states)
         return torch.cat(logits)
 
 
-def _rotary_switch(config: PreTrainedConfig) -> int | None:
-    """LongRoPE gives every position other frequencies once a text passes this length."""
+def _longrope_threshold(config: PreTrainedConfig) -> int | None:
+    """Return the length past which LongRoPE changes every position's frequencies, if the model has it."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
+_CHECKED: WeakKeyDictionary[PreTrainedModel, type[Decoder]] = WeakKeyDictionary()
+"""The decoder that `check_cache` settled on, for each trunk."""
+
+
 def decoder_class(model: PreTrainedModel) -> type[Decoder]:
-    """The config decides where a short check would pass, and a long transcript go wrong."""
+    """Return the class of decoder that suits the model.
+
+    The config rules out models that would pass the short test of `check_cache`, and go wrong on a long text.
+    """
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    alone = kinds or _rotary_switch(config) or getattr(config, "attn_temperature_tuning", False)
+    alone = kinds or _longrope_threshold(config) or getattr(config, "attn_temperature_tuning", False)
     return _CHECKED.get(trunk_of(model), RowDecoder if alone else Decoder)
 
 

@@ -6,13 +6,11 @@ needs keys and values everywhere, but all else only where the agent decides. It 
 so a model with a hook or a replaced part takes the stock path.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import Sequences, is_hooked
@@ -21,6 +19,7 @@ _PARTS = {"LayerNorm", "GPTNeoAttention", "GPTNeoMLP"}
 
 
 def applies_to(model: PreTrainedModel) -> bool:
+    """Whether this is the small model in its usual layout and in float32, with no hook or replaced part."""
     config = model.config
     return (
         type(model).__name__ == "GPTNeoForCausalLM"
@@ -33,19 +32,20 @@ def applies_to(model: PreTrainedModel) -> bool:
 
 
 def _has_positions(trunk: PreTrainedModel) -> bool:
-    """Training that has not begun leaves them at zero, too."""
+    """Whether position embeddings are in use: they are nonzero, or will be trained from zero."""
     learned = getattr(trunk.config, "learned_positions", False)
     return learned or bool(trunk.wpe.weight.count_nonzero())
 
 
 def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-    """What `_first_layer` takes, for pairs of a word at a position: `position * vocabulary + word`."""
+    """Return `_first_layer`'s arguments for pairs of tokens, each coded as `position * vocabulary + word`."""
     words, (before, now) = pairs.unique(return_inverse=True)
     vocabulary = trunk.config.vocab_size
     return _word_tables(trunk, trunk.wte(words % vocabulary) + trunk.wpe(words // vocabulary)), before, now
 
 
-def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
+def _after_attention(block: nn.Module, stream: Tensor, attended: Tensor) -> Tensor:
+    """Add the attention's projected output and then the MLP's to the residual stream, and return it."""
     stream = stream + block.attn.attention.out_proj(attended)
     inner = block.mlp.c_fc(block.ln_2(stream))
     # Transposed, it bypasses oneDNN, which would compile a new kernel for every number of rows.
@@ -53,11 +53,11 @@ def _finish(block: Any, stream: Tensor, attended: Tensor) -> Tensor:
 
 
 def _word_tables(trunk: PreTrainedModel, embedded: Float[Tensor, "word width"]) -> tuple[Tensor, ...]:
-    """The embeddings, and layer 0's queries, keys and values for them."""
+    """Return the embeddings, and layer 0's queries, keys and values for them."""
     attention = trunk.h[0].attn.attention
     normed = trunk.h[0].ln_1(embedded)
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    return embedded, *(each(normed).view(len(embedded), attention.num_heads, -1) for each in projections)
+    return embedded, *(linear(normed).view(len(embedded), attention.num_heads, -1) for linear in projections)
 
 
 def _first_layer(
@@ -66,18 +66,19 @@ def _first_layer(
     before: Int[Tensor, " pair"],
     now: Int[Tensor, " pair"],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
+    """Return layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
 
-    A first token is paired with itself, which is the same as attending to it alone.
+    `before` and `now` index the `tables` of `_word_tables`. A first token is paired with itself, which is
+    the same as attending to it alone.
     """
     block = trunk.h[0]
-    (embedded, query, key, value) = tables
-    lead = (query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))).sum(
-        -1, True
-    )
+    embedded, query, key, value = tables
+    # A softmax over two tokens is the sigmoid of the difference of their scores.
+    products = query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))
+    lead = products.sum(-1, keepdim=True)
     own = value.index_select(0, now)
     attended = own + lead.sigmoid() * (value.index_select(0, before) - own)
-    stream = _finish(block, embedded.index_select(0, now), attended.flatten(1))
+    stream = _after_attention(block, embedded.index_select(0, now), attended.flatten(1))
     normed = trunk.h[1].ln_1(stream)
     second = trunk.h[1].attn.attention
     return stream, normed, second.k_proj(normed), second.v_proj(normed)
@@ -89,9 +90,9 @@ def hidden_states(
     positions: Int[Tensor, "row choice"],
     active: Bool[Tensor, "row choice"],
 ) -> Float[Tensor, "active_choice width"]:
-    """Final hidden states at the active positions of right-padded rows, with gradients."""
+    """Return the final hidden states at the active positions of right-padded rows, with gradients."""
     trunk = model.transformer
-    attention = model.transformer.h[1].attn.attention
+    attention = trunk.h[1].attn.attention
     size = model.config.vocab_size
     if _has_positions(trunk):
         ids, size = ids + size * torch.arange(ids.shape[1], device=ids.device), size * ids.shape[1]
@@ -115,14 +116,13 @@ def hidden_states(
         visible,
         scale=1.0,
     )
-    attended = (
-        attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, active.flatten().nonzero()[:, 0])
-    )
-    return trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, deciding[active]), attended))
+    attended = attended.transpose(1, 2).flatten(2).flatten(0, 1)
+    attended = attended.index_select(0, active.flatten().nonzero()[:, 0])
+    return trunk.ln_f(_after_attention(trunk.h[1], stream.index_select(0, deciding[active]), attended))
 
 
 class FastDecoder:
-    """Decodes transcripts that all grow by the same number of tokens. See `Decoder.hidden`."""
+    """The small model's cached decoder, for transcripts that all grow by the same number of tokens."""
 
     def __init__(self, model: PreTrainedModel, rows: int) -> None:
         self._trunk, self._device = model.transformer, model.device
@@ -137,9 +137,11 @@ class FastDecoder:
         self._modules = list(model.modules())
 
     def can_run(self, sequences: Sequences) -> bool:
+        """Whether the sequences have one length, and the model still has no hook."""
         return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
+        """Cache the new tokens of each sequence, and return the final hidden state at its last."""
         self._drop_finished(sequences)
         trunk = self._trunk
         start = self._length
@@ -159,8 +161,8 @@ class FastDecoder:
         if not self._tables:
             ids, size = ids + size * np.arange(start - 1, end).clip(0), size * end
         pairs, where = (
-            torch.from_numpy(found).to(self._device)
-            for found in np.unique(ids[:, :-1] * size + ids[:, 1:], return_inverse=True)
+            torch.from_numpy(array).to(self._device)
+            for array in np.unique(ids[:, :-1] * size + ids[:, 1:], return_inverse=True)
         )
         halves = torch.stack([pairs // size, pairs % size])
         inputs = (self._tables, *halves) if self._tables else _placed_tables(trunk, halves)
@@ -173,14 +175,15 @@ class FastDecoder:
             )
         query = trunk.h[1].attn.attention.q_proj(normed.index_select(0, last)).view(rows, heads, 1, -1)
         attended = F.scaled_dot_product_attention(query, keys, values, scale=1.0)
-        hidden = trunk.ln_f(_finish(trunk.h[1], stream.index_select(0, last), attended.reshape(rows, -1)))
-        slot_of = {row: slot for slot, row in enumerate(self._slots)}
-        return hidden.index_select(
-            0, torch.from_numpy(np.array([slot_of[row] for row in sequences])).to(self._device)
+        hidden = trunk.ln_f(
+            _after_attention(trunk.h[1], stream.index_select(0, last), attended.reshape(rows, -1))
         )
+        slot_of = {row: slot for slot, row in enumerate(self._slots)}
+        order = np.array([slot_of[row] for row in sequences])
+        return hidden.index_select(0, torch.from_numpy(order).to(self._device))
 
     def _drop_finished(self, live: Sequences) -> None:
-        """Move the last live rows into the gaps, so that most of the cache stays where it is."""
+        """Drop the rows that are not in `live`. The last rows fill the gaps, so that few have to move."""
         if len(live) == len(self._slots):
             return
         gaps = [slot for slot in range(len(live)) if self._slots[slot] not in live]
