@@ -154,8 +154,8 @@ class Decoder:
         self._reset()
         self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
         """The rows and columns, in the forward pass under way, whose outputs will be used."""
-        self.written: tuple[list[int], Tensor, Tensor] = ([], *self.read)
-        """Its rows (none for a prefix that all share), its tokens' positions, and which are no padding."""
+        self.written: tuple[list[int], Tensor] = ([], torch.empty(0))
+        """That pass's rows (none for a prefix that all share), and its tokens' positions (-1 for padding)."""
         self.states = torch.empty(0)
         """The hidden states behind the last `logits`."""
 
@@ -312,7 +312,7 @@ class Decoder:
         wanted = real & (columns >= lengths - torch.tensor(counts, device=self._device)[:, None])
         rows, read = wanted.nonzero(as_tuple=True)
         self.read = (rows, read)
-        self.written = (list(self._seen), positions, real)
+        self.written = (list(self._seen), positions.masked_fill(~real, -1))
         return {
             "input_ids": ids,
             "attention_mask": self._mask.long(),

@@ -4,67 +4,56 @@ Every shortcut here gives what a plain forward pass gives, up to rounding, and a
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from typing import Protocol
 
 from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoding import llama
 from agents.decoding.decoder import Decoder, Sequences, check_cache, decoder_class
-from agents.decoding.frozen import FrozenStates
-from agents.decoding.passes import blocks_of, chosen_states, frozen_blocks, modules_after_blocks
+from agents.decoding.passes import blocks_of, chosen_states, modules_after_blocks
 from agents.families import fast_path
 from agents.families.config import AgentConfig, family_of_agent
-from agents.families.family import CHAT, PAPER, SMALL
+from agents.families.family import PAPER, SMALL
 from agents.families.paper import PaperDecoder
-from agents.trajectory import Batch, Trajectory
+from agents.trajectory import Batch
 
 
-class Shortcut(Protocol):
-    """A faster `Decoder.hidden`, for as long as it `can_run`."""
+class LockstepDecoder(Protocol):
+    """A faster decoder for one of our own models, while all its transcripts have the same length."""
 
-    def can_run(self, sequences: Sequences) -> bool: ...
+    def can_run(self, sequences: Sequences) -> bool:
+        """Whether `hidden` would be right for these sequences, and for the model as it is now."""
 
-    def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]: ...
+    def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
+        """Return the final hidden state at the last token of each sequence."""
 
 
 class Backbone:
-    """Any causal language model of `transformers`."""
+    """How a model decodes, runs in the loss and is frozen. This class serves any causal language model."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.family = family_of_agent(AgentConfig.of(model))
-        self._frozen = FrozenStates()
 
     def check(self) -> None:
         """Refuse a model that cached decoding would get wrong."""
         check_cache(self.model)
 
     def decoder(self) -> Decoder:
+        """Return a new cached decoder that suits the model."""
         return decoder_class(self.model)(self.model)
 
-    def shortcut(self, rows: int) -> Shortcut | None:
+    def shortcut(self, rows: int) -> LockstepDecoder | None:
+        """Return a faster decoder for a batch of that many rows, if the model has one."""
         return None
 
-    @contextmanager
-    def sampling_to_train(
-        self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
-    ) -> Iterator[Decoder]:
-        """A decoder with which to fill `trajectories`. It saves `states` work on them later."""
-        block = frozen_blocks(self.model)
-        decoder = decoder_class(self.model)(self.model)
-        with self._frozen.keeping(self.model, block, decoder, trajectories) if block else nullcontext():
-            yield decoder
-
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
-        """The final hidden state behind each choice, with gradients."""
-        return chosen_states(self.model, batch, self._frozen.of(batch), one_pass=self.family.tiny)
+        """Return the final hidden state behind each choice, with gradients."""
+        return chosen_states(self.model, batch, one_pass=self.family.tiny)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """Choose the weights that train. Loading a model forgets this."""
+        """Freeze all but the top `train_layers` blocks, and the embeddings unless they are to train."""
         model = self.model
         if train_layers:
             model.requires_grad_(False)
@@ -75,78 +64,68 @@ class Backbone:
         model.get_output_embeddings().requires_grad_(train_embeddings or head_is_new)
 
     def matching_weights(self) -> list[Tensor]:
-        """Those that decide where the heads look. They train slowly, or short episodes would blur them."""
+        """Return the weights that decide where heads look. Unless slowed, short games would blur them."""
         return []
 
     def matching_parts(self) -> list[Tensor]:
-        """What else decides that, but cannot have a parameter group of its own."""
+        """Return views of the other such weights, which cannot have a parameter group of their own."""
         return []
 
 
 class SmallBackbone(Backbone):
-    """Our GPT-Neo or GPT-2. A model with a hook or a replaced part takes the stock path."""
+    """The small model, a GPT-Neo or GPT-2. It runs by `fast_path` wherever that applies."""
 
     def check(self) -> None:
-        """We built it."""
+        """Skip the cache check, since this model's layout is our own."""
 
-    def shortcut(self, rows: int) -> Shortcut | None:
+    def shortcut(self, rows: int) -> LockstepDecoder | None:
+        """Return the fast path's decoder, unless the model has another layout or a hook."""
         return fast_path.FastDecoder(self.model, rows) if fast_path.applies_to(self.model) else None
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
+        """Return the final hidden state behind each choice, by the fast path if it applies."""
         if self.model.is_activation_checkpointing or not fast_path.applies_to(self.model):
             return super().states(batch)
         return fast_path.hidden_states(self.model, batch.input_ids, batch.positions, batch.choice_mask)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """Token embeddings never train, nor do GPT-Neo's zero positions."""
+        """Freeze the token embeddings, and the positions unless they are learned. All blocks train."""
         config, trunk = self.model.config, self.model.transformer
         trunk.wte.requires_grad_(False)
         trunk.wpe.requires_grad_(getattr(config, "learned_positions", config.model_type == "gpt2"))
 
     def matching_weights(self) -> list[Tensor]:
+        """Return the weights of the first block, and the later blocks' first norms, queries and keys."""
         pattern = re.compile(r"\.h\.0\.|\.h\.\d+\.(ln_1|attn\.attention\.[qk]_proj)")
         return [weight for name, weight in self.model.named_parameters() if pattern.search(name)]
 
     def matching_parts(self) -> list[Tensor]:
-        """GPT-2's queries and keys share a matrix with its values. Checkpoints fix the group of positions."""
+        """Return GPT-2's queries and keys, which share a matrix with its values, and any learned positions.
+
+        The positions cannot move to another group, since stored checkpoints fix the optimizer's groups.
+        """
         trunk = self.model.transformer
         fused = [block.attn.c_attn for block in trunk.h[1:] if hasattr(block.attn, "c_attn")]
-        parts = [weight.data[..., : 2 * each.nx] for each in fused for weight in each.parameters()]
+        parts = [weight.data[..., : 2 * linear.nx] for linear in fused for weight in linear.parameters()]
         return [*parts, trunk.wpe.weight.data] if trunk.wpe.weight.requires_grad else parts
 
 
-class ChatBackbone(Backbone):
-    """A plain Llama on a CPU has a decoder of its own."""
-
-    def decoder(self) -> Decoder:
-        return llama.LlamaDecoder(self.model) if llama.applies_to(self.model) else super().decoder()
-
-    @contextmanager
-    def sampling_to_train(
-        self, trajectories: Sequence[Trajectory], *, decisions_only: bool = False
-    ) -> Iterator[Decoder]:
-        if not llama.applies_to(self.model):
-            with super().sampling_to_train(trajectories) as stock:
-                yield stock
-            return
-        decoder = llama.LlamaDecoder(self.model)
-        decoder.recorded_block = frozen_blocks(self.model)
-        yield decoder
-        if decoder.recorded_block:
-            self._frozen.keep(trajectories, map(decoder.block_inputs, range(len(trajectories))))
-
-
 class PaperBackbone(Backbone):
-    def shortcut(self, rows: int) -> Shortcut:
+    """The paper's model of two heads."""
+
+    def shortcut(self, rows: int) -> LockstepDecoder:
+        """Return the paper's own decoder, which needs no cache."""
         return PaperDecoder(self.model)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """It has no embeddings, and all four matrices train."""
+        """Freeze nothing: it has no embeddings, and all four matrices train."""
 
     def matching_weights(self) -> list[Tensor]:
+        """Return B, the matrix by which the history head matches nodes."""
         return [self.model.matrices()["B"]]
 
 
 def backbone_of(model: PreTrainedModel) -> Backbone:
-    backbones = {SMALL: SmallBackbone, PAPER: PaperBackbone, CHAT: ChatBackbone}
+    """Return the `Backbone` for the model's family."""
+    backbones = {SMALL: SmallBackbone, PAPER: PaperBackbone}
     return backbones.get(family_of_agent(AgentConfig.of(model)), Backbone)(model)

@@ -1,4 +1,4 @@
-"""The quick path for Llama chats, the gradient of `decisions_only`, the warm-up on recall, and rounded overlays."""
+"""The gradient of `decisions_only`, the warm-up on recall, and rounded overlays."""
 
 import json
 
@@ -8,8 +8,6 @@ from safetensors.torch import load_file
 
 from agents import load_agent
 from agents.bundled import OVERLAYS, REVISIONS, overlay
-from agents.decoding import llama
-from agents.decoding.decoder import Decoder
 from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
 from agents.run_folder import folder_digest
@@ -23,21 +21,11 @@ RECALL = (
 ).split()
 
 
-def test_the_quick_decoder_plays_the_games_of_the_stock_one(caller, monkeypatch):
-    policy = load_agent(caller)
-    assert type(policy.backbone.decoder()) is llama.LlamaDecoder
-    quick = policy.sample(episodes(2, 12))
-    monkeypatch.setattr(llama, "applies_to", lambda _: False)
-    assert type(policy.backbone.decoder()) is Decoder
-    for ours, stock in zip(quick, policy.sample(episodes(2, 12)), strict=True):
-        assert ours.ids == stock.ids
-        torch.testing.assert_close(ours.states, stock.states, atol=1e-3, rtol=1e-3)
-
-
 @pytest.mark.parametrize("train_layers", [1, None])
 def test_the_gradient_of_decisions_only_is_that_of_a_plain_forward_pass(caller, tmp_path, train_layers):
     trainer = chat_trainer(tmp_path, caller, decisions_only=True, train_layers=train_layers, depths=[2])
     model, batch = trainer.model, trainer.collect_rollout()
+    assert (batch.frozen_states is None) == (train_layers is None)
     rows, positions = batch.choice_mask.nonzero()[:, 0], batch.positions[batch.choice_mask]
     logits = model(batch.input_ids).logits[rows, positions]
     plain = logits.log_softmax(-1).gather(1, batch.options[batch.choice_mask][:, None]).sum()

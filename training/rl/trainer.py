@@ -7,6 +7,7 @@ divided by at least a floor. And a bonus on the log-probability of every action 
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
+from agents.decoding.passes import sample_with_frozen_states
 from agents.policies.choosing import trained_policy
 from agents.trajectory import Batch, Trajectory
 from training.config import IGNORED, PPOConfig, idle_in
@@ -135,7 +137,7 @@ class PPOTrainer(ActionLevelTrainer):
         self._stage_played = self.curriculum.stage
         self.model.eval()
         with self.accelerator.autocast():
-            trajectories = self.policy.sample(rows, for_training=True)
+            trajectories = sample_with_frozen_states(self.model, partial(self.policy.sample, rows))
             games = GameLayout.of(trajectories, self.model.device)
             rollout = self.assign_credit(trajectories, games, self.rewards(games.finished))
         self.model.train()
