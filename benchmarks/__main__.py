@@ -1,8 +1,8 @@
 """`python -m benchmarks [PART ...]` times jobs on one thread, and prints a line of JSON for each part.
 
-It runs from a checkout, and is not part of the package. A part has two sides, which do the same job in
-one run: ours beside a stock tool's, or ours with and without one shortcut. A shortcut is kept only if it
-changes nothing but rounding, and makes a documented job 1.5 times as fast.
+It runs from a checkout, and is not part of the package. A part has two sides, which are timed in
+one run: ours beside a stock tool's, a large job beside a small one, or ours with and without one shortcut.
+A shortcut is kept only if it changes nothing but rounding, and makes a documented job 1.5 times as fast.
 """
 
 import argparse
@@ -13,7 +13,15 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.jobs import GuidedEpisode, cpu_agent, playing_speed, ppo_speed, training_speed
+from benchmarks.jobs import (
+    GuidedEpisode,
+    cpu_agent,
+    evaluation_speed,
+    flat_folder,
+    playing_speed,
+    ppo_speed,
+    training_speed,
+)
 from benchmarks.peers import StockGenerate, stock_grpo
 
 Speeds = tuple[float, float]
@@ -33,6 +41,20 @@ def evaluation() -> Speeds:
 def playing() -> Speeds:
     """Time bundled-chat at depth 2 in files, beside generate."""
     return _beside_generate("bundled-chat", depth=2, count=16, interface="files")
+
+
+def tenfold() -> Speeds:
+    """Time an evaluation of bundled at depth 4 with 5,000 episodes, beside one with 500."""
+    job = partial(evaluation_speed, "bundled", depths=[4])
+    job(episodes=1)  # Libraries load here.
+    return job(episodes=5000), job(episodes=500)
+
+
+def width() -> Speeds:
+    """Time an evaluation of dfs in files on a folder of 2,000 entries, beside one of 200."""
+    job = partial(evaluation_speed, "dfs", episodes=100, interface="files")
+    job(tasks=flat_folder(20))  # Libraries load here.
+    return job(tasks=flat_folder(2000)), job(tasks=flat_folder(200))
 
 
 def fast_path() -> Speeds:
@@ -90,10 +112,10 @@ def _with_and_without(job: Callable[[], float], shortcut: str, replacement: obje
         return ours, job()
 
 
-PARTS = {
-    part.__name__: part
-    for part in (training, evaluation, playing, fast_path, frozen_blocks, length_groups, shared_prefix, guessing)
-}
+PEERS = (training, evaluation, playing)
+SIZES = (tenfold, width)
+SHORTCUTS = (fast_path, frozen_blocks, length_groups, shared_prefix, guessing)
+PARTS = {part.__name__: part for part in (*PEERS, *SIZES, *SHORTCUTS)}
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ Training has a learning rate of 0, so that both sides of a comparison play alike
 import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState
 
-from agents import Agent, load_agent, rollout
+from agents import Agent, evaluate, load_agent, read_episodes, rollout
 from agents.families.loading import load_model
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
@@ -86,3 +87,19 @@ def playing_speed(agent: Agent, depth: int, count: int, interface: str = "updown
     start = time.process_time()
     rollout(agent, games)
     return sum(len(game.steps) for game in games) / (time.process_time() - start)
+
+
+def evaluation_speed(name: str, episodes: int, **settings: object) -> float:
+    """Return the speed of a whole evaluation, with its files and its report."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        evaluate(name, folder, episodes=episodes, quiet=True, **settings)
+        seconds = time.process_time() - start
+        return sum(len(episode.steps) for episode in read_episodes(folder)) / seconds
+
+
+def flat_folder(entries: int) -> Path:
+    """Write a list of paths whose tree is one folder with that many files, and return where it is."""
+    path = Path(SCRATCH.name, f"{entries}.txt")
+    path.write_text("".join(f"data/file-{number:05d}.csv\n" for number in range(entries)))
+    return path

@@ -23,7 +23,9 @@ class StockGenerate(Agent):
     """
 
     def __init__(self, name: str) -> None:
-        self._model, self._tokenizer, _ = loaded = load_model(name, AgentOptions(device="cpu", dtype="float32"))
+        self._model, self._tokenizer, _ = loaded = load_model(
+            name, AgentOptions(device="cpu", dtype="float32")
+        )
         self._format = format_of(self._model, self._tokenizer, loaded.config)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,8 +16,9 @@ from agents.families import fast_path
 from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie
 from agents.trajectory import Batch
-from tests.support.models import episodes, make_trainer, random_agent
+from tests.support.models import episodes, make_trainer, random_agent, save_tiny_lm
 from training import PPOConfig
+from training.pretrain.adapt import with_single_tokens
 from training.pretrain.recall import recall_batch
 from training.rl.advantages import GameLayout, generalized_advantages
 from training.rl.curriculum import Curriculum
@@ -78,6 +80,26 @@ def test_grouping_by_length_changes_no_score_or_gradient(trainer_for, kind, monk
         found.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
     assert len(set(batch.token_mask.sum(1).tolist())) > 1
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("single_tokens", [True, False])
+def test_skipping_frozen_blocks_changes_no_score_or_gradient(tmp_path, kind, single_tokens):
+    model, tokenizer, _ = load_model(save_tiny_lm(tmp_path / "start", kind, num_hidden_layers=3))
+    if single_tokens:
+        model, tokenizer = with_single_tokens(model, tokenizer, k=3, name_pool=128)
+    options = {"train_layers": 2, "context_actions": [12], "steps_per_generation": 1}
+    trainer = make_trainer(tmp_path, model, tokenizer, **options)
+    for head in (trainer.model.get_output_embeddings(), trainer.model.value_head):
+        torch.nn.init.normal_(head.weight, std=0.2)
+    batch, results = trainer.collect_rollout(), []
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    assert batch.frozen_states.shape[:2] == batch.input_ids.shape
+    for inputs in (batch, replace(batch, frozen_states=None)):
+        scores = trainer.actor_critic(inputs)
+        results.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(scores.log_probs, batch.log_probs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -153,8 +175,6 @@ def test_tool_results_are_read_but_carry_no_loss(trainer_for, monkeypatch):
 
 
 def test_longer_results_leave_advantages_unchanged(trainer_for):
-    from dataclasses import replace
-
     tasks = [TaskFamily(1).task(0, index) for index in range(20)]
     wordy = [replace(task, names=tuple(f"{name} with a long tail" for name in task.names)) for task in tasks]
     batches = []
