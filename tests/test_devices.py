@@ -6,19 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-
-@pytest.mark.parametrize("like", ["cuda", "mps"])
-def test_tiny_runs_on_a_simulated_gpu(caller, tmp_path, hub, like):
-    command = [sys.executable, "-m", "tests.support.on_device", like, tmp_path, caller]
+def test_tiny_runs_on_a_simulated_gpu(caller, tmp_path, hub):
+    command = [sys.executable, "-m", "tests.support.on_device", tmp_path, caller]
     environment = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
     done = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )
     assert (done.returncode, "error" in done.stderr) == (0, False), done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
-    assert [seen[name] for name in ("small", "evaluation", "analysis", "chat")] == [[0, True]] * 4
+    assert [seen[name] for name in ("small", "evaluation", "analysis", "chat", "float32")] == [[0, True]] * 5
     assert seen["on-cpu"] == [0, False]
     assert (seen["kernelized"], hub.requests) == (0, [])
     assert 0 < max(seen["held"]["saving"], seen["held"]["evaluating"]) <= seen["held"]["training"]

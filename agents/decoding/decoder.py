@@ -171,7 +171,7 @@ class Decoder:
         rows = rows or list(self._seen)
         other._cache = copy.copy(self._cache)
         other._cache.layers = list(map(copy.copy, self._cache.layers))
-        other._select([list(self._seen).index(row) for row in rows])
+        other._select_rows([list(self._seen).index(row) for row in rows])
         other._seen = {row: self._seen[row] for row in rows}
         return other
 

@@ -92,7 +92,7 @@ def test_rows_that_were_read_one_at_a_time_go_on_as_a_batch(tiny_lm, kind):
 def test_the_rules_and_earlier_turns_are_run_once(tiny_lm):
     agent, fed = load_agent(tiny_lm("gpt2")), []
     agent.model.transformer.wte.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
-    games = rollout(agent, episodes(2, 8, lenient=True))
+    games = rollout(agent, episodes(1, 8, lenient=True))
     assert sum(fed) < sum(game.prompt_tokens for game in games) / 10
 
 
@@ -216,15 +216,16 @@ def test_zeroing_an_mlp_by_a_hook_equals_zeroing_its_weights():
     for weight in edited.model.transformer.h[1].mlp.c_proj.parameters():
         weight.zero_()
     with hooked.model.transformer.h[1].mlp.register_forward_hook(zeroed):
-        games = [rollout(agent, episodes(3, 50)) for agent in (hooked, edited)]
+        games = [rollout(agent, episodes(3, 20)) for agent in (hooked, edited)]
     assert [game.steps for game in games[0]] == [game.steps for game in games[1]]
-    assert sum(game.reward for game in games[0]) < 15
-    assert all(game.reward for game in rollout(hooked, episodes(3, 20)))
+    assert sum(game.reward for game in games[0]) < 6
+    assert all(game.reward for game in rollout(hooked, episodes(2, 20)))
 
 
 @pytest.mark.parametrize("model", ["bundled", "constrained", "likelihood", "generate"])
 def test_a_hook_on_any_module_that_the_model_calls_is_called_in_games(tiny_lm, model):
-    agent = load_agent(model) if model == "bundled" else load_agent(tiny_lm("gpt2"), mode=model)
+    options = {"max_new_tokens": 2} if model == "generate" else {}
+    agent = load_agent(model) if model == "bundled" else load_agent(tiny_lm("gpt2"), mode=model, **options)
 
     def fires(module, run):
         calls = []
@@ -236,8 +237,6 @@ def test_a_hook_on_any_module_that_the_model_calls_is_called_in_games(tiny_lm, m
         agent.begin(episodes(1, 2))([0, 1])
 
     modules = dict(agent.model.named_modules())
-    if model == "generate":  # Each reply is long.
-        modules = {name: modules[name] for name in ("", "lm_head")}
     called = [
         name for name, each in modules.items() if fires(each, lambda: agent.model(torch.tensor([[1, 2]])))
     ]

@@ -1,4 +1,4 @@
-"""Tiny runs on the simulated device: `python -m tests.support.on_device LIKE FOLDER CHAT_MODEL`.
+"""Tiny runs on the simulated device: `python -m tests.support.on_device FOLDER CHAT_MODEL`.
 
 It prints what it saw as JSON. `held` is the most bytes of parameters
 that were on the device in each phase of the chat run.
@@ -10,20 +10,20 @@ import sys
 
 from tests.support import simulated_device
 
-like, folder, chat_model = sys.argv[1:]
-simulated_device.install(like=like)
+folder, chat_model = sys.argv[1:]
+simulated_device.install()
 
 import torch  # noqa: E402
 from transformers import PreTrainedModel, modeling_utils  # noqa: E402
 
 from agents.policies.action_trie import sample  # noqa: E402
-from training.pretrain import syllabus  # noqa: E402
+from training.chat_warmup import sampler  # noqa: E402
 from training.rl.trainer import PPOTrainer  # noqa: E402
 from tree_tasks.cli import main  # noqa: E402
 
 gc.freeze()
 gc.freeze = gc.unfreeze = lambda: None  # Training would hide its tensors from the count below.
-syllabus.ON_SYNTAX = (syllabus.Group(1, 1),)
+sampler.SYNTAX_GROUPS = [(1, 1)]
 seen = {"held": {}, "kernelized": 0}
 
 
@@ -63,9 +63,10 @@ gc.collect()
 note_memory(PPOTrainer, "collect_rollout", "training")
 note_memory(PreTrainedModel, "save_pretrained", "saving")
 note_memory(sys.modules["training.runs.summary"], "evaluate", "evaluating")
-precision = "--bf16" if like == "cuda" else ""
 chat = f"--model_name_or_path {chat_model} --use_peft --beta 0.1 --call_steps 1 --max_new_tokens 4"
-run("chat", f"train {chat} {precision} {quick}")
+run("chat", f"train {chat} --bf16 {quick}")
+simulated_device.imitated = "mps"
+run("float32", f"train {chat} {quick}")
 run("on-cpu", f"train --model_name_or_path {chat_model} --use_cpu --max_new_tokens 2 {quick}")
 run("on-cpu", f"train --resume_from_checkpoint {folder}/on-cpu --max_steps 2")
 

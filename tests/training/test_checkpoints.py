@@ -59,7 +59,7 @@ def test_a_damaged_checkpoint_is_named_and_the_intact_one_offered(cli, run, name
 
 def test_the_offered_checkpoint_gives_the_same_agent(cli, run, finished):
     (run / "run.json").unlink()  # As if killed.
-    cut(run / "checkpoint-8" / "optimizer.pt")
+    shutil.rmtree(run / "checkpoint-8")  # As the error about a damaged checkpoint advises.
     assert cli("train", "--resume_from_checkpoint", run / "checkpoint-4", *QUICK)[0] == 0
     assert (run / "model.safetensors").read_bytes() == (finished / "model.safetensors").read_bytes()
 
@@ -83,30 +83,23 @@ def test_push_checks_the_weights(cli, run, harm, cause):
     assert (status, cause in error) == (2, True)
 
 
-def test_a_resumed_run_takes_no_newer_default(cli, tiny_lm, tmp_path, monkeypatch):
+def test_a_resumed_run_takes_no_newer_default_and_counts_its_earlier_time(
+    cli, tiny_lm, tmp_path, monkeypatch
+):
     run = tmp_path / "run"
-    assert (
-        cli("train", "--model_name_or_path", tiny_lm("gpt2"), "--max_steps", 8, *QUICK, "--output_dir", run)[
-            0
-        ]
-        == 0
-    )
+    flags = ["--model_name_or_path", tiny_lm("gpt2"), "--per_device_train_batch_size", 2, "--depths", 1]
+    assert cli("train", *flags, "--max_steps", 4, *QUICK, "--output_dir", run)[0] == 0
     before = json.loads((run / "run.json").read_text())["recipe"]
+    state = run / "checkpoint-4" / "ppo_state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"seconds": 86_400}))
     monkeypatch.setattr(recipes, "RECIPES", shutil.copytree(recipes.RECIPES, tmp_path / "recipes"))
     with (recipes.RECIPES / "defaults" / "own-tokens.yaml").open("a") as file:
         file.write("epsilon: 0.01\n")
-    assert cli("train", "--resume_from_checkpoint", run, "--max_steps", 16, *QUICK)[0] == 0
-    assert json.loads((run / "run.json").read_text())["recipe"] == before | {"max_steps": 16}
-
-
-def test_a_resumed_run_counts_the_time_before_it_stopped(cli, tiny_lm, tmp_path):
-    flags = ["--model_name_or_path", tiny_lm("gpt2"), "--max_steps", 8, "--output_dir", tmp_path]
-    assert cli("train", *flags, *QUICK)[0] == 0
-    state = tmp_path / "checkpoint-8" / "ppo_state.json"
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"seconds": 86_400}))
-    assert cli("train", "--resume_from_checkpoint", tmp_path, "--max_steps", 16, *QUICK)[0] == 0
-    assert json.loads((tmp_path / "checkpoint-16" / "ppo_state.json").read_text())["seconds"] >= 86_400
-    assert json.loads((tmp_path / "run.json").read_text())["training_seconds"] >= 86_400
+    assert cli("train", "--resume_from_checkpoint", run, "--max_steps", 8, *QUICK)[0] == 0
+    record = json.loads((run / "run.json").read_text())
+    assert record["recipe"] == before | {"max_steps": 8}
+    assert record["training_seconds"] >= 86_400
+    assert json.loads((run / "checkpoint-8" / "ppo_state.json").read_text())["seconds"] >= 86_400
 
 
 @pytest.mark.parametrize("hashed", [True, False], ids=["today", "format-1"])

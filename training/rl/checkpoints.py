@@ -19,9 +19,7 @@ from training.config import PPOConfig
 from training.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
 from tree_tasks.storage import migrations
-from tree_tasks.storage.cache import file_hash
-from tree_tasks.storage.files import read_json, write_json
-from tree_tasks.storage.integrity import damage
+from tree_tasks.storage.files import damage, file_hash, read_json, write_json
 
 WEIGHTS_FILE = "trained.safetensors"
 STATE_FILE = "ppo_state.json"
@@ -104,11 +102,12 @@ def check_checkpoint(checkpoint: Path) -> None:
     for other in reversed(checkpoints_in(checkpoint.parent).values()):
         if not _damaged_file(other):
             raise InputError(
-                f"{problem}; continue from the last intact checkpoint with --resume_from_checkpoint "
-                f"{shlex.quote(str(other))}"
+                f"{problem}; delete {checkpoint}, and continue from the last intact checkpoint with "
+                f"--resume_from_checkpoint {shlex.quote(str(other))}"
             )
     raise InputError(
-        f"{problem}, and no checkpoint there is intact; restore it, or start again with --overwrite."
+        f"{problem}, and no checkpoint there is intact; restore it, or delete it and start again with "
+        "--overwrite."
     )
 
 

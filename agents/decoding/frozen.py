@@ -1,0 +1,3 @@
+"""Only tests still import this name."""
+
+FrozenStates = dict
