@@ -3,7 +3,8 @@
 import difflib
 import math
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -15,42 +16,55 @@ class InputWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Tell the user that some input is not used as given."""
     warnings.warn(message, InputWarning, stacklevel=2)
 
 
+@contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Put a place, such as a file and line, in front of any error about bad input that the block raises."""
+    try:
+        yield
+    except (InputError, UnicodeError) as error:
+        raise InputError(f"{place}: {error}") from None
+
+
 def require_at_least(minimum: float, **values: float | None) -> None:
-    """Raise unless each value is None, or finite and at least `minimum`."""
+    """Refuse any of the named values that is below `minimum` or not finite. None is allowed."""
     for name, value in values.items():
         if value is not None and not minimum <= value < math.inf:
             raise InputError(f"{name} is {value}; it must be at least {minimum}.")
 
 
 def require_at_most(limit: float, **values: float | None) -> None:
+    """Refuse any of the named values that is above `limit`. None is allowed."""
     for name, value in values.items():
         if value is not None and value > limit:
             raise InputError(f"{name} is {value:,}; the limit is {limit:,}.")
 
 
 def require_fraction(**values: float) -> None:
+    """Refuse any of the named values that is not between 0 and 1."""
     for name, value in values.items():
         if not 0 <= value <= 1:
             raise InputError(f"{name} is {value}; it must be between 0 and 1.")
 
 
 def require_one_of(choices: Collection[str], **values: str) -> None:
+    """Refuse any of the named values that is not among the choices."""
     for name, value in values.items():
         if value not in choices:
             raise InputError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A question about the nearest known word, or nothing if none is near."""
+    """Return a question about the nearest known word, or an empty string if none is near."""
     guess = difflib.get_close_matches(word.lower(), list(known), 1)
     return f"did you mean {guess[0]}?" if guess else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit into one of ours. A line that ends in a colon brings the next."""
+    """Shorten a library's error to fit into one of ours. A line that ends in a colon brings the next."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__

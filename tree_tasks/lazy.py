@@ -6,7 +6,7 @@ from typing import Any
 
 
 def on_first_use(**modules: str) -> Callable[[str], Any]:
-    """A package's `__getattr__`, from the module that defines each name."""
+    """Return a package's `__getattr__`, which imports each name from the module given for it."""
 
     def attribute(name: str) -> Any:
         if name not in modules:

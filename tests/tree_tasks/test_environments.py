@@ -13,8 +13,6 @@ from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, rule_pena
 from tree_tasks.cli import COMMANDS
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.sources.picking import training_source
 from tree_tasks.sources.records import task_from_record
 from tree_tasks.text.prompts import move_text
 
@@ -46,13 +44,26 @@ def test_the_tool_environment_pays_only_for_the_goal():
     assert (env.down(1), env.get_reward()) == ("error: the game is over.", 0)
 
 
+HELP = """
+import contextlib, sys
+from tree_tasks.cli import COMMANDS, main
+for command in [[], *([name] for name in COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    print("torch" in sys.modules, end="\\n\\f")
+"""
+
+
+@pytest.fixture(scope="module")
+def helps():
+    """Each command's help from one new process, and whether torch had been imported by then."""
+    run = subprocess.run([sys.executable, "-c", HELP], cwd=ROOT, capture_output=True, text=True, check=True)
+    return dict(zip(["", *COMMANDS], run.stdout.split("\f"), strict=False))
+
+
 @pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_help_is_short_has_an_example_and_does_not_import_torch(command):
-    argv = [*command.split(), "--help"]
-    code = f"import sys, tree_tasks.cli as c\ntry: c.main({argv})\nfinally: print('torch' in sys.modules)"
-    output = subprocess.run(
-        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
-    ).stdout
+def test_help_is_short_has_an_example_and_does_not_import_torch(helps, command):
+    output = helps[command]
     assert "usage: tree-tasks" in output
     assert output.endswith("False\n")
     assert len(output.splitlines()) <= 120
@@ -136,9 +147,7 @@ def test_openenv_plays_over_http_and_takes_a_bare_reply():
 
     from tree_tasks.integrations.openenv_server import build_app
 
-    client = TestClient(
-        build_app(training_source(TaskFamily(2), None), UPDOWN, Episode, lenient=False, sessions=4)
-    )
+    client = TestClient(build_app(lambda seed, index: Episode(TaskFamily(2).task(seed, index)), 4))
     assert client.get("/schema").json()["action"]["required"] == ["reply"]
     assert client.post("/step", json={"action": {"reply": "up()"}}).status_code == 409
     games = {key: Episode(TaskFamily(2).task(seed, 0)) for seed, key in enumerate([None, "other"])}

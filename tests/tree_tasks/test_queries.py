@@ -23,7 +23,8 @@ from tree_tasks import (
 )
 from tree_tasks.errors import InputWarning
 from tree_tasks.interfaces import INTERFACES
-from tree_tasks.sources.picking import Cut, Cutter, TaskOptions, training_source
+from tree_tasks.sources.options import TaskOptions
+from tree_tasks.sources.picking import Cut, Cutter
 from tree_tasks.text.prompts import instructions
 
 PATHS = "app/io/csv.py\napp/io/dates.py\napp/net/http.py\napp/net/dates.py\napp/cli.py\n"
@@ -177,7 +178,7 @@ def test_training_draws_new_cuts_and_never_a_goal_of_the_test_split(own):
     files = own(
         "query,goal\n" + "".join(f"{way} {path},{path}\n" for path in paths for way in "ab"), "\n".join(paths)
     )
-    source = training_source(None, *files.values(), cut=(2, 3))
+    source = TaskOptions(**files, cut=(2, 3)).training_source(TaskFamily(2))
     drawn = [source.draw(0, index) for index in range(600)]
     trained = {task.names[task.goal] for task in drawn}
     scored = {task.names[task.goal] for task in TaskOptions(**files, split="test").source().fixed(None, 0)}

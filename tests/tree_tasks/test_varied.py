@@ -17,7 +17,7 @@ from tree_tasks import (
     task_from_record,
 )
 from tree_tasks.interfaces import HELD_OUT
-from tree_tasks.interfaces.loading import _play
+from tree_tasks.interfaces.loading import _check_episode
 from tree_tasks.interfaces.scripted import PRODUCTS
 from tree_tasks.interfaces.varied import drawn_interface
 from tree_tasks.interfaces.vocabulary import words
@@ -44,7 +44,7 @@ def sentences(interface):
 @given(st.integers(0, 10**6), st.sampled_from(["perfect", "ragged"]))
 def test_a_drawn_interface_can_be_played_from_its_text(index, shape):
     episode = Episode(TaskFamily(2, shape=shape).task(0, index), interface="varied")
-    _play(episode)
+    _check_episode(episode)
     assert episode.reward == 1
     assert not re.search(r"\bn\d+\b|\$|\n\n", compact_transcript(episode))
 

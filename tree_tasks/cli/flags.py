@@ -8,7 +8,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, NoReturn, Self, get_args, get_origin
 
-from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.errors import (
+    InputError,
+    require_at_least,
+    require_at_most,
+    require_fraction,
+    require_one_of,
+    warn,
+)
 from tree_tasks.game.tasks import NAME_POOL, SHAPES
 
 NUMBER_FORMS = (
@@ -36,8 +43,8 @@ def check_values(options: Any) -> None:
         least, most = _RANGES[spec]
         for value in as_list(getattr(options, spec.name)):
             if least is not None:
-                if (least, most) == (0, 1) and not 0 <= value <= 1:
-                    raise InputError(f"{spec.name} is {value}; it must be between 0 and 1.")
+                if (least, most) == (0, 1):
+                    require_fraction(**{spec.name: value})
                 require_at_least(least, **{spec.name: value})
                 require_at_most(most, **{spec.name: value})
             if "choices" in spec.metadata:

@@ -21,7 +21,7 @@ from tree_tasks.user_code import place_of
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """Run a command. A failure is one line on standard error, with status 2 if the user can mend it."""
+    """Run a command and return its status. A failure is one line, with status 2 if the user can mend it."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers fetches code from the Hub on a GPU.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -30,17 +30,20 @@ def exit_status(command: Callable[[], int | None]) -> int:
 
     @cache  # Each line is said once.
     def tell(line: str) -> None:
+        """Print a line to standard error: in the main process, or in any if it reports a crash."""
         if os.environ.get("LOCAL_RANK", "0") in ("0", "-1") or line.endswith("traceback)"):
             print(_printable(line), file=sys.stderr)
 
-    def show(message: Any, category: type[Warning], *where: Any) -> None:
-        tell(f"warning: {message}") if category is InputWarning else library_warning(
-            message, category, *where
-        )
+    def show_warning(message: Any, category: type[Warning], *where: Any) -> None:
+        """Print our own warnings as one line, and others as Python does."""
+        if category is InputWarning:
+            tell(f"warning: {message}")
+        else:
+            library_warning(message, category, *where)
 
     try:
         with warnings.catch_warnings(action="always", category=InputWarning):
-            warnings.showwarning = show  # type: ignore[assignment]
+            warnings.showwarning = show_warning  # type: ignore[assignment]
             return command() or 0
     except KeyboardInterrupt:
         tell("Interrupted.")
@@ -48,11 +51,12 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except Exception as error:
         if os.environ.get("TREE_TASKS_DEBUG"):
             raise
-        tell(f"error: {_cause(error)}")
+        tell(f"error: {_error_line(error)}")
         return 2 if isinstance(error, InputError | OSError) else 1
 
 
-def _cause(error: Exception) -> str:
+def _error_line(error: Exception) -> str:
+    """Describe an exception in one line for the user."""
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, OSError) and error.errno:
@@ -68,7 +72,7 @@ def _cause(error: Exception) -> str:
 
 
 def program() -> str:
-    """How to type `tree-tasks`. After `make train`, its environment is not on the PATH."""
+    """Return how to type `tree-tasks`. After `make train`, its environment is not on the PATH."""
     script = Path(sys.executable).with_name("tree-tasks")
     if shutil.which("tree-tasks") or not script.exists():
         return "tree-tasks"
@@ -83,7 +87,7 @@ LOG_SECONDS = 30
 
 
 def console(*, quiet: bool = False) -> Console:
-    """Prints text as it is: names and replies are never read as markup."""
+    """Return a console that prints text as it is, so that names and replies are never read as markup."""
     width = None if sys.stdout.isatty() else 160
     return Console(markup=False, highlight=False, emoji=False, quiet=quiet, width=width)
 
@@ -94,11 +98,12 @@ def say(text: str, *, quiet: bool = False) -> None:
 
 
 def _printable(line: str) -> str:
+    """Replace control characters by their escapes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 class _LoggingProgress(Progress):
-    """A log file shows no bar, so there it writes a line now and then."""
+    """A progress bar that writes a line now and then to a log file, which shows no bar."""
 
     _logged_at = 0.0
 
@@ -111,6 +116,7 @@ class _LoggingProgress(Progress):
         self._log(task_id)
 
     def _log(self, task_id: TaskID) -> None:
+        """Print the task's progress if the output is no terminal and the last such line is old."""
         task = self._tasks[task_id]
         if self.get_time() - max(self._logged_at, task.start_time or 0) >= LOG_SECONDS:
             self._logged_at = self.get_time()
@@ -122,6 +128,7 @@ class _LoggingProgress(Progress):
 
 
 def progress_bar(*, quiet: bool = False) -> Progress:
+    """Return a progress display, to use in a `with` statement."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -62,7 +62,10 @@ class Episode:
     """What a prompted model is told about a variant."""
     ends_at_mistake = False
     """Whether the first move that no depth-first search would make ends the episode."""
-    cached_tokens = reasoning_tokens = 0
+    prompt_tokens = reply_tokens = cached_tokens = reasoning_tokens = 0
+    """What the agent spent on the episode. The agent counts them."""
+    canonical_replies: int | None = None
+    """How many replies were written just as the chat template writes a call, if the agent counts that."""
     served_by: tuple[str, ...] = ()
     """What an endpoint said that it served."""
 
@@ -84,9 +87,6 @@ class Episode:
         self.outcome: Outcome | None = None
         self.detail: str | None = None
         self.left_early = False
-        self.prompt_tokens = 0
-        self.reply_tokens = 0
-        self.canonical_replies: int | None = None
         self._ancestors: list[int] = []
         self._untried: dict[int, list[int]] = {}
         self._interface: Interface | None = None
@@ -95,6 +95,7 @@ class Episode:
 
     @property
     def interface(self) -> Interface:
+        """The interface that it is played in: its own, or else the usual one for its task."""
         return self._interface or usual_interface(has_query=bool(self.task.query))
 
     def default_to(self, interface: Interface | None) -> Self:
@@ -104,7 +105,7 @@ class Episode:
         return self
 
     def shown_in(self, interface: Interface) -> Self:
-        """A copy to read in other words. It shares this episode's steps, so do not move in it."""
+        """Return a copy to read in another interface. It shares the steps, so do not move in it."""
         other = copy.copy(self)
         other._interface = interface.for_task(self.task)
         return other
@@ -115,27 +116,31 @@ class Episode:
         return Rules(self.interface, task.k, self.lenient, task.shape == RAGGED, type(self), bool(task.query))
 
     def view(self, turn: int = -1) -> View:
-        """Where the move of that turn was made. By default, where the agent stands now."""
+        """Return the view from which that turn's move was made. By default, where the agent stands now."""
         turn %= len(self.steps) + 1
         node = self.steps[turn - 1].node if turn else 0
         return View.at(self.task, node, self.observations[turn], is_first=not turn)
 
     def status(self, node: int) -> str:
-        return GOAL if node == self.task.goal else OPEN if self.task.first_child[node] else DEAD_END
+        """Say whether a node is the goal, open or a dead end."""
+        if node == self.task.goal:
+            return GOAL
+        return OPEN if self.task.first_child[node] else DEAD_END
 
     def observe(self, node: int) -> Observation:
-        """What the agent sees on arriving at `node`. It is asked once a step."""
+        """Return what the agent sees on arriving at `node`. It is asked once a step."""
         return _observation(self.status(node), self.task.labels[node])
 
     @property
     def observations(self) -> list[Observation]:
-        """The first, and one after each step."""
+        """The first observation, and one after each step."""
         if len(self._observations) <= len(self.steps):
             self._observations.append(self.observe(self.node))
         return self._observations
 
     @property
     def observation(self) -> Observation:
+        """The latest observation."""
         return self.observations[-1]
 
     @property
@@ -151,7 +156,7 @@ class Episode:
         return float(self.outcome is Outcome.GOAL)
 
     def untried(self) -> list[int]:
-        """The legal `down` actions here. It follows from the transcript; models never get it."""
+        """Return the legal `down` actions here. They follow from the transcript; models never get them."""
         return list(self._untried_here())
 
     @property
@@ -160,15 +165,17 @@ class Episode:
         return Situation.of(children, children - len(self._untried_here()))
 
     def right_moves(self) -> Sequence[int]:
-        """The actions that a depth-first search might take here, in order. The next step changes them."""
+        """Return the actions that a depth-first search might take here. The next step changes the list."""
         return self._untried_here() or (UP,)
 
     def _untried_here(self) -> list[int]:
+        """Return the live, sorted list of the current node's children that were not yet entered."""
         if self.node not in self._untried:
             self._untried[self.node] = list(range(1, self.task.count(self.node) + 1))
         return self._untried[self.node]
 
     def step(self, move: Move | int) -> None:
+        """Make a move, record it, and end the episode if the rules say so."""
         if self.outcome is not None:
             raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
         if not isinstance(move, Move):
@@ -190,9 +197,9 @@ class Episode:
             self.outcome = Outcome.STEP_LIMIT
 
     def _walk(self, action: int | None) -> Outcome | None:
-        """Take the action, or say why it is illegal."""
+        """Take the action and return None, or return why it is illegal."""
         task = self.task
-        first_child = self.task.first_child[self.node]
+        first_child = task.first_child[self.node]
         if action == UP:
             if not self._ancestors:
                 return Outcome.UP_AT_ROOT
@@ -254,9 +261,10 @@ ENVIRONMENT_HELP = "a variant: FILE.py:CLASS, a subclass of Episode. The file is
 
 
 def load_environment(variant: Environment | str | None) -> Environment:
+    """Return the subclass of `Episode` that is given, or named as FILE.py:CLASS, or else `Episode`."""
     return load_class(variant or Episode, Episode, "environment")
 
 
 def variant_name(environment: Environment) -> str | None:
-    """What records call it. The standard environment has no name."""
+    """Return what records call a variant of `Episode`, or None for the standard one."""
     return None if environment is Episode else environment.__name__

@@ -1,4 +1,4 @@
-"""What an agent sees and does in one step, and the ways in which an episode ends."""
+"""What an agent sees and does in one step, the situations it decides in, and how an episode ends."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -36,8 +36,7 @@ class Outcome(StrEnum):
 
 
 UNREAD = (Outcome.UNREADABLE_REPLY, Outcome.REPLY_CUT_OFF)
-
-
+"""No call could be read from the reply."""
 UNSCORED = (Outcome.ENDPOINT_ERROR, Outcome.CUT_SHORT)
 """These say nothing about the model, so they count towards no rate."""
 NO_MOVE = (Outcome.CONTEXT_FULL, Outcome.GAVE_UP, *UNSCORED)
@@ -75,6 +74,8 @@ class Step(NamedTuple):
 
 
 class Situation(StrEnum):
+    """The four situations in which a search decides. Measures, the horizon and the analysis use them."""
+
     DEAD_END = "dead_end"
     NEW = "new"
     PARTLY_TRIED = "partly_tried"
@@ -82,7 +83,7 @@ class Situation(StrEnum):
 
     @classmethod
     def of(cls, children: int, tried: int) -> "Situation":
-        """At a node with so many children, of which so many have been entered."""
+        """Return the situation at a node with so many children, of which so many have been entered."""
         if not children:
             return cls.DEAD_END
         if not tried:
@@ -96,7 +97,7 @@ class Situation(StrEnum):
 
 
 def situations_along(task: Task, nodes: Sequence[int]) -> Iterator[Situation]:
-    """The situation at the root, and then at each of the nodes that an episode's steps led to."""
+    """Yield the situation at the root, and then at each node that an episode's steps led to."""
     tried = Counter[int]()
     before = 0
     for node in (0, *nodes):

@@ -1,8 +1,7 @@
-"""Reference searchers: functions from an episode so far to the next action."""
+"""Reference searchers, and the measures that hold a player's episode against depth-first search."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import NamedTuple, TypedDict
 
 import scipy  # It loads `scipy.special`, which is slow, on first use.
@@ -17,13 +16,13 @@ Searcher = Callable[[Episode], int]
 def randomized_dfs(episode: Episode) -> int:
     """Try a random untried child, and go up when there is none."""
     moves = episode.right_moves()
-    return UP if moves[0] == UP else moves[episode.stream.below(len(moves))]
+    return UP if moves[0] == UP else episode.stream.choice(moves)
 
 
 def ranked_dfs(episode: Episode) -> int:
     """Try children in the order of the goal prior, the lower number first among equals."""
-    moves = episode.right_moves()
-    return min(moves, key=partial(_rank, episode.task)) if episode.task.goal_prior else moves[0]
+    moves, prior = episode.right_moves(), episode.task.goal_prior
+    return max(moves, key=lambda child: prior[child - 1]) if prior else moves[0]
 
 
 def random_walk(episode: Episode) -> int:
@@ -36,30 +35,28 @@ SEARCHERS: dict[str, Searcher] = {"dfs": randomized_dfs, "ranked-dfs": ranked_df
 
 
 def dfs_actions(task: Task, *, ranked: bool = False) -> float:
-    """The exact expected number of actions that randomized, or ranked, DFS takes on this task."""
+    """Return the exact expected number of actions that randomized, or ranked, DFS takes on this task."""
     sizes, total = task.subtree_sizes, 0.0
     for node in task.path_to(task.goal)[1:]:
         parent = task.parents[node]
         if ranked:
-            siblings = task.children(parent)
-            own_rank = _rank(task, siblings.index(node) + 1)
-            earlier = (each for child, each in enumerate(siblings, 1) if _rank(task, child) < own_rank)
-            total += 1 + 2 * sum(sizes[sibling] for sibling in earlier)
+            siblings = list(task.children(parent))
+            if prior := task.goal_prior:
+                siblings.sort(key=lambda child: -prior[child - task.first_child[parent]])
+            total += 1 + 2 * sum(sizes[sibling] for sibling in siblings[: siblings.index(node)])
         else:  # Each node under a sibling costs two moves, and is searched first half of the time.
             total += sizes[parent] - sizes[node]
     return total
 
 
 def path_efficiency(task: Task, actions: int, outcome: str) -> float:
-    """The shortest path over the path taken, or 0 if the goal was missed. SPL is its mean."""
+    """Return the shortest path over the path taken, or 0 if the goal was missed. SPL is its mean."""
     return (len(task.path_to(task.goal)) - 1) / actions if outcome == Outcome.GOAL else 0.0
 
 
-def _rank(task: Task, child: int) -> tuple[float, int]:
-    return (-task.goal_prior[child - 1] if task.goal_prior else 0.0, child)
-
-
 class Lifetime(NamedTuple):
+    """How long a player lasted in one episode before a move that no depth-first search would make."""
+
     actions: int
     """Up to and including the first mistake, or all of them."""
     mistake: str | None
@@ -67,6 +64,8 @@ class Lifetime(NamedTuple):
 
 
 class Horizon(TypedDict):
+    """The median lifetime of a player, with its interval."""
+
     actions: int
     """How many actions the player lasts in half its games."""
     more_than: bool
@@ -80,6 +79,7 @@ _EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up wit
 
 
 def lifetime(task: Task, steps: Sequence[Step], outcome: str) -> Lifetime:
+    """Return how many actions an episode lasted until its first mistake, and what that was."""
     situations = situations_along(task, [step.node for step in steps])
     for number, (step, situation) in enumerate(zip(steps, situations, strict=False), 1):
         if mistake := _mistake(step, situation):
@@ -90,17 +90,18 @@ def lifetime(task: Task, steps: Sequence[Step], outcome: str) -> Lifetime:
 
 
 def _mistake(step: Step, situation: Situation) -> str | None:
+    """Name what is wrong with a step, or return None if a depth-first search might take it."""
     if step.move.action == UP and not situation.goes_up:
         return _EARLY_UPS[situation]
     if step.error == Outcome.REPEATED_MOVE:
         return "repeat at an exhausted node" if situation.goes_up else "repeat with children left"
     if step.error == Outcome.DOWN_AT_LEAF:
         return "down at a leaf"
-    return step.error and str(step.error)
+    return str(step.error) if step.error else None
 
 
 def survival(episodes: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Horizon]:
-    """Kaplan and Meier's share of episodes without a mistake at each length, and where it passes a half.
+    """Return the Kaplan-Meier curve of episodes without a mistake, and the length at which it passes a half.
 
     The interval holds the lengths at which that share may be a half. Its bounds are those of Fay, Brittain
     and Proschan's beta product procedure, which is Clopper and Pearson's where no episode ends early.
@@ -141,10 +142,12 @@ class _BetaProduct(NamedTuple):
     mean_square: float
 
     def times(self, a: int, b: int) -> "_BetaProduct":
+        """Multiply by an independent Beta(a, b) variable."""
         mean = a / (a + b)
         return _BetaProduct(self.mean * mean, self.mean_square * mean * (a + 1) / (a + b + 1))
 
     def quantile(self, share: float) -> float:
+        """Return the value below which that share of the distribution lies."""
         if self.mean == 1:
             return 1.0
         size = (self.mean - self.mean_square) / (self.mean_square - self.mean**2)
@@ -152,7 +155,9 @@ class _BetaProduct(NamedTuple):
 
 
 def horizon_text(horizon: Horizon) -> str:
+    """Write a horizon with its interval, such as `12 [8, 20]` or `more than 128`."""
+    text = f"more than {horizon['actions']}" if horizon["more_than"] else str(horizon["actions"])
     if horizon["more_than"] and horizon["low"] == horizon["actions"]:
-        return f"more than {horizon['actions']}"
+        return text
     high = "more" if horizon["high"] is None else horizon["high"]
-    return f"{'more than ' * horizon['more_than']}{horizon['actions']} [{horizon['low']}, {high}]"
+    return f"{text} [{horizon['low']}, {high}]"

@@ -1,4 +1,4 @@
-"""Tasks (a named tree and its goal) and the families they are drawn from.
+"""Tasks (a named tree and its goal), the families they are drawn from, and keyed random streams.
 
 The paper does not say how it draws irregular trees. Here one random path reaches the stated
 depth, and every other node above that depth branches with a stated probability. In a
@@ -18,11 +18,15 @@ from typing import TypeVar, cast
 
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_fraction, require_one_of
 
+T = TypeVar("T")
 _WORDS = struct.Struct("<16I")
 
 
 class Stream:
-    """Uniform draws fixed by a key. Different keys give independent streams."""
+    """Uniform random draws that are fixed by a key. Different keys give independent streams.
+
+    They rest on BLAKE2 alone, so no library upgrade can change a task.
+    """
 
     __slots__ = ("_block", "_key", "_words")
 
@@ -32,7 +36,7 @@ class Stream:
         self._words: list[int] = []
 
     def random(self) -> float:
-        """A draw from [0, 1), with 32 bits of resolution."""
+        """Draw a number from [0, 1), with 32 bits of resolution."""
         if not self._words:
             digest = hashlib.blake2b(b"%b#%d" % (self._key, self._block)).digest()
             self._words = list(_WORDS.unpack(digest))
@@ -40,15 +44,25 @@ class Stream:
         return self._words.pop() / 2**32
 
     def coming(self, count: int) -> list[float]:
-        """The next draws of `random`, which are not used up."""
+        """Return the next `count` draws of `random` without using them up."""
         ahead = copy.copy(self)
         ahead._words = list(self._words)
         return [ahead.random() for _ in range(count)]
 
     def below(self, bound: int) -> int:
+        """Draw an integer from 0 to `bound` - 1."""
         return int(self.random() * bound)
 
+    def choice(self, items: Sequence[T]) -> T:
+        """Draw one of the items uniformly."""
+        return items[self.below(len(items))]
+
+    def sample(self, items: Sequence[T], count: int) -> list[T]:
+        """Draw `count` items without replacement, or all of them in a random order if there are fewer."""
+        return [items[place] for place in self.distinct(min(count, len(items)), len(items))]
+
     def weighted(self, probabilities: Sequence[float]) -> int:
+        """Draw an index with these probabilities."""
         remaining = self.random()
         for index, probability in enumerate(probabilities):
             remaining -= probability
@@ -57,7 +71,7 @@ class Stream:
         return max(range(len(probabilities)), key=probabilities.__getitem__)
 
     def distinct(self, count: int, bound: int) -> list[int]:
-        """`count` numbers below `bound` without replacement, by a sparse Fisher-Yates shuffle."""
+        """Draw `count` integers below `bound` without replacement, by a sparse Fisher-Yates shuffle."""
         moved: dict[int, int] = {}
         drawn = []
         for index in range(count):
@@ -76,11 +90,10 @@ MAX_NODES = 100_000
 MAX_OWN_NODES, MAX_CHILDREN = 250_000, 10_000
 """For the trees that users bring."""
 MAX_DEPTH = 100
-T = TypeVar("T")
 
 
-class _OfTree(cached_property[T]):
-    """A cached property that tasks share if they have the same tree."""
+class _TreeProperty(cached_property[T]):
+    """A cached property that all tasks on one tree share, since `with_goal` passes on the cache."""
 
     def __get__(self, task: "Task", owner: type | None = None) -> T:  # type: ignore[override]
         if task is None:
@@ -113,15 +126,19 @@ class Task:
     _known: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def children(self, node: int) -> range:
+        """Return the numbers of a node's children."""
         first = self.first_child[node]
-        return range(first, first + self.count(node)) if first else range(0)
+        return range(first, first + self.count(node))
 
     def count(self, node: int) -> int:
-        """How many children the node has."""
-        return self._counts[node] if self.shape == RAGGED else self.k * bool(self.first_child[node])
+        """Return how many children a node has."""
+        if self.shape == RAGGED:
+            return self._counts[node]
+        return self.k if self.first_child[node] else 0
 
-    @_OfTree
+    @_TreeProperty
     def _counts(self) -> list[int]:
+        """Each node's number of children."""
         counts = [0] * len(self.names)
         end = len(self.names)
         for node in reversed(range(end)):
@@ -130,46 +147,46 @@ class Task:
                 end = first
         return counts
 
-    @_OfTree
+    @_TreeProperty
     def labels(self) -> tuple[str, ...]:
-        """What tells the nodes apart: a name, or the path from the root if another node has that name."""
+        """Each node's unique label: its name, or its path from the root if another node has that name."""
         if len(set(self.names)) == len(self.names):
             return self.names
         uses = Counter(self.names)
         return tuple(
-            name if uses[name] == 1 else "/".join(self.names[each] for each in self.path_to(node))
+            name if uses[name] == 1 else "/".join(self.names[above] for above in self.path_to(node))
             for node, name in enumerate(self.names)
         )
 
-    @_OfTree
+    @_TreeProperty
     def node_of(self) -> Mapping[str, int]:
-        """By its label."""
+        """Each node's number, by its label."""
         return {label: node for node, label in enumerate(self.labels)}
 
-    @_OfTree
+    @_TreeProperty
     def name_set(self) -> frozenset[str]:
         return frozenset(self.names)
 
     def with_goal(self, goal: int, query: str | None = None, group: str | None = None) -> "Task":
-        """The two share all that is computed about the tree, also later."""
+        """Return a task on the same tree. The two share all that is computed about the tree, also later."""
         other = copy.copy(self)
         vars(other).update(goal=goal, query=query, group=group)
         return other
 
-    @_OfTree
+    @_TreeProperty
     def parents(self) -> tuple[int, ...]:
         """Each node's parent, and -1 for the root."""
-        inner = (node for node, first in enumerate(self.first_child) if first)
-        return (-1, *(node for node in inner for _ in range(self.count(node))))
+        return (-1, *(node for node, count in enumerate(self._counts) for _ in range(count)))
 
-    @_OfTree
+    @_TreeProperty
     def subtree_sizes(self) -> Sequence[int]:
+        """How many nodes each node's subtree has, itself included."""
         sizes = [1] * len(self.names)
         for node in range(len(sizes) - 1, 0, -1):
             sizes[self.parents[node]] += sizes[node]
         return sizes
 
-    @_OfTree
+    @_TreeProperty
     def heights(self) -> Sequence[int]:
         """How many levels lie below each node."""
         heights = [0] * len(self.names)
@@ -177,7 +194,7 @@ class Task:
             heights[self.parents[node]] = max(heights[self.parents[node]], heights[node] + 1)
         return heights
 
-    @_OfTree
+    @_TreeProperty
     def leaves(self) -> Sequence[int]:
         return [node for node, first in enumerate(self.first_child) if not first]
 
@@ -186,7 +203,7 @@ class Task:
         return self.names[children.start : children.stop]
 
     def require_plain(self, k: int) -> None:
-        """For an agent with one token a word, which was built for that k."""
+        """Refuse a task that an agent with one token a word, built for this `k`, cannot play."""
         if self.query:
             raise InputError(
                 "an agent with one token a word cannot read a query; use a model that reads text."
@@ -202,7 +219,7 @@ class Task:
             )
 
     def path_to(self, node: int) -> list[int]:
-        """The nodes from the root down to `node`."""
+        """Return the nodes from the root down to `node`."""
         path = [node]
         while path[-1]:
             path.append(self.parents[path[-1]])
@@ -214,29 +231,30 @@ class Task:
 
     @property
     def digest(self) -> bytes:
-        """Identifies the named tree, its goal and its query."""
+        """A hash of the named tree, its goal and its query."""
         if self.query:
             return hashlib.sha256(json.dumps([self.tree_id, self.goal, self.query]).encode()).digest()
-        return hashlib.sha256(b"%b, %d]" % (self._open_json, self.goal)).digest()
+        return hashlib.sha256(b"%b, %d]" % (self._unclosed_json, self.goal)).digest()
 
-    @_OfTree
+    @_TreeProperty
     def tree_id(self) -> str:
-        """Identifies the tree alone."""
+        """A hash of the tree alone, without its goal and query."""
         kind = repr((self.k, self.shape, self.goal_prior)).encode()
-        return hashlib.sha256(self._open_json + kind).hexdigest()[:24]
+        return hashlib.sha256(self._unclosed_json + kind).hexdigest()[:24]
 
-    @_OfTree
-    def _open_json(self) -> bytes:
+    @_TreeProperty
+    def _unclosed_json(self) -> bytes:
+        """The tree as a JSON array without its closing bracket, so that a hash can add the goal."""
         return json.dumps([self.names, self.first_child]).encode()[:-1]
 
     @property
     def split(self) -> str:
-        """The split from which it can be drawn. A hash fixes that, so splits never share a task."""
+        """The split that can draw this task. A hash fixes it, so splits never share a task."""
         return SPLITS[int.from_bytes(self.digest[:8], "big") % len(SPLITS)]
 
 
 def checked_prior(prior: Sequence[float] | None, k: int) -> tuple[float, ...] | None:
-    """The prior as a tuple that sums to 1, or None if it is balanced."""
+    """Validate a goal prior, and return it as a tuple that sums to 1, or None if it is balanced."""
     if prior is None:
         return None
     if len(prior) != k:
@@ -293,6 +311,7 @@ class TaskFamily:
         raise InputError(f"{self.name_pool} names are too few for a {split} split; raise name_pool.")
 
     def _draw(self, stream: Stream) -> Task:
+        """Draw a tree's shape, then its goal, and then its names."""
         first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
         prior = None if self.goal_prior is None else tuple(self.goal_prior)
         goal = 0
@@ -304,18 +323,22 @@ class TaskFamily:
 
     @cached_property
     def _perfect(self) -> tuple[int, ...]:
+        """The `first_child` of the family's perfect tree."""
         inner = (self.max_nodes - 1) // self.k
         return tuple(node * self.k + 1 if node < inner else 0 for node in range(self.max_nodes))
 
     def _irregular(self, stream: Stream) -> tuple[int, ...]:
+        """Draw the `first_child` of a full or ragged tree. One path, the spine, always reaches the depth."""
         first_child: list[int] = []
-        size, spine, on_spine = 1, 0, 0
+        size, spine = 1, 0
         for _ in range(self.depth):
+            counts = {}
             for node in range(len(first_child), size):
-                branches = node == spine or stream.random() < self.branch_probability
-                count = 1 + stream.below(self.k) if branches and self.shape == RAGGED else self.k
-                on_spine = count if node == spine else on_spine
-                first_child.append(size if branches else 0)
-                size += count * branches
-            spine = first_child[spine] + stream.below(on_spine)
+                if node == spine or stream.random() < self.branch_probability:
+                    counts[node] = 1 + stream.below(self.k) if self.shape == RAGGED else self.k
+                    first_child.append(size)
+                    size += counts[node]
+                else:
+                    first_child.append(0)
+            spine = first_child[spine] + stream.below(counts[spine])
         return (*first_child, *[0] * (size - len(first_child)))

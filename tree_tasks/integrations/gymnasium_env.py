@@ -1,4 +1,4 @@
-"""The game as a Gymnasium environment."""
+"""The game as a Gymnasium environment, with a space of observations that also works across processes."""
 
 import multiprocessing
 import string
@@ -17,31 +17,36 @@ from tree_tasks.game.moves import Outcome
 from tree_tasks.game.tasks import MAX_DEPTH, Stream, Task, TaskFamily
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
-from tree_tasks.sources.picking import training_source
+from tree_tasks.sources.options import TreeOptions
 from tree_tasks.sources.records import MAX_NAME_LENGTH, MAX_QUERY_LENGTH, task_from_record
 from tree_tasks.sources.task_files import FilePath, TaskInput
 from tree_tasks.text.prompts import compact_transcript, observation_text, result_text
 
 
 class AnyText(spaces.Text):
-    """It holds every text up to its length. `sample` and `flatten` know only the letters of its charset."""
+    """The space of all texts up to a length. `sample` and `flatten` know only its charset's letters."""
 
     def contains(self, x: object) -> bool:
         return isinstance(x, str) and len(x) <= self.max_length
 
 
 @create_shared_memory.register(AnyText)
-def _create(space: AnyText, n: int = 1, ctx: ModuleType = multiprocessing) -> list[Array[c_char]]:
+def _create_buffers(space: AnyText, n: int = 1, ctx: ModuleType = multiprocessing) -> list[Array[c_char]]:
+    """Allocate shared memory for the observations of `n` environments, in UTF-8."""
     return [ctx.RawArray(c_char, 4 * space.max_length + 1) for _ in range(n)]
 
 
 @write_to_shared_memory.register(AnyText)
-def _write(space: AnyText, index: int, text: str, memory: list[Array[c_char]]) -> None:
+def _write_buffer(space: AnyText, index: int, text: str, memory: list[Array[c_char]]) -> None:
+    """Write one environment's observation to shared memory."""
     memory[index].value = text.encode()
 
 
 class _SharedTexts:
-    """`AsyncVectorEnv` reads shared memory only once, and then copies what it got at each step."""
+    """A live view of the observations in shared memory. Copying it gives their texts.
+
+    `AsyncVectorEnv` reads shared memory only once, and then copies what it got at each step.
+    """
 
     def __init__(self, space: AnyText, memory: list[Array[c_char]], n: int = 1) -> None:
         self._memory = memory
@@ -80,8 +85,10 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         queries: FilePath | None = None,
         cut: Sequence[int] | None = None,
     ) -> None:
-        self._source = training_source(family, tasks, queries, cut)
+        if family and tasks is not None:
+            raise InputError("give a family or tasks, not both.")
         self.family = family or TaskFamily(depth=2)
+        self._source = TreeOptions(tasks, queries, cut).training_source(self.family)
         self.environment = load_environment(environment)
         self.lenient = lenient
         self.render_mode = render_mode
@@ -101,6 +108,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
+        """Begin an episode on the next task, or on `options["task"]`, and return its first observation."""
         super().reset(seed=seed)
         index = self._index if seed is None else 0
         seed = self.np_random_seed
@@ -113,9 +121,10 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
             raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
         self._episode = self.environment(task, Stream("gym", seed, index), lenient=self.lenient)
         self._index = index + 1
-        return self._fitting(observation_text(self._episode.default_to(self.interface), 0)), {}
+        return self._checked_observation(observation_text(self._episode.default_to(self.interface), 0)), {}
 
     def step(self, action: int) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        """Take an action. Return the observation, the reward, terminated, truncated and any outcome."""
         episode = self._episode
         if episode is None:
             raise gymnasium.error.ResetNeeded("call reset before step.")
@@ -123,12 +132,20 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         truncated = episode.outcome is Outcome.STEP_LIMIT
         terminated = episode.outcome is not None and not truncated
         info = {"outcome": episode.outcome.value} if episode.outcome else {}
-        return self._fitting(result_text(episode, -1)), episode.reward, terminated, truncated, info
+        return (
+            self._checked_observation(result_text(episode, -1)),
+            episode.reward,
+            terminated,
+            truncated,
+            info,
+        )
 
     def render(self) -> str | None:
+        """Return the episode so far as one line, if there is a render mode."""
         return compact_transcript(self._episode) if self.render_mode and self._episode else None
 
-    def _fitting(self, text: str) -> str:
+    def _checked_observation(self, text: str) -> str:
+        """Return the observation, and refuse one that is too long for the space."""
         if text not in self.observation_space:
             raise InputError("an observation is too long for this environment; make it with such `tasks`.")
         return text

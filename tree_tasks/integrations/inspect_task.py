@@ -1,8 +1,6 @@
 """The game as a task of Inspect AI, with the extra `inspect`: `inspect eval tree_tasks/search`."""
 
-from typing import TypeVar
-
-from inspect_ai import Task, task
+import inspect_ai
 from inspect_ai.dataset import Sample
 from inspect_ai.log import transcript
 from inspect_ai.model import (
@@ -31,45 +29,28 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from tree_tasks.errors import first_line, require_at_least, require_at_most, require_one_of
+from tree_tasks.cli.flags import as_list
+from tree_tasks.errors import first_line, require_at_most, require_one_of
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
 from tree_tasks.game.searchers import Lifetime, lifetime, path_efficiency, survival
-from tree_tasks.game.tasks import Task as Tree
-from tree_tasks.interfaces import Interface, View, usual_interface
+from tree_tasks.game.tasks import Task
+from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import (
-    FIND,
-    HORIZON,
-    HORIZON_GAMES,
-    HORIZON_STEPS,
-    Cell,
-    Fingerprints,
-)
-from tree_tasks.sources.named import source_of
-from tree_tasks.sources.picking import TaskOptions
+from tree_tasks.sources.benchmark import FIND, HORIZON, Cell, Fingerprints
+from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_from_record, task_record
 from tree_tasks.storage.files import JsonObject
+from tree_tasks.text import prompts, replies
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.prompts import (
-    MAX_EXAMPLES,
-    Briefing,
-    Message,
-    compact_transcript,
-    conversation,
-    observation_text,
-    read_rules,
-    without_markup,
-)
-from tree_tasks.text.replies import BROKEN_FINISH, Cause, cause_of, move_after, read_reply, unless_our_limit
+from tree_tasks.text.replies import FailureCause
 
-T = TypeVar("T")
-_TREES: dict[str, Tree] = {}
-"""By id. A large hierarchy stays here, so that the log does not hold it once for each sample."""
+_TREES: dict[str, Task] = {}
+"""By id. A large hierarchy stays here, so that the log does not hold it once for sample sample."""
 MAX_LOGGED_NODES = 2000
 
 
-@task
+@inspect_ai.task
 def search(
     depths: int | list[int] | None = None,
     episodes: int | None = None,
@@ -88,54 +69,55 @@ def search(
     cut: list[int] | None = None,
     hierarchies: str | list[str] | None = None,
     tiers: str | list[str] | None = None,
-) -> Task:
-    """The arguments are those of `tree-tasks evaluate`. `plain` is for a model that cannot call tools."""
+) -> inspect_ai.Task:
+    """Return the game as Inspect's task. The arguments are those of `tree-tasks evaluate`.
+
+    `plain` is for a model that cannot call tools. Inspect gives a list only where an argument has a comma.
+    """
     require_one_of((HORIZON, FIND), benchmark=benchmark or HORIZON)
-    is_horizon = benchmark == HORIZON
-    if is_horizon:
-        step_limit = step_limit or HORIZON_STEPS
-        episodes = HORIZON_GAMES if episodes is None else episodes
-    require_at_least(1, episodes=episodes, step_limit=step_limit)
     require_at_most(100_000, episodes=episodes)
-    require_at_most(MAX_EXAMPLES, examples=examples)
-    chosen = [int(depth) for depth in _listed(depths)]
-    options = TaskOptions(tasks, chosen, _listed(shape), k, queries=queries, cut=cut)
-    source = source_of(
-        benchmark, options, lenient=lenient, hierarchies=_listed(hierarchies), tiers=_listed(tiers)
+    require_at_most(prompts.MAX_EXAMPLES, examples=examples)
+    options = TaskOptions(
+        tasks,
+        queries,
+        cut,
+        k,
+        shape,
+        depths=list(map(int, as_list(depths))),
+        episodes=episodes,
+        benchmark=benchmark,
+        hierarchies=as_list(hierarchies),
+        tiers=as_list(tiers),
+        lenient=lenient,
+        step_limit=step_limit,
     )
-    trees = list(source.fixed(episodes, seed))
-    options.check_found(Fingerprints(trees).counts, episodes)
+    trees = list(options.source().fixed(options.episodes, seed))
+    fingerprints = Fingerprints(trees)
+    options.check_found(fingerprints.counts)
     has_query = any(tree.query for tree in trees)
     interface = interface or usual_interface(has_query=has_query).name
     shown = load_interface(interface)
     samples = [
-        Sample(observation_text(Episode(tree, interface=shown), 0), id=index + 1, metadata=_metadata(tree))
-        for index, tree in enumerate(trees)
+        Sample(
+            prompts.observation_text(Episode(tree, interface=shown), 0), id=number, metadata=_metadata(tree)
+        )
+        for number, tree in enumerate(trees, 1)
     ]
-    scorers = [lasted()] if is_horizon else [reached_goal(), spl()] if has_query else [reached_goal()]
-    return Task(
+    scorers = [lasted() if benchmark == HORIZON else reached_goal()]
+    if has_query:
+        scorers.append(spl())
+    rules = prompts.read_rules(rules_file) if rules_file else None
+    return inspect_ai.Task(
         samples,
-        solver=play(
-            lenient,
-            plain,
-            examples,
-            rules_file and read_rules(rules_file),
-            interface,
-            step_limit,
-            is_horizon,
-        ),
+        solver=play(lenient, plain, examples, rules, interface, options.step_limit, benchmark == HORIZON),
         scorer=scorers,
         config=GenerateConfig(temperature=1.0),
-        metadata={"task_fingerprint": Fingerprints(trees).overall(), "interface": shown.name},
+        metadata={"task_fingerprint": fingerprints.overall(), "interface": shown.name},
     )
 
 
-def _listed(value: T | list[T] | None) -> list[T]:
-    """Inspect gives a list only where an argument has a comma."""
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _metadata(tree: Tree) -> JsonObject:
+def _metadata(tree: Task) -> JsonObject:
+    """Return a sample's metadata: its row, and its task or, for a large tree, a reference to it."""
     row = {"depth": tree.depth, "trees": Cell.of(tree).group or f"depth {tree.depth}"}
     if len(tree.names) <= MAX_LOGGED_NODES:
         return row | {"task": task_record(tree)}
@@ -143,7 +125,8 @@ def _metadata(tree: Tree) -> JsonObject:
     return row | {"tree": tree.tree_id, "goal": tree.goal, "query": tree.query}
 
 
-def _task_of(metadata: JsonObject) -> Tree:
+def _task_of(metadata: JsonObject) -> Task:
+    """Return the task that a sample's metadata describes."""
     if "task" in metadata:
         return task_from_record(metadata["task"])
     return _TREES[metadata["tree"]].with_goal(metadata["goal"], metadata["query"])
@@ -159,50 +142,59 @@ def play(
     step_limit: int | None,
     horizon: bool,
 ) -> Solver:
-    briefing = Briefing(examples, rules)
+    """Return the solver that has Inspect's model play a sample's game, and records how it went."""
+    briefing = prompts.Briefing(examples, rules)
     wording = load_interface(interface)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
+        """Play the sample's game, and put its outcome and measures into the sample's metadata."""
         tree = _task_of(state.metadata)
         episode = Episode(tree, lenient=lenient, step_limit=step_limit, interface=wording)
         episode.ends_at_mistake = horizon
         try:
-            await _play(episode, state, briefing, plain=plain)
+            await _play_episode(episode, state, briefing, plain=plain)
         finally:  # One of Inspect's limits may end the sample here. What was played until then counts.
             outcome = episode.outcome or Outcome.CUT_SHORT
             state.metadata.update(
                 lifetime=list(lifetime(tree, episode.steps, outcome)),
                 outcome=str(outcome),
                 efficiency=path_efficiency(tree, len(episode.steps), outcome),
-                transcript=compact_transcript(episode),
+                transcript=prompts.compact_transcript(episode),
             )
         return state
 
     return solve
 
 
-async def _play(episode: Episode, state: TaskState, briefing: Briefing, *, plain: bool) -> None:
-    interface = episode.interface
+async def _play_episode(
+    episode: Episode, state: TaskState, briefing: prompts.Briefing, *, plain: bool
+) -> None:
+    """Have Inspect's model play the episode to its end, with the chat kept in `state`."""
     model = get_model()
-    tools = [] if plain else [ToolInfo(**tool["function"]) for tool in interface.tools(episode.task.k)]
+    tools = (
+        [] if plain else [ToolInfo(**tool["function"]) for tool in episode.interface.tools(episode.task.k)]
+    )
     users_limit = active_generate_config().max_tokens or model.config.max_tokens
 
-    def shown() -> list[Message]:
-        return without_markup(conversation(episode, plain=plain, briefing=briefing), episode.rules)
+    def shown() -> list[prompts.Message]:
+        """Return the chat so far, as a server gets it."""
+        return prompts.without_markup(
+            prompts.conversation(episode, plain=plain, briefing=briefing), episode.rules
+        )
 
     roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
     state.messages = [roles[message["role"]](content=message["content"]) for message in shown()]
     while episode.outcome is None:
         try:
             state.output = await model.generate(state.messages, tools)
-            move = _move(state.output, interface, episode.view())
+            move = _read_output(state.output, episode)
         except Exception as error:  # Each provider has its own.
-            cause, said, attempt = _failure(error)
-            if cause is Cause.REFUSED:  # If even this is refused, a setting is at fault, and that is raised.
+            cause, said, attempt = _classify_failure(error)
+            if cause is FailureCause.REFUSED:  # If this is refused too, a setting is at fault: raise.
                 await model.generate("Say yes.", tools)
-            move = move_after(cause, said, attempt, interface, episode.view())
+            move = replies.move_after_failure(cause, said, attempt, episode.interface, episode.view())
             state.output = ModelOutput.from_content(str(state.model), move.reply or "")
-        episode.step(unless_our_limit(move, users_limit=users_limit))
+        episode.step(replies.excuse_default_limit(move, users_limit=users_limit))
         # The reply goes back as it came, with any reasoning, but only its first call is run.
         calls, result = (state.output.message.tool_calls or [])[:1], shown()[-1]["content"]
         state.messages.append(state.output.message.model_copy(update={"tool_calls": calls or None}))
@@ -213,40 +205,51 @@ async def _play(episode: Episode, state: TaskState, briefing: Briefing, *, plain
         )
 
 
-def _move(output: ModelOutput, interface: Interface, view: View) -> Move:
+def _read_output(output: ModelOutput, episode: Episode) -> Move:
+    """Return the move in a model's output, or the failure that its stop reason shows."""
+    interface, view = episode.interface, episode.view()
     if output.stop_reason == "model_length":
         return Move(None, Outcome.CONTEXT_FULL)
-    finish = output.stop_reason if output.stop_reason != "unknown" else _raw("finish_reason")
-    if BROKEN_FINISH.search(str(finish)):
-        return move_after(cause_of(502, str(finish)), f"the reply ended with {finish}", "", interface, view)
+    finish = output.stop_reason if output.stop_reason != "unknown" else _response_field("finish_reason")
+    if replies.BROKEN_FINISH.search(str(finish)):
+        cause = replies.failure_cause(502, str(finish))
+        return replies.move_after_failure(cause, f"the reply ended with {finish}", "", interface, view)
     cut_off = output.stop_reason == "max_tokens"
     if calls := output.message.tool_calls:
-        arguments = _raw("arguments") or calls[0].arguments  # Inspect guesses at what is not plain JSON.
+        arguments = (
+            _response_field("arguments") or calls[0].arguments
+        )  # Inspect guesses at what is not plain JSON.
         return read_call(calls[0].function, arguments, interface, view, cut_off=cut_off)
-    return read_reply(output.message.text, interface, view, cut_off=cut_off)
+    return replies.read_reply(output.message.text, interface, view, cut_off=cut_off)
 
 
-def _raw(key: str) -> object:
-    """That field of the provider's last response, which Inspect does not pass on."""
+def _response_field(key: str) -> object:
+    """Search the provider's last raw response for a field that Inspect does not pass on."""
     call = next(event.call for event in reversed(transcript().events) if event.event == "model")
     waiting = [call.response if call else None]
     for value in waiting:
         if isinstance(value, dict) and key in value:
             return value[key]
-        waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
     return None
 
 
-def _failure(error: BaseException) -> tuple[Cause, str, str]:
-    """Its cause, its words, and what the model wrote. A wrong key, no credit or a limit is raised again."""
+def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
+    """Return an error's cause, its message, and what the model wrote.
+
+    A wrong key, a lack of credit or one of Inspect's limits is raised again.
+    """
     if isinstance(error, LimitExceededError):
         raise error
     if attempt := getattr(error, "last_attempt", None):
         error = attempt.exception()
     error = error.__cause__ if hasattr(error, "provider_message") and error.__cause__ else error
     status, body = getattr(error, "status_code", None), getattr(error, "body", None)
-    cause = cause_of(status, f"{body} {error}")
-    if cause is Cause.NO_CREDIT or (status in (401, 403, 404) and cause is not Cause.PROMPT_TOO_LONG):
+    cause = replies.failure_cause(status, f"{body} {error}")
+    if cause is FailureCause.NO_CREDIT or (
+        status in (401, 403, 404) and cause is not FailureCause.PROMPT_TOO_LONG
+    ):
         raise error
     attempt = body.get("failed_generation") if isinstance(body, dict) else None
     return cause, first_line(error), str(attempt or "")
@@ -254,6 +257,8 @@ def _failure(error: BaseException) -> tuple[Cause, str, str]:
 
 @scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
 def reached_goal() -> Scorer:
+    """Return the scorer that gives 1 for reaching the goal. Outages are left unscored."""
+
     async def score(state: TaskState, target: Target) -> Score:
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         said = {"answer": outcome, "explanation": state.metadata.get("transcript")}
@@ -266,6 +271,8 @@ def reached_goal() -> Scorer:
 
 @scorer(metrics=[mean(), stderr(), grouped(mean(), "trees", all=False)])
 def spl() -> Scorer:
+    """Return the scorer of success weighted by path length."""
+
     async def score(state: TaskState, target: Target) -> Score:
         if (outcome := state.metadata.get("outcome", Outcome.CUT_SHORT)) in UNSCORED:
             return Score.unscored(answer=outcome)
@@ -276,17 +283,22 @@ def spl() -> Scorer:
 
 @metric(scores="unreduced")  # Each epoch is an episode of its own.
 def horizon() -> Metric:
-    """`more_than` is 1 if the model outlasted the games. An interval without an upper end has no `high`."""
+    """Return the metric of the median number of actions before a mistake, with its interval.
+
+    `more_than` is 1 if the model outlasted the games. An interval without an upper end has no `high`.
+    """
 
     def estimate(scores: list[SampleScore]) -> dict[str, object]:
-        _, found = survival(Lifetime(*each.score.metadata["lifetime"]) for each in scores)
-        return {name: int(value) for name, value in found.items() if isinstance(value, int)}
+        _, median = survival(Lifetime(*sample.score.metadata["lifetime"]) for sample in scores)
+        return {name: int(value) for name, value in median.items() if isinstance(value, int)}
 
     return estimate
 
 
 @scorer(metrics=[horizon()])
 def lasted() -> Scorer:
+    """Return the scorer that counts the actions up to the first mistake."""
+
     async def score(state: TaskState, target: Target) -> Score:
         actions, mistake = state.metadata.get("lifetime", (0, None))
         if not (actions or mistake):

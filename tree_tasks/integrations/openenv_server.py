@@ -14,12 +14,12 @@ from pydantic import ConfigDict, JsonValue
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move
-from tree_tasks.game.tasks import Stream
-from tree_tasks.interfaces import Interface
-from tree_tasks.sources.picking import TaskSource
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.prompts import instructions, observation_text, result_text
 from tree_tasks.text.replies import read_reply
+
+NewEpisode = Callable[[int, int], Episode]
+"""Begins the episode with that seed and index."""
 
 
 class TreeAction(Action):
@@ -34,6 +34,7 @@ class TreeAction(Action):
     arguments: JsonValue = None
 
     def move(self, episode: Episode) -> Move:
+        """Read this action as a move in the episode."""
         if self.name and not self.model_extra:
             return read_call(self.name, self.arguments, episode.interface, episode.view())
         text = self.model_dump_json(exclude_unset=True) if self.reply is None else str(self.reply)
@@ -41,7 +42,7 @@ class TreeAction(Action):
 
 
 class TreeObservation(Observation):
-    """Only the first has the rules and the tools, and only the last an outcome."""
+    """What a client sees. Only the first has the rules and the tools, and only the last an outcome."""
 
     text: str
     rules: str | None = None
@@ -54,32 +55,26 @@ class TreeEnvironment(Environment):
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(
-        self, tasks: TaskSource, interface: Interface | None, variant: type[Episode], lenient: bool
-    ) -> None:
+    def __init__(self, new_episode: NewEpisode) -> None:
         super().__init__()
-        self._tasks, self._interface, self._variant, self._lenient = tasks, interface, variant, lenient
-        self._seed = SystemRandom().getrandbits(63)
-        self._index = 0
+        self._new_episode = new_episode
+        self._seed, self._index = SystemRandom().getrandbits(63), 0
         self._episode: Episode | None = None
         self._id: str | None = None
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **_: object) -> TreeObservation:
-        """As in `TreeSearchEnv`: a seed fixes this game, and those that follow it."""
+        """Begin the session's next game. As in `TreeSearchEnv`, a seed fixes it and those that follow."""
         self._seed, self._index = (self._seed, self._index + 1) if seed is None else (seed, 0)
-        task = self._tasks.draw(self._seed, self._index)
-        stream = Stream("gym", self._seed, self._index)
-        self._episode = episode = self._variant(task, stream, lenient=self._lenient).default_to(
-            self._interface
-        )
+        self._episode = episode = self._new_episode(self._seed, self._index)
         self._id = episode_id or str(uuid4())
         return TreeObservation(
             text=observation_text(episode, 0),
             rules=instructions(episode.rules),
-            tools=list(episode.interface.tools(task.k)),
+            tools=list(episode.interface.tools(episode.task.k)),
         )
 
     def step(self, action: TreeAction, timeout_s: float | None = None, **_: object) -> TreeObservation:
+        """Play an action in the session's game, and return what follows."""
         episode = self._episode
         if episode is None or episode.outcome is not None:
             raise InputError("no game is under way in this session; call reset.")
@@ -101,20 +96,14 @@ class TreeEnvironment(Environment):
         return State(episode_id=self._id, step_count=len(self._episode.steps) if self._episode else 0)
 
 
-def build_app(
-    tasks: TaskSource, interface: Interface | None, variant: type[Episode], *, lenient: bool, sessions: int
-) -> FastAPI:
-    session = partial(TreeEnvironment, tasks, interface, variant, lenient)
-    app: FastAPI = create_fastapi_app(session, TreeAction, TreeObservation, max_concurrent_envs=sessions)
-    _keep_http_sessions(app, session, sessions)
-    return app
+def build_app(new_episode: NewEpisode, max_sessions: int) -> FastAPI:
+    """Return OpenEnv's web app for these episodes, with HTTP routes that keep their sessions.
 
-
-def _keep_http_sessions(app: FastAPI, session: Callable[[], TreeEnvironment], most: int) -> None:
-    """OpenEnv's own HTTP routes make a new environment for each request, so no game could last a step.
-
-    Here an `episode_id` names the session. Requests without one share a session.
+    OpenEnv's own make a new environment for each request, so no game could last a step. Here an
+    `episode_id` names the session, and requests without one share a session.
     """
+    session = partial(TreeEnvironment, new_episode)
+    app: FastAPI = create_fastapi_app(session, TreeAction, TreeObservation, max_concurrent_envs=max_sessions)
     sessions: dict[str | None, TreeEnvironment] = {}
     app.router.routes[:] = [
         route for route in app.routes if getattr(route, "path", "") not in ("/reset", "/step", "/state")
@@ -122,18 +111,18 @@ def _keep_http_sessions(app: FastAPI, session: Callable[[], TreeEnvironment], mo
 
     @app.post("/reset")
     async def reset(request: ResetRequest | None = None) -> ResetResponse:
+        """Begin a game. If sessions run out, a finished one makes room, or else the oldest."""
         request = request or ResetRequest()
-        known = request.episode_id in sessions
-        sessions[request.episode_id] = sessions.pop(request.episode_id) if known else session()
-        if len(sessions) > most:  # A finished game makes room, or else the oldest.
-            ended = (key for key, other in sessions.items() if other.has_ended and key != request.episode_id)
+        environment = sessions.pop(request.episode_id, None) or session()
+        if len(sessions) >= max_sessions:
+            ended = (key for key, other in sessions.items() if other.has_ended)
             del sessions[next(ended, next(iter(sessions)))]
-        return ResetResponse(
-            **serialize_observation(sessions[request.episode_id].reset(request.seed, request.episode_id))
-        )
+        sessions[request.episode_id] = environment
+        return ResetResponse(**serialize_observation(environment.reset(request.seed, request.episode_id)))
 
     @app.post("/step")
     async def step(request: StepRequest) -> StepResponse:
+        """Play an action in the session that the request names."""
         environment = sessions.get(getattr(request, "episode_id", None)) or session()
         try:
             return StepResponse(**serialize_observation(environment.step(TreeAction(**request.action))))
@@ -142,4 +131,7 @@ def _keep_http_sessions(app: FastAPI, session: Callable[[], TreeEnvironment], mo
 
     @app.get("/state")
     async def state(episode_id: str | None = None) -> State:
+        """Return the session's id and its number of steps."""
         return (sessions.get(episode_id) or session()).state
+
+    return app

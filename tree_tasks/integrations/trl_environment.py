@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Environment, Episode, load_environment
-from tree_tasks.game.moves import Move
 from tree_tasks.interfaces.base import UPDOWN, Interface, Tool
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.records import task_from_record
@@ -29,7 +28,10 @@ class TreeToolEnvironment:
     def of(
         cls, interface: InterfaceInput = None, k: int = 3, *, environment: Environment | str | None = None
     ) -> type["TreeToolEnvironment"]:
-        """A class that plays that variant. Its methods are the interface's tools, for up to k children."""
+        """Return a subclass whose methods are that interface's tools, for up to k children.
+
+        `environment` is the variant of `Episode` that it plays.
+        """
         interface = load_interface(interface)
         methods = {tool["function"]["name"]: _as_method(tool) for tool in interface.tools(k)}
         if taken := methods.keys() & {"reset", "get_reward"}:
@@ -41,10 +43,10 @@ class TreeToolEnvironment:
         self._show_rules = show_rules
 
     def reset(self, **row: Any) -> str:
+        """Begin an episode on a dataset row's task, and return the text that TRL adds to the prompt."""
         self._episode = episode = self._environment(task_from_record(row)).default_to(self._interface)
-        rules = instructions(episode.rules)
         seen = observation_text(episode, 0)
-        return f"{rules}\n\n{seen}" if self._show_rules else seen
+        return f"{instructions(episode.rules)}\n\n{seen}" if self._show_rules else seen
 
     def get_reward(self) -> float:
         return self._episode.reward
@@ -62,18 +64,16 @@ class TreeToolEnvironment:
         return self._call("up", None)
 
     def _call(self, name: str, arguments: object) -> str:
-        return self._play(read_call(name, arguments, self._interface, self._episode.view()))
-
-    def _play(self, move: Move) -> str:
+        """Play a call of the tool with that name, and return the tool's result."""
         episode = self._episode
         if episode.outcome is not None:
             return "error: the game is over."
-        episode.step(move)
+        episode.step(read_call(name, arguments, self._interface, episode.view()))
         return result_text(episode, -1)
 
 
 def _as_method(tool: Tool) -> Callable[..., str]:
-    """A method from whose signature and docstring TRL builds this schema again."""
+    """Return a method that plays this tool, from whose signature and docstring TRL rebuilds its schema."""
     function = tool["function"]
     schemas = function["parameters"].get("properties", {})
 
@@ -99,16 +99,17 @@ def _as_method(tool: Tool) -> Callable[..., str]:
 def rule_penalty(
     completions: list[list[Message]], environments: list[TreeToolEnvironment], **_: Any
 ) -> list[float]:
-    """A reward function that takes back the reward of a game which evaluation would have ended or changed.
+    """Return rewards that take back the pay for games which evaluation would have ended or changed.
 
     The environment cannot see that: TRL runs every call in a reply, and answers a wrong one itself.
     """
     penalties = []
     for chat, environment in zip(completions, environments, strict=True):
         episode = environment._environment(environment._episode.task)
-        for calls in (each.get("tool_calls") for each in chat if each["role"] == "assistant"):
-            if episode.outcome is None:
-                function = calls[0].get("function", {}) if calls and len(calls) == 1 else {}
+        for message in chat:
+            if message["role"] == "assistant" and episode.outcome is None:
+                calls = message.get("tool_calls") or []
+                function = calls[0].get("function", {}) if len(calls) == 1 else {}
                 name, arguments = function.get("name"), function.get("arguments")
                 episode.step(read_call(name, arguments, environment._interface, episode.view()))
         penalties.append(min(episode.reward - environment.get_reward(), 0.0))

@@ -7,17 +7,20 @@ from tree_tasks.interfaces.varied import VARIED
 
 __all__ = ["FILES", "UPDOWN", "VARIED", "Call", "Interface", "Tool", "View"]
 
-INTERFACES: dict[str, Interface] = {each.name: each for each in (UPDOWN, FILES, VARIED, *PRODUCTS)}
+INTERFACES: dict[str, Interface] = {
+    interface.name: interface for interface in (UPDOWN, FILES, VARIED, *PRODUCTS)
+}
 HELD_OUT = (*PRODUCTS, FILES)
 """Those of the benchmark `transfer`."""
 
 
 def built_in(name: str) -> Interface:
+    """Return the built-in interface of that name."""
     if name not in INTERFACES:
         raise InputError(f"interface is {name!r}; choose from {', '.join(INTERFACES)}, or FILE.py:CLASS.")
     return INTERFACES[name]
 
 
 def usual_interface(*, has_query: bool) -> Interface:
-    """`updown` lists no names, so it leaves a query nothing to choose among."""
+    """Return the default interface: `updown`, or `files` for a query, since `updown` lists no names."""
     return FILES if has_query else UPDOWN

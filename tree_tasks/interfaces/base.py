@@ -1,4 +1,4 @@
-"""How a game is shown to a model, and how its tool calls become actions."""
+"""`Interface`, which puts a game into words and tool calls, and its subclasses `updown` and `files`."""
 
 import json
 import posixpath
@@ -15,7 +15,9 @@ Schema = dict[str, Any]
 """A JSON schema."""
 
 
-class Function(TypedDict):
+class FunctionSchema(TypedDict):
+    """A tool's name, description and parameters."""
+
     name: str
     description: str
     parameters: Schema
@@ -25,7 +27,12 @@ class Tool(TypedDict):
     """A tool as chat templates and endpoints take it."""
 
     type: str
-    function: Function
+    function: FunctionSchema
+
+
+def quoted(value: object) -> str:
+    """Write a value as JSON, so text in double quotes, with its letters unescaped."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 class Call(NamedTuple):
@@ -36,9 +43,8 @@ class Call(NamedTuple):
     """JSON values, by the names of the tool's parameters."""
 
     def __str__(self) -> str:
-        """As plain text, such as `down(2)`."""
-        values = (json.dumps(value, ensure_ascii=False) for value in self.arguments.values())
-        return f"{self.name}({', '.join(values)})"
+        """Write the call as plain text, such as `down(2)`."""
+        return f"{self.name}({', '.join(map(quoted, self.arguments.values()))})"
 
 
 class View(NamedTuple):
@@ -70,7 +76,7 @@ class View(NamedTuple):
         return self.children or self.siblings
 
     def with_room_for(self, action: int) -> "View":
-        """With stand-ins for the parent or the child that an illegal action asks for."""
+        """Return this view with stand-ins for the parent or child that an illegal action asks for."""
         if action == UP:
             return self if self.ancestors else self._replace(ancestors=("..",))
         if 0 < action <= len(self.children):
@@ -80,7 +86,8 @@ class View(NamedTuple):
 
     @classmethod
     def at(cls, task: Task, node: int, seen: Observation, is_first: bool = False) -> "View":
-        shows_path = seen.name == task.labels[node] != task.names[node]
+        """Return the view of a node whose observation is `seen`. Only the first has the query."""
+        shows_path = seen.name == task.labels[node] and seen.name != task.names[node]
         return cls(
             task.k,
             seen.status,
@@ -95,7 +102,7 @@ class View(NamedTuple):
 
     @classmethod
     def sample(cls, k: int) -> "View":
-        """An inner node with made-up names, for examples and checks."""
+        """Return an inner node with made-up names, for examples and checks."""
         children = tuple(f"name{child}" for child in range(1, k + 1))
         return cls(k, OPEN, "here", ("root",), children, ("here", *children[1:]))
 
@@ -128,40 +135,41 @@ class Interface(ABC):
         return type(self).__name__
 
     def for_task(self, task: Task) -> "Interface":
-        """The interface that an episode on this task is played in. A family draws one of its members."""
+        """Return the interface that this task is played in. A family of interfaces draws a member."""
         return self
 
     @abstractmethod
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
-        """The rules in words. They should name the tools, since some templates and servers drop schemas.
+        """Return the rules in words. They should name the tools, since some servers drop schemas.
 
         In a `ragged` tree, k is the most children that a node has.
         """
 
     @abstractmethod
     def tools(self, k: int) -> list[Tool]:
-        """The tools' schemas. `tool` makes one."""
+        """Return the tools' schemas. `tool` makes one."""
 
     def show(self, view: View) -> str:
-        """An observation, as text with no blank line."""
-        count = len(view.children)
-        children = f" ({count} {'child' if count == 1 else 'children'})" if view.ragged and count else ""
-        return f"{view.status} {view.label}{children}"
+        """Write an observation, as text with no blank line."""
+        text, count = f"{view.status} {view.label}", len(view.children)
+        if view.ragged and count:
+            text += " (1 child)" if count == 1 else f" ({count} children)"
+        return text
 
     def ask(self, query: str) -> str:
-        """What is sought, in the words that stand before the first observation."""
-        return f"Find: {json.dumps(query, ensure_ascii=False)}."
+        """Word a query, which stands before the first observation."""
+        return f"Find: {quoted(query)}."
 
     def observation(self, view: View) -> str:
-        """What `show` gives, after the query if the view has one."""
+        """Return what `show` writes, after the query if the view has one."""
         return f"{self.ask(view.query)} {self.show(view)}" if view.query else self.show(view)
 
     @abstractmethod
     def call(self, action: int, view: View) -> Call:
-        """The call that takes this action. The view always has a parent, and such a child."""
+        """Return the call that takes this action. The view always has a parent, and such a child."""
 
     def action(self, call: Call, view: View) -> int | None:
-        """The action of a call that is spelled otherwise than `call` writes it, or None.
+        """Return the action of a call that is spelled otherwise than `call` writes it, or None.
 
         The call already fits the schema of one of the tools.
         """
@@ -169,7 +177,7 @@ class Interface(ABC):
 
     @staticmethod
     def tool(name: str, description: str, /, **parameters: Schema) -> Tool:
-        """The schema of a tool whose parameters are all required."""
+        """Return the schema of a tool whose parameters are all required."""
         schema = {"type": "object", "properties": parameters, "required": list(parameters)}
         return {
             "type": "function",
@@ -177,15 +185,17 @@ class Interface(ABC):
         }
 
     def write(self, action: int, view: View) -> Call:
-        """The call for any action, legal or not."""
+        """Return the call for any action, legal or not."""
         return self.call(action, view.with_room_for(action))
 
     def calls(self, view: View) -> list[Call]:
-        """The call for going up, and for each child. At a leaf, its parent's children stand in."""
+        """Return the call for going up, and for each child. At a leaf, its parent's children stand in."""
         return [self.write(action, view) for action in range((len(view.entries) or view.k) + 1)]
 
 
 class UpDown(Interface):
+    """The default interface: `open n17`, and the tools `down(child)` and `up()`."""
+
     name = "updown"
 
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
@@ -220,6 +230,7 @@ UPDOWN = UpDown()
 
 
 def require_updown(interface: Interface) -> None:
+    """Refuse any interface but `updown`, for an agent with one token a word."""
     if interface is not UPDOWN:
         raise InputError(
             f"an agent with one token a word reads only the interface {UPDOWN.name}, not {interface.name}; "
@@ -231,7 +242,10 @@ PARENT = ".."
 
 
 class FileSystem(Interface):
-    """A listing shows names alone. Which entries are leaves stays hidden, as it does in `updown`."""
+    """The tree as a file system: `open n17/n4: n42, n7, n903`, and the one tool `cd(path)`.
+
+    A listing shows names alone. Which entries are leaves stays hidden, as it does in `updown`.
+    """
 
     name = "files"
 
@@ -259,11 +273,11 @@ class FileSystem(Interface):
     def call(self, action: int, view: View) -> Call:
         if action == UP:
             return Call("cd", {"path": PARENT})
-        return Call("cd", {"path": _entry(view.children[action - 1]) if action > 0 else str(action)})
+        return Call("cd", {"path": _entry_name(view.children[action - 1]) if action > 0 else str(action)})
 
     def action(self, call: Call, view: View) -> int | None:
-        """It also takes `./NAME`, `NAME/` and the whole path, as people type them."""
-        paths = [PARENT, *map(_entry, view.entries)]
+        """Read `./NAME`, `NAME/` or a whole path as an action, since people type paths so."""
+        paths = [PARENT, *map(_entry_name, view.entries)]
         typed = call.arguments["path"]
         here, above, tidied = (
             posixpath.normpath(path).lstrip("/")
@@ -272,17 +286,17 @@ class FileSystem(Interface):
         for path in (typed, tidied, tidied.removeprefix(f"{here}/")):
             if path in paths:
                 return paths.index(path)
-        return UP if view.ancestors and tidied == above != "." else None
+        return UP if view.ancestors and tidied == above and above != "." else None
 
 
-def _entry(name: str) -> str:
-    """A node that is called `..` gets another name, which no node can have."""
+def _entry_name(name: str) -> str:
+    """Return the name to enter a node by. One that is called `..` gets a name that no node can have."""
     return f"{name} " if name == PARENT else name
 
 
 def _listed(name: str) -> str:
-    """In quotes, if it could be taken for part of the listing."""
-    return json.dumps(_entry(name), ensure_ascii=False) if re.search(r'[,/:"]|^\.\.$', name) else name
+    """Return a name as a listing shows it: in quotes, if it could be taken for part of the listing."""
+    return quoted(_entry_name(name)) if re.search(r'[,/:"]|^\.\.$', name) else name
 
 
 FILES = FileSystem()

@@ -1,4 +1,8 @@
-"""Finding an interface by what the user typed."""
+"""Loading an interface by what the user typed, and checking a user's own by playing sample episodes.
+
+A mistake in an interface would be counted as the model's. So at each node, the text alone must tell a player
+what kind of node this is and what to write, and each call must be read back as the move that it stands for.
+"""
 
 import json
 from typing import NoReturn
@@ -9,7 +13,7 @@ from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import DEAD_END, UP
 from tree_tasks.game.tasks import RAGGED, TaskFamily
 from tree_tasks.interfaces import INTERFACES, built_in
-from tree_tasks.interfaces.base import UPDOWN, Interface, View
+from tree_tasks.interfaces.base import Interface, View
 from tree_tasks.text.replies import read_reply
 from tree_tasks.user_code import is_users_file, load_class, place_of
 
@@ -22,21 +26,25 @@ InterfaceInput = Interface | type[Interface] | str | None
 _CHECKED = WeakSet(INTERFACES.values())
 
 
-def load_interface(given: InterfaceInput, trained_in: str | None = None) -> Interface:
-    """The one given, or else the one that an agent was `trained_in`. Only what is given may name a file."""
-    if given is None:
+def load_interface(interface: InterfaceInput, trained_in: str | None = None) -> Interface:
+    """Return the interface that the user chose, or else the one that an agent was `trained_in`.
+
+    Only the user's choice may name a file. An interface that is not built in is checked once.
+    """
+    if interface is None:
         if trained_in not in (None, *INTERFACES):
             raise InputError(
                 f"the agent was trained in the interface {trained_in}, whose code it does not hold; give "
                 f"that as --interface FILE.py:{trained_in}."
             )
-        return INTERFACES[trained_in or UPDOWN.name]
-    if isinstance(given, str) and ":" not in given:
-        return built_in(given)
-    try:
-        interface = given if isinstance(given, Interface) else load_class(given, Interface, "interface")()  # type: ignore[type-abstract]
-    except TypeError as error:
-        raise InputError(f"cannot make the interface {given}: {error}.") from None
+        interface = trained_in or "updown"
+    if isinstance(interface, str) and ":" not in interface:
+        return built_in(interface)
+    if not isinstance(interface, Interface):
+        try:
+            interface = load_class(interface, Interface, "interface")()  # type: ignore[type-abstract]
+        except TypeError as error:
+            raise InputError(f"cannot make the interface {interface}: {error}.") from None
     if interface not in _CHECKED:
         check_interface(interface)
         _CHECKED.add(interface)
@@ -47,11 +55,12 @@ _SAMPLES = [TaskFamily(2, shape=shape).task(0, index) for shape in ("perfect", R
 
 
 def check_interface(interface: Interface) -> None:
+    """Refuse a user's interface if it has a built-in name, or fails in a sample episode."""
     if interface.name in INTERFACES:
         raise InputError(f"a built-in interface is called {interface.name}; give yours another `name`.")
     try:
         for task in _SAMPLES:
-            _play(Episode(task, interface=interface))
+            _check_episode(Episode(task, interface=interface))
     except InputError:
         raise
     except Exception as error:
@@ -62,13 +71,14 @@ def check_interface(interface: Interface) -> None:
 
 
 def require_counts(interface: Interface) -> None:
-    """In a ragged tree, a player must be able to tell how many children a node has."""
+    """Refuse an interface that hides how many children a node has, which a ragged tree must show."""
     view = View.sample(3)._replace(ragged=True)
     if interface.show(view) == interface.show(view._replace(children=view.children[:2])):
         _refuse(interface, "show", "shows neither the children nor their number, which a ragged tree needs")
 
 
-def _play(episode: Episode) -> None:
+def _check_episode(episode: Episode) -> None:
+    """Play an episode by depth-first search, and check the rules and each observation and call."""
     interface = episode.interface
     if not interface.rules(episode.task.k, False, episode.task.shape == RAGGED).strip():
         _refuse(interface, "rules", "has no rules")
@@ -80,6 +90,7 @@ def _play(episode: Episode) -> None:
 
 
 def _check_observation(interface: Interface, view: View) -> None:
+    """Refuse an observation that looks like a dead end's, or omits a name that a call needs."""
     text = interface.show(view)
     if not isinstance(text, str):
         _refuse(interface, "show", f"shows {text!r:.60}, which is no text")
@@ -97,6 +108,7 @@ def _check_observation(interface: Interface, view: View) -> None:
 
 
 def _check_calls(interface: Interface, view: View) -> None:
+    """Refuse calls that do not fit the tools, or are not read back as their own actions."""
     tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in interface.tools(view.k)}
     if not all(name.isidentifier() for name in tools):
         _refuse(interface, "tools", "must name its tools in letters, digits and underscores")
@@ -118,6 +130,7 @@ def _check_calls(interface: Interface, view: View) -> None:
 
 
 def _refuse(interface: Interface, method: str, problem: str) -> NoReturn:
+    """Raise an `InputError` that names the problem, and the file and line of the method at fault."""
     code = getattr(getattr(interface, method), "__code__", None)
     place = (
         f"{code.co_filename} line {code.co_firstlineno}: " if code and is_users_file(code.co_filename) else ""

@@ -1,19 +1,20 @@
-"""An interface that is all data: its words, and the forms in which it lists and names children."""
+"""Interfaces that are made of text templates, and six of them that read like real products."""
 
-import json
 import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from string import Template
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from tree_tasks.game.moves import DEAD_END, GOAL, UP
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View
+from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View, quoted
 
 
-class ToolWords(NamedTuple):
+class ToolText(NamedTuple):
+    """The name and description of a tool, and of its one parameter if it has any."""
+
     name: str
     description: str
     parameter: str = ""
@@ -21,16 +22,17 @@ class ToolWords(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Scripted(Interface):
-    """The texts are templates, in which a `$` marks what is filled in."""
+class TemplateInterface(Interface):
+    """An interface that is all data. Its texts are templates, in which `$` marks what is filled in."""
 
     title: str
     rules_text: str
     """With `$k` and `$penalty`."""
-    enter: ToolWords
-    leave: ToolWords | str | int
+    enter: ToolText
+    leave: ToolText | str | int
     """A tool of its own, or the value that makes `enter` go up."""
-    child_by: Literal["name", "number", "path"]
+    child_by: str
+    """How a call names a child: by its `name`, `number` or `path`."""
     inner: str
     dead_end: str
     goal: str
@@ -53,7 +55,7 @@ class Scripted(Interface):
         return self.title
 
     def for_task(self, task: Task) -> Self:
-        """Where an entry would be taken for the word that goes up, it gets another name."""
+        """Return this interface, with an alias for any entry that is called like the word for going up."""
         if self.child_by == "name" and self.leave in task.name_set and self.leave not in self.aliases:
             return replace(self, aliases={**self.aliases, str(self.leave): f"{self.leave} (entry)"})
         return self
@@ -69,27 +71,26 @@ class Scripted(Interface):
         if self.enter.about_parameter:
             schema["description"] = self.enter.about_parameter
         tools = [self.tool(self.enter.name, self.enter.description, **{self.enter.parameter: schema})]
-        if isinstance(self.leave, ToolWords):
+        if isinstance(self.leave, ToolText):
             tools.append(self.tool(self.leave.name, self.leave.description))
         return sorted(tools, key=lambda tool: tool["function"]["name"])
 
     def ask(self, query: str) -> str:
-        return Template(self.request).substitute(name=query, json=_quoted(query))
+        return Template(self.request).substitute(name=query, json=quoted(query))
 
     def show(self, view: View) -> str:
-        names = [self.aliases.get(name, name) for name in view.children]
         entries = [
             Template(self.entry).substitute(
                 name=self._listed(name),
-                json=_quoted(name),
+                json=quoted(name),
                 number=number,
                 size=zlib.crc32(repr((view.ancestors, number)).encode()) % 97 + 1,
             )
-            for number, name in enumerate(names, 1)
+            for number, name in enumerate(map(self._path, view.children), 1)
         ]
         text = {DEAD_END: self.dead_end, GOAL: self.goal}.get(view.status, self.inner)
         return Template(text).substitute(
-            here=self.aliases.get(view.name, view.name),
+            here=self._path(view.name),
             path=self._path(*view.ancestors, view.name),
             count=len(entries),
             entries=self.separator.join(entries),
@@ -97,41 +98,41 @@ class Scripted(Interface):
 
     def call(self, action: int, view: View) -> Call:
         value: str | int
-        if action == UP and isinstance(self.leave, ToolWords):
-            return Call(self.leave.name, {})
-        if action == UP and not isinstance(self.leave, ToolWords):
+        if action == UP:
+            if isinstance(self.leave, ToolText):
+                return Call(self.leave.name, {})
             value = self.leave
+        elif self.child_by == "number" and not self.numbers_are_text:
+            value = action
         elif self.child_by == "number" or action < 0:
-            value = action if self.child_by == "number" and not self.numbers_are_text else str(action)
-        elif self.child_by == "path":
-            value = self._path(*view.ancestors, view.name, view.children[action - 1])
+            value = str(action)
         else:
-            value = self.aliases.get(view.children[action - 1], view.children[action - 1])
+            above = (*view.ancestors, view.name) if self.child_by == "path" else ()
+            value = self._path(*above, view.children[action - 1])
         return Call(self.enter.name, {self.enter.parameter: value})
 
     def _path(self, *names: str) -> str:
+        """Join names into a path, with each alias in place of its name."""
         return self.step.join(self.aliases.get(name, name) for name in names)
 
     def _listed(self, name: str) -> str:
-        """In quotes, if it holds a mark that parts the entries."""
+        """Return a name as a listing shows it: in quotes, if it holds a mark that parts the entries."""
         marks = set(re.sub(r"[\w\s]", "", self.separator))
         is_unclear = not marks.isdisjoint(name) or (not marks and self.separator in name)
-        return _quoted(name) if is_unclear else name
+        return quoted(name) if is_unclear else name
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
+# With `files`, these are held out of all training and tuning. A test holds that `varied` draws none of their
+# tool names, listings or sentences. Other words here would be another version of the benchmark `transfer`.
 PRODUCTS = (
-    Scripted(
+    TemplateInterface(
         "browser",
         "You control a file browser. Somewhere in these folders lies the document that the user lost. Look "
         "through them until it turns up. Opening a folder twice $penalty, and so does leaving the top one.",
-        ToolWords(
+        ToolText(
             "open_folder", "Opens a folder shown in the window.", "folder_name", "Its name, as displayed."
         ),
-        ToolWords("parent_folder", "Returns to the enclosing folder."),
+        ToolText("parent_folder", "Returns to the enclosing folder."),
         "name",
         inner="Window: $here ($count items)\n$entries",
         dead_end="Window: $here (0 items)\nThis folder is empty.",
@@ -140,11 +141,11 @@ PRODUCTS = (
         separator="\n",
         request="The user describes it as $json.",
     ),
-    Scripted(
+    TemplateInterface(
         "website",
         "You are browsing a website, and want the page with the download button. Click one link at a time. "
         'The link "Back" loads the page that you came from. Revisiting a link $penalty.',
-        ToolWords("click", "Follows a link on the current page.", "link_text", "The text of the link."),
+        ToolText("click", "Follows a link on the current page.", "link_text", "The text of the link."),
         "Back",
         "name",
         inner="<h1>$here</h1><ul>$entries</ul>",
@@ -154,11 +155,11 @@ PRODUCTS = (
         separator="",
         request="Your search was $json.",
     ),
-    Scripted(
+    TemplateInterface(
         "phone",
         "You have called a company's phone line, and need to reach a person. Listen to each menu, and press "
         'a key. The key "#" plays the previous menu. Choosing an option that you chose before $penalty.',
-        ToolWords(
+        ToolText(
             "press",
             "Presses a key on the keypad.",
             "key",
@@ -174,12 +175,12 @@ PRODUCTS = (
         request="You are calling about $json.",
         numbers_are_text=True,
     ),
-    Scripted(
+    TemplateInterface(
         "dungeon",
         "You wander a dungeon in search of the treasure. Each room has doors that lead deeper, and you can "
         "always retreat the way you came. Walking through the same door twice $penalty.",
-        ToolWords("walk", "Walk through a door.", "room", "The room behind that door."),
-        ToolWords("retreat", "Return to the room you came from."),
+        ToolText("walk", "Walk through a door.", "room", "The room behind that door."),
+        ToolText("retreat", "Return to the room you came from."),
         "name",
         inner="You stand in the $here. There is $entries.",
         dead_end="You stand in the $here. The walls are bare, with no other door.",
@@ -188,11 +189,11 @@ PRODUCTS = (
         separator=" and ",
         request="A note says where it lies: $json.",
     ),
-    Scripted(
+    TemplateInterface(
         "shop",
         "You query the catalogue of an online shop. One category has the product in stock; locate it. "
         "Requesting a category for the second time $penalty.",
-        ToolWords(
+        ToolText(
             "get_category",
             "Fetches a category.",
             "slug",
@@ -207,12 +208,12 @@ PRODUCTS = (
         separator="\n",
         request="wanted: $json;",
     ),
-    Scripted(
+    TemplateInterface(
         "manual",
         "You consult a long manual for the section that answers the reader's question. Sections contain "
         "subsections. Reading a section again $penalty, so close one only once you are done with it.",
-        ToolWords("read_section", "Shows a subsection of the open section.", "row", "Its row in the table."),
-        ToolWords("close_section", "Closes the open section, and shows the one around it."),
+        ToolText("read_section", "Shows a subsection of the open section.", "row", "Its row in the table."),
+        ToolText("close_section", "Closes the open section, and shows the one around it."),
         "number",
         inner="## $here\n| Row | Subsection |\n| --- | --- |\n$entries",
         dead_end="## $here\nThe text does not mention the question.",

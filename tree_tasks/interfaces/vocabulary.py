@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from string import ascii_letters
-from typing import TypeVar
 
 from tree_tasks.game.tasks import Stream
 
-T = TypeVar("T")
 _STYLES = (
     *["{a}"] * 3,
     "{A}",
@@ -34,54 +32,58 @@ _ENDINGS = "txt py md json csv png pdf js html yaml log c go zip".split()
 
 @cache
 def words(*, held_out: bool = False) -> list[str]:
-    """An eighth of them are held out of training, for the names of the benchmark `transfer`."""
+    """Return the words for training, or the eighth that is held out for the benchmark `transfer`."""
     every = (Path(__file__).parent / "words.txt").read_text(encoding="utf-8").split()
     return [word for word in every if is_held_out(word) == held_out]
 
 
 def is_held_out(word: str) -> bool:
+    """Say whether a word is kept out of training."""
     return zlib.crc32(word.encode()) % 8 == 0
 
 
-def one_of(stream: Stream, choices: Sequence[T]) -> T:
-    return choices[stream.below(len(choices))]
+one_of = Stream.choice  # PENDING
 
 
 def is_drawn_name(name: str) -> bool:
+    """Say whether a name looks like those of drawn trees, such as `n17`."""
     return bool(re.fullmatch(r"n[0-9]+", name))
 
 
 def phrase(pool: Sequence[str], stream: Stream, most: int) -> str:
-    """Up to `most` words of the pool, some with a mark or a small word between them."""
-    text = one_of(stream, pool)
+    """Draw up to `most` words of the pool, some with a mark or a small word between them."""
+    text = stream.choice(pool)
     for _ in range(stream.below(most)):
-        word, link = one_of(stream, pool), one_of(stream, LINKS)
-        text += one_of(stream, [*[f" {word}", f" {link} {word}"] * 4, f", {word}", f" ({word})", f"-{word}"])
+        word, link = stream.choice(pool), stream.choice(LINKS)
+        text += stream.choice([*[f" {word}", f" {link} {word}"] * 4, f", {word}", f" ({word})", f"-{word}"])
     return text
 
 
 def distinct_names(
     count: int, stream: Stream, *, held_out: bool = False, pool: Sequence[str] = ()
 ) -> list[str]:
-    """Words, file names and phrases. Those of one call have one style, or now and then a mixture."""
+    """Draw `count` different node names: words, file names or phrases, mostly of one style."""
     pool = pool or words(held_out=held_out)
     styles = _STYLES if held_out else _STYLES + _MORE_STYLES
-    chosen = styles if stream.random() < 0.25 else [one_of(stream, styles)]
-    more = Stream("names") if held_out else stream  # The benchmark's names must not depend on these draws.
+    chosen = styles if stream.random() < 0.25 else [stream.choice(styles)]
+    # The benchmark's names must not depend on the draws that only training's styles need.
+    extra_stream = Stream("names") if held_out else stream
     alike = {
-        "shared": one_of(more, pool),
-        "theme": phrase(pool, more, 3),
-        "letter": one_of(more, ascii_letters),
+        "shared": extra_stream.choice(pool),
+        "theme": phrase(pool, extra_stream, 3),
+        "letter": extra_stream.choice(ascii_letters),
     }
     names: dict[str, None] = {}
     while len(names) < count:
-        a, b, title = one_of(stream, pool), one_of(stream, pool), phrase(pool, more, 5)
-        parts = {"a": a, "b": b, "A": a.title(), "B": b.title(), "ending": one_of(stream, _ENDINGS)}
+        a, b, title = stream.choice(pool), stream.choice(pool), phrase(pool, extra_stream, 5)
+        parts = {"a": a, "b": b, "A": a.title(), "B": b.title(), "ending": stream.choice(_ENDINGS)}
         parts |= {
             "phrase": title,
             "Phrase": title.title(),
-            "digits": str(more.below(10 ** (3 + more.below(3)))),
+            "digits": str(extra_stream.below(10 ** (3 + extra_stream.below(3)))),
         }
-        name = one_of(stream, chosen).format(number=stream.below(100), **alike, **parts)
-        names[f"{name} {len(names)}" if name in names and count > len(pool) // 4 else name] = None
+        name = stream.choice(chosen).format(number=stream.below(100), **alike, **parts)
+        if name in names and count > len(pool) // 4:  # Drawing again might never end.
+            name = f"{name} {len(names)}"
+        names[name] = None
     return list(names)

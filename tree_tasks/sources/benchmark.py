@@ -1,4 +1,4 @@
-"""Fingerprints of task sets, and the fixed benchmark."""
+"""The fixed benchmarks' sizes, and the fingerprints that tell whether two sets of tasks are the same."""
 
 import hashlib
 import json
@@ -76,21 +76,24 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, task: Task) -> "Cell":
+        """Return the cell whose row a task counts towards."""
         if task.group or task.query:
             return cls.of_group(task.group or "queries")
         return cls(task.depth, task.shape, task.k, task.goal_prior)
 
     @classmethod
     def of_group(cls, group: str) -> "Cell":
+        """Return the cell of a named group of tasks."""
         return cls(0, RAGGED, 0, None, group)
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """The fields that fingerprints and keys are made of. A missing group is left out."""
         return tuple(self) if self.group else self[:-1]
 
     @property
     def key(self) -> str:
-        """As an evaluation's settings store it."""
+        """The cell as an evaluation's settings store it."""
         return json.dumps(self.identity)
 
 
@@ -104,27 +107,32 @@ class Fingerprints:
             self.add(task)
 
     def add(self, task: Task) -> None:
+        """Hash and count a task in its cell."""
         self.add_digest(Cell.of(task), task.digest)
 
     def add_digest(self, cell: Cell, digest: bytes) -> None:
+        """Hash and count a task of which only the digest is at hand."""
         self._hashes.setdefault(cell, hashlib.sha256(repr(cell.identity).encode())).update(digest)
         self.counts[cell] = self.counts.get(cell, 0) + 1
 
     def of(self, cell: Cell) -> str:
+        """Return the fingerprint of one cell's tasks, in the order they came in."""
         return self._hashes[cell].hexdigest()[:16]
 
     def overall(self) -> str:
+        """Return one fingerprint for all cells, whatever their order."""
         return hashlib.sha256(" ".join(sorted(map(self.of, self._hashes))).encode()).hexdigest()[:16]
 
     def benchmark(self, cell: Cell) -> str | None:
-        """The benchmark's version if this cell is exactly one of its test cells."""
-        if self.of(cell) == HORIZON_FINGERPRINT:
+        """Return the benchmark's name and version if the cell's tasks are exactly one of its test cells."""
+        fingerprint = self.of(cell)  # It covers the cell's identity, so it matches in no other cell.
+        if fingerprint == HORIZON_FINGERPRINT:
             return f"{HORIZON}-{VERSION}"
-        if FIND_FINGERPRINTS.get(str(cell.group)) == self.of(cell):
+        if fingerprint in FIND_FINGERPRINTS.values():
             return f"{FIND}-{VERSION}"
-        if TRANSFER_FINGERPRINTS.get(str(cell.group)) == self.of(cell):
+        if fingerprint in TRANSFER_FINGERPRINTS.values():
             return f"{TRANSFER}-{VERSION}"
-        return VERSION if TEST_FINGERPRINTS.get((cell.depth, cell.shape)) == self.of(cell) else None
+        return VERSION if fingerprint in TEST_FINGERPRINTS.values() else None
 
 
 def families_of(

@@ -59,6 +59,29 @@ class TreeOptions(Options):
         """Return one family of trees for each chosen shape and each of the `depths`."""
         return families_of(depths, self.shape or "perfect", self.k, self.goal_prior, self.name_pool)
 
+    def training_source(self, family: TaskFamily) -> TaskSource:
+        """Return what an environment draws from: the train split of `tasks` if given, or else the family."""
+        if self.tasks is None:
+            return self._drawn_tasks([family], None)
+        return self._cut_if_asked(OwnTasks(TaskReader(self.tasks, "train", queries=self.queries)))
+
+    def _drawn_tasks(self, families: Sequence[TaskFamily], split: str | None) -> TaskSource:
+        """Return random trees of these families, and refuse settings that need the user's own."""
+        for name in ("queries", "cut"):
+            if getattr(self, name):
+                raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
+        return DrawnTasks(families, split)
+
+    def _cut_if_asked(self, source: TaskSource) -> TaskSource:
+        """Return the source, with each task cut down around its goal if `cut` is set."""
+        return CutTasks(source, Cut.of(self.cut)) if self.cut else source
+
+    def warn_unused(self, tasks: str, *names: str) -> None:
+        """Warn of each named setting that is not at its default, since it has no effect on `tasks`."""
+        for name in names:
+            if (value := getattr(self, name)) != getattr(type(self), name):
+                warn(f"{name} {value} has no effect on {tasks}.")
+
 
 @dataclass(frozen=True)
 class GameOptions(TreeOptions):
@@ -115,11 +138,18 @@ class TaskOptions(TreeOptions):
         if self.benchmark != FIND and (self.hierarchies or self.tiers):
             raise InputError(f"hierarchies and tiers choose among the tasks of the benchmark {FIND}.")
         if self.benchmark:
-            source = self._benchmark_tasks(has_interface)
+            self._refuse_changes_to_benchmark(has_interface)
+        source: TaskSource
+        if self.benchmark == FIND:
+            source = FindTasks(self.hierarchies, self.tiers, self.split or "test")
+        elif self.benchmark == TRANSFER:
+            source = TransferTasks()
         elif self.tasks is None:
-            source = self._drawn_tasks(self.depths or DEFAULT_DEPTHS)
+            self.warn_unused("drawn tasks", "dataset_config", "dataset_revision")
+            depths = [HORIZON_DEPTH] if self.benchmark == HORIZON else (self.depths or DEFAULT_DEPTHS)
+            source = self._drawn_tasks(self.families(depths), self.split or "test")
         else:
-            source = self._own_tasks(self.tasks)
+            source = self._cut_if_asked(self._own_tasks(self.tasks))
         return ShuffledQueries(source) if self.shuffle_queries else source
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
@@ -137,8 +167,8 @@ class TaskOptions(TreeOptions):
         if (fewest := min(counts.values())) < (self.episodes or 0):
             warn(f"episodes is {self.episodes}, but the given tasks hold only {fewest} for some rows.")
 
-    def _benchmark_tasks(self, has_interface: bool) -> TaskSource:
-        """Return the named benchmark's tasks, and refuse settings that would change them."""
+    def _refuse_changes_to_benchmark(self, has_interface: bool) -> None:
+        """Refuse settings that would change the named benchmark's trees or rules."""
         names = ["depths", "k", "goal_prior", "tasks", "queries", "cut", "shape"]
         if self.benchmark != FIND:
             names.append("split")
@@ -151,29 +181,17 @@ class TaskOptions(TreeOptions):
             raise InputError(
                 f"the benchmark {self.benchmark} has its own trees and rules; leave out {conflicts[0]}."
             )
-        if self.benchmark == FIND:
-            return FindTasks(self.hierarchies, self.tiers, self.split or "test")
-        return TransferTasks() if self.benchmark == TRANSFER else self._drawn_tasks([HORIZON_DEPTH])
-
-    def _drawn_tasks(self, depths: Sequence[int]) -> TaskSource:
-        """Return random trees of these depths."""
-        for name in ("queries", "cut"):
-            if getattr(self, name):
-                raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
-        self._warn_unused("drawn tasks", "dataset_config", "dataset_revision")
-        return DrawnTasks(self.families(depths), self.split or "test")
 
     def _own_tasks(self, tasks: TaskInput) -> TaskSource:
-        """Return those of the user's tasks that have the chosen depth, shape and k, cut if asked."""
+        """Return those of the user's tasks that have the chosen depth, shape and k."""
         if self.goal_prior is not None:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
         tasks = list(tasks) if isinstance(tasks, Iterator) else tasks
         reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision, self.queries)
         if not reader.split:
-            self._warn_unused(reader.name, "split")
-        self._warn_unused(reader.name, "name_pool")
-        source = OwnTasks(reader, self._is_chosen)
-        return CutTasks(source, Cut.of(self.cut)) if self.cut else source
+            self.warn_unused(reader.name, "split")
+        self.warn_unused(reader.name, "name_pool")
+        return OwnTasks(reader, self._is_chosen)
 
     def _is_chosen(self, tree: Task) -> bool:
         """Say whether a tree has the chosen depth, shape and k."""
@@ -182,9 +200,3 @@ class TaskOptions(TreeOptions):
             and (not self.shape or tree.shape in self.shape)
             and self.k in (None, tree.k)
         )
-
-    def _warn_unused(self, tasks: str, *names: str) -> None:
-        """Warn of each named setting that is not at its default, since it has no effect on `tasks`."""
-        for name in names:
-            if (value := getattr(self, name)) != getattr(TaskOptions, name):
-                warn(f"{name} {value} has no effect on {tasks}.")

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tree_tasks.errors import InputError, did_you_mean
-from tree_tasks.sources.records import ROOT, Node, at_line, checked_name
+from tree_tasks.errors import InputError, did_you_mean, errors_at
+from tree_tasks.sources.records import ROOT, Node, checked_name, new_node
 from tree_tasks.sources.text_files import TableRow, read_table
 
 _PARENT = ("parent", "parentid")
@@ -18,13 +18,18 @@ _NOTHING = ("0", "-1", "-", "na", "n/a", "nan", "none", "null")
 
 
 class _Entry(NamedTuple):
+    """One node of the table: its line, its parent's key and its name."""
+
     line: int
     parent: str
     name: str
 
 
 def tree_of_table(text: str, path: Path) -> Node:
-    """Nodes with an empty parent get a common root, if there are several."""
+    """Return the tree of a table's text.
+
+    Nodes with an empty parent get a common root, if there are several.
+    """
     rows = read_table(
         text, path, lambda titles: bool({*titles} & {*_PARENT} and {*titles} & {*_KEY}), "parent,child"
     )
@@ -47,8 +52,8 @@ def tree_of_table(text: str, path: Path) -> Node:
             f"{path}: {error.args[1][0]!r} is its own ancestor; a hierarchy can have no cycle."
         ) from None
 
-    nodes = {key: Node(name=entry.name, children=[]) for key, entry in entries.items()}
-    nodes[""] = Node(name=ROOT, children=[])
+    nodes = {key: new_node(entry.name) for key, entry in entries.items()}
+    nodes[""] = new_node(ROOT)
     for key, entry in sorted(entries.items(), key=lambda item: item[1].name):
         nodes[entry.parent]["children"].append(nodes[key])
     for key, entry in entries.items():
@@ -62,7 +67,7 @@ def tree_of_table(text: str, path: Path) -> Node:
 
 
 def _entries(rows: list[TableRow], path: Path) -> tuple[dict[str, _Entry], bool]:
-    """By key, and whether those keys are ids."""
+    """Guess the columns, and return the nodes by their keys, and whether those keys are ids."""
     titles = list(rows[0].cells)
     parent_column = next(title for title in _PARENT if title in titles)
     key_column = next(title for title in _KEY if title in titles)
@@ -75,7 +80,7 @@ def _entries(rows: list[TableRow], path: Path) -> tuple[dict[str, _Entry], bool]
         key, parent = cells[key_column], cells[parent_column]
         if parent not in keys and re.fullmatch(r"-?\d+\.0+", parent):  # So pandas writes a column with a gap.
             parent = parent.partition(".")[0] if parent.partition(".")[0] in keys else parent
-        with at_line(path, line):
+        with errors_at(f"{path} line {line}"):
             if not key:
                 raise InputError(f"the row names no {key_column}.")
             entry = _Entry(line, parent, checked_name(cells.get("name") or key, "a node's name"))
@@ -93,7 +98,7 @@ def _entries(rows: list[TableRow], path: Path) -> tuple[dict[str, _Entry], bool]
 
 
 def _add_unlisted_root(entries: dict[str, _Entry]) -> None:
-    """In a list of edges, the root is nobody's child. A second such name could be a misspelling."""
+    """Add the root of a list of edges, which is nobody's child. A second such name could be a typo."""
     unlisted = Counter(entry.parent for entry in entries.values() if entry.parent not in entries)
     root = next(iter(unlisted), "")
     is_placeholder = root.lower() in _NOTHING and unlisted[root] == 1
@@ -102,6 +107,7 @@ def _add_unlisted_root(entries: dict[str, _Entry]) -> None:
 
 
 def _is_footer(key: str, entry: _Entry, entries: dict[str, _Entry]) -> bool:
+    """Say whether a row without parent or children looks like a total or a note below the table."""
     is_odd_id = (
         not key.isdigit() and len(entries) > 1 and all(other.isdigit() for other in entries if other != key)
     )

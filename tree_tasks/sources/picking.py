@@ -1,11 +1,11 @@
-"""The one way to pick tasks, for evaluations, datasets, environments and training alike."""
+"""The sources that evaluations, datasets, environments and training all take their tasks from."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, product
 from typing import NamedTuple, Self, TypedDict
 
 from tree_tasks.errors import InputError, warn
@@ -22,24 +22,27 @@ Kept = Mapping[int, Sequence[int]]
 
 
 class Cut(NamedTuple):
+    """How far a hierarchy is cut down: to so many levels, with up to so many children a node."""
+
     levels: int
     siblings: int
 
     @classmethod
-    def of(cls, given: Sequence[int]) -> Self:
-        if len(given) != 2 or not (1 <= given[0] <= MAX_DEPTH and 2 <= given[1] <= MAX_CHILDREN):
+    def of(cls, numbers: Sequence[int]) -> Self:
+        """Validate the two numbers of `--cut`, and return their cut."""
+        if len(numbers) != 2 or not (1 <= numbers[0] <= MAX_DEPTH and 2 <= numbers[1] <= MAX_CHILDREN):
             raise InputError(
                 f"cut takes the levels, from 1 to {MAX_DEPTH}, and the siblings, from 2 to "
                 f"{MAX_CHILDREN:,}, as in --cut 2 4."
             )
-        return cls(*given)
+        return cls(*numbers)
 
     def __str__(self) -> str:
         return f"cut to {self.levels} by {self.siblings}"
 
 
 def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]:
-    """The cut as a tree without a goal, and the number that each of its nodes has in `tree`."""
+    """Return the `kept` nodes under `root` as a tree without a goal, and their numbers in `tree`."""
     nodes = [root]
     first_child = []
     for node in nodes:
@@ -48,8 +51,8 @@ def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]
     return Task(tuple(tree.names[node] for node in nodes), tuple(first_child), 0, k, RAGGED), nodes
 
 
-def sampled(nodes: Sequence[int], count: int, stream: Stream) -> list[int]:
-    return [nodes[place] for place in stream.distinct(min(count, len(nodes)), len(nodes))]
+def sampled(nodes: Sequence[int], count: int, stream: Stream) -> list[int]:  # PENDING
+    return stream.sample(nodes, count)
 
 
 class Cutter:
@@ -63,6 +66,7 @@ class Cutter:
         self._by_height: dict[tuple[str, int, int], tuple[list[int], list[int]]] = {}
 
     def around_goal(self, task: Task, stream: Stream) -> Task:
+        """Return the task on a small random part of its tree, which holds the way to the goal."""
         path = task.path_to(task.goal)[-self.cut.levels - 1 :]
         kept: dict[int, list[int]] = {}
         level = path[:1]
@@ -76,18 +80,19 @@ class Cutter:
         return tree.with_goal(nodes.index(task.goal), task.query, group)
 
     def _children(self, task: Task, node: int, height: int, own: list[int], stream: Stream) -> list[int]:
+        """Draw the children of a node that a cut keeps: its `own`, then those with `height` levels below."""
         key = (task.tree_id, node, height)
         if key not in self._by_height:
             tall = [child for child in task.children(node) if task.heights[child] >= height]
             short = [child for child in task.children(node) if task.heights[child] < height]
             self._by_height[key] = tall, short
-        drawn = [child for pool in self._by_height[key] for child in sampled(pool, self.cut.siblings, stream)]
+        drawn = [child for pool in self._by_height[key] for child in stream.sample(pool, self.cut.siblings)]
         return list(dict.fromkeys([*own, *drawn]))[: self.cut.siblings]
 
 
 DEFAULT_DEPTHS = (1, 2, 3)
 SAMPLED_KINDS = 64
-"""How many cuts stand for all of them, in checks and sizes."""
+"""How many drawn tasks stand for all of them, in checks and sizes."""
 
 
 class Origin(TypedDict):
@@ -99,34 +104,37 @@ class Origin(TypedDict):
 
 
 class TaskSource(ABC):
+    """Where tasks come from: a fixed list to score on, and endless draws to train on."""
+
     origin: Origin
 
     @abstractmethod
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Tasks to score on, `count` of each kind of tree. A larger count only adds to them.
+        """Yield tasks to score on, `count` of each kind of tree. A larger count only adds to them.
 
         `check` sees every tree that is among them.
         """
 
-    @abstractmethod
     def draw(self, seed: int, index: int) -> Task:
-        """A task to train on. There is one for every index."""
+        """Return a task to train on. There is one for every index, unless the source is only for scoring."""
+        raise NotImplementedError
 
-    @property
-    @abstractmethod
+    @cached_property
     def kinds(self) -> Sequence[Task | TaskFamily]:
-        """All trees, or the families of them, for checks and sizes."""
+        """Trees or families that stand for all the tasks in checks and sizes. By default, a sample."""
+        return [self.draw(0, index) for index in range(SAMPLED_KINDS)]
 
     def interface_of(self, task: Task) -> Interface | None:
-        """The one that the task must be played in, if the choice is not the agent's or the user's."""
+        """Return the interface that the task must be played in, or None if the agent or user chooses."""
         return None
 
 
 class DrawnTasks(TaskSource):
-    """Without a `split`, tasks come from any."""
+    """Random trees from these families. Without a `split`, tasks come from any."""
 
     def __init__(self, families: Sequence[TaskFamily], split: str | None = None) -> None:
-        self._families, self._split = families, split
+        self.kinds = self._families = families
+        self._split = split
         self.origin = Origin(drawn=True, split=split, name_pool=families[0].name_pool)
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
@@ -140,10 +148,6 @@ class DrawnTasks(TaskSource):
     def draw(self, seed: int, index: int) -> Task:
         return self._families[index % len(self._families)].task(seed, index, self._split)
 
-    @property
-    def kinds(self) -> Sequence[TaskFamily]:
-        return self._families
-
 
 class OwnTasks(TaskSource):
     """Those of a user's tasks that are `wanted`. A tree that names no goal gets a new one each time."""
@@ -153,16 +157,19 @@ class OwnTasks(TaskSource):
         self.origin = Origin(drawn=False, split=reader.split, name_pool=None)
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Trees without a goal take turns, in an order that does not depend on the file's."""
+        """Yield the tasks as given. Trees without a goal take turns, in an order that is not the file's."""
         taken = Counter[Cell]()
         without_goal = defaultdict[Cell, list[Task]](list)
 
         def has_room(tree: Task) -> bool:
+            """Say whether a tree is wanted, and its row is not yet full."""
             return self._wanted(tree) and (count is None or taken[Cell.of(tree)] < count)
 
-        for tree in self._reader.trees(lambda tree: check(tree) if check and has_room(tree) else None):
-            if not has_room(tree):
-                continue
+        def check_if_played(tree: Task) -> None:
+            if check and has_room(tree):
+                check(tree)
+
+        for tree in filter(has_room, self._reader.trees(check_if_played)):
             if tree.goal != NO_GOAL:
                 taken[Cell.of(tree)] += 1
                 yield tree
@@ -181,7 +188,7 @@ class OwnTasks(TaskSource):
 
     def draw(self, seed: int, index: int) -> Task:
         stream = Stream("own", seed, index)
-        tree = self.kinds[stream.below(len(self.kinds))]
+        tree = stream.choice(self.kinds)
         return next(with_goals(tree, 1, stream.below(2**32))) if tree.goal == NO_GOAL else tree
 
     @cached_property
@@ -199,7 +206,8 @@ class CutTasks(TaskSource):
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
         seen = Counter[tuple[str, int]]()
         for whole in self._whole.fixed(count, seed):
-            seen[key := (whole.tree_id, whole.goal)] += 1
+            key = whole.tree_id, whole.goal
+            seen[key] += 1
             task = self._cutter.around_goal(whole, Stream("cut", seed, *key, seen[key]))
             if check:
                 check(task)
@@ -208,13 +216,9 @@ class CutTasks(TaskSource):
     def draw(self, seed: int, index: int) -> Task:
         return self._cutter.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
 
-    @cached_property
-    def kinds(self) -> Sequence[Task]:
-        return [self.draw(0, index) for index in range(SAMPLED_KINDS)]
-
 
 class ShuffledQueries(TaskSource):
-    """The control: each task gets the query of its neighbour in the row."""
+    """The control for scoring, in which each task gets the query of its neighbour in the row."""
 
     def __init__(self, source: TaskSource) -> None:
         self._source = source
@@ -227,30 +231,6 @@ class ShuffledQueries(TaskSource):
                 raise InputError("shuffle_queries needs two or more tasks in a row, all with queries.")
             for task, other in zip(tasks, [tasks[1], *tasks], strict=False):
                 yield task.with_goal(task.goal, other.query, f"{cell.group}, shuffled")
-
-    def draw(self, seed: int, index: int) -> Task:
-        task = self._source.draw(seed, index)
-        return task.with_goal(task.goal, self._source.draw(seed, index + 1).query, task.group)
-
-    @property
-    def kinds(self) -> Sequence[Task | TaskFamily]:
-        return self._source.kinds
-
-
-def training_source(
-    family: TaskFamily | None,
-    tasks: TaskInput | None,
-    queries: FilePath | None = None,
-    cut: Sequence[int] | None = None,
-) -> TaskSource:
-    """For an environment: a family's tasks, or else the train split of the user's own."""
-    if family and tasks is not None:
-        raise InputError("give a family or tasks, not both.")
-    if tasks is None:
-        _require_tasks(queries=queries, cut=cut)
-        return DrawnTasks([family or TaskFamily(depth=2)])
-    own = OwnTasks(TaskReader(tasks, "train", queries=queries))
-    return CutTasks(own, Cut.of(cut)) if cut else own
 
 
 def _require_tasks(**settings: object) -> None:
@@ -327,23 +307,23 @@ class TaskOptions:
 
 
 class TransferTasks(DrawnTasks):
-    """A task's group is the name of its interface. The names are words that no training uses."""
+    """The benchmark `transfer`: the same trees in each held-out interface, which is a task's group."""
 
     def __init__(self) -> None:
         super().__init__([TaskFamily(TRANSFER_DEPTH)], "test")
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
         trees = list(map(with_words, super().fixed(TRANSFER_GAMES if count is None else count, seed)))
-        if check:
-            for tree in trees:
+        for interface, tree in product(HELD_OUT, trees):
+            if check:
                 check(tree)
-        for interface in HELD_OUT:
-            yield from (tree.with_goal(tree.goal, group=interface.name) for tree in trees)
+            yield tree.with_goal(tree.goal, group=interface.name)
 
     def interface_of(self, task: Task) -> Interface:
         return INTERFACES[str(task.group)]
 
 
 def with_words(task: Task) -> Task:
+    """Return the task with real words as its names, which no training uses."""
     names = distinct_names(len(task.names), Stream("transfer", task.digest.hex()), held_out=True)
     return replace(task, names=tuple(names))

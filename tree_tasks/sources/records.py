@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
@@ -16,6 +15,8 @@ from tree_tasks.game.tasks import (
     MAX_DEPTH,
     MAX_OWN_NODES,
     RAGGED,
+    SPLITS,
+    Stream,
     Task,
     checked_prior,
 )
@@ -25,25 +26,44 @@ MAX_NAME_LENGTH = 255
 MAX_QUERY_LENGTH = 2000
 NO_GOAL = 0
 """The root, which is never a leaf."""
+ROOT = "."
+"""The name of a root that a file does not name."""
+MAX_QUERY_WORDS = 40
+"""For a query that we take from a description."""
+SPLIT_SHARES = (0.7, 0.1, 0.2)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def _list_of(*kinds: type) -> Callable[[Any], bool]:
+def _is_list_with(*kinds: type) -> Callable[[Any], bool]:
+    """Return a test of whether a value is a list with an item of one of these types."""
     return lambda value: isinstance(value, list) and any(isinstance(item, kinds) for item in value)
 
 
 # Our keys, each with a test of whether a value under a similar key was meant for it.
 _Keys = dict[str, Callable[[Any], bool]]
-_NODE_KEYS: _Keys = {"name": lambda _: False, "children": _list_of(Mapping, str)}
+_NODE_KEYS: _Keys = {"name": lambda _: False, "children": _is_list_with(Mapping, str)}
 _TASK_KEYS: _Keys = {
     "tree": lambda value: isinstance(value, Mapping) and "children" in value,
     "goal": lambda value: isinstance(value, str | int),
-    "goal_prior": _list_of(float),
+    "goal_prior": _is_list_with(float),
     "shape": lambda value: value == "full",
     "format_version": lambda _: False,
     "query": lambda _: False,
 }
 KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents", "task_group"})
+
+
+class Node(TypedDict):
+    """A node in the nested form. Its description, if it has one, can serve as a query."""
+
+    name: str
+    children: list["Node"]
+    description: NotRequired[str]
+
+
+def new_node(name: str, description: str = "") -> Node:
+    """Return a node that has no children yet."""
+    return Node(name=name, children=[], description=description)
 
 
 class TaskRecord(TypedDict):
@@ -62,7 +82,7 @@ class TaskRecord(TypedDict):
 
 
 def task_record(task: Task) -> TaskRecord:
-    """The task as a dictionary, in the flat form that datasets store."""
+    """Return the task as a dictionary, in the flat form that datasets store."""
     record: TaskRecord = {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),
@@ -81,7 +101,7 @@ def task_record(task: Task) -> TaskRecord:
 
 
 def stored_tree(record: JsonObject) -> Task:
-    """The tree of a flat record that we wrote ourselves, without the cost of validating it again."""
+    """Return the tree of a flat record that we wrote ourselves, without validating it again."""
     first_child = [0] * len(record["names"])
     for node in reversed(range(1, len(first_child))):
         first_child[record["parents"][node]] = node
@@ -90,64 +110,79 @@ def stored_tree(record: JsonObject) -> Task:
 
 
 def task_from_record(record: object) -> Task:
-    """Validate a record with a nested `tree`, or with `names` and `parents`. Unrelated keys are ignored."""
+    """Validate a record with a nested `tree`, or with `names` and `parents`, and return its task.
+
+    Unrelated keys are ignored.
+    """
     if (task := tree_from_record(record)).goal == NO_GOAL:
         raise InputError('"goal" is missing; give the name of a leaf.')
     return task
 
 
 def tree_from_record(record: object) -> Task:
-    """As `task_from_record`, but a record that names no goal gets `NO_GOAL`."""
+    """Validate a record as `task_from_record` does, but give `NO_GOAL` to one that names no goal."""
     if not isinstance(record, Mapping):
         raise InputError('a task must be an object with "tree" and "goal".')
     check_version(record, "the task")
     _refuse_near_misses(record, _TASK_KEYS)
-    names, first_child, counts = _flatten(_root(record))
-    k = max(*counts, 2)
-    shape = "full" if len(counts) == 1 and min(counts) > 1 else RAGGED
-    if record.get("shape") == RAGGED and record.get("format_version"):
-        k = max(k, min(stated, MAX_CHILDREN) if type(stated := record.get("k")) is int else k)
-        shape = RAGGED
-    depth = Task(names, first_child, NO_GOAL, k, shape).depth
-    if shape == "full" != record.get("shape") and first_child.index(0) == (k**depth - 1) // (k - 1):
-        shape = "perfect"
-    prior = record.get("goal_prior")
-    if prior is not None and not (isinstance(prior, list) and all(type(p) in (int, float) for p in prior)):
-        raise InputError('"goal_prior" must be a list of numbers, one per child.')
-    if prior is not None and (shape == RAGGED or record.get("goal") is None):
-        raise InputError('"goal_prior" needs a goal, and the same number of children everywhere.')
-    tree = Task(names, first_child, NO_GOAL, k, shape, checked_prior(prior, k))
-    if len(set(tree.labels)) < len(names):
+    goal, prior, query, group = map(record.get, ("goal", "goal_prior", "query", "task_group"))
+    tree = _bare_tree(record)
+    if prior is not None:
+        if not (isinstance(prior, list) and all(type(p) in (int, float) for p in prior)):
+            raise InputError('"goal_prior" must be a list of numbers, one per child.')
+        if tree.shape == RAGGED or goal is None:
+            raise InputError('"goal_prior" needs a goal, and the same number of children everywhere.')
+        tree = replace(tree, goal_prior=checked_prior(prior, tree.k))
+    if len(set(tree.labels)) < len(tree.names):
         ((label, _),) = Counter(tree.labels).most_common(1)
         raise InputError(f"the path {_quoted(label)} is used twice; a node's children need different names.")
-    query = None if record.get("query") is None else checked_query(record["query"])
-    if record.get("goal") is None:
+    query = None if query is None else checked_query(query)
+    if goal is None:
         if query:
             raise InputError('a "query" needs a "goal"; give the name or the path of what it describes.')
         return tree
-    group = None if record.get("task_group") is None else checked_name(record["task_group"], '"task_group"')
-    return tree.with_goal(goal_named(tree, record["goal"], has_query=bool(query)), query, group)
+    group = None if group is None else checked_name(group, '"task_group"')
+    return tree.with_goal(goal_named(tree, goal, has_query=bool(query)), query, group)
 
 
-def node_named(tree: Task, given: object) -> int:
-    """By a name that only one node has, or by its path, with or without the root."""
-    name = given if isinstance(given, str) and "/" in given else checked_name(given, '"goal"')
+def _bare_tree(record: Mapping[str, Any]) -> Task:
+    """Return a record's tree without goal or prior. Its k and shape follow from its nodes.
+
+    A stated shape counts only where the nodes fit it too: a full or ragged tree may happen to be perfect.
+    """
+    names, first_child, counts = _flatten(_nested_root(record))
+    k, stated_shape = max(*counts, 2), record.get("shape")
+    shape = "full" if counts == {k} else RAGGED
+    if stated_shape == RAGGED and record.get("format_version"):
+        shape = RAGGED
+        if type(record.get("k")) is int:
+            k = max(k, min(record["k"], MAX_CHILDREN))
+    tree = Task(names, first_child, NO_GOAL, k, shape)
+    if shape == "full" and stated_shape != "full" and first_child.index(0) == (k**tree.depth - 1) // (k - 1):
+        return replace(tree, shape="perfect")
+    return tree
+
+
+def _node_named(tree: Task, goal: object) -> int:
+    """Return the node with a name that only it has, or at a path, with or without the root."""
+    name = goal if isinstance(goal, str) and "/" in goal else checked_name(goal, '"goal"')
     if name in tree.node_of:
         return tree.node_of[name]
-    is_path = "/" in name or "\\" in name
-    for typed in (name, name.replace("\\", "/")) if is_path or name not in tree.names else ():
-        for path in (typed, f"{tree.names[0]}/{typed.removeprefix('./')}"):
-            if (node := _at_path(tree, 0, path.strip().rstrip("/"))) is not None:
-                return node
+    if "/" in name or "\\" in name or name not in tree.names:
+        for typed in (name, name.replace("\\", "/")):
+            for path in (typed, f"{tree.names[0]}/{typed.removeprefix('./')}"):
+                if (node := _at_path(tree, 0, path.strip().rstrip("/"))) is not None:
+                    return node
     if namesakes := [label for label, other in zip(tree.labels, tree.names, strict=True) if other == name]:
         raise InputError(
             f"several nodes are called {_quoted(name)}; give the goal's path, as in "
             f"{' or '.join(namesakes[:3])}."
         )
-    raise InputError(f"goal {_quoted(name)} is not in the tree; {_nearest_nodes(tree, name)}.")
+    raise InputError(f"goal {_quoted(name)} is not in the tree; {_suggest_nodes(tree, name)}.")
 
 
-def _nearest_nodes(tree: Task, name: str) -> str:
+def _suggest_nodes(tree: Task, name: str) -> str:
+    """Write the advice for a goal that is not in the tree, with the most similar nodes if any."""
     last = re.split(r"[/\\]", name.rstrip("/"))[-1].casefold()
     alike = get_close_matches(last, {other.casefold() for other in tree.names})
     labels = [
@@ -158,17 +193,18 @@ def _nearest_nodes(tree: Task, name: str) -> str:
 
 
 def _at_path(tree: Task, node: int, path: str) -> int | None:
-    """`path` begins with this node's name. A name may hold a slash."""
+    """Return the node at a path that begins with `node`'s name, or None. A name may hold a slash."""
     if path == tree.names[node]:
         return node
     if not path.startswith(f"{tree.names[node]}/"):
         return None
     below = (_at_path(tree, child, path[len(tree.names[node]) + 1 :]) for child in tree.children(node))
-    return next((found for found in below if found is not None), None)
+    return next(filter(None, below), None)
 
 
-def goal_named(tree: Task, given: object, *, has_query: bool) -> int:
-    node = node_named(tree, given)
+def goal_named(tree: Task, name: object, *, has_query: bool) -> int:
+    """Return the node that a goal's name or path means. Only with a query may it have children."""
+    node = _node_named(tree, name)
     if tree.first_child[node] and not has_query:
         raise InputError(f"goal {_quoted(tree.labels[node])} has children; the goal must be a leaf.")
     if node == 0:
@@ -177,7 +213,7 @@ def goal_named(tree: Task, given: object, *, has_query: bool) -> int:
 
 
 def checked_query(value: object) -> str:
-    """As one line."""
+    """Validate a query, and return it as one line."""
     query = " ".join(value.split()) if isinstance(value, str) else ""
     if not 0 < len(query) <= MAX_QUERY_LENGTH or _CONTROL.search(query):
         raise InputError(f"a query must be text of 1 to {MAX_QUERY_LENGTH:,} printable characters.")
@@ -185,9 +221,12 @@ def checked_query(value: object) -> str:
 
 
 def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
-    """Ignoring `Children` or `goal-prior` would give another task than the one that was meant."""
+    """Refuse a key that looks like a misspelling of one of ours, such as `Children` or `goal-prior`.
+
+    Ignoring it would give another task than the one that was meant.
+    """
     for key in record.keys() - KEYS:
-        own, likeness = _nearest(str(key), tuple(ours))
+        own, likeness = _nearest_key(str(key), tuple(ours))
         value = record[key]
         if value is not None and (
             likeness == 1 or (likeness > 0.65 and record.get(own) in (None, []) and ours[own](value))
@@ -198,13 +237,15 @@ def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _nearest(key: str, ours: tuple[str, ...]) -> tuple[str, float]:
+def _nearest_key(key: str, ours: tuple[str, ...]) -> tuple[str, float]:
+    """Return which of our keys is most like this one, and their similarity from 0 to 1."""
     letters = re.sub(r"[\W_]", "", key[:100].casefold())
     scores = {own: SequenceMatcher(None, letters, own.replace("_", "")).ratio() for own in ours}
     return max(scores.items(), key=lambda item: item[1])
 
 
-def _root(record: Mapping[str, Any]) -> Any:
+def _nested_root(record: Mapping[str, Any]) -> Any:
+    """Return the root node of a record in any form, with the other nodes nested in it."""
     if record.get("tree") is not None:
         return record["tree"]
     if record.get("children") is not None:  # networkx's `tree_data`, with a goal added.
@@ -225,21 +266,19 @@ def _root(record: Mapping[str, Any]) -> Any:
 
 
 def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], set[int]]:
-    """The names, each node's first child, and the numbers of children that inner nodes have."""
+    """Validate nested nodes, and return their names, first children and the set of their child counts."""
     names = []
     first_child = []
     counts = set()
-    queue = deque([(root, 0)])
-    size = 1
-    while queue:
-        node, depth = queue.popleft()
+    queue = [(root, 0)]
+    for node, depth in queue:  # The list grows as it is read.
         if not isinstance(node, Mapping):
             raise InputError(f'a node at depth {depth} is not an object with a "name".')
         _refuse_near_misses(node, _NODE_KEYS)
-        given = node.get("id") if node.get("name") is None else node["name"]
-        if given is None:
+        name = node.get("id") if node.get("name") is None else node["name"]
+        if name is None:
             raise InputError(f'a node at depth {depth} has no "name" or "id".')
-        name = checked_name(given, "a name")
+        name = checked_name(name, "a name")
         children = [] if node.get("children") is None else node["children"]
         if not isinstance(children, list):
             raise InputError(f'the "children" of {_quoted(name)} must be a list.')
@@ -248,16 +287,16 @@ def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], set[int]]:
         if len(children) > MAX_CHILDREN:
             raise InputError(f"node {_quoted(name)} passes the limit of {MAX_CHILDREN:,} children.")
         names.append(name)
-        first_child.append(size if children else 0)
+        first_child.append(len(queue) if children else 0)
         counts.add(len(children))
-        size += len(children)
-        if size > MAX_OWN_NODES or depth > MAX_DEPTH:
+        queue += [(child, depth + 1) for child in children]
+        if len(queue) > MAX_OWN_NODES or depth > MAX_DEPTH:
             raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes or depth {MAX_DEPTH}.")
-        queue.extend((child, depth + 1) for child in children)
     return tuple(names), tuple(first_child), counts - {0}
 
 
 def checked_name(value: object, what: str) -> str:
+    """Validate a name and return it without surrounding spaces. `what` says whose it is, for errors."""
     if type(value) not in (str, int):
         raise InputError(f"{what} must be text or a whole number, not {type(value).__name__}.")
     name = str(value).strip()
@@ -269,21 +308,32 @@ def checked_name(value: object, what: str) -> str:
 
 
 def _quoted(name: str) -> str:
+    """Shorten and quote a name for an error message."""
     return json.dumps(name[:40], ensure_ascii=not name.isprintable())
 
 
-class Node(TypedDict):
-    name: str
-    children: list["Node"]
+def split_of_goal(task: Task) -> str:
+    """Return the split of a task with a query. It follows from the goal's path, so no goal is in two."""
+    path = (task.names[node] for node in task.path_to(task.goal)[1:])
+    return SPLITS[Stream("goal", *path).weighted(SPLIT_SHARES)]
 
 
-ROOT = "."
-"""The name of a root that a file does not name."""
+def described_tasks(root: Node) -> tuple[Task, list[Task]]:
+    """Return the tree, and a task for each node below the root whose description no other node has."""
+    nodes = [root]
+    for node in nodes:
+        node["children"].sort(key=lambda child: child["name"])
+        nodes += node["children"]
+    tree = tree_from_record({"tree": root})
+    queries = [" ".join(node["description"].split()[:MAX_QUERY_WORDS]) for node in nodes]
+    uses = Counter(queries)
+    return tree, in_fair_order(
+        tree.with_goal(goal, query)
+        for goal, query in enumerate(queries)
+        if goal and query and query.isprintable() and uses[query] == 1
+    )
 
 
-@contextmanager
-def at_line(path: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, UnicodeError) as error:
-        raise InputError(f"{path} line {line}: {error}") from None
+def in_fair_order(tasks: Iterable[Task]) -> list[Task]:
+    """Sort tasks by their hash, so that the first few are a fair sample whatever order they came in."""
+    return sorted(tasks, key=lambda task: task.digest)

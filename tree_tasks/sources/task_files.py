@@ -1,28 +1,39 @@
-"""Reading tasks from a file, a dataset or any iterable of records, and writing them."""
+"""Reading tasks from a file, a dataset or any iterable of records, and writing them.
+
+`datasets` says which files make a split. We read each file alone, since it would force the schema of the
+first on the rest, and deeper trees nest differently. It is slow to import, so only its users import it.
+"""
 
 import json
 import os
 import re
-from collections import defaultdict
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from tree_tasks.errors import InputError, warn
+from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
+from tree_tasks.sources import records
 from tree_tasks.sources.parent_tables import tree_of_table
 from tree_tasks.sources.python_source import is_python_source, read_python_source
-from tree_tasks.sources.queries import described_tasks, read_queries, split_of_goal
-from tree_tasks.sources.records import NO_GOAL, Node, task_record, tree_from_record
-from tree_tasks.sources.text_files import SUFFIXES, Located, json_records, tree_of_paths
+from tree_tasks.sources.records import NO_GOAL, tree_from_record
+from tree_tasks.sources.text_files import SUFFIXES, Records, json_records, read_table, tree_of_paths
 from tree_tasks.storage.files import JsonObject, atomic, read_text
+from tree_tasks.storage.folders import CARD_FILE
 
 FilePath = str | os.PathLike[str]
 TaskInput = FilePath | Iterable[Task | JsonObject]
 Check = Callable[[Task], None]
+"""Raises `InputError` for a task that cannot be played."""
 DRAWS, DRAWN_NODES = 200, 400_000
 """How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
+MAX_BYTES = 64_000_000
+TABLES = (".csv", ".tsv")
+LISTS = ("", ".txt", ".lst", ".list")
+_Splits = Mapping[str | None, Callable[[], Records]]
+"""A function that reads each split. A source without splits has the one key None."""
 
 
 class TaskReader:
@@ -42,17 +53,19 @@ class TaskReader:
         queries: FilePath | None = None,
     ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
-        self.split: str | None = None
-        found = _open(source, config, revision) if queries is None else _asked(source, queries)
-        if isinstance(found, list):
-            found = _by_goal(found) if split else partial(_located, found)
-        self.splits = list(found) if isinstance(found, Mapping) else []
-        if isinstance(found, Mapping):
-            self.split = self._choose(self.splits, split or "test")
-            found = found[self.split]
-        self._records: Callable[[], Located] = found
+        if queries is None:
+            opened = _open(source, config, revision)
+        else:
+            opened = _read_queries(Path(queries).expanduser(), read_tree(source))
+        if isinstance(opened, list):
+            opened = {name: partial(_with_goal_in, name, opened) for name in (SPLITS if split else [None])}
+        self.splits = list(filter(None, opened))
+        self.split = None if None in opened else self._choose(split or "test")
+        self._records = opened[self.split]
 
-    def _choose(self, splits: list[str], wanted: str) -> str:
+    def _choose(self, wanted: str) -> str:
+        """Return the wanted split, or else the only one. Held-out tasks never stand in for training's."""
+        splits = self.splits
         if wanted in splits:
             return wanted
         if len(splits) != 1 or (wanted == "train" and splits[0] in ("test", "validation")):
@@ -61,29 +74,24 @@ class TaskReader:
         return splits[0]
 
     def trees(self, check: Check | None = None) -> Iterator[Task]:
-        """Each task as it is given, with `NO_GOAL` if it names none. Every error names its place."""
-        empty = True
-        for where, record in self._records():
-            try:
+        """Yield each task as it is given, with `NO_GOAL` if it names none. Every error names its place."""
+        tree = None
+        for place, record in self._records():
+            with errors_at(place):
                 tree = record if isinstance(record, Task) else tree_from_record(record)
                 if check:
                     check(tree.with_goal(tree.leaves[0]) if tree.goal == NO_GOAL else tree)
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            empty = False
             yield tree
-        if empty:
-            raise InputError(
-                f"{self.name} holds no tasks{f' in its {self.split} split' if self.split else ''}."
-            )
+        if tree is None:
+            in_split = f" in its {self.split} split" if self.split else ""
+            raise InputError(f"{self.name} holds no tasks{in_split}.")
 
 
 def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
-    """A tree that names no goal, with one drawn leaf after another."""
-    leaves = tree.leaves
+    """Yield tasks on a tree that names no goal, each with a drawn leaf as its goal."""
     stream = Stream("goals", seed, tree.digest.hex())
     for _ in range(draws or min(DRAWS, max(DRAWN_NODES // len(tree.names), 1))):
-        yield tree.with_goal(leaves[stream.below(len(leaves))])
+        yield tree.with_goal(stream.choice(tree.leaves))
 
 
 def read_tasks(
@@ -93,31 +101,30 @@ def read_tasks(
     queries: FilePath | None = None,
     config: str | None = None,
     revision: str | None = None,
-    check: Check | None = None,
     draws: int | None = None,
     seed: int = 0,
 ) -> Iterator[Task]:
     """Stream validated tasks from a file, a dataset, a folder of Python source, or any iterable of records.
 
     `queries` is a table of queries and goals in the source's one tree. `split` and `config` choose within
-    a dataset. Errors, `check`'s too, name the line or row.
+    a dataset. Errors name the line or row.
     A tree that names no goal gives `draws` tasks, whose goals follow from `seed`.
     """
-    for tree in TaskReader(source, split, config, revision, queries).trees(check):
+    for tree in TaskReader(source, split, config, revision, queries).trees():
         yield from with_goals(tree, draws, seed) if tree.goal == NO_GOAL else [tree]
 
 
-def write_tasks(path: str | os.PathLike[str], tasks: Iterable[Task]) -> None:
+def write_tasks(path: FilePath, tasks: Iterable[Task]) -> None:
     """Write tasks as JSON Lines, atomically."""
-    with atomic(Path(path).expanduser()) as partial, partial.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(task_record(task)) + "\n" for task in tasks)
+    with atomic(Path(path).expanduser()) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(records.task_record(task)) + "\n" for task in tasks)
 
 
 def read_tree(source: TaskInput) -> Task:
-    """The one tree of a source, without any goal that it names."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if path and path.is_dir() and is_python_source(path):
-        return described_tasks(read_python_source(path))[0]
+    """Return the one tree of a source, without any goal that it names."""
+    path = _path_of(source)
+    if path and is_python_source(path):
+        return records.described_tasks(read_python_source(path))[0]
     reader = TaskReader(source)
     first, *others = {tree.tree_id: tree for tree in reader.trees()}.values()
     if others:
@@ -125,24 +132,14 @@ def read_tree(source: TaskInput) -> Task:
     return first.with_goal(NO_GOAL)
 
 
-def _asked(source: TaskInput, queries: FilePath) -> list[Task]:
-    return read_queries(Path(queries).expanduser(), read_tree(source))
+def _path_of(source: TaskInput) -> Path | None:
+    """Return the source as a path, or None if it is records in memory."""
+    return Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
 
 
-def _by_goal(tasks: list[Task]) -> dict[str, Callable[[], Located]]:
-    splits = defaultdict(list)
-    for task in tasks:
-        splits[split_of_goal(task)].append(task)
-    return {split: partial(_located, splits[split]) for split in SPLITS}
-
-
-def _located(tasks: list[Task]) -> Located:
-    return ((f"the goal {task.labels[task.goal]}", task) for task in tasks)
-
-
-def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
-    """A function that yields records, one for each split, or a list of tasks with queries."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+def _open(source: TaskInput, config: str | None, revision: str | None) -> _Splits | list[Task]:
+    """Open a source of any kind. Return a reader for each split, or for Python source its tasks."""
+    path = _path_of(source)
     if revision and (path is None or path.exists()):
         warn("dataset_revision has no effect, since the tasks are not on the Hub.")
     if config and (path is None or path.is_file()):
@@ -150,56 +147,162 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> Any:
     if isinstance(source, dict):
         return {str(split): partial(_numbered, rows) for split, rows in source.items()}
     if path is None:
-        return partial(_numbered, source)
-    if path.is_dir() and is_python_source(path):
-        if tasks := described_tasks(read_python_source(path))[1]:
+        return {None: partial(_numbered, source)}
+    if is_python_source(path):
+        if tasks := records.described_tasks(read_python_source(path))[1]:
             return tasks
         raise InputError(f"{source} holds no docstrings to take for queries; give your own with --queries.")
     suffixes = {suffix.lower() for suffix in path.suffixes}
-    if path.is_file() and is_hierarchy(path):
-        return partial(iter, [(str(path), _hierarchy(path))])
-    if path.is_file() and ".parquet" not in suffixes:
-        return partial(json_records, path, str(path))
-    if not path.exists() and (
-        suffixes & {*SUFFIXES, *TABLES, ".txt", ".parquet"}
-        or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
+    if path.is_file():
+        if _is_hierarchy(path):
+            return {None: partial(iter, [(str(path), _read_hierarchy(path))])}
+        if ".parquet" in suffixes:
+            return {None: partial(_parquet_records, path)}
+        return {None: partial(json_records, path, str(path))}
+    if path.exists():
+        return _open_dataset(str(path), config, revision)
+    if suffixes & {*SUFFIXES, *TABLES, ".txt", ".parquet"} or not re.fullmatch(
+        r"\w[\w.-]*/[\w.-]+", str(source)
     ):
         raise InputError(f"{source} does not exist; give a task file, a dataset folder or a Hub id.")
-    from tree_tasks.sources import dataset_records  # Only now, since `datasets` is slow to import.
-
-    if path.is_file():
-        return partial(dataset_records.parquet_records, path)
-    return dataset_records.open_dataset(str(path) if path.exists() else str(source), config, revision)
+    return _open_dataset(str(source), config, revision)
 
 
-def _hierarchy(path: Path) -> Task:
-    root = read_hierarchy(path)
+def _numbered(rows: Iterable[object], label: str = "row") -> Records:
+    """Yield each row after the label and its number."""
+    return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _with_goal_in(split: str | None, tasks: list[Task]) -> Records:
+    """Yield the tasks whose goal belongs to this split, or all of them for None."""
+    for task in tasks:
+        if split is None or records.split_of_goal(task) == split:
+            yield f"the goal {task.labels[task.goal]}", task
+
+
+def _read_queries(path: Path, tree: Task) -> list[Task]:
+    """Return a task on the tree for each row of a table with the columns `query` and `goal`."""
     try:
-        return tree_from_record({"tree": root})
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        text = read_text(path, MAX_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read the queries {path}: {error.strerror}.") from None
+    tasks = []
+    for line, cells in read_table(text, path, {"query", "goal"}.issubset, "query,goal"):
+        with errors_at(f"{path} line {line}"):
+            goal = records.goal_named(tree, cells["goal"], has_query=True)
+            tasks.append(tree.with_goal(goal, records.checked_query(cells["query"])))
+    if not tasks:
+        raise InputError(f"{path} holds no queries.")
+    return records.in_fair_order(tasks)
 
 
-def _numbered(rows: Any) -> Located:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-MAX_BYTES = 64_000_000
-TABLES = (".csv", ".tsv")
-LISTS = ("", ".txt", ".lst", ".list")
-
-
-def is_hierarchy(path: Path) -> bool:
-    """By its suffix. A text file may hold JSON all the same."""
+def _is_hierarchy(path: Path) -> bool:
+    """Say whether a file is a table or a list of paths: it has such a suffix, and does not begin as JSON."""
     with path.open("rb") as file:
         start = file.read(4096).decode("ascii", errors="ignore").replace("\0", "")
     return path.suffix.lower() in (*TABLES, *LISTS) and not re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', start)
 
 
-def read_hierarchy(path: Path) -> Node:
+def _read_hierarchy(path: Path) -> Task:
+    """Return the tree, without a goal, of a list of paths or a table of parents and children."""
     text = read_text(path, MAX_BYTES)
     if text.count("\n") > 2 * MAX_OWN_NODES:
         raise InputError(f"{path} passes the limit of {MAX_OWN_NODES:,} nodes.")
     if not text.strip():
         raise InputError(f"{path} holds no tasks.")
-    return tree_of_table(text, path) if path.suffix.lower() in TABLES else tree_of_paths(text, path)
+    root = tree_of_table(text, path) if path.suffix.lower() in TABLES else tree_of_paths(text, path)
+    with errors_at(path):
+        return tree_from_record({"tree": root})
+
+
+def _open_dataset(name: str, config: str | None, revision: str | None) -> _Splits:
+    """Return a reader for each split of a dataset: a saved one, a folder of files, or one on the Hub."""
+    import datasets
+
+    folder = Path(name)
+    with _dataset_errors(name):
+        if any((folder / marker).exists() for marker in ("dataset_dict.json", "state.json")):
+            if config:
+                warn(f"dataset_config has no effect, since {name} has no configurations.")
+            saved = datasets.load_from_disk(name)
+            if not isinstance(saved, dict):
+                return {None: partial(_dataset_records, name, saved)}
+        elif folder.is_dir():
+            return _open_folder(folder, config)
+        elif (builder := datasets.load_dataset_builder(name, config, revision=revision)).name == "json":
+            files = builder.config.data_files
+            return {str(split): partial(_hub_json_records, urls) for split, urls in files.items()}
+        else:
+            saved = datasets.load_dataset(name, config, revision=revision)
+    return {str(split): partial(_dataset_records, name, rows) for split, rows in saved.items()}
+
+
+def _open_folder(folder: Path, config: str | None) -> _Splits:
+    """Return a reader for each split that `datasets` finds among a folder's files.
+
+    `datasets` takes a folder's name for a pattern, so it is shown empty stand-ins under a plain one.
+    """
+    import datasets
+
+    originals: dict[Path, Path] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            stem, dot, suffixes = path.name.partition(".")
+            stand_in = Path(scratch, path.parent.relative_to(folder), stem + dot + suffixes.lower()).resolve()
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.write_bytes(path.read_bytes() if path.name == CARD_FILE else b"")
+            originals[stand_in] = path
+        try:
+            builder = datasets.load_dataset_builder(scratch, config)
+        except Exception as error:
+            raise ValueError(str(error).replace(scratch, str(folder))) from error
+
+    def read(stand_ins: list[str]) -> Records:
+        """Yield the records of the files that these stand in for."""
+        for stand_in in stand_ins:
+            path = originals[Path(stand_in)]
+            if path.suffix.lower() == ".arrow":
+                yield from _dataset_records(path, datasets.Dataset.from_file(str(path)))
+            elif path.suffix.lower() == ".parquet":
+                yield from _parquet_records(path)
+            else:
+                yield from json_records(path, str(path))
+
+    return {str(split): partial(read, names) for split, names in builder.config.data_files.items()}
+
+
+def _parquet_records(path: Path) -> Records:
+    """Yield the rows of a Parquet file, decoded as `datasets` would."""
+    import datasets
+    from pyarrow.parquet import ParquetFile
+
+    with _dataset_errors(path), path.open("rb") as file:
+        table = ParquetFile(file)
+        features = datasets.Features.from_arrow_schema(table.schema_arrow)
+        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+        yield from _numbered(map(features.decode_example, rows), f"{path} row")
+
+
+def _hub_json_records(urls: list[str]) -> Records:
+    """Download JSON files from the Hub, and yield their records."""
+    import datasets
+
+    for url in urls:
+        with _dataset_errors(url):
+            path = datasets.DownloadManager().download(url)
+        yield from json_records(Path(path), url)
+
+
+def _dataset_records(name: FilePath, rows: Iterable[object]) -> Records:
+    """Yield each row of a dataset after its name and number."""
+    with _dataset_errors(name):
+        yield from _numbered(rows, f"{name} row")
+
+
+@contextmanager
+def _dataset_errors(name: FilePath) -> Iterator[None]:
+    """Turn any error into an `InputError`, since `datasets` raises many types for what it cannot open."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"cannot open the dataset {name}: {first_line(error)}") from error

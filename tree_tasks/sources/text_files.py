@@ -1,4 +1,7 @@
-"""Records from a file of JSON or JSON Lines, each with the line where it starts."""
+"""Reading the text formats that hold tasks: JSON and JSON Lines, tables, and lists of paths.
+
+Every error names its line. Text that would give another tree than the one that was meant is refused.
+"""
 
 import codecs
 import csv
@@ -10,7 +13,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +21,9 @@ from typing import Any, NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from tree_tasks.errors import InputError, first_line, warn
+from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES
-from tree_tasks.sources.records import KEYS, ROOT, Node, at_line, checked_name
+from tree_tasks.sources.records import KEYS, ROOT, Node, checked_name
 from tree_tasks.storage.files import JsonObject
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -31,11 +34,15 @@ FORMATS = (
     "(.txt), a table of parents and children (.csv), or a dataset folder"
 )
 
-Located = Iterator[tuple[str, Any]]
+Records = Iterator[tuple[str, Any]]
+"""Records that are not yet validated, each after the words that say where it stands."""
 
 
-def json_records(path: Path, name: str) -> Located:
-    """`name` is what the user calls the file. Its suffix gives the compression."""
+def json_records(path: Path, name: str) -> Records:
+    """Yield the records of a JSON or JSON Lines file. `name` is what the user calls it.
+
+    The suffix of `name` gives the compression.
+    """
     is_json = bool(SUFFIXES.intersection(Path(name.lower()).suffixes))
     try:
         with LocalFileSystem().open(str(path), compression=infer_compression(name)) as raw:
@@ -58,31 +65,36 @@ def json_records(path: Path, name: str) -> Located:
         raise InputError(f"cannot read {name}: {first_line(error)}.") from None
 
 
+def _repeated(names: Iterable[str]) -> list[str]:
+    """Return the names that occur more than once."""
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
 def _is_one_object(line: str) -> bool:
-    return (
-        line.lstrip().startswith("{") and line.rstrip().endswith("}") and line.count("{") == line.count("}")
-    )
+    """Say whether a line looks like a whole JSON object, as in JSON Lines."""
+    line = line.strip()
+    return line.startswith("{") and line.endswith("}") and line.count("{") == line.count("}")
 
 
 def _without_doubled_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
+    """Build a JSON object from its pairs. A key given twice is refused if it is one of ours."""
     record = dict(pairs)
     if len(record) < len(pairs):
-        for key in (key for key, count in Counter(key for key, _ in pairs).items() if count > 1):
+        for key in _repeated(key for key, _ in pairs):
             if key in KEYS:
                 raise InputError(f'the key "{key}" is given twice; keep one.')
             warn(f"the key {key[:40]!r} is given twice in a task; neither is read.")
     return record
 
 
-def _document_records(name: str, line: int, text: str) -> Located:
-    """Objects one after another, or arrays of them."""
+def _document_records(name: str, line: int, text: str) -> Records:
+    """Yield the objects in JSON text that starts at `line`: one after another, or in arrays."""
     if len(text) > MAX_LINE_CHARACTERS:
         raise InputError(
             f"{name} line {line}: over {MAX_LINE_CHARACTERS:,} characters; write one task a line."
         )
     decoder = json.JSONDecoder(object_pairs_hook=_without_doubled_keys)
-    start = 0
-    end = 0
+    start = end = 0
     in_array = False
     while token := re.compile(r"[^\s,\ufeff]").search(text, end):
         line += text.count("\n", start, token.start())
@@ -112,13 +124,18 @@ HEADER_WITHIN = 20
 
 
 class TableRow(NamedTuple):
+    """A row of a table, with the line where it starts."""
+
     line: int
     cells: dict[str, str]
     """By title, in lower case and without spaces, dashes or underscores."""
 
 
 def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool], example: str) -> list[TableRow]:
-    """The header decides the delimiter. `example` is one, for the message that there is none."""
+    """Return the rows of a .csv or .tsv file below the first line whose titles satisfy `is_header`.
+
+    The header decides the delimiter. `example` is a header, for the message that there is none.
+    """
     lines = io.StringIO(text, newline="").readlines()
     for start, line in enumerate(lines[:HEADER_WITHIN]):
         for delimiter in ",;\t":
@@ -126,12 +143,15 @@ def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool], ex
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 titles = [re.sub(r"[\s_-]", "", title.lower()) for title in cells]
                 if is_header(titles):
-                    return list(_rows(lines, start + 1, delimiter, titles, path))
+                    return list(_table_rows(lines, start + 1, delimiter, titles, path))
     raise InputError(f"{path} must have a row that names its columns, such as {example}.")
 
 
-def _rows(lines: list[str], first: int, delimiter: str, titles: list[str], path: Path) -> Iterator[TableRow]:
-    if doubled := [title for title, times in Counter(titles).items() if title and times > 1]:
+def _table_rows(
+    lines: list[str], first: int, delimiter: str, titles: list[str], path: Path
+) -> Iterator[TableRow]:
+    """Yield the rows from the line with index `first` on, and refuse any that do not fit the titles."""
+    if doubled := _repeated(filter(None, titles)):
         raise InputError(f"{path} has two columns called {doubled[0]}; keep one.")
     trimmed = (re.sub(r'" +(\r?\n?)$', r'"\1', line) for line in lines[first:])
     reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -154,7 +174,7 @@ def _rows(lines: list[str], first: int, delimiter: str, titles: list[str], path:
 
 
 Folder = dict[str, "Folder"]
-_FORMS = (
+_PATH_ADVICE = (
     "give one whole path a line, as `git ls-files`, `find` or `dir /s /b` prints them, or a .csv table "
     "with the columns parent and child"
 )
@@ -166,7 +186,7 @@ _NO_PATH = {
     "a link or an edge": r".* (->|=>|→) |\S+ -- \S+;?$",
     "a command, a message or a comment": r"[$#>] |PS [A-Z]:.*>|[A-Z]:\\[^>]*>|(find|ls|tree): ",
 }
-"""By what the line is instead."""
+"""Patterns of lines that are no paths, by what they are instead."""
 _NO_LIST = {
     "an outline": r"([-*+•]|\d+(\.\d+)+\.?)\s",
     "markup": r"<.*>$",
@@ -178,17 +198,17 @@ _GIT_QUOTED = re.compile(r'"([^\\]|\\["\\abfnrtv]|\\[0-3][0-7]{2})*"')
 
 
 def tree_of_paths(text: str, path: Path) -> Node:
-    """The root is the deepest folder that holds everything."""
+    """Return the tree of a list of paths. Its root is the deepest folder that holds everything."""
     numbered = enumerate(re.split(r"\r\n|[\r\n\0]", text), 1)
     lines = {number: line.rstrip() for number, line in numbered if line.strip()}
-    _require_list(lines, path)
+    _require_path_list(lines, path)
     separators = _separators([line.strip() for line in lines.values()])
     top: Folder = {}
     size = 0
     for number, line in lines.items():
-        with at_line(path, number):
+        with errors_at(f"{path} line {number}"):
             folder = top
-            for part in _parts(line.strip(), separators):
+            for part in _path_parts(line.strip(), separators):
                 if part not in folder:
                     folder[checked_name(part, "a name")] = {}
                     size += 1
@@ -201,7 +221,8 @@ def tree_of_paths(text: str, path: Path) -> Node:
     return _as_node(name, top)
 
 
-def _require_list(lines: dict[int, str], path: Path) -> None:
+def _require_path_list(lines: dict[int, str], path: Path) -> None:
+    """Refuse lines, given by their numbers, that are not plainly a list of paths."""
     texts = [line.strip() for line in lines.values()]
     margin = min(len(line) - len(line.lstrip()) for line in lines.values())
     is_anchored = 2 * sum(bool(_ANCHOR.match(text.strip('"'))) for text in texts) > len(texts)
@@ -213,12 +234,13 @@ def _require_list(lines: dict[int, str], path: Path) -> None:
         if not kind and is_anchored and text != "." and not _ANCHOR.match(text.strip('"')):
             kind = "unlike the other lines, which begin with a folder"
         if kind:
-            raise InputError(f"{path} line {number}: this is no path, but {kind}; {_FORMS}.")
+            raise InputError(f"{path} line {number}: this is no path, but {kind}; {_PATH_ADVICE}.")
     if kind := _other_format(texts):
-        raise InputError(f"{path} looks like {kind}, not a list of paths; {_FORMS}.")
+        raise InputError(f"{path} looks like {kind}, not a list of paths; {_PATH_ADVICE}.")
 
 
 def _other_format(texts: list[str]) -> str | None:
+    """Name the format that the lines as a whole seem to be in, or return None if they may be paths."""
     for kind, pattern in _NO_LIST.items():
         if 2 * sum(bool(re.match(pattern, text)) for text in texts) > len(texts):
             return kind
@@ -236,7 +258,7 @@ def _other_format(texts: list[str]) -> str | None:
 
 
 def _separators(texts: list[str]) -> str:
-    """Where slashes part the folders, a backslash is a letter of a name."""
+    """Return the characters that part folders. Where slashes do, a backslash is a letter of a name."""
     if any(re.match(r'"?([A-Za-z]:|\.|\\)\\', text) for text in texts):
         return "/\\"
     if any("/" in text for text in texts):
@@ -244,12 +266,12 @@ def _separators(texts: list[str]) -> str:
     return "\\" if any("\\" in text and not _GIT_QUOTED.fullmatch(text) for text in texts) else "/"
 
 
-def _parts(line: str, separators: str) -> list[str]:
-    if separators == "/" and _GIT_QUOTED.fullmatch(
-        line
-    ):  # git quotes an unusual name, and escapes its bytes.
+def _path_parts(line: str, separators: str) -> list[str]:
+    """Split a path, which may be quoted, into its names."""
+    # git quotes an unusual name, and escapes its bytes.
+    if separators == "/" and _GIT_QUOTED.fullmatch(line):
         line = unicodedata.normalize("NFC", codecs.escape_decode(line[1:-1].encode())[0].decode())
-    elif len(line) > 1 and line[0] == line[-1] == '"':
+    elif re.fullmatch('".*"', line):
         line = line[1:-1]
     parts = [part.strip() for part in re.split(f"[{re.escape(separators)}]", line)]
     parts = [part for part in parts if part not in ("", ".")]
@@ -259,4 +281,5 @@ def _parts(line: str, separators: str) -> list[str]:
 
 
 def _as_node(name: str, folder: Folder) -> Node:
+    """Return a folder as a node whose children are sorted by name, so the order of lines does not matter."""
     return {"name": name, "children": [_as_node(*entry) for entry in sorted(folder.items())]}

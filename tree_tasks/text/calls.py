@@ -1,4 +1,8 @@
-"""From a tool's name and arguments to a move. A name may be copied as we showed it, or typed as it looks."""
+"""Reading a tool's name and arguments as a move. Values are parsed, and never executed.
+
+Models write values in JSON, in Python or with bare keys, and servers wrap them further. A node's name may be
+copied as we showed it, or typed as it looks.
+"""
 
 import ast
 import json
@@ -26,31 +30,34 @@ Arguments = tuple[list[object], dict[str, object]]
 
 
 def leading_value(text: str) -> object:
-    """The JSON value, or the object in braces, with which the text begins. Otherwise None."""
+    """Return the JSON value, or the object in braces, with which the text begins, or else None."""
     text = text.lstrip()[:MAX_CHARACTERS]
     with suppress(ValueError, RecursionError):
         return _JSON.raw_decode(text)[0]
     if text.startswith("{"):
-        text = _QUOTE_TOKENS.sub(lambda found: json.dumps(found[1] or found[2] or ""), text)
-        for source in _up_to(text, "}"):
-            if isinstance(node := _parsed(source), ast.Dict):
-                return _value(node, source)
+        text = _QUOTE_TOKENS.sub(lambda match: json.dumps(match[1] or match[2] or ""), text)
+        for source in _prefixes_ending_in(text, "}"):
+            if isinstance(node := _parse_expression(source), ast.Dict):
+                return _literal_value(node, source)
     return None
 
 
 def written_arguments(text: str) -> Arguments | None:
-    """From `2, key="a"`. A value that is no string, list or object stays the text that was written."""
+    """Parse text like `2, key="a"` into positional and named arguments, or return None.
+
+    A value that is no string, list or object stays the text that was written.
+    """
     source = f"call({text})"
-    node = _parsed(source)
+    node = _parse_expression(source)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         return None
-    named = {str(keyword.arg): _value(keyword.value, source) for keyword in node.keywords}
-    return [_value(argument, source) for argument in node.args], named
+    named = {str(keyword.arg): _literal_value(keyword.value, source) for keyword in node.keywords}
+    return [_literal_value(argument, source) for argument in node.args], named
 
 
 def in_brackets(text: str) -> str | None:
-    """Given what follows a call's opening bracket: all up to the bracket that closes it."""
-    candidates = [source[:-1] for source in _up_to(text[:MAX_CHARACTERS], ")")]
+    """Return a call's arguments as text, given all that follows its opening bracket, or None if unclosed."""
+    candidates = [source[:-1] for source in _prefixes_ending_in(text[:MAX_CHARACTERS], ")")]
     parsed = (inside for inside in candidates if written_arguments(inside))
     balanced = (
         inside for inside in candidates if inside.count("(") == inside.count(")") and "\n" not in inside
@@ -59,23 +66,28 @@ def in_brackets(text: str) -> str | None:
     return next(chain(parsed, balanced) if is_quoted else chain(balanced, parsed), None)
 
 
-def _up_to(text: str, closer: str) -> Iterator[str]:
-    return (text[: found.end()] for found in islice(re.finditer(re.escape(closer), text), _CLOSERS_TRIED))
+def _prefixes_ending_in(text: str, closer: str) -> Iterator[str]:
+    """Yield the first few prefixes of the text that end in `closer`, shortest first."""
+    return (text[: match.end()] for match in islice(re.finditer(re.escape(closer), text), _CLOSERS_TRIED))
 
 
-def _parsed(source: str) -> ast.expr | None:
+def _parse_expression(source: str) -> ast.expr | None:
+    """Parse a Python expression without running it, or return None if it is none."""
     try:
         return ast.parse(source, "<reply>", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
 
-def _value(node: ast.expr, source: str) -> object:
+def _literal_value(node: ast.expr, source: str) -> object:
+    """Return the string, list or dict that a syntax node spells, or else its source text."""
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
-        return {str(_value(key, source)): _value(value, source) for key, value in pairs if key}
+        return {
+            str(_literal_value(key, source)): _literal_value(value, source) for key, value in pairs if key
+        }
     if isinstance(node, ast.List):
-        return [_value(item, source) for item in node.elts]
+        return [_literal_value(item, source) for item in node.elts]
     written = ast.get_source_segment(source, node) or ""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         with suppress(ValueError):  # JSON's escapes differ from Python's for emoji and slashes.
@@ -85,44 +97,44 @@ def _value(node: ast.expr, source: str) -> object:
 
 
 WRAPPER_KEYS = ("arguments", "parameters", "args", "action_input", "input", "properties")
-_OF_FORM = ("type", "required", "anyOf", "oneOf")
+_FORM_KEYWORDS = ("type", "required", "anyOf", "oneOf")
 """The keywords of a schema that say what a call looks like. The others say which values exist."""
-_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def typed_arguments(given: object, parameters: Schema) -> dict[str, object] | Outcome:
-    """The arguments by name, or why they do not fit the schema."""
+def typed_arguments(raw: object, parameters: Schema) -> dict[str, object] | Outcome:
+    """Return the arguments by name and in their schema's types, or else why they do not fit it."""
     schemas = parameters.get("properties", {})
-    named = _by_name(given, list(schemas)) if schemas else {}
+    named = _named_arguments(raw, list(schemas)) if schemas else {}
     arguments = {
         name: _as_type(named[name], schemas[name]) for name in schemas if named.get(name) is not None
     }
     broken = {error.validator for error in Draft202012Validator(parameters).iter_errors(arguments)}
     if broken:
-        return Outcome.NO_SUCH_ACTION if broken.isdisjoint(_OF_FORM) else Outcome.UNREADABLE_REPLY
+        return Outcome.NO_SUCH_ACTION if broken.isdisjoint(_FORM_KEYWORDS) else Outcome.UNREADABLE_REPLY
     return arguments
 
 
-def _by_name(given: object, names: Sequence[str]) -> dict[str, object]:
-    """Servers wrap the arguments in further strings, fences, lists and objects."""
+def _named_arguments(raw: object, names: Sequence[str]) -> dict[str, object]:
+    """Return arguments by name, without the strings, lists and objects that servers wrap them in."""
     for _ in range(8):
-        if isinstance(given, dict) and given.keys() & set(names):
-            return given
-        if isinstance(given, dict):
-            given = next((given[key] for key in WRAPPER_KEYS if key in given), None)
-        elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], dict):
-            given = given[0]
-        elif isinstance(given, list):
-            return dict(zip(names, given, strict=False)) if len(given) <= len(names) else {}
-        elif isinstance(given, str):
-            given = _from_text(given, names)
+        if isinstance(raw, dict) and raw.keys() & set(names):
+            return raw
+        if isinstance(raw, dict):
+            raw = next((raw[key] for key in WRAPPER_KEYS if key in raw), None)
+        elif isinstance(raw, list) and len(raw) == 1 and isinstance(raw[0], dict):
+            raw = raw[0]
+        elif isinstance(raw, list):
+            return dict(zip(names, raw, strict=False)) if len(raw) <= len(names) else {}
+        elif isinstance(raw, str):
+            raw = _arguments_in_text(raw, names)
         else:
-            return {names[0]: given}
+            return {names[0]: raw}
     return {}
 
 
-def _from_text(text: str, names: Sequence[str]) -> object:
-    """From an object in braces, perhaps in quotes or a fence, or from what stands in a call's brackets."""
+def _arguments_in_text(text: str, names: Sequence[str]) -> object:
+    """Parse arguments from an object in braces, perhaps quoted or fenced, or from a call's brackets."""
     text = re.sub(r"^```\w*", "", text.strip()).strip()[:MAX_CHARACTERS]
     value = leading_value(text)
     if isinstance(value, dict):
@@ -142,12 +154,12 @@ def _from_text(text: str, names: Sequence[str]) -> object:
 
 
 def _as_type(value: object, schema: Schema) -> object:
-    """Text may stand for a number or a truth value, and those for text."""
+    """Convert a value to its schema's type. Text may stand for a number or truth value, and vice versa."""
     validator = Draft202012Validator(schema)
     if isinstance(value, str) and schema.get("type") != "string" and not validator.is_valid(value):
         text = value.strip().strip("\"'")
         with suppress(ValueError, RecursionError):
-            value = json.loads(_WORDS.get(text, text))
+            value = json.loads(_JSON_WORDS.get(text, text))
     if isinstance(value, list) and isinstance(schema.get("items"), dict):
         return [_as_type(item, schema["items"]) for item in value]
     if schema.get("type") == "string" and isinstance(value, int | float):
@@ -169,7 +181,7 @@ _PLAIN_MARKS = str.maketrans(
 def read_call(
     name: object, arguments: object, interface: Interface, view: View, *, cut_off: bool = False
 ) -> Move:
-    """The move in a call that some parser has already taken apart."""
+    """Return the move in a call that a parser has taken apart, or a `Move` with an `error`."""
     unreadable = Move(None, Outcome.REPLY_CUT_OFF if cut_off else Outcome.UNREADABLE_REPLY)
     if not name:
         return unreadable
@@ -177,16 +189,20 @@ def read_call(
     written = _NAME.fullmatch(str(name))
     if not written or not (tool := tools.get(written[1].lower())):
         return Move(None, Outcome.NO_SUCH_ACTION)
-    given = typed_arguments(written[2] or arguments, tool["parameters"])
-    if isinstance(given, Outcome):
-        return unreadable if given is Outcome.UNREADABLE_REPLY else Move(None, given)
-    action = _action(Call(tool["name"], given), interface, view)
+    typed = typed_arguments(written[2] or arguments, tool["parameters"])
+    if isinstance(typed, Outcome):
+        return unreadable if typed is Outcome.UNREADABLE_REPLY else Move(None, typed)
+    action = _matching_action(Call(tool["name"], typed), interface, view)
     return Move(action) if action in range(view.k + 1) else Move(None, Outcome.NO_SUCH_ACTION)
 
 
-def _action(call: Call, interface: Interface, view: View) -> int | None:
+def _matching_action(call: Call, interface: Interface, view: View) -> int | None:
+    """Return the action that a call means, or None.
+
+    It is tried as written, then by the interface's own reading, and last by how its names look.
+    """
     offered = interface.calls(view)
-    as_shown = [call, _with_texts(call, _unmarked), _with_texts(call, _unquoted)]
+    as_shown = [call, _map_strings(call, _unmarked), _map_strings(call, _unquoted)]
     for reading in as_shown:
         if reading in offered:
             return offered.index(reading)
@@ -194,12 +210,13 @@ def _action(call: Call, interface: Interface, view: View) -> int | None:
         with suppress(ValueError, LookupError, TypeError):  # How a lookup says that there is no such entry.
             if (action := interface.action(reading, view._replace(children=view.entries))) is not None:
                 return action
-    looks = [_with_texts(reading, _look) for reading in as_shown]
-    alike = [action for action, other in enumerate(offered) if _with_texts(other, _look) in looks]
+    looks = [_map_strings(reading, _lookalike_key) for reading in as_shown]
+    alike = [action for action, other in enumerate(offered) if _map_strings(other, _lookalike_key) in looks]
     return alike[0] if len(alike) == 1 else None
 
 
-def _with_texts(call: Call, change: Callable[[str], str]) -> Call:
+def _map_strings(call: Call, change: Callable[[str], str]) -> Call:
+    """Return the call with `change` applied to each argument that is text."""
     values = call.arguments.items()
     return Call(
         call.name, {name: change(value) if isinstance(value, str) else value for name, value in values}
@@ -207,22 +224,22 @@ def _with_texts(call: Call, change: Callable[[str], str]) -> Call:
 
 
 def _unmarked(text: str) -> str:
-    """Without what `without_markup` puts into a name."""
+    """Remove the zero-width spaces that `without_markup` puts into a name."""
     return re.sub(f"(?<=[<[]){ZERO_WIDTH_SPACE}", "", text)
 
 
 def _unquoted(text: str) -> str:
-    """Without the quotes that a listing puts around a name, with or without their escapes."""
+    """Remove the quotes that a listing puts around a name, with or without their escapes."""
     text = _unmarked(text)
-    if len(text) < 2 or not text[0] == text[-1] == '"':
+    if not re.fullmatch('".*"', text, re.DOTALL):
         return text
     with suppress(ValueError):
         return str(json.loads(text))
     return text[1:-1]
 
 
-def _look(text: str) -> str:
-    """The same for texts that a reader cannot tell apart."""
+def _lookalike_key(text: str) -> str:
+    """Normalize text, so that texts which a reader cannot tell apart become equal."""
     plain = unicodedata.normalize("NFKC", text).translate(_PLAIN_MARKS)
     spaced = " ".join("".join(letter for letter in plain if unicodedata.category(letter) != "Cf").split())
     return re.sub(r"""(?<=[\["'`]) """, "", spaced)  # Our own chat template puts a space there.

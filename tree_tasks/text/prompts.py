@@ -1,8 +1,9 @@
-"""What a model that was not trained on the task is told, and the check that it gets to see it."""
+"""An episode as text: chat messages or one compact line, and the instructions that stand before them."""
 
 import json
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
@@ -20,6 +21,8 @@ from tree_tasks.text.replies import read_reply
 
 
 class Message(TypedDict):
+    """One message of a chat, as chat templates and endpoints take it."""
+
     role: str
     content: str
     tool_calls: NotRequired[list[JsonObject]]
@@ -28,17 +31,17 @@ class Message(TypedDict):
 
 
 def rules_text(k: int, *, lenient: bool = False) -> str:
-    """The rules of the default interface, in words."""
+    """Return the rules of the default interface, in words."""
     return UPDOWN.rules(k, lenient, False)
 
 
 def tool_schemas(k: int) -> list[Tool]:
-    """The tools of the default interface, in the JSON schema that chat templates and endpoints take."""
+    """Return the tools of the default interface, as chat templates and endpoints take them."""
     return UPDOWN.tools(k)
 
 
 def call_at(episode: Transcript, turn: int) -> Call | None:
-    """The call that was made at that turn, unless the reply named no action."""
+    """Return the call that was made at that turn, or None if the reply named no action."""
     action = episode.steps[turn].move.action
     return (
         None if action is None else episode.interface.write(action, episode.view(turn % len(episode.steps)))
@@ -46,16 +49,17 @@ def call_at(episode: Transcript, turn: int) -> Call | None:
 
 
 def move_text(episode: Transcript, turn: int) -> str:
-    """The call, or the reply itself where it named no action."""
+    """Write that turn's call as text, or return the reply itself if it named no action."""
     return str(call_at(episode, turn) or episode.steps[turn].move.reply or "")
 
 
 def observation_text(episode: Transcript, turn: int) -> str:
+    """Write what the agent saw before its move at that turn."""
     return episode.interface.observation(episode.view(turn))
 
 
 def result_text(episode: Transcript, turn: int, view: View | None = None) -> str:
-    """What the tool returns at that turn, or at -1 the last. A refused move gets its reason first.
+    """Write what the tool returned at that turn, or at -1 the last. A refused move gets its reason first.
 
     `view` is shown in place of the node that the move led to.
     """
@@ -66,7 +70,7 @@ def result_text(episode: Transcript, turn: int, view: View | None = None) -> str
 
 
 def turn_messages(turn: int, call: Call | None, content: str, result: str) -> list[Message]:
-    """A call and its result or, without a call, plain assistant and user turns."""
+    """Return the messages of a call and its result or, without a call, plain assistant and user turns."""
     if call is None:
         return [{"role": "assistant", "content": content}, {"role": "user", "content": result}]
     call_id = f"c{turn:08d}"  # Mistral's templates insist on nine letters or digits.
@@ -84,32 +88,27 @@ def turn_messages(turn: int, call: Call | None, content: str, result: str) -> li
 def chat_messages(
     episode: Episode, *, plain: bool = False, interface: InterfaceInput = None
 ) -> list[Message]:
-    """The episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
+    """Return the episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
     episode = episode.shown_in(load_interface(interface)) if interface else episode
     messages: list[Message] = [{"role": "user", "content": observation_text(episode, 0)}]
     for turn, (move, _, _) in enumerate(episode.steps):
         call = None if plain else call_at(episode, turn)
-        content = move.content if call else move.reply or move_text(episode, turn)
+        content = move.content if call else (move.reply or move_text(episode, turn))
         messages += turn_messages(turn, call, content, result_text(episode, turn))
     return messages
 
 
 def with_json_arguments(messages: list[Message]) -> list[Message]:
-    """Each call's arguments as text, as endpoints and a few templates want them."""
-
-    def as_text(call: JsonObject) -> JsonObject:
-        return call | {
-            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-        }
-
-    return [
-        {**each, "tool_calls": list(map(as_text, each["tool_calls"]))} if "tool_calls" in each else each
-        for each in messages
-    ]
+    """Return the chat with each call's arguments as JSON text, as endpoints and a few templates want them."""
+    messages = deepcopy(messages)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return messages
 
 
 def compact_transcript(episode: Episode, *, interface: InterfaceInput = None) -> str:
-    """The episode as one line, such as `open n17 down(2) dead_end n42 up() open n17 down(3) goal n7`."""
+    """Write the episode as one line, such as `open n17 down(2) dead_end n42 up() open n17`."""
     episode = episode.shown_in(load_interface(interface)) if interface else episode
     parts = [observation_text(episode, 0)]
     for turn in range(len(episode.steps)):
@@ -117,10 +116,11 @@ def compact_transcript(episode: Episode, *, interface: InterfaceInput = None) ->
     return " ".join(parts)
 
 
-MARKER = " ".join(str(number) for number in range(40))
+MARKER = " ".join(map(str, range(40)))
+"""Text that lengthens a message by enough to show in a token count."""
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
 _TAG_START = re.compile(r"(?=(<[^<>]+>|\[/?g?[A-Z_]{3,}\])).")
-"""Matches a tag's first character, so that a tag within another is found too. Its group is the whole tag."""
+"""Matches a tag's first character, so that a tag within another is match too. Its group is the whole tag."""
 
 
 class Briefing(NamedTuple):
@@ -132,6 +132,7 @@ class Briefing(NamedTuple):
 
 
 def read_rules(name: str) -> str:
+    """Read a user's own rules from the text file of that name."""
     try:
         text = read_text(Path(name).expanduser(), MAX_RULES_BYTES)
     except OSError as error:
@@ -142,19 +143,20 @@ def read_rules(name: str) -> str:
 
 
 def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
-    """The rules, then games of randomized DFS on train tasks. Each shows a dead end and an up."""
+    """Write the rules, followed by as many example games as the briefing asks for."""
     if briefing.rules:
         text = briefing.rules.replace("{k}", str(rules.k))
     else:
         text = rules.interface.rules(rules.k, rules.lenient, rules.ragged)
-    if rules.has_query and not briefing.rules:
-        text = f"{text} {rules.interface.query_rules}".rstrip()
-    examples = [f"Example game: {_example(index, rules)}" for index in range(briefing.examples)]
+        if rules.has_query:
+            text = f"{text} {rules.interface.query_rules}".rstrip()
+    examples = [f"Example game: {_example_game(index, rules)}" for index in range(briefing.examples)]
     return "\n\n".join([f"{text} {rules.environment.extra_rules}".strip(), *examples])
 
 
 @lru_cache(maxsize=1024)
-def _example(index: int, rules: Rules) -> str:
+def _example_game(index: int, rules: Rules) -> str:
+    """Write a game of randomized DFS on a train task. It shows a dead end and an up."""
     k, shape = (min(rules.k, 3), RAGGED) if rules.ragged else (rules.k, "full")
     family = TaskFamily(2 - index % 2, k, shape, name_pool=max(NAME_POOL, k * k + k + 1))
     for attempt in range(index, 1000 * MAX_EXAMPLES, MAX_EXAMPLES):
@@ -167,12 +169,12 @@ def _example(index: int, rules: Rules) -> str:
 
 
 def base_preamble(rules: Rules, briefing: Briefing = Briefing()) -> str:
-    """What comes before the compact transcript for a model with no chat template."""
+    """Write what stands before the compact transcript, for a model with no chat template."""
     return f"{instructions(rules, briefing)}\n\nGame:"
 
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
-    """The chat with the rules in front: as a system message or, for `plain` turns, in the first."""
+    """Return the chat with the rules in front: as a system message or, for `plain` turns, in the first."""
     rules = instructions(episode.rules, briefing)
     first, *rest = chat_messages(episode, plain=plain)
     if not plain:
@@ -183,25 +185,28 @@ def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing
 
 
 def without_markup(messages: list[Message], rules: Rules | None) -> list[Message]:
-    """For a server, whose tokenizer is unknown: a zero-width space breaks what looks like a control token.
+    """Return the chat with a zero-width space in whatever looks like a control token in an observation.
 
-    Only observations are changed. They are the last paragraph of a user's or a tool's message.
-    The interface's own tags, such as those of a web page, stay whole.
+    This is for a server, whose tokenizer is unknown. An observation is the last paragraph of a user's or a
+    tool's message. The interface's own tags, such as those of a web page, stay whole.
     """
     own = _own_tags(rules) if rules else set()
 
     def broken(text: str) -> str:
         before, newline, last = text.rpartition("\n\n")
-        marked = _TAG_START.sub(lambda found: found[0] + ZERO_WIDTH_SPACE * (found[1] not in own), last)
+        marked = _TAG_START.sub(
+            lambda match: match[0] if match[1] in own else match[0] + ZERO_WIDTH_SPACE, last
+        )
         return before + newline + marked
 
     return [
-        {**each, "content": broken(each["content"])} if each["role"] in ("user", "tool") else each
-        for each in messages
+        {**message, "content": broken(message["content"])} if message["role"] in ("user", "tool") else message
+        for message in messages
     ]
 
 
 def _own_tags(rules: Rules) -> set[str]:
+    """Return the tags that the interface itself writes in observations."""
     inner = View.sample(rules.k)._replace(ragged=rules.ragged)
     root = inner._replace(ancestors=(), siblings=(), query="something" if rules.has_query else "")
     views = [root, inner, *(inner._replace(status=status, children=()) for status in (DEAD_END, GOAL))]
@@ -209,7 +214,7 @@ def _own_tags(rules: Rules) -> set[str]:
 
 
 def sample_episode(moves: int = 2, interface: Interface = UPDOWN) -> Episode:
-    """A game for trying out templates."""
+    """Return a fixed episode after so many moves down, for trying out templates."""
     episode = Episode(TaskFamily(3).task(0, 0, "train"), interface=interface)
     for child in range(1, moves + 1):
         episode.step(child)
@@ -217,37 +222,35 @@ def sample_episode(moves: int = 2, interface: Interface = UPDOWN) -> Episode:
 
 
 def dropped_parts(size: Callable[[list[Message]], int], interface: Interface, *, plain: bool) -> list[str]:
-    """The parts of a chat that never reach the model.
+    """Return which of a chat's rules, calls and results never reach the model.
 
     `size` measures a rendered chat. A part that is shown makes it larger when it is lengthened,
     which can be seen even through an endpoint that reports nothing but token counts.
     """
-
-    def chat() -> list[Message]:
-        return conversation(sample_episode(2, interface), plain=plain)
-
-    def lengthened(index: int) -> list[Message]:
-        messages = chat()
+    episode = sample_episode(2, interface)
+    whole = size(conversation(episode, plain=plain))
+    dropped = []
+    for part, index in {"rules": 0, "calls": -4, "results": -3}.items():
+        messages = conversation(episode, plain=plain)
         if calls := messages[index].get("tool_calls"):
             arguments = calls[0]["function"]["arguments"]
             arguments[next(iter(arguments), "value")] = int("1234567890" * 4)
         else:
             messages[index]["content"] += MARKER
-        return messages
-
-    whole = size(chat())
-    parts = {"rules": 0, "calls": -4, "results": -3}
-    return [part for part, index in parts.items() if size(lengthened(index)) <= whole]
+        if size(messages) <= whole:
+            dropped.append(part)
+    return dropped
 
 
 def fallback_note(reason: str) -> str:
+    """Write the note that a game is played in plain turns, because of a fault in the chat template."""
     return f"The chat template {reason}, so the game is played in plain turns."
 
 
 def parse_reply(
     reply: str, k: int | Episode, *, cut_off: bool = False, interface: InterfaceInput = None
 ) -> Move:
-    """The move in a model's reply, or a `Move` whose `error` says why there is none.
+    """Return the move in a model's reply, or a `Move` whose `error` says why there is none.
 
     `k` is the number of children. Where calls hold names, as in `files`, give the episode in its place.
     """

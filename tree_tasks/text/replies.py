@@ -1,6 +1,6 @@
-"""Reading a move out of a model's reply, with no tokenizer. Nothing in a reply is ever executed.
+"""Reading a move out of a model's reply, or out of an endpoint's failure. A reply is never executed.
 
-It drops the reasoning, then takes the first structured call, or else the last bare one: structured
+The reader drops the reasoning, then takes the first structured call, or else the last bare one: structured
 calls are meant to be run, while bare ones also appear in passing.
 """
 
@@ -46,7 +46,9 @@ _THOUGHT_MESSAGE = re.compile(
 _NAME_KEYS = ("name", "tool", "action", "tool_name", "function")
 
 
-class _Patterns(NamedTuple):
+class _CallPatterns(NamedTuple):
+    """The regular expressions that find calls to one interface's tools, and the names of those tools."""
+
     bare: re.Pattern[str]
     structured: re.Pattern[str]
     begun: re.Pattern[str]
@@ -56,8 +58,8 @@ class _Patterns(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _patterns(interface: Interface, k: int) -> _Patterns:
-    """Where a syntax has no mark of its own, only the names of the tools tell a call from prose."""
+def _call_patterns(interface: Interface, k: int) -> _CallPatterns:
+    """Compile the patterns for an interface. Where a syntax has no mark, only a tool's name shows a call."""
     functions = [tool["function"] for tool in interface.tools(k)]
     names = [function["name"] for function in functions]
     keys = [re.escape(key) for function in functions for key in function["parameters"].get("properties", ())]
@@ -79,7 +81,7 @@ def _patterns(interface: Interface, k: int) -> _Patterns:
     | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>
       (?P<value>(?s:.*?))</(?:[^<>]*parameter|param|arg_value|(?P=key))>
     | </(?:function|tool_call|[^<>]*invoke)> | <｜tool▁call▁end｜> | <\|(?:tool_call_end|call)\|>"""
-    return _Patterns(
+    return _CallPatterns(
         re.compile(rf"\b({tools})\(", re.IGNORECASE),
         re.compile(structured, re.VERBOSE | re.MULTILINE),
         re.compile(rf"""<\|?tool_call|\[TOOL_CALLS\]|tool▁call|\{{\s*["']name["']:\s*["'](?:{tools})\b"""),
@@ -89,84 +91,97 @@ def _patterns(interface: Interface, k: int) -> _Patterns:
 
 
 def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = False) -> Move:
-    """The move in a reply, or a `Move` whose `error` says why there is none.
+    """Return the move in a reply, or a `Move` whose `error` says why there is none.
 
     If the reply was `cut_off`, a bare call counts only if it opens or ends the reply: one in the
     middle of unfinished prose may not be what the model was going to choose.
     """
-    move = _read(reply, interface, view, cut_off)
-    for action, masked in islice(_with_a_name_masked(reply, view), _MASKS_TRIED if move.error else 0):
+    move = _read_unmasked(reply, interface, view, cut_off)
+    if not move.error:
+        return move._replace(reply=reply)
+    for action, masked in islice(_with_a_name_masked(reply, view), _MASKS_TRIED):
         entries = (*view.entries[: action - 1], _MASK, *view.entries[action:])
         renamed = view._replace(children=entries) if view.children else view._replace(siblings=entries)
-        if _read(masked, interface, renamed, cut_off).action == action:
+        if _read_unmasked(masked, interface, renamed, cut_off).action == action:
             return Move(action, reply=reply)
     return move._replace(reply=reply)
 
 
-def _read(reply: str, interface: Interface, view: View, cut_off: bool) -> Move:
+def _read_unmasked(reply: str, interface: Interface, view: View, cut_off: bool) -> Move:
+    """Return the move in a reply's first structured call, or else in its last bare one."""
     text = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip()
-    patterns = _patterns(interface, view.k)
-    call = _first_structured(text, patterns)
+    patterns = _call_patterns(interface, view.k)
+    call = _first_structured_call(text, patterns)
     begun = patterns.begun.search(text)  # Prose in front of a broken call is not the call.
     if call is None and (bare := list(_bare_calls(text, patterns, begun.start() if begun else 0))):
         last, start, end = bare[-1]
         if not cut_off or start == 0 or end == len(text):
             call = last
-    return read_call(*call or (None, None), interface, view, cut_off=cut_off)
+    name, arguments = call or (None, None)
+    return read_call(name, arguments, interface, view, cut_off=cut_off)
 
 
 def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
-    """A name may look like syntax, as `</think>` or `1) a` do. A plain word takes each place in turn."""
+    """Yield an action and the reply with one mention of that child's name replaced by a plain word.
+
+    A name may look like syntax, as `</think>` or `1) a` do.
+    """
     text = reply.replace(ZERO_WIDTH_SPACE, "")
     for action, name in sorted(enumerate(view.entries, 1), key=lambda entry: -len(entry[1])):
         if not re.fullmatch(r"\w[\w .-]*", name):
             shown = name.replace(ZERO_WIDTH_SPACE, "")
             spellings = (json.dumps(shown, ensure_ascii=False)[1:-1], json.dumps(shown)[1:-1], shown)
             for spelling in dict.fromkeys(filter(None, spellings)):
-                for found in re.finditer(f"(?={re.escape(spelling)})", text):
-                    yield action, text[: found.start()] + _MASK + text[found.start() + len(spelling) :]
+                for match in re.finditer(f"(?={re.escape(spelling)})", text):
+                    yield action, text[: match.start()] + _MASK + text[match.start() + len(spelling) :]
 
 
-def _bare_calls(text: str, patterns: _Patterns, start: int = 0) -> Iterator[tuple[RawCall, int, int]]:
-    """Each with its start and end."""
-    while found := patterns.bare.search(text, start):
-        start = found.end()
+def _bare_calls(text: str, patterns: _CallPatterns, start: int = 0) -> Iterator[tuple[RawCall, int, int]]:
+    """Yield each call that is written like `down(2)`, with its start and end in the text."""
+    while match := patterns.bare.search(text, start):
+        start = match.end()
         if (inside := in_brackets(text[start : start + MAX_CHARACTERS])) is not None:
             start += len(inside) + 1
-            yield (found[1], inside), found.start(), start
+            yield (match[1], inside), match.start(), start
 
 
 def without_reasoning(reply: str) -> str:
+    """Return the reply without its reasoning, also if that is unfinished."""
     return THOUGHT_START.split(THOUGHT_END.split(_THOUGHT_MESSAGE.sub(r"\1 ", reply))[-1])[0]
 
 
 def through_first_call(text: str, interface: Interface, view: View) -> str | None:
-    """The text up to the end of its first bare call. A base model would go on to invent results."""
-    for (_, inside), start, end in islice(_bare_calls(text, _patterns(interface, view.k)), 1):
+    """Return the text up to the end of its first bare call, or None if there is none yet.
+
+    A base model would go on to invent results.
+    """
+    for (_, inside), start, end in islice(_bare_calls(text, _call_patterns(interface, view.k)), 1):
         is_open_quote = str(inside).lstrip().startswith('"') and not written_arguments(str(inside))
         if without_reasoning(text[:end]).endswith(text[start:end]) and not is_open_quote:
             return text[:end]
     return None
 
 
-def _first_structured(text: str, patterns: _Patterns) -> RawCall | None:
-    for found in patterns.structured.finditer(text):
-        rest = text[found.end() : found.end() + MAX_CHARACTERS]
-        if found["json"]:
-            if call := _json_call(leading_value(found[0] + rest), patterns.names):
+def _first_structured_call(text: str, patterns: _CallPatterns) -> RawCall | None:
+    """Return the first call in JSON or in a model family's own syntax, or None."""
+    for match in patterns.structured.finditer(text):
+        rest = text[match.end() : match.end() + MAX_CHARACTERS]
+        if match["json"]:
+            if call := _json_call(leading_value(match[0] + rest), patterns.names):
                 return call
-        elif found["python"]:
+        elif match["python"]:
             if (inside := in_brackets(rest)) is not None:
-                return found["python"], inside
-        elif found["react"]:
+                return match["python"], inside
+        elif match["react"]:
             argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{(?s:.*)|[^\n`]*)", rest)
-            return found["react"], argument and argument[1]
+            return match["react"], argument[1] if argument else None
         else:
-            return _named_call(found["named"], rest, patterns)
+            return _named_call(match["named"], rest, patterns)
     return None
 
 
-def _named_call(name: str, rest: str, patterns: _Patterns) -> RawCall:
+def _named_call(name: str, rest: str, patterns: _CallPatterns) -> RawCall:
+    """Return the call of the tool `name`, whose arguments follow in brackets, tags or braces in `rest`."""
     if rest.startswith("(") and (inside := in_brackets(rest[1:])) is not None:
         return name, inside
     tagged: dict[str, str] = {}
@@ -183,6 +198,7 @@ def _named_call(name: str, rest: str, patterns: _Patterns) -> RawCall:
 
 
 def _json_call(value: object, names: Sequence[str]) -> RawCall | None:
+    """Return the call that a JSON value describes, or None if it is just data."""
     if not isinstance(value, dict):
         return None
     if len(value) == 1 and value.keys() <= set(names):
@@ -195,7 +211,9 @@ def _json_call(value: object, names: Sequence[str]) -> RawCall | None:
     return name, value if arguments is None else arguments
 
 
-class Cause(Enum):
+class FailureCause(Enum):
+    """Why an endpoint gave no plain answer, which decides whether the model is to blame."""
+
     NO_CREDIT = auto()
     BAD_CALL = auto()
     REPLY_TOO_LONG = auto()
@@ -206,15 +224,15 @@ class Cause(Enum):
 
 
 # Providers agree on no codes, so their words decide. The first match counts.
-_WORDS = {
-    Cause.NO_CREDIT: r"insufficient.(quota|balance|credit|funds)|credit balance|available credits",
-    Cause.BAD_CALL: r"tool_use_failed|failed_generation|output_parse_failed|malformed.function.call|"
+_CAUSE_WORDS = {
+    FailureCause.NO_CREDIT: r"insufficient.(quota|balance|credit|funds)|credit balance|available credits",
+    FailureCause.BAD_CALL: r"tool_use_failed|failed_generation|output_parse_failed|malformed.function.call|"
     r"(error parsing|failed to parse) tool.call|tool call validation|tokens remaining in message header|"
     r"python-call-list:|json(:| parser) could not parse",  # From `transformers serve`.
-    Cause.REPLY_TOO_LONG: r"output limit was reached",
-    Cause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
+    FailureCause.REPLY_TOO_LONG: r"output limit was reached",
+    FailureCause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
     r"too (long|many tokens)|context limit|inputs.? (tokens|must have less than)|input token count",
-    Cause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
+    FailureCause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
     r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)",
 }
 BROKEN_FINISH = re.compile(
@@ -223,27 +241,43 @@ BROKEN_FINISH = re.compile(
 """Reasons for the end of a reply that make it a failure, though it came with a 200."""
 
 
-def cause_of(status: int | None, text: str) -> Cause:
-    found = Cause.NO_CREDIT if status == 402 else None
-    found = found or next(
-        (cause for cause, words in _WORDS.items() if re.search(words, text[:4000], re.I)), None
-    )
-    is_too_long = found is Cause.PROMPT_TOO_LONG and status == 403  # As Together answers.
-    if found and (is_too_long or found in (Cause.NO_CREDIT, Cause.BAD_CALL)):
-        return found
-    return (found or Cause.REFUSED) if status in (400, 404, 413, 422) else Cause.OUTAGE
+def failure_cause(status: int | None, text: str) -> FailureCause:
+    """Classify an endpoint's failure by its HTTP status and its message."""
+    if status == 402:
+        return FailureCause.NO_CREDIT
+    named = (cause for cause, words in _CAUSE_WORDS.items() if re.search(words, text[:4000], re.I))
+    cause = next(named, FailureCause.REFUSED)
+    is_too_long = cause is FailureCause.PROMPT_TOO_LONG and status == 403  # As Together answers.
+    if (
+        is_too_long
+        or cause in (FailureCause.NO_CREDIT, FailureCause.BAD_CALL)
+        or status in (400, 404, 413, 422)
+    ):
+        return cause
+    return FailureCause.OUTAGE
 
 
-def move_after(cause: Cause, said: str, attempt: str, interface: Interface, view: View) -> Move:
-    """What a failed request counts as. `attempt` is what the model wrote, where the provider says."""
-    if cause in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
-        return read_reply(attempt, interface, view, cut_off=cause is Cause.REPLY_TOO_LONG)
+def move_after_failure(
+    cause: FailureCause, said: str, attempt: str, interface: Interface, view: View
+) -> Move:
+    """Return the move that a failed request counts as.
+
+    `said` is the provider's message, and `attempt` is what the model wrote, where the provider says.
+    """
+    if cause in (FailureCause.BAD_CALL, FailureCause.REPLY_TOO_LONG):
+        return read_reply(attempt, interface, view, cut_off=cause is FailureCause.REPLY_TOO_LONG)
     return Move(
-        None, Outcome.CONTEXT_FULL if cause is Cause.PROMPT_TOO_LONG else Outcome.ENDPOINT_ERROR, said
+        None, Outcome.CONTEXT_FULL if cause is FailureCause.PROMPT_TOO_LONG else Outcome.ENDPOINT_ERROR, said
     )
 
 
-def unless_our_limit(move: Move, *, users_limit: int | None) -> Move:
-    """A reply that was cut off is the model's mistake only under a limit that the user chose."""
+def excuse_default_limit(move: Move, *, users_limit: int | None) -> Move:
+    """Mark a cut-off reply as unscored, unless the user chose the limit that cut it."""
     is_ours = move.error is Outcome.REPLY_CUT_OFF and users_limit is None
     return move._replace(error=Outcome.CUT_SHORT) if is_ours else move
+
+
+Cause = FailureCause  # SHIM
+cause_of = failure_cause  # SHIM
+move_after = move_after_failure  # SHIM
+unless_our_limit = excuse_default_limit  # SHIM
