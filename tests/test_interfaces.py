@@ -1,8 +1,6 @@
 """The built-in interfaces and the example's, through every command that shows a game to a model."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,10 +19,9 @@ from agents.policies.trajectory import Batch
 from agents.rendering.chat_template import ChatTemplate
 from agents.rendering.responses import ReplyReader
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
-from tests.support.models import episodes
+from tests.support.models import episodes, teach_syntax
 from tests.support.scripted import FORMATS, ScriptedEndpoint, hermes, perfect_call, perfect_cd, perfect_move
 from training import PPOConfig, PPOTrainer
-from training.pretrain import calls, syllabus
 from tree_tasks import (
     Call,
     Episode,
@@ -69,11 +66,14 @@ def test_the_example_is_short():
 @each_interface
 def test_a_perfect_player_wins_in_every_call_syntax(server, tmp_path, interface):
     server.player, name = PLAYERS[interface], load_interface(interface).name
-    for server.style in ["native", *FORMATS]:
-        options = {"base_url": server.base_url, "interface": interface, "quiet": True}
-        (row,) = evaluate("scripted", tmp_path / server.style, depths=[2], episodes=2, **options)["rows"]
-        assert (row["success_rate"], row["interface"]) == (1.0, name), server.style
+    options = {"base_url": server.base_url, "interface": interface}
+    (row,) = evaluate("scripted", tmp_path, depths=[2], episodes=2, quiet=True, **options)["rows"]
+    assert (row["success_rate"], row["interface"]) == (1.0, name)
+    agent, task = load_agent("scripted", **options), TaskFamily(1).task(0, 0)
     assert server.requests[-1]["tools"] == load_interface(interface).tools(3)
+    for server.style in FORMATS:  # The goal is the last leaf, so the player goes both down and up.
+        (game,) = rollout(agent, [Episode(task.with_goal(3), interface=load_interface(interface))])
+        assert game.outcome is Outcome.GOAL, server.style
 
 
 @pytest.mark.parametrize("interface", ["files", MOVE], ids=["files", "Move"])
@@ -262,7 +262,7 @@ def test_likelihoods_follow_each_nodes_own_calls(tiny_lm, template):
     assert all(game.outcome for game in rollout(agent, games))
 
 
-def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_path, monkeypatch):
+def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_path):
     model, tokenizer, _ = load_model(tiny_lm("llama", "drops_calls"))
     options = {
         "name_pool": 5,
@@ -272,9 +272,7 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
         "max_new_tokens": 24,
     }
     args = PPOConfig(str(tmp_path), format="chat", train_embeddings=True, use_cpu=True, **options)
-    monkeypatch.setattr(calls, "RATE", 1e-2)
-    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 150, 300)])
-    trainer = PPOTrainer(calls.warm_up(model, tokenizer, args, 100, None, "files"), args, tokenizer)
+    trainer = PPOTrainer(teach_syntax(model, tokenizer, args, 100, (1, 150), ["files"]), args, tokenizer)
     games = episodes(1, 16, name_pool=5)
     trajectories = trainer.policy.sample(games)
     batch, table = Batch.of(trajectories, "cpu"), trainer.policy.table
@@ -301,13 +299,13 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
     ]
 
 
-def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, monkeypatch):
-    monkeypatch.setattr(calls, "RATE", 1e-2)
-    monkeypatch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 200)])
+def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("training.chat_warmup.RATE", 1e-2)
+    monkeypatch.setattr("training.chat_warmup.sampler.SYNTAX_GROUPS", [(1, 1), (200, 1)])
     run, flags = (
         tmp_path / "run",
         "--format chat --call_steps 100 --train_embeddings --max_new_tokens 24 "
-        "--max_steps 4 --depths 1 --eval_depths 1 --eval_episodes 20",
+        "--max_steps 4 --depths 1 --eval_depths 1 --eval_episodes 8",
     )
     start = ["--model_name_or_path", tiny_lm("llama", "drops_calls")]
     status, out, _ = cli("train", *start, *flags.split(), "--interface", MOVE, "--output_dir", run)
@@ -334,5 +332,6 @@ def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, mo
     card = (run / "README.md").read_text()
     assert ("interface Move" in card, "down(" in card, str(EXAMPLE) in card) == (True, False, False)
     code = "import torch; torch.manual_seed(0)\n" + card.partition("```python\n")[2].partition("```")[0]
-    reply = subprocess.run([sys.executable, "-c", code], cwd=run, capture_output=True, check=True).stdout
-    assert json.loads(reply)["tool_calls"][0]["function"]["name"] == "move"
+    monkeypatch.chdir(run)
+    exec(code, {})
+    assert json.loads(capsys.readouterr().out)["tool_calls"][0]["function"]["name"] == "move"

@@ -2,12 +2,8 @@
 
 import json
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from statistics import fmean
 
 import gymnasium
@@ -116,7 +112,7 @@ def test_tables_give_the_same_tree(tmp_path):
         ("t.txt", ".\n├── a", "line 2: this is no path"),
         ("t.txt", "a/" * 101, "depth 100"),
         pytest.param(
-            "t.txt", "".join(f"{number}/x\n" for number in range(130_000)), "250,000 nodes", id="long"
+            "t.txt", "".join(f"{number}{'/x' * 99}\n" for number in range(2600)), "250,000 nodes", id="long"
         ),
     ],
 )
@@ -199,7 +195,7 @@ def test_gymnasium_and_trl_take_own_tasks_an_interface_and_a_variant(tmp_path):
     assert (tools.cd(path="src"), tools.get_reward()) == ("open ./src: a b.py, only", 5)
 
 
-def test_openenv_clients_play_seeded_games_at_once_and_never_see_the_goal():
+def test_openenv_clients_play_seeded_games_at_once_and_never_see_the_goal(cli, monkeypatch):
     client = pytest.importorskip("openenv.core.generic_client").GenericEnvClient
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -220,17 +216,21 @@ def test_openenv_clients_play_seeded_games_at_once_and_never_see_the_goal():
                 )
         return result.reward, result.observation["outcome"]
 
-    with subprocess.Popen(
-        [Path(sys.executable).with_name("tree-tasks"), "serve", "--port", str(port)]
-    ) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.2)
-            assert list(ThreadPoolExecutor(4).map(play, range(8))) == [(1, "goal")] * 8
-        finally:
-            server.kill()
+    def serve_while_they_play(app, **settings):
+        server = uvicorn.Server(uvicorn.Config(app, **settings))
+        with ThreadPoolExecutor(5) as pool:
+            serving = pool.submit(server.run)
+            try:
+                while not (server.started or serving.done()):
+                    time.sleep(0.05)
+                results.extend(pool.map(play, range(8)))
+            finally:
+                server.should_exit = True
+
+    results, uvicorn = [], pytest.importorskip("uvicorn")
+    monkeypatch.setattr(uvicorn, "run", serve_while_they_play)
+    assert cli("serve", "--port", port)[0] == 0
+    assert results == [(1, "goal")] * 8
 
 
 @pytest.mark.parametrize("misspelled", ["Animal", "animal.", "BIRD"])

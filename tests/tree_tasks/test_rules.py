@@ -104,11 +104,11 @@ def test_nothing_reveals_the_goal_before_it_is_reached(task, data, searcher):
     other = data.draw(st.sampled_from([node for node, first in enumerate(task.first_child) if not first]))
     one, two = Episode(task), Episode(replace(task, goal=other))
     while one.outcome is None and two.outcome is None:
-        assert chat_messages(one) == chat_messages(two)
-        assert "goal" not in compact_transcript(one)
         action = searcher(one)
         one.step(action)
         two.step(action)
+    assert chat_messages(one)[:-1] == chat_messages(two)[:-1]
+    assert "goal" not in compact_transcript(one).rpartition(")")[0]
 
 
 def test_goals_follow_the_prior_and_names_say_nothing():
