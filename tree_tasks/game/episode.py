@@ -7,18 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol, Self
 
-from tree_tasks.game.moves import (
-    DEAD_END,
-    GOAL,
-    NO_MOVE,
-    OPEN,
-    UP,
-    Move,
-    Observation,
-    Outcome,
-    Situation,
-    Step,
-)
+from tree_tasks.game.moves import DEAD_END, GOAL, NO_MOVE, OPEN, UP, Move, Observation, Outcome, Step
 from tree_tasks.game.tasks import RAGGED, Stream, Task
 from tree_tasks.interfaces import built_in, usual_interface
 from tree_tasks.interfaces.base import Interface, View
@@ -158,11 +147,6 @@ class Episode:
     def untried(self) -> list[int]:
         """Return the legal `down` actions here. They follow from the transcript; models never get them."""
         return list(self._untried_here())
-
-    @property
-    def situation(self) -> Situation:
-        children = self.task.count(self.node)
-        return Situation.of(children, children - len(self._untried_here()))
 
     def right_moves(self) -> Sequence[int]:
         """Return the actions that a depth-first search might take here. The next step changes the list."""

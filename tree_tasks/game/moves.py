@@ -81,15 +81,6 @@ class Situation(StrEnum):
     PARTLY_TRIED = "partly_tried"
     EXHAUSTED = "exhausted"
 
-    @classmethod
-    def of(cls, children: int, tried: int) -> "Situation":
-        """Return the situation at a node with so many children, of which so many have been entered."""
-        if not children:
-            return cls.DEAD_END
-        if not tried:
-            return cls.NEW
-        return cls.EXHAUSTED if tried == children else cls.PARTLY_TRIED
-
     @property
     def goes_up(self) -> bool:
         """Whether depth-first search goes up here. Otherwise it enters an untried child."""
@@ -103,5 +94,10 @@ def situations_along(task: Task, nodes: Sequence[int]) -> Iterator[Situation]:
     for node in (0, *nodes):
         if node > before:  # Nodes are numbered breadth first, so this move went down.
             tried[before] += 1
-        yield Situation.of(task.count(node), tried[node])
+        if not task.count(node):
+            yield Situation.DEAD_END
+        elif not tried[node]:
+            yield Situation.NEW
+        else:
+            yield Situation.EXHAUSTED if tried[node] == task.count(node) else Situation.PARTLY_TRIED
         before = node
