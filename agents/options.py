@@ -1,33 +1,36 @@
-"""How a model is loaded and how it acts."""
+"""How a model is loaded and how it acts, and what may be stored of those settings."""
 
 import argparse
+import hashlib
 import json
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field, fields
+import re
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
-from agents.endpoints.secrets import without_secrets
-from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of, warn
+from tree_tasks.cli.flags import Options, flag
+from tree_tasks.errors import InputError, warn
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 RANKERS = ("encoder-dfs", "encoder-greedy")
 """Each may be followed by a colon and the name of a sentence encoder."""
 BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
-MODES = ("auto", "generate", "likelihood", "constrained")
 LOCAL_REPLY_TOKENS = 1024
 """A local model that writes more is stopped, and its episode counts as cut short."""
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOADING = ("revision", "trust_remote_code", "device", "dtype")
 ENDPOINT = ("base_url", "api_key_env", "concurrency", "max_retries", "timeout")
 PROMPT = ("examples", "rules_file", "chat_template_kwargs", "request_fields")
-_OUR_FIELDS = ("model", "messages", "tools", "stream", "n")
+_JSON_OPTIONS = ("chat_template_kwargs", "request_fields")
+_RESERVED_FIELD = re.compile("model|messages|tools|stream|n|(?i:api_?key|token|authorization)")
+_SECRET_NAME = re.compile(r"auth|key|secret|pass|pwd|credential|cookie|header|bearer|signature|token$", re.I)
+_PLAIN_TEXT = re.compile(r"[A-Za-z]?[a-z_ -]{0,15}|\(not stored; \w{6}\)")
 
 
-def json_object(text: str) -> Any:
+def _parse_json_flag(text: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -36,92 +39,113 @@ def json_object(text: str) -> Any:
         ) from None
 
 
-def _flag(default: Any, kind: Any, text: str) -> Any:
-    return field(default=default, metadata={"type": kind, "help": text})
-
-
 @dataclass(frozen=True)
-class AgentOptions:
-    """Each field is a command-line flag, and a keyword of `load_agent` and `evaluate`."""
+class AgentOptions(Options):
+    """How a model is loaded and acts. Each field is a flag, and a keyword of `load_agent` and `evaluate`."""
 
-    mode: str = _flag(
-        "auto", str, "generate (parse a free reply), likelihood (choose among whole actions) or constrained"
+    mode: str = flag(
+        "auto",
+        "parse a free reply, choose among whole actions, or choose among their tokens",
+        choices=("auto", "generate", "likelihood", "constrained"),
     )
-    examples: int = _flag(0, int, "worked examples in the prompt")
-    temperature: float = _flag(1.0, float, "sampling temperature; 0 is greedy")
-    max_new_tokens: int | None = _flag(None, int, "a limit on each reply; a longer one loses the game")
-    batch_size: int | None = _flag(None, int, "episodes that a local model plays at once")
-    revision: str | None = _flag(None, str, "a branch, tag or commit of a Hub model")
-    trust_remote_code: bool = _flag(False, bool, "run code that comes with a model")
-    device: str = _flag("auto", str, "cpu, cuda, mps and so on")
-    dtype: str = _flag("auto", str, "float32, bfloat16 or float16; auto is float32 on a CPU")
-    base_url: str | None = _flag(None, str, "an OpenAI-compatible endpoint that serves the models")
-    api_key_env: str = _flag("OPENAI_API_KEY", str, "the environment variable that holds its key")
-    concurrency: int = _flag(4, int, "requests in flight")
-    max_retries: int = _flag(4, int, "retries after a 429, a 5xx or a time-out")
-    timeout: float = _flag(120.0, float, "seconds to wait for a reply")
-    rules_file: str | None = _flag(None, str, "your own rules, in place of ours; {k} is filled in")
-    chat_template_kwargs: dict[str, Any] | None = _flag(None, json_object, "for the chat template, as JSON")
-    request_fields: dict[str, Any] | None = _flag(None, json_object, "more fields for each request, as JSON")
-    interface: InterfaceInput = _flag(None, str, INTERFACE_HELP)
+    examples: int = flag(0, "worked examples in the prompt", 0, MAX_EXAMPLES)
+    temperature: float = flag(1.0, "sampling temperature; 0 is greedy", 0)
+    max_new_tokens: int | None = flag(None, "a limit on each reply; a longer one loses the game", 1)
+    batch_size: int | None = flag(None, "episodes that a local model plays at once", 1)
+    revision: str | None = flag(None, "a branch, tag or commit of a Hub model")
+    trust_remote_code: bool = flag(False, "run code that comes with a model")
+    device: str = flag("auto", "cpu, cuda, mps and so on")
+    dtype: str = flag("auto", "auto is float32 on a CPU", choices=("auto", "float32", "bfloat16", "float16"))
+    base_url: str | None = flag(None, "an OpenAI-compatible endpoint that serves the models")
+    api_key_env: str = flag("OPENAI_API_KEY", "the environment variable that holds its key")
+    concurrency: int = flag(4, "requests in flight", 1, 1024)
+    max_retries: int = flag(4, "retries after a 429, a 5xx or a time-out", 0)
+    timeout: float = flag(120.0, "seconds to wait for a reply", 0.001)
+    rules_file: str | None = flag(None, "your own rules, in place of ours; {k} is filled in")
+    chat_template_kwargs: JsonObject | None = flag(
+        None, "for the chat template, as JSON", type=_parse_json_flag
+    )
+    request_fields: JsonObject | None = flag(
+        None, "more fields for each request, as JSON", type=_parse_json_flag
+    )
+    interface: InterfaceInput = flag(None, INTERFACE_HELP)
 
     def __post_init__(self) -> None:
-        for name in ("chat_template_kwargs", "request_fields"):
-            if not isinstance(getattr(self, name), dict | None):
+        super().__post_init__()
+        for name in _JSON_OPTIONS:
+            if not isinstance(value := getattr(self, name), dict | None):
                 raise InputError(f'{name} must map names to values, as in {{"name": false}}.')
             try:
-                json.dumps(getattr(self, name), allow_nan=False)
+                json.dumps(value, allow_nan=False)
             except (ValueError, TypeError, RecursionError) as error:
                 raise InputError(f"{name} must be plain JSON: {error}.") from None
         for name in self.request_fields or ():
-            if name in _OUR_FIELDS or name.lower().replace("_", "") in ("apikey", "token", "authorization"):
+            if _RESERVED_FIELD.fullmatch(name):
                 raise InputError(f"request_fields cannot set {name}: it is ours to set, or would be stored.")
-        require_one_of(MODES, mode=self.mode)
-        require_one_of(DTYPES, dtype=self.dtype)
-        require_at_least(
-            0, examples=self.examples, temperature=self.temperature, max_retries=self.max_retries
-        )
-        require_at_least(
-            1, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, concurrency=self.concurrency
-        )
-        require_at_least(0.001, timeout=self.timeout)
-        require_at_most(MAX_EXAMPLES, examples=self.examples)
-        require_at_most(1024, concurrency=self.concurrency)
         if self.base_url and self.mode not in ("auto", "generate"):
             raise InputError("an endpoint cannot score actions by likelihood; use mode generate.")
 
     def briefing(self) -> Briefing:
+        """Return the number of worked examples and the user's own rules, which go into a prompt."""
         return Briefing(self.examples, self.rules_file and read_rules(self.rules_file))
 
-    def prompt_settings(self) -> dict[str, Any]:
-        """What results record. Their first prompt holds the rules themselves."""
+    def prompt_settings(self) -> JsonObject:
+        """Return the settings that shape the prompt, as results record them."""
         chosen = {name: getattr(self, name) for name in PROMPT if getattr(self, name) or name == "examples"}
-        return without_secrets(chosen) | (
-            {"rules_file": Path(self.rules_file).name} if self.rules_file else {}
-        )
+        if self.rules_file:
+            chosen["rules_file"] = Path(self.rules_file).name
+        return without_secrets(chosen)
 
     def warn_unused(self, used: Container[str], by: str) -> None:
+        """Warn that each option that was set, and is not among those `used`, has no effect on `by`."""
         for spec in fields(self):
             if spec.name not in used and getattr(self, spec.name) != spec.default:
                 warn(f"{spec.name} has no effect on {by}.")
 
 
-def loading_options(identity: Mapping[str, Any]) -> set[str]:
-    """The options that had an effect on loading a model."""
-    return set(LOADING) - (set() if identity.get("source") == "hub" else {"revision"})
+def loading_options(identity: Mapping[str, object]) -> set[str]:
+    """Return the names of the options that had an effect on loading the model with this identity."""
+    return set(LOADING) if identity.get("source") == "hub" else set(LOADING) - {"revision"}
 
 
-def add_agent_flags(parser: argparse.ArgumentParser, only: tuple[str, ...] | None = None) -> None:
-    group = parser.add_argument_group("model")
-    for spec in fields(AgentOptions):
-        if only is None or spec.name in only:
-            kind, text = spec.metadata["type"], spec.metadata["help"]
-            if kind is bool:
-                group.add_argument(f"--{spec.name}", action="store_true", help=text)
-            else:
-                suffix = "" if spec.default is None else " (default %(default)s)"
-                group.add_argument(f"--{spec.name}", type=kind, default=spec.default, help=text + suffix)
+def add_agent_flags(parser, only=()):
+    parser.add_flags(AgentOptions, "model", only=only)
 
 
-def agent_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return {spec.name: getattr(args, spec.name) for spec in fields(AgentOptions) if hasattr(args, spec.name)}
+def without_secrets(description: JsonObject) -> JsonObject:
+    """Return a model's description with whatever could be a key hidden in the user's own fields."""
+    cleaned = description | {
+        name: _redacted(description[name]) for name in _JSON_OPTIONS if name in description
+    }
+    if sent := description.get("sent_fields"):
+        own = {*description.get("request_fields", ()), "chat_template_kwargs"}
+        cleaned["sent_fields"] = sent | {name: _redacted(sent[name], name) for name in own & sent.keys()}
+    return cleaned
+
+
+def _redacted(value: object, name: str = "") -> object:
+    """Return a JSON value with a short hash in place of any text but short plain words.
+
+    Under a name that suggests a secret nothing is kept, so such a key may change while a run goes on.
+    """
+    if _SECRET_NAME.search(name) and not isinstance(value, bool | None):
+        return "(not stored)"
+    if isinstance(value, Mapping):
+        return {key: _redacted(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item) for item in value]
+    if isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value):
+        return f"(not stored; {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]})"
+    return value
+
+
+def secret_words(value: object, name: str = "") -> Iterator[str]:
+    """Yield each word of a JSON value that is never stored, since a server's error may quote it."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from secret_words(item, name if _SECRET_NAME.search(name) else str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from secret_words(item, name)
+    elif isinstance(value, str) and _redacted(value, name) != value:
+        yield from (word for word in value.split() if len(word) > 6)

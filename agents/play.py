@@ -2,30 +2,26 @@
 
 import sys
 import time
-from argparse import Namespace
+from dataclasses import dataclass
 
 from rich.tree import Tree
 
 from agents.loading import load_agent
-from agents.options import MODEL_HELP, AgentOptions, add_agent_flags, agent_flags
+from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Act, turns
-from tree_tasks.cli.flags import Parser, add_own_task_flags, add_tree_flags
+from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import console, say
-from tree_tasks.errors import InputError, require_at_least
-from tree_tasks.game.episode import Episode
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode, load_environment
 from tree_tasks.game.moves import UP, Move, Outcome
 from tree_tasks.game.searchers import dfs_actions
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task
-from tree_tasks.game.variants import ENVIRONMENT_HELP, load_environment
+from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import families_of
-from tree_tasks.sources.cuts import Cut, Cutter
-from tree_tasks.sources.picking import TaskOptions
+from tree_tasks.sources.options import GameOptions, TaskOptions
+from tree_tasks.sources.picking import Cut, Cutter
 from tree_tasks.sources.records import checked_query, goal_named
 from tree_tasks.sources.task_files import read_tree
-from tree_tasks.text.messages import move_text, observation_text, result_text
-from tree_tasks.text.prompts import instructions
+from tree_tasks.text.prompts import instructions, move_text, observation_text, result_text
 from tree_tasks.text.replies import read_reply
 
 MAX_DRAWN_NODES = 150
@@ -33,96 +29,106 @@ UNKNOWN_GOAL = -1
 STEPS_WITHOUT_GOAL = 12
 
 
+@dataclass(frozen=True)
+class PlayOptions(GameOptions):
+    """The flags of `tree-tasks play`, beside those of its model."""
+
+    model: str | None = flag(None, f"{MODEL_HELP}; leave it out to play yourself")
+    query: str | None = flag(None, "what to look for in --tasks")
+    goal: str | None = flag(None, "the answer to --query, if you know it; else the leaves reached are listed")
+    step_limit: int | None = flag(None, f"default {STEPS_WITHOUT_GOAL} for a query without a goal", 1)
+    delay: float = flag(0.3, "seconds between a model's moves", 0)
+
+    def task(self) -> Task:
+        """Return the one task that the flags describe."""
+        if self.query:
+            if not self.tasks or self.queries or (self.cut and not self.goal):
+                raise InputError(
+                    "query needs --tasks, and takes the place of --queries; --cut also needs its --goal."
+                )
+            tree = read_tree(self.tasks)
+            goal = goal_named(tree, self.goal, has_query=True) if self.goal else UNKNOWN_GOAL
+            task = tree.with_goal(goal, checked_query(self.query))
+            return Cutter(Cut.of(self.cut)).around_goal(task, Stream("cut", self.seed)) if self.cut else task
+        if self.goal:
+            raise InputError("goal is the answer to a query; give --query too.")
+        if self.tasks or self.queries or self.cut:
+            return (
+                TaskOptions(tasks=self.tasks, queries=self.queries, cut=self.cut).source().draw(self.seed, 0)
+            )
+        return self.family().task(self.seed, 0)
+
+
 def main(argv: list[str]) -> int:
+    """Run `tree-tasks play`, and return its exit status."""
     parser = Parser(
         "tree-tasks play",
         description="Play one game, or watch a model play it.",
         example="--model bundled --depth 3",
     )
-    parser.add_argument("--model", help=f"{MODEL_HELP}; leave it out to play yourself")
-    parser.add_argument("--depth", type=int, default=2, help="of the tree (default 2)")
-    trees = add_tree_flags(parser, several_shapes=False)
-    add_own_task_flags(trees)
-    trees.add_argument("--query", help="what to look for in --tasks")
-    trees.add_argument(
-        "--goal", help="the answer to --query, if you know it; else the leaves reached are listed"
-    )
-    parser.add_argument(
-        "--step_limit", type=int, help=f"default {STEPS_WITHOUT_GOAL} for a query without a goal"
-    )
-    parser.add_argument("--lenient", action="store_true", help="an illegal move only costs a step")
-    parser.add_argument("--environment", help=ENVIRONMENT_HELP)
-    parser.add_argument("--delay", type=float, default=0.3, help="seconds between a model's moves")
-    add_agent_flags(parser)
-    args = parser.parse_args(argv)
-    require_at_least(0, delay=args.delay)
-    require_at_least(1, step_limit=args.step_limit)
-
-    task = _task(args)
-    limit = args.step_limit or (STEPS_WITHOUT_GOAL if task.goal == UNKNOWN_GOAL else None)
-    environment = load_environment(args.environment)
-    episode = environment(task, Stream("play", args.seed, 0), lenient=args.lenient, step_limit=limit)
-    episode.default_to(load_interface(args.interface) if args.interface else None)
-    if args.model:
-        agent = load_agent(args.model, k=task.k, **agent_flags(args))
+    keywords = parser.add_flags(PlayOptions).add_flags(AgentOptions, "model").keywords(argv)
+    options = PlayOptions.take(keywords)
+    task = options.task()
+    limit = options.step_limit or (STEPS_WITHOUT_GOAL if task.goal == UNKNOWN_GOAL else None)
+    environment = load_environment(options.environment)
+    episode = environment(task, Stream("play", options.seed, 0), lenient=options.lenient, step_limit=limit)
+    if keywords["interface"]:
+        episode.default_to(load_interface(keywords["interface"]))
+    if options.model:
+        agent = load_agent(options.model, k=task.k, **keywords)
         agent.check(episode.task)
         act = agent.begin([episode.default_to(agent.interface_for(queries=bool(task.query)))])
     else:
-        AgentOptions(**agent_flags(args)).warn_unused(["interface"], "a game that you play yourself")
+        AgentOptions(**keywords).warn_unused(["interface"], "a game that you play yourself")
         say(instructions(episode.rules))
         say("Type a call, a child's number, u to go up, or q to quit.\n")
-        act = _keyboard(episode)
+        act = _keyboard_player(episode)
     say(observation_text(episode, 0))
     shown = 0
     try:
         for _ in turns(act, [episode]):
             for number, step in enumerate(episode.steps[shown:], shown):
-                move = step.move.reply or move_text(episode, number)
-                say(f"  {move} -> {result_text(episode, number)}")
+                say(f"  {step.move.reply or move_text(episode, number)} -> {result_text(episode, number)}")
             shown = len(episode.steps)
-            time.sleep(args.delay if args.model and sys.stdout.isatty() else 0)
+            if options.model and sys.stdout.isatty():
+                time.sleep(options.delay)
     except EOFError:
         say("\nGame left unfinished.")
         return 0
     if task.goal == UNKNOWN_GOAL:
         _list_leaves(episode)
-        return int(episode.outcome is Outcome.ENDPOINT_ERROR)
-    ending = (
-        "Found the goal"
-        if episode.outcome is Outcome.GOAL
-        else f"Lost ({str(episode.outcome).replace('_', ' ')})"
-    )
-    say(
-        f"{ending} after {len(episode.steps)} move{'s' * (len(episode.steps) != 1)}. DFS takes "
-        f"{dfs_actions(episode.task):g} on average "
-        f"here. Another tree: --seed {args.seed + 1}"
-    )
-    if episode.detail:
-        say(episode.detail)
-    if len(episode.task.names) <= MAX_DRAWN_NODES:
-        console().print(_drawing(episode))
+    else:
+        _say_ending(episode, options.seed)
     return int(episode.outcome is Outcome.ENDPOINT_ERROR)
 
 
-def _task(args: Namespace) -> Task:
-    if args.goal and not args.query:
-        raise InputError("goal is the answer to a query; give --query too.")
-    if args.query:
-        if not args.tasks or args.queries or (args.cut and not args.goal):
-            raise InputError(
-                "query needs --tasks, and takes the place of --queries; --cut also needs its --goal."
-            )
-        tree = read_tree(args.tasks)
-        goal = goal_named(tree, args.goal, has_query=True) if args.goal else UNKNOWN_GOAL
-        task = tree.with_goal(goal, checked_query(args.query))
-        return Cutter(Cut.of(args.cut)).around_goal(task, Stream("cut", args.seed)) if args.cut else task
-    if args.tasks or args.queries or args.cut:
-        return TaskOptions(args.tasks, queries=args.queries, cut=args.cut).source().draw(args.seed, 0)
-    (family,) = families_of([args.depth], args.shape or "perfect", args.k, args.goal_prior, args.name_pool)
-    return family.task(args.seed, 0)
+def _say_ending(episode: Episode, seed: int) -> None:
+    """Print how the game ended and how DFS compares, and draw the tree if it is small."""
+    task = episode.task
+    ending = "Found the goal"
+    if episode.outcome is not Outcome.GOAL:
+        ending = f"Lost ({str(episode.outcome).replace('_', ' ')})"
+    moves = "1 move" if len(episode.steps) == 1 else f"{len(episode.steps)} moves"
+    say(
+        f"{ending} after {moves}. DFS takes {dfs_actions(task):g} on average here. "
+        f"Another tree: --seed {seed + 1}"
+    )
+    if episode.detail:
+        say(episode.detail)
+    if len(task.names) > MAX_DRAWN_NODES:
+        return
+    labels = list(task.names)
+    labels[task.goal] += " (goal)"
+    for node in {0, *(step.node for step in episode.steps)}:
+        labels[node] += " *"
+    branches = [Tree(f"{labels[0]}    * visited")]
+    for parent, label in zip(task.parents[1:], labels[1:], strict=True):
+        branches.append(branches[parent].add(label))
+    console().print(branches[0])
 
 
 def _list_leaves(episode: Episode) -> None:
+    """Print the leaves that a search without a known goal has reached."""
     task = episode.task
     leaves = [step.node for step in episode.steps if not task.count(step.node)]
     say("Leaves reached, in order:" if leaves else "No leaf was reached.")
@@ -132,11 +138,12 @@ def _list_leaves(episode: Episode) -> None:
         say(f"The search ended early: {str(episode.outcome).replace('_', ' ')}. {episode.detail or ''}")
 
 
-def _keyboard(episode: Episode) -> Act:
+def _keyboard_player(episode: Episode) -> Act:
+    """Return a player that reads each move from the terminal. It raises `EOFError` to quit."""
     k = episode.task.k
     short = {"u": UP, "up": UP} | {str(child): child for child in range(1, k + 1)}
 
-    def act(_: list[int]) -> list[Move]:
+    def read_move(_: list[int]) -> list[Move]:
         while (typed := input("> ").strip()).lower() not in ("q", "quit"):
             called = read_reply(typed, episode.interface, episode.view()).action
             if (action := short.get(typed.lower().removeprefix("down").strip(), called)) is not None:
@@ -144,14 +151,4 @@ def _keyboard(episode: Episode) -> Act:
             say(f"Type 1 to {k}, u or q.")
         raise EOFError
 
-    return act
-
-
-def _drawing(episode: Episode) -> Tree:
-    task = episode.task
-    visited = {0, *(step.node for step in episode.steps)}
-    branches: list[Tree] = []
-    for node, parent in enumerate(task.parents):
-        label = task.names[node] + " (goal)" * (node == task.goal) + " *" * (node in visited)
-        branches.append(branches[parent].add(label) if node else Tree(f"{label}    * visited"))
-    return branches[0]
+    return read_move
