@@ -1,7 +1,7 @@
 """Whatever picks actions, and its evaluation. `agents.circuits` holds the analysis of heads."""
 
-from agents.evaluation.journal import read_episodes
 from agents.evaluation.run import evaluate
+from agents.evaluation.transcripts import read_episodes
 from agents.loading import load_agent
 from agents.options import AgentOptions
 from agents.rollouts import Agent, rollout

@@ -1,41 +1,111 @@
-"""Playing a stream of tasks in batches or in threads."""
+"""The episodes that a command asks for, playing them in batches or threads, and what that would cost."""
 
+import json
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import groupby, islice
+from typing import TypeVar
 
 from agents.rollouts import Agent, turns
-from tree_tasks.game.episode import Episode
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode, load_environment
+from tree_tasks.game.searchers import randomized_dfs
+from tree_tasks.game.tasks import Stream, Task
+from tree_tasks.interfaces.base import UPDOWN, Interface
+from tree_tasks.sources.benchmark import HORIZON, Cell
+from tree_tasks.sources.options import TaskOptions
+from tree_tasks.sources.task_files import Check
+from tree_tasks.text.prompts import Briefing, conversation, move_text, result_text
 
-Numbered = tuple[int, Episode]
 BATCH_NODES = 60_000
 """A batch of large trees is cut at this many nodes, which bounds the memory of its cache."""
+CHARACTERS_PER_TOKEN = 3.5
+CALL_MARKUP, RESULT_MARKUP = 22, 14
+"""The tokens that a template puts around a call in JSON, and around its result."""
+Key = TypeVar("Key")
 
 
-def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Numbered]:
-    """Yield each episode with its number as soon as it ends."""
-    shown = (
-        (index, episode.default_to(agent.interface_for(queries=bool(episode.task.query))))
-        for index, episode in episodes
-    )
-    batches = _batches(shown, agent.batch_size)
+class RequestedEpisodes:
+    """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
+
+    def __init__(self, options: TaskOptions, *, has_interface: bool) -> None:
+        self.options = options
+        self.source = options.source(has_interface=has_interface)
+        self.environment = load_environment(options.environment)
+        self.is_horizon = options.benchmark == HORIZON
+        self.counts: dict[Cell, int] = {}
+        """The number of episodes for each kind of tree."""
+        self.interfaces: list[Interface] = []
+        """Those that the tasks themselves choose."""
+        with_query = set()
+        for (cell, number), task in self.tasks():
+            self.counts[cell] = number + 1
+            with_query.add(bool(task.query))
+            if (interface := self.source.interface_of(task)) and interface not in self.interfaces:
+                self.interfaces.append(interface)
+        if len(with_query) > 1:
+            raise InputError("only some of the tasks have a query; evaluate those and the others apart.")
+        self.has_queries = True in with_query
+        options.check_found(self.counts)
+
+    def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
+        """Yield each task after its place, which is its kind of tree and its number there."""
+        taken = Counter[Cell]()
+        for task in self.source.fixed(self.options.episodes, self.options.seed, check):
+            cell = Cell.of(task)
+            yield (cell, taken[cell]), task
+            taken[cell] += 1
+
+    def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
+        """Yield a new episode for each place that is not `finished`, after its index and its number.
+
+        Its random stream follows from the seed, and from a drawn task's number or the content of a user's
+        own. A repeated task gets another stream.
+        """
+        options = self.options
+        repeats = Counter[bytes]()
+        for index, ((cell, number), task) in enumerate(self.tasks()):
+            if self.source.origin["drawn"]:
+                stream = Stream("play", options.seed, number)
+            else:
+                stream = Stream("play", options.seed, task.digest[:12].hex(), repeats[task.digest])
+                repeats[task.digest] += 1
+            if (cell, number) not in finished:
+                episode = self.environment(
+                    task, stream, lenient=options.lenient, step_limit=options.step_limit
+                )
+                episode.ends_at_mistake |= self.is_horizon
+                yield (index, number), episode.default_to(self.source.interface_of(task))
+
+
+def play_episodes(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[tuple[Key, Episode]]:
+    """Play the episodes, and yield each with its key as soon as it ends."""
     stop = threading.Event()
+
+    def play(keys: dict[Episode, Key]) -> Iterator[tuple[Key, Episode]]:
+        batch = list(keys)
+        for ended in turns(agent.begin(batch), batch):
+            yield from ((keys[episode], episode) for episode in ended)
+            if stop.is_set():
+                return
+
+    batches = map(play, _batches(agent, episodes))
     if agent.concurrency == 1:
         for batch in batches:
-            yield from _play(agent, batch, stop)
+            yield from batch
         return
     pool = ThreadPoolExecutor(agent.concurrency)
-    running: set[Future[list[Numbered]]] = set()
+    running: set[Future[list[tuple[Key, Episode]]]] = set()
     try:
-        for batch in batches:
-            running.add(pool.submit(list, _play(agent, batch, stop)))
-            if len(running) >= agent.concurrency:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                for future in done:
-                    yield from future.result()
-        while running:
+        while True:
+            running |= {
+                pool.submit(list, batch) for batch in islice(batches, agent.concurrency - len(running))
+            }
+            if not running:
+                return
             done, running = wait(running, return_when=FIRST_COMPLETED)
             for future in done:
                 yield from future.result()
@@ -44,22 +114,52 @@ def play_episodes(agent: Agent, episodes: Iterable[Numbered]) -> Iterator[Number
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _batches(episodes: Iterable[Numbered], size: int) -> Iterator[list[Numbered]]:
-    """Episodes with the same rules go together, since a decoder runs their common start once."""
-    waiting: dict[Hashable, list[Numbered]] = {}
-    for index, episode in episodes:
+def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[dict[Episode, Key]]:
+    """Group episodes with the same rules into batches, since a decoder runs their common start once."""
+    waiting: dict[Hashable, dict[Episode, Key]] = {}
+    for key, episode in episodes:
+        episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
         kind = (replace(episode.rules, interface=UPDOWN), episode.interface.name)  # A family's members mix.
-        batch = waiting.setdefault(kind, [])
-        batch.append((index, episode))
-        if len(batch) >= min(size, BATCH_NODES // len(episode.task.names)):
+        batch = waiting.setdefault(kind, {})
+        batch[episode] = key
+        if len(batch) >= min(agent.batch_size, BATCH_NODES // len(episode.task.names)):
             yield waiting.pop(kind)
     yield from waiting.values()
 
 
-def _play(agent: Agent, batch: list[Numbered], stop: threading.Event) -> Iterator[Numbered]:
-    numbers = {episode: index for index, episode in batch}
-    episodes = list(numbers)
-    for ended in turns(agent.begin(episodes), episodes):
-        yield from ((numbers[episode], episode) for episode in ended)
-        if stop.is_set():
-            return
+def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, int]:
+    """Estimate the requests and tokens of a model that searches perfectly. Nothing is loaded or sent.
+
+    Every request holds the whole chat so far, so an episode's cost grows with the square of its length.
+    """
+    cost = dict.fromkeys(["games", "requests", "prompt_tokens", "reply_tokens", "dearest_game"], 0)
+    for _, on_one_tree in groupby(episodes, key=lambda episode: episode.task.tree_id):
+        call_tokens: dict[tuple[int, int], int] = {}  # These are kept, since a wide node is slow to word.
+        result_tokens: dict[int, int] = {}
+        for episode in on_one_tree:
+            opening = [
+                message["content"] for message in conversation(episode, plain=False, briefing=briefing)
+            ]
+            chat = _estimate_tokens(json.dumps([opening, episode.interface.tools(episode.task.k)]))
+            read = written = 0
+            while episode.outcome is None:
+                start = episode.node
+                episode.step(randomized_dfs(episode))
+                edge = start, episode.node
+                if edge not in call_tokens:
+                    call_tokens[edge] = CALL_MARKUP + _estimate_tokens(move_text(episode, -1))
+                if episode.node not in result_tokens:
+                    result_tokens[episode.node] = RESULT_MARKUP + _estimate_tokens(result_text(episode, -1))
+                read += chat
+                written += call_tokens[edge]
+                chat += call_tokens[edge] + result_tokens[episode.node]
+            cost["games"] += 1
+            cost["requests"] += len(episode.steps)
+            cost["prompt_tokens"] += read
+            cost["reply_tokens"] += written
+            cost["dearest_game"] = max(cost["dearest_game"], read + written)
+    return cost
+
+
+def _estimate_tokens(text: str) -> int:
+    return round(len(text) / CHARACTERS_PER_TOKEN)

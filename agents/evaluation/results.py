@@ -1,139 +1,319 @@
-"""From the episodes in an evaluation's folder to its results.json, plots and report."""
+"""The fields of results.json, which docs/evaluation.md explains, and how they follow from the episodes."""
 
-import copy
 import hashlib
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sized
-from itertools import count
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from itertools import count, pairwise
+from pathlib import Path
+from typing import NotRequired, TypedDict, TypeVar, cast
 
-from agents.evaluation.ledger import Ledger
-from agents.evaluation.report import REPORT_FILE, write_plots, write_report
-from agents.evaluation.schema import RESULTS_FILE, Provenance, Results, Row, read_results
-from agents.evaluation.tally import Tally
+from agents.evaluation.folder import EvaluationFolder
+from agents.evaluation.transcripts import StoredEpisode
+from agents.reporting.intervals import Estimate, mean_of_shares, proportion, wilson
+from agents.rollouts import Description
 from tree_tasks.game.episode import STEPS_WITH_QUERY
+from tree_tasks.game.moves import UNREAD, UNSCORED, UP, Outcome, Situation, situations_along
+from tree_tasks.game.searchers import Horizon, dfs_actions, path_efficiency, survival
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
-from tree_tasks.storage.files import library_versions, write_json
+from tree_tasks.sources.picking import Origin
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import JsonObject, library_versions, read_json
 
+RESULTS_FILE = "results.json"
+BUDGETS = (5, 10, 20, 40, 100, 1000)
+"""The numbers of actions within which the share of goals found is reported."""
 T = TypeVar("T")
-_Key = tuple[str, Cell]
-"""A row: one model on one kind of tree."""
 
 
-class _Identity(NamedTuple):
-    digest: bytes
-    tree: str
-    split: str
-    depth: int
-    k: int
-    shape: str
+class QueryMeasures(TypedDict):
+    """How well tasks with queries were solved."""
+
+    spl: Estimate
+    success_within: dict[str, Estimate]
+    """By the budget of actions. The last is the step limit."""
+    first_choice: Estimate | None
+    recovery: Estimate | None
+    found_after: list[tuple[int, float]]
+    """Each number of actions at which the share of goals found rises, and that share."""
+
+
+class Row(TypedDict):
+    """One model on one kind of tree. In the horizon benchmark, there is no success rate."""
+
+    model: str
     interface: str
+    depth: int
+    shape: str
+    k: int
+    goal_prior: Sequence[float] | None
+    task_group: NotRequired[str]
+    """If it is given, `depth` and `k` are the greatest among its trees."""
+    episodes: int
+    scored_episodes: int
+    success_rate: float | None
+    success_interval: list[float] | None
+    success_bounds: list[float] | None
+    mean_actions: float | None
+    mean_dfs_actions: float | None
+    dead_ends: int
+    up_after_dead_end: float | None
+    outcomes: dict[str, int]
+    up_at_root_after_leaving_early: int
+    prompt_tokens: int
+    reply_tokens: int
+    first_mistakes: dict[str, int]
+    without_mistake: list[tuple[int, float]] | None
+    horizon: NotRequired[Horizon | None]
+    finding: NotRequired[QueryMeasures | None]
+    served_by: NotRequired[list[str]]
+    cached_tokens: NotRequired[int]
+    reasoning_tokens: NotRequired[int]
+    replies: NotRequired[int]
+    unreadable_share: NotRequired[float]
+    not_canonical_share: NotRequired[float]
+    tasks: Origin | None
+    step_limit: int | None
+    versions: dict[str, str]
+    """These three are what the row's own commands say. Other rows of the folder may differ."""
+    task_fingerprint: str
+    trees_fingerprint: str
+    benchmark: str | None
 
 
-def write_results(ledger: Ledger) -> Results:
-    found = defaultdict[_Key, dict[int, _Identity]](dict)
-    for played in ledger.episodes():
-        task, (cell, number) = played.task, played.slot
-        found[played.model, cell][number] = _Identity(
-            task.digest,
-            played.record["tree"],
-            task.split,
-            task.depth,
-            task.k,
-            task.shape,
-            played.record["interface"],
-        )
-    counted = {key: _complete_start(tasks, ledger.asked[key[0]][key[1].key]) for key, tasks in found.items()}
-    tallies = defaultdict[_Key, Tally](Tally)
-    for played in ledger.episodes():
-        cell, number = played.slot
-        if number < len(counted[played.model, cell]):
-            tallies[played.model, cell].add(played)
+class Results(TypedDict):
+    """results.json."""
 
-    models = list(ledger.models)
+    rows: list[Row]
+    seed: int
+    lenient: bool
+    environment: str | None
+    benchmark: str | None
+    """`horizon`, if episodes ended at their first mistake."""
+    queries: NotRequired[bool | None]
+    unfinished: dict[str, int]
+    """For each model that has any, how many of its episodes are still to be played."""
+    task_fingerprint: str
+    models: dict[str, Description]
+    tasks: Origin | None
+    step_limit: int | None
+    """These two are None where the rows differ in them."""
+    versions: dict[str, str]
+
+
+def read_results(folder: Path) -> Results:
+    """Read a folder's results.json, in today's format."""
+    return cast(Results, migrations.results(read_json(folder / RESULTS_FILE)))
+
+
+def cell_of(row: Row) -> Cell:
+    """Return the kind of tree that a row covers."""
+    if "task_group" in row:
+        return Cell.of_group(row["task_group"])
+    return Cell(row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None)
+
+
+class EpisodeSummary:
+    """What a row needs of one episode. It keeps neither the tree nor the replies, which can be large."""
+
+    def __init__(self, episode: StoredEpisode) -> None:
+        record, task = episode.record, episode.task
+        self.digest, self.tree, self.split = task.digest, record["tree"], task.split
+        self.depth, self.k, self.shape = task.depth, task.k, task.shape
+        self.interface = record["interface"]
+        self.served_by = record.get("served_by", [])
+        self.outcome = episode.outcome
+        self.is_scored = self.outcome not in UNSCORED
+        self.is_won = self.outcome is Outcome.GOAL
+        self.lifetime = episode.lifetime
+        self.actions = len(episode.steps)
+        self.dfs_actions = dfs_actions(task) if self.is_won else 0
+        self.efficiency = path_efficiency(task, self.actions, self.outcome)
+        self.first_choices = _first_choices(episode) if task.query else []
+        self.counts = {key: value for key, value in record.items() if key.endswith("_tokens")}
+        """What a row adds up. An episode that was not the model's to lose counts only its tokens."""
+        if self.is_scored:
+            self.counts |= _move_counts(episode)
+
+
+def _move_counts(episode: StoredEpisode) -> dict[str, int]:
+    """Count an episode's moves at dead ends and its kinds of reply, and whether it left a node early."""
+    record = episode.record
+    moves = list(zip(situations_along(episode.task, record["nodes"]), record["actions"], strict=False))
+    at_dead_ends = [action for situation, action in moves if situation is Situation.DEAD_END]
+    counts = {"dead_ends": len(at_dead_ends), "ups_at_dead_ends": at_dead_ends.count(UP)}
+    if episode.outcome is Outcome.UP_AT_ROOT:
+        counts["left_early"] = any(action == UP and not situation.goes_up for situation, action in moves[:-1])
+    if "canonical_replies" in record:  # Only an agent in the chat format has canonical ones.
+        counts["replies"] = len(moves)
+        counts["canonical"] = record["canonical_replies"]
+        counts["unreadable"] = sum(step.error in UNREAD for step in episode.steps)
+    return counts
+
+
+def _first_choices(episode: StoredEpisode) -> list[bool]:
+    """Return whether the first move was right, for each fork on the way to the goal that was moved from."""
+    task = episode.task
+    onward = {node: child for node, child in pairwise(task.path_to(task.goal)) if task.count(node) > 1}
+    moves = pairwise([0, *episode.record["nodes"]])
+    return [onward.pop(node) == reached for node, reached in moves if node in onward]
+
+
+def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell], dict[int, EpisodeSummary]]:
+    """Return the episodes' summaries by model and kind of tree, and within those by number."""
+    rows: dict[tuple[str, Cell], dict[int, EpisodeSummary]] = defaultdict(dict)
+    for episode in episodes:
+        cell, number = episode.place
+        rows[episode.model, cell][number] = EpisodeSummary(episode)
+    return rows
+
+
+def compute_results(folder: EvaluationFolder) -> JsonObject:
+    """Return the content of results.json for all that the folder holds."""
+    summaries = summaries_by_row(folder.episodes())
+    names = list(folder.models)
+    unfinished = Counter({name: sum(map(max, asked.values())) for name, asked in folder.asked.items()})
     overall = Fingerprints()
-    keys = sorted(tallies, key=lambda key: (models.index(key[0]), _order(key[1])))
-    for name, cell in keys:
-        for identity in counted[name, cell][overall.counts.get(cell, 0) :]:
-            overall.add_digest(cell, identity.digest)
-    rows = [_row(ledger, key, tallies[key], counted[key]) for key in keys]
-    results = {
+    rows = []
+    for name, cell in sorted(summaries, key=lambda key: (names.index(key[0]), _row_order(key[1]))):
+        by_number = summaries[name, cell]
+        unfinished[name] -= len(by_number)
+        # Short episodes end first, so a row counts only a number of them that was asked for and is complete.
+        first_gap = next(number for number in count() if number not in by_number)
+        size = max(asked for asked in (0, *folder.asked[name][cell.key]) if asked <= first_gap)
+        if games := [by_number[number] for number in range(size)]:
+            rows.append(_row(folder, name, cell, games))
+        for game in games[overall.counts.get(cell, 0) :]:
+            overall.add_digest(cell, game.digest)
+    return {
         "rows": rows,
-        **ledger.rules,
+        **folder.rules,
         "task_fingerprint": overall.overall(),
-        "models": ledger.models,
-        "unfinished": _unfinished(ledger, found),
+        "models": folder.models,
+        "unfinished": dict(+unfinished),
         "versions": library_versions(),
-        "tasks": _shared([row["tasks"] for row in rows]),
-        "step_limit": _shared([row["step_limit"] for row in rows]),
+        "tasks": _common_value([row["tasks"] for row in rows]),
+        "step_limit": _common_value([row["step_limit"] for row in rows]),
     }
-    with ledger.folder.writing() as staging:
-        write_json(staging / RESULTS_FILE, results)
-        stored = read_results(staging)
-        write_plots(staging, stored)
-        write_report(staging / REPORT_FILE, stored, ledger.episodes())
-    return stored
 
 
-def _complete_start(tasks: dict[int, _Identity], asked: list[int]) -> list[_Identity]:
-    """Short episodes end first, so a row counts only a number of them that was asked for and is complete."""
-    first_gap = next(number for number in count() if number not in tasks)
-    return [tasks[number] for number in range(max(size for size in (0, *asked) if size <= first_gap))]
-
-
-def _row(ledger: Ledger, key: _Key, tally: Tally, tasks: list[_Identity]) -> Row:
-    name, cell = key
+def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSummary]) -> JsonObject:
+    """Return the row of one model on one kind of tree: what it covers, its measures and its origin."""
+    model, rules = folder.models[name], folder.rules
+    is_horizon = rules["benchmark"] == HORIZON
     fingerprints = Fingerprints()
-    for task in tasks:
-        fingerprints.add_digest(cell, task.digest)
-    unknown = Provenance(tasks=None, step_limit=ledger.rules["step_limit"], versions={})
-    provenance = copy.deepcopy(ledger.origins.get(name, {}).get(cell.key, unknown))
-    if provenance["tasks"] and provenance["tasks"]["drawn"] and not cell.group:
-        provenance["tasks"]["split"] = tasks[0].split
-    if ledger.plan.horizon and tally.limits_met:
-        provenance["step_limit"] = min(tally.limits_met)
-    trees = " ".join(sorted({task.tree for task in tasks}))
-    row: Row = {
+    for game in games:
+        fingerprints.add_digest(cell, game.digest)
+    trees = " ".join(sorted({game.tree for game in games}))
+    # A benchmark's tasks earn its tag only under its own rules and measure, in our own words.
+    tag = fingerprints.benchmark(cell)
+    other_rules = rules["lenient"] or rules["step_limit"] or rules["environment"]
+    other_words = model.get("rules_file") or model.get("examples") or model["interface"] not in INTERFACES
+    if other_rules or other_words or is_horizon != str(tag).startswith(HORIZON):
+        tag = None
+    unknown_origin = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
+    row = {
         "model": name,
-        "interface": tasks[0].interface if cell.group else ledger.models[name]["interface"],
-        "depth": max(task.depth for task in tasks),
-        "shape": _shared([task.shape for task in tasks]) or RAGGED,
-        "k": max(task.k for task in tasks),
+        "interface": games[0].interface if cell.group else model["interface"],
+        "depth": max(game.depth for game in games),
+        "shape": _common_value([game.shape for game in games]) or RAGGED,
+        "k": max(game.k for game in games),
         "goal_prior": cell.goal_prior,
-        **tally.row(horizon=ledger.plan.horizon),
-        **provenance,
+        **_measures(games, is_horizon),
+        **folder.origins.get(name, {}).get(cell.key, unknown_origin),
         "task_fingerprint": fingerprints.of(cell),
         "trees_fingerprint": hashlib.sha256(trees.encode()).hexdigest()[:16],
-        "benchmark": _tag(ledger, name, fingerprints.benchmark(cell)),
+        "benchmark": tag,
     }
     if cell.group:
         row["task_group"] = cell.group
-    if ledger.plan.has_queries:
-        row["finding"] = tally.finding.measures(provenance["step_limit"] or STEPS_WITH_QUERY)
+    elif row["tasks"] and row["tasks"]["drawn"]:
+        row["tasks"] = row["tasks"] | {"split": games[0].split}
+    if is_horizon:
+        limits_met = [game.actions for game in games if game.outcome is Outcome.STEP_LIMIT]
+        row["step_limit"] = min(limits_met, default=row["step_limit"])
+    if rules["queries"]:
+        scored = [game for game in games if game.is_scored]
+        row["finding"] = _query_measures(scored, row["step_limit"] or STEPS_WITH_QUERY) if scored else None
     return row
 
 
-def _tag(ledger: Ledger, name: str, tag: str | None) -> str | None:
-    """A benchmark's tasks earn its tag only under its own rules, in our own words."""
-    model = ledger.models[name]
-    other_rules = any(ledger.rules[key] for key in ("lenient", "step_limit", "environment"))
-    other_words = model.get("rules_file") or model.get("examples") or model["interface"] not in INTERFACES
-    other_measure = ledger.plan.horizon != str(tag).startswith(HORIZON)
-    return None if other_rules or other_words or other_measure else tag
+def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
+    """Return a row's counts and rates. The horizon's episodes end early, so it has no success rate."""
+    totals = Counter[str]()
+    for game in games:
+        totals.update(game.counts)
+    outcomes = Counter(game.outcome for game in games)
+    mistakes = Counter(game.lifetime.mistake for game in games if game.lifetime.mistake)
+    won = [game for game in games if game.is_won]
+    scored = sum(game.is_scored for game in games)
+    unscored = len(games) - scored
+    success = proportion(len(won), scored) if scored and not is_horizon else None
+    curve, horizon = survival(game.lifetime for game in games) if scored else (None, None)
+    measures: JsonObject = {
+        "episodes": len(games),
+        "scored_episodes": scored,
+        "success_rate": success["mean"] if success else None,
+        "success_interval": [success["low"], success["high"]] if success else None,
+        "success_bounds": [len(won) / len(games), (len(won) + unscored) / len(games)],
+        "mean_actions": _share(sum(game.actions for game in won), len(won)),
+        "mean_dfs_actions": _share(sum(game.dfs_actions for game in won), len(won)),
+        "dead_ends": totals["dead_ends"],
+        "up_after_dead_end": _share(totals["ups_at_dead_ends"], totals["dead_ends"]),
+        "outcomes": {outcome.value: outcomes[outcome] for outcome in Outcome},
+        "up_at_root_after_leaving_early": int(totals["left_early"]),
+        "prompt_tokens": totals["prompt_tokens"],
+        "reply_tokens": totals["reply_tokens"],
+        "first_mistakes": dict(sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))),
+        "without_mistake": curve,
+    }
+    if is_horizon:
+        measures |= {"horizon": horizon, "success_bounds": None}
+    else:
+        del measures["outcomes"][Outcome.LEFT_EARLY]
+    if served_by := {name for game in games for name in game.served_by}:
+        measures["served_by"] = sorted(served_by)
+        measures |= {key: totals[key] for key in ("cached_tokens", "reasoning_tokens")}
+    if replies := totals["replies"]:
+        measures["replies"] = replies
+        measures["unreadable_share"] = totals["unreadable"] / replies
+        measures["not_canonical_share"] = 1 - totals["canonical"] / replies
+    return measures
 
 
-def _unfinished(ledger: Ledger, found: Mapping[_Key, Sized]) -> dict[str, int]:
-    lacking = Counter({name: sum(map(max, asked.values())) for name, asked in ledger.asked.items()})
-    for (name, _), tasks in found.items():
-        lacking[name] -= len(tasks)
-    return dict(+lacking)
+def _query_measures(games: list[EpisodeSummary], step_limit: int) -> QueryMeasures:
+    """Return the measures for tasks with queries, which ask how directly the goal was found."""
+    actions = sorted(game.actions for game in games if game.is_won)
+    budgets = [*(budget for budget in BUDGETS if budget < step_limit), step_limit]
+    choices = [choice for game in games for choice in game.first_choices]
+    # One episode's choices are not independent, so each episode counts as one trial.
+    trials = sum(bool(game.first_choices) for game in games)
+    strayed = [game.is_won for game in games if not all(game.first_choices)]
+
+    def found_within(budget: int) -> Estimate:
+        return proportion(bisect_right(actions, budget), len(games))
+
+    return QueryMeasures(
+        spl=mean_of_shares([game.efficiency for game in games]),
+        success_within={str(budget): found_within(budget) for budget in budgets},
+        first_choice=wilson(sum(choices) / len(choices), trials) if choices else None,
+        recovery=proportion(sum(strayed), len(strayed)) if strayed else None,
+        found_after=[(budget, found_within(budget)["mean"]) for budget in sorted({*actions, step_limit})],
+    )
 
 
-def _shared(values: list[T]) -> T | None:
+def _share(part: float, whole: float) -> float | None:
+    """Return part / whole, or None if the whole is 0."""
+    return part / whole if whole else None
+
+
+def _common_value(values: list[T]) -> T | None:
+    """Return the value that all have, or None if they differ."""
     return values[0] if values and values.count(values[0]) == len(values) else None
 
 
-def _order(cell: Cell) -> tuple[object, ...]:
+def _row_order(cell: Cell) -> tuple[object, ...]:
+    """Return the key by which a model's rows are sorted."""
     return cell.group or "", cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth

@@ -1,175 +1,309 @@
-"""An evaluation run: check everything, play what is missing, and write the results."""
+"""`evaluate` and its command: check everything, play what is missing, and write the results."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, dataclass
+from functools import cache
+from pathlib import Path
+from statistics import median
 from typing import Any, cast
 
-from agents.evaluation import journal
-from agents.evaluation.cost import Cost, cost_text, perfect_cost
-from agents.evaluation.journal import Journal
-from agents.evaluation.ledger import SETTINGS_FILE, Ledger
-from agents.evaluation.plan import Plan
-from agents.evaluation.played import Played, Slot
-from agents.evaluation.playing import Numbered, play_episodes
-from agents.evaluation.report import MISTAKES_FILE, PLOT_FILE, REPORT_FILE
-from agents.evaluation.results import write_results
-from agents.evaluation.roster import Model, Roster, by_name
-from agents.evaluation.schema import RESULTS_FILE, Results
-from agents.options import AgentOptions
+from agents.evaluation.folder import SETTINGS_FILE, EvaluationFolder
+from agents.evaluation.playing import RequestedEpisodes, perfect_cost, play_episodes
+from agents.evaluation.report import (
+    MISTAKES_FILE,
+    PLOT_FILE,
+    REPORT_FILE,
+    results_table,
+    write_charts,
+    write_report,
+)
+from agents.evaluation.results import RESULTS_FILE, Results, Row, compute_results, read_results
+from agents.evaluation.transcripts import EPISODE_FILES, StoredEpisode, read_episodes, write_episodes
+from agents.families.config import warn_of_other_environment
+from agents.loading import open_agent
+from agents.options import MODEL_HELP, AgentOptions
+from agents.rollouts import Agent, Description
+from tree_tasks.cli.flags import Options, Parser, as_list, flag
 from tree_tasks.cli.terminal import progress_bar, say
-from tree_tasks.errors import require_at_least, require_at_most
+from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.game.variants import Environment, load_environment
-from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import HORIZON, HORIZON_GAMES, HORIZON_STEPS, MAX_TASKS
-from tree_tasks.sources.named import source_of
-from tree_tasks.sources.picking import ShuffledQueries, TaskOptions
+from tree_tasks.game.moves import Outcome
+from tree_tasks.game.tasks import RAGGED, TaskFamily
+from tree_tasks.interfaces.loading import load_interface, require_counts
+from tree_tasks.sources.benchmark import TRANSFER, Cell
+from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.sources.task_files import FilePath, TaskInput
+from tree_tasks.storage.files import write_json
 from tree_tasks.storage.folders import OutputFolder
 
-EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, PLOT_FILE, MISTAKES_FILE, SETTINGS_FILE, *journal.FILES)
-MAX_STEPS = 10_000_000
+EVALUATION_FILES = (RESULTS_FILE, REPORT_FILE, PLOT_FILE, MISTAKES_FILE, SETTINGS_FILE, *EPISODE_FILES)
+ModelInput = str | os.PathLike[str] | Agent
+
+
+@dataclass(frozen=True)
+class EvaluationOptions(Options):
+    """The settings of `evaluate`, beside those of `TaskOptions` and `AgentOptions`."""
+
+    models: ModelInput | Sequence[ModelInput] = flag(MISSING, MODEL_HELP, name="--model", metavar="M")
+    output_dir: str | os.PathLike[str] = flag(MISSING, "where the results go")
+    names: Sequence[str] | None = flag(None, "what the results call each model", name="--name")
+    dry_run: bool = flag(False, "say what it would cost, and send nothing")
+    token_budget: int | None = flag(None, "begin no game after this many tokens", 1)
+    overwrite: bool = flag(False, "discard the results in --output_dir")
+    quiet: bool = False
+
+    def models_by_name(self) -> dict[str, ModelInput]:
+        """Return each model under the name that it has in the results."""
+        models = [self.models] if isinstance(self.models, str | os.PathLike | Agent) else list(self.models)
+        own_names = [model.name if isinstance(model, Agent) else os.fspath(model) for model in models]
+        names = as_list(self.names) or own_names
+        if len(names) != len(models):
+            raise InputError(f"there are {len(names)} names for {len(models)} models; give one for each.")
+        if not names or len(set(names)) < len(names):
+            raise InputError("give at least one model, and each only once.")
+        return dict(zip(names, models, strict=True))
+
+
+class EvaluatedModel:
+    """One model of a command. Making it loads the model, and refuses one that cannot play the tasks."""
+
+    def __init__(
+        self, name: str, source: ModelInput, options: AgentOptions, folder: EvaluationFolder
+    ) -> None:
+        self.name = name
+        self.used_options = {"interface"}
+        self.tokens = Counter[str]()
+        """The tokens that it has read and written in this command's episodes."""
+        self._source, self._options, self._requested = source, options, folder.requested
+        self._first_task = task_from_record(folder.first_task)
+        self._agent: Agent | None = None
+        agent = self.agent()
+        if not options.interface:
+            self.interface = agent.interface_for(queries=self._requested.has_queries)
+        else:
+            self.interface = load_interface(options.interface) if agent is source else agent.interface
+        self._check(agent)
+        self.description = self.describe()
+        self.is_endpoint = self.description.get("source") == "endpoint"
+        warn_of_other_environment(name, self.description.get("trained_in"), folder.rules["environment"])
+
+    def agent(self) -> Agent:
+        """Return its agent, which is loaded if it is not in memory."""
+        if isinstance(self._source, Agent):
+            return self._source
+        if self._agent is None:
+            k = next(iter(self._requested.counts)).k or self._first_task.k
+            self._agent, self.used_options = open_agent(os.fspath(self._source), k, self._options)
+        return self._agent
+
+    def unload(self) -> None:
+        """Free the memory of a local model. An endpoint keeps what it has learned about its server."""
+        if not self.is_endpoint:
+            self._agent = None
+
+    def _check(self, agent: Agent) -> None:
+        """Raise `InputError` if the agent cannot play every requested task in its interface."""
+        requested = self._requested
+        if any(cell.shape == RAGGED for cell in requested.counts) and not requested.interfaces:
+            require_counts(self.interface)
+        try:
+            for interface in requested.interfaces:
+                agent.check_interface(interface)
+            if requested.is_horizon:  # Such an episode sees little of its tree, so the size is no obstacle.
+                agent.check(TaskFamily(1).task(0, 0))
+            elif type(agent).check is not Agent.check:
+                for _ in requested.tasks(agent.check):
+                    pass
+        except InputError as error:
+            raise InputError(f"{agent.name}: {error}") from None
+
+    def describe(self) -> Description:
+        """Return what the results record about it, as that will be read back from JSON."""
+        agent = self.agent()
+        description = {**agent.describe(), "interface": self.interface.name}
+        episode = self._requested.environment(self._first_task, lenient=self._requested.options.lenient)
+        if prompt := agent.first_prompt(episode.default_to(self.interface)):
+            description["first_prompt"] = prompt
+        if self.name != agent.name:
+            description["model"] = agent.name
+        return dict(json.loads(json.dumps(description)))
+
+    def tokens_spent(self) -> int:
+        """Return its tokens so far. For an endpoint that is all it has billed, and it must have said so."""
+        spent = self.agent().billed_tokens if self.is_endpoint else self.tokens.total()
+        if spent is None:
+            raise InputError(
+                f"the endpoint of {self.name} does not say how many tokens it used, so token_budget cannot "
+                "hold; leave it out, and limit episodes instead."
+            )
+        return spent
 
 
 def evaluate(
-    models: Model | Sequence[Model],
-    output_dir: str | os.PathLike[str],
-    *,
-    depths: Sequence[int] | None = None,
-    shape: str | Sequence[str] | None = None,
-    k: int | None = None,
-    goal_prior: Sequence[float] | None = None,
-    name_pool: int = NAME_POOL,
-    episodes: int | None = None,
-    seed: int = 0,
-    tasks: TaskInput | None = None,
-    split: str | None = None,
-    dataset_config: str | None = None,
-    dataset_revision: str | None = None,
-    queries: FilePath | None = None,
-    cut: Sequence[int] | None = None,
-    shuffle_queries: bool = False,
-    hierarchies: Sequence[str] | None = None,
-    tiers: Sequence[str] | None = None,
-    lenient: bool = False,
-    step_limit: int | None = None,
-    environment: Environment | str | None = None,
-    benchmark: str | None = None,
-    names: Sequence[str] | None = None,
-    token_budget: int | None = None,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    quiet: bool = False,
-    **options: Any,
+    models: ModelInput | Sequence[ModelInput], output_dir: str | os.PathLike[str], **keywords: Any
 ) -> Results:
     """Play every model on the same tasks, and return what is written to `results.json`.
 
     Calling it again continues the run, or adds to it. With `dry_run`, it returns only `cost`, by model.
-    `options` are the fields of `AgentOptions`. docs/evaluation.md describes the arguments and the results.
+    The keywords are the fields of `EvaluationOptions`, `TaskOptions` and `AgentOptions`, which are also the
+    command's flags. docs/evaluation.md describes them and the results.
     """
-    agent_options = AgentOptions(**options)
-    folder = OutputFolder(output_dir, "evaluate")
-    require_at_most(MAX_TASKS, episodes=episodes)
-    require_at_least(1, episodes=episodes, step_limit=step_limit, token_budget=token_budget)
-    require_at_most(MAX_STEPS, step_limit=step_limit)
-    folder.require_free(*EVALUATION_FILES)
-    sources = by_name(models, names)
-    shapes = [shape] if isinstance(shape, str) else shape
-    trees = TaskOptions(
-        tasks, depths, shapes, k, goal_prior, name_pool, split, dataset_config, dataset_revision, queries, cut
-    )
-    if benchmark == HORIZON:
-        episodes = episodes or HORIZON_GAMES
-        step_limit = step_limit or HORIZON_STEPS
-    source = source_of(
-        benchmark,
-        trees,
-        lenient=lenient,
-        has_interface=bool(agent_options.interface),
-        hierarchies=hierarchies,
-        tiers=tiers,
-    )
-    source = ShuffledQueries(source) if shuffle_queries else source
-    plan = Plan(
-        source, episodes, seed, lenient, step_limit, load_environment(environment), benchmark == HORIZON
-    )
-    trees.check_found(plan.fingerprints.counts, episodes)
-    ledger = Ledger(folder, plan, afresh=overwrite)
-    if dry_run:
-        costs = {name: _cost(ledger, name, agent_options) for name in sources}
-        say("\n".join(cost_text(*each, queries=plan.has_queries) for each in costs.items()), quiet=quiet)
+    agent_options = AgentOptions.take(keywords)
+    task_options = TaskOptions.take(keywords)
+    options = EvaluationOptions(models, output_dir, **keywords)
+    output = OutputFolder(output_dir, "evaluate")
+    output.require_free(*EVALUATION_FILES)
+    sources = options.models_by_name()
+    requested = RequestedEpisodes(task_options, has_interface=bool(agent_options.interface))
+    folder = EvaluationFolder(output, requested, overwrite=options.overwrite)
+    if options.dry_run:
+        costs = {name: _say_cost(name, folder, agent_options, options.quiet) for name in sources}
         return cast(Results, {"cost": costs})
-    roster = Roster(sources, agent_options, plan, task_from_record(ledger.first_task))
-    if token_budget:
-        roster.require_token_counts()
-    with folder.claim():
-        ledger = Ledger(folder, plan, afresh=overwrite)  # As it is now that the folder is ours.
-        for name in sources:
-            ledger.admit(name, roster.descriptions[name], roster.interfaces[name])
-        ledger.begin(list(sources))
-        for name in sources:
-            if next(_episodes_left(ledger, name), None):
-                if roster.is_endpoint(name):
-                    say(
-                        cost_text(name, _cost(ledger, name, agent_options), queries=plan.has_queries),
-                        quiet=quiet,
-                    )
-                _play(ledger, roster, name, token_budget, quiet)
-        return write_results(ledger)
+    players = _check_models(sources, agent_options, folder)
+
+    def is_over_budget() -> bool:
+        budget = options.token_budget
+        return budget is not None and sum(model.tokens_spent() for model in players) >= budget
+
+    is_over_budget()  # It refuses an endpoint that counts no tokens, before anything is written.
+    with output.claim():
+        folder = EvaluationFolder(
+            output, requested, overwrite=options.overwrite
+        )  # As it is now that it is ours.
+        for model in players:
+            folder.add_model(model.name, model.description, model.interface)
+        folder.begin(sources)
+        for model in players:
+            finished = folder.finished(model.name)
+            if len(finished) < sum(requested.counts.values()):
+                if model.is_endpoint:
+                    _say_cost(model.name, folder, agent_options, options.quiet)
+                write_episodes(output.path, _play(model, folder, finished, is_over_budget, options.quiet))
+            model.unload()
+        with output.writing() as staging:
+            write_json(staging / RESULTS_FILE, compute_results(folder))
+            results = read_results(staging)
+            write_charts(staging, results)
+            write_report(staging / REPORT_FILE, results, folder.episodes())
+    return results
 
 
-def _episodes_left(ledger: Ledger, name: str) -> Iterator[tuple[int, Slot, Episode]]:
-    finished = ledger.finished(name)
-    return (
-        (index, slot, episode) for index, slot, episode in ledger.plan.new_episodes() if slot not in finished
-    )
+def _check_models(
+    sources: dict[str, ModelInput], options: AgentOptions, folder: EvaluationFolder
+) -> list[EvaluatedModel]:
+    """Check all models before any plays, with only one in memory at a time, and warn of unused options."""
+    models: list[EvaluatedModel] = []
+    for name, source in reversed(sources.items()):  # The first is then still loaded when it plays.
+        if models:
+            models[0].unload()
+        models.insert(0, EvaluatedModel(name, source, options, folder))
+    options.warn_unused({name for model in models for name in model.used_options}, " or ".join(sources))
+    return models
 
 
-def _cost(ledger: Ledger, name: str, options: AgentOptions) -> Cost:
+def _say_cost(name: str, folder: EvaluationFolder, options: AgentOptions, quiet: bool) -> dict[str, int]:
+    """Print and return what the episodes that a model has left would cost if it searched perfectly."""
     interface = load_interface(options.interface) if options.interface else None
-    episodes = (episode.default_to(interface) for _, _, episode in _episodes_left(ledger, name))
-    return perfect_cost(episodes, options.briefing())
+    episodes = folder.requested.episodes(folder.finished(name))
+    cost = perfect_cost((episode.default_to(interface) for _, episode in episodes), options.briefing())
+    how = "with no help from the queries" if folder.requested.has_queries else "perfectly"
+    say(
+        f"Games for {name} to play: {cost['games']:,}. Searching {how}, it would make {cost['requests']:,} "
+        f"requests, with about {cost['prompt_tokens']:,} prompt tokens and {cost['reply_tokens']:,} reply "
+        f"tokens, and its reasoning on top. The dearest game would take {cost['dearest_game']:,}.",
+        quiet=quiet,
+    )
+    return cost
 
 
-def _play(ledger: Ledger, roster: Roster, name: str, budget: int | None, quiet: bool) -> None:
-    """No episode begins once the budget is spent. Those under way are finished."""
-    agent = roster.agent(name)
-    counts = ledger.plan.fingerprints.counts
-    slots: dict[int, Slot] = {}
-    said: set[str] = set()
-    tokens = Counter[str]()
+def _play(
+    model: EvaluatedModel,
+    folder: EvaluationFolder,
+    finished: set[tuple[Cell, int]],
+    is_over_budget: Callable[[], bool],
+    quiet: bool,
+) -> Iterator[StoredEpisode]:
+    """Play the episodes that are not `finished`, and yield each as it ends. None begins over the budget."""
+    name, tokens = model.name, model.tokens
 
-    def episodes() -> Iterator[Numbered]:
-        for index, slot, episode in _episodes_left(ledger, name):
-            if budget and roster.spent() >= budget:
-                ledger.ask(name, {slot.cell: slot.number})  # The episodes before this one make a row.
-                return ledger.save()
-            slots[index] = slot
-            yield index, episode.default_to(roster.interfaces[name])
+    def episodes_within_budget() -> Iterator[tuple[tuple[int, int], Episode]]:
+        for (index, number), episode in folder.requested.episodes(finished):
+            if is_over_budget():
+                folder.note_asked(name, Cell.of(episode.task), number)  # Those before this one make a row.
+                folder.save_settings()
+                return
+            yield (index, number), episode.default_to(model.interface)
+
+    say_once = cache(lambda note: say(f"{name}: {note}", quiet=quiet))
 
     def say_new_notes() -> None:
-        for note in ledger.models[name].get("notes") or ():
-            say(f"{name}: {note}", quiet=quiet or note in said)
-            said.add(note)
+        for note in folder.models[name].get("notes") or ():
+            say_once(note)
 
+    agent = model.agent()
     say_new_notes()
-    done = sum(slot.number < counts.get(slot.cell, 0) for slot in ledger.finished(name))
-    with progress_bar(quiet=quiet) as bar, Journal.continuing(ledger.folder) as record:
-        line = bar.add_task(name, total=sum(counts.values()), completed=done)
-        for index, episode in play_episodes(agent, episodes()):
-            if roster.is_endpoint(name):  # It learns about its server as it plays.
-                known = ledger.models[name]
-                ledger.update(name, roster.describe(name, agent))
-                if ledger.models[name] != known:
-                    ledger.save()
+    with progress_bar(quiet=quiet) as bar:
+        line = bar.add_task(name, total=sum(folder.requested.counts.values()), completed=len(finished))
+        for (index, number), episode in play_episodes(agent, episodes_within_budget()):
+            if model.is_endpoint:  # It learns about its server as it plays.
+                known = folder.models[name]
+                folder.update_model(name, model.describe())
+                if folder.models[name] != known:
+                    folder.save_settings()
                     say_new_notes()
-            record.add(Played.of(episode, name, index, slots.pop(index).number))
-            roster.count(name, episode)
-            if budget:
-                roster.require_token_counts()
+            yield StoredEpisode.of(episode, name, index, number)
             tokens.update(read=episode.prompt_tokens, written=episode.reply_tokens)
             usage = f" (tokens: {tokens['read']:,} in, {tokens['written']:,} out)" if tokens["read"] else ""
             bar.update(line, advance=1, description=name + usage)
+
+
+def main(argv: list[str]) -> int:
+    """Run `tree-tasks evaluate`. Its status is 1 if a model has no episode that could be scored."""
+    parser = Parser(
+        "tree-tasks evaluate",
+        description="Put models through the same tasks. Run it again to continue, or to add more.",
+        example="--model bundled dfs --depths 2 3 --output_dir runs/compare",
+    )
+    parser.add_flags(EvaluationOptions).add_flags(TaskOptions, "tasks").add_flags(AgentOptions, "model")
+    keywords = parser.keywords(argv)
+    results = evaluate(**keywords)
+    if keywords["dry_run"]:
+        return 0
+    folder = Path(keywords["output_dir"]).expanduser()
+    results_table(results).print()
+    say(f"Task fingerprint {results['task_fingerprint']}. Open {folder / REPORT_FILE} to replay episodes.")
+    if keywords["benchmark"] == TRANSFER:
+        for name in results["models"]:
+            own = [row for row in results["rows"] if row["model"] == name and "task_group" in row]
+            if rates := [row["success_rate"] for row in own if row["success_rate"] is not None]:
+                say(f"{name} in {len(rates)} interfaces: median {median(rates):.2f}, worst {min(rates):.2f}.")
+    for name, count in results["unfinished"].items():
+        say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
+    rows = [row for row in results["rows"] if row["model"] in (keywords["names"] or keywords["models"])]
+    _say_troubles(rows, folder)
+    scored = {row["model"] for row in rows if row["scored_episodes"]}
+    return 0 if scored == {row["model"] for row in rows} else 1
+
+
+def _say_troubles(rows: list[Row], folder: Path) -> None:
+    """Print how many episodes an endpoint's errors or a limit on replies ended, and what to do about it."""
+    if errors := sum(row["outcomes"][Outcome.ENDPOINT_ERROR] for row in rows):
+        say(f"{errors} episodes ended in an endpoint error. Run the same command again to retry them.")
+        reasons = Counter(
+            f"{episode.model}: {episode.record['detail']}"
+            for episode in read_episodes(folder)
+            if episode.outcome is Outcome.ENDPOINT_ERROR
+        )
+        for reason, count in reasons.most_common(5):
+            say(f"  {count} of {reason}")
+    cut_off = [row["model"] for row in rows if 2 * row["outcomes"][Outcome.REPLY_CUT_OFF] > row["episodes"]]
+    for name in dict.fromkeys(cut_off):
+        say(f"{name} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
+    if cut_short := sum(row["outcomes"][Outcome.CUT_SHORT] for row in rows):
+        say(
+            f"{cut_short} episodes met a default limit on replies, and count towards no rate. "
+            "--max_new_tokens sets a limit of your own."
+        )

@@ -12,13 +12,11 @@ from datasets import load_dataset
 from transformers import AutoModel, AutoTokenizer
 
 from agents import evaluate, load_agent, read_episodes, rollout
-from agents.evaluation.finding import FindingTally
-from agents.evaluation.played import Played
 from agents.policies.encoder import EncoderSearcher
 from agents.reporting.intervals import mean_of_shares
 from agents.rollouts import SearcherAgent
 from hub_cards import build_dataset, push
-from training.comparison.lines import compare
+from training.comparison.command import compare
 from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import FIND_FINGERPRINTS, Fingerprints
@@ -116,14 +114,12 @@ def test_training_never_meets_a_test_goal_or_a_held_out_hierarchy():
             FindTasks(["cwe"], split=split)
 
 
-def test_the_measures_of_games_worked_by_hand():
-    tally, task = FindingTally(), TaskFamily(2).task(0, 0).with_goal(4, "the first child's first child")
-    for actions in ([1, 1], [1, 2, UP, 1], [2, 1, UP, 2, UP, 3, UP, UP, 1, 1], [2, 1, 1]):
-        episode = Episode(task)
-        for action in actions:
-            episode.step(action)
-        tally.add(Played.of(episode, "", 0, 0))
-    found = tally.measures(12)
+def test_the_measures_of_games_worked_by_hand(tmp_path):
+    games = [[1, 1], [1, 2, UP, 1], [2, 1, UP, 2, UP, 3, UP, UP, 1, 1], [2, 1, 1]]
+    task = TaskFamily(2).task(0, 0)
+    tasks = [task.with_goal(4, str(number)) for number in range(len(games))]
+    scripted = SearcherAgent("scripted", lambda game: games[int(game.task.query)][len(game.steps)])
+    found = evaluate(scripted, tmp_path, tasks=tasks, step_limit=12, quiet=True)["rows"][0]["finding"]
     assert found["spl"]["mean"] == pytest.approx((1 + 0.5 + 0.2 + 0) / 4)
     assert {budget: each["mean"] for budget, each in found["success_within"].items()} == {
         "5": 0.5,
@@ -131,7 +127,7 @@ def test_the_measures_of_games_worked_by_hand():
         "12": 0.75,
     }
     assert (found["first_choice"]["mean"], found["recovery"]["mean"]) == (4 / 7, 2 / 3)
-    assert found["found_after"] == [(2, 0.25), (4, 0.5), (10, 0.75), (12, 0.75)]
+    assert found["found_after"] == [[2, 0.25], [4, 0.5], [10, 0.75], [12, 0.75]]
 
 
 @pytest.mark.parametrize(("count", "wins"), [(10, 0.1), (50, 0.02), (200, 0.5)])
@@ -171,7 +167,7 @@ def test_an_evaluation_with_queries_is_stored_continued_compared_and_published(o
     assert "SPL is the mean" in push(tmp_path / "out", "me/results", dry_run=True).card
     page.goto((tmp_path / "out" / "report.html").as_uri())
     assert 'Find: "some <b>' in page.inner_text("#log")
-    assert page.locator("#budget1 path[fill=none]").count() == 3
+    assert page.locator(".chart polyline").count() == 3
     with pytest.raises(InputError, match="holds a run with queries"):
         evaluate("dfs", tmp_path / "out")
 

@@ -123,9 +123,6 @@ def test_the_reports_fit_a_phone_and_can_be_read_in_light_and_dark(page, tmp_pat
         assert expected in page.inner_text("body")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert page.evaluate(CONTRAST) >= 4.5
-    assert [190 <= each.bounding_box()["width"] <= 375 for each in page.locator(".maps div").all()] == [
-        True
-    ] * 5
     assert ("invert" in page.evaluate("getComputedStyle(document.images[0]).filter")) == (scheme == "dark")
 
 
@@ -149,6 +146,6 @@ def test_the_plot_has_a_line_for_each_model_and_shape_and_names_stay_text(tmp_pa
     odd.name = "<a> & $b$"
     evaluate([odd, "random"], tmp_path, depths=[1, 3], shape=["perfect", "full"], episodes=5, quiet=True)
     plot = ElementTree.parse(tmp_path / "success.svg").getroot()
-    labels = [text.text for text in plot.findall("{*}text")][-4:]
+    labels = [text.text for text in plot.findall("{*}g/{*}g/{*}text")]
     assert labels == ["<a> & $b$", "<a> & $b$, full", "random", "random, full"]
-    assert plot.find("{*}g/{*}polyline").get("points").split() == ["200.0,15.0", "480.0,15.0"]
+    assert plot.find(".//{*}polyline").get("points").split() == ["200.0,15.0", "480.0,15.0"]

@@ -14,7 +14,7 @@ from agents import evaluate, load_agent, read_episodes
 from agents.families.loading import load_model
 from tests.agents.test_providers import error, play, server  # noqa: F401
 from tests.support.scripted import in_game
-from training.comparison.lines import compare
+from training.comparison.command import compare
 from tree_tasks.errors import InputError, InputWarning
 
 
@@ -115,6 +115,7 @@ def test_runs_are_merged_across_a_new_default_but_not_with_an_outdated_evaluatio
         change(stored)
         (other / name).write_text(json.dumps(stored))
     assert {line.runs for line in compare([short_run, other])} == {2}
+    (other / "evaluation" / "results.json").unlink()
     evaluate("dfs", other / "evaluation", depths=[1], episodes=2, overwrite=True, quiet=True)
     with pytest.raises(InputError, match="other weights"):
         compare([other])

@@ -1,0 +1,188 @@
+"""An evaluation's folder, to which later commands add models, depths and episodes."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+
+from agents.evaluation.playing import RequestedEpisodes
+from agents.evaluation.transcripts import StoredEpisode, read_episodes, write_episodes
+from agents.options import PROMPT, without_secrets
+from agents.rollouts import Description
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import variant_name
+from tree_tasks.game.moves import Outcome
+from tree_tasks.interfaces.base import Interface
+from tree_tasks.sources.benchmark import HORIZON, Cell
+from tree_tasks.sources.records import task_record
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
+from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.user_code import code_digest, require_same_code
+
+SETTINGS_FILE = "settings.json"
+_LEARNED = ("prompt", "first_prompt", "temperature", "sent_fields", "refused_fields")
+"""The parts of a description that are known only once an endpoint has answered."""
+
+
+class EvaluationFolder:
+    """The settings and episodes in a folder. Making one writes nothing, and refuses other rules or tasks."""
+
+    def __init__(self, output: OutputFolder, requested: RequestedEpisodes, *, overwrite: bool) -> None:
+        self.output = output
+        self.requested = requested
+        self._overwrite = overwrite
+        options = requested.options
+        self.rules: JsonObject = {
+            "seed": options.seed,
+            "lenient": options.lenient,
+            "step_limit": None if requested.is_horizon else options.step_limit,
+            "environment": variant_name(requested.environment),
+            "benchmark": HORIZON if requested.is_horizon else None,
+            "queries": requested.has_queries or None,
+        }
+        stored: JsonObject = {}
+        if not overwrite and output.ours():
+            if not output.ours(SETTINGS_FILE):
+                raise InputError(
+                    f"{output.path} holds other results; choose another output_dir, or pass --overwrite."
+                )
+            stored = migrations.settings(read_json(output.path / SETTINGS_FILE), output.path)
+        self.models = {name: without_secrets(model) for name, model in stored.get("models", {}).items()}
+        self.asked: dict[str, dict[str, list[int]]] = stored.get("asked", {})
+        """For each model and kind of tree, the numbers of episodes that commands have asked for."""
+        self.origins: dict[str, JsonObject] = stored.get("origins", {})
+        """For each model and kind of tree, the source of its tasks, its step limit and the libraries."""
+        self.first_task = stored.get("first_task") or task_record(next(requested.tasks())[1])
+        """Every first prompt is made from it, so that prompts can be compared when tasks are added."""
+        self._stored_code = stored.get("code")
+        self._code = {"environment": code_digest(requested.environment)}
+        if stored:
+            for key, value in self.rules.items():
+                self._require_same(key, stored.get(key), value)
+            require_same_code(self._stored_code, self._code, output.path)
+            self._require_same_tasks()
+
+    def _require_same(self, what: str, old: object, new: object) -> None:
+        """Refuse to continue if a setting differs from the stored one."""
+        if old != new:
+            raise InputError(
+                f"{self.output.path} holds a run with {what} {old}, not {new}; repeat its command to "
+                "continue it, give a model another --name, choose another output_dir, or pass --overwrite."
+            )
+
+    def _require_same_tasks(self) -> None:
+        """Refuse stored episodes of other tasks, and count those of an older format as asked for."""
+        digests = {place: task.digest for place, task in self.requested.tasks()}
+        not_asked = Counter[tuple[str, Cell]]()
+        for episode in self.episodes():
+            cell, number = place = episode.place
+            digest = episode.task.digest
+            if episode.model not in self.models or digests.get(place, digest) != digest:
+                row = f"in the row {cell.group}" if cell.group else f"of depth {cell.depth}"
+                raise InputError(
+                    f"{self.output.path} holds a run with other tasks {row}; repeat its "
+                    "tasks, choose another output_dir, or pass --overwrite."
+                )
+            if cell.key not in self.asked.get(episode.model, ()):
+                not_asked[episode.model, cell] = max(number + 1, not_asked[episode.model, cell])
+        for (name, cell), count in not_asked.items():
+            self.note_asked(name, cell, count)
+
+    def episodes(self) -> Iterable[StoredEpisode]:
+        """Return the stored episodes, or none if they are about to be overwritten."""
+
+        def planned() -> dict[int, tuple[object, int]]:
+            return dict(enumerate((task.names, number) for (_, number), task in self.requested.tasks()))
+
+        return () if self._overwrite else read_episodes(self.output.path, planned)
+
+    def add_model(self, name: str, description: Description, interface: Interface) -> None:
+        """Note that a model is to play the requested episodes. A known one must have the settings it had."""
+        code = {f"interface of {name}": code_digest(interface)}
+        if name in self.models:
+            require_same_code(self._stored_code, code, self.output.path)
+        self._code |= code
+        self.update_model(name, description)
+        limit = self.requested.options.step_limit
+        for cell, count in self.requested.counts.items():
+            self.note_asked(name, cell, count)
+            origin = {
+                "tasks": self.requested.source.origin,
+                "step_limit": limit,
+                "versions": library_versions(),
+            }
+            known = self.origins.setdefault(name, {}).setdefault(cell.key, origin)
+            known["step_limit"] = max(known["step_limit"] or 0, limit or 0) or None
+
+    def update_model(self, name: str, new: Description) -> None:
+        """Take a model's new description, and refuse one that contradicts the stored one.
+
+        What an endpoint has not told one run is taken from the other.
+        """
+        old = self.models.get(name, new)
+        for key in [*old, *(key for key in (*PROMPT, "model") if key in new)]:
+            if key == "notes":
+                new[key] = list(dict.fromkeys([*(old[key] or ()), *(new.get(key) or ())])) or new.get(key)
+            elif key in _LEARNED and None in (old.get("prompt"), new.get("prompt")):
+                new[key] = old[key] if new.get("prompt") is None else new.get(key)
+            elif key == "first_prompt" and old[key] != new.get(key):  # It is too long to quote.
+                self._require_same(f"{name}'s prompt", f"as in {SETTINGS_FILE}", "this one")
+            else:
+                self._require_same(f"{name}'s {key}", old.get(key), new.get(key))
+        self.models[name] = new
+
+    def note_asked(self, name: str, cell: Cell, count: int) -> None:
+        """Note that a model's first `count` episodes on a kind of tree may make a row."""
+        asked = self.asked.setdefault(name, {})
+        asked[cell.key] = sorted({*asked.get(cell.key, ()), count})
+
+    def finished(self, name: str) -> set[tuple[Cell, int]]:
+        """Return the places of the requested episodes that a model need not play again."""
+        return {
+            episode.place
+            for episode in self.episodes()
+            if episode.model == name and self._is_requested(episode) and not self._needs_replay(episode)
+        }
+
+    def _is_requested(self, episode: StoredEpisode) -> bool:
+        cell, number = episode.place
+        return number < self.requested.counts.get(cell, 0)
+
+    def _needs_replay(self, episode: StoredEpisode) -> bool:
+        """Return whether an outage ended the episode, or in the horizon a lower limit than today's."""
+        if self.requested.is_horizon and episode.outcome is Outcome.STEP_LIMIT:
+            return len(episode.steps) < (self.requested.options.step_limit or 0)
+        return episode.outcome is Outcome.ENDPOINT_ERROR
+
+    def begin(self, names: Container[str]) -> None:
+        """Store the settings, and drop a torn line and the episodes that these models will play again."""
+
+        def kept_episodes() -> Iterator[StoredEpisode]:
+            seen = set()
+            for episode in self.episodes():
+                key = episode.model, episode.place
+                is_replayed = (
+                    episode.model in names and self._is_requested(episode) and self._needs_replay(episode)
+                )
+                if key not in seen and not is_replayed:
+                    seen.add(key)
+                    yield episode
+
+        replaced = ["*"] if self._overwrite else []
+        with self.output.writing(*replaced) as staging:
+            write_json(staging / SETTINGS_FILE, self._settings())
+            write_episodes(staging, kept_episodes())
+        self._overwrite = False
+
+    def save_settings(self) -> None:
+        with self.output.writing() as staging:
+            write_json(staging / SETTINGS_FILE, self._settings())
+
+    def _settings(self) -> JsonObject:
+        """Return the content of settings.json."""
+        return self.rules | {
+            "models": self.models,
+            "code": (self._stored_code or {}) | self._code,
+            "asked": self.asked,
+            "origins": self.origins,
+            "first_task": self.first_task,
+        }

@@ -1,0 +1,288 @@
+"""An evaluation's episodes on disk, which are also the record of what it has finished.
+
+transcripts.jsonl has a line for each episode, and trees.jsonl one for each tree, however often it is played.
+An episode is stored as its moves and replies. All else follows from those and its task.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
+from operator import itemgetter
+from pathlib import Path
+from typing import NotRequired, Self, TextIO, TypedDict, cast
+
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode
+from tree_tasks.game.moves import Move, Observation, Outcome, Step
+from tree_tasks.game.searchers import Lifetime, lifetime
+from tree_tasks.game.tasks import Task
+from tree_tasks.interfaces import INTERFACES, usual_interface
+from tree_tasks.interfaces.base import Interface, View
+from tree_tasks.sources.benchmark import Cell
+from tree_tasks.sources.records import stored_tree, task_record
+from tree_tasks.storage import migrations
+from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version, well_formed
+
+TRANSCRIPTS_FILE, TREES_FILE = EPISODE_FILES = ("transcripts.jsonl", "trees.jsonl")
+OF_EPISODE = ("goal", "query", "task_group")
+"""The parts of a task that differ between the episodes on one tree."""
+MAX_WORDED_NODES = 1500
+"""In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
+
+
+class EpisodeRecord(TypedDict):
+    """A line of transcripts.jsonl. The lists have an entry a step."""
+
+    format_version: int
+    model: str
+    interface: str
+    index: int
+    """The task's place in the command that played it."""
+    number: int
+    """Its place among the tasks of its row."""
+    tree: str
+    """The `id` of a line of trees.jsonl."""
+    goal: int
+    query: NotRequired[str]
+    task_group: NotRequired[str]
+    outcome: str
+    detail: str | None
+    actions: list[int | None]
+    nodes: list[int]
+    errors: list[str | None] | None
+    replies: list[str | None] | None
+    texts: NotRequired[list[str]]
+    observations: NotRequired[list[int]]
+    calls: NotRequired[list[int | None]]
+    """These two are places in `texts`. All three are kept only where the user's code made the texts."""
+    prompt_tokens: int
+    reply_tokens: int
+    cached_tokens: NotRequired[int]
+    reasoning_tokens: NotRequired[int]
+    served_by: NotRequired[list[str]]
+    canonical_replies: NotRequired[int]
+
+
+class Wording(TypedDict):
+    """An episode's observations and calls, as places in a list that has each text once."""
+
+    texts: list[str]
+    observations: list[int]
+    calls: list[int | None]
+
+
+@dataclass(frozen=True)
+class StoredEpisode:
+    """A line of transcripts.jsonl, with its task."""
+
+    record: EpisodeRecord
+    task: Task
+
+    @classmethod
+    def of(cls, episode: Episode, model: str, index: int, number: int) -> Self:
+        """Record an episode that has ended. `index` and `number` are those of `EpisodeRecord`."""
+        steps, task = episode.steps, episode.task
+        replies = [step.move.reply for step in steps]
+        errors: list[str | None] = [step.error for step in steps]
+        record: EpisodeRecord = {
+            "format_version": FORMAT_VERSION,
+            "model": model,
+            "interface": episode.interface.name,
+            "index": index,
+            "number": number,
+            "tree": task.tree_id,
+            "goal": task.goal,
+            "outcome": str(episode.outcome),
+            "detail": episode.detail,
+            "actions": [step.move.action for step in steps],
+            "nodes": [step.node for step in steps],
+            "errors": errors if any(errors) else None,
+            "replies": replies if any(reply is not None for reply in replies) else None,
+            "prompt_tokens": episode.prompt_tokens,
+            "reply_tokens": episode.reply_tokens,
+        }
+        if task.query:
+            record["query"] = task.query
+        if task.group:
+            record["task_group"] = task.group
+        if episode.served_by:
+            record["served_by"] = list(episode.served_by)
+            record["cached_tokens"] = episode.cached_tokens
+            record["reasoning_tokens"] = episode.reasoning_tokens
+        if episode.canonical_replies is not None:
+            record["canonical_replies"] = episode.canonical_replies
+        is_built_in = type(episode) is Episode and episode.interface in INTERFACES.values()
+        if not is_built_in and len(task.names) <= MAX_WORDED_NODES:  # A later report may lack that code.
+            record.update(_wording(task, steps, episode.observations, episode.interface, 0))
+        return cls(record, task)
+
+    @property
+    def model(self) -> str:
+        return self.record["model"]
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.record["outcome"])
+
+    @property
+    def place(self) -> tuple[Cell, int]:
+        """Its kind of tree and its number there, which identify it whatever command asks for it."""
+        return Cell.of(self.task), self.record["number"]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Its steps, without the replies."""
+        record = self.record
+        errors = record["errors"] or [None] * len(record["nodes"])
+        return [
+            Step(Move(action), node, Outcome(error) if error else None)
+            for action, node, error in zip(record["actions"], record["nodes"], errors, strict=True)
+        ]
+
+    @property
+    def replies(self) -> Sequence[str | None]:
+        """What the model wrote at each step, or None where it only chose an action."""
+        return self.record["replies"] or [None] * len(self.steps)
+
+    @property
+    def lifetime(self) -> Lifetime:
+        """The number of actions up to its first mistake, and that mistake."""
+        return lifetime(self.task, self.steps, self.outcome)
+
+    @property
+    def transcript(self) -> str:
+        """Its observations and calls as one line. A reply that named no action stands for itself."""
+        wording = self.wording()
+        texts, (first, *results) = wording["texts"], wording["observations"]
+        parts = [texts[first]]
+        for call, reply, result in zip(wording["calls"], self.replies, results, strict=True):
+            parts += [(reply or "") if call is None else texts[call], texts[result]]
+        return " ".join(parts)
+
+    def wording(self, start: int = 0) -> Wording:
+        """Return the texts of its observations and calls from step `start` on."""
+        record, task = self.record, self.task
+        if "texts" in record:
+            return Wording(
+                texts=record["texts"],
+                observations=record["observations"][start:],
+                calls=record["calls"][start:],
+            )
+        seen = list(map(Episode(task).observe, [0, *record["nodes"]]))
+        interface = INTERFACES.get(record["interface"], usual_interface(has_query=bool(task.query)))
+        return _wording(task, self.steps, seen, interface.for_task(task), start)
+
+
+def _wording(
+    task: Task, steps: Sequence[Step], seen: Sequence[Observation], interface: Interface, start: int
+) -> Wording:
+    """Put the steps from `start` on, and the observations `seen` around them, into an interface's words."""
+    places: dict[str, int] = {}
+    view = cache(partial(View.at, task))
+
+    def place_of(text: str) -> int:
+        return places.setdefault(text, len(places))
+
+    @cache
+    def place_of_observation(node: int, observation: Observation, is_first: bool = False) -> int:
+        return place_of(interface.observation(view(node, observation, is_first)))
+
+    states = list(zip([0, *(step.node for step in steps)], seen, strict=True))[start:]
+    observations = [place_of_observation(*states[0], start == 0)]
+    observations += [place_of_observation(*state) for state in states[1:]]
+    calls = [
+        None if step.move.action is None else place_of(str(interface.write(step.move.action, view(*state))))
+        for step, state in zip(steps[start:], states, strict=False)
+    ]
+    return Wording(texts=list(places), observations=observations, calls=calls)
+
+
+def write_episodes(folder: Path, episodes: Iterable[StoredEpisode]) -> None:
+    """Append each episode to the folder's files as it comes. A tree is on disk before any line about it."""
+    known_trees = set(_tree_offsets(folder))
+    with (
+        (folder / TRANSCRIPTS_FILE).open("a", encoding="utf-8") as transcripts,
+        (folder / TREES_FILE).open("a", encoding="utf-8") as trees,
+    ):
+        for episode in episodes:
+            if (tree := episode.record["tree"]) not in known_trees:
+                known_trees.add(tree)
+                record = {
+                    key: value for key, value in task_record(episode.task).items() if key not in OF_EPISODE
+                }
+                _write_line(trees, {"id": tree, **record})
+            _write_line(transcripts, episode.record)
+
+
+def read_episodes(
+    folder: str | os.PathLike[str], planned: Callable[[], Mapping[int, tuple[object, int]]] = dict
+) -> Iterator[StoredEpisode]:
+    """Yield every episode of an evaluation, with its `record`, `task` and `transcript`.
+
+    `planned` only serves to number the episodes of format 1; see `migrations.episode_numbers`.
+    """
+    folder = Path(folder).expanduser()
+    offsets = _tree_offsets(folder)
+
+    @lru_cache(maxsize=64)
+    def tree_of(tree: str) -> Task:
+        if tree not in offsets:
+            raise InputError(f"{folder / TREES_FILE} lacks the tree {tree}; restore it, or pass --overwrite.")
+        with (folder / TREES_FILE).open("rb") as file:
+            file.seek(offsets[tree])
+            return stored_tree(json.loads(file.readline()))
+
+    interfaces = migrations.interfaces(folder)
+
+    @cache
+    def numbers() -> dict[int, int]:
+        return migrations.episode_numbers(
+            (line for _, line in _lines(folder / TRANSCRIPTS_FILE, "outcome")), planned()
+        )
+
+    for _, line in _lines(folder / TRANSCRIPTS_FILE, "model", "index", "outcome"):
+        record, own_task = migrations.episode(line, interfaces)
+        tree = stored_tree(own_task) if own_task else tree_of(record["tree"])
+        if own_task:
+            record |= {"tree": tree.tree_id, "goal": tree.labels.index(own_task["goal"])}
+        if "number" not in record:
+            record["number"] = numbers()[record["index"]]
+        task = tree.with_goal(record["goal"], record.get("query"), record.get("task_group"))
+        yield StoredEpisode(cast(EpisodeRecord, record), task)
+
+
+def _tree_offsets(folder: Path) -> dict[str, int]:
+    """Return where in trees.jsonl each tree's line begins, by its id."""
+    return {line["id"]: offset for offset, line in _lines(folder / TREES_FILE, "id")}
+
+
+def _lines(path: Path, *keys: str) -> Iterator[tuple[int, JsonObject]]:
+    """Yield the offset and content of each line, which must have the `keys`. A torn last line is skipped."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+                itemgetter(*keys)(line)
+            except (ValueError, TypeError, KeyError):
+                if not file.read(1):
+                    return
+                raise InputError(
+                    f"{path} line {number} is damaged; delete it to have that episode played again."
+                ) from None
+            check_version(line, f"{path} line {number}")
+            yield file.tell() - len(text), line
+
+
+def _write_line(file: TextIO, line: Mapping[str, object]) -> None:
+    """Write one line of JSON and flush it, with any lone surrogate replaced."""
+    text = json.dumps(line, separators=(",", ":"))
+    if "\\ud" in text:
+        text = well_formed(json.dumps(line, separators=(",", ":"), ensure_ascii=False))
+    file.write(text + "\n")
+    file.flush()
