@@ -4,7 +4,7 @@ import argparse
 import hashlib
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -139,13 +139,8 @@ def _redacted(value: object, name: str = "") -> object:
     return value
 
 
-def secret_words(value: object, name: str = "") -> Iterator[str]:
-    """Yield each word of a JSON value that is never stored, since a server's error may quote it."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from secret_words(item, name if _SECRET_NAME.search(name) else str(key))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from secret_words(item, name)
-    elif isinstance(value, str) and _redacted(value, name) != value:
-        yield from (word for word in value.split() if len(word) > 6)
+def secret_words(value: object) -> list[str]:
+    """Return the words of a JSON value that are never stored, since a server's error may quote them."""
+    stored = json.dumps(_redacted(value))
+    words = re.findall(r'[^\s"\\]{7,}', json.dumps(value, ensure_ascii=False))
+    return [word for word in words if word not in stored]

@@ -266,3 +266,15 @@ def _shortened(text: str) -> str:
     """Return the text, with its middle left out if it is long."""
     half = MOST_CHARACTERS // 2
     return text if len(text) <= MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
+def cells(row):  # PENDING
+    return list(_cells(row).values())
+
+
+def columns_of(results):  # PENDING
+    return results_table(results).columns
+
+
+def legend_of(results):  # PENDING
+    return results_table(results).caption

@@ -122,7 +122,7 @@ class EpisodeSummary:
         record, task = episode.record, episode.task
         self.digest, self.tree, self.split = task.digest, record["tree"], task.split
         self.depth, self.k, self.shape = task.depth, task.k, task.shape
-        self.interface = record["interface"]
+        self.number, self.interface = record["number"], record["interface"]
         self.served_by = record.get("served_by", [])
         self.outcome = episode.outcome
         self.is_scored = self.outcome not in UNSCORED
@@ -161,13 +161,16 @@ def _first_choices(episode: StoredEpisode) -> list[bool]:
     return [onward.pop(node) == reached for node, reached in moves if node in onward]
 
 
-def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell], dict[int, EpisodeSummary]]:
-    """Return the episodes' summaries by model and kind of tree, and within those by number."""
-    rows: dict[tuple[str, Cell], dict[int, EpisodeSummary]] = defaultdict(dict)
+def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell], list[EpisodeSummary]]:
+    """Return the episodes' summaries by model and kind of tree."""
+    rows = defaultdict(list)
     for episode in episodes:
-        cell, number = episode.place
-        rows[episode.model, cell][number] = EpisodeSummary(episode)
+        rows[episode.model, Cell.of(episode.task)].append(EpisodeSummary(episode))
     return rows
+
+
+def in_task_order(games: Iterable[EpisodeSummary]) -> list[EpisodeSummary]:
+    return sorted(games, key=lambda game: game.number)
 
 
 def compute_results(folder: EvaluationFolder) -> JsonObject:
@@ -178,14 +181,14 @@ def compute_results(folder: EvaluationFolder) -> JsonObject:
     overall = Fingerprints()
     rows = []
     for name, cell in sorted(summaries, key=lambda key: (names.index(key[0]), _row_order(key[1]))):
-        by_number = summaries[name, cell]
-        unfinished[name] -= len(by_number)
+        numbers = {game.number for game in summaries[name, cell]}
+        unfinished[name] -= len(numbers)
         # Short episodes end first, so a row counts only a number of them that was asked for and is complete.
-        first_gap = next(number for number in count() if number not in by_number)
+        first_gap = next(number for number in count() if number not in numbers)
         size = max(asked for asked in (0, *folder.asked[name][cell.key]) if asked <= first_gap)
-        if games := [by_number[number] for number in range(size)]:
+        if games := [game for game in summaries[name, cell] if game.number < size]:
             rows.append(_row(folder, name, cell, games))
-        for game in games[overall.counts.get(cell, 0) :]:
+        for game in in_task_order(games)[overall.counts.get(cell, 0) :]:
             overall.add_digest(cell, game.digest)
     return {
         "rows": rows,
@@ -204,7 +207,8 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     model, rules = folder.models[name], folder.rules
     is_horizon = rules["benchmark"] == HORIZON
     fingerprints = Fingerprints()
-    for game in games:
+    ordered = in_task_order(games)
+    for game in ordered:
         fingerprints.add_digest(cell, game.digest)
     trees = " ".join(sorted({game.tree for game in games}))
     # A benchmark's tasks earn its tag only under its own rules and measure, in our own words.
@@ -216,7 +220,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     unknown_origin = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
     row = {
         "model": name,
-        "interface": games[0].interface if cell.group else model["interface"],
+        "interface": ordered[0].interface if cell.group else model["interface"],
         "depth": max(game.depth for game in games),
         "shape": _common_value([game.shape for game in games]) or RAGGED,
         "k": max(game.k for game in games),
@@ -230,7 +234,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     if cell.group:
         row["task_group"] = cell.group
     elif row["tasks"] and row["tasks"]["drawn"]:
-        row["tasks"] = row["tasks"] | {"split": games[0].split}
+        row["tasks"] = row["tasks"] | {"split": ordered[0].split}
     if is_horizon:
         limits_met = [game.actions for game in games if game.outcome is Outcome.STEP_LIMIT]
         row["step_limit"] = min(limits_met, default=row["step_limit"])

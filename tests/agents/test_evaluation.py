@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from agents import Agent, evaluate
+from agents import Agent, evaluate, load_agent
 from agents.bundled import BUNDLED
 from agents.reporting.intervals import mean, proportion, ratio
 from tree_tasks import UP, InputError, TaskFamily, write_tasks
@@ -60,20 +60,29 @@ def test_default_tasks_are_the_benchmark(tmp_path):
     assert evaluate("dfs", tmp_path / "b", depths=[1], seed=1, quiet=True)["rows"][0]["benchmark"] is None
 
 
+KILLED = {"depths": [1, 2], "episodes": 15, "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def constructed():
+    return load_agent("constructed")
+
+
+@pytest.fixture(scope="module")
+def whole_run(constructed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, evaluate(["random", constructed], folder, **KILLED)
+
+
 @pytest.mark.parametrize("cut", [0, 1, 40, 5000, 20000])
-def test_a_killed_run_continues_to_the_same_results(tmp_path, cut):
-    options = {
-        "models": ["random", "constructed"],
-        "output_dir": tmp_path,
-        "depths": [1, 2],
-        "episodes": 15,
-        "quiet": True,
-    }
-    whole, file = evaluate(**options), tmp_path / "transcripts.jsonl"
+def test_a_killed_run_continues_to_the_same_results(constructed, whole_run, tmp_path, monkeypatch, cut):
+    folder, whole = whole_run
+    file = shutil.copytree(folder, tmp_path / "out") / "transcripts.jsonl"
     data = file.read_bytes()
-    file.write_bytes(data[: len(data) - cut])
-    (tmp_path / "results.json").unlink()
-    assert evaluate(**options, batch_size=4) == whole
+    file.write_bytes(data[: max(len(data) - cut, 0)])
+    (file.parent / "results.json").unlink()
+    monkeypatch.setattr(constructed, "batch_size", 4)
+    assert evaluate(["random", constructed], file.parent, **KILLED) == whole
     assert sorted(file.read_bytes().splitlines()) == sorted(data.splitlines())
 
 
@@ -88,7 +97,8 @@ def test_damage_in_the_middle_is_reported_and_left_alone(tmp_path):
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"name_pool": 99}, {"lenient": True}, {"temperature": 0.5}])
 def test_changed_settings_are_refused(tmp_path, change):
-    options = {"models": "constructed", "output_dir": tmp_path, "depths": [1], "episodes": 2, "quiet": True}
+    model = "bundled" if "temperature" in change else "dfs"
+    options = {"models": model, "output_dir": tmp_path, "depths": [1], "episodes": 2, "quiet": True}
     evaluate(**options)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match="holds a run with"):

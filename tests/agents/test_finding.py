@@ -63,10 +63,15 @@ BLIND = {
 
 
 @cache
-def efficiencies(agent, tier, shuffled=False):
+def tasks_of(tier, shuffled):
     """Whole trees take 100 actions a game, so they get fewer games."""
     source = ShuffledQueries(FindTasks(tiers=[tier])) if shuffled else FindTasks(tiers=[tier])
-    tasks = source.fixed(50 if tier == "whole" else None, 0)
+    return list(source.fixed(50 if tier == "whole" else None, 0))
+
+
+@cache
+def efficiencies(agent, tier, shuffled=False):
+    tasks = tasks_of(tier, shuffled)
     games = rollout(agent, [Episode(task, Stream(index)) for index, task in enumerate(tasks)])
     return [path_efficiency(game.task, len(game.steps), game.outcome) for game in games]
 

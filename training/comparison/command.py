@@ -16,6 +16,7 @@ from agents.evaluation.results import (
     Results,
     Row,
     cell_of,
+    in_task_order,
     read_results,
     summaries_by_row,
 )
@@ -173,8 +174,7 @@ def _rows_in(folder: Path) -> Iterator[tuple[str, str, ComparedRow]]:
             }
         rules = _unusual_rules(results, row)
         remarks = ", ".join(rules + _unusual_trees(row, run))
-        by_number = summaries[row["model"], cell_of(row)]
-        games = [by_number[number] for number in sorted(by_number)[: row["episodes"]]]
+        games = in_task_order(summaries[row["model"], cell_of(row)])[: row["episodes"]]
         key = json.dumps([settings, remarks], sort_keys=True)
         yield key, f"{name} ({remarks})" if remarks else name, ComparedRow(row, results["seed"], rules, games)
 
