@@ -3,7 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import MISSING, dataclass
 from functools import cache
 from pathlib import Path
@@ -181,7 +182,8 @@ def evaluate(
             if len(finished) < sum(requested.counts.values()):
                 if model.is_endpoint:
                     _say_cost(model.name, folder, agent_options, options.quiet)
-                write_episodes(output.path, _play(model, folder, finished, is_over_budget, options.quiet))
+                with closing(_play(model, folder, finished, is_over_budget, options.quiet)) as episodes:
+                    write_episodes(output.path, episodes)
             model.unload()
         with output.writing() as staging:
             write_json(staging / RESULTS_FILE, compute_results(folder))
@@ -225,7 +227,7 @@ def _play(
     finished: set[tuple[Cell, int]],
     is_over_budget: Callable[[], bool],
     quiet: bool,
-) -> Iterator[StoredEpisode]:
+) -> Generator[StoredEpisode, None, None]:
     """Play the episodes that are not `finished`, and yield each as it ends. None begins over the budget."""
     name, tokens = model.name, model.tokens
 
