@@ -5,14 +5,14 @@ const ENDINGS = {
   down_at_leaf: "lost by going down at a dead end",
   up_at_root: "lost by going up from the root",
 };
-const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { watch: 1, deeper: 10, heads: 3, you: 1 };
+const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { deeper: 10, heads: 3 };
 const TALLIED = 100, MILLISECONDS_A_MOVE = 700;
 const switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
 const state = {
   chapter: "watch",
   game: null, // The agent's is whole as soon as it has been played, and is then only shown.
   byAgent: true,
-  decisions: [],
+  decisions: [], // For each of the agent's moves, its chances and its heads' attention.
   step: 0, // How many of the game's moves are shown.
   off: "", // The role that is switched off.
   head: -1, // Whose attention is shown.
@@ -60,7 +60,8 @@ function draw() {
   const { status, name } = game.turn(turn);
   const now = ended ? ending(byAgent ? "The agent" : "You", game) : `${byAgent ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
   Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
-  if (focused?.closest("[hidden]")) (byAgent ? byId("play") : ended ? byId("rival") : byId("moves").firstChild).focus({ preventScroll: true });
+  // If the control with the focus was just hidden, the first one in its place gets it.
+  if (focused?.closest("[hidden]")) document.querySelector(":is(#play, #moves button, #rival):not([hidden], [hidden] *)").focus({ preventScroll: true });
 }
 
 // Draws the turns up to `last`, with the chosen head's attention on their words.
@@ -88,7 +89,7 @@ function drawControls() {
     for (const button of byId(id).querySelectorAll("button")) button.ariaPressed = button.value === String(value);
   }
   drawSlider(step, game.actions.length);
-  const playText = running ? "❚❚ Pause" : ended ? "↻ Play again" : "▶ Play";
+  const idleText = ended ? "↻ Play again" : "▶ Play", playText = running ? "❚❚ Pause" : idleText;
   if (byId("play").textContent !== playText) byId("play").textContent = playText;
   byId("back").ariaDisabled = !step; // A disabled button would lose the focus.
   byId("next").ariaDisabled = byId("moves").hidden = ended;
@@ -184,11 +185,11 @@ calls.forEach((call, action) => {
 const update = drawnFrom(state, draw, keys);
 const headLabel = (head) => [`L${head[0]}H${head[1]}`, ...switches.filter((role) => hasRole(head, role))].join(" · ");
 ["None", ...heads.map(headLabel)].forEach((label, index) => (addText(byId("heads"), "button", label).value = index - 1));
-// What the buttons of each group do with their value.
+// What each button, or each button of a group, does with its value.
 const choices = {
   chapters: (chapter) => {
     history.replaceState(null, "", `#${chapter}`);
-    newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] });
+    newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] ?? 1 });
   },
   switches: (off) => {
     start(state.game.task, { off, running: true });
@@ -198,16 +199,14 @@ const choices = {
   speeds: (speed) => update({ speed: Number(speed) }),
   heads: (head) => update({ head: Number(head) }),
   goals: (by) => shiftGoal(Number(by)),
+  play: playOrPause,
+  back: keys.ArrowLeft,
+  next: keys.ArrowRight,
+  new: () => newTree(state.game.task.depth),
+  rival: () => start(state.game.task, { yours: ending("You", state.game), running: true }),
 };
-for (const [id, choose] of Object.entries(choices)) {
-  for (const button of byId(id).querySelectorAll("button")) button.onclick = () => choose(button.value);
-}
-byId("play").onclick = playOrPause;
-byId("back").onclick = keys.ArrowLeft;
-byId("next").onclick = keys.ArrowRight;
-byId("step").oninput = (event) => goTo(Number(event.target.value));
-byId("new").onclick = () => newTree(state.game.task.depth);
-byId("rival").onclick = () => start(state.game.task, { yours: ending("You", state.game), running: true });
+for (const [id, choose] of Object.entries(choices)) byId(id).onclick = ({ target }) => target.matches("button") && choose(target.value);
+byId("step").oninput = ({ target }) => goTo(Number(target.value));
 choices.chapters(Object.keys(DEPTHS).find((chapter) => location.hash === `#${chapter}`) ?? "watch");
 tick();
 addToTally();
