@@ -131,7 +131,7 @@ class Repository(PushOptions):
         """Fit the files in `contents` to what the repository holds now, commit them, and return the URL."""
         kind, repo_type, files, replaces = contents
         where: JsonObject = {"repo_id": self.repo_id, "repo_type": repo_type}
-        info = self._api.repo_info(**where, revision=self.revision)
+        info: Any = self._api.repo_info(**where, revision=self.revision)
         remote = [sibling.rfilename for sibling in info.siblings or ()]
 
         def download(name: str) -> Path:

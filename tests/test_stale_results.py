@@ -1,6 +1,7 @@
 """A stored result is reused only if all that made it is the same, and a run loses nothing of the user's."""
 
 import json
+import linecache
 import os
 import shlex
 import shutil
@@ -60,6 +61,16 @@ def test_code_with_no_source_file_goes_by_its_name(scope):
     exec("def pay(): ...\ndef other(): ...\nclass Mine: ...", scope)
     assert code_digest(scope["pay"]) not in (None, code_digest(scope["other"]))
     assert code_digest(scope["Mine"]) == code_digest(scope["Mine"]())
+
+
+def test_in_a_notebook_only_the_lines_of_the_class_count(monkeypatch):
+    def digest(cell):
+        monkeypatch.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(True), "<cell>"))
+        exec(compile(cell, "<cell>", "exec"), scope := {"__name__": "__main__"})
+        return code_digest(scope["Mine"])
+
+    assert digest(VARIANT) == digest(f"{VARIANT}resume = True\n")
+    assert len({digest(VARIANT), *(digest(VARIANT.replace(*edit)) for edit in EDITS[2:])}) == 3
 
 
 def rewrite_as_released(path, changes):

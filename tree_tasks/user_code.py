@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -107,17 +108,18 @@ def _describe(thing: object) -> Iterator[object]:
         return
     values = []
     if isinstance(thing, partial):
-        thing, values = thing.func, [*thing.args, *thing.keywords.values()]
+        values = [*thing.args, *thing.keywords.values()]
+        thing = thing.func
     function = inspect.unwrap(getattr(thing, "__func__", thing))  # type: ignore[arg-type]
     if isinstance(function, FunctionType):
         captured = inspect.getclosurevars(function)
         values += [*captured.nonlocals.values(), *captured.globals.values()]
         sources = [_users_source(function)]
     else:
-        values += [value for name, value in getattr(thing, "__dict__", {}).items() if name[:2] != "__"]
-        sources = [
-            _users_source(base) for base in (thing if isinstance(thing, type) else type(thing)).__mro__
-        ]
+        kind = thing if isinstance(thing, type) else type(thing)
+        attributes = {**vars(kind), **getattr(thing, "__dict__", {})}
+        values += [value for name, value in attributes.items() if not name.startswith("__")]
+        sources = list(map(_users_source, kind.__mro__))
     if any(sources):
         yield from filter(None, sources)
         yield [value for value in values if isinstance(value, str | int | float)]
@@ -133,8 +135,11 @@ def _users_source(definition: type | FunctionType) -> tuple[str, str] | None:
     file = getattr(sys.modules.get(module), "__file__", None) or module
     if module != "__main__" and module in sys.modules and not is_users_file(file):
         return None
-    try:
-        text = inspect.getsource(definition) if module == "__main__" else Path(file).read_text("latin-1")
-    except (OSError, TypeError):
-        text = ""
+    text = ""
+    if module == "__main__":  # A notebook keeps the source of methods, but not that of classes.
+        for part in (definition, *vars(definition).values()):
+            with suppress(OSError, TypeError):
+                text += inspect.getsource(getattr(part, "fget", part))
+    elif Path(file).is_file():
+        text = Path(file).read_text("latin-1")
     return definition.__qualname__, text
