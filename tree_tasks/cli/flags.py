@@ -78,6 +78,7 @@ class _HelpFormatter(argparse.HelpFormatter):
         super().__init__(prog, max_help_position=36, width=120)
 
     def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
+        """Return what stands for a flag's value in the help: N for a number, or else TEXT."""
         return "N" if action.type in (int, float) else "TEXT"
 
 

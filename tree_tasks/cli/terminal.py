@@ -80,6 +80,7 @@ def program() -> str:
 
 
 def usable_cores() -> int:
+    """Return how many CPU cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -108,10 +109,12 @@ class _LoggingProgress(Progress):
     _logged_at = 0.0
 
     def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        """Advance a task, and log its progress if that is due."""
         super().advance(task_id, advance)
         self._log(task_id)
 
     def update(self, task_id: TaskID, **changes: Any) -> None:
+        """Update a task, and log its progress if that is due."""
         super().update(task_id, **changes)
         self._log(task_id)
 

@@ -101,6 +101,7 @@ class Episode:
 
     @property
     def rules(self) -> Rules:
+        """All that decides what a model is told before this episode."""
         task = self.task
         return Rules(self.interface, task.k, self.lenient, task.shape == RAGGED, type(self), bool(task.query))
 
@@ -134,14 +135,17 @@ class Episode:
 
     @property
     def node_names(self) -> Sequence[str]:
+        """The unique label of every node of the tree."""
         return self.task.labels
 
     @property
     def steps_by_episode(self) -> Mapping["Episode", Sequence[int]]:
+        """The numbers of the steps that belong to each episode, which here is only this one."""
         return {self: range(len(self.steps))}
 
     @property
     def reward(self) -> float:
+        """1 if the goal was reached, and otherwise 0."""
         return float(self.outcome is Outcome.GOAL)
 
     def untried(self) -> list[int]:

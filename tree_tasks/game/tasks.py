@@ -165,6 +165,7 @@ class Task:
 
     @_TreeProperty
     def name_set(self) -> frozenset[str]:
+        """The nodes' names, for quick tests of membership."""
         return frozenset(self.names)
 
     def with_goal(self, goal: int, query: str | None = None, group: str | None = None) -> "Task":
@@ -196,6 +197,7 @@ class Task:
 
     @_TreeProperty
     def leaves(self) -> Sequence[int]:
+        """The numbers of the nodes without children."""
         return [node for node, first in enumerate(self.first_child) if not first]
 
     def child_names(self, node: int) -> tuple[str, ...]:
@@ -227,6 +229,7 @@ class Task:
 
     @property
     def depth(self) -> int:
+        """The number of levels below the root."""
         return len(self.path_to(len(self.names) - 1)) - 1
 
     @property
@@ -296,6 +299,7 @@ class TaskFamily:
 
     @property
     def max_nodes(self) -> int:
+        """The size of the family's perfect tree, which no other exceeds."""
         return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
 
     def task(self, seed: int, index: int, split: str | None = None) -> Task:

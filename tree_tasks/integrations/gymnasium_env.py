@@ -27,6 +27,7 @@ class AnyText(spaces.Text):
     """The space of all texts up to a length. `sample` and `flatten` know only its charset's letters."""
 
     def contains(self, x: object) -> bool:
+        """Say whether `x` is a text that is short enough, whatever its letters."""
         return isinstance(x, str) and len(x) <= self.max_length
 
 

@@ -260,6 +260,7 @@ def reached_goal() -> Scorer:
     """Return the scorer that gives 1 for reaching the goal. Outages are left unscored."""
 
     async def score(state: TaskState, target: Target) -> Score:
+        """Score whether the sample's game reached the goal, with its transcript as the explanation."""
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         said = {"answer": outcome, "explanation": state.metadata.get("transcript")}
         if outcome in UNSCORED:
@@ -274,6 +275,7 @@ def spl() -> Scorer:
     """Return the scorer of success weighted by path length."""
 
     async def score(state: TaskState, target: Target) -> Score:
+        """Score the sample by the shortest path over the path taken, or 0 for a missed goal."""
         if (outcome := state.metadata.get("outcome", Outcome.CUT_SHORT)) in UNSCORED:
             return Score.unscored(answer=outcome)
         return Score(value=state.metadata["efficiency"], answer=outcome)
@@ -289,6 +291,7 @@ def horizon() -> Metric:
     """
 
     def estimate(scores: list[SampleScore]) -> dict[str, object]:
+        """Return the horizon of these samples, and the bounds of its interval."""
         _, median = survival(Lifetime(*sample.score.metadata["lifetime"]) for sample in scores)
         return {name: int(value) for name, value in median.items() if isinstance(value, int)}
 
@@ -300,6 +303,7 @@ def lasted() -> Scorer:
     """Return the scorer that counts the actions up to the first mistake."""
 
     async def score(state: TaskState, target: Target) -> Score:
+        """Score the sample by its actions up to the first mistake. A game without a move is unscored."""
         actions, mistake = state.metadata.get("lifetime", (0, None))
         if not (actions or mistake):
             return Score.unscored(answer=state.metadata.get("outcome", Outcome.CUT_SHORT))

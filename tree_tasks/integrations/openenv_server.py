@@ -89,10 +89,12 @@ class TreeEnvironment(Environment):
 
     @property
     def has_ended(self) -> bool:
+        """Whether the session has played its latest game to the end."""
         return bool(self._episode and self._episode.outcome)
 
     @property
     def state(self) -> State:
+        """The game's id and its number of steps."""
         return State(episode_id=self._id, step_count=len(self._episode.steps) if self._episode else 0)
 
 

@@ -49,6 +49,7 @@ class TreeToolEnvironment:
         return f"{instructions(episode.rules)}\n\n{seen}" if self._show_rules else seen
 
     def get_reward(self) -> float:
+        """Return the episode's reward. TRL asks for it when the chat has ended."""
         return self._episode.reward
 
     def down(self, child: int) -> str:
@@ -78,6 +79,7 @@ def _as_method(tool: Tool) -> Callable[..., str]:
     schemas = function["parameters"].get("properties", {})
 
     def method(self: TreeToolEnvironment, **arguments: object) -> str:
+        """Play a call of the tool, and return its result."""
         return self._call(function["name"], arguments)
 
     lines = [function["description"], "", "Args:"] if schemas else [function["description"]]

@@ -199,6 +199,7 @@ class UpDown(Interface):
     name = "updown"
 
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
+        """Return the rules in words, as those of a hidden tree."""
         penalty = "wastes a step" if lenient else "loses the game"
         children = f"up to {k} children" if ragged else f"{k} children or none"
         inner = "its number of children follows" if ragged else "it has children"
@@ -213,6 +214,7 @@ class UpDown(Interface):
         )
 
     def tools(self, k: int) -> list[Tool]:
+        """Return the schemas of `down` and `up`."""
         child = {"type": "integer", "description": f"Which child, from 1 to {k}."}
         return [
             self.tool("down", "Move to a child of the current node.", child=child),
@@ -220,9 +222,11 @@ class UpDown(Interface):
         ]
 
     def action(self, call: Call, view: View) -> int | None:
+        """Return the child that a call asks for, whether or not this node has it."""
         return call.arguments.get("child") or None
 
     def call(self, action: int, view: View) -> Call:
+        """Return `up()` for action 0, and otherwise `down(action)`."""
         return Call("up", {}) if action == UP else Call("down", {"child": action})
 
 
@@ -250,6 +254,7 @@ class FileSystem(Interface):
     name = "files"
 
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
+        """Return the rules in words, as those of a hidden file system."""
         penalty = "wastes a step" if lenient else "loses the game"
         entries = f"up to {k} entries" if ragged else f"{k} entries or none"
         return (
@@ -263,14 +268,17 @@ class FileSystem(Interface):
         )
 
     def tools(self, k: int) -> list[Tool]:
+        """Return the schema of `cd`."""
         path = {"type": "string", "description": "An entry of the current folder, or .. for its parent."}
         return [self.tool("cd", "Move to another folder.", path=path)]
 
     def show(self, view: View) -> str:
+        """Write the status, the path and the entries of a folder."""
         place = f"{view.status} {'/'.join(map(_listed, (*view.ancestors, view.name)))}"
         return f"{place}: {', '.join(map(_listed, view.children))}" if view.children else place
 
     def call(self, action: int, view: View) -> Call:
+        """Return the call of `cd` that goes to the parent, or to that child by its name."""
         if action == UP:
             return Call("cd", {"path": PARENT})
         return Call("cd", {"path": _entry_name(view.children[action - 1]) if action > 0 else str(action)})

@@ -52,6 +52,7 @@ class TemplateInterface(Interface):
 
     @property
     def name(self) -> str:
+        """What saved agents and results call it."""
         return self.title
 
     def for_task(self, task: Task) -> Self:
@@ -61,11 +62,13 @@ class TemplateInterface(Interface):
         return self
 
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
+        """Fill in the template of the rules."""
         return Template(self.rules_text).substitute(
             k=k, penalty="wastes a turn" if lenient else "ends the game"
         )
 
     def tools(self, k: int) -> list[Tool]:
+        """Return the schemas of the tool that enters and of any that leaves, sorted by name."""
         is_integer = self.child_by == "number" and not self.numbers_are_text
         schema: Schema = {"type": "integer" if is_integer else "string"}
         if self.enter.about_parameter:
@@ -76,9 +79,11 @@ class TemplateInterface(Interface):
         return sorted(tools, key=lambda tool: tool["function"]["name"])
 
     def ask(self, query: str) -> str:
+        """Fill in the template of the query."""
         return Template(self.request).substitute(name=query, json=quoted(query))
 
     def show(self, view: View) -> str:
+        """Fill in the template for the node's status, with a listing of its children."""
         entries = [
             Template(self.entry).substitute(
                 name=self._listed(name),
@@ -97,6 +102,7 @@ class TemplateInterface(Interface):
         )
 
     def call(self, action: int, view: View) -> Call:
+        """Return the call that takes this action. It names a child by its number, name or path."""
         value: str | int
         if action == UP:
             if isinstance(self.leave, ToolText):

@@ -23,7 +23,6 @@ from tree_tasks.sources.benchmark import SPLIT_SIZES
 from tree_tasks.sources.picking import Origin, TaskSource, subtree
 from tree_tasks.sources.python_source import first_sentence, read_python_source
 from tree_tasks.sources.records import MAX_NAME_LENGTH, Node, described_tasks, new_node, split_of_goal
-from tree_tasks.sources.task_files import Check
 
 
 class _NodeRow(NamedTuple):
@@ -191,15 +190,14 @@ class FindTasks(TaskSource):
         self._split = split
         self.origin = Origin(drawn=True, split=split, name_pool=None)
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        count = SPLIT_SIZES["test"] if count is None else count
-        for (tier, name), index in product(self._rows, range(count)):
-            task = self._task(tier, name, seed, index)
-            if check:
-                check(task)
-            yield task
+    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+        """Yield the first `count` tasks of each tier in each hierarchy."""
+        for tier, name in self._rows:
+            for index in range(SPLIT_SIZES["test"] if count is None else count):
+                yield self._task(tier, name, seed, index)
 
     def draw(self, seed: int, index: int) -> Task:
+        """Draw a tier and a hierarchy, and return their task of that index."""
         return self._task(*Stream("row", seed, index).choice(self._rows), seed, index)
 
     def _task(self, tier: str, name: str, seed: int, index: int) -> Task:

@@ -1,6 +1,5 @@
 """The sources that evaluations, datasets, environments and training all take their tasks from."""
 
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +89,7 @@ class Cutter:
         return list(dict.fromkeys([*own, *drawn]))[: self.cut.siblings]
 
 
-DEFAULT_DEPTHS = (1, 2, 3)
+DEFAULT_DEPTHS = (1, 2, 3)  # PENDING
 SAMPLED_KINDS = 64
 """How many drawn tasks stand for all of them, in checks and sizes."""
 
@@ -103,17 +102,24 @@ class Origin(TypedDict):
     name_pool: int | None
 
 
-class TaskSource(ABC):
+class TaskSource:
     """Where tasks come from: a fixed list to score on, and endless draws to train on."""
 
     origin: Origin
 
-    @abstractmethod
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
         """Yield tasks to score on, `count` of each kind of tree. A larger count only adds to them.
 
         `check` sees every tree that is among them.
         """
+        for task in self._generate(count, seed):
+            if check:
+                check(task)
+            yield task
+
+    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+        """Yield the tasks of `fixed`, unchecked. A source that reads files overrides `fixed` instead."""
+        raise NotImplementedError
 
     def draw(self, seed: int, index: int) -> Task:
         """Return a task to train on. There is one for every index, unless the source is only for scoring."""
@@ -137,15 +143,14 @@ class DrawnTasks(TaskSource):
         self._split = split
         self.origin = Origin(drawn=True, split=split, name_pool=families[0].name_pool)
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+        """Yield the first `count` tasks of each family, by default as many as the benchmark has."""
         for family in self._families:
             for index in range(SPLIT_SIZES["test"] if count is None else count):
-                task = family.task(seed, index, self._split)
-                if check:
-                    check(task)
-                yield task
+                yield family.task(seed, index, self._split)
 
     def draw(self, seed: int, index: int) -> Task:
+        """Return the task of that index. The families take turns."""
         return self._families[index % len(self._families)].task(seed, index, self._split)
 
 
@@ -166,6 +171,7 @@ class OwnTasks(TaskSource):
             return self._wanted(tree) and (count is None or taken[Cell.of(tree)] < count)
 
         def check_if_played(tree: Task) -> None:
+            """Check a tree as it is read, so that an error names its line, unless it is left out."""
             if check and has_room(tree):
                 check(tree)
 
@@ -187,12 +193,14 @@ class OwnTasks(TaskSource):
             yield from islice(chain.from_iterable(zip(*goals, strict=True)), room)
 
     def draw(self, seed: int, index: int) -> Task:
+        """Draw one of the wanted tasks, and a goal for it if it names none."""
         stream = Stream("own", seed, index)
         tree = stream.choice(self.kinds)
         return next(with_goals(tree, 1, stream.below(2**32))) if tree.goal == NO_GOAL else tree
 
     @cached_property
     def kinds(self) -> Sequence[Task]:
+        """All the wanted tasks."""
         return list(filter(self._wanted, self._reader.trees()))
 
 
@@ -203,17 +211,16 @@ class CutTasks(TaskSource):
         self._whole, self._cutter = whole, Cutter(cut)
         self.origin = whole.origin
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+        """Yield a cut of each of the other source's tasks. A goal that comes again gets another cut."""
         seen = Counter[tuple[str, int]]()
         for whole in self._whole.fixed(count, seed):
             key = whole.tree_id, whole.goal
             seen[key] += 1
-            task = self._cutter.around_goal(whole, Stream("cut", seed, *key, seen[key]))
-            if check:
-                check(task)
-            yield task
+            yield self._cutter.around_goal(whole, Stream("cut", seed, *key, seen[key]))
 
     def draw(self, seed: int, index: int) -> Task:
+        """Draw a task from the other source, and a new cut around its goal."""
         return self._cutter.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
 
 
@@ -225,6 +232,7 @@ class ShuffledQueries(TaskSource):
         self.origin = source.origin
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        """Yield the other source's tasks, each with the query of its neighbour."""
         for cell, row in groupby(self._source.fixed(count, seed, check), Cell.of):
             tasks = list(row)
             if len(tasks) < 2 or not all(task.query for task in tasks):
@@ -312,14 +320,14 @@ class TransferTasks(DrawnTasks):
     def __init__(self) -> None:
         super().__init__([TaskFamily(TRANSFER_DEPTH)], "test")
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        trees = list(map(with_words, super().fixed(TRANSFER_GAMES if count is None else count, seed)))
-        for interface, tree in product(HELD_OUT, trees):
-            if check:
-                check(tree)
+    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+        """Yield the same `count` trees, with real words as names, once for each interface."""
+        trees = super()._generate(TRANSFER_GAMES if count is None else count, seed)
+        for interface, tree in product(HELD_OUT, map(with_words, trees)):
             yield tree.with_goal(tree.goal, group=interface.name)
 
     def interface_of(self, task: Task) -> Interface:
+        """Return the held-out interface that the task's group names."""
         return INTERFACES[str(task.group)]
 
 

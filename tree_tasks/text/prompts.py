@@ -193,6 +193,7 @@ def without_markup(messages: list[Message], rules: Rules | None) -> list[Message
     own = _own_tags(rules) if rules else set()
 
     def broken(text: str) -> str:
+        """Break the foreign tags in the text's last paragraph."""
         before, newline, last = text.rpartition("\n\n")
         marked = _TAG_START.sub(
             lambda match: match[0] if match[1] in own else match[0] + ZERO_WIDTH_SPACE, last
