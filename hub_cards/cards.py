@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 
 from agents import run_folder
 from agents.evaluation.report import results_table
-from agents.evaluation.schema import read_results
+from agents.evaluation.results import read_results
 from agents.families.config import AgentConfig
 from agents.reporting.tables import escape_markdown
 from agents.run_folder import ANALYSIS, CIRCUIT_FIGURES, EVALUATION

@@ -11,8 +11,8 @@ from dataclasses import MISSING, dataclass, field
 from rich.filesize import decimal
 
 import hub_cards
-from agents import Agent
-from agents.options import MODEL_HELP, add_agent_flags
+from agents import Agent, AgentOptions
+from agents.options import MODEL_HELP
 from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import program, say
 from tree_tasks.sources.benchmark import MAX_TASKS, SPLIT_SIZES
@@ -45,8 +45,7 @@ def dataset_command(argv: list[str]) -> None:
         description="Build tasks or trajectories. The default is the fixed benchmark.",
         example="--model dfs --output_dir runs/data",
     )
-    add_agent_flags(parser.add_flags(DatasetOptions))
-    settings = parser.keywords(argv)
+    settings = parser.add_flags(DatasetOptions).add_flags(AgentOptions, "model").keywords(argv)
     DatasetOptions.take(dict(settings))  # It refuses bad values before `datasets` is imported.
     manifest = hub_cards.build_dataset(**settings)
     for split, summary in manifest["splits"].items():

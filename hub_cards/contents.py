@@ -8,10 +8,9 @@ from datasets import DatasetInfo, Features, List, Value
 from datasets.info import DatasetInfosDict
 from huggingface_hub import DatasetCardData, RepoCard
 
-from agents.evaluation import journal
-from agents.evaluation.played import Played
+from agents.evaluation import transcripts
 from agents.evaluation.report import REPORT_FILE, results_table, write_report
-from agents.evaluation.schema import RESULTS_FILE, Results, read_results
+from agents.evaluation.results import RESULTS_FILE, Results, read_results
 from hub_cards import cards, dataset
 from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
 from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes
@@ -31,7 +30,7 @@ TRANSCRIPT_FEATURES = {
     **dict.fromkeys("errors replies texts served_by".split(), List(_TEXT)),
 }
 _TREE_FEATURES = {"id": _TEXT} | {
-    name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in journal.OF_EPISODE
+    name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in transcripts.OF_EPISODE
 }
 
 
@@ -55,7 +54,7 @@ def gather(folder: Path, scratch: Path) -> Contents:
         replaces = [f"{manifest['config_name']}/*.parquet" for manifest in manifests]
         files = _data_files(folder, manifests) | dataset_descriptions(folder)
         return Contents("dataset", "dataset", files, replaces)
-    if (folder / RESULTS_FILE).is_file() and (folder / journal.FILE).is_file():
+    if (folder / RESULTS_FILE).is_file() and (folder / transcripts.TRANSCRIPTS_FILE).is_file():
         return Contents("results", "dataset", _results_files(folder, scratch))
     if page.is_file() and PAGE_MARKER.encode() in page.read_bytes():
         return Contents("playground", "space", _playground_files(folder))
@@ -103,18 +102,23 @@ def _results_files(folder: Path, scratch: Path) -> Files:
     stored = read_results(folder)
     results, names = public_results(stored), public_names(stored["models"])
     episodes = (  # The detail is a server's error text, which can hold its paths.
-        Played(played.record | {"model": names[played.model], "detail": None}, played.task)
-        for played in journal.read_episodes(folder)
+        transcripts.StoredEpisode(
+            episode.record | {"model": names[episode.model], "detail": None}, episode.task
+        )
+        for episode in transcripts.read_episodes(folder)
     )
-    journal.write_episodes(scratch, episodes)
-    write_report(scratch / REPORT_FILE, results, journal.read_episodes(scratch))
-    files = {name: scratch / name for name in (*journal.FILES, REPORT_FILE)}
+    transcripts.write_episodes(scratch, episodes)
+    write_report(scratch / REPORT_FILE, results, transcripts.read_episodes(scratch))
+    files = {name: scratch / name for name in (*transcripts.EPISODE_FILES, REPORT_FILE)}
     return {**files, RESULTS_FILE: json_bytes(results), CARD_FILE: _results_card(results).encode()}
 
 
 def _results_card(results: Results) -> str:
     """Return the card of an evaluation, with which `load_dataset` opens its transcripts and trees."""
-    tables = {"default": (journal.FILE, TRANSCRIPT_FEATURES), "trees": (journal.TREES_FILE, _TREE_FEATURES)}
+    tables = {
+        "default": (transcripts.TRANSCRIPTS_FILE, TRANSCRIPT_FEATURES),
+        "trees": (transcripts.TREES_FILE, _TREE_FEATURES),
+    }
     configs, infos = [], DatasetInfosDict()
     for name, (path, features) in tables.items():
         configs.append({"config_name": name, "data_files": [{"split": "test", "path": path}]})

@@ -11,11 +11,10 @@ import yaml
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from agents import AgentOptions, run_folder
-from agents.evaluation.schema import RESULTS_FILE, Results
+from agents.evaluation.results import RESULTS_FILE, Results
 from agents.families.loading import folder_of, load_model
 from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
 from hub_cards.cards import model_card, read_card
-from hub_cards.commands import export_command as main  # noqa: F401  SHIM
 from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
 from tree_tasks.errors import InputError
 from tree_tasks.storage.files import damage, read_json

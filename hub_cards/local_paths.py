@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from agents.endpoints.secrets import without_secrets
-from agents.evaluation.schema import Results
+from agents.evaluation.results import Results
+from agents.options import without_secrets
 from tree_tasks.storage.files import JsonObject
 
 _PATH = re.compile(r"[/\\]|~|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
