@@ -17,7 +17,8 @@ from tests.training.test_studies import DOCS
 
 RECALL = (
     "--format chat --recall_steps 2 --recall_layers 2 --train_layers 1 --decisions_only --detach_critic "
-    "--max_steps 2 --steps_per_generation 1 --call_steps 1 --warmup_steps 0 --per_device_train_batch_size 2 --max_new_tokens 20 --eval_episodes 0"
+    "--max_steps 2 --steps_per_generation 1 --call_steps 1 --warmup_steps 0 "
+    "--per_device_train_batch_size 2 --max_new_tokens 20 --eval_episodes 0"
 ).split()
 
 

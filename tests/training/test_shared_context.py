@@ -67,8 +67,8 @@ def test_success_in_short_contexts_is_that_of_whole_games():
     def new_game(*key):
         return Episode(TaskFamily(2).task(0, Stream(*key).below(10**6)), Stream(*key))
 
-    whole, shared = rollout(SearcherAgent("", move), [new_game(index) for index in range(3000)]), []
-    for index in range(1500):
+    whole, shared = rollout(SearcherAgent("", move), [new_game(index) for index in range(6000)]), []
+    for index in range(3000):
         context = SharedContext(partial(new_game, "context", index), 24, 128, Stream(index))
         while context.outcome is None:
             context.step(move(context._running[context._turn]))
