@@ -25,36 +25,38 @@ def load_agent(name: str | os.PathLike[str], *, k: int = 3, **options: Any) -> A
 
 
 def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
-    """The agent, and the options that have an effect on it."""
+    """Return the agent of that name, and the names of the options that have an effect on it."""
     agent: Agent
-    used: set[str]
+    used: set[str] = set()
+    ranker, _, encoder = name.partition(":")
     if name in SEARCHERS:
         agent = SearcherAgent(name, SEARCHERS[name])
-        used = set()
         agent.interface = load_interface(options.interface)
-    elif name.partition(":")[0] in RANKERS:
-        from agents.policies.encoder import DEFAULT_ENCODER, Encoder, EncoderSearcher
+    elif ranker in RANKERS:
+        from agents.policies.encoder import DEFAULT_ENCODER, EncoderSearcher, SentenceEncoder
 
-        ranker, _, encoder = name.partition(":")
-        agent = EncoderSearcher(name, Encoder(encoder or DEFAULT_ENCODER), backtracks=ranker == "encoder-dfs")
-        used = set()
+        backtracks = ranker == "encoder-dfs"
+        agent = EncoderSearcher(name, SentenceEncoder(encoder or DEFAULT_ENCODER), backtracks=backtracks)
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
         from agents.endpoints.agent import EndpointAgent
 
         used = {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens", "interface"}
-        return EndpointAgent(name, _as_trained(Path(name), options)), used
+        return EndpointAgent(name, _with_saved_defaults(Path(name), options)), used
     else:
         from agents.families.loading import load_model
-        from agents.policies.choosing import local_agent
+        from agents.policies import local_agent
 
         agent, used = local_agent(name, load_model(name, options, k=k), options)
     agent.batch_size = options.batch_size or agent.batch_size
     return agent, used | {"batch_size", "interface"}
 
 
-def _as_trained(folder: Path, options: AgentOptions) -> AgentOptions:
-    """If a server's model is an agent's folder, that has its interface and its limit on replies."""
+def _with_saved_defaults(folder: Path, options: AgentOptions) -> AgentOptions:
+    """Return the options with the interface and the limit on replies of the agent in that folder, if any.
+
+    A server's model may be named by the folder of an agent that was trained here.
+    """
     agent = AgentConfig.saved_in(folder) if (folder / "config.json").is_file() else None
     if not agent:
         return options

@@ -4,19 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Move
+from tree_tasks import Move, Task
+from tree_tasks.game.episode import Episode, Playable
 from tree_tasks.game.searchers import Searcher
-from tree_tasks.game.tasks import Task
-from tree_tasks.game.transcript import Playable
 from tree_tasks.interfaces import UPDOWN, Interface, usual_interface
 from tree_tasks.storage.files import JsonObject
 
 T = TypeVar("T", bound=Playable)
 Act = Callable[[list[int]], Sequence[Move | int]]
 """Given the indices of the episodes still running, return one move for each."""
-
-
 Description = JsonObject
 """What `Agent.describe` gives. Each agent chooses its own keys."""
 
@@ -39,15 +35,15 @@ class Agent(ABC):
         """Prepare for a batch of episodes, and return the function that moves in them."""
 
     def interface_for(self, *, queries: bool) -> Interface:
-        """In which it plays tasks with or without queries, unless the user chooses one."""
+        """Return the interface for tasks with or without queries, unless the user chooses one."""
         return usual_interface(has_query=queries) if self.interface is UPDOWN else self.interface
 
     def describe(self) -> Description:
-        """What results record about this agent. A run only continues while it is unchanged."""
+        """Return what results record about this agent. An evaluation only continues while it is unchanged."""
         return {}
 
     def first_prompt(self, episode: Episode) -> str | None:
-        """Exactly what a prompted model reads before its first move. Results keep it."""
+        """Return exactly what a prompted model reads before its first move, for results to keep."""
         return None
 
     def check(self, task: Task) -> None:  # noqa: B027 - most agents can play any task
@@ -58,7 +54,7 @@ class Agent(ABC):
 
 
 class SearcherAgent(Agent):
-    """Plays by a function of the episode, such as a reference searcher."""
+    """An agent that plays by a function of the episode, such as a reference searcher."""
 
     def __init__(self, name: str, searcher: Searcher) -> None:
         self.name = name
@@ -84,7 +80,8 @@ def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
 def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Play the episodes to their ends, in place, and return them."""
     for episode in episodes:
-        agent.check(episode.default_to(agent.interface_for(queries=bool(episode.task.query))).task)
+        episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
+        agent.check(episode.task)
     for start in range(0, len(episodes), agent.batch_size):
         batch = episodes[start : start + agent.batch_size]
         for _ in turns(agent.begin(batch), batch):

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tree_tasks.game.transcript import Playable
+from tree_tasks.game.episode import Playable
 
 
 class Choice(NamedTuple):
@@ -88,10 +88,6 @@ class Batch:
             mask_of(row[-1].step + 1 for row in choices),
             pad_sequence(frozen, batch_first=True) if frozen else None,
         )
-
-    def id_rows(self) -> list[tuple[int, ...]]:
-        lengths = self.token_mask.sum(1).tolist()
-        return [tuple(ids[:length]) for ids, length in zip(self.input_ids.tolist(), lengths, strict=True)]
 
     def trimmed(self, rows: slice = slice(None)) -> Self:
         """Return these rows, without the columns that hold only padding in them."""

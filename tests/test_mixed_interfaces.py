@@ -56,7 +56,7 @@ def test_each_episode_of_a_mixed_batch_has_the_log_probs_of_a_plain_pass_on_its_
     trainer.train()
     played = trainer._next_rows()
     with torch.no_grad():
-        trajectories = trainer.policy.sample(played, for_training=True)
+        trajectories = trainer.policy.sample(played)
         scores = trainer.actor_critic(Batch.of(trajectories, "cpu"))
     compared = set()
     for row, (episode, trajectory) in enumerate(zip(played, trajectories, strict=True)):

@@ -1,1 +1,1 @@
-"""The families of models: the small one, the paper's, and pretrained ones. Start at `family.py`."""
+"""The families of models: the small one, the paper's, and pretrained ones. Start at `config.py`."""

@@ -1,30 +1,82 @@
-"""What a saved agent says about itself, in the `tree_tasks` entry of its config.json."""
+"""What a saved agent says about itself in its config.json, and the table of what each family has.
+
+This module imports no torch, so all of it is known before a model is loaded.
+"""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from agents.families.family import PRETRAINED, Family, family_of
 from tree_tasks.errors import require_one_of, warn
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.tasks import NAME_POOL, RAGGED, TaskFamily
-from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.interfaces.base import UPDOWN, Interface, require_updown
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
-from tree_tasks.interfaces.updown import require_updown
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
-KINDS = ("small", "paper", "pretrained")
 FORMATS = ("compact", "chat")
+"""The formats that a user can choose to train in."""
 
 
-class Training(TypedDict, total=False):
+class AnalysisSize(NamedTuple):
+    """How much the analysis of a model does by default."""
+
+    depth: int
+    probes: int
+    episodes: int
+
+
+class Family(NamedTuple):
+    """What the models of one family can do, and their defaults."""
+
+    from_scratch: bool = False
+    """Whether this package builds them. They are so small that one CPU thread is faster than a GPU."""
+    reads_text: bool = True
+    """Otherwise they have one token for each word of `updown`, and are built for one k."""
+    writes_calls: bool = False
+    """Whether they write their calls freely, in a chat. Otherwise they choose among the calls of a turn."""
+    stock_architecture: bool = True
+    """Whether `transformers` runs them without this package."""
+    batch_size: int = 32
+    """How many episodes they play at once."""
+    max_eval_depth: int = 3
+    """The deepest trees in the evaluation at the end of a run."""
+    analysis: AnalysisSize = AnalysisSize(depth=2, probes=32, episodes=48)
+    license: str | None = None
+    """The licence of their weights, unless they inherit one."""
+
+    # Old names, until their users have moved.
+    tiny = property(lambda self: self.from_scratch)
+    stock = property(lambda self: self.stock_architecture)
+    deepest_evaluation = property(lambda self: self.max_eval_depth)
+
+
+PRETRAINED = Family()
+"""A language model that reads the compact transcript in its own tokens, or that was not trained here."""
+SINGLE_TOKENS = Family(reads_text=False)
+"""A language model that was given a vocabulary of one token a word."""
+CHAT = Family(writes_calls=True)
+"""A language model that was trained in the chat format."""
+SMALL = Family(
+    from_scratch=True,
+    reads_text=False,
+    batch_size=128,
+    max_eval_depth=5,
+    analysis=AnalysisSize(depth=3, probes=64, episodes=200),
+    license="apache-2.0",
+)
+"""The small transformer of the default run."""
+PAPER = SMALL._replace(stock_architecture=False, batch_size=256, max_eval_depth=4)
+"""The paper's model of two heads."""
+
+
+class TrainingStage(TypedDict, total=False):
     """One stage that an agent's weights went through."""
 
     trainer: str
@@ -41,7 +93,7 @@ class Training(TypedDict, total=False):
 
 @dataclass
 class AgentConfig:
-    """The `tree_tasks` entry of a model's config.json. A model without one is not an agent of ours."""
+    """The `tree_tasks` entry of a model's config.json. A model without one was not trained here."""
 
     k: int
     name_pool: int | None = None
@@ -49,8 +101,9 @@ class AgentConfig:
     kind: str = "pretrained"
     format: str = "compact"
     base: bool = False
-    """Whether it is a recall base, which had this hash when recall training ended."""
+    """Whether it is a recall base."""
     base_sha256: str | None = None
+    """The hash that a recall base's weights had when recall training ended."""
     environment: str | None = None
     """The variant that it was trained in, if any."""
     reward_funcs: list[str] = field(default_factory=list)
@@ -66,91 +119,113 @@ class AgentConfig:
 
     The tools are JSON text, because saving a config sorts its keys, and that would change the prompt.
     """
-    history: list[Training] = field(default_factory=list)
+    history: list[TrainingStage] = field(default_factory=list)
     """From the earliest stage on."""
 
     @classmethod
     def read(cls, stored: JsonObject | None, folder: Path | None = None) -> "AgentConfig | None":
-        """`folder` is where it was saved, if that is known."""
+        """Return the config from a `tree_tasks` entry of any release. `folder` is where it was saved."""
         if stored is None:
             return None
         stored = migrations.agent_config(stored, folder)
         config = cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
-        require_one_of(KINDS, kind=config.kind)
+        require_one_of(("small", "paper", "pretrained"), kind=config.kind)
         require_one_of((*FORMATS, "transition"), format=config.format)
         return config
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> "AgentConfig | None":
-        return cls.read(
-            getattr(model.config, "tree_tasks", None),
-            Path(model.name_or_path) if model.name_or_path else None,
-        )
+        """Return the config of a loaded model, if it has one."""
+        folder = Path(model.name_or_path) if model.name_or_path else None
+        return cls.read(getattr(model.config, "tree_tasks", None), folder)
 
     @classmethod
     def saved_in(cls, folder: Path) -> "AgentConfig | None":
+        """Return the config of the model in that folder, if it has one."""
         return cls.read(read_json(folder / "config.json").get("tree_tasks"), folder)
+
+    def attach(self, model: "PreTrainedModel") -> None:
+        """Put this into the model's config, so that it is saved with it."""
+        filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
+        model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
 
     @property
     def family(self) -> Family:
-        return family_of(self.kind, self.format, single_tokens=bool(self.name_pool))
+        """The agent's row in the table of families."""
+        if self.kind != "pretrained":
+            return PAPER if self.kind == "paper" else SMALL
+        if self.format == "chat":
+            return CHAT
+        return SINGLE_TOKENS if self.name_pool else PRETRAINED
 
     @property
     def interface_names(self) -> list[str]:
+        """All the interfaces that it was trained in, its default first."""
         return [self.interface, *self.other_interfaces]
 
-    def interface_to_play(self, given: InterfaceInput) -> Interface:
-        """The one given, or else its own."""
-        interface = load_interface(given, self.interface)
+    def interface_to_play(self, chosen: InterfaceInput) -> Interface:
+        """Return the chosen interface, or else the agent's own. Refuse one that it cannot read."""
+        interface = load_interface(chosen, self.interface)
         if not self.family.reads_text:
             require_updown(interface)
         return interface
 
     def trained_in(self, interfaces: Sequence[Interface], *, ragged: bool = False) -> "AgentConfig":
+        """Return a copy that records training in these interfaces, of which the first is its default."""
         first, *others = interfaces
-        prompt = {} if first is UPDOWN and not (ragged or others) else _first_prompt(first, self.k, ragged)
+        is_default = first is UPDOWN and not (ragged or others)
         return replace(
-            self, interface=first.name, other_interfaces=[other.name for other in others], prompt=prompt
+            self,
+            interface=first.name,
+            other_interfaces=[other.name for other in others],
+            prompt={} if is_default else self._prompt_in(first, ragged),
         )
 
     def was_trained_in(self, interface: Interface) -> bool:
-        """Its own interface is known by what it shows, whatever the class is called now."""
-        if self.prompt and self.prompt in (
-            _first_prompt(interface, self.k, ragged) for ragged in (False, True)
-        ):
-            return True
-        return interface.name in (self.other_interfaces if self.prompt else self.interface_names)
+        """Return whether it was trained in the interface.
 
-    def departures(self) -> dict[str, Any]:
-        """How its training differed from the standard experiment. Results and cards state these."""
-        found = {
+        Its own is recognised by the prompt that it shows, whatever the class is called now.
+        """
+        if not self.prompt:
+            return interface.name in self.interface_names
+        is_own = any(self.prompt == self._prompt_in(interface, ragged) for ragged in (False, True))
+        return is_own or interface.name in self.other_interfaces
+
+    def departures(self) -> JsonObject:
+        """Return how its training differed from the standard experiment, which results and cards state."""
+        departures = {
             "trained_in": self.environment,
             "reward_funcs": self.reward_funcs,
             "imitation": self.imitation,
             "earlier_training": [
-                each for each in self.history[:-1] if each["environment"] or each["reward_funcs"]
+                stage for stage in self.history[:-1] if stage["environment"] or stage["reward_funcs"]
             ],
         }
-        return {name: value for name, value in found.items() if value}
+        return {name: value for name, value in departures.items() if value}
 
-    def attach(self, model: "PreTrainedModel") -> None:
-        filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
-        model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
+    def _prompt_in(self, interface: Interface, ragged: bool) -> dict[str, str]:
+        """Return what the field `prompt` holds for an agent that was trained in the interface."""
+        trees = TaskFamily(1, self.k, RAGGED if ragged else "perfect", name_pool=max(NAME_POOL, self.k + 1))
+        return {
+            "rules": interface.rules(self.k, False, ragged),
+            "tools": json.dumps(interface.tools(self.k)),
+            "observation": interface.show(Episode(trees.task(0, 0, "train")).view()),
+        }
+
+
+def family_of_agent(config: AgentConfig | None) -> Family:
+    """Return the family of a model with this config, or with none."""
+    return config.family if config else PRETRAINED
 
 
 def warn_of_other_environment(name: str, trained_in: str | None, playing: str | None) -> None:
+    """Warn if an agent was trained in a variant of the environment, and now plays in another or in none."""
     if trained_in not in (None, playing):
         warn(f"{name} was trained in the variant {trained_in}, but plays without it; give environment.")
 
 
-def _first_prompt(interface: Interface, k: int, ragged: bool) -> dict[str, str]:
-    family = TaskFamily(1, k, RAGGED if ragged else "perfect", name_pool=max(NAME_POOL, k + 1))
-    return {
-        "rules": interface.rules(k, False, ragged),
-        "tools": json.dumps(interface.tools(k)),
-        "observation": interface.show(Episode(family.task(0, 0, "train")).view()),
-    }
+def family_of(kind: str) -> Family:  # Until its one user has moved.
+    return AgentConfig(3, kind=kind).family
 
 
-def family_of_agent(config: AgentConfig | None) -> Family:
-    return config.family if config else PRETRAINED
+Training = TrainingStage  # SHIM

@@ -9,18 +9,26 @@ unused one, which cancels the mean that layer norm subtracts.
 """
 
 from itertools import count
+from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents.families.config import AgentConfig
-from agents.families.neo import GPTNeoConfig, GPTNeoForCausalLM
 from agents.rendering.stock import equip_compact
-from agents.rendering.vocabulary import BOS, build_tokenizer, keywords
+from agents.rendering.words import BOS, build_tokenizer, keywords
 from tree_tasks.errors import InputError
 from tree_tasks.game.moves import DEAD_END, STATUSES, UP
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, View
+
+# On import, GPT-Neo's module asks whether flash attention is available. Where `kernels` is installed, as it
+# is with `transformers[serving]`, finding out tries to download and run code from the Hub, and ignores
+# `USE_HUB_KERNELS`. The answer only decides whether a local function is imported, so we say yes.
+# The small model is a GPT-Neo too, and so takes its classes from here.
+with patch("transformers.modeling_flash_attention_utils.is_flash_attn_available", return_value=True):
+    from transformers import GPTNeoConfig as GPTNeoConfig
+    from transformers import GPTNeoForCausalLM
 
 BINDING_HEAD = (0, 0)
 FAILURE_HEAD = (0, 1)
@@ -38,7 +46,7 @@ MARGIN = 20.0
 
 @torch.no_grad()
 def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """A model that plays randomized DFS without any training, and its tokenizer."""
+    """Return a model that plays randomized DFS without any training, and its tokenizer."""
     if not 2 <= k <= MAX_K:
         raise InputError(f"k is {k}; the constructed model has room for k from 2 to {MAX_K}.")
     tokenizer = build_tokenizer(k, NAME_POOL, POSITIONS)
@@ -52,9 +60,8 @@ def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerB
         window_size=2,
         max_position_embeddings=POSITIONS,
         tie_word_embeddings=False,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
+        bos_token_id=None,  # `equip_compact` sets these two.
+        eos_token_id=None,
     )
     model = GPTNeoForCausalLM(config).eval()
     for name, weight in model.named_parameters():
@@ -67,6 +74,7 @@ def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerB
     code, bound, child, tried = ([next(free) for _ in range(size)] for size in (BITS, BITS, k, k))
 
     def read(feature: int) -> torch.Tensor:
+        """Return the vector whose product with a normalised state is that feature."""
         return torch.eye(WIDTH)[feature] - torch.eye(WIDTH)[unused]
 
     one = read(plus) / CONSTANT
@@ -85,7 +93,7 @@ def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerB
     def plant(
         head: tuple[int, int], matches: list[tuple[torch.Tensor, torch.Tensor]], copies: list[tuple[int, int]]
     ) -> None:
-        """Score by the sum of query-key `matches`, and copy features from where the head looks."""
+        """Make a head score by its (query, key) `matches`, and copy (source, target) features."""
         attention = model.transformer.h[head[0]].attn.attention
         start = head[1] * HEAD_SIZE
         for row, (query, key) in enumerate(matches, start):

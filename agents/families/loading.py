@@ -1,136 +1,116 @@
-"""Loading a model and its tokenizer by name, from safetensors only."""
+"""Loading a model and its tokenizer by name, from safetensors only, and finding the format that it reads.
+
+A PEFT adapter is merged into its base model, so that all other code sees a stock model.
+"""
 
 import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from agents.bundled import BUNDLED, OVERLAYS, REVISIONS
 from agents.bundled.overlay import assembled
 from agents.families import paper  # noqa: F401 - importing it lets the Auto classes load that model
-from agents.families.config import AgentConfig, family_of_agent
+from agents.families.config import PAPER, AgentConfig, Family, family_of_agent
 from agents.families.constructed import constructed_model
-from agents.families.family import Family
 from agents.options import BUILT_IN, AgentOptions
+from agents.rendering.base import Format
+from agents.rendering.encoding import stop_tokens
+from agents.rendering.text import ChatFormat, CompactFormat
+from agents.rendering.words import TransitionFormat, WordFormat
 from agents.run_folder import folder_digest
 from tree_tasks.errors import InputError, did_you_mean, first_line
 from tree_tasks.storage.files import read_json
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-class Identity(TypedDict):
-    source: str
-    revision: str
-    """A Hub commit, or a hash of the files."""
-    dtype: str
+class LoadedModel(NamedTuple):
+    """A model with its tokenizer, and what results record about its weights."""
 
-
-class Loaded(NamedTuple):
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
-    identity: Identity
+    identity: dict[str, str]
+    """Its `source`, its `dtype`, and its `revision`, which is a Hub commit or a hash of the files."""
 
     @property
     def config(self) -> AgentConfig | None:
+        """What it says about itself, if it was trained here."""
         return AgentConfig.of(self.model)
 
     @property
     def family(self) -> Family:
+        """Its row in the table of families."""
         return family_of_agent(self.config)
 
 
-def load_model(name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: Any) -> Loaded:
-    """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id."""
+def load_model(
+    name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: object
+) -> LoadedModel:
+    """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id.
+
+    `overrides` go to `from_pretrained`.
+    """
     options = options or AgentOptions()
     logging.disable_progress_bar()
     if name == "constructed":
         model, tokenizer = constructed_model(k)
         model.to(getattr(torch, options.dtype.replace("auto", "float32")))
-        source = "built-in"
-        revision = f"k={k}"
-    elif adapter := _adapter_of(name, options.revision):
-        from agents.families.adapters import with_adapter  # Only now, since peft is slow to import.
-
-        model, tokenizer, start = load_model(
-            adapter.base, replace(options, revision=adapter.base_revision), **overrides
-        )
+        identity = {"source": "built-in", "revision": f"k={k}"}
+    elif adapter := _find_adapter(name, options.revision):
+        base_options = replace(options, revision=adapter.base_revision)
+        model, tokenizer, base = load_model(adapter.base, base_options, **overrides)
         model = with_adapter(model, adapter.folder)
-        source = "hub" if adapter.commit else "folder"
-        revision = f"{adapter.commit or folder_digest(adapter.folder)} on {start['revision']}"
+        identity = {
+            "source": "hub" if adapter.commit else "folder",
+            "revision": f"{adapter.commit or folder_digest(adapter.folder)} on {base['revision']}",
+        }
         if (adapter.folder / "tokenizer_config.json").is_file():
             tokenizer = AutoTokenizer.from_pretrained(
                 adapter.folder, trust_remote_code=options.trust_remote_code
             )
     else:
-        model, tokenizer, source, revision = _from_pretrained(name, options, overrides)
+        model, tokenizer, identity = _load_whole_model(name, options, **overrides)
     model.to(_device(options.device, AgentConfig.of(model))).eval()
-    return Loaded(
-        model,
-        tokenizer,
-        Identity(source=source, revision=revision, dtype=str(model.dtype).removeprefix("torch.")),
-    )
+    return LoadedModel(model, tokenizer, identity | {"dtype": str(model.dtype).removeprefix("torch.")})
 
 
-def folder_of(name: str | PathLike[str]) -> Path:
+def format_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, agent: AgentConfig) -> Format:
+    """Return the format in which an agent with this config is trained, and plays."""
+    if agent.family.writes_calls:
+        return ChatFormat(tokenizer, stop_tokens(model, tokenizer))
+    if agent.name_pool is None:
+        return CompactFormat(tokenizer)
+    format_class = TransitionFormat if agent.family is PAPER else WordFormat
+    return format_class(tokenizer, agent.k, agent.name_pool)
+
+
+def folder_of(name: str | os.PathLike[str]) -> Path:
+    """Return the folder that a model's name stands for. A bundled overlay is assembled first."""
     if overlay := OVERLAYS.get(str(name)):
         return assembled(overlay)
     return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 
-class _Adapter(NamedTuple):
-    folder: Path
-    commit: str | None
-    base: str
-    base_revision: str | None
-
-
-def _adapter_of(name: str, revision: str | None) -> _Adapter | None:
-    """If the folder or the Hub repository holds a PEFT adapter."""
-    folder = folder_of(name)
-    commit = None
-    if not folder.exists() and "/" in name and _HUB_ID.fullmatch(name):
-        with suppress(Exception):  # If it cannot be read at all, `locate` says why.
-            folder = Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
-            commit = folder.name
-        if commit:
-            snapshot_download(
-                name,
-                revision=commit,
-                allow_patterns=["*.json", "*.jinja", "adapter*.safetensors", "tokenizer.model"],
-            )
-    has_own_weights = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
-    if has_own_weights or not (folder / _ADAPTER_CONFIG).is_file():
-        return None
-    config = read_json(folder / _ADAPTER_CONFIG)
-    base = config.get("base_model_name_or_path")
-    if not isinstance(base, str) or (folder_of(base) / _ADAPTER_CONFIG).is_file():
-        raise InputError(f"{folder / _ADAPTER_CONFIG} must name a whole model as base_model_name_or_path.")
-    return _Adapter(folder, commit, base, config.get("revision"))
-
-
-def kernels_asked_for() -> bool:
-    """On a GPU, transformers fetches kernels from the Hub and runs them unless it is told not to."""
-    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
-
-
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
-    """The folder that holds a model's config.json, and its commit if it is on the Hub."""
-    if adapter := _adapter_of(name, revision):
+    """Return the folder that holds a model's config.json, and the model's commit if it is on the Hub."""
+    if adapter := _find_adapter(name, revision):
         return locate(adapter.base, adapter.base_revision)[0], adapter.commit
     folder = folder_of(name)
     if (folder / "config.json").is_file():
         return folder, None
-
     if folder.exists():
         raise InputError(f"{name} holds no config.json; give the folder of a saved model or a finished run.")
     if not _HUB_ID.fullmatch(name):
@@ -143,41 +123,47 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
     return snapshot, snapshot.name
 
 
-def _from_pretrained(
-    name: str, options: AgentOptions, overrides: dict[str, Any]
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, str, str]:
+def kernels_asked_for() -> bool:
+    """Return whether the user lets transformers fetch kernels from the Hub and run them.
+
+    On a GPU, it does so unless it is told not to.
+    """
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _load_whole_model(name: str, options: AgentOptions, **overrides: object) -> LoadedModel:
+    """Load a model that is no adapter, and refuse one that lacks weights or a tokenizer."""
     folder, commit = locate(name, options.revision)
-    source = "hub" if commit else "built-in" if name in BUILT_IN else "folder"
-    where = name if commit else str(folder)
+    place = name if commit else str(folder)
     shared = {"revision": commit, "trust_remote_code": options.trust_remote_code}
     agent = AgentConfig.saved_in(folder)
-    exact = family_of_agent(agent).tiny or _device(options.device, agent).type == "cpu"
-    # Loaded in its precision, not cast to it: a cast would round the rotary frequencies too.
-    dtype = "float32" if options.dtype == "auto" and exact else options.dtype
+    needs_float32 = family_of_agent(agent).from_scratch or _device(options.device, agent).type == "cpu"
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            where,
-            dtype=dtype,
+            place,
+            # It is loaded in its precision, since a cast would round the rotary frequencies too.
+            dtype="float32" if options.dtype == "auto" and needs_float32 else options.dtype,
             use_safetensors=True,
             output_loading_info=True,
             use_kernels=kernels_asked_for(),
             **shared,
             **overrides,
         )
-        tokenizer = AutoTokenizer.from_pretrained(where, **shared)
+        tokenizer = AutoTokenizer.from_pretrained(place, **shared)
     except Exception as error:  # The Hub client, safetensors and transformers share no base class.
         raise InputError(f"cannot load the model {name}: {first_line(error)}") from error
-    if report["missing_keys"]:
-        raise InputError(
-            f"{name} lacks weights that a causal language model needs, such as {min(report['missing_keys'])}."
-        )
+    if missing := report["missing_keys"]:
+        raise InputError(f"{name} lacks weights that a causal language model needs, such as {min(missing)}.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model.")
-    return model, tokenizer, source, commit or REVISIONS.get(name) or folder_digest(folder)
+    source = "built-in" if name in BUILT_IN else "folder"
+    revision = commit or REVISIONS.get(name) or folder_digest(folder)
+    return LoadedModel(model, tokenizer, {"source": "hub" if commit else source, "revision": revision})
 
 
 def _device(name: str, agent: AgentConfig | None) -> torch.device:
-    if name == "auto" and family_of_agent(agent).tiny:
+    """Return the device of that name or, for `auto`, the one on which such an agent is fastest."""
+    if name == "auto" and family_of_agent(agent).from_scratch:
         return torch.device("cpu")
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -185,3 +171,87 @@ def _device(name: str, agent: AgentConfig | None) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device {name} is not available: {first_line(error)}") from None
+
+
+class _Adapter(NamedTuple):
+    """Where a PEFT adapter's files are, and the model that it was trained on."""
+
+    folder: Path
+    commit: str | None
+    base: str
+    base_revision: str | None
+
+
+def _find_adapter(name: str, revision: str | None) -> _Adapter | None:
+    """Return the PEFT adapter in that folder or Hub repository, or None if it holds anything else."""
+    folder = folder_of(name)
+    commit = None
+    if not folder.exists() and "/" in name and _HUB_ID.fullmatch(name):
+        with suppress(Exception):  # If it cannot be read at all, `locate` says why.
+            folder = Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
+            commit = folder.name
+        if commit:
+            files = ["*.json", "*.jinja", "adapter*.safetensors", "tokenizer.model"]
+            snapshot_download(name, revision=commit, allow_patterns=files)
+    has_own_weights = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+    if has_own_weights or not (folder / _ADAPTER_CONFIG).is_file():
+        return None
+    config = read_json(folder / _ADAPTER_CONFIG)
+    base = config.get("base_model_name_or_path")
+    if not isinstance(base, str) or (folder_of(base) / _ADAPTER_CONFIG).is_file():
+        raise InputError(f"{folder / _ADAPTER_CONFIG} must name a whole model as base_model_name_or_path.")
+    return _Adapter(folder, commit, base, config.get("revision"))
+
+
+def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Return the model with the adapter in that folder merged in. Refuse one whose weights do not all fit."""
+    from peft import PeftModel  # Only now, since peft is slow to import.
+
+    weights = folder / "adapter_model.safetensors"
+    if not weights.is_file():
+        raise InputError(f"{folder} has no {weights.name}; save the adapter as safetensors.")
+    try:
+        _fit_vocabulary(model, weights)
+        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        # Only this call says which keys found no place.
+        report = adapted.load_adapter(folder, adapted.active_adapter, torch_device="cpu")
+        if report.unexpected_keys:
+            raise ValueError(f"its weight {min(report.unexpected_keys)} matches no layer.")
+        if report.missing_keys:
+            raise ValueError(f"it lacks the weight {min(report.missing_keys)}.")
+        return merge_adapter(adapted).requires_grad_(True)
+    except Exception as error:  # PEFT and safetensors share no base class.
+        raise InputError(
+            f"cannot merge the adapter {folder} into its base model: {first_line(error)}"
+        ) from error
+
+
+def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:
+    """Merge a PEFT model's adapter into its weights, in place, and return the stock model.
+
+    An adapter may have changed only one of two tied layers, so they are merged apart.
+    """
+    head = adapted.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
+    if "weight" in head._parameters:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if model.config.tie_word_embeddings and torch.equal(embeddings.weight, head.weight):
+        head.weight = embeddings.weight
+    else:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def _fit_vocabulary(model: PreTrainedModel, weights: Path) -> None:
+    """Resize the model's embeddings to the table that an adapter holds if it added tokens."""
+    table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    with safe_open(weights, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 - it is no dictionary
+            if re.search(rf"{re.escape(table)}(\.\w+)*\.weight$", key):
+                model.resize_token_embeddings(file.get_slice(key).get_shape()[0], mean_resizing=False)
+
+
+Loaded = LoadedModel  # SHIM

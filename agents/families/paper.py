@@ -9,23 +9,23 @@ At step h, over the steps j up to h:
 The last row of B and the last column of P are for the fillers in the first transition.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
 from agents.decoding.decoder import Sequences, is_hooked
-from agents.rendering.transitions import unpacked
 from tree_tasks.game.moves import STATUSES, UP
 from tree_tasks.game.tasks import MAX_NODES
 
 
 class PaperConfig(PreTrainedConfig):
+    """The sizes of the paper's model."""
+
     model_type = "tree_tasks_paper"
     k: int = 3
     name_pool: int = 131
@@ -36,30 +36,36 @@ class PaperConfig(PreTrainedConfig):
     max_position_embeddings: int = 4 * MAX_NODES
 
 
-class Attention(nn.Module):
+class PaperAttention(nn.Module):
+    """The history head, whose scores are in B, and the failure head, whose scores are in C."""
+
     def __init__(self, config: PaperConfig) -> None:
         super().__init__()
         self.config = config
         self.B = nn.Parameter(torch.zeros(config.name_pool + 1, config.name_pool + 1))
         self.C = nn.Parameter(torch.zeros(len(STATUSES), len(STATUSES)))
-        self.output = Output(config)
+        self.output = PaperOutput(config)
 
     def forward(
         self, ids: Int[Tensor, "row token"], visible: Bool[Tensor, "row query token"]
     ) -> tuple[Float[Tensor, "row query action"], Float[Tensor, "row head query token"]]:
-        """The queries are the last tokens."""
-        before, action, node, label = unpacked(ids, self.config.k, self.config.name_pool)
-        history, failure = (
-            matrix.flatten().index_select(0, cells.flatten()).view(cells.shape)
-            for matrix, keys, queries in ((self.B, before, node), (self.C, label, label))
-            for cells in [keys[:, None] * len(matrix) + queries[:, -visible.shape[1] :, None]]
-        )
+        """Return the logits and the attention weights at the last tokens, one for each query in `visible`."""
+        ids, label = ids // len(STATUSES), ids % len(STATUSES)  # This undoes what `TransitionFormat` packs.
+        ids, node = ids // self.config.name_pool, ids % self.config.name_pool
+        previous_node, action = ids // (self.config.k + 2), ids % (self.config.k + 2)
+
+        def scores(matrix: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+            """Return `matrix[key, query]` for each pair of a query and a key in a row."""
+            cells = keys[:, None] * len(matrix) + queries[:, -visible.shape[1] :, None]
+            return matrix.flatten().index_select(0, cells.flatten()).view(cells.shape)
+
+        history, failure = scores(self.B, previous_node, node), scores(self.C, label, label)
         weights = torch.stack([history, failure], 1).masked_fill(~visible[:, None], -torch.inf).softmax(-1)
         values = F.one_hot(torch.stack([action, label], 1), self.config.k + 2).to(weights)
         return self.output((weights @ values).transpose(1, 2).flatten(2)), weights
 
 
-class Output(nn.Module):
+class PaperOutput(nn.Module):
     """P and Q side by side, as an attention layer's output projection."""
 
     def __init__(self, config: PaperConfig) -> None:
@@ -70,6 +76,7 @@ class Output(nn.Module):
 
     @property
     def weight(self) -> Float[Tensor, "action width"]:
+        """The projection's matrix. P's row for `up` is zero in it unless that row trains."""
         trained = (torch.arange(len(self.P), device=self.P.device) != UP) | self.train_up_row
         return torch.cat([self.P * trained[:, None], F.pad(self.Q, (0, self.P.shape[1] - len(STATUSES)))], 1)
 
@@ -77,32 +84,35 @@ class Output(nn.Module):
         return F.linear(heads, self.weight)
 
 
-class Trunk(nn.Module):
-    """Its hidden states are already the logits. Its cache holds the tokens themselves."""
+class PaperTrunk(nn.Module):
+    """The one layer, laid out as in a stock model. Its hidden states are already the logits."""
 
     def __init__(self, config: PaperConfig) -> None:
         super().__init__()
-        self.layers = nn.ModuleList([nn.ModuleDict({"attention": Attention(config)})])
+        self.layers = nn.ModuleList([nn.ModuleDict({"attention": PaperAttention(config)})])
         self.norm = nn.Identity()
 
     @property
-    def attention(self) -> Any:
+    def attention(self) -> nn.Module:
+        """The layer's `PaperAttention`."""
         return self.get_submodule("layers.0.attention")
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Any = None, cache: Any = None, **_: object
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, cache: Cache | None = None, **_: object
     ) -> tuple[Tensor]:
+        """Return the logits at each of `input_ids`. The cache holds the earlier tokens themselves."""
         ids = input_ids
-        fresh = input_ids[:, None, :, None]
         if cache is not None:
-            ids = cache.update(fresh, fresh, 0)[0][:, 0, :, 0]
+            as_keys = input_ids[:, None, :, None]
+            ids = cache.update(as_keys, as_keys, 0)[0][:, 0, :, 0]
         slots = torch.arange(ids.shape[1], device=ids.device)
-        behind = (slots[-input_ids.shape[1] :, None] - slots)[None]
-        real = True if attention_mask is None else attention_mask[:, None].bool()
-        return (self.norm(self.attention(ids, (behind > 0) & real | (behind == 0))[0]),)
+        distance = (slots[-input_ids.shape[1] :, None] - slots)[None]
+        is_token = True if attention_mask is None else attention_mask[:, None].bool()
+        logits, _weights = self.attention(ids, ((distance > 0) & is_token) | (distance == 0))
+        return (self.norm(logits),)
 
 
-class ActionLogits(nn.Module):
+class IdentityHead(nn.Identity):
     """An output layer that changes nothing, for code that expects one."""
 
     bias = None
@@ -113,44 +123,46 @@ class ActionLogits(nn.Module):
 
     @property
     def weight(self) -> Float[Tensor, "action action"]:
+        """The identity matrix."""
         return torch.eye(self.in_features)
-
-    def forward(self, logits: Tensor) -> Tensor:
-        return logits
 
 
 class PaperModel(PreTrainedModel, GenerationMixin):
+    """The paper's model as a causal language model, whose outputs are the k + 1 actions."""
+
     config: PaperConfig
     base_model_prefix = "model"
 
     def __init__(self, config: PaperConfig) -> None:
         super().__init__(config)
-        self.model = Trunk(config)
-        self.lm_head = ActionLogits(config.k + 1)
+        self.model = PaperTrunk(config)
+        self.lm_head = IdentityHead(config.k + 1)
         self.post_init()
 
-    def forward(self, input_ids: Tensor, **inputs: Any) -> CausalLMOutput:
+    def forward(self, input_ids: Tensor, **inputs: object) -> CausalLMOutput:
         return CausalLMOutput(logits=self.lm_head(self.model(input_ids, **inputs)[0]))
 
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head
 
     def matrices(self) -> dict[str, Tensor]:
-        """B, C, P and Q, by name."""
+        """Return B, C, P and Q, by name."""
         return {name[-1]: weight for name, weight in self.model.named_parameters()}
 
 
 class PaperDecoder:
-    """Transcripts of one length need no cache: only the last query is computed. See `Decoder.hidden`."""
+    """A faster `Decoder.hidden` for the paper's model. It computes only the last query, with no cache."""
 
     def __init__(self, model: PaperModel) -> None:
         self._model = model
         self._modules = list(model.modules())
 
     def can_run(self, sequences: Sequences) -> bool:
+        """Return whether the sequences have one length, and the model has no hook that this would skip."""
         return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row action"]:
+        """Return the logits at the end of each sequence."""
         ids = torch.from_numpy(np.array(list(sequences.values()))).to(self._model.device)
         logits: Tensor = self._model.model.attention(ids, ids.new_ones(1, 1, 1, dtype=torch.bool))[0][:, 0]
         return logits

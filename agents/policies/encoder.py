@@ -13,18 +13,19 @@ from transformers.utils import logging
 from agents.families.loading import locate
 from agents.rollouts import Act, Agent, Description
 from agents.run_folder import folder_digest
+from tree_tasks import UP, Episode, Move, Outcome, Task
 from tree_tasks.errors import InputError, first_line
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP, Move, Outcome
-from tree_tasks.game.tasks import Task
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
 _SETTINGS = ("1_Pooling/config.json", "config_sentence_transformers.json", "modules.json")
 
 
-class Encoder:
-    """It pools and prompts as the model's sentence-transformers files say, and by the mean without them."""
+class SentenceEncoder:
+    """Embeds queries and names.
+
+    It pools and prompts as the model's sentence-transformers files say, and by the mean without them.
+    """
 
     def __init__(self, name: str) -> None:
         logging.disable_progress_bar()
@@ -55,7 +56,7 @@ class Encoder:
         self._vectors: dict[str, Tensor] = {}
 
     def likeness(self, choices: Sequence[tuple[str, Sequence[str]]]) -> list[list[float]]:
-        """For each query and its names, their cosines."""
+        """Return, for each query and its names, the cosine between the query and each name."""
         texts = [
             [self._query_prefix + query, *(self._name_prefix + _as_words(name) for name in names)]
             for query, names in choices
@@ -71,6 +72,7 @@ class Encoder:
 
     @torch.no_grad()
     def _embed(self, texts: list[str]) -> None:
+        """Compute the unit vector of each text, and keep it."""
         for start in range(0, len(texts), 64):
             batch = texts[start : start + 64]
             inputs = self._tokenizer(
@@ -84,21 +86,22 @@ class Encoder:
 
 
 class EncoderSearcher(Agent):
-    """It enters the untried child whose name is most like the query. It sees what `files` shows."""
+    """An agent that enters the untried child whose name is most like the query. It sees only names."""
 
-    def __init__(self, name: str, encoder: Encoder, *, backtracks: bool) -> None:
+    def __init__(self, name: str, encoder: SentenceEncoder, *, backtracks: bool) -> None:
         self.name = name
         self._encoder, self._backtracks = encoder, backtracks
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         def act(live: list[int]) -> list[Move | int]:
             playing = [episodes[index] for index in live]
-            choices = [(each.task.query or "", each.task.child_names(each.node)) for each in playing]
+            choices = [(game.task.query or "", game.task.child_names(game.node)) for game in playing]
             return list(map(self._move, playing, self._encoder.likeness(choices)))
 
         return act
 
     def _move(self, episode: Episode, likeness: list[float]) -> Move | int:
+        """Return the untried child that is most like the query or, if none is left, go up or give up."""
         moves = episode.right_moves()
         if moves[0] == UP:
             return UP if self._backtracks else Move(None, Outcome.GAVE_UP)
@@ -115,5 +118,5 @@ class EncoderSearcher(Agent):
 
 
 def _as_words(name: str) -> str:
-    """`parseDate` and `parse_date.py` both become two words."""
+    """Return a name as words: `parseDate` and `parse_date.py` both become two."""
     return re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name.removesuffix(".py")).strip()

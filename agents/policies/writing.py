@@ -1,97 +1,249 @@
-"""Writing free replies in a batch, and reading the move from each."""
+"""The policy that writes a reply freely, and reading the move out of it. PPO trains it in the chat format."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+import math
+from contextlib import suppress
+from typing import cast
 
+import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from agents.decoding.decoder import Decoder
-from agents.policies.action_trie import sample
-from agents.rendering.responses import ReplyReader
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Move, Outcome
-from tree_tasks.text.replies import read_reply, through_first_call
+from agents.decoding.decoder import RowDecoder
+from agents.options import LOCAL_REPLY_TOKENS
+from agents.policies.action_trie import next_tokens
+from agents.policies.base import Player, Policy, Recorder
+from agents.rendering.base import Calls, Tokens
+from agents.rendering.encoding import response_template, stop_tokens
+from agents.rendering.text import ChatFormat
+from agents.rollouts import Description
+from tree_tasks import Episode, Move, Outcome
+from tree_tasks.storage.files import JsonObject
+from tree_tasks.text.calls import read_call
+from tree_tasks.text.replies import (
+    THOUGHT_END,
+    THOUGHT_START,
+    read_reply,
+    through_first_call,
+    unless_our_limit,
+    without_reasoning,
+)
 
-Begun = list[tuple[int, list[int]]]
-"""For each of some sampled tokens: its row, and that row's reply before it."""
-Watch = Callable[[Begun, list[int], Tensor, Tensor], None]
-"""Told after each pass of the tokens that it gave, with their logits and their hidden states."""
-Guess = Callable[[int, list[int]], Sequence[int]]
-"""How a row's reply is likely to go on. A pass reads the guess too, and so serves for each token of it that
-is then sampled. That saves passes, and changes no token."""
+OFF_TRIE = -1
+"""The branch of a token in a reply that can no longer be canonical."""
+CERTAIN = math.log(0.99)
+"""The log-probability above which `decisions_only` takes a token of syntax for certain."""
 
 
-@dataclass
-class Writer:
-    tokenizer: PreTrainedTokenizerBase
-    reader: ReplyReader
-    ends: Collection[int]
-    max_new_tokens: int
-    context: int
-    temperature: float
-    stops_at_call: bool = False
-    """A base model would go on to invent results."""
+class WritingPolicy(Policy):
+    """Samples a reply from the whole vocabulary, with nothing forced or masked.
 
-    def write(
-        self,
-        decoder: Decoder,
-        prompts: dict[int, list[int]],
-        episodes: Sequence[Episode],
-        watch: Watch | None = None,
-        guess: Guess = lambda *_: (),
-    ) -> tuple[dict[int, Move], dict[int, list[int]]]:
-        """Each row's move, and the tokens of its reply."""
-        sequences = dict(prompts)
-        moves = dict[int, Move]()
-        replies: dict[int, list[int]] = {row: [] for row in prompts}
+    In a trajectory every token is a choice, and its option is the token's id.
+    """
 
-        while writing := [row for row in sequences if row not in moves]:
-            guesses = {row: guess(row, replies[row]) for row in writing}
-            for row in writing:
-                sequences[row] = [*prompts[row], *replies[row], *guesses[row]][: self.context]
-            counts = [
-                0 if row in moves else len(ids) - len(prompts[row]) - len(replies[row]) + 1
-                for row, ids in sequences.items()
-            ]
-            logits = decoder.logits(sequences, counts)
-            rows = dict(zip(sequences, counts, strict=True))
-            draws = [draw for row, count in rows.items() for draw in episodes[row].stream.coming(count)]
-            tokens = sample(logits, draws, self.temperature).tolist()
-            begun: Begun = []
-            used = []
-            for (row, count), start in zip(rows.items(), accumulate([0, *counts]), strict=False):
-                episode, reply = episodes[row], replies[row]
-                for offset, token in enumerate(tokens[start : start + count]):
-                    begun.append((row, list(reply)))
-                    used.append(start + offset)
-                    episode.stream.random()
+    mode = "generate"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tokenizer, name = self.format.tokenizer, self.format.name
+        self.ends = stop_tokens(self.model, tokenizer)
+        self._is_base_model = name == "compact"
+        self._reader = ReplyReader(
+            tokenizer, self.model.config, tools=name in ("tools", "chat"), strict=name == "chat"
+        )
+
+    def describe(self) -> Description:
+        return super().describe() | {"max_new_tokens": self.max_new_tokens}
+
+    def room_needed(self, calls: Calls) -> int:
+        return super().room_needed(calls) if self._is_base_model else 1
+
+    def choose(self, player: Player) -> dict[int, Move]:
+        moves, replies = self._write(player)
+        if isinstance(self.format, ChatFormat):  # A trained agent goes on from the very tokens that it wrote.
+            for row, reply in replies.items():
+                player.renderings[row].wrote(self.format.ended(reply))
+                episode = cast(Episode, player.episodes[row])
+                is_canonical = self.format.matches_server and reply in player.calls[row]
+                episode.canonical_replies = (episode.canonical_replies or 0) + is_canonical
+        return moves
+
+    def _write(self, player: Player) -> tuple[dict[int, Move], dict[int, Tokens]]:
+        """Write a reply to each of the player's prompts, and return the moves and the replies.
+
+        A trained agent's replies are mostly canonical. So a pass also reads a guess of how each goes on, and
+        serves for as many tokens as are then sampled as guessed. That saves passes, and changes no token.
+        """
+        can_guess = self.is_trained and not isinstance(player.decoder, RowDecoder)
+        replies: dict[int, Tokens] = dict.fromkeys(player.prompts, ())
+        sequences = dict(player.prompts)  # Rows that have moved stay, or the decoder would drop their cache.
+        moves: dict[int, Move] = {}
+        while rows := [row for row in sequences if row not in moves]:
+            slots: dict[tuple[int, Tokens], int] = {}  # Where the logits after each reply of a row will lie.
+            counts = dict.fromkeys(sequences, 0)
+            for row in rows:
+                prompt, reply = player.prompts[row], replies[row]
+                guess = likely_tokens(player.calls[row], reply) if can_guess else ()
+                guessed = (reply + guess)[: self.context - len(prompt)]
+                sequences[row] = [*prompt, *guessed]
+                for length in range(len(reply), len(guessed) + 1):
+                    slots[row, guessed[:length]] = len(slots)
+                    counts[row] += 1
+            logits = player.decoder.logits(sequences, list(counts.values()))
+
+            while rows := [row for row in rows if row not in moves and (row, replies[row]) in slots]:
+                places = [slots[row, replies[row]] for row in rows]
+                tokens = player.sample(rows, logits[places])
+                if player.recorder:
+                    self._record(player, replies, tokens, logits[places], player.decoder.states[places])
+                for row, token in tokens.items():
+                    episode = cast(Episode, player.episodes[row])
                     episode.reply_tokens += 1
-                    reply.append(token)
-                    if move := self.move(prompts[row], reply, episode):
-                        moves[row] = move
-                        if move.error and not episode.lenient:  # Its row would only cost time.
+                    replies[row] += (token,)
+                    if move := self.read_move(player.prompts[row], list(replies[row]), episode):
+                        moves[row] = unless_our_limit(move, users_limit=self.max_new_tokens)
+                        if move.error and not episode.lenient:  # Its game is over.
                             del sequences[row]
-                    if move or token not in guesses[row][offset : offset + 1]:
-                        break
-            if watch:
-                watch(begun, [tokens[slot] for slot in used], logits[used], decoder.states[used])
         return moves, replies
 
-    def move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:
-        """The move, once the reply is complete or can go no further."""
-        ended = reply[-1] in self.ends
-        decode = self.tokenizer.decode
-        if self.stops_at_call and (
-            call := through_first_call(decode(reply), episode.interface, episode.view())
-        ):
-            return read_reply(call.strip(), episode.interface, episode.view())
-        out_of_tokens = len(reply) >= self.max_new_tokens
-        if not (ended or out_of_tokens or len(prompt) + len(reply) >= self.context):
+    def read_move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:
+        """Return the move that a reply makes, or None if the reply is not complete and can go on."""
+        decode = self.format.tokenizer.decode
+        if self._is_base_model:  # It would go on to invent results.
+            interface, view = episode.interface, episode.view()
+            if call := through_first_call(decode(reply), interface, view):
+                return read_reply(call.strip(), interface, view)
+        is_too_long = len(reply) >= (self.max_new_tokens or LOCAL_REPLY_TOKENS)
+        if reply[-1] in self.ends:
+            text, ending = decode(reply[:-1]), decode(reply[-1:])
+        elif is_too_long or len(prompt) + len(reply) >= self.context:
+            text, ending = decode(reply), None
+        else:
             return None
-        text, ending = (decode(reply[:-1]), decode(reply[-1:])) if ended else (decode(reply), None)
-        move = self.reader.read(decode(prompt), text, ending, episode)
-        if move.error is Outcome.REPLY_CUT_OFF and not out_of_tokens:
+        move = self._reader.read(decode(prompt), text, ending, episode)
+        if move.error is Outcome.REPLY_CUT_OFF and not is_too_long:
             return Move(None, Outcome.CONTEXT_FULL, text)
         return move
+
+    def _record(
+        self,
+        player: Player,
+        replies: dict[int, Tokens],
+        tokens: dict[int, int],
+        logits: Tensor,
+        states: Tensor,
+    ) -> None:
+        """Record, as a choice, the token that was sampled in each of some rows after its reply so far."""
+        choices = []
+        for row, token in tokens.items():
+            options = next_tokens(player.calls[row]).get(replies[row])
+            branch = self.table.number_of(options) if options else OFF_TRIE
+            choices.append((row, [*player.prompts[row], *replies[row]], branch, token))
+        *_, branches, chosen = zip(*choices, strict=True)
+        scores = self._scores(logits, torch.tensor(branches), torch.tensor(chosen, device=logits.device))
+        if self.decisions_only:
+            is_certain = (scores[:, 0] > CERTAIN).tolist()
+            kept = [
+                slot
+                for slot, (row, token) in enumerate(tokens.items())
+                if not (is_certain[slot] and is_syntax(player.calls[row], replies[row], token))
+            ]
+            choices, scores, states = [choices[slot] for slot in kept], scores[kept], states[kept]
+        cast(Recorder, player.recorder).add(choices, scores, states)
+
+    def _scores(self, logits: Tensor, branches: Tensor, tokens: Tensor) -> Tensor:
+        """Return what a trajectory keeps in place of the whole vocabulary's logits.
+
+        Each row has the log-probability of the sampled token, and then those of its branch's options.
+        """
+        log_probs = (logits / self.temperature).log_softmax(-1)
+        return torch.cat([log_probs.gather(1, tokens[:, None]), self.table.options(log_probs, branches)], 1)
+
+    def logits(self, states: Tensor, branches: Tensor, options: Tensor) -> Tensor:
+        """Return the scores that sampling recorded for these choices, computed again from their states."""
+        return self._scores(self.model.get_output_embeddings()(states).float(), branches, options)
+
+    def log_probs(self, logits: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sampled token's log-probability, and those of its branch's options among themselves."""
+        return logits[:, 0], logits[:, 1:].log_softmax(-1)
+
+    def well_formed(self, logits: Tensor) -> Tensor:
+        """Return the log-probability that each choice keeps to some call, as its branch's options do."""
+        return logits[:, 1:].logsumexp(-1)
+
+
+def is_syntax(calls: Calls, reply: Tokens, token: int) -> bool:
+    """Return whether the token after `reply` is the only one that the calls allow, and follows no decision.
+
+    The first token after the one that settles the call does not count as syntax. It is chosen on reading
+    the whole move, so later decisions look back to its position.
+    """
+    following = next_tokens(calls)
+    if list(following.get(reply, ())) != [token]:
+        return False
+    return following[reply][token] > 1 or following[reply[:-1]].total() == 1
+
+
+def likely_tokens(calls: Calls, reply: Tokens) -> Tokens:
+    """Return how most of the calls that begin with `reply` go on, up to but not with their last token."""
+    following = next_tokens(calls)
+    guess = reply
+    while options := following.get(guess):
+        ((token, count),) = options.most_common(1)
+        if 2 * count <= options.total() or (*guess, token) not in following:
+            break
+        guess += (token,)
+    return guess[len(reply) :]
+
+
+class ReplyReader:
+    """Reads the move in a local model's reply: by its response template, and else by our own patterns.
+
+    The template is used only if the model was offered `tools`. `strict` takes only what the template reads,
+    as a server does.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: PreTrainedConfig | None,
+        *,
+        tools: bool,
+        strict: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._strict = strict
+        self._template = response_template(tokenizer, config) if tools else None
+        if self._parse("", "Well, up() is wrong, down(1) too."):  # LFM2's takes a call after any comma.
+            self._template = None
+
+    def read(self, prompt: str, text: str, ending: str | None, episode: Episode) -> Move:
+        """Return the move in `text`. `ending` is the model's stop token, or None if it was cut off."""
+        interface, view = episode.interface, episode.view()
+        opened = THOUGHT_START.search(THOUGHT_END.split(prompt[-20:])[-1])  # Some prompts open a thought.
+        whole = opened[0] + text if opened else text
+        if ending is not None and (parsed := self._parse(prompt, text + ending)):
+            function, content = parsed
+            move = read_call(function.get("name"), function.get("arguments"), interface, view)
+            # A template may miss reasoning that was never opened, or never closed.
+            prose = without_reasoning(content)
+            is_outside_reasoning = prose == content or text.lstrip().startswith(content)
+            if (self._strict or not move.error) and is_outside_reasoning and without_reasoning(whole).strip():
+                return move._replace(reply=text, content=prose)
+        searched = "" if self._strict and self._template else f"{whole}\n{ending or ''}"
+        return read_reply(searched, interface, view, cut_off=ending is None)._replace(reply=text)
+
+    def _parse(self, prompt: str, reply: str) -> tuple[JsonObject, str] | None:
+        """Return the first call that the template finds in the reply, and the text beside it."""
+        if self._template:
+            with suppress(ValueError, TypeError, LookupError, AttributeError):
+                message = self._tokenizer.parse_response(reply, self._template, prefix=prompt)
+                return dict(message["tool_calls"][0]["function"]), str(message.get("content") or "")
+        return None
+
+
+class Writer:  # Until its one user has moved to `WritingPolicy.read_move`.
+    def __init__(self, tokenizer, reader, ends, max_new_tokens, context, temperature):  # type: ignore[no-untyped-def]
+        self.format, self.tokenizer, self._reader, self.ends = self, tokenizer, reader, ends
+        self.max_new_tokens, self.context, self._is_base_model = max_new_tokens, context, False
+
+    move = WritingPolicy.read_move

@@ -1,28 +1,26 @@
-"""An episode is rendered once, into turns. Policies, the trainer and the analysis all read those.
+"""An episode is rendered once, into turns of token ids. Policies, the trainer and the analysis read those.
 
     turn 0:  [rules] open n17              calls: up()  down(1)  down(2)  down(3)
     turn 1:  down(2) dead_end n42          calls: up()  down(1)  down(2)  down(3)
 
 A `Format` knows a tokenizer and how its model reads. The words come from the episode's own interface,
-so one format serves a batch in which every episode has another.
+so one format serves a batch in which every episode has another. A format says what the tokens of one turn
+are, and `Rendering.latest` alone puts turns together.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.tasks import Task
-from tree_tasks.game.transcript import Transcript
-from tree_tasks.interfaces.base import Interface, View
-from tree_tasks.text.messages import move_text
+from tree_tasks import Interface, Task, View
+from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks.text.prompts import move_text
 
 Tokens = tuple[int, ...]
 Calls = tuple[Tokens, ...]
-"""The tokens of each action, in the order of the actions."""
+"""The tokens of each action's call, in the order of the actions."""
 
 
 class Span(NamedTuple):
@@ -38,7 +36,10 @@ class Span(NamedTuple):
     tokens: Tokens
 
     def holds(self, kind: str, turns: Sequence[int]) -> bool:
-        """A transition holds its turn's observation, and the move that led there or else the start."""
+        """Return whether the span shows that kind of fact for one of those turns.
+
+        A transition shows its turn's observation, and the move that led there or else the start.
+        """
         if self.kind != "transition":
             return self.kind == kind and self.turn in turns
         if kind in ("status", "name"):
@@ -55,41 +56,43 @@ class Turn(NamedTuple):
     """The result of that call or, in the first turn, the rules and the root."""
     calls: Calls
     label: Callable[[Tokens, int], list[Span]]
-    """Given `seen` and the turn's number, its spans. Only the analysis pays for finding them."""
+    """Cuts `seen` into spans, given the turn's number. It is a function, so that only its callers pay."""
 
 
 class Rendering:
-    """One episode's turns, which keep up with it as it is played."""
+    """An episode's turns, which keep up with it as it is played. `make_turn` renders one by its number."""
 
-    def __init__(self, episode: Transcript, turns: Iterator[Turn]) -> None:
-        self.episode, self._coming = episode, turns
+    def __init__(self, episode: Transcript, make_turn: Callable[[int], Turn]) -> None:
+        self.episode = episode
+        self._make_turn = make_turn
         self._turns: list[Turn] = []
         self._ids: list[int] = []
         self._replies: dict[int, Tokens] = {}
 
     def latest(self) -> tuple[list[int], Calls]:
-        """All tokens up to the coming move, and the calls that it could be. The list grows in place."""
-        turns, ids = self._turns, self._ids
-        while len(turns) <= len(self.episode.steps):
-            turn = next(self._coming)
-            if self._replies and len(turns) in self._replies:
-                turn = turn._replace(move=self._replies[len(turns)])
-            turns.append(turn)
-            ids += turn.move
-            ids += turn.seen
-        return ids, turns[-1].calls
+        """Return the tokens up to the coming move, as a list that grows in place, and its possible calls."""
+        for number in range(len(self._turns), len(self.episode.steps) + 1):
+            turn = self._make_turn(number)
+            if number in self._replies:
+                turn = turn._replace(move=self._replies[number])
+            self._turns.append(turn)
+            self._ids += turn.move + turn.seen
+        return self._ids, self._turns[-1].calls
 
     @property
     def turns(self) -> list[Turn]:
+        """Every turn up to the coming move."""
         self.latest()
         return self._turns
 
     @property
     def ids(self) -> list[int]:
+        """All tokens up to the coming move."""
         return self.latest()[0]
 
     @property
     def calls(self) -> Calls:
+        """The calls that the coming move could be."""
         return self.latest()[1]
 
     @property
@@ -103,69 +106,48 @@ class Rendering:
         return spans
 
     def wrote(self, reply: Sequence[int]) -> None:
-        """The coming move will stand in the transcript as these tokens, however its call is spelled."""
+        """Show the coming move as these tokens, which the model wrote, however the format would spell it."""
         self._replies[len(self.turns)] = tuple(reply)
 
 
 class Format(ABC):
+    """A way to show episodes to a model. Results record its `name` as the prompt."""
+
     name: str
     tokenizer: PreTrainedTokenizerBase
 
     @abstractmethod
-    def render(self, episode: Episode) -> Rendering: ...
-
-
-class TrainedFormat(Format):
-    """A format that agents are trained in. Its ids only ever grow at their end."""
-
     def render(self, episode: Transcript) -> Rendering:
-        return Rendering(episode, self.turns(episode))
+        """Return the episode's rendering, which follows it from now on."""
 
     @abstractmethod
-    def turns(self, episode: Transcript) -> Iterator[Turn]:
-        """Without end. The next is asked for only once the episode has got there."""
+    def calls(self, interface: Interface, view: View) -> Calls:
+        """Return the tokens of each call that can be made at that view."""
 
-    @abstractmethod
-    def calls(self, interface: Interface, view: View) -> Calls: ...
-
-    @abstractmethod
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """In tokens, if every move is legal. `pool` is given where names are drawn anew."""
+        """Return the most tokens that the episode can take if every move is legal.
 
-    def check(self, task: Task) -> None:
-        """Raise `InputError` if the task cannot be shown. Text can show any."""
+        Training uses this to refuse trees that a model's context cannot hold, and so only the formats that
+        are trained in have it. `pool` is the number of names, if they are drawn anew for each task.
+        """
+        raise NotImplementedError
+
+    def check(self, task: Task) -> None:  # noqa: B027 - text can show any task
+        """Raise `InputError` if the task cannot be shown."""
 
 
-class PromptedFormat(Format):
-    """For a model that was not trained here. As on a server, the whole prompt is made anew each turn.
+def opening_spans(tokens: Tokens) -> list[Span]:
+    """Label what comes before the first observation: the first token, and then the rules."""
+    return [Span("start", -1, "[start]", tokens[:1]), Span("rules", -1, "[rules]", tokens[1:])]
 
-    A template may rewrite earlier turns, and a tokenizer may join one turn's end to the next one's start.
+
+def tour_length(task: Task, lengths: Sequence[int]) -> int:
+    """Return the tokens of the longest legal episode, given those of the turn that arrives at each node.
+
+    Each edge is walked twice, but for those down to the goal. The turn at the goal is counted too.
     """
-
-    def render(self, episode: Episode) -> Rendering:
-        return _WholePrompts(episode, (self._turn(episode) for _ in count()))
-
-    def _turn(self, episode: Episode) -> Turn:
-        prompt = tuple(self.prompt(episode))
-        return Turn(
-            (), prompt, self.candidates(episode), lambda seen, turn: [Span("template", turn, "…", seen)]
-        )
-
-    @abstractmethod
-    def prompt(self, episode: Episode) -> list[int]: ...
-
-    @abstractmethod
-    def candidates(self, episode: Episode) -> Calls: ...
+    edges = sum(lengths[node] + lengths[parent] for node, parent in enumerate(task.parents) if node)
+    return edges - sum(lengths[node] for node in task.path_to(task.goal)[:-1])
 
 
-class _WholePrompts(Rendering):
-    """It keeps one turn, which holds all that came before."""
-
-    _steps = -1
-
-    def latest(self) -> tuple[list[int], Calls]:
-        if self._steps != len(self.episode.steps):
-            self._steps = len(self.episode.steps)
-            self._turns = [next(self._coming)]
-            self._ids = list(self._turns[0].seen)
-        return self._ids, self._turns[0].calls
+TrainedFormat = Format  # SHIM

@@ -1,32 +1,242 @@
-"""The rules and the compact transcript as one text, for a model with no chat template."""
+"""The formats in which a pretrained model is trained, in its own tokens: the compact transcript, and a chat.
 
+Each call and each result is encoded alone, so a rendering only ever grows at its end. Encoding the whole
+text again could change earlier tokens, and the model would train on what it never wrote.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from functools import lru_cache, partial
+from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls, PromptedFormat
-from agents.rendering.encoding import Encoder, start_of_text
-from tree_tasks.game.episode import Episode
-from tree_tasks.text.messages import compact_transcript
-from tree_tasks.text.prompts import Briefing, base_preamble, sample_episode
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
+from agents.rendering.encoding import ChatTemplate, TextEncoder, shared_length, start_of_text
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import Episode, Rules, Transcript
+from tree_tasks.game.moves import OPEN, STATUSES, UP
+from tree_tasks.game.tasks import NAME_POOL
+from tree_tasks.interfaces import UPDOWN, Call, Interface, View
+from tree_tasks.text.prompts import (
+    Briefing,
+    Message,
+    base_preamble,
+    call_at,
+    conversation,
+    instructions,
+    move_text,
+    result_text,
+    sample_episode,
+    turn_messages,
+)
+
+LEAD_CHARACTERS = 64
+"""What lies further back than this cannot change how a reply is split into tokens."""
+_OTHER_NAMES = ("Q", "7")
+"""Names to put in the place of another. That may begin or end as one of these does, but not as both do."""
 
 
-class TextFormat(PromptedFormat):
+class TextFormat(Format):
+    """A format that can show any text, and so any interface."""
+
+    def render(self, episode: Transcript) -> Rendering:
+        return Rendering(episode, partial(self._turn, episode))
+
+    def _turn(self, episode: Transcript, number: int) -> Turn:
+        """Render the episode's turn of that number."""
+        view = episode.view(number)
+        move = self._move(episode, number - 1) if number else ()
+        show = partial(self._seen, episode, number)
+        return Turn(move, show(view), self.calls(episode.interface, view), partial(_label, view, show))
+
+    @abstractmethod
+    def _move(self, episode: Transcript, step: int) -> Tokens:
+        """Return the tokens of the move that was made at that step."""
+
+    @abstractmethod
+    def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
+        """Return the tokens that show `view` in the turn of that number. The first begins with the rules."""
+
+
+class CompactFormat(TextFormat):
+    """The compact transcript, such as `open n17 down(2) dead_end n42`.
+
+    With a `briefing`, the rules come first. An agent that was trained here reads none.
+    """
+
     name = "compact"
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, briefing: Briefing = Briefing()) -> None:
-        self.tokenizer, self._briefing = tokenizer, briefing
-        self._encoder = Encoder(tokenizer)
-        self._start = start_of_text(tokenizer)
-        self._spelled = lru_cache(1024)(partial(self._encoder.continuations, self._text(sample_episode())))
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, briefing: Briefing | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._briefing = briefing
+        self._encoder = TextEncoder(tokenizer)
+        self._tokens = lru_cache(1 << 15)(self._encode)
+        self._opening = lru_cache(256)(self._encode_opening)
 
-    def prompt(self, episode: Episode) -> list[int]:
-        return self._start + self._encoder.encode(self._text(episode))
+    def calls(self, interface: Interface, view: View) -> Calls:
+        return tuple(self._tokens(str(call)) for call in interface.calls(view))
 
-    def candidates(self, episode: Episode) -> Calls:
-        calls = episode.interface.calls(episode.view())
-        return self._spelled(tuple(self._encoder.literal(f" {call}") for call in calls))
+    def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        views = _longest_views(episode, pool, self._tokens)
+        results = [len(self._tokens(episode.interface.show(view))) for view in views]
+        call = max(len(tokens) for view in views for tokens in self.calls(episode.interface, view))
+        opening = self._seen(episode, 0, views[0]._replace(query=episode.view(0).query))
+        tour = tour_length(episode.task, [call + result for result in results])
+        return len(opening) + tour - results[episode.task.goal]
 
-    def _text(self, episode: Episode) -> str:
-        preamble = base_preamble(episode.rules, self._briefing)
-        return self._encoder.literal(f"{preamble} {compact_transcript(episode)}")
+    def _move(self, episode: Transcript, step: int) -> Tokens:
+        return self._tokens(move_text(episode, step))
+
+    def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
+        if number:
+            return self._tokens(result_text(episode, number - 1, view))
+        return self._opening(episode.rules) + self._tokens(episode.interface.observation(view))
+
+    def _encode(self, text: str) -> Tokens:
+        """Return the tokens of a call or a result, as they are after a word and a space."""
+        return tuple(self._encoder.encode_after(OPEN, f" {self._encoder.literal(text)}"))
+
+    def _encode_opening(self, rules: Rules) -> Tokens:
+        """Return the start token, followed by the rules if there is a briefing."""
+        preamble = "" if self._briefing is None else base_preamble(rules, self._briefing)
+        return (*start_of_text(self.tokenizer), *self._encoder.encode(self._encoder.literal(preamble)))
+
+
+class ChatFormat(TextFormat):
+    """A chat of tool calls and their results, in which a reply ends with one of the tokens `ends`.
+
+    A reply is *canonical* if it is, token for token, what the chat template writes for its call.
+    """
+
+    name = "chat"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        self.ends = ends
+        self._template = ChatTemplate(tokenizer)
+        self._exchange = lru_cache(1 << 14)(self._encode_exchange)
+        start = sample_episode(0)
+        self._head = conversation(start, plain=False), start.rules, self._template.text(start)
+        """A chat's beginning, after which each exchange is rendered as if it were the first."""
+
+        episode = sample_episode()
+        episode.step(UP)
+        self.matches_server = self.render(episode).ids == self._template.encode(self._template.text(episode))
+        """Whether a chat of canonical replies has the same tokens here as when it is rendered whole."""
+
+    def calls(self, interface: Interface, view: View) -> Calls:
+        return tuple(map(self._reply, interface.calls(view)))
+
+    def ended(self, reply: Sequence[int]) -> Tokens:
+        """Return the reply, with the token that ends a call added if it was cut off."""
+        if reply[-1] in self.ends:
+            return tuple(reply)
+        return (*reply, self._reply(UPDOWN.call(UP, View(3)))[-1])
+
+    def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        """Return the most tokens that the episode can take if every reply is canonical and legal."""
+        interface = episode.interface
+        views = _longest_views(episode, pool, list)
+        calls = [call for view in views for call in interface.calls(view)]
+        call = max(calls, key=lambda call: len(str(call)))
+        _, result = self._exchange(json.dumps(call), max(map(interface.show, views), key=len))
+        opening = self._seen(episode, 0, views[0]._replace(query=episode.view(0).query))
+        return len(opening) + tour_length(episode.task, [len(self._reply(call) + result)] * len(views))
+
+    def _reply(self, call: Call | None) -> Tokens:
+        """Return the canonical reply that makes this call, with the token that ends it."""
+        return self._exchange(json.dumps(call), OPEN)[0]
+
+    def _move(self, episode: Transcript, step: int) -> Tokens:
+        return self._reply(call_at(episode, step))
+
+    def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
+        if number:
+            call = json.dumps(call_at(episode, number - 1))
+            return self._exchange(call, result_text(episode, number - 1, view))[1]
+        messages = [
+            Message(role="system", content=instructions(episode.rules)),
+            Message(role="user", content=episode.interface.observation(view)),
+        ]
+        return tuple(self._template.encode(self._template.apply(messages, episode.rules)))
+
+    def _encode_exchange(self, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
+        """Return the tokens of a call's canonical reply, and of all that lies between it and the next reply.
+
+        The call comes as JSON, so that the answer can be cached.
+        """
+        parts = json.loads(call_as_json)
+        exchange = (
+            turn_messages(0, Call(*parts), "", result) if parts else turn_messages(0, None, "?", result)
+        )
+        head, rules, before = self._head
+        whole = self._template.apply(head + exchange, rules)
+        if not whole.startswith(before):
+            raise InputError("the chat template rewrites earlier turns, so a game cannot grow at its end.")
+        ids = tuple(self._template.encode_after(before[-LEAD_CHARACTERS:], whole[len(before) :]))
+        for length, token in enumerate(ids, 1):
+            if token in self.ends:
+                return ids[:length], ids[length:]
+        raise InputError("the model does not stop where its chat template ends a turn; use a chat model.")
+
+
+def _longest_views(episode: Episode, pool: int | None, tokens_of: Callable[[str], Sized]) -> list[View]:
+    """Return a view of each node. If names are drawn from a `pool`, each is the one with the most tokens."""
+    task = episode.task
+    views = [View.at(task, node, episode.observe(node)) for node in range(len(task.names))]
+    if not pool:
+        return views
+    name = max((f"n{number}" for number in range(pool)[-NAME_POOL:]), key=lambda name: len(tokens_of(name)))
+    return [
+        view._replace(
+            name=name,
+            ancestors=(name,) * len(view.ancestors),
+            children=(name,) * len(view.children),
+            siblings=(name,) * len(view.siblings),
+        )
+        for view in views
+    ]
+
+
+def _label(view: View, show: Callable[[View], Tokens], tokens: Tokens, turn: int) -> list[Span]:
+    """Cut the `tokens` that `show` gives for the view into a span for each fact, and template between them.
+
+    A fact's tokens are those that change when that fact is replaced, so this works for any interface,
+    template and tokenizer. In the first turn, all that comes before the first fact counts as the rules.
+    """
+    claims = [(fact, _changed_range(tokens, map(show, others))) for fact, others in _facts(view)]
+    owners = [("template", "…")] * len(tokens)
+    for fact, places in sorted(claims, key=lambda claim: -len(claim[1])):  # The narrower claim wins.
+        owners[places.start : places.stop] = [fact] * len(places)
+    spans = [
+        Span(kind, turn, text, tuple(token for _, token in run))
+        for (kind, text), run in groupby(zip(owners, tokens, strict=True), key=lambda pair: pair[0])
+    ]
+    if turn == 0 and spans[0].kind == "template":
+        spans[:1] = opening_spans(spans[0].tokens)
+    return spans
+
+
+def _facts(view: View) -> Iterator[tuple[tuple[str, str], list[View]]]:
+    """Yield the kind and text of each fact in the view, with views that differ from it in that fact alone."""
+    if view.query:
+        yield ("query", view.query), [view._replace(query=query) for query in _OTHER_NAMES]
+    yield ("status", view.status), [view._replace(status=status) for status in STATUSES]
+    yield ("name", view.label), [view._replace(name=name, path="") for name in _OTHER_NAMES]
+    for place, child in enumerate(view.children):
+        listings = [(*view.children[:place], name, *view.children[place + 1 :]) for name in _OTHER_NAMES]
+        yield ("entry", child), [view._replace(children=listing) for listing in listings]
+
+
+def _changed_range(tokens: Tokens, others: Iterable[Tokens]) -> range:
+    """Return the shortest range of positions outside which `tokens` agrees with each of the others."""
+    start, stop = len(tokens), 0
+    for other in others:
+        if other != tokens:
+            head = shared_length(tokens, other)
+            tail = shared_length(tokens[head:][::-1], other[head:][::-1])
+            start = min(start, head)
+            stop = max(stop, len(tokens) - tail)
+    return range(start, max(start, stop))

@@ -1,98 +1,156 @@
-"""The compact transcript with one token a word. Such a vocabulary has only the words of `updown`."""
+"""Formats for models whose vocabulary has only the words of the interface `updown`, and their tokenizer.
+
+The small model reads one token a word. The paper's reads one token for each transition.
+"""
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import count
 
-from transformers import PreTrainedTokenizerBase
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from agents.rendering.base import Calls, Span, Tokens, TrainedFormat, Turn
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
 from agents.rendering.encoding import start_of_text
-from agents.rendering.lengths import tour_length
-from agents.rendering.spans import opening_spans
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Observation
-from tree_tasks.game.tasks import Task
-from tree_tasks.game.transcript import Transcript
-from tree_tasks.interfaces.base import Interface, View
-from tree_tasks.interfaces.updown import UPDOWN, require_updown
+from tree_tasks import InputError, Task
+from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks.game.moves import STATUSES
+from tree_tasks.interfaces.base import UPDOWN, Interface, View, require_updown
+from tree_tasks.text.prompts import move_text
+
+PAD, BOS = "<pad>", "<bos>"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+COMPACT_TEMPLATE = """\
+{{- bos_token or eos_token -}}
+{%- for message in messages if message.role != 'system' -%}
+  {%- if message.tool_calls -%}
+    {%- set call = message.tool_calls[0].function -%}
+    {%- if call.name != 'up' and call.arguments is not mapping -%}
+      {{- raise_exception('Give the arguments of down as a mapping, such as {"child": 2}.') -}}
+    {%- endif -%}
+    {%- generation -%}
+      {{- ' up()' if call.name == 'up' else ' down(' ~ call.arguments.child ~ ')' -}}
+    {%- endgeneration -%}
+  {%- elif message.role == 'assistant' -%}
+    {%- generation -%}{{- ' ' ~ message.content -}}{%- endgeneration -%}
+  {%- elif message.content.startswith('error:') -%}
+    {{- ' ' ~ message.content.split()[-2:] | join(' ') -}}
+  {%- else -%}
+    {{- ' ' ~ message.content -}}
+  {%- endif -%}
+{%- endfor -%}
+"""
+"""A chat template that writes a chat as the compact transcript."""
 
 
-class _AliasesOnSight(dict[str, str]):
-    """For a tree with more nodes than the model has names, of which a short game sees only some."""
+def keywords(k: int) -> list[str]:
+    """Return the words that come before the names in the vocabulary, in the order of their ids."""
+    return [PAD, BOS, *STATUSES, *map(str, UPDOWN.calls(View(k)))]
 
-    def __init__(self, pool: int) -> None:
-        super().__init__({"": ""})  # It is never empty, which would mean that no name needs an alias.
-        self._pool = pool
-        self._free = {f"n{number}" for number in range(pool)}
 
-    def get(self, name: str, _: object = None) -> str:
-        if name not in self:
-            if not self._free:
-                raise InputError(
-                    f"the game has met all {self._pool} names that the agent knows; lower step_limit."
-                )
-            spare = (f"n{number % self._pool}" for number in count(zlib.crc32(name.encode())))
-            self[name] = next(alias for alias in spare if alias in self._free)
-            self._free.remove(self[name])
+def build_tokenizer(k: int, name_pool: int, positions: int) -> PreTrainedTokenizerBase:
+    """Return a tokenizer with one token for each keyword, and for each of the names n0, n1 and so on."""
+    words = [*keywords(k), *(f"n{number}" for number in range(name_pool))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, words.index(BOS))]
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=BOS,
+        pad_token=PAD,
+        eos_token=PAD,
+        padding_side="left",
+        model_max_length=positions,
+        model_input_names=["input_ids", "attention_mask"],
+        chat_template=COMPACT_TEMPLATE,
+    )
+    accept_any_text(tokenizer)
+    return tokenizer
+
+
+def accept_any_text(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make a tokenizer of words read an unknown one as padding, for stock tools. `WordFormat` refuses it.
+
+    A text that begins with an action is decoded after a space, since `pipeline` joins it to the prompt.
+    """
+    backend = tokenizer.backend_tokenizer
+    backend.model.unk_token = tokenizer.unk_token = tokenizer.unk_token or tokenizer.pad_token
+    add_spaces = decoders.Replace(Regex(r"^(?=.)"), " ")
+    drop_first_space = decoders.Replace(Regex(r"^ (?!up\(|down\()"), "")
+    backend.decoder = decoders.Sequence([add_spaces, decoders.Fuse(), drop_first_space])
+
+
+class Aliases(dict[str, str]):
+    """Maps each of a tree's `names` to one in the model's `pool`. No two get the same.
+
+    A name that the model knows stands for itself, and any other gets an unused one. If the tree has more
+    nodes than the pool has names, every name gets one when it is first seen, which suffices for a short game.
+    """
+
+    def __init__(self, names: Sequence[str], pool: frozenset[str]) -> None:
+        self._size = len(pool)
+        self._taken: set[str] = set()
+        self._on_sight = False
+        if pool.issuperset(names):
+            return
+        if len(names) > len(pool):
+            self._on_sight = True
+            return
+        self._taken.update(names)
+        for name in names:
+            if name not in pool:  # Drawn names start at their own number, and so stay as varied.
+                self._assign(name, int(name[1:]) if re.fullmatch(r"n[0-9]+", name) else 0)
+
+    def __missing__(self, name: str) -> str:
+        """Return the alias of a name that has none yet."""
+        if not self._on_sight:
+            return name
+        if len(self) == self._size:
+            raise InputError(
+                f"the game has met all {self._size} names that the agent knows; lower step_limit."
+            )
+        self._assign(name, zlib.crc32(name.encode()))
         return self[name]
 
+    def _assign(self, name: str, start: int) -> None:
+        """Give the name the first free alias from the number `start` on."""
+        candidates = (f"n{number % self._size}" for number in count(start))
+        self[name] = next(alias for alias in candidates if alias not in self._taken)
+        self._taken.add(self[name])
 
-class WordFormat(TrainedFormat):
-    """The tokenizer knows `name_pool` names, the keywords, and nothing else."""
+
+class WordFormat(Format):
+    """The compact transcript with one token a word. The tokenizer has the keywords and `name_pool` names."""
 
     name = "compact"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, name_pool: int) -> None:
-        self.tokenizer, self.k = tokenizer, k
+        self.tokenizer = tokenizer
+        self.k = k
         self.pool = frozenset(f"n{number}" for number in range(name_pool))
-        self._ids: dict[str, int] = tokenizer.get_vocab()
+        self._vocabulary: dict[str, int] = tokenizer.get_vocab()
         self._start = tuple(start_of_text(tokenizer))
-        self._tokens = cache(self._split)
-        self._turn = lru_cache(maxsize=1 << 16)(self._make_turn)
-        self.actions: Calls = tuple(self._tokens(str(call)) for call in UPDOWN.calls(View(k)))
+        self._cached_turn = lru_cache(1 << 16)(self._turn_of_words)
+        self.actions: Calls = tuple(self._encode(str(call)) for call in UPDOWN.calls(View(k)))
+
+    def render(self, episode: Transcript) -> Rendering:
+        require_updown(episode.interface)
+        return Rendering(episode, partial(self._turn, episode, self.aliases(episode.node_names)))
 
     def calls(self, interface: Interface, view: View) -> Calls:
         return self.actions
 
-    def turns(self, episode: Transcript) -> Iterator[Turn]:
-        """There is no word for an error, so after a refused move the node just repeats."""
-        require_updown(episode.interface)
-        aliases = self.aliases(episode.node_names)
-        action, start = None, self._start
-        for number in count():
-            seen = episode.observations[number]
-            if aliases:
-                seen = seen._replace(name=aliases.get(seen.name, seen.name))
-            yield self._turn(action, seen, start)
-            action, start = episode.steps[number].move.action, ()
-
-    def _make_turn(self, action: int | None, seen: Observation, start: Tokens) -> Turn:
-        move = () if action is None else self.actions[action]
-        return Turn(
-            move, start + self._tokens(seen.status) + self._tokens(seen.name), self.actions, self._label
-        )
-
-    def _label(self, seen: Tokens, turn: int) -> list[Span]:
-        start = 0 if turn else len(self._start)
-        facts = (("status", seen[start:-1]), ("name", seen[-1:]))
-        spans = [
-            Span(kind, turn, " ".join(self.tokenizer.convert_ids_to_tokens(part)), part)
-            for kind, part in facts
-        ]
-        return spans if turn else [*opening_spans(self._start), *spans]
-
-    def _split(self, text: str) -> Tokens:
-        if unknown := [word for word in text.split() if word not in self._ids]:
-            raise InputError(
-                f"the agent has no token for {min(unknown)!r}; train it in a variant whose `words` list that."
-            )
-        return tuple(self._ids[word] for word in text.split())
+    def aliases(self, names: Sequence[str]) -> Aliases:
+        """Return the names under which the model is shown these nodes."""
+        return Aliases(names, self.pool)
 
     def check(self, task: Task) -> None:
+        """Refuse a task that is not a plain tree of this k, or that has more nodes than there are names."""
         task.require_plain(self.k)
         if (nodes := len(task.names)) > len(self.pool):
             raise InputError(
@@ -101,20 +159,72 @@ class WordFormat(TrainedFormat):
 
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
         nodes = range(len(episode.task.names))
-        turn = 2 + max(len(self._tokens(episode.observe(node).status)) for node in nodes)
+        turn = 2 + max(len(self._encode(episode.observe(node).status)) for node in nodes)
         return len(self._start) + tour_length(episode.task, [turn] * len(nodes))
 
-    def aliases(self, names: Sequence[str]) -> dict[str, str]:
-        """For each name that the model lacks, an unused one that it has."""
-        if self.pool.issuperset(names):
-            return {}
-        if len(names) > len(self.pool):
-            return _AliasesOnSight(len(self.pool))
-        taken = set(names)
-        aliases = {}
-        for name in (name for name in names if name not in self.pool):
-            number = int(name[1:]) if re.fullmatch(r"n[0-9]+", name) else 0  # Drawn names stay as varied.
-            spare = (f"n{other % len(self.pool)}" for other in count(number))
-            aliases[name] = next(alias for alias in spare if alias not in taken)
-            taken.add(aliases[name])
-        return aliases
+    def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
+        """Render one turn. There is no word for an error, so after a refused move the node just repeats."""
+        status, name = episode.observations[number]
+        if number == 0:
+            return self._cached_turn(self._start, None, status, aliases[name])
+        return self._cached_turn((), episode.steps[number - 1].move.action, status, aliases[name])
+
+    def _turn_of_words(self, start: Tokens, action: int | None, status: str, name: str) -> Turn:
+        """Return the turn in which the action, if there is one, leads to that status and name."""
+        move = () if action is None else self.actions[action]
+        return Turn(move, start + self._encode(status) + self._encode(name), self.actions, self._label)
+
+    def _label(self, seen: Tokens, turn: int) -> list[Span]:
+        """Cut a turn's observation into its status and its name."""
+        spans = []
+        if turn == 0:
+            spans = opening_spans(self._start)
+            seen = seen[len(self._start) :]
+        for kind, tokens in (("status", seen[:-1]), ("name", seen[-1:])):
+            spans.append(Span(kind, turn, " ".join(self.tokenizer.convert_ids_to_tokens(tokens)), tokens))
+        return spans
+
+    def _encode(self, text: str) -> Tokens:
+        """Return the token of each word, and refuse a word that has none."""
+        if unknown := [word for word in text.split() if word not in self._vocabulary]:
+            raise InputError(
+                f"the agent has no token for {min(unknown)!r}; train it in a variant whose `words` list that."
+            )
+        return tuple(self._vocabulary[word] for word in text.split())
+
+
+class TransitionFormat(WordFormat):
+    """The paper's input: one token for each transition (previous node, previous action, node, status).
+
+    The tokenizer only lists the words. A token's id has those four parts as its digits, and the paper's
+    model takes it apart again. In the first transition, the fillers are `name_pool` and k + 1.
+    """
+
+    name = "transition"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, name_pool: int) -> None:
+        super().__init__(tokenizer, k, name_pool)
+        self.actions = tuple((action,) for action in range(k + 1))
+
+    def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        return 2 * len(episode.task.names)
+
+    def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
+        """Render one turn as a single token, which also holds the move that led there."""
+        status, name = seen = episode.observations[number]
+        if status not in STATUSES or aliases[name] not in self.pool:
+            raise InputError(f"the paper's model reads a status and a name, so it cannot read {str(seen)!r}.")
+        previous, action = len(self.pool), None
+        if number:
+            previous = int(aliases[episode.observations[number - 1].name][1:])
+            action = episode.steps[number - 1].move.action
+        token = previous * (self.k + 2) + (self.k + 1 if action is None else action)
+        token = token * len(self.pool) + int(aliases[name][1:])
+        token = token * len(STATUSES) + STATUSES.index(status)
+        return Turn((), (token,), self.actions, partial(_transition_span, episode))
+
+
+def _transition_span(episode: Transcript, seen: Tokens, turn: int) -> list[Span]:
+    """Label a turn's one token with the move and the observation that it stands for."""
+    move = f"{move_text(episode, turn - 1)} " if turn else ""
+    return [Span("transition", turn, f"{move}{episode.observations[turn]}", seen)]

@@ -12,14 +12,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from agents import AgentOptions, evaluate, load_agent, rollout
-from agents.decoding.caching import decoder_class
 from agents.families.loading import load_model
-from agents.policies.generating import GeneratingPolicy
-from agents.policies.likelihood import LikelihoodPolicy, action_log_likelihoods
-from agents.policies.prompted import PromptedConstrainedPolicy
-from agents.rendering.chat import Chat, ScoredChat
-from agents.rendering.chat_template import ChatTemplate
-from agents.rendering.responses import ReplyReader
+from agents.policies import local_agent
+from agents.policies.likelihood import action_log_likelihoods
+from agents.policies.writing import ReplyReader
+from agents.rendering.encoding import ChatTemplate
+from agents.rendering.prompts import ChatPrompt, ScoredChatPrompt
 from tests.support.models import TURNS, at_root, byte_pairs, episodes
 from tree_tasks import Episode, InputError, Outcome, compact_transcript, parse_reply, task_from_record
 from tree_tasks.errors import InputWarning
@@ -113,7 +111,7 @@ def test_a_response_template_comes_before_our_patterns():
 )
 def test_actions_are_scored_where_the_answer_begins(template, ending):
     tokenizer = tokenizer_with(SHIPPED[template])
-    chat = ScoredChat(ChatTemplate(tokenizer, plain=True))
+    chat = ScoredChatPrompt(ChatTemplate(tokenizer, plain=True))
     ids = chat.render(sample_episode()).ids
     assert tokenizer.decode([*ids, *chat.render(sample_episode()).calls[2]]).endswith(f"{ending}down(2)")
 
@@ -149,8 +147,8 @@ def sentence_pieces(style):
 def test_likelihoods_are_those_of_one_plain_pass_over_the_whole_text(tiny_lm, kind, style, template):
     tokenizer = tokenizer_with(None) if style == "bytes" else sentence_pieces(style)
     tokenizer.chat_template, loaded = template, load_model(tiny_lm(kind))
-    agent = LikelihoodPolicy("", loaded._replace(tokenizer=tokenizer), AgentOptions())
-    game, decoder = sample_episode(0), decoder_class(loaded.model)(loaded.model)
+    agent, _ = local_agent("", loaded._replace(tokenizer=tokenizer), AgentOptions(mode="likelihood"))
+    game, decoder = sample_episode(0), agent.backbone.decoder()
     form = agent.format
     for move in (1, 2, 0):
         game.step(move)
@@ -170,12 +168,13 @@ def test_likelihoods_are_those_of_one_plain_pass_over_the_whole_text(tiny_lm, ki
         )
 
 
-@pytest.mark.parametrize("policy", [GeneratingPolicy, LikelihoodPolicy, PromptedConstrainedPolicy])
+@pytest.mark.parametrize("mode", ["generate", "likelihood", "constrained"])
 @pytest.mark.parametrize("template", [None, "qwen"])
-def test_names_never_become_control_tokens(tiny_lm, policy, template):
+def test_names_never_become_control_tokens(tiny_lm, mode, template):
     loaded = load_model(tiny_lm("llama", template))
     loaded.tokenizer.add_tokens([AddedToken("<tool_call>", special=False, normalized=False)])
-    agent, controls = policy("", loaded, AgentOptions()), set(loaded.tokenizer.added_tokens_decoder)
+    agent, _ = local_agent("", loaded, AgentOptions(mode=mode))
+    controls = set(loaded.tokenizer.added_tokens_decoder)
 
     def prompt(name):
         tree = {"name": name, "children": [{"name": child} for child in "abc"]}
@@ -196,13 +195,13 @@ def test_a_base_model_that_ships_a_template_plays_as_a_base_model(tiny_lm):
     assert (described["mode"], described["prompt"]) == ("likelihood", "compact")
     assert "base model" in described["notes"][0]
     agent = load_agent(tiny_lm("llama", "other_ending"), mode="generate")
-    assert (agent.prompt, agent._writer.ends) == ("plain", {0, 1})
+    assert (agent.describe()["prompt"], agent.ends) == ("plain", {0, 1})
 
 
 def test_a_prompt_does_not_depend_on_the_day():
     tokenizer = tokenizer_with(SHIPPED["llama3_2"])
     assert "01 Jan 2026" in tokenizer.decode(
-        Chat(ChatTemplate(tokenizer, plain=True)).render(sample_episode()).ids
+        ChatPrompt(ChatTemplate(tokenizer, plain=True)).render(sample_episode()).ids
     )
 
 

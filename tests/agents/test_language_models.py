@@ -14,16 +14,12 @@ from tree_tasks import InputError, Outcome
 
 def script(monkeypatch, agent, answer):
     """Make the model say `answer(prompt text)`, token by token, through the real generation loop."""
-    tokenizer, generate, prompts = agent._tokenizer, agent._writer.write, {}
+    tokenizer, choose, prompts = agent.format.tokenizer, agent.choose, {}
 
-    def remember(decoder, given, games):
-        prompts.update(
-            {
-                row: (len(ids), [*tokenizer.encode(answer(tokenizer.decode(ids))), 0])
-                for row, ids in given.items()
-            }
-        )
-        return generate(decoder, given, games)
+    def remember(player):
+        for row, ids in player.prompts.items():
+            prompts[row] = len(ids), [*tokenizer.encode(answer(tokenizer.decode(ids))), 0]
+        return choose(player)
 
     def logits(_, sequences, counts):
         tokens = [
@@ -33,7 +29,7 @@ def script(monkeypatch, agent, answer):
         ]
         return 100.0 * torch.nn.functional.one_hot(torch.tensor(tokens), len(tokenizer))
 
-    monkeypatch.setattr(agent._writer, "write", remember)
+    monkeypatch.setattr(agent, "choose", remember)
     monkeypatch.setattr(Decoder, "logits", logits)
 
 
@@ -85,7 +81,7 @@ def test_cut_off_unreadable_and_context_full_are_told_apart(tiny_lm, monkeypatch
     def ending(reply, context=4096, **options):
         with monkeypatch.context() as patch:
             agent = load_agent(tiny_lm("llama", "drops_calls"), **options)
-            agent._context = agent._writer.context = context
+            agent.context = context
             script(patch, agent, lambda _: reply)
             return rollout(agent, episodes(1, 1))[0]
 

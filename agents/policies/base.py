@@ -1,0 +1,173 @@
+"""What the three policies share: a turn's prompts, the limit of the context, and recording for training."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from agents.decoding.decoder import Decoder, context_length
+from agents.families.backbones import backbone_of
+from agents.families.config import AgentConfig
+from agents.policies.action_trie import IMPOSSIBLE, BranchTable, sample
+from agents.rendering.base import Calls, Format
+from agents.rollouts import Act, Agent, Description, turns
+from agents.trajectory import Choice, Trajectory
+from tree_tasks import Move, Outcome, Task
+from tree_tasks.game.episode import Episode, Playable
+from tree_tasks.interfaces.base import UPDOWN, Interface, require_updown
+
+
+@dataclass(eq=False, repr=False)
+class Policy(Agent):
+    """A language model that reads episodes in a format. A subclass says how it comes to a move."""
+
+    model: PreTrainedModel
+    format: Format
+    interface: Interface = UPDOWN
+    temperature: float = 1.0
+    max_new_tokens: int | None = None
+    """The limit on a reply, for a policy that writes one. None if neither a user nor training chose one."""
+    details: Description = field(default_factory=dict)
+    """What results record about the model and its prompt, beside how it acts."""
+
+    name = "policy"
+    mode = ""
+    """The value of `--mode` that asks for this policy."""
+    decisions_only = False
+    """Whether written tokens that are syntax, and all but certain, are left out of trajectories."""
+
+    def __post_init__(self) -> None:
+        self.backbone = backbone_of(self.model)
+        self.batch_size = self.backbone.family.batch_size
+        self.context = context_length(self.model)
+        self.table = BranchTable()
+        self.is_trained = AgentConfig.of(self.model) is not None
+
+    @abstractmethod
+    def choose(self, player: "Player") -> dict[int, Move]:
+        """Return a move for each row that has a prompt in the player's current turn."""
+
+    def room_needed(self, calls: Calls) -> int:
+        """Return how many tokens of the context must be free after the prompt, to make one of these calls."""
+        return max(map(len, calls), default=1)
+
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        return Player(self, episodes, self.backbone.decoder())
+
+    def sample(self, episodes: Sequence[Playable], decoder: Decoder | None = None) -> list[Trajectory]:
+        """Play the episodes to their ends, and return what the model read and chose in each."""
+        for episode in episodes:
+            if isinstance(episode, Episode):
+                episode.default_to(self.interface)
+        recorder = Recorder(episodes)
+        for _ in turns(Player(self, episodes, decoder or self.backbone.decoder(), recorder), episodes):
+            pass
+        return recorder.trajectories()
+
+    def playing(self, episodes: Sequence[Playable], decoder: Decoder, _: None) -> "Player":  # Until unused.
+        return Player(self, episodes, decoder)
+
+    def describe(self) -> Description:
+        return self.details | {"mode": self.mode, "prompt": self.format.name, "temperature": self.temperature}
+
+    def first_prompt(self, episode: Episode) -> str | None:
+        if self.is_trained and not self.backbone.family.writes_calls:  # It is told no rules.
+            return None
+        return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
+
+    def interface_for(self, *, queries: bool) -> Interface:
+        return self.interface if self.is_trained else super().interface_for(queries=queries)
+
+    def check_interface(self, interface: Interface) -> None:
+        if not self.backbone.family.reads_text:
+            require_updown(interface)
+
+    def check(self, task: Task) -> None:
+        self.format.check(task)
+
+
+class Player:
+    """A policy at play in one batch of episodes, each of which is a *row*. Calling it plays a turn."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        episodes: Sequence[Playable],
+        decoder: Decoder,
+        recorder: "Recorder | None" = None,
+    ) -> None:
+        self.policy = policy
+        self.episodes = episodes
+        self.decoder = decoder
+        self.recorder = recorder
+        self.shortcut = policy.backbone.shortcut(len(episodes))
+        self.renderings = list(map(policy.format.render, episodes))
+        self.prompts: dict[int, list[int]] = {}
+        """What each row that moves in this turn has read."""
+        self.calls: dict[int, Calls] = {}
+        """The calls that each of those rows could make."""
+        self.branches: dict[int, int] = {}
+        """The branch of its trie at which each row stands, while a `ConstrainedPolicy` chooses."""
+
+    @torch.no_grad()
+    def __call__(self, live: list[int]) -> list[Move]:
+        """Return a move for each of these rows. One whose context is full gets a move that ends its game."""
+        self.prompts = {}
+        for row in live:
+            prompt, self.calls[row] = self.renderings[row].latest()
+            if len(prompt) + self.policy.room_needed(self.calls[row]) <= self.policy.context:
+                self.prompts[row] = prompt
+                self.episodes[row].prompt_tokens += len(prompt)
+        moves = self.policy.choose(self) if self.prompts else {}
+        return [moves.get(row) or Move(None, Outcome.CONTEXT_FULL) for row in live]
+
+    def sample(self, rows: Collection[int], logits: Tensor) -> dict[int, int]:
+        """Sample an option for each of the rows from its logits, by a draw from its episode's own stream."""
+        draws = [self.episodes[row].stream.random() for row in rows]
+        return dict(zip(rows, sample(logits, draws, self.policy.temperature).tolist(), strict=True))
+
+    def make_call(self, row: int, action: int) -> Move:
+        """Return the move for one of the row's calls, and count that call's tokens as the reply."""
+        self.episodes[row].reply_tokens += len(self.calls[row][action])
+        return Move(action)
+
+
+class Recorder:
+    """Gathers the choices of a batch of episodes, pass by pass, and makes trajectories of them."""
+
+    def __init__(self, episodes: Sequence[Playable]) -> None:
+        self._episodes = episodes
+        self._read: dict[int, list[int]] = {}
+        self._choices: list[list[Choice]] = [[] for _ in episodes]
+        self._rows: list[int] = []
+        self._logits: list[Tensor] = []
+        self._states: list[Tensor] = []
+
+    def add(self, choices: Iterable[tuple[int, list[int], int, int]], logits: Tensor, states: Tensor) -> None:
+        """Record one pass. Each choice is its row, the tokens read before it, its branch and its option."""
+        for row, ids, branch, option in choices:
+            self._choices[row].append(Choice(len(self._episodes[row].steps), len(ids) - 1, branch, option))
+            self._read[row] = ids
+            self._rows.append(row)
+        self._logits.append(logits)
+        self._states.append(states)
+
+    def trajectories(self) -> list[Trajectory]:
+        """Return the trajectory of each episode."""
+        by_row = torch.tensor(self._rows).argsort(stable=True)
+        sizes = list(map(len, self._choices))
+        width = self._logits[-1].shape[1]  # The policy's table of branches can only have grown wider.
+        padded = [F.pad(logits, (0, width - logits.shape[1]), value=IMPOSSIBLE) for logits in self._logits]
+        logits = torch.cat(padded)[by_row].split(sizes)
+        states = torch.cat(self._states)[by_row].split(sizes)
+        return [
+            # The list that was read may have grown since, with the rendering.
+            Trajectory(
+                episode, self._read[row][: choices[-1].position + 1], choices, logits[row], states[row]
+            )
+            for row, (episode, choices) in enumerate(zip(self._episodes, self._choices, strict=True))
+        ]
