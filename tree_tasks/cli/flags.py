@@ -16,7 +16,6 @@ from tree_tasks.errors import (
     require_one_of,
     warn,
 )
-from tree_tasks.game.tasks import NAME_POOL, SHAPES
 
 NUMBER_FORMS = (
     "write numbers like 2000 or 0.333, and several like `--depths 1 2`, or `depths: [1, 2]` in a recipe."
@@ -139,38 +138,3 @@ def _argparse_arguments(spec: Field[Any]) -> dict[str, Any]:
             arguments.setdefault("type", part)
         parts += get_args(part)
     return arguments
-
-
-def add_tree_flags(
-    command: Parser, *, several_shapes: bool = True, seed: bool = True
-) -> argparse._ArgumentGroup:
-    """Returns their group, for a command's own flags about trees."""
-    parser = command.add_argument_group("trees")
-    parser.add_argument("--k", type=int, help="children of every inner node (default 3)")
-    parser.add_argument(
-        "--shape",
-        choices=SHAPES,
-        nargs="+" if several_shapes else None,
-        help="perfect trees, irregular full ones, or ragged ones with up to k children",
-    )
-    parser.add_argument(
-        "--goal_prior", type=float, nargs="+", help="the chance of each child holding the goal"
-    )
-    parser.add_argument("--name_pool", type=int, default=NAME_POOL, help="how many node names there are")
-    if seed:
-        parser.add_argument("--seed", type=int, default=0, help="fixes tasks and samples (default 0)")
-    return parser
-
-
-def add_own_task_flags(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--tasks", help="your own trees: a file, Python source, or a dataset's folder or Hub id"
-    )
-    group.add_argument("--queries", help="a table with the columns query and goal, about the tree in --tasks")
-    group.add_argument(
-        "--cut",
-        type=int,
-        nargs=2,
-        metavar=("LEVELS", "SIBLINGS"),
-        help="cut each of --tasks down around its goal",
-    )

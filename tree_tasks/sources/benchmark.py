@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from tree_tasks.game.tasks import RAGGED, Task, TaskFamily
+from tree_tasks.game.tasks import RAGGED, Task
 
 VERSION = "v1"
 SEED = 0
@@ -133,20 +133,3 @@ class Fingerprints:
         if fingerprint in TRANSFER_FINGERPRINTS.values():
             return f"{TRANSFER}-{VERSION}"
         return VERSION if fingerprint in TEST_FINGERPRINTS.values() else None
-
-
-def families_of(
-    depths: Sequence[int],
-    shapes: str | Sequence[str],
-    k: int | None,
-    goal_prior: Sequence[float] | None,
-    name_pool: int,
-) -> list[TaskFamily]:
-    """One family for each shape and depth. Without `k`, the prior's length gives it, or else it is 3."""
-    if k is None:
-        k = len(goal_prior) if goal_prior else 3
-    return [
-        TaskFamily(depth, k, shape, goal_prior, name_pool=name_pool)
-        for shape in dict.fromkeys([shapes] if isinstance(shapes, str) else shapes)
-        for depth in dict.fromkeys(depths)
-    ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tree_tasks.cli.flags import Options, flag
+from tree_tasks.cli.flags import Options, as_list, flag
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
 from tree_tasks.game.tasks import NAME_POOL, SHAPES, Task, TaskFamily
@@ -16,7 +16,6 @@ from tree_tasks.sources.benchmark import (
     MAX_TASKS,
     TRANSFER,
     Cell,
-    families_of,
 )
 from tree_tasks.sources.find import PUBLIC, TIERS, FindTasks
 from tree_tasks.sources.picking import (
@@ -56,8 +55,18 @@ class TreeOptions(Options):
     seed: int = flag(0, "fixes tasks and samples")
 
     def families(self, depths: Sequence[int]) -> list[TaskFamily]:
-        """Return one family of trees for each chosen shape and each of the `depths`."""
-        return families_of(depths, self.shape or "perfect", self.k, self.goal_prior, self.name_pool)
+        """Return one family of trees for each chosen shape and each of the `depths`.
+
+        Without `k`, the prior's length gives it, or else it is 3.
+        """
+        k = self.k
+        if k is None:
+            k = len(self.goal_prior) if self.goal_prior else 3
+        return [
+            TaskFamily(depth, k, shape, self.goal_prior, name_pool=self.name_pool)
+            for shape in dict.fromkeys(as_list(self.shape or "perfect"))
+            for depth in dict.fromkeys(depths)
+        ]
 
     def training_source(self, family: TaskFamily) -> TaskSource:
         """Return what an environment draws from: the train split of `tasks` if given, or else the family."""

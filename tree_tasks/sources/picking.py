@@ -2,19 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice, product
 from typing import NamedTuple, Self, TypedDict
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH, NAME_POOL, RAGGED, Stream, Task, TaskFamily
+from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH, RAGGED, Stream, Task, TaskFamily
 from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.vocabulary import distinct_names
-from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell, families_of
+from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell
 from tree_tasks.sources.records import NO_GOAL
-from tree_tasks.sources.task_files import Check, FilePath, TaskInput, TaskReader, with_goals
+from tree_tasks.sources.task_files import Check, TaskReader, with_goals
 
 Kept = Mapping[int, Sequence[int]]
 """The children that a cut keeps of each of its inner nodes."""
@@ -89,7 +89,6 @@ class Cutter:
         return list(dict.fromkeys([*own, *drawn]))[: self.cut.siblings]
 
 
-DEFAULT_DEPTHS = (1, 2, 3)  # PENDING
 SAMPLED_KINDS = 64
 """How many drawn tasks stand for all of them, in checks and sizes."""
 
@@ -239,79 +238,6 @@ class ShuffledQueries(TaskSource):
                 raise InputError("shuffle_queries needs two or more tasks in a row, all with queries.")
             for task, other in zip(tasks, [tasks[1], *tasks], strict=False):
                 yield task.with_goal(task.goal, other.query, f"{cell.group}, shuffled")
-
-
-def _require_tasks(**settings: object) -> None:
-    for name in filter(settings.get, settings):
-        raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    """The flags that choose tasks. With `tasks`, the depths, shapes and k select from those."""
-
-    tasks: TaskInput | None = None
-    depths: Sequence[int] | None = None
-    shapes: Sequence[str] | None = None
-    k: int | None = None
-    goal_prior: Sequence[float] | None = None
-    name_pool: int = NAME_POOL
-    split: str | None = None
-    dataset_config: str | None = None
-    dataset_revision: str | None = None
-    queries: FilePath | None = None
-    cut: Sequence[int] | None = None
-
-    def source(self) -> TaskSource:
-        if self.tasks is None:
-            _require_tasks(queries=self.queries, cut=self.cut)
-            self._warn_unused(
-                "drawn tasks", dataset_config=self.dataset_config, dataset_revision=self.dataset_revision
-            )
-            depths = self.depths or DEFAULT_DEPTHS
-            shapes = self.shapes or "perfect"
-            return DrawnTasks(
-                families_of(depths, shapes, self.k, self.goal_prior, self.name_pool), self.split or "test"
-            )
-        if self.goal_prior is not None:
-            raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
-        tasks = list(self.tasks) if isinstance(self.tasks, Iterator) else self.tasks
-        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision, self.queries)
-        self._warn_unused(
-            reader.name,
-            split=None if reader.split else self.split,
-            name_pool=None if self.name_pool == NAME_POOL else self.name_pool,
-        )
-        own = OwnTasks(reader, self._selects)
-        return CutTasks(own, Cut.of(self.cut)) if self.cut else own
-
-    def check_found(self, counts: Mapping[Cell, int], episodes: int | None) -> None:
-        """Name what was asked for and is not among the tasks."""
-        if not counts:
-            asked = {"depths": self.depths, "shape": self.shapes, "k": self.k}
-            chosen = ", ".join(f"{name} {value}" for name, value in asked.items() if value)
-            raise InputError(f"none of the given tasks has the chosen {chosen}.")
-        asked_rows = (
-            {} if any(cell.group for cell in counts) else {"depth": self.depths, "shape": self.shapes}
-        )
-        for name, values in asked_rows.items():
-            for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
-                warn(f"the given tasks hold no tree of {name} {value}, so the results have no row for it.")
-        if (fewest := min(counts.values())) < (episodes or 0):
-            warn(f"episodes is {episodes}, but the given tasks hold only {fewest} for some rows.")
-
-    def _selects(self, tree: Task) -> bool:
-        return (
-            (not self.depths or tree.depth in self.depths)
-            and (not self.shapes or tree.shape in self.shapes)
-            and self.k in (None, tree.k)
-        )
-
-    @staticmethod
-    def _warn_unused(tasks: str, **settings: object) -> None:
-        for name, value in settings.items():
-            if value:
-                warn(f"{name} {value} has no effect on {tasks}.")
 
 
 class TransferTasks(DrawnTasks):

@@ -147,7 +147,7 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> _Split
     if isinstance(source, dict):
         return {str(split): partial(_numbered, rows) for split, rows in source.items()}
     if path is None:
-        return {None: partial(_numbered, source)}
+        return {None: partial(_numbered, source)}  # type: ignore[arg-type]
     if is_python_source(path):
         if tasks := records.described_tasks(read_python_source(path))[1]:
             return tasks
