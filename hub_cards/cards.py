@@ -92,7 +92,9 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
         depth=min(max(recipe.get("depths", [1])), 2),
         pool=agent.name_pool or recipe.get("name_pool", NAME_POOL),
         remote_code="auto_map" in read_json(folder / "config.json"),
-        served=agent.family.stock and tokenizer.is_file() and "response_template" in read_json(tokenizer),
+        served=agent.family.stock_architecture
+        and tokenizer.is_file()
+        and "response_template" in read_json(tokenizer),
         transformers=".".join(version("transformers").split(".")[:2]),
     )
 
@@ -107,10 +109,10 @@ def _model_header(agent: AgentConfig, recipe: JsonObject) -> CardData:
     family = agent.family
     return CardData(
         base_model=parent or original,
-        library_name="transformers" if family.stock else None,
+        library_name="transformers" if family.stock_architecture else None,
         license=family.license or "other",
         license_name=None if family.license else "that-of-the-base-model",
         license_link=f"https://huggingface.co/{original}" if original and not family.license else None,
-        pipeline_tag="text-generation" if family.stock else RL_TAG,
+        pipeline_tag="text-generation" if family.stock_architecture else RL_TAG,
         tags=[*tags, "trl", *methods] if methods else tags,
     )

@@ -109,7 +109,7 @@ def _require_runnable(model: str, revision: str | None) -> None:
     """Refuse a model that the page cannot run. Only its config is read, so nothing large is downloaded."""
     config = {} if model in OVERLAYS else read_json(locate(model, revision)[0] / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
-    if not (agent and agent.family.tiny):
+    if not (agent and agent.family.from_scratch):
         raise InputError(f"{model} is a pretrained model, and {_TOO_LARGE}. {_INSTEAD}")
     if config["model_type"] == "gpt2" or agent.environment:
         cause = "was trained in a variant" if agent.environment else "has the architecture gpt2"
