@@ -193,11 +193,3 @@ def test_text_forms():
 def test_bad_families(options, cause):
     with pytest.raises(InputError, match=cause):
         TaskFamily(**{"depth": 2} | options)
-
-
-@given(st.integers(0, 40), st.integers(0, 40))
-def test_a_stream_tells_its_coming_draws_without_using_them_up(used, count):
-    stream = Stream("ahead")
-    for _ in range(used):
-        stream.random()
-    assert stream.coming(count) == [stream.random() for _ in range(count)]

@@ -43,12 +43,6 @@ class Stream:
             self._block += 1
         return self._words.pop() / 2**32
 
-    def coming(self, count: int) -> list[float]:
-        """Return the next `count` draws of `random` without using them up."""
-        ahead = copy.copy(self)
-        ahead._words = list(self._words)
-        return [ahead.random() for _ in range(count)]
-
     def below(self, bound: int) -> int:
         """Draw an integer from 0 to `bound` - 1."""
         return int(self.random() * bound)

@@ -42,7 +42,7 @@ def is_held_out(word: str) -> bool:
     return zlib.crc32(word.encode()) % 8 == 0
 
 
-one_of = Stream.choice  # PENDING
+one_of = Stream.choice
 
 
 def is_drawn_name(name: str) -> bool:
