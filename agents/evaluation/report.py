@@ -22,8 +22,8 @@ MOST_MOVES, MOST_CHARACTERS = 500, 2000
 """Of a longer episode the end is shown, and of a longer text both ends."""
 DRAWN_NODES, DRAWN_NAME = 130, 8
 """A larger tree, or one with a longer name, is shown as an outline."""
-NEIGHBOURS = 2
-"""An outline holds so many siblings on each side of a node that it shows."""
+MOST_LISTED = 8
+"""Of a node with more children, an outline lists only those on the way to the agent or the goal."""
 
 
 def trees_label(row: Row, *, with_interface: bool = True) -> str:
@@ -241,11 +241,9 @@ def _replay(episode: StoredEpisode, trees: str) -> JsonObject:
 def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int, int]]:
     """Return the nodes that the page may show along this path, and the number that each has there."""
     is_drawn = len(task.names) <= DRAWN_NODES and max(map(len, task.labels)) <= DRAWN_NAME
-    kept = set(range(len(task.names))) if is_drawn else {0}
+    kept = set(range(len(task.names))) if is_drawn else set()
     for node in set().union(*map(task.path_to, {*path, task.goal})):
-        kept.update(task.children(node)[:8])
-        siblings = task.children(task.parents[node]) if node else range(0)
-        kept.update(other for other in range(node - NEIGHBOURS, node + NEIGHBOURS + 1) if other in siblings)
+        kept.update([node, *task.children(node)[:MOST_LISTED]])
     numbers = {node: number for number, node in enumerate(sorted(kept))}
     names = task.labels if is_drawn else task.names
     shown = {
@@ -253,7 +251,7 @@ def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int
         "k": task.k,
         "names": [names[node] for node in numbers],
         "parents": [numbers.get(task.parents[node], -1) for node in numbers],
-        "places": [node - task.first_child[task.parents[node]] if node else 0 for node in numbers],
+        "mostListed": MOST_LISTED,
         "counts": list(map(task.count, numbers)),
         "goal": names[task.goal],
         "query": task.query,
@@ -266,15 +264,3 @@ def _shortened(text: str) -> str:
     """Return the text, with its middle left out if it is long."""
     half = MOST_CHARACTERS // 2
     return text if len(text) <= MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}"
-
-
-def cells(row):  # PENDING
-    return list(_cells(row).values())
-
-
-def columns_of(results):  # PENDING
-    return results_table(results).columns
-
-
-def legend_of(results):  # PENDING
-    return results_table(results).caption

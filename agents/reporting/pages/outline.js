@@ -1,11 +1,9 @@
 // A tree of any size as an outline with whole names. Only the ways to the agent and to the goal are open.
-// The task may hold just a part of its tree: `places` has each node's place among its siblings, and `counts` its children.
-const NEIGHBOURS = 2;
-
+// The task may hold just a part of its tree, so `counts` has each node's number of children.
 function drawOutline(task, { path, mistakes }) {
-  const outline = byId("outline"), children = childrenOf(task), visited = new Set(path), current = path.at(-1);
+  const outline = byId("outline"), children = childrenOf(task), current = path.at(-1);
   const lineage = (node) => (node < 0 ? [] : [...lineage(task.parents[node]), node]);
-  const open = new Set([...lineage(current), ...lineage(task.goalNode)]), erred = new Set(mistakes.map(([node]) => node));
+  const open = [...lineage(current), ...lineage(task.goalNode)], visited = [...path, ...lineage(current)];
   outline.replaceChildren();
 
   function addRow(depth, text, className) {
@@ -14,25 +12,18 @@ function drawOutline(task, { path, mistakes }) {
     return row;
   }
 
-  (function add(node, depth) {
-    const kinds = { visited: visited.has(node) || lineage(current).includes(node), goal: node === task.goalNode, current: node === current };
-    const isOpen = open.has(node) && node !== task.goalNode, sign = !task.counts[node] ? "·" : isOpen ? "▾" : "▸";
-    const row = addRow(depth, `${sign} ${task.names[node]}`, Object.keys(kinds).filter((kind) => kinds[kind]).join(" "));
-    for (const [isSo, word] of [[kinds.current, "here"], [kinds.goal, "goal"], [erred.has(node), "✕ mistake"]]) {
-      if (isSo) addText(row, "strong", ` ${word}`, word.includes("✕") ? "bad" : "");
-    }
+  (function addNode(node, depth) {
+    const isOpen = open.includes(node), count = task.counts[node];
+    const kinds = { visited: visited.includes(node), goal: node === task.goalNode, current: node === current };
+    const sign = isOpen ? "▾" : "▸";
+    const row = addRow(depth, `${count ? sign : "·"} ${task.names[node]}`, classesOf(kinds));
+    if (kinds.current) addText(row, "strong", " here");
+    if (kinds.goal) addText(row, "strong", " goal");
+    if (mistakes.some(([erred]) => erred === node)) addText(row, "strong", " ✕ mistake", "bad");
     if (!isOpen) return;
-    const last = path.findLast((other) => task.parents[other] === node);
-    const anchors = children[node].filter((child) => open.has(child) || child === last).map((child) => task.places[child]);
-    const isNear = (child) => task.counts[node] <= 8 || (anchors.length ? anchors : [NEIGHBOURS]).some((place) => Math.abs(task.places[child] - place) <= NEIGHBOURS);
-    let next = 0;
-    const fold = (place) => place > next && addRow(depth + 1, `… ${(place - next).toLocaleString("en")} more`, "folded");
-    for (const child of children[node].filter(isNear)) {
-      fold(task.places[child]);
-      add(child, depth + 1);
-      next = task.places[child] + 1;
-    }
-    fold(task.counts[node]);
+    const listed = children[node].filter((child) => count <= task.mostListed || open.includes(child));
+    for (const child of listed) addNode(child, depth + 1);
+    if (count > listed.length) addRow(depth + 1, `… ${(count - listed.length).toLocaleString("en")} more`, "folded");
   })(0, 0);
 
   outline.scrollTop = outline.querySelector(".current").offsetTop - outline.clientHeight / 2;

@@ -17,6 +17,8 @@ function layOut(children, width) {
   return { x, y, gap, height: Math.max(...y) + 56 };
 }
 
+const classesOf = (kinds) => Object.keys(kinds).filter((kind) => kinds[kind]).join(" ");
+
 function addShape(parent, tag, attributes) {
   const element = parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -84,7 +86,7 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
     if (node && heat.edges[node] > FAINTEST) addShape(below, "line", { ...line(parent, node), class: "heat", opacity: heat.edges[node] });
     if (heat.nodes[node] > FAINTEST) addShape(below, "circle", { ...centre, r: radiusOf(node) + 7, class: "heat", opacity: heat.nodes[node] });
     const kinds = { visited: seen, goal: node === goal, current: node === current };
-    groups[node] = addShape(nodes, "g", { class: Object.keys(kinds).filter((kind) => kinds[kind]).join(" "), "data-node": node });
+    groups[node] = addShape(nodes, "g", { class: classesOf(kinds), "data-node": node });
     addShape(groups[node], "circle", { ...centre, r: radiusOf(node) });
   }
 
