@@ -1,1 +1,332 @@
-"""Models behind an OpenAI-compatible endpoint."""
+"""A model behind an OpenAI-compatible endpoint.
+
+Its template cannot be rendered, so a few short requests show whether the prompt's token count grows with
+each part of a chat. A count that stops growing in a game means that the server drops early turns.
+"""
+
+import json
+import re
+import threading
+from collections.abc import Sequence
+from itertools import pairwise
+
+import openai
+
+from agents.endpoints.client import ChatClient, EndpointReply, RequestError
+from agents.options import AgentOptions, without_secrets
+from agents.rollouts import Act, Agent, Description
+from tree_tasks.errors import InputError, first_line
+from tree_tasks.game.episode import Episode, Rules
+from tree_tasks.game.moves import Move
+from tree_tasks.interfaces import UPDOWN
+from tree_tasks.interfaces.loading import load_interface
+from tree_tasks.storage.files import JsonObject
+from tree_tasks.text.calls import read_call
+from tree_tasks.text.faults import Cause, move_after, unless_our_limit
+from tree_tasks.text.messages import Message, with_json_arguments
+from tree_tasks.text.prompts import (
+    MARKER,
+    conversation,
+    dropped_parts,
+    fallback_note,
+    sample_episode,
+    without_markup,
+)
+from tree_tasks.text.replies import read_reply
+
+_UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
+"""Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
+_SIGNATURES = (
+    "extra_content",
+    "reasoning_details",
+    "thinking_blocks",
+    "thought_signature",
+    "provider_specific_fields",
+)
+_NEEDS_REASONING = "The provider requires the model's reasoning, so it is sent back."
+_UNCHECKED = "The endpoint does not count prompt tokens, so its template is unchecked."
+
+_Replies = list[EndpointReply | None]
+"""What the endpoint answered at each move of an episode. None stands for a request that failed."""
+
+
+class EndpointAgent(Agent):
+    """A model that a server runs. A failure that is not the model's ends the game outside every rate."""
+
+    batch_size = 1
+
+    def __init__(self, name: str, options: AgentOptions) -> None:
+        self.name = name
+        self.concurrency = options.concurrency
+        self.interface = load_interface(options.interface)
+        self.prompt: str | None = None
+        """`tools` or `plain`, once the endpoint has answered the check."""
+        self._notes: list[str] = []
+        self._options = options
+        self._briefing = options.briefing()
+        self._client = ChatClient(name, options)
+        self._lock = threading.Lock()
+        self._user_fields = dict(options.request_fields or {})
+        if options.chat_template_kwargs:
+            self._user_fields["chat_template_kwargs"] = options.chat_template_kwargs
+        self._fields = _sampling_fields(options)
+        """Those of our own fields that the server has not refused."""
+        try:
+            self._check_server()
+        except RequestError as error:  # In an outage, a later episode tries again.
+            if type(error.__cause__) is openai.APIConnectionError:
+                raise InputError(f"cannot connect to {self._client.url}; is the server running?") from None
+
+    @property
+    def billed_tokens(self) -> int | None:  # type: ignore[override]
+        return self._client.billed
+
+    def describe(self) -> Description:
+        sent = self._with_seed(self._fields, "drawn for each request")
+        learned = {
+            "prompt": self.prompt,
+            "temperature": sent.get("temperature"),
+            "sent_fields": sent,
+            "refused_fields": sorted(_sampling_fields(self._options).keys() - sent.keys()),
+            "notes": list(dict.fromkeys(self._notes)),
+        }
+        return without_secrets(
+            {
+                "source": "endpoint",
+                "base_url": self._client.url,
+                "mode": "generate",
+                "max_new_tokens": self._options.max_new_tokens,
+                **self._options.prompt_settings(),
+                **(learned if self.prompt else dict.fromkeys(learned)),
+            }
+        )
+
+    def first_prompt(self, episode: Episode) -> str | None:
+        chat = self._chat(self._messages(episode.default_to(self.interface)), episode.rules)
+        return json.dumps(chat, indent=1, ensure_ascii=False) if self.prompt else None
+
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        replies: list[_Replies] = [[] for _ in episodes]
+        own = self._user_fields
+        limit = self._options.max_new_tokens or own.get("max_tokens") or own.get("max_completion_tokens")
+        return lambda live: [
+            unless_our_limit(self._move(episodes[row], replies[row]), users_limit=limit) for row in live
+        ]
+
+    def _move(self, episode: Episode, replies: _Replies) -> Move:
+        """Ask for the next move, add the reply to `replies`, and add its tokens to the episode's."""
+        interface, view = episode.interface, episode.view()
+        seed = episode.stream.below(2**31)
+        try:
+            self._check_server()
+            reply = self._next_reply(episode, replies, seed)
+        except RequestError as error:
+            replies.append(None)
+            return move_after(error.cause, first_line(error), error.attempt, interface, view)
+        replies.append(reply)
+        episode.prompt_tokens += reply.prompt_tokens
+        episode.reply_tokens += reply.reply_tokens
+        episode.cached_tokens += reply.cached_tokens
+        episode.reasoning_tokens += reply.reasoning_tokens
+        episode.served_by = tuple(dict.fromkeys([*episode.served_by, reply.served_by]))
+        if reply.call is None:
+            return read_reply(reply.text, interface, view, cut_off=reply.cut_off)
+        call = {key: reply.call["function"].get(key) for key in ("name", "arguments")}
+        move = read_call(call["name"], call["arguments"], interface, view, cut_off=reply.cut_off)
+        return move._replace(reply=f"{reply.text}\n{json.dumps(call)}".strip(), content=reply.text)
+
+    def _next_reply(self, episode: Episode, replies: _Replies, seed: int) -> EndpointReply:
+        """Send the episode's chat so far. Raise `RequestError` if the server dropped its early turns."""
+        with_text = _NEEDS_REASONING in self._notes
+        messages = self._messages(episode)
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index, earlier in zip(reversed(turns), reversed(replies), strict=False):
+            if earlier:
+                _restore_reasoning(earlier, *messages[index : index + 2], with_text=with_text)
+        try:
+            reply = self._client.send(
+                self._chat(messages, episode.rules) | self._with_seed(self._fields, seed)
+            )
+        except RequestError as error:
+            if error.cause is not Cause.NEEDS_REASONING or with_text:
+                raise
+            self._notes.append(_NEEDS_REASONING)
+            return self._next_reply(episode, replies, seed)
+        size = reply.prompt_tokens
+        if size and _has_stalled([earlier.prompt_tokens for earlier in [*replies, reply] if earlier]):
+            # If a longer first observation changes nothing, the server dropped it.
+            messages[0 if self.prompt == "plain" else 1]["content"] += MARKER
+            longer = self._probe(messages, episode.rules).prompt_tokens
+            if abs(longer - size) < 10 and _UNCHECKED not in self._notes:
+                self._notes.append(
+                    "The server silently drops early turns of long chats; those episodes are endpoint errors."
+                )
+                raise RequestError(f"the server cut the prompt to {size:,} tokens; enlarge its context")
+        return reply
+
+    def _messages(self, episode: Episode) -> list[Message]:
+        return conversation(episode, plain=self.prompt == "plain", briefing=self._briefing)
+
+    def _chat(self, messages: list[Message], rules: Rules | None) -> JsonObject:
+        """Return a request's `messages`, and the `tools` of the rules unless the game is in plain turns.
+
+        The API wants arguments as a JSON string, and no name on a tool result.
+        """
+        chat = {
+            "messages": [
+                {key: value for key, value in message.items() if key != "name"}
+                for message in without_markup(with_json_arguments(messages), rules)
+            ]
+        }
+        if rules and self.prompt != "plain":
+            chat["tools"] = rules.interface.tools(rules.k)
+        return chat
+
+    def _with_seed(self, fields: JsonObject, seed: int | str) -> JsonObject:
+        """Return these fields with their seed filled in, overridden by the user's own fields."""
+        return fields | ({"seed": seed} if "seed" in fields else {}) | self._user_fields
+
+    def _probe(self, messages: list[Message], rules: Rules | None) -> EndpointReply:
+        """Send a chat that is no move. A reply that the model spoils is returned as an empty one.
+
+        Until the check is over, a field that the server refuses is left out from then on.
+        """
+        fields = self._fields
+        while True:
+            try:
+                reply = self._client.send(self._chat(messages, rules) | self._with_seed(fields, 0))
+                break
+            except RequestError as error:
+                if error.cause in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
+                    reply = EndpointReply({})
+                    break
+                fewer = _without_refused(fields, str(error), guess=rules is None and error.status != 404)
+                if self.prompt or error.cause is not Cause.REFUSED or fewer == fields:
+                    raise
+                fields = fewer
+        self._fields = fields
+        return reply
+
+    def _check_server(self) -> None:
+        """Learn, once, which fields the server takes and whether the game can be played with tools."""
+        with self._lock:
+            if self.prompt:
+                return
+            self._require_plain_chat()
+            self.prompt, self._notes = self._choose_prompt()
+            for name in sorted({"seed", "temperature"} - {*self._fields, *self._user_fields}):
+                self._notes.append(f"The server refuses a {name}, so none is sent.")
+
+    def _require_plain_chat(self) -> None:
+        """Raise `InputError` if the server refuses even a chat without tools."""
+        try:
+            self._probe(conversation(sample_episode(0, self.interface), plain=True), None)
+        except RequestError as error:
+            if error.cause is Cause.OUTAGE:
+                raise
+            problem = f"the endpoint rejects a plain chat with {self.name}:"
+            if error.status == 404:
+                problem = f"{self._client.url} has no model {self.name}; check both."
+            raise InputError(f"{problem} {first_line(error)}") from None
+
+    def _choose_prompt(self) -> tuple[str, list[str]]:
+        """Return `tools` if the model is shown all of a chat with tools, or else `plain`, and notes."""
+        episode = sample_episode(2, self.interface)
+        sample = conversation(episode, plain=False)
+        sizes: list[int] = []
+
+        def size(messages: list[Message]) -> int:
+            sizes.append(self._probe(messages, episode.rules).prompt_tokens)
+            return sizes[-1]
+
+        try:
+            dropped = dropped_parts(size, self.interface, plain=False)
+            if "rules" in dropped and "results" not in dropped and self._calls_untold(sample, episode.rules):
+                return "tools", [
+                    "The chat template drops the rules and the tools, but the model calls the tools "
+                    "without them."
+                ]
+        except RequestError as error:
+            if error.cause is Cause.NEEDS_REASONING:  # The check's chat is made up, and has none.
+                return "tools", [_NEEDS_REASONING]
+            is_template_error = error.status == 500 and self._only_tools_fail(sample, episode.rules)
+            if error.cause is Cause.OUTAGE and not is_template_error:
+                raise
+            reason = first_line(error)
+            if re.search("|".join(["schema", *map(re.escape, self._user_fields)]), str(error), re.I):
+                raise InputError(f"the endpoint rejects a chat with tools: {reason}") from None
+            return "plain", [f"The game is played in plain turns, since tools got the answer {reason}"]
+        if len(dropped) == 3 or not all(sizes):
+            return "tools", [_UNCHECKED]
+        if dropped:
+            return "plain", [fallback_note(f"drops the {' and '.join(dropped)}")]
+        return "tools", []
+
+    def _calls_untold(self, sample: list[Message], rules: Rules) -> bool:
+        """Return whether the model calls a tool that its template never shows, as a compact agent does."""
+        told, untold = self._probe(sample, rules), self._probe(sample, None)
+        if told.prompt_tokens != untold.prompt_tokens or not told.call:
+            return False
+        if self.interface is not UPDOWN:
+            raise InputError(
+                f"{self.name} is never shown the rules or the tools, so it cannot read the "
+                f"interface {self.interface.name}."
+            )
+        return True
+
+    def _only_tools_fail(self, sample: list[Message], rules: Rules) -> bool:
+        """Return whether a plain chat works while tools get a 500 again, which no outage explains."""
+        self._require_plain_chat()
+        try:
+            self._probe(sample, rules)
+        except RequestError as error:
+            return error.status == 500
+        return False
+
+
+def _sampling_fields(options: AgentOptions) -> JsonObject:
+    """Return the fields that leave the temperature as the only sampling setting, the least needed first."""
+    config = {"do_sample": options.temperature > 0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+    fields = {"generation_config": json.dumps(config), **_UNFILTERED, "top_p": 1.0, "seed": 0}
+    if options.max_new_tokens:
+        fields["max_tokens"] = options.max_new_tokens
+    fields["temperature"] = options.temperature
+    return {name: value for name, value in fields.items() if name not in (options.request_fields or ())}
+
+
+def _without_refused(fields: JsonObject, error: str, *, guess: bool) -> JsonObject:
+    """Return the fields without the one that the error names. A limit on replies is only ever renamed.
+
+    If the error names none, `guess` leaves out those outside the specification.
+    """
+    fields = dict(fields)
+    named = next((name for name in fields if re.search(rf"\b{name}\b", error)), None)
+    if named == "max_tokens" and "max_completion_tokens" in error:
+        fields["max_completion_tokens"] = fields.pop(named)
+    elif named and not named.endswith("_tokens"):
+        del fields[named]
+    elif guess and not named:
+        for name in ("generation_config", *_UNFILTERED):
+            fields.pop(name, None)
+    return fields
+
+
+def _has_stalled(sizes: list[int]) -> bool:
+    """Return whether the last prompt grew by at most half as much as any before it did."""
+    growth = [later - size for size, later in pairwise(sizes)]
+    return bool(growth) and 2 * growth[-1] <= max(min(growth[:-1], default=0), 0)
+
+
+def _restore_reasoning(reply: EndpointReply, message: Message, result: Message, *, with_text: bool) -> None:
+    """Copy the reply's signed reasoning into the message that stands for it in the chat.
+
+    The reasoning's text goes back only `with_text`, since a local model's history has none.
+    """
+    keys = (*_SIGNATURES, "reasoning_content", "reasoning") if with_text else _SIGNATURES
+    reasoning = {key: value for key in keys if (value := reply.message.get(key)) is not None}
+    message.update(reasoning)  # type: ignore[typeddict-item]
+    if reply.call and "tool_calls" in message:
+        signed = {key: value for key in _SIGNATURES if (value := reply.call.get(key))}
+        if (signed or reasoning) and reply.call.get("id"):
+            signed["id"] = result["tool_call_id"] = reply.call["id"]
+        message["tool_calls"][0].update(signed)

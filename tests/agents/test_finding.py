@@ -16,7 +16,7 @@ from agents.policies.encoder import EncoderSearcher
 from agents.reporting.intervals import mean_of_shares
 from agents.rollouts import SearcherAgent
 from hub_cards import build_dataset, push
-from training.comparison.command import compare
+from training.compare import compare
 from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import FIND_FINGERPRINTS, Fingerprints

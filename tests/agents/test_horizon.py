@@ -13,7 +13,7 @@ from agents.rollouts import SearcherAgent
 from tests.support.models import transcripts
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
 from tests.test_users_files import STORED
-from training.comparison.command import compare
+from training.compare import compare
 from tree_tasks import UP, InputError, TaskFamily, randomized_dfs
 from tree_tasks.game.horizon import Lifetime, survival
 

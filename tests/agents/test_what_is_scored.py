@@ -14,7 +14,7 @@ from agents import evaluate, load_agent, read_episodes
 from agents.families.loading import load_model
 from tests.agents.test_providers import error, play, server  # noqa: F401
 from tests.support.scripted import in_game
-from training.comparison.command import compare
+from training.compare import compare
 from tree_tasks.errors import InputError, InputWarning
 
 

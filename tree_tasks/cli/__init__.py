@@ -10,7 +10,7 @@ from tree_tasks.storage.files import library_versions
 COMMANDS = {
     "train": ("training.runs.command:main", "Train an agent with PPO."),
     "evaluate": ("agents.evaluation.run:main", "Measure agents, language models and endpoints."),
-    "compare": ("training.comparison.command:main", "Put evaluations and training runs side by side."),
+    "compare": ("training.compare:main", "Put evaluations and training runs side by side."),
     "analyze": ("agents.circuits.command:main", "Look for the search circuit in a model's attention heads."),
     "play": ("agents.play:main", "Play in the terminal, or watch a model."),
     "dataset": ("hub_cards.commands:dataset_command", "Build a dataset of tasks or trajectories."),

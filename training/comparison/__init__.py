@@ -1,1 +1,0 @@
-"""Evaluations and training runs side by side."""
