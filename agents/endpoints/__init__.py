@@ -165,6 +165,7 @@ class EndpointAgent(Agent):
         return reply
 
     def _messages(self, episode: Episode) -> list[Message]:
+        """Return the episode so far as a chat, in plain turns if the server needs those."""
         return conversation(episode, plain=self.prompt == "plain", briefing=self._briefing)
 
     def _chat(self, messages: list[Message], rules: Rules | None) -> JsonObject:

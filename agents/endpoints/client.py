@@ -167,6 +167,7 @@ def _true_status(response: "Response") -> int:
 
 
 def _parse_reply(body: JsonObject) -> EndpointReply:
+    """Read the first choice and the token counts out of a response's body."""
     choice = body["choices"][0]
     message = choice.get("message") or {}
     text = message.get("content") or ""

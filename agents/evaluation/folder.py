@@ -91,6 +91,7 @@ class EvaluationFolder:
         """Return the stored episodes, or none if they are about to be overwritten."""
 
         def planned() -> dict[int, tuple[object, int]]:
+            """Return the names and the number of each requested task, by its index."""
             return dict(enumerate((task.names, number) for (_, number), task in self.requested.tasks()))
 
         return () if self._overwrite else read_episodes(self.output.path, planned)

@@ -52,6 +52,7 @@ def success_label(row: Row) -> str:
 
 
 def _mistakes_label(row: Row) -> str:
+    """Return the counts of a row's first mistakes in words."""
     return (
         ", ".join(f"{kind} {count}" for kind, count in row["first_mistakes"].items()).replace("_", " ") or "-"
     )

@@ -170,6 +170,7 @@ def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell]
 
 
 def in_task_order(games: Iterable[EpisodeSummary]) -> list[EpisodeSummary]:
+    """Return a row's summaries in the order of their tasks, and not that in which they ended."""
     return sorted(games, key=lambda game: game.number)
 
 

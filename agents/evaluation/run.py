@@ -29,7 +29,7 @@ from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Agent, Description
 from tree_tasks.cli.flags import Options, Parser, as_list, flag
 from tree_tasks.cli.terminal import progress_bar, say
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputError, errors_at
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Outcome
 from tree_tasks.game.tasks import RAGGED, TaskFamily
@@ -82,9 +82,8 @@ class EvaluatedModel:
         self._first_task = task_from_record(folder.first_task)
         self._agent: Agent | None = None
         agent = self.agent()
-        if not options.interface:
-            self.interface = agent.interface_for(queries=self._requested.has_queries)
-        else:
+        self.interface = agent.interface_for(queries=self._requested.has_queries)
+        if options.interface:
             self.interface = load_interface(options.interface) if agent is source else agent.interface
         self._check(agent)
         self.description = self.describe()
@@ -110,7 +109,7 @@ class EvaluatedModel:
         requested = self._requested
         if any(cell.shape == RAGGED for cell in requested.counts) and not requested.interfaces:
             require_counts(self.interface)
-        try:
+        with errors_at(agent.name):
             for interface in requested.interfaces:
                 agent.check_interface(interface)
             if requested.is_horizon:  # Such an episode sees little of its tree, so the size is no obstacle.
@@ -118,8 +117,6 @@ class EvaluatedModel:
             elif type(agent).check is not Agent.check:
                 for _ in requested.tasks(agent.check):
                     pass
-        except InputError as error:
-            raise InputError(f"{agent.name}: {error}") from None
 
     def describe(self) -> Description:
         """Return what the results record about it, as that will be read back from JSON."""
@@ -166,6 +163,7 @@ def evaluate(
     players = _check_models(sources, agent_options, folder)
 
     def is_over_budget() -> bool:
+        """Return whether the models together have spent the token budget, if there is one."""
         budget = options.token_budget
         return budget is not None and sum(model.tokens_spent() for model in players) >= budget
 

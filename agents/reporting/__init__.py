@@ -1,1 +1,1 @@
-"""Intervals, figures and pages."""
+"""Intervals, tables, figures and pages."""

@@ -12,26 +12,30 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(TypedDict):
+    """A value with the two ends of its 95% interval."""
+
     mean: float
     low: float
     high: float
 
 
 def proportion(successes: int, trials: int) -> Estimate:
+    """Return the share of successes with Wilson's interval."""
     return wilson(successes / trials, trials)
 
 
 def wilson(share: float, trials: int) -> Estimate:
-    """Wilson's interval."""
+    """Return a share with Wilson's interval for that many independent trials."""
     spread = _Z**2 / trials
     centre = (share + spread / 2) / (1 + spread)
     margin = (spread * share * (1 - share) + spread**2 / 4) ** 0.5 / (1 + spread)
-    low, high = (0.0 if share == 0 else centre - margin), (1.0 if share == 1 else centre + margin)
+    low = 0.0 if share == 0 else centre - margin
+    high = 1.0 if share == 1 else centre + margin
     return {"mean": share, "low": low, "high": high}
 
 
 def mean(samples: ArrayLike) -> Estimate:
-    """Student's interval, for two or more independent samples."""
+    """Return the mean of two or more independent samples with Student's interval."""
     values = np.asarray(samples, dtype=float)
     centre = float(values.mean())
     margin = float(scipy.stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
@@ -39,7 +43,10 @@ def mean(samples: ArrayLike) -> Estimate:
 
 
 def mean_of_shares(samples: Sequence[float], least: float = 0.0) -> Estimate:
-    """For samples from `least` to 1. Student's interval with one more at each end, so it never collapses."""
+    """Return the mean of samples that lie between `least` and 1.
+
+    Its interval is Student's with one more sample at each end, so that it never collapses to a point.
+    """
     centre = sum(samples) / len(samples)
     padded = mean([*samples, least, 1.0])
     return {
@@ -50,7 +57,10 @@ def mean_of_shares(samples: Sequence[float], least: float = 0.0) -> Estimate:
 
 
 def paired(signs: Sequence[float]) -> Estimate:
-    """The difference of two proportions, from 1, 0 or -1 for each pair, with Bonett and Price's interval."""
+    """Return the difference of two proportions with Bonett and Price's interval.
+
+    `signs` has 1, 0 or -1 for each pair.
+    """
     better, worse = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
     margin = 1.96 * ((better + worse - (better - worse) ** 2) / (len(signs) + 2)) ** 0.5
     centre = better - worse
@@ -58,18 +68,19 @@ def paired(signs: Sequence[float]) -> Estimate:
 
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
-    """The ratio of two paired means, with an interval by the delta method."""
+    """Return the ratio of two paired means, with an interval by the delta method."""
     top, bottom = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
     centre = top.mean() / bottom.mean()
     return mean(centre + (top - centre * bottom) / bottom.mean())
 
 
 def show(estimate: Estimate | None, digits: int = 2) -> str:
+    """Return an estimate as text, such as `0.93 [0.89, 0.96]`, or a dash for None."""
     if estimate is None:
         return "-"
     return f"{estimate['mean']:z.{digits}f} [{estimate['low']:z.{digits}f}, {estimate['high']:z.{digits}f}]"
 
 
 def percent(share: float) -> str:
-    """It rounds as `show` does, so that one rate never appears as both 8% and 0.09."""
+    """Return a share as a percentage. It rounds as `show` does, so no rate appears as both 8% and 0.09."""
     return f"{round(share, 2):z.0%}"

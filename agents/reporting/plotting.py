@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -13,6 +14,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e
 
 
 def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Any]]:
+    """Return a figure of `size` inches and its axes, row by row. `options` go to `subplots`."""
     figure = Figure(figsize=size, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for axis in axes:
@@ -20,7 +22,7 @@ def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -
     return figure, axes
 
 
-def episode_axis(axis: Any, stages: list[StageRecord]) -> None:
+def episode_axis(axis: Axes, stages: list[StageRecord]) -> None:
     """Label the x axis in episodes, and shade every second stage of the curriculum.
 
     The scale is a square root, since most is learned in the first tenth of a run.
@@ -34,7 +36,8 @@ def episode_axis(axis: Any, stages: list[StageRecord]) -> None:
     start = 0
     for number, stage in enumerate(stages):
         stop = end if number == len(stages) - 1 else stage["passed_at"] or end
-        axis.axvspan(start, stop, color="black", alpha=0.06 * (number % 2 == 0), linewidth=0)
+        if number % 2 == 0:
+            axis.axvspan(start, stop, color="black", alpha=0.06, linewidth=0)
         axis.text(
             ((start**0.5 + stop**0.5) / 2) ** 2,
             1.0,
@@ -51,4 +54,5 @@ def episode_axis(axis: Any, stages: list[StageRecord]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Write a figure at the resolution that all of ours have."""
     figure.savefig(path, dpi=130)

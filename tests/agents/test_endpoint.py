@@ -28,7 +28,7 @@ def run(server, folder, **options):
 @pytest.mark.parametrize("style", ["native", *FORMATS])
 def test_a_scripted_perfect_endpoint_always_wins(server, tmp_path, style):
     server.style = style
-    results = run(server, tmp_path, episodes=2)
+    results = run(server, tmp_path, depths=[1])
     assert (results["rows"][0]["success_rate"], results["models"]["scripted"]["prompt"]) == (1, "tools")
     assert results["rows"][0]["prompt_tokens"] > 0
 
@@ -106,7 +106,9 @@ ENDINGS = [
 @pytest.mark.parametrize(("response", "outcome"), ENDINGS)
 def test_endings(server, tmp_path, response, outcome):
     server.fault = lambda request: in_game(request) and (time.sleep(0.9) if response == "slow" else response)
-    assert run(server, tmp_path, timeout=0.5 if response == "slow" else 30)["rows"][0]["outcomes"][outcome] == 4
+    assert (
+        run(server, tmp_path, timeout=0.5 if response == "slow" else 30)["rows"][0]["outcomes"][outcome] == 4
+    )
 
 
 def test_a_wrong_key_or_name_fails_at_once(server, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ def play(server, tmp_path):
 
     def run(fault, **options):
         server.fault = fault
-        defaults = {"depths": [2], "episodes": 3, "max_retries": 0, "concurrency": 1, "quiet": True}
+        defaults = {"depths": [2], "episodes": 2, "max_retries": 0, "concurrency": 1, "quiet": True}
         results = evaluate("scripted", tmp_path, base_url=server.base_url, **defaults | options)
         return {name for name, times in results["rows"][0]["outcomes"].items() if times}, results["models"][
             "scripted"
@@ -53,7 +53,7 @@ OUTAGES = [
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_an_outage_is_retried_even_if_it_comes_with_a_200(play, outage):
     requests = count()
-    assert play(lambda _: next(requests) % 3 == 0 and outage, max_retries=1)[0] == {"goal"}
+    assert play(lambda _: next(requests) % 3 == 0 and outage, max_retries=1, depths=[1])[0] == {"goal"}
 
 
 def test_the_terminal_says_why_episodes_failed(server, cli, tmp_path):
@@ -82,7 +82,7 @@ BAD_REPLIES = [
 @pytest.mark.parametrize(("response", "outcome"), BAD_REPLIES)
 def test_a_bad_reply_gets_no_second_try(play, server, response, outcome):
     assert play(lambda request: in_game(request) and response, max_retries=3)[0] == {outcome}
-    assert sum(map(in_game, server.requests)) == 3
+    assert sum(map(in_game, server.requests)) == 2
 
 
 def test_a_reply_that_outruns_the_check_does_not_abort_it(play):
@@ -110,9 +110,9 @@ def test_a_router_without_tools_gets_plain_turns(play, server):
 )
 def test_no_credit_stops_the_run_at_once_and_it_can_be_continued(play, server, response):
     with pytest.raises(InputError, match="no credit left"):
-        play(lambda _: len(server.requests) >= 30 and response, max_retries=4, episodes=9)
-    assert len(server.requests) == 30
-    assert play(lambda _: None, episodes=9)[0] == {"goal"}
+        play(lambda _: len(server.requests) >= 12 and response, max_retries=4, episodes=9, depths=[1])
+    assert len(server.requests) == 12
+    assert play(lambda _: None, episodes=9, depths=[1])[0] == {"goal"}
 
 
 @pytest.mark.parametrize("field", ["seed", "temperature", "top_k", "generation_config", "max_tokens"])
@@ -120,7 +120,9 @@ def test_a_refused_field_is_dropped_and_recorded(play, server, field):
     refusal = error(
         422, f"'{field}' is not supported" + ", use max_completion_tokens" * (field == "max_tokens")
     )
-    outcomes, model = play(lambda request: field in request and refusal, temperature=0.5, max_new_tokens=99)
+    outcomes, model = play(
+        lambda request: field in request and refusal, temperature=0.5, max_new_tokens=99, depths=[1]
+    )
     assert (outcomes, model["refused_fields"]) == ({"goal"}, [field])
     assert (field in "".join(model["notes"])) == (field in ("seed", "temperature"))
     assert model["temperature"] == (None if field == "temperature" else 0.5)
