@@ -173,7 +173,7 @@ class EndpointAgent(Agent):
 
         The API wants arguments as a JSON string, and no name on a tool result.
         """
-        chat = {
+        chat: JsonObject = {
             "messages": [
                 {key: value for key, value in message.items() if key != "name"}
                 for message in without_markup(with_json_arguments(messages), rules)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
@@ -46,7 +47,7 @@ def trees_label(row: Row, *, with_interface: bool = True) -> str:
 
 def success_label(row: Row) -> str:
     """Return a row's success rate and its interval in words."""
-    if not row["success_interval"]:
+    if row["success_rate"] is None or not row["success_interval"]:
         return "-"
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
@@ -124,7 +125,7 @@ def results_table(results: Results) -> Table:
 
 def _success_charts(results: Results) -> list[LineChart]:
     """Return the chart of success against depth, or with queries one of goals found for each kind of tree."""
-    by_depth = defaultdict(list)
+    by_depth: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
     by_budget: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(dict)
     for row in results["rows"]:
         if finding := row.get("finding"):

@@ -218,7 +218,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     other_words = model.get("rules_file") or model.get("examples") or model["interface"] not in INTERFACES
     if other_rules or other_words or is_horizon != str(tag).startswith(HORIZON):
         tag = None
-    unknown_origin = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
+    unknown_origin: JsonObject = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
     row = {
         "model": name,
         "interface": ordered[0].interface if cell.group else model["interface"],

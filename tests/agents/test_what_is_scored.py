@@ -142,7 +142,7 @@ def test_a_long_reply_is_a_mistake_only_under_the_users_limit(play, server, tmp_
 
 
 def test_a_local_model_that_outruns_our_default_is_cut_short(tiny_lm, caller, tmp_path, monkeypatch):
-    monkeypatch.setattr("agents.policies.generating.LOCAL_REPLY_TOKENS", 2)
+    monkeypatch.setattr("agents.policies.writing.LOCAL_REPLY_TOKENS", 2)
     (row,) = evaluate(tiny_lm("llama", "qwen"), tmp_path, depths=[1], episodes=2, quiet=True)["rows"]
     assert (row["outcomes"]["cut_short"], row["success_bounds"]) == (2, [0, 1])
     assert [
