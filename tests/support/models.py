@@ -155,5 +155,5 @@ def at_root(k=3, interface=None):
 
 def transcripts(folder, *left_out):
     """An evaluation's episodes as text, in the order of their models and tasks."""
-    played = sorted(read_episodes(folder), key=lambda each: (each.model, each.task.depth, each.slot.number))
+    played = sorted(read_episodes(folder), key=lambda each: (each.model, each.task.depth, each.record["number"]))
     return [each.transcript for each in played if each.model not in left_out]

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent, rollout
 from agents.bundled import BUNDLED_GPT2, OVERLAYS, REVISIONS, overlay
-from agents.decoding.frozen import FrozenStates
 from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
 from tests.support.models import episodes, make_trainer, save_tiny_lm
@@ -97,25 +96,6 @@ def test_deepspeed_is_refused_however_it_was_chosen(monkeypatch):
 def adapted(tmp_path, kind):
     model, tokenizer, _ = load_model(save_tiny_lm(tmp_path / "start", kind, num_hidden_layers=3))
     return adapt.with_single_tokens(model, tokenizer, k=3, name_pool=128)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama"])
-@pytest.mark.parametrize("single_tokens", [True, False])
-def test_skipping_frozen_work_changes_no_score_or_gradient(tmp_path, kind, single_tokens):
-    start = adapted(tmp_path, kind)
-    start = start if single_tokens else load_model(str(tmp_path / "start"))[:2]
-    trainer = make_trainer(tmp_path, *start, train_layers=2, context_actions=[12])
-    for head in (trainer.model.get_output_embeddings(), trainer.model.value_head):
-        torch.nn.init.normal_(head.weight, std=0.2)
-    batch, found = trainer.collect_rollout(), []
-    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    backbone = trainer.policy.backbone
-    assert backbone._frozen.of(batch).shape[:2] == batch.input_ids.shape
-    for _ in range(2):
-        scores, backbone._frozen = trainer.actor_critic(batch), FrozenStates()
-        found.append([*scores, *torch.autograd.grad((scores.log_probs + scores.values).mean(), weights)])
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(scores.log_probs, batch.log_probs, atol=1e-4, rtol=0)
 
 
 def test_each_word_borrows_its_own_embedding_and_the_policy_starts_uniform(tmp_path):

@@ -27,7 +27,7 @@ from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task, TaskFamily
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.varied import VARIED
-from tree_tasks.interfaces.vocabulary import distinct_names, is_held_out, one_of, phrase, words
+from tree_tasks.interfaces.vocabulary import distinct_names, is_held_out, phrase, words
 from tree_tasks.sources.benchmark import FIND
 from tree_tasks.sources.find import FindTasks
 
@@ -93,7 +93,7 @@ class ExampleSampler:
         """Draw an irregular tree, whose k is near that of PPO."""
         k = max(self.args.k + (-1, 0, 1, 3)[stream.weighted((0.2, 0.6, 0.15, 0.05))], 2)
         pool = max(self.args.name_pool, (k + 1) ** depth)
-        branching = one_of(stream, (0.2, 0.5, 0.9))
+        branching = stream.choice((0.2, 0.5, 0.9))
         trees = TaskFamily(depth, k, "full", branch_probability=branching, name_pool=pool)
         return trees.task(self.args.seed, stream.below(2**31), "train")
 
