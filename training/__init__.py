@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from agents.rendering.templates import extend_template
     from training.config import PPOConfig
     from training.options import ModelRecipe
-    from training.pretrain.base import base_model
+    from training.pretrain.recall import base_model
     from training.rl.trainer import PPOTrainer
 
 __all__ = ["ModelRecipe", "PPOConfig", "PPOTrainer", "base_model", "extend_template"]
 __getattr__ = on_first_use(
-    base_model="training.pretrain.base",
+    base_model="training.pretrain.recall",
     extend_template="agents.rendering.templates",
     PPOConfig="training.config",
     ModelRecipe="training.options",

@@ -1,9 +1,11 @@
-"""`PPOConfig`: our settings joined to TRL's, and which of TRL's have an effect here."""
+"""`PPOConfig`, which joins our settings to TRL's, and which settings are refused or have no effect."""
 
+import fnmatch
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,44 +14,27 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, ModelConfig
 
 from agents.families.config import FORMATS
-from training.conditions import (
-    NoEffect,
-    Values,
-    always,
-    check_ranges,
-    defaults_of,
-    idle_settings,
-    unless,
-    with_,
-    without,
-)
-from training.options import LIMITS, PPOOptions, check_limits
-from training.stages import Stage, stages_of
-from tree_tasks.errors import (
-    InputError,
-    first_line,
-    require_at_least,
-    require_at_most,
-    require_one_of,
-    warn,
-)
+from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
+from training.tasks import Stage, TreeKind
+from tree_tasks.cli.flags import check_values
+from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, require_one_of, warn
 from tree_tasks.game.tasks import RAGGED, TaskFamily
 from tree_tasks.sources.benchmark import FIND
 from tree_tasks.sources.cuts import Cut
 
 MINIBATCH_EPISODES = 64
 
-# GRPOConfig options that our rollouts and checkpoints would silently ignore or be broken by.
-UNSUPPORTED = (
+# TRL's settings that would change how moves are sampled, or break our rollouts or checkpoints.
+REFUSED = (
     "top_k top_p min_p repetition_penalty generation_kwargs cache_implementation use_vllm "
-    "use_transformers_continuous_batching max_completion_length "
-    "max_tool_calling_iterations log_completions mask_truncated_completions scale_rewards "
-    "sync_ref_model cast_lm_head_to_fp32 use_liger_kernel neftune_noise_alpha model_init_kwargs "
-    "eval_strategy eval_on_start load_best_model_at_end save_only_model ignore_data_skip fsdp deepspeed "
-    "use_adaptive_entropy enable_jit_checkpoint num_train_epochs num_generations disable_dropout"
+    "use_transformers_continuous_batching max_completion_length max_tool_calling_iterations log_completions "
+    "mask_truncated_completions scale_rewards sync_ref_model cast_lm_head_to_fp32 use_liger_kernel "
+    "neftune_noise_alpha model_init_kwargs eval_strategy eval_on_start load_best_model_at_end "
+    "save_only_model ignore_data_skip fsdp deepspeed use_adaptive_entropy enable_jit_checkpoint "
+    "num_train_epochs"
 ).split()
-# Those that work as in TRL. Any other is accepted with a warning.
-SUPPORTED = frozenset(
+# Those that work as in TRL. Any other has no effect, and gets a warning.
+SUPPORTED = (
     "lr_scheduler_kwargs warmup_steps optim optim_args optim_target_modules weight_decay adam_beta1 "
     "adam_epsilon gradient_accumulation_steps max_grad_norm fp16 tf32 activation_checkpointing_kwargs "
     "gradient_checkpointing gradient_checkpointing_kwargs torch_compile torch_compile_backend "
@@ -61,137 +46,101 @@ SUPPORTED = frozenset(
     "skip_memory_metrics resume_from_checkpoint local_rank trust_remote_code generation_batch_size "
     "steps_per_generation temperature beta num_iterations epsilon epsilon_high delta "
     "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl "
-    "reward_weights chat_template_kwargs".split()
-)
-IGNORED = {spec.name for spec in fields(GRPOConfig) if spec.init}.difference(
-    UNSUPPORTED, SUPPORTED, PPOOptions.__annotations__
-)
-# The imitation baseline hands these to `SFTTrainer`, and also reads those below.
-IMITATION_USES = (
+    "reward_weights chat_template_kwargs"
+).split()
+# The imitation baseline hands these to `SFTTrainer`, reads the next ones itself, and ignores the rest.
+SFT_SETTINGS = (
     "seed max_steps per_device_train_batch_size gradient_accumulation_steps learning_rate lr_scheduler_type "
     "lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
     "logging_steps use_cpu bf16"
 ).split()
-_IMITATION_READS = (
+_IMITATION_SETTINGS = (
     "output_dir k depths stages shape branch_probability goal_prior name_pool attention_lr_scale "
     "head_lr_scale temperature push_to_hub hub_model_id hub_token hub_private_repo hub_revision"
 ).split()
 
 
-def trl_conditions() -> dict[str, list[NoEffect]]:
-    """When TRL's settings have no effect here. Ours say so themselves, in options.py."""
-    model, trainer = ([spec.name for spec in fields(group)] for group in (ModelConfig, PPOConfig))
-    groups = {
-        with_("imitation"): set(trainer) - {*IMITATION_USES, *_IMITATION_READS},
-        always("in PPOTrainer"): IGNORED,
-        without("use_peft"): [name for name in model if "lora" in name or "dora" in name],
-        always("here: dropout is always off"): ["lora_dropout"],
-        always("without quantization"): [name for name in model if "bnb" in name],
-        without("model_name_or_path"): ["attn_implementation", "trust_remote_code"],
-        NoEffect("unless model_name_or_path is on the Hub", lambda values: not values["on_hub"]): [
-            "model_revision"
-        ],
-        without("push_to_hub"): ["hub_model_id", "hub_token", "hub_private_repo", "hub_revision"],
-        without("reward_funcs"): ["reward_weights"],
-        unless("format", "chat"): ["chat_template_kwargs"],
-        without("activation_checkpointing", "gradient_checkpointing"): [
-            "activation_checkpointing_kwargs",
-            "gradient_checkpointing_kwargs",
-        ],
-        NoEffect("in a single process", lambda _: int(os.environ.get("WORLD_SIZE", 1)) == 1): [
-            *(name for name in trainer if name.startswith("ddp_")),
-            *("local_rank", "log_level_replica", "log_on_each_node"),
-        ],
-        NoEffect("without report_to", lambda values: values["report_to"] in ("none", ["none"], [], None)): [
-            *("run_name", "project"),
-            *(name for name in trainer if name.startswith("trackio_")),
-        ],
-        NoEffect(
-            "with this optimizer", lambda values: not re.search("galore|apollo", str(values["optim"]))
-        ): ["optim_target_modules"],
-        NoEffect("in PPOConfig; give it to train()", lambda values: "analyze" not in values): [
-            "resume_from_checkpoint"
-        ],
-        NoEffect("on a model that is loaded already", lambda values: "analyze" not in values): [
-            "trust_remote_code"
-        ],
-        NoEffect("with a constant rate", lambda values: values["lr_scheduler_type"] == "constant"): [
-            "warmup_steps"
-        ],
-        without("beta"): ["use_bias_correction_kl"],
-        NoEffect("on this command's progress bar", lambda values: "analyze" in values): ["disable_tqdm"],
-    }
-    return {name: [idle for idle, names in groups.items() if name in names] for name in (*model, *trainer)}
-
-
-def idle_in(groups: Iterable[type], values: Values) -> dict[str, str]:
-    """The settings of these dataclasses that have no effect in such a run, each with the reason."""
-    return idle_settings((spec for group in groups for spec in fields(group)), trl_conditions(), values)
+def process_count() -> int:
+    """Return how many processes the launcher has started. It is known before accelerate is set up."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass
 class PPOConfig(PPOOptions, GRPOConfig):
     """`GRPOConfig` plus a critic, a task and a curriculum."""
 
+    # These three of TRL's are fixed, and so are no settings here.
+    num_generations: int = field(default=1, init=False)  # The critic is the baseline, not a group of games.
+    disable_dropout: bool = field(default=True, init=False)  # Sampling and the loss use one distribution.
+    dataloader_pin_memory: bool = field(default=False, init=False)  # Episodes come from rollouts.
+
     def __post_init__(self: Any) -> None:
         self.activation_checkpointing = self.activation_checkpointing or bool(self.gradient_checkpointing)
-        self.chosen = {
-            name for name, default in defaults_of(PPOConfig).items() if getattr(self, name) != default
-        }
+        self.chosen = set(changed_from_defaults(vars(self), PPOConfig))
         """The settings that were given another value than their default."""
-        self._validate()
+        self._check_values()
+        self._settle_stages()
         if not self.per_device_train_batch_size:
-            self.per_device_train_batch_size = max(
-                MINIBATCH_EPISODES // int(os.environ.get("WORLD_SIZE", 1)), 1
-            )
+            self.per_device_train_batch_size = max(MINIBATCH_EPISODES // process_count(), 1)
         if self.steps_per_generation is None and self.generation_batch_size is None:
             self.steps_per_generation = 4 * self.gradient_accumulation_steps
         if self.lr_scheduler_type == "warmup_stable_decay" and not self.lr_scheduler_kwargs:
             self.lr_scheduler_kwargs = {"num_decay_steps": self.max_steps // 2, "decay_type": "linear"}
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
+
         self.num_generations = 2  # GRPOConfig refuses 1. Nothing that we call reads it.
         try:
             super().__post_init__()
         except ValueError as error:
             raise InputError(str(error).replace("num_generations (2)", "2")) from None
         self.num_generations = 1
-        precision = "fp16" if self.fp16 else "bf16" if self.bf16 else "no"
+
+        precision = "bf16" if self.bf16 else "no"
+        if self.fp16:
+            precision = "fp16"
         if self.mixed_precision != precision:
             warn(f"accelerate's mixed_precision has no effect here; give --{self.mixed_precision} for that.")
         self.mixed_precision = precision
+        self._n_gpu = min(self.n_gpu, 1)  # A process uses one GPU, however many it sees.
         try:
             for reporter in get_reporting_integration_callbacks(self.report_to):
                 reporter()  # It raises if its library is missing.
         except (ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"report_to: {first_line(error)}") from None
-        self._n_gpu = min(self.n_gpu, 1)  # A process uses one GPU, however many it sees.
-        require_at_most(LIMITS["generation_batch_size"], generation_batch_size=self.generation_batch_size)
+        check_limits(vars(self) | {"name_pool": None})  # That limit depends on the model.
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise InputError("steps_per_generation must be a multiple of gradient_accumulation_steps.")
 
-    def _validate(self) -> None:
-        for name in UNSUPPORTED:
+    def _check_values(self) -> None:
+        """Refuse settings that are not supported, and values that are out of range."""
+        for name in REFUSED:
             if name in self.chosen:
                 raise InputError(f"{name} is a TRL option that PPOTrainer does not support; leave it out.")
-        if chosen := [
-            name
-            for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
-            if parse_flag_from_env(f"ACCELERATE_USE_{name}")
+        for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+            if parse_flag_from_env(f"ACCELERATE_USE_{name}"):
+                raise InputError(
+                    f"accelerate is set up for {name}, which PPOTrainer does not support; use DDP."
+                )
+        check_values(self)
+        for least, names in [
+            (0, "beta epsilon adam_epsilon weight_decay"),
+            (1e-3, "temperature"),
+            (1, "num_iterations steps_per_generation generation_batch_size gradient_accumulation_steps"),
         ]:
-            raise InputError(
-                f"accelerate is set up for {chosen[0]}, which PPOTrainer does not support; use DDP."
-            )
-        for name in sorted(IGNORED & self.chosen):
-            warn(f"{name} is a TRL option that has no effect in PPOTrainer.")
-        check_limits(vars(self) | {"name_pool": None})
-        check_ranges(self)
+            require_at_least(least, **{name: getattr(self, name) for name in names.split()})
         for name in ("adam_beta1", "adam_beta2"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be at least 0, and below 1.")
-        if not (mixtures := self.mixtures):
+        require_one_of(FORMATS, format=self.format or FORMATS[0])
+        require_one_of(("bnpo", "grpo"), loss_type=self.loss_type)
+
+    def _settle_stages(self) -> None:
+        """Give each stage a depth and a threshold, and refuse stages whose trees cannot be made."""
+        self.depths = [max(kind.depth for kind in stage.trees) for stage in self.mixtures]
+        count = len(self.depths)
+        if not count:
             raise InputError("depths is empty; give the depth of at least one stage.")
-        self.depths = [stage.depth for stage in mixtures]
-        for depth, shape in {trees for stage in mixtures for trees in stage.trees}:
+        for depth, shape in self.tree_kinds:
             if shape == FIND:
                 require_at_most(3, **{"the depth of find in a stage": depth})
             elif self.shape != RAGGED and not self.cut:  # A user's tree may be larger than any that we draw.
@@ -199,42 +148,139 @@ class PPOConfig(PPOOptions, GRPOConfig):
         if self.cut:
             Cut.of(self.cut)
         thresholds = self.thresholds or [0.85]
-        self.thresholds = thresholds * len(self.depths) if len(thresholds) == 1 else thresholds
-        if len(self.thresholds) != len(self.depths):
+        if len(thresholds) not in (1, count):
             raise InputError(
-                f"thresholds has {len(thresholds)} entries for {len(self.depths)} depths; give one, or one "
-                "a stage."
+                f"thresholds has {len(thresholds)} entries for {count} depths; give one, or one a stage."
             )
-        if self.stage_episodes and len(self.stage_episodes) != len(self.depths):
-            raise InputError(f"stage_episodes needs an entry for each of the {len(self.depths)} stages.")
-        require_at_least(
-            1,
-            num_iterations=self.num_iterations,
-            steps_per_generation=self.steps_per_generation,
-            generation_batch_size=self.generation_batch_size,
-            gradient_accumulation_steps=self.gradient_accumulation_steps,
-        )
-        require_at_least(1e-3, temperature=self.temperature)
-        require_at_least(
-            0,
-            beta=self.beta,
-            epsilon=self.epsilon,
-            adam_epsilon=self.adam_epsilon,
-            weight_decay=self.weight_decay,
-        )
-        require_one_of(FORMATS, format=self.format or FORMATS[0])
-        require_one_of(("bnpo", "grpo"), loss_type=self.loss_type)
+        self.thresholds = thresholds * count if len(thresholds) == 1 else thresholds
+        if self.stage_episodes and len(self.stage_episodes) != count:
+            raise InputError(f"stage_episodes needs an entry for each of the {count} stages.")
+
+    def warn_of_unused(self, **facts: object) -> None:
+        """Warn of each chosen setting that has no effect.
+
+        `facts` are what only the trainer knows: `tiny`, `format`, `tasks` and `use_peft`.
+        """
+        for name, reason in unused_settings(vars(self) | facts).items():
+            if name in self.chosen:
+                warn(f"{name} has no effect {reason}.")
 
     @property
     def mixtures(self) -> list[Stage]:
-        return stages_of(self.stages, self.depths)
+        """The stages of the curriculum, from `stages` or else from `depths`."""
+        return [Stage.parse(str(text)) for text in self.stages or self.depths]
+
+    @property
+    def tree_kinds(self) -> list[TreeKind]:
+        """Each depth and shape that some stage draws, once."""
+        return list(dict.fromkeys(kind for stage in self.mixtures for kind in stage.trees))
+
+    @property
+    def trained_depths(self) -> set[int]:
+        """The depths of all trees that some stage draws."""
+        return {kind.depth for kind in self.tree_kinds}
+
+    @property
+    def steps_per_rollout(self) -> int:
+        """How many optimizer steps are taken on each rollout."""
+        return int(self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps)
 
     def family(self, depth: int, shape: str | None = None) -> TaskFamily:
+        """Return this run's family of drawn trees at a depth, in its own shape unless another is given."""
         return TaskFamily(
             depth, self.k, shape or self.shape, self.goal_prior, self.branch_probability, self.name_pool
         )
 
-    @property
-    def steps_per_rollout(self) -> int:
-        steps: int = self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps
-        return steps
+
+GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)
+"""The dataclasses that hold all settings of `tree-tasks train`."""
+DEFAULTS = defaults_of(*GROUPS)
+IGNORED = defaults_of(PPOConfig).keys() - {*REFUSED, *SUPPORTED, *defaults_of(PPOOptions)}
+
+
+def changed_from_defaults(values: Values, *groups: type) -> Values:
+    """Return those `values` that are settings of these dataclasses, and differ from their defaults."""
+    return {name: values[name] for name, default in defaults_of(*groups).items() if values[name] != default}
+
+
+def unused_settings(values: Values) -> dict[str, str]:
+    """Return each setting that has no effect in a run with these values, and the reason.
+
+    Such a setting gets a warning if the user chose it, and stays out of recipes and cards. `values` also
+    has `tiny`, which says that the model is one of ours, and it may have `on_hub` and `in_command`.
+    """
+    run = SimpleNamespace(**DEFAULTS | {"on_hub": False, "in_command": False} | values)
+    is_paper = run.architecture == "paper"
+    cases = [
+        # Tasks and stages.
+        (run.tasks, "with tasks", "shape branch_probability goal_prior"),
+        (not run.tasks, "without tasks", "cut queries dataset_*"),
+        (not re.search("full|ragged", f"{run.shape} {run.stages}"), "on perfect trees", "branch_probability"),
+        (run.stage_episodes, "with stage_episodes", "thresholds"),
+        (len(run.stages or run.depths) == 1, "with a single stage", "frozen_later later_exploration_coef"),
+        # The loss and the optimizer.
+        (not run.final_lam, "without final_lam", "lam_fraction"),
+        (run.reinforce, "with reinforce", "advantage_std_floor loss_type"),
+        (not (run.exploration_coef or run.later_exploration_coef), "without a bonus", "exploration_fraction"),
+        (not run.beta, "without beta", "use_bias_correction_kl"),
+        (run.lr_scheduler_type == "constant", "with a constant rate", "warmup_steps"),
+        (not re.search("galore|apollo", str(run.optim)), "with this optimizer", "optim_target_modules"),
+        (not run.activation_checkpointing, "without activation_checkpointing", "*_checkpointing_kwargs"),
+        # The small model.
+        (run.tiny, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
+        (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_sharpening"),
+        (
+            is_paper,
+            "on the paper's model",
+            "hidden_size num_layers num_heads mlp_size name_size max_positions base_*",
+        ),
+        (not is_paper, "unless architecture is paper", "train_up_row"),
+        (run.architecture != "gpt_neo", "unless architecture is gpt_neo", "copy_init learned_positions"),
+        # Pretrained models.
+        (not run.tiny, "on a pretrained model", "attention_lr_scale"),
+        (not run.model_name_or_path, "without model_name_or_path", "attn_implementation trust_remote_code"),
+        (not run.on_hub, "unless model_name_or_path is on the Hub", "model_revision"),
+        (run.use_peft, "with use_peft", "train_layers"),
+        (not run.use_peft, "without use_peft", "lora_* use_rslora use_dora"),
+        (True, "here: dropout is always off, and nothing is quantized", "lora_dropout *bnb*"),
+        # Chat models.
+        (not run.call_steps, "without call_steps", "call_layers"),
+        (not run.recall_steps, "without recall_steps", "recall_layers recall_tokens"),
+        (not (run.call_steps or run.recall_steps), "without call_steps or recall_steps", "warm_up_seed"),
+        (
+            run.format != "chat",
+            "unless format is chat",
+            "max_new_tokens decisions_only syntax_coef chat_template_kwargs call_* recall_* warm_up_seed",
+        ),
+        # Logs, checkpoints and the end of a run.
+        (process_count() == 1, "in a single process", "ddp_* local_rank log_level_replica log_on_each_node"),
+        (run.report_to in ("none", ["none"], [], None), "without report_to", "run_name project trackio_*"),
+        (run.save_strategy != "steps", "unless save_strategy is steps", "save_steps"),
+        (not (run.eval_episodes or run.analyze), "without eval_episodes or analyze", "eval_depths"),
+        (not run.push_to_hub, "without push_to_hub", "hub_model_id hub_token hub_private_repo hub_revision"),
+        (run.in_command, "in this command", "reward_weights disable_tqdm"),
+        (not run.in_command, "in PPOConfig; give it to train()", "resume_from_checkpoint"),
+    ]
+    reasons = reasons_by_name(cases, DEFAULTS) | dict.fromkeys(IGNORED, "in PPOTrainer")
+    if run.imitation:
+        of_ppo_alone = defaults_of(PPOConfig).keys() - {*SFT_SETTINGS, *_IMITATION_SETTINGS}
+        reasons |= dict.fromkeys(of_ppo_alone, "with imitation")
+    return reasons
+
+
+def reasons_by_name(cases: Sequence[tuple[object, str, str]], values: Values) -> dict[str, str]:
+    """Return the reason of each case that holds, under every setting in `values` that the case names.
+
+    A case is whether it holds, its reason, and names of settings, in which `*` stands for any text.
+    """
+    return {
+        name: reason
+        for holds, reason, patterns in cases
+        if holds
+        for pattern in patterns.split()
+        for name in fnmatch.filter(values, pattern)
+    }
+
+
+def idle_in(_: object, values: Values) -> dict[str, str]:  # Until the trainer calls `warn_of_unused`.
+    return unused_settings(values)

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,65 +13,45 @@ from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 
 from agents.families.adapters import with_adapter
 from agents.families.config import AgentConfig
-from agents.families.loading import Loaded, load_model, locate
-from agents.options import AgentOptions
+from agents.families.loading import Loaded, locate
 from agents.rendering.stock import equip_chat
-from training.conditions import always, defaults_of, idle_settings, option, unless, without
-from training.history import add_stage
-from training.preparing import turn_off_dropout
+from training.config import changed_from_defaults, reasons_by_name
+from training.preparing import add_to_history, copy_processor, load_named_model, save_agent, turn_off_dropout
 from training.rl.callbacks import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.rl.trl_seam import FiniteLoss, reference_from
-from training.saving import copy_processor, save_agent
-from training.stages import Stage
-from training.tasks import StageTasks
+from training.tasks import Stage, StageTasks
+from tree_tasks.cli.flags import check_values, flag
 from tree_tasks.cli.terminal import exit_status
-from tree_tasks.errors import InputError, require_at_least, require_at_most, warn
+from tree_tasks.errors import InputError, require_at_least, warn
 from tree_tasks.game.tasks import RAGGED, TaskFamily
 from tree_tasks.interfaces.loading import INTERFACE_HELP
 from tree_tasks.sources.picking import DrawnTasks
 from tree_tasks.storage.files import naming_full_disk
 
-MAX_TASKS = 1_000_000
-UNSUPPORTED = (
-    "model_init_kwargs load_in_4bit load_in_8bit use_liger_kernel eval_strategy eval_on_start".split()
-)
-_TRUNCATING = ("top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs")
+REFUSED = "model_init_kwargs load_in_4bit load_in_8bit use_liger_kernel eval_strategy eval_on_start".split()
+REFUSED_WITH_VLLM = "top_p top_k min_p repetition_penalty generation_kwargs".split()
 """vLLM reports log-probabilities after these have acted, and the loss takes them before."""
-# When TRL's settings have no effect here, by the start of their names.
-IDLE = {
-    without("use_vllm"): ("vllm_",),
-    without("use_peft"): ("lora_", "use_rslora", "use_dora"),
-    without("beta"): ("sync_ref_model", "use_bias_correction_kl"),
-    without("sync_ref_model"): ("ref_model_",),
-    without("use_adaptive_entropy"): ("entropy_coef_", "entropy_target"),
-    without("log_completions"): ("num_completions_to_print", "log_unique_prompts", "log_completions_"),
-    without("use_transformers_continuous_batching"): ("transformers_continuous",),
-    unless("loss_type", "sapo"): ("sapo_",),
-    unless("loss_type", "vespo"): ("vespo_",),
-    always("here: dropout is always off"): ("lora_dropout",),
-    always("here: the rules end a game"): ("max_tool_calling_iterations",),
-    always("here: there is one reward"): ("multi_objective_aggregation",),
-    always("here: nothing is evaluated"): ("num_generations_eval", "eval_", "per_device_eval", "do_eval"),
-    always("here: games are text"): ("log_multimodal",),
-    always("without quantization"): ("bnb_", "use_bnb"),
-}
 
 
 @dataclass
 class StageOptions:
-    k: int = option(3, "Children of every inner node.")
-    stage: str = option("1", "A depth, or a mixture such as 1:0.1+2:0.9. Run again for the next stage.")
-    task_count: int = option(10_000, "How many tasks to draw from the train split.")
-    interface: str | None = option(None, INTERFACE_HELP)
+    """The settings that this script adds to TRL's."""
+
+    k: int = flag(3, "Children of every inner node.")
+    stage: str = flag("1", "A depth, or a mixture such as 1:0.1+2:0.9. Run again for the next stage.")
+    task_count: int = flag(10_000, "How many tasks to draw from the train split.", 1, 1_000_000)
+    interface: str | None = flag(None, INTERFACE_HELP)
 
 
 class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
-    """Stock but for what it saves: a whole agent, also where an adapter was trained."""
+    """The stock trainer, but for what it saves: a whole agent, also where an adapter was trained."""
 
     load_start: Callable[[], Loaded]
+    """Loads the model that training began with."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the agent as a stock model. An adapter is merged in, and is also saved beside it."""
         folder = Path(output_dir or self.args.output_dir)
         if _internal_call or not isinstance(self.model, PeftModel):
             super().save_model(str(folder), _internal_call)
@@ -89,68 +69,73 @@ class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
 
 
 def check_flags(argv: list[str]) -> tuple[StageOptions, GRPOConfig, ModelConfig]:
-    trees, args, config = TrlParser((StageOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
-    if ":" in (trees.interface or "") and not any(word.startswith("--interface") for word in argv):
+    """Return the settings in a command line. Refuse those that cannot work, and warn of unused ones."""
+    options, args, config = TrlParser((StageOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
+    if ":" in (options.interface or "") and not any(word.startswith("--interface") for word in argv):
         raise InputError(
             "the recipe names an interface in a file. That runs code, so give --interface yourself."
         )
-    require_at_least(1, task_count=trees.task_count, max_completion_length=args.max_completion_length or 0)
-    require_at_most(MAX_TASKS, task_count=trees.task_count)
+    check_values(options)
+    require_at_least(1, max_completion_length=args.max_completion_length or 0)
     if not config.model_name_or_path:
         raise InputError("give a chat model as model_name_or_path.")
-    values = vars(args) | vars(config)
-    defaults = defaults_of(GRPOConfig, ModelConfig)
-    chosen = [
-        spec
-        for group in (GRPOConfig, ModelConfig)
-        for spec in fields(group)
-        if spec.init and values[spec.name] != defaults[spec.name]
+    chosen = changed_from_defaults(vars(args) | vars(config), GRPOConfig, ModelConfig)
+    for name in chosen:
+        if name in REFUSED:
+            raise InputError(f"{name} is a TRL option that training/grpo.py does not support; leave it out.")
+        if args.use_vllm and name in REFUSED_WITH_VLLM:
+            raise InputError(f"with vLLM, {name} would bias TRL's importance ratio; leave it out.")
+    unused = [
+        (not args.use_vllm, "without use_vllm", "vllm_*"),
+        (not config.use_peft, "without use_peft", "lora_* use_rslora use_dora"),
+        (not args.beta, "without beta", "sync_ref_model use_bias_correction_kl"),
+        (not args.sync_ref_model, "without sync_ref_model", "ref_model_*"),
+        (not args.use_adaptive_entropy, "without use_adaptive_entropy", "entropy_coef_* entropy_target"),
+        (not args.log_completions, "without log_completions", "num_completions_to_print log_unique_prompts"),
+        (not args.use_transformers_continuous_batching, "without continuous batching", "transformers_cont*"),
+        (args.loss_type != "sapo", "unless loss_type is sapo", "sapo_*"),
+        (args.loss_type != "vespo", "unless loss_type is vespo", "vespo_*"),
+        (True, "here: nothing is evaluated", "num_generations_eval eval_* per_device_eval* do_eval"),
+        (True, "here: dropout is always off, and nothing is quantized", "lora_dropout *bnb*"),
+        (True, "in this game", "max_tool_calling_iterations multi_objective_aggregation log_multimodal"),
     ]
-    for name in (spec.name for spec in chosen if spec.name in UNSUPPORTED):
-        raise InputError(f"{name} is a TRL option that training/grpo.py does not support; leave it out.")
-    for name in (spec.name for spec in chosen if args.use_vllm and spec.name in _TRUNCATING):
-        raise InputError(f"with vLLM, {name} would bias TRL's importance ratio; leave it out.")
-    conditions = {
-        spec.name: [idle for idle, starts in IDLE.items() if spec.name.startswith(starts)] for spec in chosen
-    }
-    for name, when in idle_settings(chosen, conditions, values).items():
-        warn(f"{name} has no effect {when}.")
+    for name, reason in reasons_by_name(unused, chosen).items():
+        warn(f"{name} has no effect {reason}.")
     if args.loss_type == "bnpo" and args.gradient_accumulation_steps * args.world_size > 1:
         warn("with loss_type bnpo, TRL's gradient depends on how a step is split; dapo's does not.")
-    return trees, args, config
+    return options, args, config
 
 
 def build_trainer(argv: list[str]) -> GRPOTrainer:
-    trees, args, config = check_flags(argv)
-    stage = Stage.parse(str(trees.stage))
-    families = {kind: TaskFamily(kind.depth, trees.k, kind.shape or "perfect") for kind in stage.trees}
-    source = StageTasks(
-        [stage], {kind: DrawnTasks([family], "train") for kind, family in families.items()}, args.seed
-    )
-    tasks = (source.draw(0, index) for index in range(trees.task_count))
+    """Return the trainer that a command line describes, with its model and tasks."""
+    options, args, config = check_flags(argv)
+    k, stage = options.k, Stage.parse(str(options.stage))
+    sources = {
+        kind: DrawnTasks([TaskFamily(kind.depth, k, kind.shape or "perfect")], "train")
+        for kind in stage.trees
+    }
+    tasks = map(partial(StageTasks([stage], sources, args.seed).draw, 0), range(options.task_count))
 
-    name = config.model_name_or_path
     commit = locate(config.model_name_or_path, config.model_revision)[1]
     if config.model_revision and not commit:
         warn("model_revision has no effect unless model_name_or_path is on the Hub.")
-    options = AgentOptions(
-        revision=commit, trust_remote_code=args.trust_remote_code, device="cpu", dtype=config.dtype
-    )
-    overrides = {"attn_implementation": config.attn_implementation} if config.attn_implementation else {}
-    load_start = partial(load_model, name, options, **overrides)
+    config.model_revision = commit
+    load_start = partial(load_named_model, config, args.trust_remote_code)
     model, tokenizer, _ = load_start()
-    agent = AgentConfig.of(model) or AgentConfig(trees.k, format="chat")
-    if (agent.format, agent.k) != ("chat", trees.k):
+    agent = AgentConfig.of(model) or AgentConfig(k, format="chat")
+    if (agent.format, agent.k) != ("chat", k):
         raise InputError(
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
-    interface = agent.interface_to_play(trees.interface)
+    interface = agent.interface_to_play(options.interface)
     agent = replace(
-        agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in families)),
+        agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in stage.trees)),
         environment=None,
         reward_funcs=[],
     )
-    add_stage(agent, "GRPO", [kind.depth for kind in families], name if commit else None)
+    add_to_history(
+        agent, "GRPO", [kind.depth for kind in stage.trees], config.model_name_or_path if commit else None
+    )
     agent.attach(model)
     equip_chat(model, tokenizer, args.temperature, args.max_completion_length, args.chat_template_kwargs)
     turn_off_dropout(model)
@@ -172,6 +157,7 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
 
 
 def main() -> int:
+    """Train and save as the command line says."""
     trainer = build_trainer(sys.argv[1:])
     with naming_full_disk(Path(trainer.args.output_dir)):
         trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)

@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 
 import torch.nn.functional as F
 from datasets import IterableDataset
 from torch import Tensor
 from torch.optim import Optimizer
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import SFTConfig, SFTTrainer
 
 from agents.families.backbones import backbone_of
@@ -16,22 +17,21 @@ from agents.policies.action_trie import BranchTable
 from agents.policies.trajectory import Batch
 from agents.rendering.base import TrainedFormat
 from agents.rollouts import SearcherAgent, rollout
-from training.config import IMITATION_USES, PPOConfig
-from training.history import add_stage
-from training.preparing import prepare_agent
+from training.config import SFT_SETTINGS, PPOConfig
+from training.preparing import add_to_history, prepare_agent
 from training.rl.callbacks import StopIfNotFinite
 from training.rl.rates import set_rates
 from training.rl.trl_seam import FiniteLoss
 from training.tasks import StageTasks
 from tree_tasks import Episode, Stream, Task, randomized_dfs
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces import UPDOWN, View
 
 
 class ImitationTrainer(FiniteLoss, SFTTrainer):
-    """Tasks, trained weights and their rates are as in `PPOTrainer`. The stages' trees take turns."""
+    """Trains the small model to repeat the moves of DFS.
 
-    environment = Episode
+    Tasks, trained weights and their rates are as in `PPOTrainer`. The stages' trees take turns.
+    """
 
     def __init__(
         self,
@@ -39,20 +39,19 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         args: PPOConfig,
         tokenizer: PreTrainedTokenizerBase,
         tasks: list[Task] | None,
-        callbacks: list[TrainerCallback],
     ) -> None:
         self.tasks = StageTasks.of(args, tasks)
-        self.recipe = args
+        self.settings = args
         self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.kinds, Episode, None)
         agent.imitation = True
         agent.environment = None
         agent.reward_funcs = []
-        add_stage(agent, "imitation", [trees.depth for stage in args.mixtures for trees in stage.trees])
+        add_to_history(agent, "imitation", args.trained_depths)
         agent.attach(model)
         self.backbone = backbone_of(model)
         config = SFTConfig(
             tempfile.gettempdir(),
-            **{name: getattr(args, name) for name in IMITATION_USES},
+            **{name: getattr(args, name) for name in SFT_SETTINGS},
             save_strategy="no",
             max_length=None,
             activation_checkpointing=False,
@@ -61,33 +60,25 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
             dataset_kwargs={"skip_prepare_dataset": True},
         )
         config.mixed_precision = args.mixed_precision
-        games = IterableDataset.from_generator(
-            games_of_dfs,
-            gen_kwargs={
-                "source": self.tasks,
-                "stages": len(args.depths),
-                "format": self.format,
-                "seed": args.seed,
-            },
-        )
+        games = IterableDataset.from_generator(partial(games_of_dfs, self.tasks, self.format))
         super().__init__(
             model,
             config,
             train_dataset=games,
             processing_class=tokenizer,
-            callbacks=[StopIfNotFinite(), *callbacks],
+            callbacks=[StopIfNotFinite()],
         )
-        self.remove_callback(PrinterCallback)
 
     @property
     def episodes(self) -> int:
-        steps: int = self.state.global_step * self.args.gradient_accumulation_steps
-        return steps * self.recipe.per_device_train_batch_size
+        """How many games have been trained on."""
+        batches = self.state.global_step * self.args.gradient_accumulation_steps
+        return int(batches * self.args.per_device_train_batch_size)
 
     def compute_loss(
         self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
     ) -> Tensor:
-        """Cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
+        """Return the cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
         ids = inputs["input_ids"]
         moves = inputs["labels"][:, 1:] >= 0
         positions = moves.int().argsort(descending=True, stable=True)[:, : int(moves.sum(1).max())]
@@ -97,33 +88,32 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
             Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, chosen, chosen)
         )
         table = BranchTable()
-        table.trie_of(self.format.calls(UPDOWN, View(self.recipe.k)))
+        table.trie_of(self.format.calls(UPDOWN, View(self.settings.k)))
         logits = table.logits(model, states, ids.new_zeros(len(states)))
         taken = (ids[:, 1:][moves, None] == table.tokens[0].to(ids.device)).int().argmax(1)
         loss: Tensor = F.cross_entropy(logits, taken) / self.args.gradient_accumulation_steps
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log the metrics, with the count of games as `PPOTrainer` has it."""
         super().log(logs | {"episodes": self.episodes}, start_time)
 
     def create_optimizer(self, model: PreTrainedModel | None = None) -> Optimizer:
+        """Return TRL's optimizer, with the relative learning rates of PPO's first stage."""
         if self.optimizer is None:
-            set_rates(super().create_optimizer(model), self.backbone, self.recipe, lambda: 0)
+            set_rates(super().create_optimizer(model), self.backbone, self.settings, lambda: 0)
         return self.optimizer
 
     def _send_telemetry(self) -> None:
-        """Training needs no network."""
+        """Send nothing, since training needs no network."""
 
 
-def games_of_dfs(
-    source: StageTasks, stages: int, format: TrainedFormat, seed: int
-) -> Iterator[dict[str, list[int]]]:
-    """Only the moves have labels."""
+def games_of_dfs(tasks: StageTasks, format: TrainedFormat) -> Iterator[dict[str, list[int]]]:
+    """Yield the tokens of one game of randomized DFS after another. Only the moves have labels."""
     teacher = SearcherAgent("dfs", randomized_dfs)
     for index in count():
-        (game,) = rollout(
-            teacher, [Episode(source.draw(index % stages, index), Stream("imitation", seed, index))]
-        )
+        task = tasks.draw(index % len(tasks.stages), index)
+        (game,) = rollout(teacher, [Episode(task, Stream("imitation", tasks.seed, index))])
         rendering = format.render(game)
         labels = [label for turn in rendering.turns for label in (*turn.move, *[-100] * len(turn.seen))]
         yield {"input_ids": rendering.ids, "labels": labels}

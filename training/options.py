@@ -1,29 +1,20 @@
-"""Our own settings and their defaults, which are the default recipe. Imports no torch.
+"""Our own training settings. Each field is a flag, a keyword and a key of recipes. Imports no torch.
 
-A stored recipe lacks the settings that came after it, so a new setting's default must change nothing.
+Their defaults are the default recipe. A stored recipe lacks the settings that came after it, so a new
+setting's default must change nothing.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from training.conditions import (
-    FRACTION,
-    NOT_NEGATIVE,
-    POSITIVE,
-    NoEffect,
-    Range,
-    always,
-    check_ranges,
-    option,
-    unless,
-    with_,
-    without,
-)
+from tree_tasks.cli.flags import check_values, flag
 from tree_tasks.errors import InputError, require_at_most, require_one_of
 from tree_tasks.game.tasks import MAX_NODES, NAME_POOL
 from tree_tasks.sources.benchmark import MAX_TASKS
+
+Values = dict[str, Any]
+"""Settings by name. Most are TRL's, so their types are known only to the parser."""
 
 LIMITS = {
     "name_pool": MAX_NODES,
@@ -39,229 +30,142 @@ LIMITS = {
     "eval_episodes": MAX_TASKS,
     "threads": 1024,
 }
+"""The largest value of each size, ours or TRL's. A larger one is taken for a typing mistake."""
 MAX_MODEL_BYTES = 8 * 10**9
 
 
-def check_limits(values: Mapping[str, Any]) -> None:
+def check_limits(values: Values) -> None:
+    """Refuse any size that is past its limit. Names are free where a model spells them in its own tokens."""
     keeps_vocabulary = values.get("model_name_or_path") and not values.get("single_tokens")
     for name, limit in LIMITS.items():
         if name != "name_pool" or not keeps_vocabulary:
             require_at_most(limit, **{name: values.get(name)})
 
 
-ON_OURS = NoEffect("on the small model", lambda values: values["tiny"])
-ON_PAPERS = NoEffect("on the paper's model", lambda values: values["architecture"] == "paper")
-ON_PRETRAINED = NoEffect("on a pretrained model", lambda values: not values["tiny"])
-ON_PERFECT_TREES = NoEffect(
-    "on perfect trees", lambda values: not re.search("full|ragged", str([values["shape"], values["stages"]]))
-)
-WITH_ONE_STAGE = NoEffect(
-    "with a single stage", lambda values: len(values["stages"] or values["depths"]) == 1
-)
-NOT_IN_A_CHAT = unless("format", "chat")
-NO_BASE = (without("base_steps"), ON_PAPERS)
+def defaults_of(*groups: type) -> Values:
+    """Return the default of every setting of these dataclasses."""
+    return {
+        spec.name: spec.default if spec.default_factory is MISSING else spec.default_factory()
+        for group in groups
+        for spec in fields(group)
+        if spec.init
+    }
 
 
 @dataclass
 class PPOOptions:
     """What `PPOConfig` adds to TRL's settings, and those of TRL's that have another default here."""
 
-    k: int = option(3, "Children of every inner node, or the most in a ragged tree.")
-    depths: list[int] = option([1, 2], "The tree depth of each stage.")
-    stages: list[str] | None = option(None, "In place of depths: mixtures such as 1:0.1+2:0.6+2full:0.3.")
-    thresholds: list[float] | None = option(
-        None,
-        "Running success that passes each stage: one value, or one a stage. Default 0.85.",
-        FRACTION,
-        with_("stage_episodes"),
+    k: int = flag(3, "Children of every inner node, or the most in a ragged tree.")
+    depths: list[int] = flag([1, 2], "The tree depth of each stage.")
+    stages: list[str] | None = flag(None, "In place of depths: mixtures such as 1:0.1+2:0.6+2full:0.3.")
+    thresholds: list[float] | None = flag(
+        None, "Running success that passes each stage: one value, or one a stage. Default 0.85.", 0, 1
     )
-    stage_episodes: list[int] | None = option(
-        None, "In place of thresholds: each stage's length in episodes.", POSITIVE
+    stage_episodes: list[int] | None = flag(None, "In place of thresholds: each stage's episodes.", 1)
+    frozen_later: list[str] | None = flag(None, "Weights that train in the first stage only, by name.")
+    shape: str = flag("perfect", "Training trees: perfect, full (irregular) or ragged.")
+    branch_probability: float = flag(0.7, "In irregular trees, the chance that a node has children.")
+    goal_prior: list[float] | None = flag(None, "The chance that the goal lies under each child.")
+    name_pool: int = flag(NAME_POOL, "How many node names there are.")
+    cut: list[int] | None = flag(None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.")
+
+    format: str | None = flag(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
+    interface_shares: list[float] | None = flag(
+        None, "The share of episodes in each interface. Default: equal.", 0.001, 1
     )
-    frozen_later: list[str] | None = option(
-        None, "Weights that train in the first stage only, by name.", WITH_ONE_STAGE
+    max_new_tokens: int = flag(64, "The longest reply in the chat format.", 1)
+    decisions_only: bool = flag(False, "Give no loss to tokens that are only syntax and all but certain.")
+    initial_value: float = flag(0.0, "The critic's first guess. Against a high one, a lost game stands out.")
+    syntax_coef: float = flag(0.0, "A loss on replies that are no call of their turn, legal or not.", 0)
+
+    gamma: float = flag(1.0, "The discount per action.", 0, 1)
+    lam: float = flag(0.5, "GAE's lambda.", 0, 1)
+    final_lam: float | None = flag(None, "Move lambda to this, linearly over the run.", 0, 1)
+    lam_fraction: float = flag(1.0, "The part of the run over which lambda moves.", 0, 1)
+    final_entropy_coef: float | None = flag(None, "Move the entropy bonus to this, linearly over the run.", 0)
+    vf_coef: float = flag(1.0, "The weight of the value loss, which is half the squared error.", 0)
+    detach_critic: bool = flag(False, "Let the value loss train the critic's own layer, and not the model.")
+    reinforce: bool = flag(False, "Do not centre or scale advantages, and sum an episode's loss.")
+    advantage_std_floor: float = flag(0.2, "Advantages are divided by at least this.", 0)
+    exploration_coef: float = flag(0.02, "A bonus on the mean log-probability of all actions.", 0)
+    later_exploration_coef: float | None = flag(None, "That bonus once the first stage is passed.", 0)
+    exploration_fraction: float = flag(0.4, "The part of the run over which the bonus falls to zero.", 0, 1)
+
+    attention_lr_scale: float = flag(
+        0.03, "The relative learning rate of what decides where the small model's heads look.", 0
     )
-    shape: str = option("perfect", "Training trees: perfect, full (irregular) or ragged.", with_("tasks"))
-    branch_probability: float = option(
-        0.7, "In irregular trees, the chance that a node has children.", with_("tasks"), ON_PERFECT_TREES
-    )
-    goal_prior: list[float] | None = option(
-        None, "The chance that the goal lies under each child.", with_("tasks")
-    )
-    name_pool: int = option(NAME_POOL, "How many node names there are.")
-    cut: list[int] | None = option(
-        None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.", without("tasks")
+    head_lr_scale: float = flag(1.0, "The relative learning rate of the output layer and the critic.", 0)
+    train_embeddings: bool = flag(False, "Also train a pretrained model's token embeddings and output layer.")
+    train_layers: int | None = flag(None, "Train only so many top layers of a pretrained model; 0 is all.", 0)
+    context_actions: list[int] | None = flag(
+        None, "Let games share contexts of so many actions: one length a phase.", 0, 10_000
     )
 
-    format: str | None = option(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
-    interface_shares: list[float] | None = option(
-        None, "The share of episodes in each interface. Default: equal.", Range(0.001, 1)
+    # The rest are TRL's.
+    output_dir: str = flag("runs/default", "The run folder.")
+    seed: int = flag(0, "Fixes the weights, tasks and samples. Default 0.", 0, 2**31 - 1)
+    max_steps: int = flag(2000, "Optimizer steps. By default a rollout of 256 episodes gives four.", 1)
+    per_device_train_batch_size: int = flag(
+        0, "Episodes a minibatch in each process. Default: 64 over all processes.", 0
     )
-    max_new_tokens: int = option(64, "The longest reply in the chat format.", POSITIVE, NOT_IN_A_CHAT)
-    decisions_only: bool = option(
-        False, "Train on the tokens that decide a move, by a cheaper, approximate gradient.", NOT_IN_A_CHAT
-    )
-
-    initial_value: float = option(
-        0.0, "The critic's first guess. Against a high one, a lost game stands out."
-    )
-    syntax_coef: float = option(
-        0.0, "A loss on replies that are no call of their turn, legal or not.", NOT_NEGATIVE, NOT_IN_A_CHAT
-    )
-
-    gamma: float = option(1.0, "The discount per action.", FRACTION)
-    lam: float = option(0.5, "GAE's lambda.", FRACTION)
-    final_lam: float | None = option(None, "Move lambda to this, linearly over the run.", FRACTION)
-    lam_fraction: float = option(
-        1.0, "The part of the run over which lambda moves.", FRACTION, without("final_lam")
-    )
-    final_entropy_coef: float | None = option(
-        None, "Move the entropy bonus to this, linearly over the run.", NOT_NEGATIVE
-    )
-    vf_coef: float = option(
-        1.0, "The weight of the value loss, which is half the squared error.", NOT_NEGATIVE
-    )
-    detach_critic: bool = option(False, "Let the value loss train the critic's own layer, and not the model.")
-    reinforce: bool = option(False, "Do not centre or scale advantages, and sum an episode's loss.")
-    advantage_std_floor: float = option(
-        0.2, "Advantages are divided by at least this.", NOT_NEGATIVE, with_("reinforce")
-    )
-    exploration_coef: float = option(
-        0.02, "A bonus on the mean log-probability of all actions.", NOT_NEGATIVE
-    )
-    later_exploration_coef: float | None = option(
-        None, "That bonus once the first stage is passed.", NOT_NEGATIVE, WITH_ONE_STAGE
-    )
-    exploration_fraction: float = option(
-        0.4,
-        "The part of the run over which the bonus falls to zero.",
-        FRACTION,
-        without("exploration_coef", "later_exploration_coef"),
-    )
-    attention_lr_scale: float = option(
-        0.03,
-        "The relative learning rate of what decides where the small model's heads look.",
-        NOT_NEGATIVE,
-        ON_PRETRAINED,
-    )
-    head_lr_scale: float = option(
-        1.0, "The relative learning rate of the output layer and the critic.", NOT_NEGATIVE
-    )
-    train_embeddings: bool = option(
-        False, "Also train a pretrained model's token embeddings and output layer.", ON_OURS
-    )
-
-    train_layers: int | None = option(
-        None,
-        "Train only this many of a pretrained model's top layers; 0 is all.",
-        NOT_NEGATIVE,
-        ON_OURS,
-        with_("use_peft"),
-    )
-    context_actions: list[int] | None = option(
-        None,
-        "Let games share contexts of so many actions: one length a phase.",
-        Range(0, 10_000),
-    )
-
-    output_dir: str = option("runs/default", "The run folder.")
-    seed: int = option(0, "Fixes the weights, tasks and samples. Default 0.", Range(0, 2**31 - 1))
-    max_steps: int = option(
-        2000, "Optimizer steps. By default a rollout of 256 episodes gives four.", POSITIVE
-    )
-    per_device_train_batch_size: int = option(
-        0, "Episodes a minibatch in each process. Default: 64 over all processes.", NOT_NEGATIVE
-    )
-    learning_rate: float = option(1e-3, "The peak learning rate.", NOT_NEGATIVE)
-    lr_scheduler_type: str = option(
+    learning_rate: float = flag(1e-3, "The peak learning rate.", 0)
+    lr_scheduler_type: str = flag(
         "warmup_stable_decay", "By default constant, then falling over the second half."
     )
-    adam_beta2: float = option(0.98, "AdamW's second beta.")
-    entropy_coef: float = option(0.04, "A bonus on the entropy over actions.", NOT_NEGATIVE)
-    loss_type: str = option(
-        "bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.", with_("reinforce")
-    )
-    logging_steps: float = option(20, "Steps between logged metrics.")
-    save_steps: float = option(
-        200,
-        "Steps between checkpoints, rounded up to the end of a rollout.",
-        unless("save_strategy", "steps"),
-    )
-    save_total_limit: int | None = option(2, "How many checkpoints to keep.")
-    bf16: bool | None = option(False, "Mixed precision in bfloat16.")
-    activation_checkpointing: bool | None = option(False, "Trade time for memory in the update.")
-    ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
-    ddp_broadcast_buffers: bool | None = option(False, "Off: GPT-Neo's constant masks are 64 MiB a layer.")
-    dataloader_pin_memory: bool = option(
-        False, "Unused: episodes come from rollouts.", always("in PPOTrainer")
-    )
-    disable_dropout: bool = option(True, "Always on: sampling and the loss must use one distribution.")
-    num_generations: int = option(1, "Always 1: the critic is the baseline.")
+    adam_beta2: float = flag(0.98, "AdamW's second beta.")
+    entropy_coef: float = flag(0.04, "A bonus on the entropy over actions.", 0)
+    loss_type: str = flag("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
+    logging_steps: float = flag(20, "Steps between logged metrics.")
+    save_steps: float = flag(200, "Steps between checkpoints, rounded up to the end of a rollout.")
+    save_total_limit: int | None = flag(2, "How many checkpoints to keep.")
+    bf16: bool | None = flag(False, "Mixed precision in bfloat16.")
+    activation_checkpointing: bool | None = flag(False, "Trade time for memory in the update.")
+    ddp_find_unused_parameters: bool | None = flag(False, "Passed to DistributedDataParallel.")
+    ddp_broadcast_buffers: bool | None = flag(False, "Off: GPT-Neo's constant masks are 64 MiB a layer.")
 
 
 @dataclass
 class ModelRecipe:
     """The small model and its recall base. Unused with `--model_name_or_path`."""
 
-    architecture: str = option("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).")
-    hidden_size: int = option(64, "The model's width.", Range(16), ON_PAPERS)
-    num_layers: int = option(2, "Transformer layers.", POSITIVE, ON_PAPERS)
-    num_heads: int = option(2, "Attention heads a layer.", POSITIVE, ON_PAPERS)
-    mlp_size: int = option(64, "The width of each MLP.", POSITIVE, ON_PAPERS)
-    name_size: int = option(24, "Embedding dimensions in which names differ.", Range(4), ON_PAPERS)
-    copy_init: bool = option(
-        True,
-        "Start GPT-Neo's first attention layer as a copy of what it attends to.",
-        unless("architecture", "gpt_neo"),
+    architecture: str = flag("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).")
+    hidden_size: int = flag(64, "The model's width.", 16)
+    num_layers: int = flag(2, "Transformer layers.", 1)
+    num_heads: int = flag(2, "Attention heads a layer.", 1)
+    mlp_size: int = flag(64, "The width of each MLP.", 1)
+    name_size: int = flag(24, "Embedding dimensions in which names differ.", 4)
+    copy_init: bool = flag(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
+    max_positions: int = flag(8192, "The context, in tokens. An action takes three.", 16)
+    base_steps: int = flag(2000, "Steps of recall training before PPO; 0 starts from random weights.", 0)
+    base_lengths: list[int] = flag(
+        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training.", 1
     )
-    max_positions: int = option(8192, "The context, in tokens. An action takes three.", Range(16), ON_PAPERS)
-    base_steps: int = option(
-        2000, "Steps of recall training before PPO; 0 starts from random weights.", NOT_NEGATIVE, ON_PAPERS
+    base_weight_decay: float = flag(0.1, "Weight decay on the matrices in recall training.", 0)
+    base_echo: float = flag(0.25, "The weight of echoing the word before each name in recall training.", 0)
+    base_sharpening: float = flag(
+        2.0, "Multiplies attention scores above the first layer, after recall training.", 0
     )
-    base_lengths: list[int] = option(
-        [8, 48, 256, 768, 1024], "Triples a sequence, in equal phases of recall training.", POSITIVE, *NO_BASE
-    )
-    base_weight_decay: float = option(
-        0.1, "Weight decay on the matrices in recall training.", NOT_NEGATIVE, *NO_BASE
-    )
-    base_echo: float = option(
-        0.25, "The weight of echoing the word before each name in recall training.", NOT_NEGATIVE, *NO_BASE
-    )
-    base_sharpening: float = option(
-        2.0,
-        "Multiplies attention scores above the first layer, after recall training.",
-        NOT_NEGATIVE,
-        *NO_BASE,
-    )
-    base_learning_rate: float = option(
-        4e-3, "The peak learning rate of recall training.", NOT_NEGATIVE, *NO_BASE
-    )
-    learned_positions: bool = option(
-        False, "Let GPT-Neo's position embeddings train, from zero.", unless("architecture", "gpt_neo")
-    )
-    train_up_row: bool = option(
-        False, "Let the paper's model train P's row for up.", unless("architecture", "paper")
-    )
+    base_learning_rate: float = flag(4e-3, "The peak learning rate of recall training.", 0)
+    learned_positions: bool = flag(False, "Let GPT-Neo's position embeddings train, from zero.")
+    train_up_row: bool = flag(False, "Let the paper's model train P's row for up.")
 
     def __post_init__(self) -> None:
         require_one_of(("gpt_neo", "gpt2", "paper"), architecture=self.architecture)
-        check_ranges(self)
+        check_values(self)
+        check_limits(vars(self))
+        width = self.hidden_size
         if not self.base_lengths:
             raise InputError("base_lengths is empty; give at least one length.")
-        if self.hidden_size % self.num_heads:
+        if width % self.num_heads:
+            raise InputError(f"hidden_size {width} must be a multiple of num_heads {self.num_heads}.")
+        if self.name_size > width - width // 4:
             raise InputError(
-                f"hidden_size {self.hidden_size} must be a multiple of num_heads {self.num_heads}."
+                f"name_size {self.name_size} must be at most three quarters of hidden_size {width}."
             )
-        if self.name_size > self.hidden_size - self.hidden_size // 4:
-            raise InputError(
-                f"name_size {self.name_size} must be at most three quarters of hidden_size "
-                f"{self.hidden_size}."
-            )
-        check_limits(vars(self))
-        weights = self.hidden_size * (4 * self.hidden_size + 2 * self.mlp_size)
-        if (
-            self.num_layers * (4 * weights + self.max_positions**2) > MAX_MODEL_BYTES
-        ):  # A mask is that square.
+        weight_bytes = 4 * width * (4 * width + 2 * self.mlp_size)
+        mask_bytes = self.max_positions**2
+        if self.num_layers * (weight_bytes + mask_bytes) > MAX_MODEL_BYTES:
             raise InputError(
                 f"the model passes the limit of {MAX_MODEL_BYTES // 10**9} GB; lower num_layers, hidden_size "
                 "or max_positions."
@@ -275,75 +179,44 @@ class ModelRecipe:
 
 @dataclass
 class RunOptions:
-    """What the command does around the trainer."""
+    """What the command does before and after the trainer."""
 
-    single_tokens: bool = option(
-        False, "Give a pretrained model a vocabulary with one token a word.", ON_OURS
-    )
-    keep_layers: str = option(
-        "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads).", ON_OURS
-    )
-    call_steps: int = option(
-        0, "Steps of warm-up on random calls, for a chat model that writes none.", NOT_NEGATIVE, NOT_IN_A_CHAT
-    )
-    call_layers: int | None = option(
-        None,
-        "The top layers that this trains. Default: train_layers.",
-        POSITIVE,
-        NOT_IN_A_CHAT,
-        without("call_steps"),
-    )
-    recall_steps: int = option(
-        0,
-        "Steps of warm-up on recalling which calls followed a name, in random chats.",
-        NOT_NEGATIVE,
-        NOT_IN_A_CHAT,
-    )
-    recall_layers: int | None = option(
-        None,
-        "The top layers that this trains. Default: train_layers.",
-        POSITIVE,
-        NOT_IN_A_CHAT,
-        without("recall_steps"),
-    )
-    recall_tokens: int = option(
-        800,
-        "About how many tokens the long chats of each such step have.",
-        POSITIVE,
-        NOT_IN_A_CHAT,
-        without("recall_steps"),
-    )
-    warm_up_seed: int | None = option(
-        None,
-        "Fixes a chat model's warm-up. Default: seed.",
-        NOT_NEGATIVE,
-        NOT_IN_A_CHAT,
-        without("call_steps", "recall_steps"),
-    )
-    imitation: bool = option(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
-    overwrite: bool = option(False, "Replace the run in output_dir.")
-    tasks: str | None = option(
-        None, "Train on the train split of a file, Python source, or a dataset's folder or Hub id."
-    )
-    queries: str | None = option(None, "A table of queries and goals in the tree of tasks.", without("tasks"))
-    dataset_config: str | None = option(None, "The configuration of that dataset.", without("tasks"))
-    dataset_revision: str | None = option(None, "The revision of that dataset.", without("tasks"))
-    environment: str | None = option(None, "Train in a variant: FILE.py:CLASS. The file is run.")
-    interface: list[str] | None = option(
+    overwrite: bool = flag(False, "Replace the run in output_dir.")
+    threads: int | None = flag(None, "CPU threads a process. Default: 1 for the small model, or else all.", 1)
+    imitation: bool = flag(False, "The baseline: in place of PPO, SFTTrainer on games of DFS.")
+
+    tasks: str | None = flag(None, "Train on a file, Python source, or a dataset's folder or Hub id.")
+    queries: str | None = flag(None, "A table of queries and goals in the tree of tasks.")
+    dataset_config: str | None = flag(None, "The configuration of that dataset.")
+    dataset_revision: str | None = flag(None, "The revision of that dataset.")
+    environment: str | None = flag(None, "Train in a variant: FILE.py:CLASS. The file is run.")
+    interface: list[str] | None = flag(
         None, "How the game is shown: updown, files, varied or FILE.py:CLASS. Several are mixed."
     )
-    eval_depths: list[int] | None = option(
-        None,
-        "Depths of the final evaluation. Default: those up to 5 that fit.",
-        without("eval_episodes", "analyze"),
+
+    single_tokens: bool = flag(False, "Give a pretrained model a vocabulary with one token a word.")
+    keep_layers: str = flag(
+        "all", "Its lowest layers to keep: a number, all, or auto (through its induction heads)."
     )
-    eval_episodes: int = option(500, "Episodes a depth in the final evaluation; 0 skips it.", NOT_NEGATIVE)
-    analyze: bool = option(True, "End by looking for the search circuit.")
-    threads: int | None = option(
-        None, "CPU threads a process. Default: 1 for the small model, otherwise all.", POSITIVE
+    call_steps: int = flag(0, "Steps of warm-up on random calls, for a chat model that writes none.", 0)
+    call_layers: int | None = flag(None, "The top layers that this trains. Default: train_layers.", 1)
+    recall_steps: int = flag(0, "Steps of warm-up on recalling which calls followed a name.", 0)
+    recall_layers: int | None = flag(None, "The top layers that this trains. Default: train_layers.", 1)
+    recall_tokens: int = flag(800, "About how many tokens the long chats of each such step have.", 1)
+    warm_up_seed: int | None = flag(None, "Fixes a chat model's warm-up. Default: seed.", 0)
+
+    eval_depths: list[int] | None = flag(
+        None, "Depths of the final evaluation. Default: up to 5, if they fit."
     )
+    eval_episodes: int = flag(500, "Episodes a depth in the final evaluation; 0 skips it.", 0)
+    analyze: bool = flag(True, "End by looking for the search circuit.")
 
     def __post_init__(self) -> None:
-        check_ranges(self)
+        check_values(self)
         if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
             raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether a chat model gets a warm-up before PPO."""
+        return bool(self.call_steps or self.recall_steps)

@@ -1,22 +1,24 @@
-"""The tasks of each stage of training."""
+"""The stages of the curriculum, each a mixture of kinds of trees, and the tasks that are drawn in them."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from training.config import PPOConfig
-from training.stages import Stage, Trees
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import Task, TaskFamily
-from tree_tasks.interfaces.base import Interface
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.sources.benchmark import FIND, Fingerprints
 from tree_tasks.sources.cuts import Cut
 from tree_tasks.sources.find import FindTasks
 from tree_tasks.sources.picking import CutTasks, DrawnTasks, OwnTasks, TaskSource
 from tree_tasks.sources.task_files import TaskReader
+
+if TYPE_CHECKING:
+    from training.config import PPOConfig
 
 DISTINCT_ENOUGH = 10**12
 """With more namings than this, a million episodes meet a given test task with a chance under 1e-6.
@@ -25,78 +27,120 @@ Such a family is drawn from without regard to splits, which takes a third of the
 """
 
 
-class StageTasks:
-    """Picks a kind of tree by the shares of a stage, and then a task from the source of that kind."""
+class TreeKind(NamedTuple):
+    """A depth and a shape of trees."""
 
-    def __init__(self, stages: Sequence[Stage], sources: Mapping[Trees, TaskSource], seed: int) -> None:
-        self._stages, self._sources, self._seed = stages, sources, seed
+    depth: int
+    shape: str | None
+    """None stands for the run's own `shape`. `find` stands for cuts of the hierarchies for training."""
+
+    def matches(self, task: Task) -> bool:
+        """Return whether the task's tree has this depth and shape."""
+        return task.depth == self.depth and self.shape in (None, task.shape)
+
+
+class Stage(NamedTuple):
+    """One stage of the curriculum: kinds of trees, and the share of episodes that each gets."""
+
+    trees: tuple[TreeKind, ...]
+    weights: tuple[float, ...]
 
     @classmethod
-    def of(cls, args: PPOConfig, tasks: Iterable[Task] | None = None) -> Self:
-        """Fresh tasks or, given the user's own, those of each stage's depths and shapes."""
-        all_kinds = dict.fromkeys(trees for stage in args.mixtures for trees in stage.trees)
-        kinds = [trees for trees in all_kinds if trees.shape != FIND]
-        sources: dict[Trees, TaskSource] = {
-            trees: FindTasks(tiers=[f"cut{trees.depth}"], split="train")
-            for trees in all_kinds
-            if trees.shape == FIND
+    def parse(cls, text: str) -> Self:
+        """Read a stage that is written as a depth, or as shares that sum to 1: `1:0.1+2:0.6+2full:0.3`."""
+        pattern = r"\s*(\d{1,9})(perfect|full|ragged|find)?(?: *: *(\d*\.?\d+))?\s*"
+        terms = [re.fullmatch(pattern, term) for term in text.split("+")]
+        shares = [(TreeKind(int(term[1]), term[2]), float(term[3] or 1)) for term in terms if term]
+        if not all(terms) or abs(math.fsum(share for _, share in shares) - 1) > 0.011:
+            raise InputError(
+                f"the stage {text!r} must be a depth, or depths with shares that sum to 1, such as "
+                "1:0.1+2:0.6+2full:0.3."
+            )
+        return cls(*zip(*((kind, share) for kind, share in shares if share), strict=True))
+
+
+@dataclass
+class StageTasks:
+    """The training tasks. It picks a kind of tree by a stage's shares, and asks that kind's source."""
+
+    stages: Sequence[Stage]
+    sources: Mapping[TreeKind, TaskSource]
+    seed: int
+
+    @classmethod
+    def of(cls, args: "PPOConfig", tasks: Iterable[Task] | None = None) -> Self:
+        """Return the tasks of a run: fresh ones, or those of the user's own `tasks` that suit a stage."""
+        kinds = [kind for kind in args.tree_kinds if kind.shape != FIND]
+        sources: dict[TreeKind, TaskSource] = {
+            kind: FindTasks(tiers=[f"cut{kind.depth}"], split="train")
+            for kind in args.tree_kinds
+            if kind.shape == FIND
         }
         if tasks is None:
-            sources |= {trees: _fresh(args.family(*trees)) for trees in kinds}
+            sources |= {kind: _drawn_source(args.family(*kind)) for kind in kinds}
         elif args.cut:
             levels, siblings = args.cut
             whole = OwnTasks(TaskReader(list(tasks)))
-            sources |= {trees: CutTasks(whole, Cut(min(trees.depth, levels), siblings)) for trees in kinds}
+            sources |= {kind: CutTasks(whole, Cut(min(kind.depth, levels), siblings)) for kind in kinds}
         else:
-            sources |= _own(list(tasks), kinds)
+            sources |= _own_sources(list(tasks), kinds)
         return cls(args.mixtures, sources, args.seed)
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Of the user's own tasks, if any."""
-        own = [source for source in self._sources.values() if not source.origin["drawn"]]
-        tasks = (task for source in own for task in source.fixed(None, self._seed))
+        """A hash of the tasks that are not drawn afresh, or None if all are."""
+        own = [source for source in self.sources.values() if not source.origin["drawn"]]
+        tasks = (task for source in own for task in source.fixed(None, self.seed))
         return Fingerprints(tasks).overall() if own else None
 
     @property
     def kinds(self) -> list[Task | TaskFamily]:
-        kinds = (kind for source in self._sources.values() for kind in source.kinds)
-        # Queries about one tree would all get the same checks.
-        return list(
-            {
-                kind.tree_id if isinstance(kind, Task) and kind.query else id(kind): kind for kind in kinds
-            }.values()
-        )
+        """The trees and families that a model must be able to play. One query stands for all about a tree."""
+        distinct = {
+            kind.tree_id if isinstance(kind, Task) and kind.query else id(kind): kind
+            for source in self.sources.values()
+            for kind in source.kinds
+        }
+        return list(distinct.values())
 
     def draw(self, stage: int, index: int) -> Task:
-        mixture, weights = self._stages[stage]
-        choice = Stream("mixture", self._seed, index).weighted(weights) if len(mixture) > 1 else 0
-        return self._sources[mixture[choice]].draw(self._seed, index)
+        """Return the task of the run's episode number `index`, if that is played in this stage."""
+        kinds, weights = self.stages[stage]
+        choice = Stream("mixture", self.seed, index).weighted(weights) if len(kinds) > 1 else 0
+        return self.sources[kinds[choice]].draw(self.seed, index)
 
 
-def _fresh(family: TaskFamily) -> DrawnTasks:
+def _drawn_source(family: TaskFamily) -> DrawnTasks:
+    """Return a source of fresh tasks that keeps to the train split wherever a test task could come up."""
     may_collide = math.perm(family.name_pool, family.k + 1) < DISTINCT_ENOUGH
     return DrawnTasks([family], "train" if may_collide else None)
 
 
-def _own(given: list[Task], kinds: Sequence[Trees]) -> dict[Trees, TaskSource]:
-    for trees in kinds:
-        if not any(map(trees.fits, given)):
-            kind = f"{trees.shape} tree" if trees.shape else "tree"
-            raise InputError(f"the training tasks hold no {kind} of depth {trees.depth}; change the stages.")
-    if unused := [task.depth for task in given if not any(trees.fits(task) for trees in kinds)]:
+def _own_sources(tasks: list[Task], kinds: Sequence[TreeKind]) -> dict[TreeKind, TaskSource]:
+    """Return a source of the user's tasks for each kind. Refuse a kind with none, and warn of spare tasks."""
+    for kind in kinds:
+        if not any(map(kind.matches, tasks)):
+            tree = f"{kind.shape} tree" if kind.shape else "tree"
+            raise InputError(f"the training tasks hold no {tree} of depth {kind.depth}; change the stages.")
+    if unused := [task.depth for task in tasks if not any(kind.matches(task) for kind in kinds)]:
         warn(
             f"{len(unused)} of the training tasks are not used: no stage has such trees (depth "
             f"{', '.join(map(str, sorted(set(unused))))})."
         )
-    return {trees: OwnTasks(TaskReader(given), trees.fits) for trees in kinds}
+    return {kind: OwnTasks(TaskReader(tasks), kind.matches) for kind in kinds}
 
 
-def drawn_interface_of(
+def draw_interface(
     task: Task, interfaces: Sequence[Interface], shares: Sequence[float] | None, stream: Stream
 ) -> Interface:
-    """By the shares, or else evenly. A query is not shown in `updown` if there is another interface."""
+    """Draw the interface in which a task is played, by the `shares` or else evenly.
+
+    A query is not shown in `updown` if there is another interface.
+    """
     weights = list(shares or [1.0] * len(interfaces))
     if task.query and UPDOWN in interfaces and len(interfaces) > 1:
         weights[interfaces.index(UPDOWN)] = 0.0
     return interfaces[stream.weighted([weight / sum(weights) for weight in weights])]
+
+
+drawn_interface_of = draw_interface  # SHIM

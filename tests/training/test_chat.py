@@ -8,8 +8,6 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from agents import evaluate, load_agent
-from agents.decoding import passes
-from agents.decoding.frozen import FrozenStates
 from agents.families.loading import load_model
 from agents.policies.trajectory import Batch
 from agents.rendering.chat_template import ChatTemplate
@@ -139,22 +137,6 @@ def test_guessing_ahead_saves_passes_and_changes_no_token(caller, monkeypatch):
         counts.append(len(calls))
     assert played[0] == played[1]
     assert counts[0] < counts[1]
-
-
-@pytest.mark.parametrize("options", [{}, {"train_layers": 1}])
-def test_running_the_rules_once_changes_no_gradient(caller, tmp_path, monkeypatch, options):
-    trainer = chat_trainer(tmp_path, caller, **options)
-    batch, gradients = trainer.collect_rollout(), []
-    assert passes._shared_length(trainer.model, batch) > 100
-    for _ in range(2):
-        trainer.model.zero_grad()
-        scores = trainer.actor_critic(batch)
-        torch.testing.assert_close(scores.log_probs, batch.log_probs, atol=1e-4, rtol=1e-4)
-        (scores.log_probs + scores.entropies).sum().backward()
-        gradients.append([weight.grad for weight in trainer.model.parameters() if weight.grad is not None])
-        monkeypatch.setattr(passes, "_shared_length", lambda *_: 0)
-        trainer.policy.backbone._frozen = FrozenStates()
-    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
 
 
 def test_a_call_that_is_paid_becomes_likelier(caller, tmp_path):

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from agents import load_agent
-from training.runs.recipes import RECIPES, over
+from training.runs.recipes import RECIPES, override
 from training.runs.settings import build_settings, given_values, read_recipe
 from training.studies.study import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
-TINY = "--base_steps 0 --max_positions 256 --name_pool 64 --eval_episodes 4 --analyze false"
+TINY = (
+    "--base_steps 0 --max_positions 256 --name_pool 64 --per_device_train_batch_size 4 --eval_episodes 2 "
+    "--eval_depths 1 --analyze false"
+)
 FRESH_PROCESS = """
 import json, sys
 sys.modules.update(tree_tasks=None, agents=None, training=None)
@@ -182,9 +185,9 @@ def test_a_missed_threshold_is_reported_and_the_run_can_be_extended(cli, tmp_pat
             0,
         )[1]
     )
-    assert json.loads((tmp_path / "run.json").read_text())["episodes"] == 3 * 256
+    assert json.loads((tmp_path / "run.json").read_text())["episodes"] == 3 * 16
     (tmp_path / "notes.txt").write_text("mine")
-    assert cli(*command, "--overwrite")[0] == 0
+    assert cli(*command, "--overwrite", "--eval_episodes", 0)[0] == 0
     assert (tmp_path / "model.safetensors").read_bytes() == weights
     assert Path(tmp_path, "notes.txt").exists()
 
@@ -207,25 +210,36 @@ def test_a_run_does_not_continue_on_changed_tasks(cli, tmp_path):
 
 
 def test_the_base_is_reused(cli, tmp_path, monkeypatch):
-    command = ["train", *TINY.split(), "--base_steps", 3, "--base_lengths", 4, "--max_steps", 4]
+    command = ["train", *TINY.split(), "--base_steps", 3, "--base_lengths", 4, "--max_steps", 1]
+    command += ["--eval_episodes", 0]
     assert cli(*command, "--output_dir", tmp_path / "first")[0] == 0
     monkeypatch.setattr("training.pretrain.recall.train_recall", None)
     assert cli(*command, "--output_dir", tmp_path / "second")[0] == 0
     assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("first", "second")}) == 1
 
 
-@pytest.mark.parametrize("name", ["README.md", "recipe.yaml", "analysis/notes.txt", "checkpoint-5/weights"])
-def test_the_users_files_are_not_taken_for_leftovers(cli, tmp_path, name):
+@pytest.mark.parametrize("name", ["recipe.yaml", "model.safetensors", "evaluation/results.json"])
+def test_a_file_of_the_users_that_is_in_the_way_is_kept_and_named(cli, tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
     status, _, error = cli("train", *TINY.split(), "--output_dir", tmp_path)
     assert (status, "choose another output_dir" in error, (tmp_path / name).read_text()) == (2, True, "mine")
 
 
+def test_the_users_files_are_not_taken_for_leftovers(cli, tmp_path):
+    names = ["README.md", "analysis/notes.txt", "checkpoint-5/weights"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    assert cli("train", *TINY.split(), "--max_steps", 4, "--output_dir", tmp_path)[0] == 0
+    assert {(tmp_path / name).read_text() for name in names} == {"mine"}
+    assert (tmp_path / "README.new.md").exists()
+
+
 def test_other_interfaces_do_not_inherit_a_recipes_shares():
     recipe = {"interface": ["varied", "updown"], "interface_shares": [0.7, 0.3]}
-    assert over(recipe, {"interface": ["files"]}) == {"interface": ["files"]}
-    assert over(recipe, {"interface": ["varied", "updown"]}) == over(recipe, {}) == recipe
+    assert override(recipe, {"interface": ["files"]}) == {"interface": ["files"]}
+    assert override(recipe, {"interface": ["varied", "updown"]}) == override(recipe, {}) == recipe
 
 
 def test_a_recipe_extends_a_shipped_one_or_a_file_beside_it(tmp_path):

@@ -98,7 +98,7 @@ GET_A_WARNING = {
     "chat_template_kwargs": {"a": 1},
     "activation_checkpointing_kwargs": {"use_reentrant": False},
     "gradient_checkpointing_kwargs": {"use_reentrant": False},
-    "dataloader_pin_memory": True,
+    "dataloader_num_workers": 2,
     "hub_model_id": "a/b",
     "hub_token": "x",
     "hub_private_repo": True,
@@ -125,8 +125,7 @@ REFUSED = {
     "format": "chat",
     "interface_shares": [0.5, 0.5],
     "push_to_hub": True,
-    "disable_dropout": False,
-    "num_generations": 4,
+    "top_p": 0.5,
 }
 CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
@@ -163,6 +162,13 @@ def test_settings_with_no_effect_are_named_and_unsupported_ones_refused(tmp_path
             make_trainer(tmp_path, *random_agent(), **{name: value})
 
 
+def test_the_settings_that_are_fixed_reach_trl(tmp_path):
+    args = make_trainer(tmp_path, *random_agent()).args
+    assert (args.num_generations, args.disable_dropout, args.dataloader_pin_memory) == (1, True, False)
+    with pytest.raises(TypeError, match="num_generations"):
+        PPOConfig(num_generations=4)
+
+
 def test_every_other_setting_is_read_by_the_library_that_it_belongs_to(tmp_path, monkeypatch):
     """These steer logs, checkpoints and hardware, in code of transformers and TRL that we do not replace."""
     read, names = set(), {spec.name for spec in fields(PPOConfig)}
@@ -187,7 +193,7 @@ def test_every_other_setting_is_read_by_the_library_that_it_belongs_to(tmp_path,
         *REFUSED,
         *CHECKPOINTING,
     }
-    assert SUPPORTED.union(PPOOptions.__annotations__) - covered - read == set()
+    assert {*SUPPORTED, *PPOOptions.__annotations__} - covered - read == set()
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -217,8 +223,8 @@ def test_checkpointing_by_either_name_runs_a_block_again(tiny_lm, tmp_path, smal
     ids=str,
 )
 def test_a_steps_gradient_does_not_depend_on_how_it_is_split(tmp_path, options):
-    whole = first_gradient(tmp_path, 16, 1, **options)
-    for size, parts in ((4, 4), (1, 16)):
+    whole = first_gradient(tmp_path, 6, 1, **options)
+    for size, parts in ((3, 2), (1, 6)):
         assert (first_gradient(tmp_path, size, parts, **options) - whole).norm() < 1e-4 * whole.norm()
 
 

@@ -1,189 +1,192 @@
-"""What a run does with its folder: start, continue or refuse, and what it replaces there."""
+"""What a run does with its folder: whether it starts, continues or is refused there, and what it replaces."""
 
-import os
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from safetensors.torch import save_file
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents import run_folder
 from agents.circuits.report import CIRCUIT_FILES
 from agents.evaluation.run import EVALUATION_FILES
-from agents.run_folder import ANALYSIS, BASE, EVALUATION, RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
-from training.conditions import Values
-from training.options import PPOOptions
-from training.rl import checkpoints
-from training.runs.settings import DEFAULTS, KEPT_ON_RESUME, OPERATIONAL, Settings, read_recipe, recipe_text
-from training.saving import save_agent
+from agents.run_folder import RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
+from training.config import DEFAULTS
+from training.options import RunOptions, Values
+from training.preparing import save_agent, trained_weights
+from training.rl.checkpoints import Progress, check_checkpoint, checkpoints_in, is_checkpoint
+from training.runs.settings import KEPT_ON_RESUME, OPERATIONAL, RunSettings, read_recipe
 from tree_tasks.errors import InputError, warn
-from tree_tasks.storage.files import read_json, write_text
+from tree_tasks.storage.files import FORMAT_VERSION, read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
-from tree_tasks.storage.migrations.ownership import looks_like_part_of_run
+from tree_tasks.storage.migrations import looks_like_part_of_run
 
-_MODEL = ("config.json", "generation_config.json", "model.safetensors", "chat_template.jinja")
+_AGENT_FILES = (
+    "config.json generation_config.json model.safetensors chat_template.jinja tokenizer.json "
+    "tokenizer_config.json"
+).split()
 _RECORDS = (RUN_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)
 
 
 class RunFolder(OutputFolder):
-    """Making one decides where the run starts from, and writes nothing."""
+    """The folder of a run. Making one decides where the run starts from, and writes nothing."""
 
-    def __init__(self, given: Values) -> None:
-        resume = given.get("resume_from_checkpoint")
-        if resume and given.get("overwrite"):
-            raise InputError("overwrite starts afresh, so it cannot go with resume_from_checkpoint.")
-        self.checkpoint = _named_checkpoint(resume, given.get("output_dir")) if resume else None
-        super().__init__(
-            given.get("output_dir") or (self.checkpoint.parent if self.checkpoint else PPOOptions.output_dir),
-            "train",
-        )
-        self.evaluation = OutputFolder(self.path / EVALUATION, "evaluate")
-        self.analysis = OutputFolder(self.path / ANALYSIS, "analyze")
-        self.stored: Values | None = None
-        """The recipe of the run that is continued."""
+    checkpoint: Path | None = None
+    """The checkpoint that the run continues from, which may be in another folder."""
+    step = 0
+    """That checkpoint's step."""
+    stored: Values | None = None
+    """The recipe that is stored beside that checkpoint."""
+    base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None = None
+    """The model that PPO starts from, if the run made it, until `begin` saves it."""
+    has_begun = False
+
+    def __init__(self, chosen: Values) -> None:
+        output_dir = chosen.get("output_dir") or DEFAULTS["output_dir"]
+        if resume := chosen.get("resume_from_checkpoint"):
+            if chosen.get("overwrite"):
+                raise InputError("overwrite starts afresh, so it cannot go with resume_from_checkpoint.")
+            self.checkpoint = _last_checkpoint(output_dir if resume.lower() == "true" else resume)
+            output_dir = chosen.get("output_dir") or self.checkpoint.parent
+        super().__init__(output_dir, "train")
+        self.evaluation = OutputFolder(self.path / run_folder.EVALUATION, "evaluate")
+        self.analysis = OutputFolder(self.path / run_folder.ANALYSIS, "analyze")
         self.kept: Values = {}
-        """Its other settings."""
-        self._step = 0
-        start = given.get("model_name_or_path")
-        if not given.get("overwrite"):
-            self._continue_or_refuse(given.get("max_steps"))
+        """The continued run's settings that do not shape the agent."""
+        start = chosen.get("model_name_or_path")
+        if not chosen.get("overwrite"):
+            self._continue_or_refuse(chosen.get("max_steps"))
         elif start and Path(start).expanduser().resolve().is_relative_to(self.path.resolve()):
             raise InputError(
                 f"overwriting {self.path} would delete the model to start from; choose another output_dir."
             )
 
     def _continue_or_refuse(self, max_steps: int | None) -> None:
+        """Take up the run that is here, or the checkpoint that was named. Refuse to replace any other run."""
         path = self.path
-        found = list(checkpoints.checkpoints_in(self.path).values())
-        own = self.checkpoint is not None and self.checkpoint.resolve().parent == path.resolve()
-        if self.ours(RUN_FILE) and not (own and (max_steps or 0) > read_json(path / RUN_FILE)["steps"]):
+        checkpoints = list(checkpoints_in(path).values())
+        resumes_here = self.checkpoint and self.checkpoint.resolve().parent == path.resolve()
+        if self.written(RUN_FILE) and not (
+            resumes_here and (max_steps or 0) > read_json(path / RUN_FILE)["steps"]
+        ):
             raise InputError(
                 f"{path} holds a finished run; choose another output_dir, pass --overwrite, "
                 "or extend it with --resume_from_checkpoint and a larger --max_steps."
             )
-        if found and not own:
-            if self.checkpoint:
+        if not resumes_here:
+            if checkpoints and self.checkpoint:
                 raise InputError(f"{path} holds another run's checkpoints; choose another output_dir.")
-            self.checkpoint = found[-1]
-        elif not own and self.ours(*_MODEL):
-            raise InputError(f"{path} holds an agent; choose another output_dir, or pass --overwrite.")
-        elif not own and not self.ours():
-            for entry in path.glob("*"):
-                if entry.name in (
-                    CARD_FILE,
-                    BASE,
-                    SNAPSHOTS,
-                    EVALUATION,
-                    ANALYSIS,
-                ) or checkpoints.NAME.fullmatch(entry.name):
-                    raise InputError(f"{entry} is not part of a run; choose another output_dir.")
-        if self.checkpoint:
-            checkpoints.check_checkpoint(self.checkpoint)
-            self._step = read_json(self.checkpoint / "trainer_state.json")["global_step"]
-            if max_steps is not None and max_steps < self._step:
-                raise InputError(f"{self.checkpoint} is already past max_steps {max_steps}; raise it.")
-            if (self.checkpoint.parent / RECIPE_FILE).exists():
-                self.stored = read_recipe(self.checkpoint.parent / RECIPE_FILE)
-            else:
-                warn(f"{self.checkpoint} has no {RECIPE_FILE} beside it, so today's defaults fill in for it.")
-            if (self.checkpoint.parent / RESUME_FILE).exists():
-                kept = read_recipe(self.checkpoint.parent / RESUME_FILE)
-                self.kept = {key: value for key, value in kept.items() if key in KEPT_ON_RESUME}
-            elif len(found) > PPOOptions.save_total_limit:  # type: ignore[operator]
-                self.kept = {"save_total_limit": 0}  # Without a stored limit, none may be deleted.
-
-    def _own_parts(self) -> list[OutputFolder]:
-        """The evaluation and the analysis, where the run made them and no other command has since."""
-
-        def is_own(part: OutputFolder) -> bool:
-            return looks_like_part_of_run(part.path) if part.is_part_of_run is None else part.is_part_of_run
-
-        return [
-            part for part in (self.evaluation, self.analysis) if not part.path.is_symlink() and is_own(part)
-        ]
-
-    def check_unchanged(self, settings: Settings, fingerprint: str | None, *, may_extend: bool) -> None:
-        """A run only continues with the recipe and the tasks that began it."""
-        if self.checkpoint is None:
+            if checkpoints:
+                self.checkpoint = checkpoints[-1]
+            elif self.written("config.json"):
+                raise InputError(f"{path} holds an agent; choose another output_dir, or pass --overwrite.")
+        if not self.checkpoint:
             return
-        old = DEFAULTS | (self.stored or {})
-        new = DEFAULTS | settings.recipe
+
+        check_checkpoint(self.checkpoint)
+        self.step = read_json(self.checkpoint / "trainer_state.json")["global_step"]
+        if max_steps is not None and max_steps < self.step:
+            raise InputError(f"{self.checkpoint} is already past max_steps {max_steps}; raise it.")
         run = self.checkpoint.parent
-        free = OPERATIONAL | settings.unused | ({"max_steps"} if may_extend else set())
-        for key in sorted(old.keys() - free) if self.stored else ():
+        if (run / RECIPE_FILE).exists():
+            self.stored = read_recipe(run / RECIPE_FILE)
+        else:
+            warn(f"{self.checkpoint} has no {RECIPE_FILE} beside it, so today's defaults fill in for it.")
+        if (run / RESUME_FILE).exists():
+            self.kept = _kept_on_resume(read_recipe(run / RESUME_FILE))
+        elif len(checkpoints) > DEFAULTS["save_total_limit"]:
+            self.kept = {"save_total_limit": 0}  # Without a stored limit, none may be deleted.
+
+    def check_unchanged(self, settings: RunSettings, task_fingerprint: str | None) -> None:
+        """Refuse to continue a run with another recipe or other tasks than those that began it."""
+        if not self.checkpoint:
+            return
+        run = self.checkpoint.parent
+        may_change = OPERATIONAL | settings.unused
+        if settings.operational.get("resume_from_checkpoint"):
+            may_change.add("max_steps")
+        old, new = DEFAULTS | (self.stored or settings.recipe), DEFAULTS | settings.recipe
+        for key in sorted(old.keys() - may_change):
             if old[key] != new[key]:
                 raise InputError(
                     f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; continue it with "
                     f"just --resume_from_checkpoint {run}, choose another output_dir, or pass --overwrite."
                 )
-        if checkpoints.Progress.read(self.checkpoint).task_fingerprint != fingerprint:
+        if Progress.read(self.checkpoint).task_fingerprint != task_fingerprint:
             raise InputError(
                 f"{self.checkpoint} was trained on other tasks than those given now; restore them, or choose "
                 "another output_dir."
             )
 
-    def check_room(self, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Refuse now if the run would meet a file of the user's later."""
-        with tempfile.TemporaryDirectory() as scratch:
-            agent = [
-                *_MODEL,
-                *run_folder.PROCESSOR_FILES,
-                *(os.path.relpath(name, scratch) for name in tokenizer.save_pretrained(scratch)),
-            ]
-        named = (checkpoints.NAME.fullmatch(path.name) for path in self.path.glob("*"))
-        saved = [match[0] for match in named if match and int(match[1]) > self._step]
-        self.require_free(
-            RECIPE_FILE,
-            RESUME_FILE,
-            *_RECORDS,
-            *agent,
-            *(f"{BASE}/{name}" for name in agent if settings.has_base),
-            *(f"{SNAPSHOTS}/{path.name}" for _, path in [(0, Path("any")), *run_folder.snapshots(self.path)]),
-            *(
-                f"{folder}/{name}"
-                for folder in saved
-                for name in (*agent, *checkpoints.FILES, "rng_state.pth")
-            ),
-        )
-        for part, names, wanted in (
-            (self.evaluation, EVALUATION_FILES, settings.run.eval_episodes),
-            (self.analysis, CIRCUIT_FILES, settings.run.analyze),
-        ):
-            if wanted and part not in self._own_parts() and (part.ours() or part.path.is_symlink()):
-                raise InputError(f"{part.path} is not this run's, and is in the way; move it.")
-            part.require_free(*names if wanted else ())
+    def check_room(self, run: RunOptions) -> None:
+        """Refuse now if a file of the user's is in the way of what the run writes at its end."""
+        self.require_free(RECIPE_FILE, RESUME_FILE, *_RECORDS, *_AGENT_FILES)
+        for part, names, is_wanted in [
+            (self.evaluation, EVALUATION_FILES, run.eval_episodes),
+            (self.analysis, CIRCUIT_FILES, run.analyze),
+        ]:
+            if is_wanted:
+                if part.path.is_symlink() or (part.written() and not _is_made_by_run(part)):
+                    raise InputError(f"{part.path} is not this run's, and is in the way; move it.")
+                part.require_free(*names)
 
-    def begin(self, settings: Settings, base: tuple[Any, ...]) -> None:
-        """Put this run in the place of what it replaces. A run continued elsewhere brings its history."""
-        history, outdated = [], ["*"]
+    def begin(self, settings: RunSettings) -> None:
+        """Put this run's recipe and base in the place of what it replaces, unless that is done already.
+
+        A continued run replaces what came after its checkpoint, and brings its earlier snapshots along.
+        """
+        is_due, base = settings.args.should_save and not self.has_begun, self.base
+        self.has_begun, self.base = True, None
+        if not is_due:
+            return
+        outdated, snapshots = ["*"], []
+        parts = filter(_is_made_by_run, (self.evaluation, self.analysis))
+        also_outdated = [name for part in parts for name in part.contents()]
         if self.checkpoint:
-            played = checkpoints.Progress.read(self.checkpoint).curriculum["episodes"]
-            history = [
-                path for count, path in run_folder.snapshots(self.checkpoint.parent) if count <= played
+            outdated = [*_RECORDS, CARD_FILE, SPARE_CARD_FILE, f"{SNAPSHOTS}/*"]
+            for step, later in checkpoints_in(self.path).items():
+                if step > self.step:
+                    also_outdated += self.written(f"{later.name}/*")  # Even if it is damaged.
+            played = Progress.read(self.checkpoint).curriculum["episodes"]
+            snapshots = [
+                path for episodes, path in run_folder.snapshots(self.checkpoint.parent) if episodes <= played
             ]
-            later = [
-                path for step, path in checkpoints.checkpoints_in(self.path).items() if step > self._step
-            ]
-            outdated = [*_RECORDS, CARD_FILE, SPARE_CARD_FILE, ".unfinished", f"{SNAPSHOTS}/*"]
-            outdated += [f"{path.name}/*" for path in later]
-        parts = [name for part in self._own_parts() for name in part.contents()]
-        kept = {key: value for key, value in settings.operational.items() if key in KEPT_ON_RESUME}
-        with self.writing(*outdated, also=parts) as staging:
-            write_text(staging / RESUME_FILE, recipe_text(kept))
-            write_text(staging / RECIPE_FILE, recipe_text(settings.recipe))
+        recipes = {RECIPE_FILE: settings.recipe, RESUME_FILE: _kept_on_resume(settings.operational)}
+        with self.writing(*outdated, also=also_outdated) as staging:
+            for name, values in recipes.items():
+                text = run_folder.recipe_yaml({"format_version": FORMAT_VERSION} | values)
+                (staging / name).write_text(text, encoding="utf-8")
             if base:
-                save_agent(base[0], base[1], staging / BASE)
-            for path in history:
+                save_agent(*base, staging / run_folder.BASE)
+            for path in snapshots:
                 (staging / SNAPSHOTS).mkdir(exist_ok=True)
                 shutil.copy(path, staging / SNAPSHOTS)
 
+    def save_snapshot(self, model: PreTrainedModel, episodes: int) -> None:
+        """Save the trained weights, without the critic's, as they are after so many episodes."""
+        weights = {name: value for name, value in trained_weights(model).items() if "value_head" not in name}
+        with self.writing() as staging:
+            (staging / SNAPSHOTS).mkdir()
+            path = run_folder.snapshot_path(staging, episodes)
+            save_file(weights, path, {"format_version": str(FORMAT_VERSION)})
 
-def _named_checkpoint(name: str, output_dir: str | None) -> Path:
-    path = Path((output_dir or PPOOptions.output_dir) if name.lower() == "true" else name).expanduser()
-    found = [path] if checkpoints.is_checkpoint(path) else list(checkpoints.checkpoints_in(path).values())
-    if not found:
-        raise InputError(
-            f"{path} holds no checkpoint; give a run folder, or one of its checkpoint-N folders."
-        )
-    return found[-1]
+
+def _last_checkpoint(name: str) -> Path:
+    """Return the checkpoint at this path, or the last one of the run there."""
+    path = Path(name).expanduser()
+    if is_checkpoint(path):
+        return path
+    if checkpoints := checkpoints_in(path):
+        return checkpoints[max(checkpoints)]
+    raise InputError(f"{path} holds no checkpoint; give a run folder, or one of its checkpoint-N folders.")
+
+
+def _kept_on_resume(values: Values) -> Values:
+    """Return those of the values that a resumed run keeps beside its recipe."""
+    return {key: value for key, value in values.items() if key in KEPT_ON_RESUME}
+
+
+def _is_made_by_run(part: OutputFolder) -> bool:
+    """Return whether a run made this evaluation or analysis in its folder, and no other command has since."""
+    if part.path.is_symlink():
+        return False
+    return looks_like_part_of_run(part.path) if part.is_part_of_run is None else part.is_part_of_run

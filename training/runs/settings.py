@@ -1,10 +1,11 @@
-"""From flags and a recipe to the checked settings of a run."""
+"""From flags and recipes to the checked settings of a run.
+
+A flag wins over a recipe, a recipe over the defaults of the kind of model, and those over `options.py`.
+"""
 
 import json
-import os
-import warnings
 from argparse import Namespace
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,266 +15,256 @@ import yaml
 from trl import ModelConfig, TrlParser
 
 from agents.families.config import AgentConfig, family_of_agent
-from agents.families.family import SMALL, Family, family_of
+from agents.families.family import PAPER, SMALL, Family
 from agents.families.loading import locate
-from agents.run_folder import recipe_yaml
-from training.conditions import Values, defaults_of
-from training.config import PPOConfig, idle_in
-from training.options import ModelRecipe, PPOOptions, RunOptions, check_limits
-from training.runs.recipes import load_recipe, over, recipe_flags
-from tree_tasks.cli.flags import Parser
-from tree_tasks.errors import InputError, InputWarning, did_you_mean, warn
+from training.config import DEFAULTS, GROUPS, PPOConfig, process_count, unused_settings
+from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
+from training.runs.recipes import load_recipe, override, recipe_flags
+from tree_tasks.cli.flags import Parser, as_list
+from tree_tasks.errors import InputError, did_you_mean, warn
+from tree_tasks.game.episode import Environment, load_environment
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import FILES, UPDOWN
-from tree_tasks.sources.cuts import Cut
+from tree_tasks.sources.picking import Cut
 from tree_tasks.sources.task_files import TaskReader
-from tree_tasks.storage.files import FORMAT_VERSION, read_json
+from tree_tasks.storage.files import read_json
 
-# Settings that do not shape the agent. Recipes written by a run leave them out.
-OPERATIONAL = frozenset(
-    "config output_dir overwrite resume_from_checkpoint push_to_hub hub_model_id hub_token hub_private_repo "
-    "hub_revision report_to run_name project disable_tqdm logging_steps save_steps save_strategy "
-    "save_total_limit "
-    "use_cpu threads trust_remote_code analyze eval_depths eval_episodes log_level "
-    "ddp_find_unused_parameters "
-    "ddp_broadcast_buffers dataloader_pin_memory disable_dropout num_generations".split()
-)
-PUBLISHING = ("push_to_hub", "hub_model_id", "hub_private_repo", "hub_revision")
-# No stored file may make a run upload, or trust code. The command that we print for resuming has those flags.
-KEPT_ON_RESUME = OPERATIONAL.difference(
-    PUBLISHING, "config output_dir overwrite resume_from_checkpoint hub_token trust_remote_code".split()
-)
+# A resumed run keeps these settings, which do not shape the agent.
+KEPT_ON_RESUME = (
+    "report_to run_name project disable_tqdm logging_steps save_steps save_strategy save_total_limit use_cpu "
+    "threads analyze eval_depths eval_episodes log_level ddp_find_unused_parameters ddp_broadcast_buffers"
+).split()
+# No stored file may make a run upload or trust code, so these must be given again.
+GIVEN_AGAIN = "push_to_hub hub_model_id hub_private_repo hub_revision trust_remote_code".split()
+# All the settings that do not shape the agent. The recipe that a run writes leaves them out.
+OPERATIONAL = {
+    *KEPT_ON_RESUME,
+    *GIVEN_AGAIN,
+    *"config output_dir overwrite resume_from_checkpoint hub_token".split(),
+}
 
 
 @dataclass
-class Settings:
+class RunSettings:
+    """All the settings of a run, checked and with their defaults filled in."""
+
     args: PPOConfig
     small: ModelRecipe
     model: ModelConfig
     run: RunOptions
+    family: Family
+    """The kind of the model that the run starts from."""
     recipe: Values
     """All that shapes the agent, defaults included, as a recipe that repeats the run."""
-    family: Family
-    unused: set[str]
     operational: Values
     """What the user chose among the settings that do not shape the agent."""
-
-    @property
-    def has_base(self) -> bool:
-        """Whether the run makes the model that PPO starts from, and so keeps it."""
-        return not self.model.model_name_or_path or bool(self.run.call_steps or self.run.recall_steps)
-
-
-_GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)
-
-
-DEFAULTS = defaults_of(*_GROUPS)
-
-
-class _Parser(TrlParser, Parser):
-    """TRL's flags from dataclasses, with our errors."""
-
-
-@cache
-def _parser() -> Any:
-    options: Values = {"dataclass_types": _GROUPS, "prog": "tree-tasks train", "allow_abbrev": False}
-    parser = _Parser(**options)
-    parser.add_argument(
-        "--config", help="A YAML recipe, or the name of one in training/recipes. Flags override it."
-    )
-    parser.add_argument("--help_all", action="help", help="Show this list.")
-    return parser
+    unused: set[str]
+    """The settings that have no effect in this run."""
+    environment: Environment
+    """The class of the episodes: `Episode`, or the user's variant."""
 
 
 def given_values(argv: list[str]) -> Values:
-    """What the user set, in the recipe or by flag."""
-    values = _parse(argv)
-    recipe = read_recipe(values["config"]) if values.get("config") else {}
-    _refuse_unasked_code(recipe, values, values.get("config", ""))
-    return over(recipe, values)
-
-
-def code_flags(settings: Values) -> dict[str, list[str]]:
-    """The settings that name a file to run. No stored file may set those."""
-    named = {"environment": [settings.get("environment") or ""], "interface": settings.get("interface") or []}
-    return {key: names for key, names in named.items() if any(":" in name for name in names)}
-
-
-def _refuse_unasked_code(recipe: Values, given: Values, source: str) -> None:
-    for key, names in code_flags(recipe).items():
-        if key not in given:
-            raise InputError(
-                f"{source} names the {key} {' '.join(names)}. That runs code, so give it yourself, as "
-                f"--{key} FILE.py:CLASS."
-            )
+    """Return the settings that the user chose, by flag or in the recipe that `--config` names."""
+    flags = _parse(argv)
+    if not flags.get("config"):
+        return flags
+    return _over_recipe(read_recipe(flags["config"]), flags, flags["config"])
 
 
 def read_recipe(name: str | Path) -> Values:
+    """Return the settings in a recipe, which is a file or the name of a shipped one."""
     path, recipe = load_recipe(name)
-    for key, value in recipe.items():
-        if key not in DEFAULTS:
-            raise InputError(f"{path}: unknown key {key!r}; {did_you_mean(key, DEFAULTS) or 'see --help.'}")
-        if value is None and DEFAULTS[key] not in (None, []):
-            raise InputError(f"{path}: {key} has no value; give one, or remove the line.")
-        if isinstance(DEFAULTS[key], bool) and isinstance(value, str):  # Flags do not take on and off.
-            recipe[key] = str(yaml.SafeLoader.bool_values.get(value.lower(), value))
     try:
+        for key, value in recipe.items():
+            if key not in DEFAULTS:
+                raise InputError(f"unknown key {key!r}; {did_you_mean(key, DEFAULTS) or 'see --help.'}")
+            if value is None and DEFAULTS[key] not in (None, []):
+                raise InputError(f"{key} has no value; give one, or remove the line.")
+            if isinstance(DEFAULTS[key], bool) and isinstance(value, str):  # Flags do not take on and off.
+                recipe[key] = str(yaml.SafeLoader.bool_values.get(value.lower(), value))
         return _parse(recipe_flags(recipe))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
+class _TrainParser(TrlParser, Parser):
+    """TRL's parser of dataclasses, with our errors."""
+
+
+@cache
+def _parser() -> Any:
+    """Return the parser of all of the command's flags."""
+    parser: Any = _TrainParser(GROUPS, prog="tree-tasks train", allow_abbrev=False)  # type: ignore[arg-type, misc]
+    parser.add_argument("--config", help="A YAML recipe, or the name of one in training/recipes.")
+    parser.add_argument("--help_all", action="help", help="Show this list.")
+    return parser
+
+
 def _parse(flags: list[str]) -> Values:
-    """Only what the flags set: argparse fills in no default where the namespace has a value."""
-    unset = object()
+    """Return the values that these flags set, and no default."""
+    unset = object()  # argparse fills in no default where the namespace has a value.
     parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
-    return with_dictionaries({name: value for name, value in vars(parsed).items() if value is not unset})
-
-
-def with_dictionaries(values: Values) -> Values:
-    """Flags give some settings as JSON."""
-    values = dict(values)
-    for name in values.keys() & PPOConfig._VALID_DICT_FIELDS:
-        if isinstance(values[name], str) and values[name].lstrip().startswith("{"):
+    values = {name: value for name, value in vars(parsed).items() if value is not unset}
+    for name in PPOConfig._VALID_DICT_FIELDS:
+        if isinstance(text := values.get(name), str) and text.lstrip().startswith("{"):
             try:
-                values[name] = json.loads(values[name])
+                values[name] = json.loads(text)
             except ValueError as error:
                 raise InputError(f"{name} is not valid JSON: {error}") from None
     return values
 
 
-def own_reader(run: Values, split: str) -> TaskReader:
-    return TaskReader(run["tasks"], split, *map(run.get, ("dataset_config", "dataset_revision", "queries")))
+def code_settings(values: Values) -> dict[str, list[str]]:
+    """Return those of `environment` and `interface` that name a file to run, each with its list of values."""
+    named = {key: as_list(values.get(key)) for key in ("environment", "interface")}
+    return {key: names for key, names in named.items() if ":" in "".join(names)}
 
 
-def quiet_reader(run: Values, split: str) -> TaskReader:
-    """For tasks that are read a second time, and have had their warnings."""
-    with warnings.catch_warnings(action="ignore", category=InputWarning):
-        return own_reader(run, split)
-
-
-def suited_to_tasks(given: Values) -> Values:
-    """The k of the user's own tasks and, unless the usual stages fit them, a stage for each depth."""
-    if not given.get("tasks"):
-        return {}
-    trees = list(quiet_reader(given, "train").trees())
-    shown: Values = {"interface": [FILES.name]} if trees[0].query else {}
-    if given.get("cut"):
-        levels, siblings = Cut.of(given["cut"])
-        return shown | {"k": siblings, "depths": list(range(1, levels + 1))}
-    depths = sorted({tree.depth for tree in trees})
-    usual = {1, 2} <= set(depths) and all(tree.shape != RAGGED for tree in trees)
-    return shown | {"k": max(tree.k for tree in trees)} | ({} if usual else {"depths": depths})
-
-
-def build_settings(given: Values, stored: Values | None = None) -> Settings:
-    """Fill in the defaults, and validate. The `stored` recipe of a resumed run takes the defaults' place."""
-    _refuse_unasked_code(stored or {}, given, "the run's recipe")
-    given = over(stored or {}, given)
-    check_limits(given)
-    if given.pop("gradient_checkpointing", None):  # Its older name.
-        given["activation_checkpointing"] = True
-    name = given.get("model_name_or_path")
-    defaults: Values = {}
-    family = family_of("paper" if given.get("architecture") == "paper" else "small")
-    commit = None
-    if name:
-        if small_only := [spec.name for spec in fields(ModelRecipe) if spec.name in given]:
+def _over_recipe(recipe: Values, chosen: Values, source: str) -> Values:
+    """Return the chosen values over a recipe's. Refuse a recipe that would run a file unasked."""
+    for key, names in code_settings(recipe).items():
+        if key not in chosen:
             raise InputError(
-                f"{small_only[0]} describes a new small model, so it cannot go with model_name_or_path."
+                f"{source} names the {key} {' '.join(names)}. That runs code, so give it yourself, as "
+                f"--{key} FILE.py:CLASS."
             )
-        folder, commit = locate(name, given.get("model_revision"))
-        config = read_json(folder / "config.json")
-        start = AgentConfig.read(config.get("tree_tasks"))
-        family = family_of_agent(start)
-        defaults = {} if family.tiny else _pretrained_defaults(config, start, given)
-        if "depths" in given or "stages" in given:  # The thresholds belong to the recipe's own stages.
-            defaults.pop("thresholds", None)
-        defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(start, key, None))}
-        given = given | ({"model_revision": commit} if commit else {})
-        if given.get("use_peft"):
-            defaults["learning_rate"] = 10 * defaults.get("learning_rate", PPOConfig.learning_rate / 10)
-    if family.tiny:
-        defaults["use_cpu"] = True
-    if not family.tiny and not given.get("use_cpu") and not given.get("fp16") and torch.cuda.is_available():
-        defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
+    return override(recipe, chosen)
+
+
+def task_reader(values: Values, split: str = "train") -> TaskReader:
+    """Return a reader of one split of the user's own tasks."""
+    return TaskReader(
+        values["tasks"], split, *map(values.get, ("dataset_config", "dataset_revision", "queries"))
+    )
+
+
+def with_task_defaults(chosen: Values) -> Values:
+    """Add to the chosen values the `k`, `depths` and `interface` that suit the user's own tasks, if any."""
+    if not chosen.get("tasks"):
+        return chosen
+    trees = list(task_reader(chosen).trees())
+    defaults: Values = {"interface": [FILES.name]} if trees[0].query else {}
+    if chosen.get("cut"):
+        levels, defaults["k"] = Cut.of(chosen["cut"])
+        defaults["depths"] = list(range(1, levels + 1))
+    else:
+        defaults["k"] = max(tree.k for tree in trees)
+        depths = {tree.depth for tree in trees}
+        if not depths >= {1, 2} or any(tree.shape == RAGGED for tree in trees):  # The usual stages misfit.
+            defaults["depths"] = sorted(depths)
+    return override(defaults, chosen)
+
+
+def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
+    """Fill in the defaults around the chosen values, and check them all.
+
+    A resumed run gives its `stored` recipe, which takes the place of the defaults that shape the agent.
+    """
+    chosen = _over_recipe(stored or {}, chosen, "the run's recipe")
+    check_limits(chosen)
+    if chosen.pop("gradient_checkpointing", None):  # Its older name.
+        chosen["activation_checkpointing"] = True
+    family, commit, defaults = _look_up_model(chosen)
+    if commit:
+        chosen["model_revision"] = commit
     if stored is not None:
         defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
-    facts = {"tiny": family.tiny, "on_hub": bool(commit), "reward_funcs": None}
-    unused = idle_in(_GROUPS, DEFAULTS | over(defaults, given) | facts)
-    ignored = [key for key in given if key in unused and given[key] != DEFAULTS[key]]
+    values = override(defaults, chosen)
+
+    unused = unused_settings(values | {"tiny": family.tiny, "on_hub": commit, "in_command": True})
+    ignored = [key for key in chosen if key in unused and chosen[key] != DEFAULTS[key]]
     for key in ignored:
         warn(f"{key} has no effect {unused[key]}.")
-    values = {key: value for key, value in over(defaults, given).items() if key not in unused}
-    if (
-        values.get("load_in_4bit")
-        or values.get("load_in_8bit")
-        or values.get("dtype", "float32") != "float32"
-    ):
+    values = {key: value for key, value in values.items() if key not in unused}
+    _check_combinations(Namespace(**DEFAULTS | values), family)
+
+    def build(group: type, **fixed: object) -> Any:
+        return group(**{name: values[name] for name in defaults_of(group) if name in values} | fixed)
+
+    small, run = build(ModelRecipe), build(RunOptions)
+    # The trainer must neither upload nor hold the token: publishing is a separate, last step.
+    args = build(PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if run.tasks else {})
+    args.chosen.clear()  # The warnings are given, so the trainer need not repeat them.
+    if args.stages and values.get("depths", args.depths) != args.depths:
+        raise InputError("depths and stages disagree; give only one of them.")
+
+    recipe = {key: getattr(args, key) for key in defaults_of(PPOOptions)} | {"shape": PPOOptions.shape}
+    if not values.get("model_name_or_path"):
+        recipe |= vars(small)
+    recipe |= values | {"lr_scheduler_type": args.lr_scheduler_type.value}
+    left_out = {*OPERATIONAL, *ignored, *(unused.keys() - (stored or {}))}
+    recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
+    operational = {key: value for key, value in values.items() if key in chosen and key in OPERATIONAL}
+    environment = load_environment(run.environment)
+    return RunSettings(
+        args, small, build(ModelConfig), run, family, recipe, operational, set(unused), environment
+    )
+
+
+def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
+    """Return the starting model's family, its commit if it is on the Hub, and the defaults that suit it."""
+    if not chosen.get("model_name_or_path"):
+        return PAPER if chosen.get("architecture") == "paper" else SMALL, None, {"use_cpu": True}
+    for name in defaults_of(ModelRecipe):
+        if name in chosen:
+            raise InputError(f"{name} describes a new small model, so it cannot go with model_name_or_path.")
+    folder, commit = locate(chosen["model_name_or_path"], chosen.get("model_revision"))
+    config = read_json(folder / "config.json")
+    agent = AgentConfig.read(config.get("tree_tasks"))
+    family = family_of_agent(agent)
+    defaults = {"use_cpu": True} if family.tiny else _pretrained_defaults(config, agent, chosen)
+    defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(agent, key, None))}
+    return family, commit, defaults
+
+
+def _pretrained_defaults(config: Values, agent: AgentConfig | None, chosen: Values) -> Values:
+    """Return the defaults for a pretrained model with this config.json, mostly from `recipes/defaults`."""
+    # A vocabulary of single tokens borrows ordinary words, so it needs a real vocabulary to start from.
+    has_words = config.get("vocab_size", 0) >= max(10_000, 2 * chosen.get("name_pool", 0))
+    single_tokens = agent.name_pool if agent else has_words and not chosen.get("use_peft")
+    if chosen.get("format", getattr(agent, "format", None)) == "chat":
+        if chosen.get("single_tokens"):
+            raise InputError("format chat keeps the model's own tokens, so it cannot go with single_tokens.")
+        defaults, bf16_pays_on_cpu = read_recipe("chat"), chosen.get("decisions_only")
+    elif chosen.get("single_tokens", single_tokens):
+        defaults, bf16_pays_on_cpu = read_recipe("pretrained"), True
+        if agent:
+            defaults["keep_layers"] = "all"
+    else:
+        defaults, bf16_pays_on_cpu = read_recipe("own-tokens"), False
+
+    if "depths" in chosen or "stages" in chosen:  # The thresholds belong to the recipe's own stages.
+        defaults.pop("thresholds", None)
+    if chosen.get("use_peft"):
+        defaults["learning_rate"] *= 10
+    if not chosen.get("fp16"):
+        cpu = torch.cpu.get_capabilities()
+        if torch.cuda.is_available() and not chosen.get("use_cpu"):
+            defaults["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
+        elif bf16_pays_on_cpu and (cpu.get("avx512_bf16") or cpu.get("amx_bf16")):
+            defaults["bf16"] = True
+    return defaults
+
+
+def _check_combinations(run: Namespace, family: Family) -> None:
+    """Refuse settings that cannot go with each other, or with a model of this family."""
+    if run.load_in_4bit or run.load_in_8bit or run.dtype != "float32":
         raise InputError(
             "weights are trained in float32; use --bf16 for mixed precision instead of dtype or quantization."
         )
-    if values.get("use_peft") and family.tiny:
+    if run.use_peft and family.tiny:
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
-    if values.get("format") == "chat" and family.tiny:
+    if run.format == "chat" and family.tiny:
         raise InputError("format chat needs a chat model; give model_name_or_path.")
-    if values.get("interface", [UPDOWN.name]) != [UPDOWN.name] and (
-        family.tiny or values.get("single_tokens")
-    ):
+    if run.interface not in (None, [UPDOWN.name]) and (family.tiny or run.single_tokens):
         raise InputError(
             f"a model with one token a word reads only the interface {UPDOWN.name}, and no query; "
             "give a chat model, and --format chat."
         )
-    if values.get("imitation") and (
-        name or values.get("environment") or family is not SMALL or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if run.imitation and (
+        run.model_name_or_path or run.environment or family is PAPER or process_count() > 1
     ):
         raise InputError(
             "imitation trains the small model from its base, in one process and with no variant."
         )
-
-    def build(group: Any, **fixed: Any) -> Any:
-        return group(
-            **{spec.name: values[spec.name] for spec in fields(group) if spec.name in values} | fixed
-        )
-
-    # The trainer must neither upload nor hold the token: publishing is a separate, last step.
-    small = build(ModelRecipe)
-    run = build(RunOptions)
-    args = build(
-        PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if values.get("tasks") else {}
-    )
-    args.chosen -= {"shape", "resume_from_checkpoint", "trust_remote_code"}  # The command acts on these.
-    if args.stages and values.get("depths", args.depths) != args.depths:
-        raise InputError("depths and stages disagree; give only one of them.")
-    recipe = (
-        {key: getattr(args, key) for key in PPOOptions.__annotations__}
-        | {"shape": PPOOptions.shape}
-        | ({} if name else vars(small))
-        | values
-    )
-    recipe["lr_scheduler_type"] = args.lr_scheduler_type.value
-    left_out = OPERATIONAL | (unused.keys() - (stored or {}).keys()) | set(ignored)
-    recipe = {key: value for key, value in recipe.items() if key not in left_out and value is not None}
-    operational = {key: given[key] for key in values if key in given and key in OPERATIONAL - {"hub_token"}}
-    return Settings(args, small, build(ModelConfig), run, recipe, family, set(unused), operational)
-
-
-def _pretrained_defaults(config: Values, start: AgentConfig | None, given: Values) -> Values:
-    """The short recipe borrows ordinary words, so it needs a plain text model with a real vocabulary."""
-    if given.get("format", start and start.format) == "chat":
-        if given.get("single_tokens"):
-            raise InputError("format chat keeps the model's own tokens, so it cannot go with single_tokens.")
-        return read_recipe("chat") | (_quickest_precision(given) if given.get("decisions_only") else {})
-    has_words = config.get("vocab_size", 0) >= max(10_000, 2 * given.get("name_pool", 0))
-    if not given.get("single_tokens", start.name_pool if start else has_words and not given.get("use_peft")):
-        return read_recipe("own-tokens")
-    return read_recipe("pretrained") | ({"keep_layers": "all"} if start else {}) | _quickest_precision(given)
-
-
-def _quickest_precision(given: Values) -> dict[str, bool]:
-    has_bf16 = any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))
-    return {"bf16": True} if has_bf16 and not given.get("fp16") else {}
-
-
-def recipe_text(recipe: Values) -> str:
-    return recipe_yaml({"format_version": FORMAT_VERSION, **recipe})

@@ -1,221 +1,175 @@
-"""The end of a run: its metrics, learning curve, evaluation and analysis."""
+"""The end of a run: its learning curve, evaluation, analysis and card, and what it prints about them."""
 
+import gc
 import shlex
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-
-from rich import box
-from rich.table import Table
 
 from agents import evaluate, load_agent, run_folder
 from agents.circuits import analyze
 from agents.circuits.report import print_summary
-from agents.evaluation import journal
+from agents.evaluation.journal import read_episodes
 from agents.evaluation.report import success_label, trees_label
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
+from agents.reporting.tables import Table
 from agents.run_folder import AGENT, RunRecord, StageRecord
-from training.conditions import Values
+from hub_cards.cards import model_card
+from training.config import PPOConfig
+from training.options import Values
 from training.rl.checkpoints import checkpoints_in
 from training.rl.curriculum import Curriculum
-from training.rl.trainer import PPOTrainer
 from training.runs.recipes import recipe_flags
-from training.runs.settings import PUBLISHING, Settings, code_flags, quiet_reader
+from training.runs.settings import GIVEN_AGAIN, RunSettings, code_settings, task_reader
 from tree_tasks.cli.terminal import console, program, say
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.game.tasks import RAGGED
-from tree_tasks.game.variants import Environment
 from tree_tasks.interfaces import Interface
 from tree_tasks.sources.picking import OwnTasks
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import write_json
+from tree_tasks.storage.folders import OutputFolder
 
 
-def stages_of(trainer: PPOTrainer) -> list[StageRecord]:
-    progress = trainer.curriculum
-    passed = [*progress.passed_at, *[None] * len(progress.depths)]
-    stages: list[StageRecord] = [
-        {"depth": depth, "threshold": None if trainer.args.stage_episodes else threshold, "passed_at": at}
-        for depth, threshold, at in zip(progress.depths, progress.thresholds, passed, strict=False)
-    ]
-    for stage, mixture in zip(stages, trainer.args.stages or (), strict=False):
-        stage["mixture"] = mixture
-    recent = progress.running_success / (progress.weight or 1)
-    last = stages[progress.stage]
-    if last["passed_at"] is None and last["threshold"] and recent >= last["threshold"]:
-        last["recent_success"] = recent
+def stage_records(curriculum: Curriculum, args: PPOConfig) -> list[StageRecord]:
+    """Return what run.json says about each stage: its depth, its threshold, and when it was passed."""
+    stages = []
+    for number, depth in enumerate(curriculum.depths):
+        stage: StageRecord = {
+            "depth": depth,
+            "threshold": None if args.stage_episodes else curriculum.thresholds[number],
+            "passed_at": curriculum.passed_at[number] if number < len(curriculum.passed_at) else None,
+        }
+        if args.stages:
+            stage["mixture"] = args.stages[number]
+        stages.append(stage)
+    last = stages[curriculum.stage]
+    recent_success = curriculum.running_success / (curriculum.weight or 1)
+    if not curriculum.complete and last["threshold"] and recent_success >= last["threshold"]:
+        last["recent_success"] = recent_success
     return stages
 
 
 def write_metrics(log: list[dict[str, float]], stages: list[StageRecord], folder: Path) -> None:
-    """Write the logged history and its figure. Imitation plays no games, so it has only a loss."""
+    """Write the logged metrics and the learning curve. Imitation has no stages, and only a loss to show."""
     curves = {"success": "success in training", "episode_length": "actions an episode"}
-    curves = curves if stages else {"loss": "loss on the moves of DFS"}
+    if not stages:
+        curves = {"loss": "loss on the moves of DFS"}
     history = [entry for entry in log if entry.keys() >= curves.keys()]
     write_json(folder / run_folder.METRICS_FILE, {"stages": stages, "history": history})
     figure, axes = panels(1, len(curves), (5 * len(curves), 3.3))
-    for axis, (key, label), colour in zip(axes, curves.items(), (GREEN, BLUE), strict=False):
-        axis.plot(
-            [entry["episodes"] for entry in history],
-            [entry[key] for entry in history],
-            color=colour,
-            marker="." if len(history) < 20 else "",
-        )
-        axis.set_ylabel(label)
-        axis.set_ylim(0, 1.02 if key == "success" else None)
+    episodes = [entry["episodes"] for entry in history]
+    marker = "." if len(history) < 20 else ""
+    for axis, key, colour in zip(axes, curves, (GREEN, BLUE), strict=False):
+        axis.plot(episodes, [entry[key] for entry in history], color=colour, marker=marker)
+        axis.set(ylabel=curves[key], ylim=(0, 1.02 if key == "success" else None))
         episode_axis(axis, stages)
     save(figure, folder / run_folder.CURVE_FILE)
 
 
-def report_stages(stages: list[StageRecord], progress: Curriculum, folder: Path, settings: Settings) -> None:
-    for number, stage in enumerate(stages, 1):
-        title = f"Stage {number} (depth {stage['depth']})"
-        if stage["passed_at"] is not None:
-            ended = "ended" if stage["threshold"] is None else f"passed {stage['threshold']}"
-            say(f"{title} {ended} after {stage['passed_at']:,} episodes.")
-        elif stage["threshold"] is None:
-            say(f"{title} did not reach its end.")
-        elif "recent_success" in stage:
-            say(
-                f"{title} won {stage['recent_success']:.3f} of its recent games, but the run ended "
-                "too soon to pass it."
-            )
-        elif number - 1 == progress.stage:
-            say(
-                f"{title} never passed its threshold of {stage['threshold']}: running success ended at "
-                f"{progress.running_success:.3f}."
-            )
-        else:
-            say(f"{title} was never reached.")
-    if not progress.complete and checkpoints_in(folder):
-        say(
-            f"The checkpoint is kept. To train on:\n  {resume_command(folder, settings)} --max_steps "
-            f"{2 * settings.args.max_steps}"
-        )
+def finish_run(
+    folder: OutputFolder,
+    record: RunRecord,
+    settings: RunSettings,
+    interfaces: list[Interface],
+    eval_depths: list[int],
+) -> None:
+    """Evaluate and analyse the saved agent. Then write its card, and run.json, which marks a run as done."""
+    if settings.run.eval_episodes:
+        record |= _evaluate_agent(folder.path, settings, interfaces, eval_depths)
+    if settings.run.analyze and eval_depths:
+        gc.collect()
+        _analyze_agent(folder.path, settings, interfaces[0], max(eval_depths))
+    folder.write_card(model_card(folder.path, record))
+    with folder.writing() as staging:
+        write_json(staging / run_folder.RUN_FILE, record)
 
 
-def resume_command(folder: Path, settings: Settings) -> str:
-    asked = {key: settings.operational.get(key) for key in (*PUBLISHING, "trust_remote_code")}
-    flags = shlex.join(["--resume_from_checkpoint", str(folder), *recipe_flags(asked)])
-    return f"{program()} train {flags}{_code_flags(settings)}"
-
-
-def _code_flags(settings: Settings, most: int | None = None) -> str:
-    """The flags that run the user's code, each with up to `most` values."""
-    return "".join(
-        f" --{key} {shlex.join(names[:most])}" for key, names in code_flags(vars(settings.run)).items()
-    )
-
-
-def final_evaluation(
-    environment: Environment, interfaces: list[Interface], settings: Settings, depths: list[int], folder: Path
+def _evaluate_agent(
+    folder: Path, settings: RunSettings, interfaces: list[Interface], depths: list[int]
 ) -> RunRecord:
-    """Evaluate the saved files beside DFS and random, and then in any further interface."""
-    interface, *others = interfaces
-    args = settings.args
-    where = folder / run_folder.EVALUATION
+    """Evaluate the saved agent beside DFS and random, and then alone in any further interface.
+
+    It prints the results, and returns what they add to run.json.
+    """
+    args, output_dir = settings.args, folder / run_folder.EVALUATION
+    first, *others = interfaces
     agent = load_agent(
         folder,
         temperature=args.temperature,
-        interface=interface,
+        interface=first,
         device=str(args.device),
         dtype="bfloat16" if args.bf16 and args.decisions_only else "auto",  # As it was sampled in training.
         trust_remote_code=args.trust_remote_code,
     )
     agent.name = AGENT
-    trees, scored_on = _trees_to_score(settings, depths)
-    results = evaluate(
-        [agent, "dfs", "random"],
-        where,
-        **trees,
-        seed=args.seed,
-        environment=environment,
-        interface=interface,
-        quiet=settings.family.tiny and not console().is_terminal,
-    )
-    table = Table("Trees", "Games", "Agent", "DFS", "Random", box=box.SIMPLE_HEAD)
+    keywords, scored_on = _trees_to_score(settings, depths)
+    keywords |= {"output_dir": output_dir, "seed": args.seed, "environment": settings.environment}
+    quiet = settings.family.tiny and not console().is_terminal
+    results = evaluate([agent, "dfs", "random"], **keywords, interface=first, quiet=quiet)
+
+    lines = []
     by_model = [[row for row in results["rows"] if row["model"] == name] for name in results["models"]]
     for rows in zip(*by_model, strict=True):
-        trained = " (trained)" * (
-            rows[0]["depth"] in _trained_depths(settings) and "task_group" not in rows[0]
-        )
-        table.add_row(trees_label(rows[0]) + trained, str(rows[0]["episodes"]), *map(success_label, rows))
-    for other in others:
-        name = f"{AGENT} in {other.name}"
-        more = evaluate(
-            agent,
-            where,
-            **trees,
-            names=[name],
-            seed=args.seed,
-            environment=environment,
-            interface=other,
-            quiet=True,
-        )
-        for row in (row for row in more["rows"] if row["model"] == name):
-            table.add_row(trees_label(row), str(row["episodes"]), success_label(row))
+        label = trees_label(rows[0])
+        if rows[0]["depth"] in args.trained_depths and "task_group" not in rows[0]:
+            label += " (trained)"
+        lines.append([label, rows[0]["episodes"], *map(success_label, rows)])
+    for interface in others:
+        name = f"{AGENT} in {interface.name}"
+        for row in evaluate(agent, **keywords, names=[name], interface=interface, quiet=True)["rows"]:
+            if row["model"] == name:
+                lines.append([trees_label(row), row["episodes"], success_label(row)])
     say(f"Success on {scored_on} [95% interval]:")
-    console().print(table)
-    own = (played.record["actions"] for played in journal.read_episodes(where) if played.model == AGENT)
-    first = Counter(actions[0] for actions in own if actions)
+    Table(["Trees", "Games", "Agent", "DFS", "Random"], lines).print()
 
-    shares = [first[child] / max(first.total(), 1) for child in range(1, args.k + 1)]
+    games = (episode.record["actions"] for episode in read_episodes(output_dir) if episode.model == AGENT)
+    first_moves = Counter(actions[0] for actions in games if actions)
+    shares = [first_moves[child] / max(first_moves.total(), 1) for child in range(1, args.k + 1)]
     say(f"Each child is tried first: {', '.join(f'{share:.1%}' for share in shares)}.")
     return {"first_moves": shares, "scored_on": scored_on}
 
 
-def drawn_shape(settings: Settings) -> str:
-    """Of the trees that are drawn for the final evaluation."""
+def evaluation_shape(settings: RunSettings) -> str:
+    """Return the shape of the trees that are drawn for the final evaluation."""
     return RAGGED if settings.args.shape == RAGGED and not settings.run.tasks else "perfect"
 
 
-def _trained_depths(settings: Settings) -> set[int]:
-    return {trees.depth for stage in settings.args.mixtures for trees in stage.trees}
+def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, str]:
+    """Return the keywords of `evaluate` that pick the final evaluation's trees, and those trees in words.
 
-
-def _trees_to_score(settings: Settings, depths: list[int]) -> tuple[Values, str]:
-    """Arguments for `evaluate`, and the same in words. A run on the user's tasks is scored on those."""
+    A run on the user's tasks is scored on those, unless `eval_depths` asks for drawn ones.
+    """
     args, run = settings.args, settings.run
-    if not run.tasks or "eval_depths" in settings.operational:
-        drawn = {"depths": depths, "k": args.k, "goal_prior": args.goal_prior, "name_pool": args.name_pool}
-        shape = drawn_shape(settings)
-        return drawn | {"shape": shape, "episodes": run.eval_episodes}, f"fresh {shape} trees"
-    reader = quiet_reader(vars(run), "train")
-    trained = list(reader.trees())
-    unseen = []
-    if {"train", "test"} <= set(reader.splits):
-        with suppress(InputError):  # A few queries may leave the test split empty.
-            unseen = list(quiet_reader(vars(run), "test").trees())
-    held_out = bool(unseen)
-    trees = [tree for tree in unseen or trained if args.cut or tree.depth in _trained_depths(settings)]
-    if not trees:
-        return _trees_to_score(replace(settings, run=replace(run, tasks=None)), depths)
-    trees.sort(key=lambda tree: tree.digest)  # If there are more than are played, those are a fair sample.
-    tasks = list(OwnTasks(TaskReader(trees)).fixed(run.eval_episodes, args.seed))
-    return {
-        "tasks": tasks,
-        "cut": args.cut,
-    }, "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
+    if run.tasks and "eval_depths" not in settings.operational:
+        reader, held_out = task_reader(vars(run)), []
+        if {"train", "test"} <= set(reader.splits):
+            with suppress(InputError):  # A few queries may leave the test split empty.
+                held_out = list(task_reader(vars(run), "test").trees())
+        trained_depths = args.trained_depths
+        trees = [tree for tree in held_out or reader.trees() if args.cut or tree.depth in trained_depths]
+        if trees:
+            trees.sort(key=lambda tree: tree.digest)  # If only some are played, those are a fair sample.
+            tasks = list(OwnTasks(TaskReader(trees)).fixed(run.eval_episodes, args.seed))
+            words = "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
+            return {"tasks": tasks, "cut": args.cut}, words
+    shape = evaluation_shape(settings)
+    drawn = {"depths": depths, "k": args.k, "goal_prior": args.goal_prior, "name_pool": args.name_pool}
+    return drawn | {"shape": shape, "episodes": run.eval_episodes}, f"fresh {shape} trees"
 
 
-def final_analysis(
-    environment: Environment, interface: Interface, settings: Settings, folder: Path, deepest: int
-) -> None:
-    args = settings.args
-    where = folder / run_folder.ANALYSIS
-    depth = min(
-        deepest,
-        settings.family.analysis.depth,
-        deepest if settings.family.tiny else max(args.depths),
-    )
+def _analyze_agent(folder: Path, settings: RunSettings, interface: Interface, deepest: int) -> None:
+    """Look for the saved agent's circuit in trees no deeper than `deepest`, and print the verdict."""
+    args, output_dir = settings.args, folder / run_folder.ANALYSIS
+    if not settings.family.tiny:  # A pretrained model seldom wins in deeper trees than it was trained on.
+        deepest = min(deepest, max(args.depths))
     try:
         circuit = analyze(
             folder,
-            where,
-            depth=depth,
+            output_dir,
+            depth=min(deepest, settings.family.analysis.depth),
             seed=args.seed,
-            environment=environment,
+            environment=settings.environment,
             interface=interface,
             device=str(args.device),
             trust_remote_code=args.trust_remote_code,
@@ -224,13 +178,46 @@ def final_analysis(
     except Exception as error:  # The run's card and records must not be lost over this.
         say(f"The analysis was skipped: {first_line(error)}")
     else:
-        print_summary(circuit, where)
+        print_summary(circuit, output_dir)
 
 
-def next_steps(folder: Path, settings: Settings) -> None:
-    model = shlex.quote(str(folder))
-    k = settings.args.k
-    flags = ("" if k == 3 else f" --k {k}") + _code_flags(settings, 1)
+def print_stages(stages: list[StageRecord], curriculum: Curriculum, settings: RunSettings) -> None:
+    """Print how each stage ended, and how to train on if one was not passed."""
+    for number, stage in enumerate(stages):
+        threshold, passed_at = stage["threshold"], stage["passed_at"]
+        if passed_at is not None:
+            ended = "ended" if threshold is None else f"passed {threshold}"
+            outcome = f"{ended} after {passed_at:,} episodes"
+        elif threshold is None:
+            outcome = "did not reach its end"
+        elif "recent_success" in stage:
+            success = stage["recent_success"]
+            outcome = f"won {success:.3f} of its recent games, but the run ended too soon to pass it"
+        elif number == curriculum.stage:
+            success = curriculum.running_success
+            outcome = f"never passed its threshold of {threshold}: running success ended at {success:.3f}"
+        else:
+            outcome = "was never reached"
+        say(f"Stage {number + 1} (depth {stage['depth']}) {outcome}.")
+    if not curriculum.complete and checkpoints_in(Path(settings.args.output_dir)):
+        command = f"{resume_command(settings)} --max_steps {2 * settings.args.max_steps}"
+        say(f"The checkpoint is kept. To train on:\n  {command}")
+
+
+def resume_command(settings: RunSettings) -> str:
+    """Return the command that continues the run, with the flags that no stored file may supply."""
+    values = {key: settings.operational.get(key) for key in GIVEN_AGAIN} | code_settings(vars(settings.run))
+    flags = ["--resume_from_checkpoint", settings.args.output_dir, *recipe_flags(values)]
+    return f"{program()} train {shlex.join(flags)}"
+
+
+def print_next_steps(settings: RunSettings) -> None:
+    """Print where the agent is, and the commands that play, evaluate and publish it."""
+    folder, k = settings.args.output_dir, settings.args.k
+    model = shlex.quote(folder)
+    flags = "" if k == 3 else f" --k {k}"
+    for key, names in code_settings(vars(settings.run)).items():
+        flags += f" --{key} {shlex.quote(names[0])}"
     say(
         f"\nThe agent is in {folder}, with {run_folder.CURVE_FILE}. Next:\n"
         f"  {program()} play --model {model}{flags}\n"
