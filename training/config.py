@@ -20,7 +20,7 @@ from tree_tasks.cli.flags import check_values
 from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, require_one_of, warn
 from tree_tasks.game.tasks import RAGGED, TaskFamily
 from tree_tasks.sources.benchmark import FIND
-from tree_tasks.sources.cuts import Cut
+from tree_tasks.sources.picking import Cut
 
 MINIBATCH_EPISODES = 64
 
@@ -159,7 +159,7 @@ class PPOConfig(PPOOptions, GRPOConfig):
     def warn_of_unused(self, **facts: object) -> None:
         """Warn of each chosen setting that has no effect.
 
-        `facts` are what only the trainer knows: `tiny`, `format`, `tasks` and `use_peft`.
+        `facts` are what only the trainer knows: `from_scratch`, `format`, `tasks` and `use_peft`.
         """
         for name, reason in unused_settings(vars(self) | facts).items():
             if name in self.chosen:
@@ -207,7 +207,7 @@ def unused_settings(values: Values) -> dict[str, str]:
     """Return each setting that has no effect in a run with these values, and the reason.
 
     Such a setting gets a warning if the user chose it, and stays out of recipes and cards. `values` also
-    has `tiny`, which says that the model is one of ours, and it may have `on_hub` and `in_command`.
+    has `from_scratch`, which says that the model is one of ours, and it may have `on_hub` and `in_command`.
     """
     run = SimpleNamespace(**DEFAULTS | {"on_hub": False, "in_command": False} | values)
     is_paper = run.architecture == "paper"
@@ -227,7 +227,7 @@ def unused_settings(values: Values) -> dict[str, str]:
         (not re.search("galore|apollo", str(run.optim)), "with this optimizer", "optim_target_modules"),
         (not run.activation_checkpointing, "without activation_checkpointing", "*_checkpointing_kwargs"),
         # The small model.
-        (run.tiny, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
+        (run.from_scratch, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
         (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_sharpening"),
         (
             is_paper,
@@ -237,7 +237,7 @@ def unused_settings(values: Values) -> dict[str, str]:
         (not is_paper, "unless architecture is paper", "train_up_row"),
         (run.architecture != "gpt_neo", "unless architecture is gpt_neo", "copy_init learned_positions"),
         # Pretrained models.
-        (not run.tiny, "on a pretrained model", "attention_lr_scale"),
+        (not run.from_scratch, "on a pretrained model", "attention_lr_scale"),
         (not run.model_name_or_path, "without model_name_or_path", "attn_implementation trust_remote_code"),
         (not run.on_hub, "unless model_name_or_path is on the Hub", "model_revision"),
         (run.use_peft, "with use_peft", "train_layers"),
@@ -283,4 +283,4 @@ def reasons_by_name(cases: Sequence[tuple[object, str, str]], values: Values) ->
 
 
 def idle_in(_: object, values: Values) -> dict[str, str]:  # Until the trainer calls `warn_of_unused`.
-    return unused_settings(values)
+    return unused_settings({"from_scratch": values.get("tiny")} | values)

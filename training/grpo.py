@@ -11,13 +11,12 @@ from peft import PeftModel
 from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 
-from agents.families.adapters import with_adapter
 from agents.families.config import AgentConfig
-from agents.families.loading import Loaded, locate
+from agents.families.loading import LoadedModel, locate, with_adapter
 from agents.rendering.stock import equip_chat
 from training.config import changed_from_defaults, reasons_by_name
 from training.preparing import add_to_history, copy_processor, load_named_model, save_agent, turn_off_dropout
-from training.rl.callbacks import StopIfNotFinite
+from training.rl.checkpoints import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
 from training.rl.trl_seam import FiniteLoss, reference_from
 from training.tasks import Stage, StageTasks
@@ -47,7 +46,7 @@ class StageOptions:
 class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
     """The stock trainer, but for what it saves: a whole agent, also where an adapter was trained."""
 
-    load_start: Callable[[], Loaded]
+    load_start: Callable[[], LoadedModel]
     """Loads the model that training began with."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -14,12 +14,12 @@ from trl import SFTConfig, SFTTrainer
 
 from agents.families.backbones import backbone_of
 from agents.policies.action_trie import BranchTable
-from agents.policies.trajectory import Batch
-from agents.rendering.base import TrainedFormat
+from agents.rendering.base import Format
 from agents.rollouts import SearcherAgent, rollout
+from agents.trajectory import Batch
 from training.config import SFT_SETTINGS, PPOConfig
 from training.preparing import add_to_history, prepare_agent
-from training.rl.callbacks import StopIfNotFinite
+from training.rl.checkpoints import StopIfNotFinite
 from training.rl.rates import set_rates
 from training.rl.trl_seam import FiniteLoss
 from training.tasks import StageTasks
@@ -108,7 +108,7 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         """Send nothing, since training needs no network."""
 
 
-def games_of_dfs(tasks: StageTasks, format: TrainedFormat) -> Iterator[dict[str, list[int]]]:
+def games_of_dfs(tasks: StageTasks, format: Format) -> Iterator[dict[str, list[int]]]:
     """Yield the tokens of one game of randomized DFS after another. Only the moves have labels."""
     teacher = SearcherAgent("dfs", randomized_dfs)
     for index in count():

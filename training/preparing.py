@@ -18,14 +18,12 @@ from transformers.utils import cached_file
 from trl import ModelConfig
 
 from agents.decoding.decoder import context_length
-from agents.families.adapters import merged
 from agents.families.backbones import backbone_of
-from agents.families.config import AgentConfig, Training
-from agents.families.formats import format_of
-from agents.families.loading import Loaded, kernels_asked_for, load_model
+from agents.families.config import AgentConfig, TrainingStage
+from agents.families.loading import LoadedModel, format_of, kernels_asked_for, load_model, merge_adapter
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
-from agents.rendering.base import TrainedFormat
+from agents.rendering.base import Format
 from agents.rendering.stock import equip_chat, equip_compact
 from agents.rendering.vocabulary import keywords
 from agents.run_folder import PROCESSOR_FILES
@@ -39,7 +37,7 @@ from tree_tasks.interfaces.loading import InterfaceInput, load_interface, requir
 from tree_tasks.sources.records import NO_GOAL
 
 
-def load_named_model(config: ModelConfig, trust_remote_code: bool) -> Loaded:
+def load_named_model(config: ModelConfig, trust_remote_code: bool) -> LoadedModel:
     """Load onto the CPU the model that TRL's model settings name."""
     options = AgentOptions(
         revision=config.model_revision, trust_remote_code=trust_remote_code, device="cpu", dtype=config.dtype
@@ -69,7 +67,7 @@ def prepare_agent(
     environment: Environment,
     peft_config: PeftConfig | None,
     interfaces: Sequence[Interface] = (UPDOWN,),
-) -> tuple[TrainedFormat, AgentConfig]:
+) -> tuple[Format, AgentConfig]:
     """Check that the model can be trained on such tasks, and set it up for that in place.
 
     It returns the model's format, and the config that the trainer completes and attaches to the model.
@@ -123,7 +121,7 @@ def adopt_format(
     args: PPOConfig,
     interfaces: Sequence[Interface],
     words: Sequence[str] = (),
-) -> tuple[TrainedFormat, AgentConfig]:
+) -> tuple[Format, AgentConfig]:
     """Settle how the model is shown the game, and give it what stock tools need to play in that format.
 
     `words` are those that a variant of the game adds. It returns the format and the agent's config.
@@ -133,7 +131,7 @@ def adopt_format(
     stored = AgentConfig.of(model)
     if stored and args.format == "chat" and not stored.family.writes_calls:
         raise InputError("format chat needs a chat model, not an agent that reads the compact format.")
-    if stored and args.format and not stored.family.stock:
+    if stored and args.format and not stored.family.stock_architecture:
         raise InputError("the paper's model reads one transition a token; leave out format.")
     agent = stored or AgentConfig(args.k)
     if agent.family.writes_calls:
@@ -141,7 +139,9 @@ def adopt_format(
     agent.format = args.format or agent.format
     family = agent.family
     is_updown = list(interfaces) == [UPDOWN]
-    if any(args.context_actions or ()) and (family.writes_calls or not family.stock or not is_updown):
+    if any(args.context_actions or ()) and (
+        family.writes_calls or not family.stock_architecture or not is_updown
+    ):
         raise InputError("context_actions needs the compact format and the interface updown; leave it out.")
     for interface in interfaces:
         agent.interface_to_play(interface)  # It refuses one that the model cannot read.
@@ -149,7 +149,7 @@ def adopt_format(
     view = View.sample(agent.k)
     if family.writes_calls:
         equip_chat(model, tokenizer, args.temperature, args.max_new_tokens, args.chat_template_kwargs)
-    elif family.stock:
+    elif family.stock_architecture:
         actions = format_of(model, tokenizer, agent).calls(interfaces[0], view)
         equip_compact(model, tokenizer, actions, args.temperature)
         if not family.reads_text:
@@ -180,7 +180,7 @@ def _add_words(
 
 
 def check_fits(
-    format: TrainedFormat,
+    format: Format,
     context: int,
     trees: Task | TaskFamily,
     environment: Environment,
@@ -256,7 +256,7 @@ def add_to_history(
     agent: AgentConfig, trainer: str, depths: Iterable[int], base_model: str | None = None
 ) -> None:
     """Note in an agent's config the training that is about to begin, with its present variant and rewards."""
-    training: Training = {
+    training: TrainingStage = {
         "trainer": trainer,
         "depths": sorted(set(depths)),
         "interface": " and ".join(agent.interface_names),
@@ -267,7 +267,7 @@ def add_to_history(
     agent.history = [*agent.history, training]
 
 
-def history_of(model: PreTrainedModel) -> list[Training]:
+def history_of(model: PreTrainedModel) -> list[TrainingStage]:
     """Return each training that a model has had here, from the earliest."""
     return getattr(AgentConfig.of(model), "history", [])
 
@@ -284,7 +284,7 @@ def trained_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 def save_agent(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Save the model and tokenizer as stock files, without the critic, and with any adapter merged in."""
     if isinstance(model, PeftModel):
-        model = merged(_copy_to_cpu(model))
+        model = merge_adapter(_copy_to_cpu(model))
     weights = {name: weight for name, weight in model.state_dict().items() if "value_head" not in name}
     model.config.use_cache = True  # `Trainer` turns it off.
     model.save_pretrained(folder, state_dict=weights)

@@ -8,13 +8,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task, TaskFamily
+from tree_tasks.game.tasks import Stream, Task, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.sources.benchmark import FIND, Fingerprints
-from tree_tasks.sources.cuts import Cut
 from tree_tasks.sources.find import FindTasks
-from tree_tasks.sources.picking import CutTasks, DrawnTasks, OwnTasks, TaskSource
+from tree_tasks.sources.picking import Cut, CutTasks, DrawnTasks, OwnTasks, TaskSource
 from tree_tasks.sources.task_files import TaskReader
 
 if TYPE_CHECKING:

@@ -87,7 +87,7 @@ def test_an_extended_template_shows_the_game_and_leaves_other_chats_alone(name):
 def test_only_a_call_that_a_server_reads_is_a_move(caller, reply, read):
     policy = load_agent(caller)
     tokens = policy.format.tokenizer.encode(f"\n{reply}<|im_end|>", add_special_tokens=False)
-    move = policy.writer.move(policy.format.render(at_root()).ids, tokens, at_root())
+    move = policy.read_move(policy.format.render(at_root()).ids, tokens, at_root())
     assert (move.error or move.action) == read
 
 
@@ -131,7 +131,7 @@ def test_guessing_ahead_saves_passes_and_changes_no_token(caller, monkeypatch):
     for guesses in (True, False):
         policy, calls = load_agent(caller, temperature=1.3), []
         if not guesses:
-            monkeypatch.setattr("agents.policies.calling.likely_tokens", lambda *_: ())
+            monkeypatch.setattr("agents.policies.writing.likely_tokens", lambda *_: ())
         with policy.model.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
             played.append([each.ids for each in policy.sample(episodes(2, 12, lenient=False))])
         counts.append(len(calls))

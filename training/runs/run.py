@@ -28,7 +28,7 @@ from agents.options import AgentOptions
 from agents.rendering.vocabulary import build_tokenizer
 from agents.rendering.words import WordFormat
 from agents.run_folder import BASE, RunRecord
-from hub_cards.publishing import Target, push
+from hub_cards.publishing import Repository, push
 from training.imitation import ImitationTrainer
 from training.preparing import (
     adopt_format,
@@ -40,7 +40,7 @@ from training.preparing import (
 )
 from training.pretrain import adapt
 from training.pretrain.recall import base_model
-from training.rl.callbacks import Interrupted
+from training.rl.checkpoints import Interrupted
 from training.rl.trainer import PPOTrainer
 from training.runs import summary
 from training.runs.folder import RunFolder
@@ -73,7 +73,7 @@ def train(argv: list[str]) -> int:
     args = settings.args
     is_main = args.process_index == 0
     cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-    torch.set_num_threads(settings.run.threads or (1 if settings.family.tiny else cores))
+    torch.set_num_threads(settings.run.threads or (1 if settings.family.from_scratch else cores))
 
     # All that can be refused is refused now, before any slow work.
     model, tokenizer = _load_model(settings)
@@ -89,7 +89,7 @@ def train(argv: list[str]) -> int:
         "token": chosen.get("hub_token"),
     }
     if publishes:
-        Target(**hub).check_access()
+        Repository(**hub).check_access()
     args.distributed_state.wait_for_everyone()
 
     with folder.claim() if is_main else nullcontext():
@@ -183,7 +183,7 @@ def _check_trees(
         check(trees)
     eval_depths = []
     try:
-        for depth in sorted(set(run.eval_depths or range(1, settings.family.deepest_evaluation + 1))):
+        for depth in sorted(set(run.eval_depths or range(1, settings.family.max_eval_depth + 1))):
             check(args.family(depth, summary.evaluation_shape(settings)))
             eval_depths.append(depth)
     except InputError:

@@ -14,14 +14,13 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser
 
-from agents.families.config import AgentConfig, family_of_agent
-from agents.families.family import PAPER, SMALL, Family
+from agents.families.config import PAPER, SMALL, AgentConfig, Family, family_of_agent
 from agents.families.loading import locate
 from training.config import DEFAULTS, GROUPS, PPOConfig, process_count, unused_settings
 from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
 from training.runs.recipes import load_recipe, override, recipe_flags
 from tree_tasks.cli.flags import Parser, as_list
-from tree_tasks.errors import InputError, did_you_mean, warn
+from tree_tasks.errors import InputError, did_you_mean, errors_at, warn
 from tree_tasks.game.episode import Environment, load_environment
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import FILES, UPDOWN
@@ -75,7 +74,7 @@ def given_values(argv: list[str]) -> Values:
 def read_recipe(name: str | Path) -> Values:
     """Return the settings in a recipe, which is a file or the name of a shipped one."""
     path, recipe = load_recipe(name)
-    try:
+    with errors_at(path):
         for key, value in recipe.items():
             if key not in DEFAULTS:
                 raise InputError(f"unknown key {key!r}; {did_you_mean(key, DEFAULTS) or 'see --help.'}")
@@ -84,8 +83,6 @@ def read_recipe(name: str | Path) -> Values:
             if isinstance(DEFAULTS[key], bool) and isinstance(value, str):  # Flags do not take on and off.
                 recipe[key] = str(yaml.SafeLoader.bool_values.get(value.lower(), value))
         return _parse(recipe_flags(recipe))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 class _TrainParser(TrlParser, Parser):
@@ -172,7 +169,9 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
         defaults = {key: value for key, value in defaults.items() if key in OPERATIONAL}
     values = override(defaults, chosen)
 
-    unused = unused_settings(values | {"tiny": family.tiny, "on_hub": commit, "in_command": True})
+    unused = unused_settings(
+        values | {"from_scratch": family.from_scratch, "on_hub": commit, "in_command": True}
+    )
     ignored = [key for key in chosen if key in unused and chosen[key] != DEFAULTS[key]]
     for key in ignored:
         warn(f"{key} has no effect {unused[key]}.")
@@ -213,7 +212,7 @@ def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
     config = read_json(folder / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
     family = family_of_agent(agent)
-    defaults = {"use_cpu": True} if family.tiny else _pretrained_defaults(config, agent, chosen)
+    defaults = {"use_cpu": True} if family.from_scratch else _pretrained_defaults(config, agent, chosen)
     defaults |= {key: value for key in ("k", "name_pool") if (value := getattr(agent, key, None))}
     return family, commit, defaults
 
@@ -253,11 +252,11 @@ def _check_combinations(run: Namespace, family: Family) -> None:
         raise InputError(
             "weights are trained in float32; use --bf16 for mixed precision instead of dtype or quantization."
         )
-    if run.use_peft and family.tiny:
+    if run.use_peft and family.from_scratch:
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
-    if run.format == "chat" and family.tiny:
+    if run.format == "chat" and family.from_scratch:
         raise InputError("format chat needs a chat model; give model_name_or_path.")
-    if run.interface not in (None, [UPDOWN.name]) and (family.tiny or run.single_tokens):
+    if run.interface not in (None, [UPDOWN.name]) and (family.from_scratch or run.single_tokens):
         raise InputError(
             f"a model with one token a word reads only the interface {UPDOWN.name}, and no query; "
             "give a chat model, and --format chat."

@@ -9,8 +9,8 @@ from pathlib import Path
 from agents import evaluate, load_agent, run_folder
 from agents.circuits import analyze
 from agents.circuits.report import print_summary
-from agents.evaluation.journal import read_episodes
 from agents.evaluation.report import success_label, trees_label
+from agents.evaluation.transcripts import read_episodes
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.reporting.tables import Table
 from agents.run_folder import AGENT, RunRecord, StageRecord
@@ -105,7 +105,7 @@ def _evaluate_agent(
     agent.name = AGENT
     keywords, scored_on = _trees_to_score(settings, depths)
     keywords |= {"output_dir": output_dir, "seed": args.seed, "environment": settings.environment}
-    quiet = settings.family.tiny and not console().is_terminal
+    quiet = settings.family.from_scratch and not console().is_terminal
     results = evaluate([agent, "dfs", "random"], **keywords, interface=first, quiet=quiet)
 
     lines = []
@@ -161,7 +161,9 @@ def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, s
 def _analyze_agent(folder: Path, settings: RunSettings, interface: Interface, deepest: int) -> None:
     """Look for the saved agent's circuit in trees no deeper than `deepest`, and print the verdict."""
     args, output_dir = settings.args, folder / run_folder.ANALYSIS
-    if not settings.family.tiny:  # A pretrained model seldom wins in deeper trees than it was trained on.
+    if (
+        not settings.family.from_scratch
+    ):  # A pretrained model seldom wins in deeper trees than it was trained on.
         deepest = min(deepest, max(args.depths))
     try:
         circuit = analyze(

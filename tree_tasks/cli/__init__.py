@@ -8,7 +8,7 @@ from tree_tasks.cli.terminal import exit_status
 from tree_tasks.storage.files import library_versions
 
 COMMANDS = {
-    "train": ("training.runs.command:main", "Train an agent with PPO."),
+    "train": ("training.ppo:main", "Train an agent with PPO."),
     "evaluate": ("agents.evaluation.run:main", "Measure agents, language models and endpoints."),
     "compare": ("training.compare:main", "Put evaluations and training runs side by side."),
     "analyze": ("agents.circuits.command:main", "Look for the search circuit in a model's attention heads."),

@@ -1,1 +1,0 @@
-from training.ppo import main as main
