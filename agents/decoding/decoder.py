@@ -20,7 +20,7 @@ from transformers.utils import ModelOutput
 from tree_tasks.errors import InputError, first_line
 
 Sequences = Mapping[int, Sequence[int]]
-"""Whole token sequences by row. A row that is left out has finished for good."""
+"""Whole token sequences by row. A row that is left out loses its cache."""
 
 PREFILL_TOKENS = 2048
 """The most tokens in one forward pass, which bounds activation memory."""
@@ -149,13 +149,13 @@ class Decoder:
         config = model.config.get_text_config()
         kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
         has_windows = kinds - {"full_attention", "global"} or getattr(config, "sliding_window", None)
-        self._needs_contiguous = has_windows or config.model_type == "mpt"  # Its position bias counts slots.
+        self._needs_contiguous = bool(has_windows) or config.model_type == "mpt"  # Its bias counts slots.
         self._context = context_length(model)
         self._reset()
         self.read: tuple[Tensor, Tensor] = (torch.empty(0), torch.empty(0))
         """The rows and columns, in the forward pass under way, whose outputs will be used."""
         self.written: tuple[list[int], Tensor] = ([], torch.empty(0))
-        """That pass's rows (none for a prefix that all share), and its tokens' positions (-1 for padding)."""
+        """The rows that this pass is for, and its tokens' positions in them, with -1 for padding."""
         self.states = torch.empty(0)
         """The hidden states behind the last `logits`."""
 
@@ -240,8 +240,8 @@ class Decoder:
 
     def _unseen_tokens(self, sequences: Sequences, counts: Sequence[int]) -> list[Sequence[int]]:
         """Bring the cache in line with the sequences, and return what is left to run."""
-        if not self._seen:
-            self._share_prefix(sequences, counts)
+        if sequences.keys() - self._seen.keys():
+            self._start_anew(sequences, counts)
         elif list(sequences) != list(self._seen):
             self._select_rows([list(self._seen).index(row) for row in sequences])
         kept = [
@@ -266,14 +266,15 @@ class Decoder:
             chunks = [chunk[cut:] for chunk, cut in zip(chunks, cuts, strict=True)]
         return chunks
 
-    def _share_prefix(self, sequences: Sequences, counts: Sequence[int]) -> None:
-        """Run what all rows begin with, usually the rules, once."""
+    def _start_anew(self, sequences: Sequences, counts: Sequence[int]) -> None:
+        """Empty the cache, and run what all rows begin with, usually the rules, once for all of them."""
+        self._reset()
         prefix = shared_prefix(sequences, counts)
+        self._seen = dict.fromkeys(sequences, prefix)
         self._mask = self._mask.new_zeros(1, 0)
         if prefix:
             self._run_trunk([prefix], [0])
         self._select_rows([0] * len(sequences))
-        self._seen = dict.fromkeys(sequences, prefix)
 
     def _select_rows(self, slots: list[int]) -> None:
         """Keep these rows of the cache, in this order."""
@@ -330,18 +331,21 @@ class RowDecoder(Decoder):
     """
 
     def _reset(self) -> None:
+        """Forget each row's tokens and cache."""
         self._rows: dict[int, tuple[list[int], object]] = {}
         self._threshold = _longrope_threshold(self._model.config.get_text_config())
 
     def hidden(
         self, sequences: Sequences, counts: Sequence[int] | None = None
     ) -> Float[Tensor, "position width"]:
+        """Return the states that `Decoder.hidden` does, by way of the whole model."""
         self.logits(sequences, counts or [1] * len(sequences))
         return self.states
 
     def logits(
         self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
     ) -> Float[Tensor, "position vocabulary"]:
+        """Return the logits that `Decoder.logits` does, from one forward pass for each row."""
         self._rows = {row: kept for row, kept in self._rows.items() if row in sequences}
         logits, states = [], []
         for (row, tokens), count in zip(sequences.items(), counts, strict=True):

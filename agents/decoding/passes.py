@@ -80,8 +80,7 @@ def sample_with_frozen_states(
     first_states = passes[0][-1]
     recorded = first_states.new_zeros(len(trajectories), length, first_states.shape[-1])
     for rows, positions, states in passes:
-        owners = torch.tensor(rows or range(len(trajectories)), device=recorded.device)
-        recorded[owners[:, None], positions] = states
+        recorded[torch.tensor(rows, device=recorded.device)[:, None], positions] = states
     for trajectory, states in zip(trajectories, recorded, strict=True):
         trajectory.frozen_states = states[: len(trajectory.ids)]
     return trajectories

@@ -63,7 +63,7 @@ def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
         family in ("mamba", "lfm2", "qwen3_5_text", "longrope", "llama4_text")
     )
     sequences = {row: [5, 6, 7, *rng.choices(range(300), k=(1 + 9 * row if row else 20))] for row in range(5)}
-    for turn in range(14):
+    for turn in range(13):
         counts = [rng.randrange(3) if row else 1 for row in sequences]
         plain = [
             model(torch.tensor([ids])).logits[0, len(ids) - count :]
@@ -72,6 +72,8 @@ def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
         torch.testing.assert_close(decoder.logits(sequences, counts), torch.cat(plain), atol=2e-4, rtol=1e-4)
         if turn in (3, 8):
             del sequences[list(sequences)[1]]
+        if turn == 11:
+            sequences[1] = [5, 6, 7, 8]  # A row may come back.
         for row, ids in sequences.items():
             dropped, added = (rng.choice([0, 0, 3]), rng.randrange(9)) if row and turn % 3 else (0, 1)
             sequences[row] = (ids[: max(len(ids) - dropped, 3)] + rng.choices(range(300), k=added))[:70]

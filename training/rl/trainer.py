@@ -82,6 +82,7 @@ class PPOTrainer(ActionLevelTrainer):
         environment: Environment | str | None = None,
         interface: InterfaceInput | Sequence[InterfaceInput] = None,
     ) -> None:
+        """Check the settings, prepare the model for the task, and add the policy and its critic."""
         if args.push_to_hub:
             raise InputError("PPOTrainer does not upload; save the agent and call hub_cards.push on it.")
         if reward_funcs and args.context_actions and args.world_size > 1:
@@ -102,20 +103,23 @@ class PPOTrainer(ActionLevelTrainer):
         for name, when in idle_in([PPOConfig], vars(args) | facts).items():
             if name in args.chosen - IGNORED:
                 warn(f"{name} has no effect {when}.")
-        self._code = {
+        self._code_digests = {
             "environment": code_digest(self.environment),
             "interface": code_digest(*self.interfaces),
             "rewards": code_digest(reward_funcs),
         }
-        self._names = min(args.name_pool, agent.name_pool or args.name_pool)
-        if max(args.context_actions or [0]) > self._names:
-            warn(f"contexts end after {self._names} actions, since there are no more names; raise name_pool.")
+        self._name_pool = min(args.name_pool, agent.name_pool or args.name_pool)
+        if max(args.context_actions or [0]) > self._name_pool:
+            warn(
+                f"contexts end after {self._name_pool} actions, since there are no more names; "
+                "raise name_pool."
+            )
         super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
         agent.environment = variant_name(self.environment)
         agent.reward_funcs = self.reward_names
         add_stage(agent, "PPO", [trees.depth for stage in args.mixtures for trees in stage.trees])
         agent.attach(self.model)
-        self._start = StartingWeights(self.model) if args.beta else None
+        self._starting_weights = StartingWeights(self.model) if args.beta else None
         self.policy = trained_policy(
             self.model, format, self.interfaces[0], args.temperature, args.max_new_tokens
         )
@@ -186,7 +190,7 @@ class PPOTrainer(ActionLevelTrainer):
         def context(index: int) -> SharedContext:
             first_game = (index + 1) * EPISODES_PER_CONTEXT
             stream = Stream("context", args.seed, index)
-            return SharedContext(lambda number: game(first_game + number), length, self._names, stream)
+            return SharedContext(lambda number: game(first_game + number), length, self._name_pool, stream)
 
         start = number * size if args.context_actions else self.curriculum.episodes
         share = size // self.accelerator.num_processes
@@ -302,9 +306,9 @@ class PPOTrainer(ActionLevelTrainer):
 
         They come from the loss's own pass, so that rounding adds no divergence.
         """
-        if self._start is None:
+        if self._starting_weights is None:
             return None
-        with self._start.in_place(), self.accelerator.autocast():
+        with self._starting_weights.in_place(), self.accelerator.autocast():
             scores: Scores = self.actor_critic(minibatch)
         return scores.log_probs
 
@@ -336,7 +340,7 @@ class PPOTrainer(ActionLevelTrainer):
             self.accelerator.num_processes,
             self.tasks.fingerprint,
             round(time.monotonic() - self.began, 1),
-            self._code,
+            self._code_digests,
             dict(self.unlogged),
         )
         checkpoints.save(folder, self.policy, progress)
@@ -344,7 +348,7 @@ class PPOTrainer(ActionLevelTrainer):
     def read_state(self, folder: Path) -> None:
         """Restore what `write_state` wrote, unless the user's code has changed since."""
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
-        require_same_code(progress.code, self._code, folder)
+        require_same_code(progress.code, self._code_digests, folder)
         self.curriculum = Curriculum(**progress.curriculum)
         self.began -= progress.seconds
         self.unlogged.update(progress.unlogged)
