@@ -96,7 +96,7 @@ def shared_prefix() -> Speeds:
 def guessing() -> Speeds:
     """Time bundled-chat at depth 2 in files, with and without reading the likely rest of a call ahead."""
     job = partial(playing_speed, cpu_agent("bundled-chat"), depth=2, count=16, interface="files")
-    return _with_and_without(job, "agents.policies.calling.likely_tokens", lambda *_: ())
+    return _with_and_without(job, "agents.policies.writing.likely_tokens", lambda *_: ())
 
 
 def _beside_generate(name: str, depth: int, count: int, interface: str = "updown") -> Speeds:

@@ -95,7 +95,7 @@ def evaluation_speed(name: str, episodes: int, **settings: object) -> float:
         start = time.process_time()
         evaluate(name, folder, episodes=episodes, quiet=True, **settings)
         seconds = time.process_time() - start
-        return sum(len(episode.transcript.steps) for episode in read_episodes(folder)) / seconds
+        return sum(len(episode.record["actions"]) for episode in read_episodes(folder)) / seconds
 
 
 def flat_folder(entries: int) -> Path:

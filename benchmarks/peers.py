@@ -7,8 +7,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from agents import Agent
-from agents.families.formats import format_of
-from agents.families.loading import load_model
+from agents.families.loading import format_of, load_model
 from agents.options import AgentOptions
 from agents.rollouts import Act
 from benchmarks.jobs import TRAINING_SETTINGS, CountedEpisode

@@ -209,22 +209,17 @@ class Decoder:
         counts = counts or [1] * len(sequences)
         return self._run_trunk(self._unseen_tokens(sequences, counts), counts)
 
-    def logits(
-        self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
-    ) -> Float[Tensor, "position vocabulary"]:
-        """Return the logits at the last `counts[i]` tokens of each sequence, one row after another.
-
-        Those of `earlier` hidden states come first, so that the output layer is read from memory only once.
-        """
+    def logits(self, sequences: Sequences, counts: Sequence[int]) -> Float[Tensor, "position vocabulary"]:
+        """Return the logits at the last `counts[i]` tokens of each sequence, one row after another."""
         inputs = self._model_inputs(self._unseen_tokens(sequences, counts), counts)
-        logits: Tensor = self._run_with_head(inputs, earlier).logits[0]
+        logits: Tensor = self._run_with_head(inputs).logits[0]
         return logits.float()
 
-    def _run_with_head(self, inputs: dict[str, object], earlier: Sequence[Tensor]) -> ModelOutput:
-        """Run the whole model, but give its output layer only `earlier` and the states at `read`."""
+    def _run_with_head(self, inputs: dict[str, object]) -> ModelOutput:
+        """Run the whole model, but give its output layer only the states at `read`."""
 
         def only_read(_: object, hidden: tuple[Tensor]) -> tuple[Tensor]:
-            self.states = torch.cat([*earlier, hidden[0][self.read]])
+            self.states = hidden[0][self.read]
             return (self.states[None],)
 
         # A hook, not a call of the layer, so that the model's own scaling of logits still applies.
@@ -342,9 +337,7 @@ class RowDecoder(Decoder):
         self.logits(sequences, counts or [1] * len(sequences))
         return self.states
 
-    def logits(
-        self, sequences: Sequences, counts: Sequence[int], earlier: Sequence[Tensor] = ()
-    ) -> Float[Tensor, "position vocabulary"]:
+    def logits(self, sequences: Sequences, counts: Sequence[int]) -> Float[Tensor, "position vocabulary"]:
         """Return the logits that `Decoder.logits` does, from one forward pass for each row."""
         self._rows = {row: kept for row, kept in self._rows.items() if row in sequences}
         logits, states = [], []
@@ -356,9 +349,8 @@ class RowDecoder(Decoder):
                 seen, cache = [], None
             ids = torch.tensor([tokens[len(seen) :]], device=self._device)
             self.read = (ids.new_zeros(count), torch.arange(-count, 0, device=self._device) + ids.shape[1])
-            output = self._run_with_head({"input_ids": ids, "cache": cache, "use_cache": True}, earlier)
+            output = self._run_with_head({"input_ids": ids, "cache": cache, "use_cache": True})
             self._rows[row] = (list(tokens), output.cache)
-            earlier = ()
             logits.append(output.logits[0].float())
             states.append(self.states)
         self.states = torch.cat(states)

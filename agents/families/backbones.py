@@ -13,8 +13,7 @@ from transformers import PreTrainedModel
 from agents.decoding.decoder import Decoder, Sequences, check_cache, decoder_class
 from agents.decoding.passes import blocks_of, chosen_states, modules_after_blocks
 from agents.families import fast_path
-from agents.families.config import AgentConfig, family_of_agent
-from agents.families.family import PAPER, SMALL
+from agents.families.config import PAPER, SMALL, AgentConfig, family_of_agent
 from agents.families.paper import PaperDecoder
 from agents.trajectory import Batch
 
@@ -50,7 +49,7 @@ class Backbone:
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         """Return the final hidden state behind each choice, with gradients."""
-        return chosen_states(self.model, batch, one_pass=self.family.tiny)
+        return chosen_states(self.model, batch, one_pass=self.family.from_scratch)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
         """Freeze all but the top `train_layers` blocks, and the embeddings unless they are to train."""

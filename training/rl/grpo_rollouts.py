@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOTrainer
 
-from agents.decoding.decoder import context_length
-from agents.policies.writing import Writer
+from agents.policies.writing import WritingPolicy
 from agents.rendering.encoding import stop_tokens
-from agents.rendering.responses import ReplyReader
-from agents.rendering.tool_calls import ChatFormat
+from agents.rendering.text import ChatFormat
 from training.rl.trl_seam import generate_turn
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move, Outcome
@@ -39,7 +36,7 @@ def chat_rollouts(
     trainer: GRPOTrainer,
     environment: type[Episode] = Episode,
     interface: Interface = UPDOWN,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Play a game in the chat format for each prompt, and return what TRL wants of a `rollout_func`.
 
     The trainer's `max_completion_length` limits each turn.
@@ -47,12 +44,10 @@ def chat_rollouts(
     model, tokenizer = trainer.model, trainer.processing_class
     episodes = [environment(task_from_record(json.loads(prompt))).default_to(interface) for prompt in prompts]
     chat = ChatFormat(tokenizer, stop_tokens(model, tokenizer))
-    reader = ReplyReader(tokenizer, model.config, tools=True, strict=True)
-    context = context_length(model)
-    if trainer.use_vllm:
-        context = min(context, trainer.args.vllm_max_model_length or context)
     longest = trainer.max_completion_length
-    writer = Writer(tokenizer, reader, chat.ends, longest, context, trainer.temperature)
+    policy = WritingPolicy(model, chat, max_new_tokens=longest)  # It only reads the replies.
+    if trainer.use_vllm and trainer.args.vllm_max_model_length:
+        policy.context = min(policy.context, trainer.args.vllm_max_model_length)
     renderings = list(map(chat.render, episodes))
     openings = [list(rendering.ids) for rendering in renderings]
     completions: list[list[int]] = [[] for _ in episodes]
@@ -66,10 +61,11 @@ def chat_rollouts(
         for slot, row in enumerate(live):
             episode, reply = episodes[row], list(replies[slot])
             renderings[row].wrote(chat.ended(reply))
-            episode.step(writer.move(contexts[slot], reply, episode) or Move(None, Outcome.REPLY_CUT_OFF))
+            move = policy.read_move(contexts[slot], reply, episode)
+            episode.step(move or Move(None, Outcome.REPLY_CUT_OFF))
             length = len(contexts[slot]) + len(reply)
             result = [] if episode.outcome else renderings[row].ids[length:]
-            if result and length + len(result) + longest > context:
+            if result and length + len(result) + longest > policy.context:
                 episode.step(Move(None, Outcome.CONTEXT_FULL))
                 result = []
             completions[row] += reply + result

@@ -95,7 +95,7 @@ class PPOTrainer(ActionLevelTrainer):
             model, processing_class, args, self.tasks.kinds, self.environment, peft_config, self.interfaces
         )
         facts = {
-            "tiny": agent.family.tiny,
+            "tiny": agent.family.from_scratch,
             "format": agent.format,
             "tasks": train_dataset is not None,
         }
