@@ -24,8 +24,7 @@ from agents.evaluation.transcripts import read_episodes
 from agents.reporting.intervals import Estimate, mean, mean_of_shares, paired, show
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Meter, Table
-from training.conditions import defaults_of
-from training.options import ModelRecipe, PPOOptions, RunOptions
+from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
 from tree_tasks.cli.flags import Parser
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError

@@ -131,10 +131,6 @@ class StoredEpisode:
         """Its kind of tree and its number there, which identify it whatever command asks for it."""
         return Cell.of(self.task), self.record["number"]
 
-    @property
-    def slot(self):  # PENDING
-        return type("Slot", (), {"number": self.record["number"]})
-
     @cached_property
     def steps(self) -> list[Step]:
         """Its steps, without the replies."""
