@@ -50,9 +50,9 @@ class PaperAttention(nn.Module):
         self, ids: Int[Tensor, "row token"], visible: Bool[Tensor, "row query token"]
     ) -> tuple[Float[Tensor, "row query action"], Float[Tensor, "row head query token"]]:
         """Return the logits and the attention weights at the last tokens, one for each query in `visible`."""
-        ids, label = ids // len(STATUSES), ids % len(STATUSES)  # This undoes what `TransitionFormat` packs.
-        ids, node = ids // self.config.name_pool, ids % self.config.name_pool
-        previous_node, action = ids // (self.config.k + 2), ids % (self.config.k + 2)
+        pool, k = self.config.name_pool, self.config.k
+        # This takes apart what `TransitionFormat` packs into a token.
+        previous_node, action, node, label = torch.unravel_index(ids, (pool + 1, k + 2, pool, len(STATUSES)))
 
         def scores(matrix: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
             """Return `matrix[key, query]` for each pair of a query and a key in a row."""
@@ -61,7 +61,7 @@ class PaperAttention(nn.Module):
 
         history, failure = scores(self.B, previous_node, node), scores(self.C, label, label)
         weights = torch.stack([history, failure], 1).masked_fill(~visible[:, None], -torch.inf).softmax(-1)
-        values = F.one_hot(torch.stack([action, label], 1), self.config.k + 2).to(weights)
+        values = F.one_hot(torch.stack([action, label], 1), k + 2).to(weights)
         return self.output((weights @ values).transpose(1, 2).flatten(2)), weights
 
 

@@ -1,10 +1,10 @@
 """The policy that scores whole calls by how likely the model finds each."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 import torch
 from jaxtyping import Float
-from torch.nn.utils.rnn import pad_sequence
 
 from agents.decoding.decoder import Decoder, Sequences
 from agents.policies.action_trie import IMPOSSIBLE
@@ -31,25 +31,22 @@ def action_log_likelihoods(
 
     Each action takes a forward pass, unless an earlier one has read all of its call but the last token.
     """
-    slots: dict[tuple[int, Tokens], int] = {}  # Where the logits after each beginning of a row's call lie.
-    passes = []
-    for action in range(max(len(calls[row]) for row in prompts)):
+    log_probs: dict[tuple[int, Tokens], torch.Tensor] = {}  # Of the token after a row's beginning of a call.
+    width = max(len(calls[row]) for row in prompts)
+    for action in range(width):
         sequences = {}
-        counts = []
+        missing = []
         for row, prompt in prompts.items():
             call = calls[row][: action + 1][-1]  # A row with fewer calls repeats its last.
-            known = len(slots)
-            for length in range(len(call)):
-                slots.setdefault((row, call[:length]), len(slots))
             sequences[row] = [*prompt, *call[:-1]]
-            counts.append(len(slots) - known)
-        if any(counts):
-            passes.append(decoder.logits(sequences, counts).log_softmax(-1))
-    log_probs = torch.cat(passes)
+            beginnings = [(row, call[:length]) for length in range(len(call))]
+            missing.append([beginning for beginning in beginnings if beginning not in log_probs])
+        if any(missing):
+            logits = decoder.logits(sequences, list(map(len, missing)))
+            log_probs.update(zip(chain(*missing), logits.log_softmax(-1), strict=True))
 
-    def total(row: int, call: Tokens) -> torch.Tensor:
-        """Return the log-probability of one call."""
-        return log_probs[[slots[row, call[:length]] for length in range(len(call))], list(call)].sum()
-
-    totals = [torch.stack([total(row, call) for call in calls[row]]) for row in prompts]
-    return pad_sequence(totals, batch_first=True, padding_value=IMPOSSIBLE).cpu()
+    totals = torch.full((len(prompts), width), IMPOSSIBLE, device=logits.device)
+    for slot, row in enumerate(prompts):
+        for action, call in enumerate(calls[row]):
+            totals[slot, action] = sum(log_probs[row, call[:at]][token] for at, token in enumerate(call))
+    return totals.cpu()

@@ -68,28 +68,12 @@ class WritingPolicy(Policy):
         return moves
 
     def _write(self, player: Player) -> tuple[dict[int, Move], dict[int, Tokens]]:
-        """Write a reply to each of the player's prompts, and return the moves and the replies.
-
-        A trained agent's replies are mostly canonical. So a pass also reads a guess of how each goes on, and
-        serves for as many tokens as are then sampled as guessed. That saves passes, and changes no token.
-        """
-        can_guess = self.is_trained and not isinstance(player.decoder, RowDecoder)
+        """Write a reply to each of the player's prompts, and return the moves and the replies."""
         replies: dict[int, Tokens] = dict.fromkeys(player.prompts, ())
         sequences = dict(player.prompts)  # Rows that have moved stay, or the decoder would drop their cache.
         moves: dict[int, Move] = {}
         while rows := [row for row in sequences if row not in moves]:
-            slots: dict[tuple[int, Tokens], int] = {}  # Where the logits after each reply of a row will lie.
-            counts = dict.fromkeys(sequences, 0)
-            for row in rows:
-                prompt, reply = player.prompts[row], replies[row]
-                guess = likely_tokens(player.calls[row], reply) if can_guess else ()
-                guessed = (reply + guess)[: self.context - len(prompt)]
-                sequences[row] = [*prompt, *guessed]
-                for length in range(len(reply), len(guessed) + 1):
-                    slots[row, guessed[:length]] = len(slots)
-                    counts[row] += 1
-            logits = player.decoder.logits(sequences, list(counts.values()))
-
+            logits, slots = self._read_ahead(player, sequences, {row: replies[row] for row in rows})
             while rows := [row for row in rows if row not in moves and (row, replies[row]) in slots]:
                 places = [slots[row, replies[row]] for row in rows]
                 tokens = player.sample(rows, logits[places])
@@ -104,6 +88,28 @@ class WritingPolicy(Policy):
                         if move.error and not episode.lenient:  # Its game is over.
                             del sequences[row]
         return moves, replies
+
+    def _read_ahead(
+        self, player: Player, sequences: dict[int, list[int]], replies: dict[int, Tokens]
+    ) -> tuple[Tensor, dict[tuple[int, Tokens], int]]:
+        """Put each row's reply so far into `sequences`, with a guess of how it goes on, and run one pass.
+
+        Return the logits, and the slot in them of each row and reply that the pass covers. A trained
+        agent's replies are mostly canonical, so one pass serves for as many tokens as are then sampled as
+        guessed. That changes no token. A `RowDecoder` would read its whole row again, and gets no guess.
+        """
+        can_guess = self.is_trained and not isinstance(player.decoder, RowDecoder)
+        slots: dict[tuple[int, Tokens], int] = {}
+        counts = dict.fromkeys(sequences, 0)
+        for row, reply in replies.items():
+            prompt = player.prompts[row]
+            guess = likely_tokens(player.calls[row], reply) if can_guess else ()
+            guessed = (reply + guess)[: self.context - len(prompt)]
+            sequences[row] = [*prompt, *guessed]
+            for length in range(len(reply), len(guessed) + 1):
+                slots[row, guessed[:length]] = len(slots)
+                counts[row] += 1
+        return player.decoder.logits(sequences, list(counts.values())), slots
 
     def read_move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:
         """Return the move that a reply makes, or None if the reply is not complete and can go on."""
