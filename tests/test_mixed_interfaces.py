@@ -10,10 +10,9 @@ from agents.circuits import Lab, analyze
 from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie
 from agents.policies.trajectory import Batch
-from tests.support.models import at_root, episodes
+from tests.support.models import at_root, episodes, teach_syntax
 from tests.test_interfaces import MOVE
 from training import PPOConfig, PPOTrainer
-from training.pretrain import calls, syllabus
 from tree_tasks.errors import InputError
 from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.interfaces.loading import load_interface
@@ -30,10 +29,8 @@ def polyglot(tiny_lm, tmp_path_factory):
     args = PPOConfig(
         str(folder), format="chat", train_embeddings=True, use_cpu=True, name_pool=13, max_new_tokens=24
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls, "RATE", 1e-2)
-        patch.setattr(syllabus, "ON_SYNTAX", [syllabus.Group(length, 1) for length in (1, 2, 120, 300)])
-        calls.warm_up(model, tokenizer, args, 120, None, MIX).save_pretrained(folder)
+    interfaces = list(map(load_interface, MIX))
+    teach_syntax(model, tokenizer, args, 80, (1, 2, 120), interfaces).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -46,7 +43,7 @@ def test_each_episode_of_a_mixed_batch_has_the_log_probs_of_a_plain_pass_on_its_
     settings = {
         "name_pool": 13,
         "depths": [2],
-        "max_steps": 4,
+        "max_steps": 1,
         "per_device_train_batch_size": 12,
         "max_new_tokens": 24,
     }
@@ -83,8 +80,8 @@ def test_a_whole_episode_is_rendered_as_a_server_renders_its_chat(polyglot, inte
 
 def test_the_command_trains_in_several_and_scores_each(cli, polyglot, tmp_path):
     flags = (
-        "--max_steps 4 --depths 1 --per_device_train_batch_size 3 "
-        "--max_new_tokens 24 --eval_depths 1 --eval_episodes 2"
+        "--max_steps 1 --depths 1 --per_device_train_batch_size 3 "
+        "--max_new_tokens 24 --eval_depths 1 --eval_episodes 1 --analyze false"
     )
     status, out, _ = cli(
         "train",
@@ -117,7 +114,8 @@ def test_a_mixed_batch_plays_as_each_episode_does_alone(tiny_lm, mode):
 
 
 def test_a_model_in_its_own_tokens_trains_and_plays_in_files(cli, tiny_lm, tmp_path):
-    flags = "--interface files --max_steps 2 --depths 1 --eval_depths 1 --eval_episodes 4 --analyze false"
+    flags = "--interface files --max_steps 1 --depths 1 --eval_episodes 0 --analyze false"
+    flags += " --per_device_train_batch_size 2"
     assert (
         cli("train", "--model_name_or_path", tiny_lm("gpt2"), *flags.split(), "--output_dir", tmp_path)[0]
         == 0

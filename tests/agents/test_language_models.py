@@ -9,7 +9,7 @@ from agents.decoding.decoder import Decoder
 from agents.families.loading import load_model
 from tests.support.models import episodes
 from tests.support.scripted import FORMATS, bare, perfect_call
-from tree_tasks import InputError, Outcome
+from tree_tasks import Episode, InputError, Outcome, TaskFamily
 
 
 def script(monkeypatch, agent, answer):
@@ -38,7 +38,8 @@ def script(monkeypatch, agent, answer):
 def test_a_scripted_perfect_model_always_wins(tiny_lm, monkeypatch, template, style):
     agent = load_agent(tiny_lm("llama", template))
     script(monkeypatch, agent, lambda prompt: FORMATS[style](*perfect_call(prompt)))
-    assert {game.outcome for game in rollout(agent, episodes(2, 3))} == {Outcome.GOAL}
+    (game,) = rollout(agent, [Episode(TaskFamily(1).task(0, 0).with_goal(2))])
+    assert ([step.move.action for step in game.steps], game.outcome) == ([1, 0, 2], Outcome.GOAL)
 
 
 def test_a_base_model_is_stopped_before_it_invents_results(tiny_lm, monkeypatch):

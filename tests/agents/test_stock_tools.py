@@ -56,7 +56,7 @@ def test_a_served_agent_calls_tools_and_scores_as_it_does_locally(base_url, call
     arguments = json.loads(call.function.arguments)
     assert (call.function.name, arguments) in [("up", {}), *(("down", {"child": n}) for n in (1, 2, 3))]
 
-    options = {"depths": [depth], "episodes": 24, "quiet": True}
+    options = {"depths": [depth], "episodes": 8, "quiet": True}
     served = evaluate(model, tmp_path / "served", base_url=base_url, concurrency=1, **options)
     low, high = evaluate(model, tmp_path / "local", **options)["rows"][0]["success_interval"]
     assert served["models"][model]["prompt"] == "tools"

@@ -129,7 +129,7 @@ def test_it_plays_goes_to_the_hub_and_its_card_runs(hub, paper_run, cli, tmp_pat
 
 def test_a_resumed_run_is_the_same_run(cli, tmp_path):
     flags = "--config paper-exact --stage_episodes 64 640 --per_device_train_batch_size 32 --eval_episodes 0"
-    flags += " --analyze false --save_steps 4 --max_steps 8"
+    flags += " --analyze false --save_steps 4 --max_steps 8 --name_pool 40"
     assert cli("train", *flags.split(), "--output_dir", tmp_path / "a")[0] == 0
     assert (
         cli(
