@@ -1,135 +1,220 @@
-"""The whole analysis of one model, from loading it to the files written."""
+"""The analysis, in order: play, find each role's heads, give a verdict, and test it by further experiments.
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+Heads are picked on one set of games, and every figure comes from another.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
+from typing import ClassVar
 
-import torch
+from agents.circuits.experiments import RANDOM_SETS, Experiments, has_timeline, play_summary, timeline
+from agents.circuits.lab import BaseLab, Lab
+from agents.circuits.patching import PatchedPairs
+from agents.circuits.probes import MIN_PROBES, decisions
+from agents.circuits.report import longest_win, replay_record
+from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pair
+from agents.circuits.schema import PATCHING, Evidence, Head, Thresholds, head_name
+from agents.circuits.verdict import shortfall, summary, verdict
+from agents.reporting.intervals import Estimate, mean, ratio
+from agents.rollouts import rollout
+from tree_tasks.game.episode import variant_name
+from tree_tasks.game.tasks import Stream
+from tree_tasks.storage.files import JsonObject, library_versions
 
-from agents.circuits.chat import analysis as chat
-from agents.circuits.chat.reading import ROTARY
-from agents.circuits.chat.study import STAGES as CHAT_STAGES
-from agents.circuits.lab import Lab, load_to_analyze
-from agents.circuits.limits import check_sizes
-from agents.circuits.report import (
-    CIRCUIT_FILE,
-    REPORT_FILE,
-    example_episode,
-    figure_names,
-    heads_to_show,
-    write_outputs,
-)
-from agents.circuits.study import STAGES, Study
-from agents.circuits.timeline import has_timeline, timeline
-from agents.circuits.verdict import THRESHOLDS
-from tree_tasks.cli.terminal import progress_bar, say
-from tree_tasks.errors import InputError
-from tree_tasks.game.tasks import Task, TaskFamily
-from tree_tasks.game.variants import Environment, variant_name
-from tree_tasks.interfaces.base import Interface
-from tree_tasks.interfaces.loading import InterfaceInput
-from tree_tasks.sources.task_files import FilePath, TaskInput, read_tasks
-from tree_tasks.storage.files import JsonObject, library_versions, read_json
-from tree_tasks.storage.folders import OutputFolder
+DONORS = 256
+"""How many decisions an ablated head draws its outputs from."""
+MOST_SHOWN = 64
+"""The page holds the attention of so many heads."""
 
 
-@torch.no_grad()
-def analyze(
-    model: str | os.PathLike[str],
-    output_dir: str | os.PathLike[str],
-    *,
-    depth: int | None = None,
-    k: int | None = None,
-    probes: int | None = None,
-    episodes: int | None = None,
-    top_heads: int = 6,
-    seed: int = 0,
-    environment: Environment | str | None = None,
-    interface: InterfaceInput = None,
-    tasks: TaskInput | None = None,
-    queries: FilePath | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    device: str = "auto",
-    dtype: str = "auto",
-) -> JsonObject:
-    """Look for the history and failure heads, and return what is written to `circuit.json`.
+@dataclass
+class Analysis(ABC):
+    """The steps that every model goes through. A subclass says how heads are picked and tested."""
 
-    `probes` counts the pairs for each role, and `episodes` the games played in each condition. Their
-    defaults, and `depth`'s, are 64, 200 and 3 for small agents, and 32, 48 and 2 otherwise. A chat agent
-    is also searched for heads that rank by the queries of `tasks`, or else by the benchmark's.
-    """
-    name = os.fspath(model)
-    folder = OutputFolder(output_dir, "analyze")
-    check_sizes(depth, probes, episodes, top_heads)
-    if folder.ours(CIRCUIT_FILE) and not overwrite:
-        raise InputError(
-            f"{folder.path} holds a finished analysis; choose another output_dir, or pass --overwrite."
+    thresholds: ClassVar[Thresholds]
+    stages: ClassVar[int]
+    """At most so many are announced, with that of writing the report."""
+
+    lab: BaseLab
+    probes: int
+    """Pairs for each role."""
+    episodes: int
+    """Games in each condition."""
+    top: int = 6
+    """Heads of each role that are also patched alone."""
+    stage: Callable[[str], None] = lambda _: None
+    """Called with a few words as each stage begins."""
+
+    def run(self, model: str) -> JsonObject:
+        """Return the contents of circuit.json. `model` is the name or the folder that the user gave."""
+        lab = self.lab
+        circuit = {
+            "model": model,
+            **lab.loaded.identity,
+            "seed": lab.seed,
+            "depth": lab.family.depth,
+            "k": lab.family.k,
+            "environment": variant_name(lab.environment),
+            "interface": lab.interface.name,
+            **self.find_roles(),
+        }
+        self._add_experiments(circuit)
+        return circuit | {"summary": summary(circuit, len(lab.heads)), "versions": library_versions()}
+
+    def find_roles(self) -> JsonObject:
+        """Return the verdict, each role's heads if it is established, and the evidence for that."""
+        self.stage("Playing")
+        play = play_summary(rollout(self.lab.policy, self.lab.games(self.episodes)))
+        self.plays = play["success"]["mean"] >= self.thresholds.plays
+        roles = self._examine_roles()
+        heads = {
+            role: [] if shortfall(evidence, self.thresholds, len(self.lab.heads), role) else evidence["heads"]
+            for role, evidence in roles.items()
+        }
+        return {
+            "verdict": verdict([bool(heads[role]) for role in ROLES], self.plays),
+            **{f"{role}_heads": sorted(heads[role]) for role in roles},
+            "play": play,
+            "roles": roles,
+        }
+
+    def _has_gap(self, pairs: Pairs) -> bool:
+        """Return whether the decision clearly follows the fact in which these pairs differ."""
+        return mean(pairs.gap)["low"] >= self.thresholds.gap
+
+    @abstractmethod
+    def _examine_roles(self) -> dict[str, Evidence]:
+        """Pick each role's heads, and return the evidence for them."""
+
+    @abstractmethod
+    def _add_experiments(self, circuit: JsonObject) -> None:
+        """Add to the circuit the results of the experiments that have no part in its verdict."""
+
+    @abstractmethod
+    def example(self, circuit: JsonObject) -> JsonObject:
+        """Return a game to step through on the page, with the heads' attention at each decision."""
+
+
+class PatchingAnalysis(Analysis):
+    """The analysis by patching heads' outputs, which is for all models but chat agents built like Llama."""
+
+    thresholds, stages = PATCHING, 9
+    lab: Lab
+
+    def _examine_roles(self) -> dict[str, Evidence]:
+        if self.plays:
+            self.lab.transcripts = self.lab.policy
+        self._donors = self.lab.sample(half_of(self.probes)).donors(max(DONORS, self.probes))
+        return {role: self._examine(role) for role in ROLES}
+
+    def _examine(self, role: str) -> Evidence:
+        """Pick a role's heads among those that look at its fact, and measure them on other games."""
+        self.stage(f"Picking the {role} heads")
+        pairs = self.lab.pairs(role, self.probes)
+        heads, ranking = list[Head](), pairs.attending_heads(ROLES[role])
+        if is_ranked := self._has_gap(pairs):
+            heads, ranking = pairs.smallest_set(ranking)
+        del pairs  # Its cache is most of the memory.
+
+        self.stage(f"Testing the {role} heads")
+        pairs = self.lab.pairs(role, self.probes, "confirmation")
+        has_gap, candidates = self._has_gap(pairs), ranking[: self.top]
+        evidence = Evidence(
+            heads=heads,
+            candidates=candidates,
+            gap=mean(pairs.gap),
+            pairs=len(pairs.gap),
+            patches=[self._patch(pairs, [head]) for head in candidates],
+            group_patch=self._patch(pairs, heads) if has_gap and heads else None,
+            faithfulness=self._curve(pairs, heads, ranking) if has_gap and is_ranked else None,
+            elsewhere=self._elsewhere(pairs) if has_gap and role == HISTORY else None,
         )
-    run = Path(name).expanduser()
-    folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figure_names(has_timeline(run)))
-    options = {"revision": revision, "trust_remote_code": trust_remote_code, "device": device, "dtype": dtype}
-    sought = _sought(tasks, queries)
-    loaded = load_to_analyze(name, k, options)
-    is_chat = chat.applies_to(loaded)
-    if sought and not is_chat:
-        raise InputError(f"queries are analysed only in chat agents of the families {', '.join(ROTARY)}.")
-    probes = probes or loaded.family.analysis.probes
-    episodes = episodes or loaded.family.analysis.episodes
+        evidence["shortfall"] = shortfall(evidence, PATCHING, len(self.lab.heads), role)
+        evidence["established"] = not evidence["shortfall"]
+        return evidence
 
-    def header(trees: TaskFamily, variant: Environment, shown: Interface) -> JsonObject:
-        setting = {"seed": seed, "depth": trees.depth, "k": trees.k, "environment": variant_name(variant)}
-        return {"model": name, **loaded.identity, **setting, "interface": shown.name}
+    def _patch(self, pairs: Pairs, heads: Sequence[Head]) -> JsonObject:
+        """Return what patching these heads moves: in nats and, given a clear gap, as shares of it."""
+        noising, denoising = moved = pairs.moved(heads)
+        weaker = moved[moved.mean(1).argmin()]
+        effects = {"share": weaker, "noising": noising, "denoising": denoising}
+        shares = {
+            key: ratio(nats, pairs.gap) if self._has_gap(pairs) else None for key, nats in effects.items()
+        }
+        return {"heads": heads, "nats": mean(weaker), **shares}
 
-    if is_chat:
-        analysis = chat.ChatAnalysis(loaded, depth, k, seed, environment, interface, sought)
-        contrasts = analysis.contrasts
-        with folder.claim(), _stages(CHAT_STAGES + 1, quiet) as stage:
-            circuit = header(contrasts.family, contrasts.environment, contrasts.interface)
-            circuit |= analysis.run(probes, episodes, stage) | {"versions": library_versions()}
-            stage("Writing the report")
-            with folder.writing("*") as staging:
-                analysis.write(staging, circuit)
-        return read_json(folder.path / CIRCUIT_FILE)
+    def _curve(self, pairs: Pairs, heads: list[Head], ranking: list[Head]) -> list[JsonObject]:
+        """Return the share that growing sets of the best heads carry, beside random sets of each size."""
+        order = list(dict.fromkeys(heads + ranking + self.lab.heads))
+        stream, count = Stream("random sets", self.lab.seed), len(order)
+        points = []
+        for size in sorted({*(2**power for power in range(count.bit_length())), len(heads) or 1, count}):
+            shares = [pairs.faithfulness(stream.sample(order, size)) for _ in range(RANDOM_SETS)]
+            by_chance = {"random": fmean(shares), "random_range": [min(shares), max(shares)]}
+            points.append({"size": size, "share": pairs.share(order[:size]), **by_chance})
+        return points
 
-    lab = Lab(loaded, depth=depth, k=k, seed=seed, environment=environment, interface=interface)
-    with folder.claim(), _stages(STAGES, quiet) as stage:
-        study = Study(lab, probes, episodes, top_heads, stage)
-        circuit = header(lab.family, lab.environment, lab.interface) | study.run()
-        stage("Writing the report")
-        tested = {role: pick.heads or pick.candidates[:1] for role, pick in study.picks.items()}
-        followed = loaded.identity["source"] == "folder" and has_timeline(run)
-        circuit["timeline"] = timeline(run, lab, tested) if followed else None
-        circuit |= {"thresholds": asdict(THRESHOLDS), "versions": library_versions()}
-        example = example_episode(lab, heads_to_show(circuit))
-        with folder.writing("*") as staging:
-            write_outputs(staging, circuit, example)
-    return read_json(folder.path / CIRCUIT_FILE)
+    def _elsewhere(self, pairs: PatchedPairs) -> Estimate | None:
+        """Return how far changing a move at another node moves the decision, as a share of the history gap.
+
+        It is None if too few probes have such a move, as in trees of depth 1.
+        """
+        probes, stream = pairs.probes.probes, Stream("elsewhere", self.lab.seed)
+        rows = [row for row, probe in enumerate(probes) if probe.move_turns(here=False)]
+        if self.lab.family.depth == 1 or len(rows) < MIN_PROBES:
+            return None
+        changed = PatchedPairs(self.lab.policy, [move_pair(probes[row], stream, here=False) for row in rows])
+        return ratio(changed.gap, pairs.gap[rows])
+
+    def _add_experiments(self, circuit: JsonObject) -> None:
+        lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
+        self.stage("Ablating")
+        sample = lab.sample(size, "confirmation")
+        experiments = Experiments(lab, roles, sample, self._donors, circuit["play"], self.plays)
+        circuit |= {
+            "plays": self.plays,
+            "scored_on": "own episodes" if self.plays else "DFS transcripts",
+            "probes_per_situation": len(sample.rows("dead_end")),
+            "ablations": experiments.ablations(),
+            "heads": experiments.attention_table(),
+            "thresholds": PATCHING._asdict(),
+        }
+        self.stage("Removing each fact")
+        removable = [role for role in roles if self.plays and roles[role]["established"]]
+        circuit["removals"] = {role: experiments.fact_removal(role) for role in removable}
+        circuit["exhausted"] = experiments.exhausted_nodes()
+        self.stage("Playing with the circuit alone")
+        is_found = circuit["verdict"] == "found"
+        circuit["whole_circuit"] = experiments.whole_circuit(lab.sample(size)) if is_found else None
+        run = Path(circuit["model"]).expanduser()
+        is_followed = circuit["source"] == "folder" and has_timeline(run)
+        circuit["timeline"] = timeline(run, lab, roles) if is_followed else None
+
+    def example(self, circuit: JsonObject) -> JsonObject:
+        lab = self.lab.replacing(family=replace(self.lab.family, depth=min(circuit["depth"], 2)))
+        run = lab.run(decisions(lab.format, longest_win(lab.transcripts, lab.games(8, "example"))))
+        groups = {}
+        for head in heads_to_show(circuit):
+            roles = [role for role in ROLES if head in circuit[f"{role}_heads"]]
+            groups[" · ".join([head_name(head), *roles])] = [head]
+        chances = run.log_probs.exp().round(decimals=3).tolist()
+        return replay_record(run.probes, run.attention.mean(2).unbind(1), groups) | {"chances": chances}
 
 
-def _sought(tasks: TaskInput | None, queries: FilePath | None) -> list[Task] | None:
-    if tasks is None and queries is not None:
-        raise InputError("queries applies to a hierarchy of your own; give that as tasks.")
-    if tasks is None:
-        return None
-    if not (found := [task for task in read_tasks(tasks, queries=queries, draws=1) if task.query]):
-        raise InputError("the tasks have no queries; give a table of them as queries.")
-    return found
+def heads_to_show(circuit: JsonObject) -> list[Head]:
+    """Return every head, or in a large model those that the analysis names."""
+    heads = [entry["head"] for entry in circuit["heads"]]
+    if len(heads) <= MOST_SHOWN:
+        return heads
+    named = [head for role in circuit["roles"].values() for head in role["heads"] + role["candidates"]]
+    if circuit["whole_circuit"]:
+        named += [entry["head"] for entry in circuit["whole_circuit"]["added"]]
+    return sorted(list(dict.fromkeys(named or heads))[:MOST_SHOWN])
 
 
-@contextmanager
-def _stages(count: int, quiet: bool) -> Iterator[Callable[[str], None]]:
-    """Gives the function that announces the next stage."""
-    with progress_bar(quiet=quiet) as bar:
-        line = bar.add_task("Analysis", total=count + 1)
-
-        def stage(text: str) -> None:
-            bar.update(line, advance=1, description=text)
-            say(f"{text}...", quiet=quiet or bar.console.is_terminal)
-
-        yield stage
-        bar.update(line, completed=count + 1, description="Analysis")
+def half_of(probes: int) -> int:
+    """Return half of a number of probes, but no fewer than an interval needs."""
+    return max(probes // 2, MIN_PROBES)

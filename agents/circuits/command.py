@@ -1,45 +1,127 @@
-"""`tree-tasks analyze`."""
+"""`tree-tasks analyze` and `analyze`: their settings, and the way from a model's name to its files."""
 
+import os
+from dataclasses import MISSING, dataclass
 from pathlib import Path
+from typing import Any
 
-from agents.circuits.limits import check_sizes
-from agents.options import LOADING, add_agent_flags
-from tree_tasks.cli.flags import Parser
-from tree_tasks.game.variants import ENVIRONMENT_HELP
+from agents.circuits.schema import REPORT_FILE
+from agents.options import LOADING, AgentOptions
+from agents.run_folder import CIRCUIT_FIGURES, CIRCUIT_FILE
+from tree_tasks.cli.flags import Options, Parser, flag
+from tree_tasks.cli.terminal import progress_bar, say
+from tree_tasks.errors import InputError
+from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
+from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
+from tree_tasks.sources.task_files import FilePath, TaskInput, read_tasks
+from tree_tasks.storage.files import JsonObject, read_json
+from tree_tasks.storage.folders import OutputFolder
+
+MAX_GAMES = 100_000
+
+
+@dataclass(frozen=True)
+class LabOptions(Options):
+    """The games on which a model is analysed."""
+
+    depth: int | None = flag(None, "default: 3 for small agents, otherwise 2", 1, 4)
+    k: int | None = flag(None, "default: the agent's, or 3")
+    seed: int = flag(0, "fixes the games and probes")
+    environment: Environment | str | None = flag(None, ENVIRONMENT_HELP)
+    interface: InterfaceInput = flag(None, INTERFACE_HELP)
+
+
+@dataclass(frozen=True)
+class AnalysisOptions(Options):
+    """What is analysed, how thoroughly, and where the results go."""
+
+    model: FilePath = flag(MISSING, "a run or model folder, a Hub id, bundled or constructed")
+    output_dir: FilePath = flag(MISSING, "where the results go")
+    probes: int | None = flag(
+        None, "pairs for each role (default: 64 for small agents, otherwise 32)", 4, MAX_GAMES
+    )
+    episodes: int | None = flag(
+        None, "games in each condition (default: 200 for small agents, otherwise 48)", 4, MAX_GAMES
+    )
+    top_heads: int = flag(6, "heads of each role that are also tested alone", 1)
+    tasks: TaskInput | None = flag(
+        None, "for a chat agent: a hierarchy with queries (default: the benchmark's)"
+    )
+    queries: FilePath | None = flag(None, "a table of queries and goals in that hierarchy")
+    overwrite: bool = flag(False, "replace the analysis in --output_dir")
+    quiet: bool = False
+
+
+def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObject:
+    """Look for the history and failure heads, and return what is written to `circuit.json`.
+
+    The keywords are the flags of `tree-tasks analyze`, and `quiet`. A chat agent is also searched for heads
+    that rank by the queries of `tasks`, or else by the benchmark's.
+    """
+    keywords |= {"model": model, "output_dir": output_dir}
+    options, games = AnalysisOptions.take(keywords), LabOptions.take(keywords)
+    folder = OutputFolder(output_dir, "analyze")
+    if folder.ours(CIRCUIT_FILE) and not options.overwrite:
+        raise InputError(
+            f"{folder.path} holds a finished analysis; choose another output_dir, or pass --overwrite."
+        )
+    queried = None
+    if options.tasks is not None:
+        queried = [task for task in read_tasks(options.tasks, queries=options.queries, draws=1) if task.query]
+        if not queried:
+            raise InputError("the tasks have no queries; give a table of them as queries.")
+    elif options.queries is not None:
+        raise InputError("queries applies to a hierarchy of your own; give that as tasks.")
+
+    # Only now, since torch takes seconds to import.
+    from agents.circuits.analysis import PatchingAnalysis
+    from agents.circuits.chat_agents import ChatAnalysis, ChatLab
+    from agents.circuits.experiments import has_timeline
+    from agents.circuits.heads import ROTARY
+    from agents.circuits.lab import Lab, load_to_analyze
+    from agents.circuits.report import write_report
+
+    figures = CIRCUIT_FIGURES if has_timeline(Path(model).expanduser()) else CIRCUIT_FIGURES[:-1]
+    folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figures)
+    loaded = load_to_analyze(model, games.k, keywords)
+    usual = loaded.family.analysis
+    sizes = (options.probes or usual.probes, options.episodes or usual.episodes, options.top_heads)
+    analysis: ChatAnalysis | PatchingAnalysis
+    if loaded.family.writes_calls and loaded.model.config.model_type in ROTARY:
+        analysis = ChatAnalysis(ChatLab(loaded, queried, **vars(games)), *sizes)
+    elif queried:
+        raise InputError(f"queries are analysed only in chat agents of the families {', '.join(ROTARY)}.")
+    else:
+        analysis = PatchingAnalysis(Lab(loaded, **vars(games)), *sizes)
+
+    with folder.claim(), progress_bar(quiet=options.quiet) as bar:
+        line = bar.add_task("Analysis", total=analysis.stages + 1)
+
+        def announce(stage: str) -> None:
+            """Show that the next stage begins."""
+            bar.update(line, advance=1, description=stage)
+            say(f"{stage}...", quiet=options.quiet or bar.console.is_terminal)
+
+        analysis.stage = announce
+        circuit = analysis.run(os.fspath(model))
+        announce("Writing the report")
+        example = analysis.example(circuit)
+        with folder.writing("*") as staging:
+            write_report(staging, circuit, example)
+        bar.update(line, completed=analysis.stages + 1, description="Analysis")
+    return read_json(folder.path / CIRCUIT_FILE)
 
 
 def main(argv: list[str]) -> None:
+    """Run `tree-tasks analyze`."""
     parser = Parser(
         "tree-tasks analyze",
         description="Does this model search with a history head and a failure head?",
         example="--model bundled --output_dir runs/circuit",
     )
-    parser.add_argument(
-        "--model", required=True, help="a run or model folder, a Hub id, bundled or constructed"
-    )
-    parser.add_argument("--output_dir", required=True, help="where the results go")
-    parser.add_argument("--depth", type=int, help="default: 3 for small agents, otherwise 2")
-    parser.add_argument("--k", type=int, help="default: the agent's, or 3")
-    parser.add_argument(
-        "--probes", type=int, help="pairs for each role (default: 64 for small agents, otherwise 32)"
-    )
-    parser.add_argument(
-        "--episodes", type=int, help="games in each condition (default: 200 for small agents, otherwise 48)"
-    )
-    parser.add_argument(
-        "--top_heads", type=int, default=6, help="heads of each role that are also tested alone (default 6)"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="fixes the games and probes (default 0)")
-    parser.add_argument("--environment", help=ENVIRONMENT_HELP)
-    parser.add_argument(
-        "--tasks", help="for a chat agent: a hierarchy with queries (default: the benchmark's)"
-    )
-    parser.add_argument("--queries", help="a table of queries and goals in that hierarchy")
-    parser.add_argument("--overwrite", action="store_true", help="replace the analysis in --output_dir")
-    add_agent_flags(parser, only=(*LOADING, "interface"))
-    args = parser.parse_args(argv)
-    check_sizes(args.depth, args.probes, args.episodes, args.top_heads)
-    from agents.circuits.analysis import analyze  # Only now, since torch takes seconds to import.
-    from agents.circuits.report import print_summary
+    parser.add_flags(AnalysisOptions).add_flags(LabOptions, "games")
+    keywords = parser.add_flags(AgentOptions, "model", only=LOADING).keywords(argv)
+    circuit = analyze(**keywords)
+    from agents.circuits.report import print_summary  # Only now, since matplotlib is slow to import.
 
-    print_summary(analyze(**vars(args)), Path(args.output_dir).expanduser())
+    print_summary(circuit, Path(keywords["output_dir"]).expanduser())

@@ -1,124 +1,142 @@
-"""The analysis as figures, drawn from the contents of `circuit.json`."""
+"""The analysis as figures, drawn from the contents of circuit.json."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
 
-from agents.circuits.roles import ROLES
-from agents.circuits.verdict import listed
+from agents.circuits.schema import head_name, head_names, roles_of
 from agents.reporting.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, episode_axis, panels
 from tree_tasks.storage.files import JsonObject
 
-_ENDINGS = {
+COLOURS = {
+    "history": BLUE,
+    "failure": ORANGE,
+    "ranking": GREEN,
     "goal": GREEN,
     "repeated_move": BLUE,
     "down_at_leaf": ORANGE,
     "up_at_root": PURPLE,
-    "context_full": GREY,
+    "up_too_early": PURPLE,
 }
-_ERRORS = {"repeated_move": BLUE, "down_at_leaf": ORANGE, "up_too_early": PURPLE}
-_ROLE_COLOURS = dict(zip(ROLES, (BLUE, ORANGE), strict=True))
+"""Of each role, and of each way to end a game. Any other is grey."""
+ATTENTION_MAPS = {
+    "earlier_moves": ("earlier moves from this node", "history"),
+    "same_status": ("the status and tokens like it", "failure"),
+    "first_token": ("the first token", None),
+}
+"""For each label that is mapped, its words and the role whose heads are framed."""
+MOST_SHOWN = 8
+"""Of the heads that each interface picks."""
 
 
-def head_maps(circuit: JsonObject) -> Figure:
-    layers, heads = (size + 1 for size in circuit["heads"][-1]["head"])
-    figure, axes = panels(1, 5, (13, 2.9 + 0.09 * layers))
+def draw_figures(circuit: JsonObject) -> dict[str, Figure]:
+    """Return the figures that this analysis has, by file name."""
+    figures = {"faithfulness.png": faithfulness(circuit)}
+    if "interfaces" in circuit:
+        return figures | {"heads.png": heads_by_interface(circuit)}
+    if circuit["timeline"]:
+        figures["over_training.png"] = over_training(circuit)
+    return figures | {"heads.png": attention_maps(circuit), "ablations.png": ablation_bars(circuit)}
 
-    def grid(*keys: str) -> np.ndarray:
-        return np.array([entry[keys[0]][keys[1]]["mean"] for entry in circuit["heads"]]).reshape(
-            layers, heads
-        )
 
-    maps = [
-        ("Attention on earlier\nmoves from this node", "history", grid("attention", "earlier_moves")),
-        ("Direct effect: untried\nover tried (nats)", "history", grid("direct_effect", "history")),
-        ("Attention on the status\nand tokens like it", "failure", grid("attention", "same_status")),
-        ("Direct effect: up at\ndead ends (nats)", "failure", grid("direct_effect", "failure")),
-        ("Attention on\nthe first token", None, grid("attention", "first_token")),
-    ]
-    for axis, (title, role, values) in zip(axes, maps, strict=True):
-        limit = 1.0 if title.startswith("Attention") else max(np.abs(values).max(), 0.1)
-        colours = (
-            {"cmap": "Blues", "vmin": 0}
-            if title.startswith("Attention")
-            else {"cmap": "RdBu", "vmin": -limit}
-        )
-        figure.colorbar(axis.imshow(values, vmax=limit, aspect="auto", origin="lower", **colours), ax=axis)
-        axis.set(xlabel="head", ylabel="layer")
-        axis.set_title(title, fontsize=10)
-        for ruler in (axis.xaxis, axis.yaxis):
-            ruler.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        for (layer, head), value in np.ndenumerate(values if values.size <= 16 else np.empty((0, 0))):
-            axis.text(
-                head,
-                layer,
-                f"{value:z.2f}",
-                ha="center",
-                va="center",
-                color="white" if abs(value) > 0.6 * limit else "black",
-            )
+def attention_maps(circuit: JsonObject) -> Figure:
+    """Draw where each head looks, by layer and head, with a frame round each role's heads."""
+    layers = circuit["heads"][-1]["head"][0] + 1
+    figure, axes = panels(1, len(ATTENTION_MAPS), (10, 2.9 + 0.09 * layers))
+    for axis, (label, (words, role)) in zip(axes, ATTENTION_MAPS.items(), strict=True):
+        values = np.reshape([entry["attention"][label]["mean"] for entry in circuit["heads"]], (layers, -1))
+        figure.colorbar(axis.imshow(values, "Blues", vmin=0, vmax=1, aspect="auto", origin="lower"))
+        axis.set(xlabel="head", ylabel="layer", title=f"Attention on\n{words}")
+        axis.locator_params(integer=True, min_n_ticks=1)
+        if values.size <= 16:
+            _write_values(axis, values, 0.6)
         for layer, head in circuit.get(f"{role}_heads", []):
-            axis.add_patch(
-                Rectangle((head - 0.47, layer - 0.47), 0.94, 0.94, fill=False, edgecolor=RED, linewidth=2)
-            )
+            axis.add_patch(Rectangle((head - 0.47, layer - 0.47), 0.94, 0.94, fill=False, ec=RED, lw=2))
     return figure
 
 
+def heads_by_interface(circuit: JsonObject) -> Figure:
+    """Draw, for each role of a chat agent, the best heads' shares of its effect in each interface."""
+    roles = roles_of(circuit)
+    figure, axes = panels(1, len(roles), (8, 5))
+    for axis, role in zip(axes, roles, strict=True):
+        axis.set_title(role.capitalize(), fontsize=11)
+        names, tests = zip(*interface_tests(circuit, role, "*"), strict=True)
+        heads = sorted({tuple(head) for evidence in tests for head in evidence["heads"][:MOST_SHOWN]})
+        if not heads:
+            _say_no_gap(axis)
+            continue
+        shares = np.full((len(heads), len(tests)), np.nan)
+        for column, evidence in enumerate(tests):
+            if evidence["attributions"]:
+                shares[:, column] = [evidence["attributions"][layer][head] for layer, head in heads]
+        axis.imshow(shares, "Blues", vmin=0, vmax=0.3, aspect="auto", origin="lower")
+        _write_values(axis, shares, 0.18)
+        axis.set_yticks(range(len(heads)), map(head_name, heads), fontsize=8)
+        axis.set_xticks(range(len(names)), names, rotation=35, ha="right", fontsize=9, parse_math=False)
+    figure.supxlabel(
+        "Each head's share of the effect. A star marks an interface that it never trained in.", size=9
+    )
+    return figure
+
+
+def interface_tests(circuit: JsonObject, role: str, untrained_mark: str) -> list[tuple[str, JsonObject]]:
+    """Return a chat agent's evidence for a role in each interface, under that interface's name."""
+    tests = []
+    for interface in circuit["interfaces"]:
+        if role in interface["roles"]:
+            where = circuit["ranked_in"] if role == "ranking" else interface
+            tests.append(
+                (where["name"] + ("" if where["trained"] else untrained_mark), interface["roles"][role])
+            )
+    return tests
+
+
 def faithfulness(circuit: JsonObject) -> Figure:
-    figure, axes = panels(1, 2, (10, 3.3))
-    for axis, (role, evidence) in zip(axes, circuit["roles"].items(), strict=True):
-        axis.set_title(f"{role.capitalize()}: the share of the gap that patching moves", fontsize=10)
-        if not (curve := evidence["faithfulness"]):
-            axis.text(0.5, 0.5, "The decision does not follow this fact.", ha="center")
-            axis.set_axis_off()
+    """Draw, for each role, the share of the gap that its best heads carry against their number."""
+    roles = roles_of(circuit)
+    figure, axes = panels(1, len(roles), (10, 3.3))
+    for axis, (role, evidence) in zip(axes, roles.items(), strict=True):
+        axis.set(title=role.capitalize(), xlabel="number of heads", ylabel="share of the gap")
+        curve = evidence.get("faithfulness") or evidence.get("curve")
+        if not curve:
+            _say_no_gap(axis)
             continue
         sizes = [point["size"] for point in curve]
-        colour = _ROLE_COLOURS[role]
-        middle, low, high = ([point["share"][key] for point in curve] for key in ("mean", "low", "high"))
-        axis.plot(sizes, middle, ".-", color=colour, label="the top heads")
-        axis.fill_between(sizes, low, high, color=colour, alpha=0.2, linewidth=0)
-        axis.plot(sizes, [point["random"] for point in curve], ".--", color=GREY, label="random heads")
-        axis.fill_between(
-            sizes,
-            *zip(*(point["random_range"] for point in curve), strict=True),
-            color=GREY,
-            alpha=0.2,
-            linewidth=0,
-        )
+        lines = {
+            "the top heads": [[point["share"][key] for key in ("mean", "low", "high")] for point in curve]
+        }
+        if "random" in curve[0]:
+            lines["random heads"] = [[point["random"], *point["random_range"]] for point in curve]
+        for (label, points), colour in zip(lines.items(), (COLOURS[role], GREY), strict=False):
+            middle, low, high = np.transpose(points)
+            axis.plot(sizes, middle, ".-", color=colour, label=label)
+            axis.fill_between(sizes, low, high, color=colour, alpha=0.2, linewidth=0)
         if evidence["heads"]:
             axis.axvline(len(evidence["heads"]), color=RED, linewidth=1, label="the smallest set")
         axis.set_xscale("log", base=2)
         axis.xaxis.set_major_formatter("{x:g}")
-        axis.set_xlabel("number of heads")
         axis.legend(frameon=False, fontsize=8)
     return figure
 
 
 def ablation_bars(circuit: JsonObject) -> Figure:
-    """How games end under each ablation or, for a model that cannot play, its mistakes on probes."""
-    conditions = circuit["ablations"]
+    """Draw how games end under each ablation or, for a model that cannot play, its mistakes on probes."""
+    conditions, episodes = circuit["ablations"], circuit["play"]["episodes"]
     figure, (axis,) = panels(1, 1, (8.5, 1.5 + 0.36 * len(conditions)))
     rows = np.arange(len(conditions))
     if circuit["plays"]:
-        left = np.zeros(len(rows))
-        for ending, colour in _ENDINGS.items():
-            shares = np.array(
-                [c["play"]["outcomes"].get(ending, 0) / c["play"]["episodes"] for c in conditions]
-            )
-            if shares.any():
-                axis.barh(rows, shares, left=left, color=colour, label=ending.replace("_", " "))
+        outcomes, left = [condition["play"]["outcomes"] for condition in conditions], np.zeros(len(rows))
+        for name in dict.fromkeys(name for counts in outcomes for name in counts):
+            shares = [counts.get(name, 0) / episodes for counts in outcomes]
+            axis.barh(rows, shares, left=left, color=COLOURS.get(name, GREY), label=name.replace("_", " "))
             left += shares
-        axis.set_xlabel(f"how {conditions[0]['play']['episodes']} games at depth {circuit['depth']} end")
+        axis.set_xlabel(f"how {episodes} games at depth {circuit['depth']} end")
     else:
-        for offset, (error, colour) in enumerate(_ERRORS.items(), -1):
-            axis.barh(
-                rows + 0.27 * offset,
-                [c["errors"][error]["mean"] for c in conditions],
-                0.27,
-                color=colour,
-                label=error.replace("_", " "),
-            )
+        for offset, name in enumerate(conditions[0]["errors"], -1):
+            chances = [condition["errors"][name]["mean"] for condition in conditions]
+            axis.barh(rows + 0.27 * offset, chances, 0.27, color=COLOURS[name], label=name.replace("_", " "))
         axis.set_xlabel("probability of each mistake on DFS transcripts")
     axis.set_yticks(rows, [condition["label"] for condition in conditions])
     axis.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
@@ -127,41 +145,48 @@ def ablation_bars(circuit: JsonObject) -> Figure:
 
 
 def over_training(circuit: JsonObject) -> Figure:
-    timeline = circuit["timeline"]
-    figure, axes = panels(1, 3, (13, 3.7))
-    roles = [(role, f"{role} ({listed(heads, 3)})") for role, heads in timeline["heads"].items()]
-    curves = [
-        [
-            ("success", f"success at depth {circuit['depth']}", GREEN),
-            ("backtracks", "up at dead ends", ORANGE),
-            ("avoids_repeats", "a new child when one is left", BLUE),
-            ("leaves_exhausted", "up at exhausted nodes", PURPLE),
-        ],
-        [(f"{role}_attention", label, _ROLE_COLOURS[role]) for role, label in roles],
-        [(f"{role}_patch", label, _ROLE_COLOURS[role]) for role, label in roles],
-    ]
-    titles = (
-        "Behaviour (probability)",
-        "Attention on the role's target",
-        "Decision moved by patching (nats)",
-    )
-    for axis, title, lines in zip(axes, titles, curves, strict=True):
-        points = timeline["points"]
-        for key, label, colour in lines:
+    """Draw behaviour, and each role's attention and patching effect, against the episodes of training."""
+    timeline, points = circuit["timeline"], circuit["timeline"]["points"]
+    roles = {
+        role: (f"{role} ({head_names(heads, 3)})", COLOURS[role]) for role, heads in timeline["heads"].items()
+    }
+    plots = {
+        "Behaviour (probability)": {
+            "success": (f"success at depth {circuit['depth']}", GREEN),
+            "backtracks": ("up at dead ends", ORANGE),
+            "avoids_repeats": ("a new child when one is left", BLUE),
+            "leaves_exhausted": ("up at exhausted nodes", PURPLE),
+        },
+        "Attention on the role's target": {f"{role}_attention": roles[role] for role in roles},
+        "Decision moved by patching (nats)": {f"{role}_patch": roles[role] for role in roles},
+    }
+    figure, axes = panels(1, len(plots), (13, 3.7))
+    episodes = [point["episodes"] for point in points]
+    for axis, (title, lines) in zip(axes, plots.items(), strict=True):
+        for key, (label, colour) in lines.items():
             if key in points[0]:
                 axis.plot(
-                    [p["episodes"] for p in points],
-                    [p[key] for p in points],
-                    ".-",
-                    color=colour,
-                    label=label,
-                    clip_on=False,
+                    episodes, [point[key] for point in points], ".-", c=colour, label=label, clip_on=False
                 )
+                axis.legend(frameon=False, fontsize=8, loc="lower right")
         axis.set_title(title, fontsize=10, pad=16)
         episode_axis(axis, timeline["stages"])
-        if axis.lines:
-            axis.legend(frameon=False, fontsize=8, loc="lower right")
     for axis in axes[:2]:
         axis.set_ylim(0, 1.02)
     axes[2].axhline(0, color=GREY, linewidth=0.8)
     return figure
+
+
+def _write_values(axis: Axes, values: np.ndarray, dark_above: float) -> None:
+    """Write each value into its cell of a heat map, in white where the cell is dark."""
+    for (row, column), value in np.ndenumerate(values):
+        text = "-" if np.isnan(value) else f"{value:z.2f}"
+        axis.text(
+            column, row, text, ha="center", va="center", size=8, c="white" if value > dark_above else "black"
+        )
+
+
+def _say_no_gap(axis: Axes) -> None:
+    """Replace a role's panel by a note that there is nothing to draw."""
+    axis.text(0.5, 0.5, "The decision does not\nfollow this fact.", ha="center")
+    axis.set_axis_off()

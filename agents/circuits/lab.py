@@ -1,236 +1,290 @@
-"""A model, opened for experiments on its heads. The analysis is built on this, and so can yours be."""
+"""A model, opened for experiments on its heads: its games, their probes, and games with patched heads."""
 
 import copy
 import os
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import islice
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from agents.circuits.anatomy import Anatomy, Head
-from agents.circuits.engine import intervening
-from agents.circuits.limits import MAX_GAMES, check_sizes
-from agents.circuits.measures import Sample
-from agents.circuits.names import simplest_trie, spelled_alike
-from agents.circuits.probe_set import Outputs, ProbeSet
-from agents.circuits.probes import SITUATIONS, Probe, decisions, draw_probes, natural_weights
-from agents.circuits.roles import FAILURE, ROLES, Pairs, move_pairs, status_pairs
-from agents.circuits.transcripts import episode_of
-from agents.decoding.caching import decoder_class
+from agents.circuits.command import MAX_GAMES, LabOptions
+from agents.circuits.heads import Anatomy, Gates, intervening
+from agents.circuits.patching import MixedSample, Outputs, PatchedPairs, ProbeSet
+from agents.circuits.probes import (
+    EXHAUSTED,
+    MIN_PROBES,
+    SITUATIONS,
+    Probe,
+    decisions,
+    parse_transcript,
+    random_listings,
+    with_new_children,
+)
+from agents.circuits.roles import FAILURE, ROLES, Pairs
+from agents.circuits.schema import Head
+from agents.decoding.decoder import decoder_class
 from agents.families.config import warn_of_other_environment
-from agents.families.formats import format_of
-from agents.families.loading import Loaded, load_model
+from agents.families.loading import LoadedModel, format_of, load_model
 from agents.options import AgentOptions, loading_options
+from agents.policies.action_trie import ActionTrie
+from agents.policies.base import Player
 from agents.policies.constrained import ConstrainedPolicy
-from agents.rendering.compact import CompactFormat
+from agents.rendering.text import CompactFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
+from tree_tasks import Episode, Stream, View
 from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import OPEN
+from tree_tasks.game.episode import load_environment, variant_name
+from tree_tasks.game.moves import OPEN, Observation
 from tree_tasks.game.searchers import SEARCHERS, randomized_dfs
-from tree_tasks.game.streams import Stream
 from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
-from tree_tasks.game.variants import Environment, load_environment, variant_name
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.loading import InterfaceInput, load_interface
-from tree_tasks.interfaces.updown import UPDOWN
-from tree_tasks.interfaces.varied import VARIED
+from tree_tasks.interfaces import UPDOWN, VARIED
+from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.text.prompts import Briefing
 
 BLOCK = 1_000_000
-PURPOSES = ("plays", "selection", "confirmation", "ablation", "timeline", "example")
-"""Each has its own block of validation tasks, so no two of them share a game."""
+"""Each purpose has so many validation tasks of its own, so that no two purposes share a game."""
 MOST_GAMES = 8
 """For each probe that is asked for."""
 FACT_FREE_PROBES = 24
 
 
-class Lab:
-    """A model, opened for your own experiments on its heads.
+class BaseLab(ABC):
+    """A model and the games that it is tested on. Each subclass gives pairs with its own intervention."""
 
-    Heads are (layer, head) pairs. `options` are those of `load_agent` that load a model.
-    Probes are cut from games of DFS, unless `transcripts` is set to another agent, such as `policy`.
-    """
+    purposes: tuple[str, ...]
+    """What games can be drawn for."""
+    policy: Agent
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | Loaded,
-        *,
-        depth: int | None = None,
-        k: int | None = None,
-        seed: int = 0,
-        environment: Environment | str | None = None,
-        interface: InterfaceInput = None,
-        **options: object,
-    ) -> None:
-        check_sizes(depth)
-        self.loaded = loaded = (
-            model if isinstance(model, Loaded) else load_to_analyze(os.fspath(model), k, options)
-        )
-        self.model = loaded.model.requires_grad_(False)
-        self.anatomy = Anatomy(loaded.model)
-        self.seed = seed
-        self.heads, agent = self.anatomy.heads, loaded.config
-        self.interface = agent.interface_to_play(interface) if agent else load_interface(interface)
-        if self.interface is VARIED:
-            raise InputError("a lab needs one interface for all its games; give an interface, such as files.")
-        if k is None:
-            k = agent.k if agent else 3
-        self.environment = load_environment(environment)
+    def __init__(self, model: str | os.PathLike[str] | LoadedModel, **keywords: Any) -> None:
+        options = LabOptions.take(keywords)
+        self.loaded = model if isinstance(model, LoadedModel) else load_to_analyze(model, options.k, keywords)
+        self.model = self.loaded.model.requires_grad_(False)
+        self.anatomy = Anatomy(self.model)
+        self.heads, self.seed = self.anatomy.heads, options.seed
+        self.environment = load_environment(options.environment)
+        k, pool = 3, NAME_POOL
+        if agent := self.loaded.config:
+            k, pool = agent.k, agent.name_pool or pool
+            self.interface = agent.interface_to_play(options.interface)
+            self.format = format_of(self.model, self.loaded.tokenizer, agent)
+        else:
+            self.interface = load_interface(options.interface)
+            self.format = CompactFormat(self.loaded.tokenizer, Briefing())
         trained_in = agent.environment if agent else None
         warn_of_other_environment(self.model.name_or_path, trained_in, variant_name(self.environment))
+        depth = options.depth or self.loaded.family.analysis.depth
         try:
-            pool = (agent and agent.name_pool) or NAME_POOL
-            self.family = TaskFamily(depth or loaded.family.analysis.depth, k, name_pool=pool)
-        except InputError as error:
+            self.family = TaskFamily(depth, k if options.k is None else options.k, name_pool=pool)
+        except InputError as error:  # The analysis has no such setting.
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
-        self.format = (
-            format_of(self.model, loaded.tokenizer, agent)
-            if agent
-            else CompactFormat(loaded.tokenizer, Briefing())
-        )
-        self.format.check(self.family.task(seed, 0))
-        self.policy = ConstrainedPolicy(self.model, self.format, interface=self.interface)
-        self.trie = simplest_trie(self.format, self.interface, k)
-        """The calls of every decision in the lab's games branch as these do."""
-        renamed = View(k, OPEN, "there", ("top",), tuple(f"other{child}" for child in range(k)))
-        self._calls_hold_names = self.interface.calls(View.sample(k)) != self.interface.calls(renamed)
-        self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
-        self._played: dict[tuple[Agent, str], list[list[Probe]]] = {}
-        self._fact_free: dict[tuple[Agent, str], Outputs] = {}
 
-    def with_seed(self, seed: int) -> "Lab":
-        """The same model, with other games and probes."""
+    def replacing(self, **attributes: object) -> Self:
+        """Return a shallow copy of the lab with other values for some attributes."""
         other = copy.copy(self)
-        other.seed = seed
-        other._played = {}
-        other._fact_free = {}
+        vars(other).update(attributes)
         return other
 
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
-        require_one_of(PURPOSES, purpose=purpose)
+        """Return `count` of that purpose's games, not yet played, from the index `first` on."""
+        require_one_of(self.purposes, purpose=purpose)
         require_at_most(MAX_GAMES, count=count)
-        first += BLOCK * (1 + PURPOSES.index(purpose))
-        return [
-            self.environment(self._task(index), Stream("analysis", self.seed, index)).default_to(
-                self.interface
-            )
-            for index in range(first, first + count)
-        ]
+        first += BLOCK * (1 + self.purposes.index(purpose))
+        games = []
+        for index in range(first, first + count):
+            task = self._renamed(self.family.task(self.seed, index, "validation"))
+            game = self.environment(task, Stream("analysis", self.seed, index))
+            games.append(game.default_to(self.interface))
+        return games
 
-    def _task(self, index: int) -> Task:
-        task = self.family.task(self.seed, index, "validation")
-        return (
-            spelled_alike(task, self.format, self.interface, self.trie.paths)
-            if self._calls_hold_names
-            else task
-        )
+    @abstractmethod
+    def _renamed(self, task: Task) -> Task:
+        """Return the task with the node names that this lab's intervention needs."""
+
+    @abstractmethod
+    def pairs(self, role: str, count: int, purpose: str = "selection") -> Pairs:
+        """Return up to `count` probes of a role, with counterfactuals that differ only in its fact."""
+
+
+class Lab(BaseLab):
+    """A model, opened for your own experiments on its heads.
+
+    It takes `depth`, `k`, `seed`, `environment` and `interface`, and the keywords of `load_agent` that load a
+    model. Heads are (layer, head) pairs. Probes are cut from games of DFS, unless `transcripts` is set to
+    another agent, such as `policy`.
+    """
+
+    purposes = ("plays", "selection", "confirmation", "ablation", "timeline", "example")
+    policy: ConstrainedPolicy
+
+    def __init__(self, model: str | os.PathLike[str] | LoadedModel, **keywords: Any) -> None:
+        super().__init__(model, **keywords)
+        if self.interface is VARIED:
+            raise InputError("a lab needs one interface for all its games; give an interface, such as files.")
+        self.format.check(self.family.task(self.seed, 0))
+        self.policy = ConstrainedPolicy(self.model, self.format, interface=self.interface)
+        self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
+        view = View.sample(self.family.k)
+        listings = list(islice(random_listings(view), 64))
+        tries = (ActionTrie(self.format.calls(self.interface, listing)) for listing in listings)
+        self.trie = min(tries, key=lambda trie: len(trie.branches))
+        """The calls of every decision in the lab's games branch as these do."""
+        renamed = View(view.k, OPEN, "there", ("top",), listings[0].children)
+        self._calls_hold_names = self.interface.calls(view) != self.interface.calls(renamed)
+        self._played: dict[tuple[Agent, str], list[list[Probe]]] = {}
+
+    def _renamed(self, task: Task) -> Task:
+        """Return the task with names that make the calls at every node branch as `trie` does.
+
+        Only then can a head's outputs pass from one decision to another: `n42` and `n45` part one token later
+        than `n42` and `n7`. Names say nothing about the goal.
+        """
+        if not self._calls_hold_names:
+            return task
+        for node in range(len(task.names)):
+            if children := task.children(node):
+                view = View.at(task, node, Observation(OPEN, task.names[node]))
+                if not self._is_spelled_alike(view):
+                    names = list(task.names)
+                    listing = with_new_children(view, self._is_spelled_alike, names)
+                    names[children.start : children.stop] = listing.children
+                    task = replace(task, names=tuple(names))
+        return task
+
+    def _is_spelled_alike(self, view: View) -> bool:
+        """Return whether the view's calls branch as `trie` does, and its children's calls have one length.
+
+        With one length, a counterfactual moves no later token to another position.
+        """
+        calls = self.format.calls(self.interface, view)
+        return ActionTrie(calls).paths == self.trie.paths and len(set(map(len, calls[1:]))) == 1
 
     def probes(
         self, count: int, situations: Sequence[str] = SITUATIONS, purpose: str = "selection"
     ) -> list[Probe]:
-        """Up to `count` transcripts of each situation, cut off at the decision."""
+        """Return as many probes of each situation, up to `count`. Those of one come from different games."""
         require_at_least(1, count=count)
-        require_at_most(MAX_GAMES, count=count)
         situations = [situations] if isinstance(situations, str) else situations
         for situation in situations:
             require_one_of(SITUATIONS, situation=situation)
         played = self._played.setdefault((self.transcripts, purpose), [])
-        for size in range(count, MOST_GAMES * count + 1, -(-count // 2)):
+        for size in range(count, MOST_GAMES * count + 1, (count + 1) // 2):
             more = rollout(self.transcripts, self.games(size - len(played), purpose, len(played)))
             played += [decisions(self.format, game) for game in more]
-            met = [{probe.situation for probe in game} for game in played[:size]]
-            if all(sum(each in found for found in met) >= count for each in situations):
+            stream = Stream(purpose, self.seed, *situations)
+            drawn = {situation: draw_probes(played[:size], situation, stream) for situation in situations}
+            if min(map(len, drawn.values())) >= count:
                 break
-        return draw_probes(played[:size], situations, count, Stream(purpose, self.seed, *situations))
+        if EXHAUSTED in situations[1:] and len(drawn[EXHAUSTED][:count]) < MIN_PROBES:
+            del drawn[EXHAUSTED]  # Trees of depth 1 have none.
+        size = min(count, *map(len, drawn.values()))
+        if size < min(MIN_PROBES, count):
+            raise InputError("the episodes hold too few decisions to analyse; raise probes or depth.")
+        return [probe for probes in drawn.values() for probe in probes[:size]]
 
-    def probe(self, transcript: str | Episode) -> Probe:
-        """The last decision of your episode, or of a transcript such as `open n17 down(2) dead_end n42`."""
+    def probe(self, transcript: Probe | str | Episode) -> Probe:
+        """Return the last decision of an episode, or of text such as `open n17 down(2) dead_end n42`."""
+        if isinstance(transcript, Probe):
+            return transcript
         if isinstance(transcript, str):
             wording = UPDOWN if self._calls_hold_names else self.interface
-            calls = [str(call) for call in wording.calls(View(self.family.k))]
-            transcript = episode_of(transcript, calls, self.environment)
+            calls = list(map(str, wording.calls(View(self.family.k))))
+            transcript = parse_transcript(transcript, calls, self.environment)
         if not isinstance(transcript, Episode):
             raise InputError(f"a probe is made from a transcript or an Episode, not {transcript!r:.60}.")
         self.format.check(transcript.default_to(self.interface).task)
-        if any(step.error for step in transcript.steps[: -1 if transcript.outcome else None]):
-            raise InputError("the episode went on after an illegal move; only strict games can be probed.")
-        if not (made := decisions(self.format, transcript)):
+        probes = decisions(self.format, transcript)
+        if not probes:
             raise InputError("the episode ended before its first decision.")
-        return made[-1]
+        if any(step.error for step in transcript.steps[: len(probes) - 1]):
+            raise InputError("the episode went on after an illegal move; only strict games can be probed.")
+        return probes[-1]
 
-    def run(self, probes: Sequence[Probe | str | Episode]) -> ProbeSet:
-        """Cache the heads' outputs and attention at each probe's decision."""
+    def run(self, probes: Sequence[Probe | str | Episode] | Probe | Episode) -> ProbeSet:
+        """Run the model on probes, and cache each head's outputs and attention at their decisions."""
         if isinstance(probes, Probe | str | Episode):
             probes = [probes]
         if not probes:
             raise InputError("give at least one probe, transcript or episode.")
-        made = [each if isinstance(each, Probe) else self.probe(each) for each in probes]
-        return ProbeSet(self.policy, self.anatomy, made)
+        return ProbeSet(self.policy, list(map(self.probe, probes)))
 
-    def without_fact(self, role: str) -> Outputs:
-        """A source for `play` that removes one fact: the heads' outputs at decisions where it is absent."""
-        require_one_of(tuple(ROLES), role=role)
-        if (key := (self.transcripts, role)) not in self._fact_free:
-            self._fact_free[key] = self.run(self.probes(FACT_FREE_PROBES, ROLES[role].absent)).outputs
-        return self._fact_free[key]
-
-    def pairs(self, role: str, count: int, purpose: str = "selection") -> Pairs:
-        """Probes of `history` or `failure`, and counterfactuals that differ from them in that one fact."""
+    def pairs(self, role: str, count: int, purpose: str = "selection") -> PatchedPairs:
+        """Return probes of `history` or `failure`, with counterfactuals that differ only in that fact."""
         require_one_of(tuple(ROLES), role=role)
         probes = self.probes(count, ROLES[role].situations, purpose)
-        if role == FAILURE:  # Half of each situation, and never two from one game.
-            half = len(probes) // 2
-            used = {probe.episode for probe in probes[: half // 2]}
-            others = [probe for probe in probes[half:] if probe.episode not in used]
-            return status_pairs(self.policy, self.anatomy, (probes[: half // 2] + others)[:half])
-        return move_pairs(self.run(probes), Stream(purpose, self.seed))
+        if role == FAILURE:  # Half are real dead ends and half are new nodes, and no two share a game.
+            size = len(probes) // 2
+            dead_ends = probes[: size // 2]
+            used = {probe.episode for probe in dead_ends}
+            new_nodes = [probe for probe in probes[size:] if probe.episode not in used]
+            probes = dead_ends + [probe.with_status_flipped() for probe in new_nodes[: size - size // 2]]
+        stream = Stream(purpose, self.seed)
+        return PatchedPairs(self.policy, [ROLES[role].make_pair(probe, stream) for probe in probes])
 
-    def sample(self, count: int, purpose: str = "selection") -> Sample:
+    def sample(self, count: int, purpose: str = "selection") -> MixedSample:
+        """Return `count` probes of every situation, run and ready for ablation."""
         probes = self.probes(count, SITUATIONS, purpose)
-        return Sample(self.run(probes), natural_weights(self._played[self.transcripts, purpose], probes))
+        games = self._played[self.transcripts, purpose]
+        frequency = Counter[str](probe.situation for game in games for probe in game)
+        return MixedSample(self.policy, probes, frequency, self.seed)
+
+    def without_fact(self, role: str) -> Outputs:
+        """Return the heads' outputs at decisions where the role's fact is absent, as a source for `play`."""
+        require_one_of(tuple(ROLES), role=role)
+        return self.run(self.probes(FACT_FREE_PROBES, ROLES[role].absent)).outputs
 
     def play(
         self, count: int, heads: Iterable[Head] = (), source: Outputs | None = None, purpose: str = "plays"
     ) -> list[Episode]:
-        """Games in which, at each decision, these heads take their outputs from a random probe of `source`.
+        """Play games in which, at each decision, these heads give the outputs of a random probe in `source`.
 
         By default that holds decisions of all kinds, so the heads are ablated.
         """
         require_at_least(1, count=count)
-        games = self.games(count, purpose)
-        gates = self.anatomy.mask(heads)
+        games, gates = self.games(count, purpose), self.anatomy.mask(heads)
         if not gates.any():
             return list(rollout(self.policy, games))
-        source = self.sample(16).donors(256, self.seed) if source is None else source
+        source = self.sample(16).donors(256) if source is None else source
         generator = torch.Generator().manual_seed(self.seed)
         donors = torch.randint(source.shape[1], (count, games[0].step_limit), generator=generator)
-        size = self.policy.batch_size
-        for start in range(0, count, size):
-            self._play_patched(games[start : start + size], gates, source, donors[start : start + size])
+        for start in range(0, count, self.policy.batch_size):
+            batch = slice(start, start + self.policy.batch_size)
+            self._play_patched(games[batch], gates, source, donors[batch])
         return games
 
-    def _play_patched(self, games: list[Episode], gates: Tensor, source: Outputs, donors: Tensor) -> None:
-        run = self.policy.playing(games, decoder_class(self.model)(self.model), None)  # It passes every hook.
+    def _play_patched(self, games: list[Episode], gates: Gates, source: Outputs, donors: Tensor) -> None:
+        """Play a batch of games with patched heads. `donors[game, turn]` is the probe of `source` to use."""
+        decoder = decoder_class(self.model)(self.model)  # Unlike the shortcuts, it passes every hook.
+        player = Player(self.policy, games, decoder)
 
-        def outputs(layer: int) -> Tensor:
-            rows = list(run.branches)
-            read = run.decoder.read[0].cpu()
+        def donor_outputs(layer: int) -> Tensor:
+            """Return the layer's new outputs for the decisions of the forward pass under way."""
+            rows, read = list(player.branches), decoder.read[0].cpu()
             chosen = donors[rows, [len(games[row].steps) for row in rows]]
-            return source[layer, chosen[read], torch.tensor(list(run.branches.values()))[read]]
+            return source[layer, chosen[read], torch.tensor(list(player.branches.values()))[read]]
 
-        with intervening(self.anatomy, gates, lambda: run.decoder.read, outputs):
-            for _ in turns(run, games):
-                pass
+        with intervening(self.anatomy, gates, lambda: decoder.read, donor_outputs):
+            list(turns(player, games))
 
 
-def load_to_analyze(name: str, k: int | None, options: Mapping[str, object]) -> Loaded:
+def draw_probes(games: Iterable[Sequence[Probe]], situation: str, stream: Stream) -> list[Probe]:
+    """Return one random probe of that situation from each game that has any."""
+    fitting = ([probe for probe in game if probe.situation == situation] for game in games)
+    return [stream.choice(probes) for probes in fitting if probes]
+
+
+def load_to_analyze(model: str | os.PathLike[str], k: int | None, keywords: Mapping[str, Any]) -> LoadedModel:
+    """Load a model that has attention heads. `keywords` are those of `load_agent` that load a model."""
+    name = os.fspath(model)
     if name in SEARCHERS:
         raise InputError(f"{name} has no attention heads; try constructed, which is DFS as a transformer.")
-    for option in options.keys() - {spec.name for spec in fields(AgentOptions)}:
-        raise InputError(f"Lab has no option {option}; it takes depth, k, seed and those that load a model.")
-    settings = AgentOptions(**options)  # type: ignore[arg-type]
-    loaded = load_model(name, settings, k=3 if k is None else k)
-    settings.warn_unused(loading_options(loaded.identity), name)
+    if unknown := keywords.keys() - {spec.name for spec in fields(AgentOptions)}:
+        raise InputError(f"the analysis has no option {min(unknown)}; see tree-tasks analyze --help.")
+    options = AgentOptions(**keywords)
+    loaded = load_model(name, options, k=3 if k is None else k)
+    options.warn_unused(loading_options(loaded.identity), name)
     return loaded

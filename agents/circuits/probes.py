@@ -1,31 +1,31 @@
-"""Probes: transcripts cut off at a decision, and counterfactuals that differ from them in one fact."""
+"""Probes, which are transcripts cut off at a decision, and the ways to change one fact in them."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import count, islice
 
-from agents.circuits.names import with_new_children
 from agents.policies.action_trie import ActionTrie
-from agents.rendering.base import Rendering, Span, TrainedFormat
+from agents.rendering.base import Format, Rendering, Span
+from tree_tasks import Interface, Stream, View
 from tree_tasks.errors import InputError, require_one_of
-from tree_tasks.game.episode import Episode, Rules
-from tree_tasks.game.moves import UP, Move, Observation, Step
-from tree_tasks.game.situations import Situation, situations_along
-from tree_tasks.game.streams import Stream
-from tree_tasks.interfaces.base import Interface, View
+from tree_tasks.game.episode import Environment, Episode, Rules
+from tree_tasks.game.moves import OPEN, UP, Move, Observation, Situation, Step, situations_along
+from tree_tasks.game.tasks import NAME_POOL
+from tree_tasks.sources.records import Node, task_from_record
 
-NEW, PARTLY_TRIED, EXHAUSTED = Situation.NEW, Situation.PARTLY_TRIED, Situation.EXHAUSTED
+DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED = Situation
 SITUATIONS = tuple(map(str, Situation))
 MIN_PROBES = 4
+"""The fewest from which an interval is made."""
 
 
 @dataclass(frozen=True, repr=False)
 class Probe:
     """A `Transcript` up to a decision. A counterfactual has other views or actions, and is rendered anew."""
 
-    format: TrainedFormat
+    format: Format
     episode: Episode
     views: tuple[View, ...]
     nodes: tuple[int, ...]
@@ -47,15 +47,14 @@ class Probe:
 
     @cached_property
     def steps(self) -> list[Step]:
-        return [
-            Step(Move(action), node, None) for action, node in zip(self.actions, self.nodes[1:], strict=True)
-        ]
+        return [Step(Move(action), self.nodes[turn + 1], None) for turn, action in enumerate(self.actions)]
 
     @cached_property
     def observations(self) -> list[Observation]:
         return [Observation(view.status, view.label) for view in self.views]
 
     def view(self, turn: int = -1) -> View:
+        """Return what the agent is shown in that turn."""
         return self.views[turn]
 
     @cached_property
@@ -64,131 +63,153 @@ class Probe:
 
     @cached_property
     def spans(self) -> list[Span]:
+        """Its tokens, cut into labelled runs."""
         return self.rendering.spans
 
     @property
     def ids(self) -> list[int]:
+        """Its tokens."""
         return self.rendering.ids
 
     @property
     def tried(self) -> list[int]:
-        return [self.actions[turn] for turn in self.moves(here=True)]
+        """The actions that were already taken at the current node."""
+        return [self.actions[turn] for turn in self.move_turns(here=True)]
 
     def __repr__(self) -> str:
         words = (span.text for span in self.spans if span.kind not in ("start", "rules", "template"))
         return f"Probe({' '.join(words)})"
 
-    def moves(self, *, here: bool) -> list[int]:
-        """The turns of the moves out of the current node, or of the moves down from any other."""
-        return [
-            turn
-            for turn, action in enumerate(self.actions)
-            if (self.nodes[turn] == self.nodes[-1]) == here and (here or action != UP)
-        ]
+    def move_turns(self, *, here: bool) -> list[int]:
+        """Return the turns of the moves out of the current node, or else of the moves down from any other."""
+        turns = [turn for turn, node in enumerate(self.nodes[:-1]) if (node == self.nodes[-1]) == here]
+        return [turn for turn in turns if here or self.actions[turn] != UP]
 
     def labelled(self, label: str) -> list[int]:
-        """The indices of the spans with that label."""
-        require_one_of(tuple(LABELS), label=label)
-        kind, turns = LABELS[label](self)
-        return [index for index, span in enumerate(self.spans) if span.holds(kind, turns)]
+        """Return the indices of the spans with that label, such as `earlier_moves`."""
+        now = len(self.actions)
+        same_status = [turn for turn, view in enumerate(self.views) if view.status == self.view().status]
+        kinds_and_turns = {
+            "earlier_moves": ("move", self.move_turns(here=True)),
+            "other_moves": ("move", self.move_turns(here=False)),
+            "current_status": ("status", [now]),
+            "same_status": ("status", same_status),
+            "current_name": ("name", [now]),
+            "same_name": ("name", [*self.move_turns(here=True), now]),
+            "first_token": ("start", [-1]),
+            "rules": ("rules", [-1]),
+        }
+        require_one_of(tuple(kinds_and_turns), label=label)
+        return [index for index, span in enumerate(self.spans) if span.holds(*kinds_and_turns[label])]
 
     def with_status_flipped(self) -> "Probe":
-        """A dead end as a new inner node, or the other way round."""
-        task = self.episode.task
-        view = self.views[-1]
+        """Return the probe with its new inner node as a dead end, or the other way round."""
+        task, view = self.episode.task, self.view()
         fresh = type(self.episode)(task)
         if self.situation is NEW:
-            leaf = next(node for node in task.leaves if node != task.goal)
-            view = view._replace(
-                status=fresh.observe(leaf).status, children=(), siblings=view.siblings or view.children
+            status = fresh.observe(next(leaf for leaf in task.leaves if leaf != task.goal)).status
+            view = view._replace(status=status, children=(), siblings=view.siblings or view.children)
+        else:
+            paths = ActionTrie(self.rendering.calls).paths
+            view = with_new_children(
+                view._replace(status=fresh.observe(0).status),
+                lambda listing: ActionTrie(self.format.calls(self.interface, listing)).paths == paths,
+                task.names,
             )
-            return replace(self, views=(*self.views[:-1], view), situation=Situation.DEAD_END)
-        view = view._replace(status=fresh.observe(0).status)
-        shape = ActionTrie(self.rendering.calls).paths
-        view = with_new_children(
-            view,
-            lambda other: ActionTrie(self.format.calls(self.interface, other)).paths == shape,
-            task.names,
-        )
-        return replace(self, views=(*self.views[:-1], view), situation=NEW)
+        situation = DEAD_END if self.situation is NEW else NEW
+        return replace(self, views=(*self.views[:-1], view), situation=situation)
 
-    def with_move_changed(self, stream: Stream, *, here: bool) -> tuple["Probe", int, int]:
-        """An earlier move goes to a child that was not tried here. Also returns the old child and the new."""
-        turns = self.moves(here=here)
-        turn = turns[stream.below(len(turns))]
-        old = self.actions[turn]
-        children = range(1, len(self.views[turn].children) + 1)
-        others = [child for child in children if child != old and not (here and child in self.tried)]
-        new = others[stream.below(len(others))]
-        return self._with_action(turn, new), old, new
+    def with_action(self, turn: int, action: int) -> "Probe":
+        """Return the probe with an earlier move down taking another child.
 
-    def with_child_freed(self, stream: Stream) -> tuple["Probe", int]:
-        """One move out of this node repeats another, so its own child is left untried. Also returns that."""
-        turns = self.moves(here=True)
-        changed, copied = (turns[index] for index in stream.distinct(2, len(turns)))
-        return self._with_action(changed, self.actions[copied]), self.actions[changed]
-
-    def _with_action(self, turn: int, action: int) -> "Probe":
-        """All that followed stays. Where children were listed, the place takes the name of the new entry."""
+        All that followed stays. Where children were listed, the place takes the name of the new entry.
+        """
         actions, views = list(self.actions), list(self.views)
         actions[turn] = action
         if any(span.kind == "entry" for span in self.spans):
-            name = views[turn].children[action - 1]
             level = len(views[turn].ancestors) + 1
-            for later in takewhile(lambda at: len(views[at].ancestors) >= level, range(turn + 1, len(views))):
+            for later in range(turn + 1, len(views)):
                 path = [*views[later].ancestors, views[later].name]
-                path[level] = name
+                if len(path) <= level:
+                    break
+                path[level] = views[turn].children[action - 1]
                 views[later] = views[later]._replace(ancestors=tuple(path[:-1]), name=path[-1])
         return replace(self, actions=tuple(actions), views=tuple(views))
 
-
-LABELS: dict[str, Callable[[Probe], tuple[str, Sequence[int]]]] = {
-    "earlier_moves": lambda probe: ("move", probe.moves(here=True)),
-    "other_moves": lambda probe: ("move", probe.moves(here=False)),
-    "current_status": lambda probe: ("status", [len(probe.actions)]),
-    "same_status": lambda probe: (
-        "status",
-        [turn for turn, view in enumerate(probe.views) if view.status == probe.views[-1].status],
-    ),
-    "current_name": lambda probe: ("name", [len(probe.actions)]),
-    "same_name": lambda probe: (
-        "name",
-        [turn for turn, node in enumerate(probe.nodes) if node == probe.nodes[-1]],
-    ),
-    "first_token": lambda _: ("start", [-1]),
-    "rules": lambda _: ("rules", [-1]),
-}
+    def with_query(self, query: str | None) -> "Probe":
+        """Return the probe with another query in its first turn."""
+        return replace(self, views=(self.views[0]._replace(query=query), *self.views[1:]))
 
 
-def decisions(format: TrainedFormat, episode: Episode) -> list[Probe]:
-    """A probe for every decision of a strict episode, with the coming one if it has not ended."""
+def decisions(format: Format, episode: Episode) -> list[Probe]:
+    """Return a probe for every decision of a strict episode, with the coming one if it has not ended."""
     nodes = (0, *(step.node for step in episode.steps))
     actions = tuple(step.move.action or UP for step in episode.steps)
     views = tuple(map(episode.view, range(len(nodes))))
-    situations = list(situations_along(episode.task, nodes[1:]))
-    return [
+    probes = [
         Probe(format, episode, views[: turn + 1], nodes[: turn + 1], actions[:turn], situation)
-        for turn, situation in enumerate(situations[:-1] if episode.outcome else situations)
+        for turn, situation in enumerate(situations_along(episode.task, nodes[1:]))
     ]
+    return probes[:-1] if episode.outcome else probes
 
 
-def draw_probes(
-    games: Sequence[Sequence[Probe]], situations: Sequence[str], count: int, stream: Stream
-) -> list[Probe]:
-    """As many of each situation, up to `count`. No two of one situation come from the same game."""
-    drawn = []
-    for situation in situations:
-        fitting = ([probe for probe in game if probe.situation == situation] for game in games)
-        drawn.append([probes[stream.below(len(probes))] for probes in fitting if probes][:count])
-    if EXHAUSTED in situations[1:] and len(drawn[situations.index(EXHAUSTED)]) < MIN_PROBES:
-        del drawn[situations.index(EXHAUSTED)]  # Trees of depth 1 have none.
-    if (size := min(map(len, drawn))) < min(MIN_PROBES, count):
-        raise InputError("the episodes hold too few decisions to analyse; raise probes or depth.")
-    return [probe for probes in drawn for probe in probes[:size]]
+def random_listings(view: View, taken: Collection[str] = ()) -> Iterator[View]:
+    """Yield the view without end, each time with newly drawn names for its children that are not `taken`."""
+    stream, used = Stream("listing", view.name), set(taken)
+    while True:
+        names = tuple(f"n{number}" for number in stream.distinct(view.k, max(NAME_POOL, view.k * len(used))))
+        if used.isdisjoint(names):
+            yield view._replace(children=names)
 
 
-def natural_weights(games: Sequence[Sequence[Probe]], probes: Sequence[Probe]) -> list[float]:
-    """They undo the balancing: they sum to 1, and follow how often each situation arises."""
-    frequency = Counter(probe.situation for game in games for probe in game)
-    total = sum(frequency[probe.situation] for probe in probes)
-    return [frequency[probe.situation] / total for probe in probes]
+def with_new_children(view: View, fits: Callable[[View], bool], taken: Collection[str]) -> View:
+    """Return the view with the first newly drawn names for its children that `fits` accepts."""
+    if listing := next(filter(fits, islice(random_listings(view, taken), 2000)), None):
+        return listing
+    raise InputError(
+        f"this tokenizer seldom spells {view.k} children so that they part at one token; lower k."
+    )
+
+
+def parse_transcript(text: str, calls: Sequence[str], environment: Environment) -> Episode:
+    """Return the episode that a user's transcript shows, such as `open n17 down(2) dead_end n42`.
+
+    `calls` has the text of each action. Nodes that the transcript never shows become leaves.
+    """
+    parts = re.split(f"({'|'.join(map(re.escape, calls))})", text)
+    observations = [part.split() for part in parts[::2]]
+    actions = list(map(calls.index, parts[1::2]))
+    path, children = [Node(name="", children=[])], list[Node]()
+    for action, words in zip([None, *actions], observations, strict=True):
+        if len(words) != 2 or words[0] not in (OPEN, DEAD_END):
+            raise InputError(
+                f"{' '.join(words)!r} stands where an observation should; a transcript goes like "
+                f"'open n17 {calls[1]} dead_end n42', and ends before a decision."
+            )
+        if action == UP and len(path) > 1:
+            path.pop()
+        elif action and path[-1]["children"]:
+            path.append(path[-1]["children"][action - 1])
+        node = path[-1]
+        if not node["name"]:
+            status, node["name"] = words
+            if status == OPEN:
+                node["children"] = [Node(name="", children=[]) for _ in calls[1:]]
+                children += node["children"]
+
+    unseen = [node for node in children if not node["name"]]
+    if not unseen:
+        raise InputError("the transcript leaves no place for the goal.")
+    shown = {name for _, name in observations}
+    spare_names = (name for name in map("n{}".format, count()) if name not in shown)
+    for node in unseen:
+        node["name"] = next(spare_names)
+
+    episode = environment(task_from_record({"tree": path[0], "goal": unseen[-1]["name"]}))
+    for action, words in zip(actions, observations[1:], strict=True):
+        episode.step(action)
+        if episode.outcome:
+            raise InputError(f"the transcript goes on after a move that loses: {episode.outcome}.")
+        if [episode.status(episode.node), episode.task.names[episode.node]] != words:
+            raise InputError(f"the transcript has {' '.join(words)!r} where it had {episode.observation}.")
+    return episode

@@ -1,87 +1,219 @@
-"""The analysis as files and as a terminal summary."""
+"""The analysis as files and in the terminal. Its page is drawn from circuit.json and one example game."""
 
 import base64
-import copy
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from rich import box
-from rich.table import Table
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from agents.circuits import figures
-from agents.circuits.anatomy import Head, head_name
-from agents.circuits.lab import Lab
-from agents.circuits.probes import Probe, decisions
-from agents.circuits.schema import Ablation
-from agents.circuits.verdict import listed
-from agents.reporting.intervals import show
+from agents.circuits.figures import draw_figures, interface_tests
+from agents.circuits.probes import Probe
+from agents.circuits.schema import REPORT_FILE, Head, head_name, head_names, roles_of
+from agents.circuits.schema import CIRCUIT_FILES  # noqa: F401  SHIM
+from agents.circuits.verdict import SAMENESS, VERDICTS, holds
+from agents.rendering.base import Span
+from agents.reporting.intervals import Estimate, show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
-from agents.rollouts import rollout
+from agents.reporting.tables import Table
+from agents.rollouts import Agent, rollout
+from agents.run_folder import CIRCUIT_FILE
 from tree_tasks.cli.terminal import console, say
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP
-from tree_tasks.sources.records import task_record
+from tree_tasks import Episode
+from tree_tasks import UP
+from tree_tasks import task_record
 from tree_tasks.storage.files import JsonObject, write_json
-from tree_tasks.text.messages import move_text
-
-CIRCUIT_FILE = "circuit.json"
-REPORT_FILE = "circuit.html"
-MOST_SHOWN = 64
-"""The page holds the attention of so many heads."""
-FIGURES = {
-    "heads.png": figures.head_maps,
-    "faithfulness.png": figures.faithfulness,
-    "ablations.png": figures.ablation_bars,
-    "over_training.png": figures.over_training,
-}
-CIRCUIT_FILES = (CIRCUIT_FILE, REPORT_FILE, *FIGURES)
-VERDICTS = {
-    "found": "This model searches with the paper's circuit: history heads and failure heads.",
-    "partial": "Part of the paper's circuit is there, but the whole is not established.",
-    "absent": "Neither role of the paper's circuit is established in this model.",
-}
+from tree_tasks.text.prompts import move_text
 
 
-def figure_names(timeline: bool) -> list[str]:
-    return [name for name, draw in FIGURES.items() if timeline or draw is not figures.over_training]
+class PageSection(NamedTuple):
+    """A part of the page: a heading and a paragraph, with a table, a figure's file name, or both."""
+
+    title: str
+    text: str
+    table: Table | None = None
+    figure: str = ""
 
 
-def heads_to_show(circuit: JsonObject) -> list[Head]:
-    """Every head, or in a large model those that the analysis names."""
-    heads = [entry["head"] for entry in circuit["heads"]]
-    if len(heads) <= MOST_SHOWN:
-        return heads
-    named = [head for role in circuit["roles"].values() for head in [*role["heads"], *role["candidates"]]]
-    named += [head for helper in circuit["helper_heads"] for head in helper["heads"]]
-    named += [each["head"] for each in (circuit["whole_circuit"] or {}).get("added", ())]
-    return sorted(list(dict.fromkeys(named or heads))[:MOST_SHOWN])
+def write_report(folder: Path, circuit: JsonObject, example: JsonObject) -> None:
+    """Write circuit.json, its figures and its page, on which one can step through the `example` game."""
+    images = {}
+    for name, figure in draw_figures(circuit).items():
+        save(figure, folder / name)
+        images[name] = base64.b64encode((folder / name).read_bytes()).decode()
+    write_page(
+        folder / REPORT_FILE,
+        "circuit.html",
+        circuit=circuit,
+        headline=f"{VERDICTS[circuit['verdict']]} {SAMENESS.get(circuit.get('sameness', ''), '')}",
+        sections=_swapping_sections(circuit) if "interfaces" in circuit else _patching_sections(circuit),
+        images=images,
+        example=example,
+    )
+    write_json(folder / CIRCUIT_FILE, circuit)
 
 
-def example_episode(lab: Lab, heads: Sequence[Head]) -> JsonObject:
-    """The longest of a few games no deeper than 2, with each head's attention at each decision."""
-    shallow = copy.copy(lab)
-    shallow.family = replace(lab.family, depth=min(lab.family.depth, 2))
-    games = rollout(lab.transcripts, shallow.games(8, "example"))
-    episode = max(games, key=lambda game: (game.reward, len(game.steps)))
-    probes = lab.run(decisions(lab.format, episode))
-    attention = probes.attention.mean(2)
-    return replayed(episode, probes.probes[-1]) | {
-        "chances": probes.log_probs.exp().round(decimals=3).tolist(),
-        "heads": list(map(head_name, heads)),
-        "attention": {
-            head_name(head): [
-                [round(weight, 3) for weight in attention[head[0], row, head[1], : len(probe.spans)].tolist()]
-                for row, probe in enumerate(probes.probes)
-            ]
-            for head in heads
-        },
-    }
+def print_summary(circuit: JsonObject, folder: Path) -> None:
+    """Print the verdict, the findings and any ablations, and say where the page is."""
+    say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
+    for sentence in circuit["summary"]:
+        console().print(f"  {sentence}")
+    if "ablations" in circuit:
+        _ablation_table(circuit).print()
+    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
 
 
-def replayed(episode: Episode, last: Probe) -> JsonObject:
-    """What a page needs to step through the game. `last` is its last decision."""
+def _table(first_column: str, records: Mapping[str, JsonObject], **columns: str) -> Table:
+    """Return a table with a row for each named record. `columns` has the heading of each key to show."""
+    rows = [[name, *(_cell(record.get(key)) for key in columns)] for name, record in records.items()]
+    return Table([first_column, *columns.values()], rows)
+
+
+def _cell(value: Estimate | str | bool | None) -> str:
+    """Return a value of circuit.json as the text of a table's cell."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else show(value)
+
+
+def _ablation_table(circuit: JsonObject) -> Table:
+    """Return the success, and the probability of each mistake, under each ablation."""
+    return _table(
+        "Resample ablation",
+        {row["label"]: row["errors"] | (row["play"] or {}) for row in circuit["ablations"]},
+        success="Success",
+        repeated_move="P(repeat)",
+        down_at_leaf="P(down at leaf)",
+        up_too_early="P(up too early)",
+    )
+
+
+def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
+    """Yield the sections of the page of an analysis by patching."""
+    removals, patches, rule = {}, {}, circuit["thresholds"]
+    for role, removal in circuit["removals"].items():
+        controls = ", ".join(f"{success:.2f}" for success in sorted(removal["controls"]))
+        removals[f"{role}: {head_names(removal['heads'])}"] = (
+            removal | removal["play"] | {"controls": controls}
+        )
+    if removals:
+        yield PageSection(
+            "Does each head do its own job?",
+            "Here the heads of one role give what they gave at a decision where their fact was absent. The "
+            "paper predicts repeated moves without history, and moves down at dead ends without failure.",
+            _table(
+                "Fact removed",
+                removals,
+                predicted_mistake="Games lost by the predicted mistake",
+                other_mistake="Lost by the other",
+                success="Won",
+                controls="Won with random heads instead",
+                as_predicted="As predicted",
+            ),
+        )
+    if whole := circuit["whole_circuit"]:
+        added = {head_name(entry["head"]): entry for entry in whole["added"]}
+        yield PageSection(
+            "Is the circuit complete?",
+            f"With every other head ablated, the two roles win {show(whole['roles_alone'])} of the games. "
+            f"With {len(added)} more, they win {show(whole['success'])}.",
+            _table("Added head", added, job="What it does", rise="Rise in wrong moves without it"),
+        )
+    for role, evidence in circuit["roles"].items():
+        patches[f"{role}: the whole transcript"] = {"nats": evidence["gap"]}
+        for patch in filter(None, [evidence["group_patch"], *evidence["patches"]]):
+            patches[f"{role}: {head_names(patch['heads'])}"] = patch
+    yield PageSection(
+        "Which heads carry each fact?",
+        f"A role is established if the decision follows the changed fact by {rule['gap']} nats, and heads "
+        f"that look at the fact carry {rule['group_share']} of that in both directions. For history, a move "
+        f"at another node must count less than {rule['elsewhere']} as much.",
+        _table("Patched", patches, nats="Nats moved", noising="Share: noising", denoising="Share: denoising"),
+        "faithfulness.png",
+    )
+    yield PageSection("Where do heads look?", "Red frames mark established heads.", figure="heads.png")
+    yield PageSection(
+        "Do they matter?",
+        "An ablated head gives, at each decision, what it gave at a random other one. That removes its fact, "
+        "but can also give it a false one. Each probability is that at one decision where the mistake is "
+        "possible.",
+        _ablation_table(circuit),
+        "ablations.png",
+    )
+    if circuit["timeline"]:
+        text = "The final heads in each snapshot, on the same DFS transcripts. Episode 0 is before PPO."
+        yield PageSection("Over training", text, figure="over_training.png")
+
+
+def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
+    """Yield the sections of the page of a chat agent."""
+    rule = circuit["thresholds"]
+    yield PageSection(
+        "Is it the same circuit in other interfaces?",
+        "The chosen heads read a counterfactual transcript, while all others read the real one. They do "
+        f"their job if they clearly carry {rule['carried']} of the gap, and cause their mistake more than "
+        "random heads of the same layers do.",
+        figure="heads.png",
+    )
+    for role, home in roles_of(circuit).items():
+        tests = {}
+        for name, evidence in interface_tests(circuit, role, " (never trained in)"):
+            tests[name] = {"gap": evidence["gap"], "holds": "not tested"}
+            if evidence["removal"]:
+                again = f"{sum(head in home['heads'] for head in evidence['heads'])} of {len(home['heads'])}"
+                tests[name] |= evidence["removal"] | {"again": again, "holds": holds(evidence)}
+        table = _table(
+            "Interface",
+            tests,
+            gap="Gap (nats)",
+            share="Share carried",
+            intact_mistake="Chance of its mistake",
+            mistake="Without these heads",
+            random_mistake="Without random ones",
+            again="Also picked there",
+            holds="Does its job",
+        )
+        yield PageSection(role.capitalize(), head_names(home["heads"], 40), table)
+    if circuit["blindings"]:
+        yield PageSection(
+            "Do ranking and history have their own heads?",
+            "A blinded head reads a transcript with no history and an unrelated query. The random heads lie "
+            "in the layers of the ranking heads.",
+            _table(
+                "Heads blinded",
+                {row["heads"]: row for row in circuit["blindings"]},
+                first_choice_right="The first choice is right",
+                names_an_entry="It names a listed entry",
+                repeats_it="It repeats the choice that failed",
+            ),
+        )
+    text = f"Each curve ends at the first set that carries {rule['complete']} of the gap."
+    yield PageSection("How many heads does it take?", text, figure="faithfulness.png")
+
+
+def longest_win(agent: Agent, games: Sequence[Episode]) -> Episode:
+    """Play the games, and return the longest that the agent wins, or else the longest of all."""
+    return max(rollout(agent, games), key=lambda game: (game.reward, len(game.steps)))
+
+
+def replay_record(
+    probes: Sequence[Probe],
+    attention: Sequence[Float[Tensor, "layer head span"]],
+    groups: Mapping[str, Sequence[Head]],
+) -> JsonObject:
+    """Return what the page needs to step through a game, with each named group's mean attention.
+
+    `probes` are the game's decisions, and `attention` is that at each of them.
+    """
+    episode, last = probes[-1].episode, probes[-1]
+    by_group: dict[str, list[list[float]]] = {name: [] for name in groups}
+    for probe, weights in zip(probes, attention, strict=True):
+        for name, heads in groups.items():
+            mean = torch.stack([weights[head] for head in heads]).mean(0)[: len(probe.spans)]
+            by_group[name].append(mean.double().round(decimals=3).tolist())
     return {
         "task": task_record(episode.task),
         "calls": [move_text(episode, turn) for turn in range(len(episode.steps))],
@@ -89,14 +221,16 @@ def replayed(episode: Episode, last: Probe) -> JsonObject:
         "actions": [step.move.action for step in episode.steps],
         "nodes": [step.node for step in episode.steps],
         "words": [
-            (kind, text, *_node_of(last, kind, turn, text)) if tokens else None
-            for kind, turn, text, tokens in last.spans
+            (span.kind, span.text, *_node_of(last, span)) if span.tokens else None for span in last.spans
         ],
+        "heads": list(groups),
+        "attention": by_group,
     }
 
 
-def _node_of(probe: Probe, kind: str, turn: int, text: str) -> tuple[int, bool]:
-    """The node that a span is about, and whether it is about the edge down to that node."""
+def _node_of(probe: Probe, span: Span) -> tuple[int, bool]:
+    """Return the node that a span is about, or -1, and whether it is about the edge down to that node."""
+    kind, turn, text, _ = span
     if turn < 0:
         return -1, False
     if kind == "entry":
@@ -105,47 +239,3 @@ def _node_of(probe: Probe, kind: str, turn: int, text: str) -> tuple[int, bool]:
     if arrival and probe.actions[arrival - 1] != UP:
         return probe.nodes[arrival], True
     return probe.nodes[turn], False
-
-
-def write_outputs(folder: Path, circuit: JsonObject, example: JsonObject) -> None:
-    images = {}
-    for name in figure_names(bool(circuit["timeline"])):
-        save(FIGURES[name](circuit), folder / name)
-        images[name] = base64.b64encode((folder / name).read_bytes()).decode()
-    write_page(
-        folder / REPORT_FILE,
-        "circuit.html",
-        circuit=circuit,
-        headline=VERDICTS[circuit["verdict"]],
-        images=images,
-        layers=circuit["heads"][-1]["head"][0] + 1,
-        example=example,
-        show=show,
-        head_name=head_name,
-        listed=listed,
-    )
-    write_json(folder / CIRCUIT_FILE, circuit)
-
-
-def print_summary(circuit: JsonObject, folder: Path) -> None:
-    say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
-    for sentence in circuit["summary"]:
-        console().print(f"  {sentence}")
-    if "ablations" in circuit:
-        console().print(_ablation_table(circuit["ablations"]))
-    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
-
-
-def _ablation_table(conditions: Sequence[Ablation]) -> Table:
-    table = Table(
-        "Resample ablation",
-        "Success [95%]",
-        "P(repeat)",
-        "P(down at leaf)",
-        "P(up too early)",
-        box=box.SIMPLE_HEAD,
-    )
-    for condition in conditions:
-        errors = (f"{error['mean']:z.3f}" for error in condition["errors"].values())
-        table.add_row(condition["label"], show(condition["play"] and condition["play"]["success"]), *errors)
-    return table

@@ -1,120 +1,115 @@
-"""The paper's two roles, each as pairs of transcripts that differ in one fact, and a metric."""
+"""The roles that heads can have. Each is a fact, tested on pairs of transcripts that differ only in it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from agents.circuits import engine
-from agents.circuits.anatomy import Anatomy, Head
-from agents.circuits.probe_set import Outputs, ProbeSet
-from agents.circuits.probes import NEW, PARTLY_TRIED, Probe
-from agents.policies.constrained import ConstrainedPolicy
-from tree_tasks.game.moves import DEAD_END, UP
-from tree_tasks.game.streams import Stream
+from agents.circuits.probes import DEAD_END, NEW, PARTLY_TRIED, Probe
+from agents.circuits.schema import Head
+from agents.reporting.intervals import Estimate, ratio
+from tree_tasks import UP, Stream
 
-Metric = Callable[[Float[Tensor, "pair action"]], Float[Tensor, " pair"]]
+
+class Pair(NamedTuple):
+    """A probe, its counterfactual, and the actions whose log-odds tell them apart."""
+
+    probe: Probe
+    counterfactual: Probe
+    right: int
+    """An action that is right in the probe, and wrong in the counterfactual."""
+    rivals: Sequence[int] = ()
+    """The actions that it is compared with. With none, it is compared with all else."""
+
+
+def move_pair(probe: Probe, stream: Stream, *, here: bool = True) -> Pair:
+    """Pair a probe with one in which an earlier move, at this node or else at another, took another child."""
+    turn = stream.choice(probe.move_turns(here=here))
+    old = probe.actions[turn]
+    taken = probe.tried if here else [old]
+    new = stream.choice(
+        [child for child in range(1, len(probe.view(turn).children) + 1) if child not in taken]
+    )
+    return Pair(probe, probe.with_action(turn, new), new, [old])
+
+
+def status_pair(probe: Probe, _: Stream) -> Pair:
+    """Pair a dead end with the same transcript at a new inner node. The probe may be either."""
+    if probe.situation is NEW:
+        return Pair(probe.with_status_flipped(), probe, UP)
+    return Pair(probe, probe.with_status_flipped(), UP)
 
 
 class Role(NamedTuple):
+    """A job that the paper gives to some heads: to bring one fact to the decision."""
+
     fact: str
+    make_pair: Callable[[Probe, Stream], Pair]
     situations: tuple[str, ...]
-    targets: tuple[str, ...]
-    """The labels of the spans that hold the fact."""
-    branch: int
-    """Where the fact decides: between `up` and `down`, or among the children."""
-    error: str
-    """The mistake that the paper predicts without it."""
+    """Where its probes are cut."""
     absent: tuple[str, ...]
     """The situations in which the fact is absent: no child was tried, or the node is no dead end."""
+    labels: tuple[str, ...]
+    """Those of the spans that hold the fact."""
+    branch: int
+    """Where in a call the fact decides: first between `up` and `down`, and last among the children."""
+    outcome: str
+    """How the paper predicts that games are lost without the fact."""
+    mistake: str
+    """The same in words."""
 
 
-HISTORY, FAILURE = "history", "failure"
+HISTORY, FAILURE, RANKING = "history", "failure", "ranking"
 ROLES = {
     HISTORY: Role(
-        "which children were tried", (PARTLY_TRIED,), ("earlier_moves",), -1, "repeated_move", (NEW,)
+        fact="which children were tried",
+        make_pair=move_pair,
+        situations=(PARTLY_TRIED,),
+        absent=(NEW,),
+        labels=("earlier_moves",),
+        branch=-1,
+        outcome="repeated_move",
+        mistake="repeating a move",
     ),
     FAILURE: Role(
-        "the current status",
-        (DEAD_END, NEW),
-        ("same_status", "current_status"),
-        0,
-        "down_at_leaf",
-        (NEW, PARTLY_TRIED),
+        fact="the current status",
+        make_pair=status_pair,
+        situations=(DEAD_END, NEW),
+        absent=(NEW, PARTLY_TRIED),
+        labels=("same_status", "current_status"),
+        branch=0,
+        outcome="down_at_leaf",
+        mistake="going down at a dead end",
     ),
 }
+"""The roles of the search. A chat agent is also tested for `RANKING`, whose pairs differ in their query."""
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """The metric, in nats, is higher on a probe than on its counterfactual if the model acts as DFS does."""
+class Pairs(ABC):
+    """A model's decisions on pairs, with an intervention that passes the fact between them by chosen heads.
 
-    probes: ProbeSet
-    counterfactuals: ProbeSet
-    metric: Metric
+    A decision is measured by the log-odds of the pair's right action, in nats.
+    """
 
     @property
+    @abstractmethod
     def gap(self) -> Float[Tensor, " pair"]:
-        return self.metric(self.probes.log_probs) - self.metric(self.counterfactuals.log_probs)
+        """How much higher the log-odds are in each probe than in its counterfactual."""
 
+    @abstractmethod
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
-        """How far the metric moves when these heads' outputs come from the other transcript.
+        """Return how far the log-odds move when these heads have the other transcript's fact."""
 
-        Noising takes the fact from a probe, and denoising gives it to a counterfactual.
-        """
-        gates = self.probes.anatomy.mask(heads)
-        return torch.stack([measure(gates) for measure in self._directions()])
+    @abstractmethod
+    def attributions(self) -> Float[Tensor, "layer head"]:
+        """Return each head's share of the gap, by integrated gradients."""
 
     def faithfulness(self, heads: Iterable[Head]) -> float:
-        """The share of the gap that they carry, in the weaker direction."""
+        """Return the share of the gap that these heads carry, in the weaker direction."""
         return float((self.moved(heads).mean(1) / self.gap.mean()).min())
 
-    def attributions(self, among: Iterable[Head] | None = None) -> Float[Tensor, "layer head"]:
-        """Each head's part in what all these heads carry, as a share of the gap."""
-        anatomy = self.probes.anatomy
-        gates = anatomy.mask(anatomy.heads if among is None else among)
-        noising, denoising = (engine.attributions(measure, gates) for measure in self._directions())
-        return (noising + denoising) / 2 / float(self.gap.mean())
-
-    def without(self, heads: Sequence[Head], source: Outputs) -> "Pairs":
-        """The heads give the same on both sides of each pair, so they carry nothing."""
-        probes, counterfactuals = (
-            each.without(heads, source) for each in (self.probes, self.counterfactuals)
-        )
-        return replace(self, probes=probes, counterfactuals=counterfactuals)
-
-    def _directions(self) -> list[Callable[[engine.Gates], Tensor]]:
-        def direction(sign: int, into: ProbeSet, source: ProbeSet) -> Callable[[engine.Gates], Tensor]:
-            intact = self.metric(into.log_probs)
-            return lambda gates: (
-                sign * (intact - self.metric(into.to_log_probs(into.run((gates, source.outputs)))))
-            )
-
-        return [
-            direction(1, self.probes, self.counterfactuals),
-            direction(-1, self.counterfactuals, self.probes),
-        ]
-
-
-def status_pairs(policy: ConstrainedPolicy, anatomy: Anatomy, probes: Sequence[Probe]) -> Pairs:
-    """A dead end, and the same transcript with an inner node there. The metric is the log-odds of `up`."""
-    dead_ends = [probe if probe.situation == DEAD_END else probe.with_status_flipped() for probe in probes]
-    first = ProbeSet(policy, anatomy, dead_ends)
-    second = ProbeSet(policy, anatomy, [probe.with_status_flipped() for probe in dead_ends], first)
-    return Pairs(first, second, lambda log_probs: log_probs[:, UP] - log_probs[:, 1:].logsumexp(-1))
-
-
-def move_pairs(probes: ProbeSet, stream: Stream, *, here: bool = True) -> Pairs:
-    """An earlier move takes another child. The metric is the log-odds of that child over the old one."""
-    changed, old, new = zip(
-        *(probe.with_move_changed(stream, here=here) for probe in probes.probes), strict=True
-    )
-    rows = range(len(changed))
-    return Pairs(
-        probes,
-        ProbeSet(probes.policy, probes.anatomy, changed, probes),
-        lambda log_probs: log_probs[rows, list(new)] - log_probs[rows, list(old)],
-    )
+    def share(self, heads: Iterable[Head]) -> Estimate:
+        """Return the share of a positive gap that these heads carry, with its interval."""
+        return ratio(min(self.moved(heads), key=Tensor.mean), self.gap)

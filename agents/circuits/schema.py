@@ -1,64 +1,94 @@
-"""What an analysis stores in circuit.json. docs/circuits.md explains each measure."""
+"""What an analysis stores: its files, the parts of circuit.json, and the thresholds of its rule.
 
-from typing import TypedDict
+docs/circuits.md explains each measure. This module imports no torch.
+"""
 
-from agents.circuits.anatomy import Head
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypedDict
+
 from agents.reporting.intervals import Estimate
+from agents.run_folder import CIRCUIT_FIGURES, CIRCUIT_FILE
+from tree_tasks.storage.files import JsonObject
+
+REPORT_FILE = "circuit.html"
+CIRCUIT_FILES = (CIRCUIT_FILE, REPORT_FILE, *CIRCUIT_FIGURES)
+
+Head = tuple[int, int]
+"""A layer, and a head's index in it."""
+
+
+class Thresholds(NamedTuple):
+    """The numbers in the rule that decides whether a role is established."""
+
+    completeness: float
+    """A set of heads is grown until it carries this share."""
+    most_heads: float
+    """The largest part of a model's heads that is still a circuit."""
+    plays: float = 0.5
+    """The success at which a model counts as able to play."""
+    gap: float = 1.0
+    """The nats by which the decision must follow the changed fact."""
+    group_share: float = 0.5
+    """The share of the gap that the set must carry."""
+    attention_odds: float = 2.0
+    """A head looks at a fact if its odds of attending to it are this many times those of a uniform head."""
+    elsewhere: float = 0.5
+    """The most that a move made at another node may move the decision, as a share of the gap."""
+
+
+PATCHING = Thresholds(completeness=0.9, most_heads=0.5)
+SWAPPING = Thresholds(completeness=0.8, most_heads=0.25)
 
 
 class Play(TypedDict):
+    """How a number of games ended."""
+
     episodes: int
     success: Estimate
     outcomes: dict[str, int]
 
 
-class Patch(TypedDict):
-    """`nats` and `share` are those of the weaker direction. Shares need a gap that is clearly there."""
-
-    heads: list[Head]
-    nats: Estimate
-    share: Estimate | None
-    noising: Estimate | None
-    denoising: Estimate | None
-
-
-class CurvePoint(TypedDict):
-    size: int
-    share: Estimate | None
-    random: float
-    random_range: list[float]
-
-
 class Evidence(TypedDict, total=False):
-    """For one role. The later fields are filled in as the analysis goes on."""
+    """What was measured for one role. Without a clear gap, most of it is empty or None."""
 
-    heads: list[Head]
-    candidates: list[Head]
-    relays: list[Head]
     gap: Estimate
-    patches: list[Patch]
-    group_patch: Patch | None
-    relay_patch: Patch | None
-    backup: Patch | None
-    faithfulness: list[CurvePoint] | None
+    heads: list[Head]
+
+    # From patching:
     pairs: int
+    candidates: list[Head]
+    """The best of the heads that look at the fact. `patches` has the effect of each alone."""
+    patches: list[JsonObject]
+    group_patch: JsonObject | None
+    """The effect of patching `heads` together, with its `share` of the gap."""
+    faithfulness: list[JsonObject] | None
+    """The `share` that the best heads carry, for each `size` of their set."""
     elsewhere: Estimate | None
     shortfall: str | None
     established: bool
-    direct_writers: dict[str, Estimate]
     error_beyond_control: Estimate | None
-    stable_heads: list[Head]
+
+    # From swapping a chat agent's context, in one interface:
+    attributions: list[list[float]]
+    """By layer and head, as shares of their sum."""
+    curve: list[JsonObject]
+    """As `faithfulness`, in the interface where the heads are chosen."""
+    removal: JsonObject | None
+    """The effect when the chosen heads read the counterfactual, with its `share` of the gap."""
 
 
-class Helper(TypedDict):
-    heads: list[Head]
-    job: str
-    share: Estimate
+def roles_of(circuit: JsonObject) -> dict[str, Evidence]:
+    """Return each role's evidence. For a chat agent, it is that of the interface where heads were chosen."""
+    roles: dict[str, Evidence] = circuit.get("interfaces", [circuit])[0]["roles"]
+    return roles
 
 
-class Ablation(TypedDict):
-    kind: str
-    label: str
-    heads: tuple[Head, ...]
-    play: Play | None
-    errors: dict[str, Estimate]
+def head_name(head: Iterable[int]) -> str:
+    """Return a head's name, such as L1H0 for head 0 of layer 1."""
+    return "L{}H{}".format(*head)
+
+
+def head_names(heads: Sequence[Head], most: int = 6) -> str:
+    """Return the names of the first `most` heads, and how many more there are."""
+    more = f" and {len(heads) - most} more" if len(heads) > most else ""
+    return ", ".join(map(head_name, heads[:most])) + more

@@ -1,77 +1,172 @@
-"""The rule that turns evidence into a verdict, and the same in words. docs/circuits.md states it."""
+"""The rule that turns evidence into a verdict, and an analysis's findings in words.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+docs/circuits.md states the rule. Each of its tests reads an interval at its unfavourable end.
+"""
 
-from agents.circuits.anatomy import Head, head_name
-from agents.circuits.roles import HISTORY, ROLES
-from agents.circuits.schema import Evidence
+import math
+from collections.abc import Iterator, Sequence
+
+from agents.circuits.roles import FAILURE, HISTORY, RANKING, ROLES
+from agents.circuits.schema import SWAPPING, Evidence, Thresholds, head_name, head_names, roles_of
+from agents.circuits.schema import head_names as listed  # noqa: F401  SHIM
 from agents.reporting.intervals import percent
+from tree_tasks.storage.files import JsonObject
+
+VERDICTS = {
+    "found": "This model searches with the paper's circuit: history heads and failure heads.",
+    "partial": "Part of the paper's circuit is there, but the whole is not established.",
+    "absent": "Neither role of the paper's circuit is established in this model.",
+}
+SAMENESS = {
+    "same": "The same heads do both jobs in every other interface that was tested.",
+    "partly": "The same heads do some of the jobs in other interfaces, but not all.",
+    "different": "These heads are not shown to do either job in another interface.",
+    "untested": "No other interface could test these heads.",
+}
+CHAT_FACTS = {
+    HISTORY: "which child was tried",
+    FAILURE: "whether the node is a dead end",
+    RANKING: "the query",
+}
+MOST_NAMED = 6
+"""Of the heads that are added to the circuit."""
 
 
-@dataclass(frozen=True)
-class Thresholds:
-    plays: float = 0.5
-    """Success at which a model counts as able to play."""
-    attention_odds: float = 2.0
-    """A head looks at a fact if its odds of attending to it are this many times those of a uniform head."""
-    gap: float = 1.0
-    """Nats by which the decision must follow the changed fact."""
-    elsewhere: float = 0.5
-    """The most that a move made at another node may move the decision, as a share of that gap."""
-    completeness: float = 0.9
-    """A set is grown until it carries this part of what all its candidates carry."""
-    group_share: float = 0.5
-    """The part of the gap that the set must carry, in both directions."""
-    most_heads: float = 0.5
-    """The largest part of a model's heads that is still a circuit."""
-    helper_share: float = 0.25
-    """The effect that a backup or a helper needs to be reported."""
-
-
-THRESHOLDS = Thresholds()
-
-
-def shortfall(role: str, evidence: Evidence, head_count: int) -> str | None:
-    """Why a role is not established, if it is not. Each test is at the unfavourable end of its interval."""
-    elsewhere, patch = evidence["elsewhere"], evidence["group_patch"]
-    if evidence["gap"]["low"] < THRESHOLDS.gap:
-        return f"the gap's interval reaches below {THRESHOLDS.gap:g} nat"
-    if role == HISTORY and elsewhere is None:
-        return "games that stay at depth 1 cannot show whether it ties moves to their node"
-    if role == HISTORY and elsewhere and elsewhere["high"] > THRESHOLDS.elsewhere:
-        return f"a move made at another node may count too ({percent(elsewhere['mean'])} as much)"
-    if not (patch and patch["share"]) or patch["share"]["low"] < THRESHOLDS.group_share:
-        return f"heads that look at the fact are not shown to carry {percent(THRESHOLDS.group_share)} of that"
-    if len(evidence["heads"]) > THRESHOLDS.most_heads * head_count:
+def shortfall(evidence: Evidence, rule: Thresholds, head_count: float, role: str = "") -> str | None:
+    """Return why a role is not established in a model with so many heads, or None if it is."""
+    if evidence["gap"]["low"] < rule.gap:
+        return f"the gap's interval reaches below {rule.gap:g} nat"
+    if role == HISTORY and "elsewhere" in evidence:
+        if not (elsewhere := evidence["elsewhere"]):
+            return "games that stay at depth 1 cannot show whether it ties moves to their node"
+        if elsewhere["high"] > rule.elsewhere:
+            return f"a move made at another node may count too ({percent(elsewhere['mean'])} as much)"
+    effect = evidence.get("group_patch") or evidence.get("removal")
+    if not effect or effect["share"]["low"] < rule.group_share:
+        return f"heads that look at the fact are not shown to carry {percent(rule.group_share)} of that"
+    if "beyond_random" in effect and effect["beyond_random"]["low"] <= 0:
+        return "random heads may cause its mistake as much"
+    if len(evidence["heads"]) > rule.most_heads * head_count:
         return "it takes most of the model's heads"
     return None
 
 
+def holds(evidence: Evidence) -> bool:
+    """Return whether a chat agent's chosen heads do their job in one interface, however many they are."""
+    return not shortfall(evidence, SWAPPING, math.inf)
+
+
 def verdict(established: Sequence[bool], plays: bool) -> str:
-    """From whether each role of the search is established."""
-    return "found" if plays and all(established) else "partial" if any(established) else "absent"
+    """Return `found`, `partial` or `absent`, from whether each role is established and the model can play."""
+    if plays and all(established):
+        return "found"
+    return "partial" if any(established) else "absent"
 
 
-def listed(heads: Sequence[Head], most: int = 6) -> str:
-    more = f" and {len(heads) - most} more" if len(heads) > most else ""
-    return ", ".join(map(head_name, heads[:most])) + more
+def sameness(interfaces: Sequence[JsonObject]) -> str:
+    """Return whether a chat agent's heads do their jobs in these other interfaces, as a key of `SAMENESS`.
+
+    A role that the agent does not follow in an interface cannot be tested there, and is not the same.
+    """
+    tests = [interface["roles"][role] for interface in interfaces for role in ROLES]
+    if not any(evidence["removal"] for evidence in tests):
+        return "untested"
+    if all(map(holds, tests)):
+        return "same"
+    return "partly" if any(map(holds, tests)) else "different"
 
 
-def explain(role: str, evidence: Evidence) -> str:
-    """One role's result in plain words."""
-    gap, problem = evidence["gap"], evidence["shortfall"]
-    parts = [
-        f"{role.capitalize()}: {'not ' * bool(problem)}established. Changing {ROLES[role].fact} moves the "
-        f"decision by {gap['mean']:z.1f} nats in DFS's direction{f', but {problem}' if problem else ''}."
-    ]
-    if (patch := evidence["group_patch"]) and patch["share"]:
-        parts.append(f"Patching {listed(evidence['heads'])} carries {percent(patch['share']['mean'])} of it.")
-    if (backup := evidence["backup"]) and backup["share"]:
-        parts.append(
-            f"When that is ablated, {listed(backup['heads'])} takes over {percent(backup['share']['mean'])}."
+def summary(circuit: JsonObject, head_count: int) -> list[str]:
+    """Return the findings of an analysis as sentences."""
+    play = circuit["play"]
+    wins = (
+        f"It wins {percent(play['success']['mean'])} of {play['episodes']} games at depth {circuit['depth']}"
+    )
+    roles = [_role_sentence(circuit, role, head_count) for role in roles_of(circuit)]
+    if "interfaces" in circuit:
+        return [f"{wins} in {circuit['interface']}.", *roles, *_chat_sentences(circuit)]
+    if circuit["environment"]:
+        wins += f" of the variant {circuit['environment']}"
+    if circuit["plays"]:
+        wins += ", so it is scored on its own episodes."
+    else:
+        wins += ": it cannot play, so it is scored on DFS transcripts."
+    return [wins, *roles, *_experiment_sentences(circuit, head_count)]
+
+
+def _role_sentence(circuit: JsonObject, role: str, head_count: int) -> str:
+    """Say whether a role is established, how large its gap is, and which heads carry that."""
+    evidence, is_chat = roles_of(circuit)[role], "interfaces" in circuit
+    heads, status = evidence["heads"], "established" if circuit[f"{role}_heads"] else "not established"
+    text = (
+        f"{role.capitalize()}: {status}. Changing {CHAT_FACTS[role] if is_chat else ROLES[role].fact} moves "
+        f"the decision by {evidence['gap']['mean']:z.1f} nats"
+    )
+    if removal := evidence.get("removal"):
+        share = percent(removal["share"]["mean"])
+        return f"{text}. {len(heads)} of {head_count} heads carry {share} of that: {head_names(heads)}."
+    if is_chat:
+        return f"{text}, but {shortfall(evidence, SWAPPING, head_count)}."
+    text += (
+        f" in DFS's direction, but {evidence['shortfall']}."
+        if evidence["shortfall"]
+        else " in DFS's direction."
+    )
+    if patch := evidence["group_patch"]:
+        text += f" Patching {head_names(heads)} carries {percent(patch['share']['mean'])} of it."
+    return text
+
+
+def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]:
+    """Say what removing each fact does, which heads the circuit lacks, and why it leaves exhausted nodes."""
+    for role, removal in circuit["removals"].items():
+        others = " or ".join(ROLES[other].mistake for other in ROLES if other != role)
+        yield (
+            f"With the {role} heads' fact removed, it loses {percent(removal['predicted_mistake']['mean'])} "
+            f"of its games by {ROLES[role].mistake}, and {percent(removal['other_mistake']['mean'])} by "
+            f"{others}. That is {'' if removal['as_predicted'] else 'not '}what the paper predicts."
         )
-    writer, effect = max(evidence["direct_writers"].items(), key=lambda item: item[1]["mean"])
-    if patch and writer != "the heads":
-        parts.append(f"The logits are written mainly by {writer} ({effect['mean']:.1f} nats), not by heads.")
-    return " ".join(parts)
+    if whole := circuit["whole_circuit"]:
+        alone = percent(whole["roles_alone"]["mean"])
+        text = f"With all other heads ablated, the two roles win {alone} of the games."
+        added = [entry["head"] for entry in whole["added"]]
+        if added and len({*added, *circuit["history_heads"], *circuit["failure_heads"]}) == head_count:
+            text += " No smaller circuit was found than the whole model."
+        elif added:
+            text += f" With {head_names(added)} too, they win {percent(whole['success']['mean'])}."
+        yield text
+        for entry in whole["added"][:MOST_NAMED]:
+            if entry["situation"]:
+                yield f"{head_name(entry['head'])} {entry['job']}."
+    exhausted = circuit["exhausted"]
+    if exhausted and exhausted["up"]["low"] > 0.5:
+        wins = "wins" if exhausted["follows_the_children"] else "is not shown to win"
+        yield (
+            f"At an exhausted node it goes up with probability {exhausted['up']['mean']:.2f}. If one child "
+            f"is freed, it takes that child with {exhausted['freed_child']['mean']:.2f}, so up {wins} "
+            "because of which children were tried."
+        )
+
+
+def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
+    """Say what a chat agent's heads do in other interfaces, and what blinding them does."""
+    yield SAMENESS[circuit["sameness"]]
+    if circuit["sameness"] != "untested":
+        for interface in circuit["interfaces"][1:]:
+            text = f"It was {'' if interface['trained'] else 'not '}trained in {interface['name']}."
+            for role, evidence in interface["roles"].items():
+                if removal := evidence["removal"]:
+                    doubt = "" if holds(evidence) else ", which does not meet the rule"
+                    text += f" The {role} heads carry {percent(removal['share']['mean'])} there{doubt}."
+                else:
+                    text += f" The {role} heads cannot be tested there."
+            yield text
+    if RANKING not in roles_of(circuit):
+        yield "Ranking was not tested, since that needs tasks with queries."
+    for row in circuit["blindings"]:
+        who = "With all its heads" if row["heads"] == "none" else f"With {row['heads']} heads blinded"
+        yield (
+            f"{who}, its first choice among {circuit['k']} entries is right with probability "
+            f"{row['first_choice_right']['mean']:.2f}, and it repeats a choice that failed with "
+            f"{row['repeats_it']['mean']:.2f}."
+        )

@@ -1,4 +1,4 @@
-"""The constructed model, rebuilt with many heads, so that its roles can be spread, backed up or cheated."""
+"""The constructed model, rebuilt with many heads, so that its roles can be spread or cheated."""
 
 import copy
 
@@ -8,7 +8,7 @@ from agents.families import constructed
 from agents.families.constructed import BINDING_HEAD, BITS, FAILURE_HEAD, HISTORY_HEAD, SINK_HEAD
 
 HEADS, SIZE = 24, 16
-IS_BOS, UNUSED, TRIED = 3, 2, slice(9 + 2 * BITS + 3, 9 + 2 * BITS + 6)
+IS_BOS, UNUSED = 3, 2
 """Features of the constructed model for k = 3."""
 
 
@@ -45,18 +45,6 @@ def spread():
     history, failure = [(1, head) for head in range(2, 22)], [(0, head) for head in range(3, 23)]
     copies = dict.fromkeys(history, (HISTORY_HEAD, 0.05)) | dict.fromkeys(failure, (FAILURE_HEAD, 0.05))
     return planted(OTHERS | copies), history, failure
-
-
-@torch.no_grad()
-def backed_up():
-    """L2H9 looks at the first token, unless L1H4 has written no tried child."""
-    model, tokenizer = planted(
-        OTHERS | {(0, 7): (FAILURE_HEAD, 1), (1, 4): (HISTORY_HEAD, 1), (2, 9): (HISTORY_HEAD, 1)}
-    )
-    attention, row = model.transformer.h[2].attn.attention, 10 * SIZE - 1
-    attention.q_proj.weight[row, TRIED], attention.q_proj.weight[row, UNUSED] = 300, -900
-    attention.k_proj.weight[row, IS_BOS], attention.k_proj.weight[row, UNUSED] = 1, -1
-    return model, tokenizer
 
 
 @torch.no_grad()

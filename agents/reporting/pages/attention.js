@@ -1,5 +1,5 @@
 // Steps through `example`, with the attention of a head or a role on the transcript and the tree.
-const { heads, task, calls, words, actions } = example;
+const { heads, task, calls, words, actions, chances = [] } = example;
 
 function draw(choice, step) {
   const path = [0, ...example.nodes], ended = step === actions.length, decision = step - ended;
@@ -12,9 +12,13 @@ function draw(choice, step) {
   drawTree(task, {
     path: path.slice(0, step + 1),
     heat: heatOf(words, ended ? [] : weights),
-    chances: example.chances[step],
+    chances: chances[step],
     mistakes: ended && example.outcome !== "goal" ? [[path[decision], actions[decision]]] : [],
   });
   byId("chances").textContent = ended ? `Ended: ${example.outcome.replaceAll("_", " ")}.`
-    : `${example.chances.length ? "Blue figures are the model's probabilities. " : ""}The next move is ${calls[step]}.`;
+    : `${chances.length ? "Blue figures are the model's probabilities. " : ""}The next move is ${calls[step]}.`;
 }
+
+for (const name of heads) addText(byId("head"), "option", name);
+const first = Math.max(0, heads.findIndex((name) => name.includes("history")));
+replay(byId("head"), first, () => actions.length, draw, (step) => step);

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from agents.circuits import analyze
-from agents.circuits.chat import verdict
-from agents.circuits.chat.contrasts import Contrasts
-from agents.circuits.chat.reading import Contrast, Reader
-from agents.circuits.chat.roles import blinding, examine, like
-from agents.families.formats import format_of
+from agents.circuits.chat_agents import ChatAnalysis, ChatLab, blinding, layer_matched_random_heads
+from agents.circuits.heads import Anatomy
+from agents.circuits.schema import SWAPPING
+from agents.circuits.swapping import ContextCache, Contrast, SwappedPairs
+from agents.circuits.verdict import sameness, shortfall
 from agents.families.loading import load_model
-from tree_tasks import Episode, InputError, Stream, TaskFamily, task_from_record
-from tree_tasks.interfaces import FILES, INTERFACES
+from tree_tasks import InputError, Stream, task_from_record
+from tree_tasks.interfaces import INTERFACES
 
 LETTERS, MARKS = "QXZ", "#%@"
 RANKING_HEAD, HISTORY_HEAD = (0, 1), (0, 2)
@@ -26,11 +26,6 @@ def sought():
     ]
     tree = task_from_record({"tree": {"name": "top", "children": folders}, "goal": "f0", "query": "?"})
     return [tree.with_goal(leaf, MARKS[LETTERS.index(tree.names[leaf])]) for leaf in tree.leaves]
-
-
-def contrasts_of(loaded, interface=FILES, sought=()):
-    format = format_of(loaded.model, loaded.tokenizer, loaded.config)
-    return Contrasts(format, interface, TaskFamily(2), Episode, 0, sought)
 
 
 def planted(caller, *, ranks=True):
@@ -57,26 +52,34 @@ def planted(caller, *, ranks=True):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "smollm3"])
 def test_with_no_head_or_every_head_changed_it_is_a_plain_pass(tiny_lm, family):
-    model = load_model(tiny_lm(family)).model
-    reader, stream = Reader(model), Stream(family)
+    model = load_model(tiny_lm(family)).model.requires_grad_(False)
+    anatomy, stream = Anatomy(model), Stream(family)
 
     def tokens(most):
         return tuple(2 + stream.below(4) for _ in range(1 + stream.below(most)))
 
     contrasts = [Contrast(tokens(30), tokens(30), tokens(6), (3, 4)) for _ in range(8)]
-    for heads, side in (([], "context"), (reader.anatomy.heads, "counterfactual")):
+    for heads, side in (([], "context"), (anatomy.heads, "counterfactual")):
         rows = [torch.tensor([getattr(each, side) + each.tail]) for each in contrasts]
         plain = torch.stack([model(ids).logits[0, -1].log_softmax(-1)[3:5] for ids in rows])
-        ours = reader.log_chances(contrasts, reader.anatomy.mask(heads))
+        ours = SwappedPairs(anatomy, contrasts).log_probs(heads)
         torch.testing.assert_close(ours.float(), plain, atol=1e-4, rtol=0)
+
+    context, _, tail, _ = contrasts[0]
+    with anatomy.using_attention("eager"):
+        plain = torch.cat(model(torch.tensor([context + tail]), output_attentions=True).attentions)
+    peaks = ContextCache(anatomy).peak_attention(context, tail)
+    torch.testing.assert_close(peaks, plain[:, :, len(context) :].amax(2), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("interface", INTERFACES.values(), ids=INTERFACES)
 def test_a_contrast_differs_before_its_tail_and_its_options_continue_a_call(caller, sought, interface):
     loaded = load_model(caller)
-    contrasts = contrasts_of(loaded, interface, sought)
+    lab = ChatLab(loaded, sought, interface=interface)
     for role in ("history", "failure", "ranking")[: 2 if interface.name == "updown" else 3]:
-        picking, testing = (contrasts.of(role, 4, purpose) for purpose in ("selection", "confirmation"))
+        picking, testing = (
+            lab.pairs(role, 4, purpose).contrasts for purpose in ("selection", "confirmation")
+        )
         assert len({each.context + each.tail for each in picking + testing}) == 8
         for each in picking:
             assert each.context != each.counterfactual
@@ -84,16 +87,15 @@ def test_a_contrast_differs_before_its_tail_and_its_options_continue_a_call(call
 
 
 def test_a_planted_ranking_head_is_found_and_told_from_a_history_head(caller, sought):
-    loaded = planted(caller)
-    reader, contrasts = Reader(loaded.model), contrasts_of(loaded, sought=sought)
-    found = examine(reader, contrasts, "ranking", 12)
+    lab = ChatLab(planted(caller), sought, interface="files")
+    found = ChatAnalysis(lab, 12, 4).examine(lab, "ranking")
     assert found["heads"] == [RANKING_HEAD]
-    assert verdict.is_established(found, 8)
+    assert shortfall(found, SWAPPING, 8) is None
     assert found["removal"]["random_mistake"]["mean"] < 0.01 < 0.99 < found["removal"]["mistake"]["mean"]
 
-    decisions = contrasts.blinded(16)
+    decisions = [lab.blinded_pairs(16, failed=failed) for failed in (False, True)]
     intact, no_ranking, no_history = (
-        {key: value["mean"] for key, value in blinding(reader, decisions, "", heads).items() if value}
+        {key: value["mean"] for key, value in blinding(decisions, heads).items()}
         for heads in ([], [RANKING_HEAD], [HISTORY_HEAD])
     )
     assert intact["repeats_it"] < 0.01 < 0.99 < intact["first_choice_right"]
@@ -103,29 +105,29 @@ def test_a_planted_ranking_head_is_found_and_told_from_a_history_head(caller, so
 
 
 def test_without_a_planted_head_no_ranking_is_found(caller, sought):
-    loaded = planted(caller, ranks=False)
-    found = examine(Reader(loaded.model), contrasts_of(loaded, sought=sought), "ranking", 12)
-    assert (found["heads"], verdict.is_established(found, 8)) == ([], False)
+    lab = ChatLab(planted(caller, ranks=False), sought, interface="files")
+    found = ChatAnalysis(lab, 12, 4).examine(lab, "ranking")
+    assert found["heads"] == []
+    assert "below 1 nat" in shortfall(found, SWAPPING, 8)
 
 
 def test_random_heads_are_others_in_the_same_layers():
     heads = [(0, 1), (3, 0), (3, 4)]
     for seed in range(20):
-        drawn = like(heads, 5, Stream(seed))
+        drawn = layer_matched_random_heads(heads, 5, Stream(seed))
         assert [layer for layer, _ in drawn] == [0, 3, 3]
         assert len({*drawn, *heads}) == 6
 
 
 def test_an_interface_that_cannot_test_the_heads_is_not_the_same():
     def finding(low):
-        return {"removal": low and {"share": {"low": low}, "beyond_random": {"low": 0.1}}}
+        removal = low and {"share": {"low": low}, "beyond_random": {"low": 0.1}}
+        return {"gap": {"low": 2 if low else 0}, "heads": [], "removal": removal}
 
-    def sameness(*lows):
-        return verdict.sameness(
-            [{"roles": {"history": finding(low), "failure": finding(low)}} for low in lows]
-        )
+    def judged(*lows):
+        return sameness([{"roles": {"history": finding(low), "failure": finding(low)}} for low in lows])
 
-    found = [sameness(0.6, 0.9), sameness(0.6, None), sameness(0.4, None), sameness(None, None)]
+    found = [judged(0.6, 0.9), judged(0.6, None), judged(0.4, None), judged(None, None)]
     assert found == ["same", "partly", "different", "untested"]
 
 

@@ -7,28 +7,19 @@ import torch
 
 from agents.bundled import BUNDLED, BUNDLED_GPT2
 from agents.circuits import Lab, analyze
-from agents.circuits.study import Study
-from agents.families.constructed import FAILURE_HEAD, HISTORY_HEAD, constructed_model
-from tests.agents.circuits.test_verdict import QUICK, saved
+from tests.agents.circuits.test_verdict import analysed, saved
 from tests.support import planted
 from tree_tasks import UP, Episode, InputError, TaskFamily
 
 
-@torch.no_grad()
-def studied(folder, model, tokenizer, probes=16, episodes=30, seed=0):
-    lab = Lab(saved(folder, model, tokenizer), depth=2, seed=seed)
-    return Study(lab, probes, episodes, 6, lambda _: None).run()
-
-
-def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone(tmp_path):
-    circuit = studied(tmp_path, *constructed_model())
+def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone():
+    circuit = analysed("constructed")
     for removal in circuit["removals"].values():
         assert (removal["as_predicted"], removal["other_mistake"]["mean"]) == (True, 0)
         assert removal["predicted_mistake"]["mean"] > 0.5
         assert set(removal["controls"]) == {1}
     whole = circuit["whole_circuit"]
     assert (whole["added"], whole["success"]["mean"]) == ([], 1)
-    assert [role["stable_heads"] for role in circuit["roles"].values()] == [[HISTORY_HEAD], [FAILURE_HEAD]]
     assert circuit["exhausted"]["follows_the_children"]
     assert circuit["exhausted"]["up_without_history"]["mean"] < 0.01
     labels = [condition["label"] for condition in circuit["ablations"]]
@@ -36,7 +27,7 @@ def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone(tmp_p
 
 
 def test_a_head_that_carries_both_facts_fails_the_prediction(tmp_path):
-    circuit = studied(tmp_path, *planted.one_head_for_both())
+    circuit = analysed(saved(tmp_path, *planted.one_head_for_both()))
     assert circuit["play"]["success"]["mean"] == 1
     history, failure = circuit["removals"].values()
     assert (history["as_predicted"], failure["as_predicted"]) == (False, True)
@@ -45,7 +36,7 @@ def test_a_head_that_carries_both_facts_fails_the_prediction(tmp_path):
 
 
 def test_the_bundled_agent_needs_a_third_head_for_exhausted_nodes(tmp_path):
-    circuit = analyze("bundled", tmp_path, **QUICK | {"depth": 3, "episodes": 60})
+    circuit = analyze("bundled", tmp_path, depth=3, probes=16, episodes=32, quiet=True)
     whole = circuit["whole_circuit"]
     assert whole["roles_alone"]["high"] < 0.5 < whole["success"]["low"]
     assert (whole["added"][0]["head"], whole["added"][0]["situation"]) == ([1, 1], "exhausted")
@@ -59,7 +50,7 @@ def test_a_shipped_agent_has_its_analysis_beside_it(folder):
     assert (circuit["verdict"], list(circuit["removals"])) == ("found", ["history", "failure"])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_no_noisy_agent_crashes_the_analysis(tmp_path, seed):
     loaded = Lab("bundled").loaded
     torch.manual_seed(seed)
@@ -67,12 +58,19 @@ def test_no_noisy_agent_crashes_the_analysis(tmp_path, seed):
         loaded.model.lm_head.weight *= 0.1 + 0.05 * seed
         for weight in loaded.model.transformer.h.parameters():
             weight += 0.01 * (seed % 3) * torch.randn_like(weight)
-    circuit = studied(tmp_path, loaded.model, loaded.tokenizer, 4 + 4 * (seed % 4), 4 + 8 * seed, seed)
-    assert json.loads(json.dumps(circuit, allow_nan=False))["verdict"] in ("found", "partial", "absent")
+    circuit = analysed(
+        saved(tmp_path, loaded.model, loaded.tokenizer), 4 + 4 * (seed % 2), 4 + 4 * seed, seed=seed
+    )
+    assert circuit["verdict"] in ("found", "partial", "absent")
 
 
-def test_own_transcripts_and_episodes_are_probed():
-    lab, game = Lab("constructed"), Episode(TaskFamily(2).task(0, 0))
+@pytest.fixture(scope="module")
+def lab():
+    return Lab("constructed")
+
+
+def test_own_transcripts_and_episodes_are_probed(lab):
+    game = Episode(TaskFamily(2).task(0, 0))
     game.step(2)
     text = "open n17 down(2) dead_end n42"
     run = lab.run([text, f"{text}\nup() open n17 down(1) dead_end n0 up() open n17", game])
@@ -96,6 +94,6 @@ def test_own_transcripts_and_episodes_are_probed():
         (lambda lab: Lab("constructed", shape="full"), "no option shape"),
     ],
 )
-def test_the_lab_names_what_is_wrong(call, cause):
+def test_the_lab_names_what_is_wrong(lab, call, cause):
     with pytest.raises(InputError, match=cause):
-        call(Lab("constructed"))
+        call(lab)

@@ -1,17 +1,14 @@
-"""The engine and the public tools, against plain forward passes."""
+"""The hooks and the public tools, against plain forward passes."""
 
 import pytest
 import torch
 
 from agents.circuits import Lab, analyze
-from agents.circuits.anatomy import LAYOUTS
-from agents.circuits.direct import action_logits
-from agents.circuits.engine import intervening
-from agents.circuits.lab import PURPOSES
-from agents.circuits.sets import above_chance
+from agents.circuits.heads import LAYOUTS, intervening
+from agents.circuits.patching import above_chance
 from agents.families.constructed import FAILURE_HEAD, HISTORY_HEAD
-from agents.policies import constrained
-from tree_tasks import InputError
+from agents.policies import base
+from tree_tasks import UP, InputError
 
 FAMILIES = [family for family in LAYOUTS if family != "tree_tasks_paper"]  # test_paper.py has that one.
 
@@ -43,7 +40,7 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, caller, family):
     pairs = lab.pairs("history", 4)
     for run in (pairs.probes, pairs.counterfactuals):
         probe, ids = run.probes[1], run.sequences[1]
-        with lab.anatomy.showing_attention():
+        with lab.anatomy.using_attention("eager"):
             plain = lab.model(torch.tensor([ids]), output_attentions=True)
         ends = torch.tensor([len(span.tokens) for span in probe.spans]).cumsum(0).tolist()
         moves = [at for span in probe.labelled("earlier_moves") for at in range(ends[span - 1], ends[span])]
@@ -56,7 +53,9 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, caller, family):
     # Every path from a changed word to the decision passes through a head.
     torch.testing.assert_close(pairs.moved(lab.heads), pairs.gap.expand(2, -1), atol=1e-3, rtol=1e-3)
     assert pairs.attributions().isfinite().all() or not pairs.gap.mean()  # A short window hides the move.
-    torch.testing.assert_close(pairs.probes.run(), pairs.probes.logits, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        pairs.probes.patched([], pairs.probes.outputs), pairs.probes.log_probs, atol=1e-3, rtol=1e-4
+    )
     assert all(game.outcome for game in lab.play(6, [(0, 1)], pairs.probes.outputs))
     assert not has_hooks(lab)
 
@@ -66,12 +65,12 @@ def test_a_patch_changes_a_game_as_it_changes_a_probe(tiny_lm, caller, family, m
     lab, seen = Lab(caller if family == "chat" else tiny_lm(family), depth=1), []
     first = lab.run(lab.games(2))
     source, heads = 10 + first.outputs[:, :1], [(0, 1), (1, 0)]
-    patched = first.run((lab.anatomy.mask(heads), source))
-    assert not torch.allclose(patched[:, 0], first.logits[:, 0], atol=1e-2)
+    patched = first.patched(heads, source)[:, UP]
+    assert not torch.allclose(patched, first.log_probs[:, UP], atol=1e-2)
 
-    monkeypatch.setattr(constrained, "sample", lambda logits, *rest: seen.append(logits) or logits.argmax(1))
+    monkeypatch.setattr(base, "sample", lambda logits, *rest: seen.append(logits) or logits.argmax(1))
     lab.play(2, heads, source)
-    torch.testing.assert_close(seen[0], patched[:, 0], atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(seen[0].double().log_softmax(-1)[:, UP], patched, atol=1e-3, rtol=1e-4)
 
 
 def test_an_intervention_that_never_acted_is_an_error():
@@ -91,16 +90,10 @@ def test_chat_spans_are_the_transcript_with_its_words_labelled(caller):
             assert kind not in ("status", "name") or lab.format.tokenizer.decode(tokens).strip() == text
 
 
-def test_attributions_sum_to_the_effect_and_direct_effects_equal_patching():
+def test_attributions_sum_to_the_effect():
     lab = Lab("constructed", depth=2)
     shares = lab.pairs("history", 8).attributions()
     assert (float(shares.sum()), float(shares[HISTORY_HEAD])) == pytest.approx((1, 1), abs=0.02)
-    sample = lab.sample(4)
-    removed = sample.probes.logits - sample.probes.run((lab.anatomy.mask([HISTORY_HEAD]), sample.means))
-    torch.testing.assert_close(
-        sample.direct[HISTORY_HEAD], action_logits(lab.trie, removed), atol=0.05, rtol=0
-    )
-    assert removed.abs().max() > 20
 
 
 def test_patching_a_dead_end_into_play_makes_the_agent_go_up_at_the_root():
@@ -119,7 +112,7 @@ def test_looking_is_relative_to_chance():
 
 def test_heads_are_picked_and_tested_on_different_tasks_with_one_pair_a_game():
     lab = Lab("constructed", depth=2)
-    tasks = [game.task for purpose in PURPOSES for game in lab.games(50, purpose)]
+    tasks = [game.task for purpose in lab.purposes for game in lab.games(50, purpose)]
     assert len(set(tasks)) == len(tasks)
     for role in ("history", "failure"):
         assert len({probe.episode for probe in lab.pairs(role, 20).probes.probes}) == 20

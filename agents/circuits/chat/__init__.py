@@ -1,1 +1,0 @@
-"""The analysis of an agent that reads text: which heads fetch each fact and in which interfaces."""

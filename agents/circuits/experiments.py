@@ -1,0 +1,303 @@
+"""The experiments that follow the verdict of an analysis by patching, and have no part in its rule."""
+
+import copy
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from agents.circuits.heads import integrated_gradients
+from agents.circuits.lab import Lab
+from agents.circuits.patching import MixedSample, Outputs
+from agents.circuits.probes import DEAD_END, EXHAUSTED, NEW, PARTLY_TRIED, SITUATIONS
+from agents.circuits.roles import HISTORY, ROLES
+from agents.circuits.schema import Evidence, Head, Play, head_names
+from agents.reporting.intervals import Estimate, mean, proportion
+from agents.run_folder import BASE, METRICS_FILE, snapshots
+from tree_tasks import UP, Episode, Stream
+from tree_tasks.storage.files import JsonObject, read_json
+
+RANDOM_SETS = 3
+"""How many random sets of heads are the control for one that was picked."""
+OTHER_MISTAKE = 0.1
+"""Removing a fact may add this many games lost by another role's mistake, for each lost by its own."""
+PICKED_AT, COMPLETE = 0.95, 0.9
+"""Shares of the intact success. Heads are added until the first, and then on other games until the second."""
+LEAST_RISE, LEAST_ATTENTION = 0.01, 0.3
+"""What an added head needs to be given a job, or else to be said to look somewhere."""
+TIMELINE_PROBES, TIMELINE_EPISODES = 32, 100
+
+REPORTED_LABELS = {
+    "earlier_moves": ((PARTLY_TRIED, EXHAUSTED), -1),
+    "current_status": ((DEAD_END, NEW), 0),
+    "same_status": ((DEAD_END, NEW), 0),
+    "first_token": (SITUATIONS, 0),
+}
+"""The situations and the branch in which attention on each label is reported."""
+JOBS = {
+    DEAD_END: "helps it go up at dead ends",
+    NEW: "keeps it from leaving new nodes",
+    PARTLY_TRIED: "helps it choose an untried child",
+    EXHAUSTED: "sends it up at exhausted nodes",
+}
+LABEL_WORDS = {
+    "same_name": "this node's name, here and earlier",
+    "same_status": "statuses like the current one",
+    "earlier_moves": "earlier moves out of this node",
+    "other_moves": "moves made at other nodes",
+    "first_token": "the first token",
+}
+
+
+def play_summary(episodes: Sequence[Episode]) -> Play:
+    """Count how finished games ended."""
+    outcomes = Counter(str(episode.outcome) for episode in episodes)
+    return Play(
+        episodes=len(episodes), success=proportion(outcomes["goal"], len(episodes)), outcomes=outcomes
+    )
+
+
+def mean_probability(probabilities: Tensor) -> Estimate:
+    """Return the mean of probabilities, with its interval cut to lie between 0 and 1."""
+    estimate = mean(probabilities)
+    return estimate | {"low": max(estimate["low"], 0.0), "high": min(estimate["high"], 1.0)}
+
+
+def tested_heads(evidence: Evidence) -> list[Head]:
+    """Return a role's heads or, if none were picked, its best candidate."""
+    return evidence["heads"] or evidence["candidates"][:1]
+
+
+def reported_attention(sample: MixedSample, label: str) -> tuple[Tensor, Tensor]:
+    """Return each head's attention on a label, and a uniform head's, at the probes where it is reported."""
+    situations, branch = REPORTED_LABELS[label]
+    rows = sample.rows(*situations)
+    return sample.attention_on(label, branch)[..., rows], sample.chance(label, branch)[..., rows]
+
+
+@dataclass
+class Experiments:
+    """Experiments on the heads that were picked for each role. Each returns its part of circuit.json."""
+
+    lab: Lab
+    roles: Mapping[str, Evidence]
+    sample: MixedSample
+    """Decisions that had no part in picking the heads."""
+    donors: Outputs
+    """What ablated heads give in games."""
+    intact: Play
+    plays: bool
+    """Whether the model wins often enough for its ablated games to tell anything."""
+
+    def attention_table(self) -> list[JsonObject]:
+        """Return each head's attention on each reported label, beside a uniform head's."""
+        table: list[JsonObject] = [{"head": head, "attention": {}} for head in self.lab.heads]
+        for label in REPORTED_LABELS:
+            attention, chance = reported_attention(self.sample, label)
+            for entry in table:
+                uniform = float(chance[entry["head"][0]].mean())
+                entry["attention"][label] = {**mean_probability(attention[entry["head"]]), "uniform": uniform}
+        return table
+
+    def ablations(self) -> list[JsonObject]:
+        """Return the games and mistakes of the intact model, without each role's heads, and without others.
+
+        Each role's evidence gains how much more its heads' loss raises its mistake than the controls' does.
+        """
+        conditions = []
+
+        @cache
+        def ablate(kind: str, label: str, *heads: Head) -> dict[str, Tensor]:
+            """Record one condition, and return its probability of each mistake at each probe."""
+            mistakes = self.sample.mistakes(self.sample.ablated(heads))
+            errors = {name: mean_probability(chances) for name, chances in mistakes.items()}
+            play = self._play(heads, self.donors) if self.plays else None
+            conditions.append({"kind": kind, "label": label, "heads": heads, "play": play, "errors": errors})
+            return mistakes
+
+        ablate("intact", "intact")
+        for role, evidence in self.roles.items():
+            evidence["error_beyond_control"] = None
+            if heads := tested_heads(evidence):
+                title, outcome = role if evidence["heads"] else f"{role} candidate", ROLES[role].outcome
+                ablated = ablate("ablation", f"without {head_names(heads, 3)} ({title})", *heads)[outcome]
+                controls = [
+                    ablate("control head", f"control: without {head_names(control, 3)}", *control)[outcome]
+                    for control in self._control_sets(role)
+                ]
+                if controls:
+                    evidence["error_beyond_control"] = mean(ablated - sum(controls) / len(controls))
+        return conditions
+
+    def fact_removal(self, role: str) -> JsonObject:
+        """Return how games are lost when a role's heads give what they gave where its fact is absent."""
+        heads, source = self.roles[role]["heads"], self.lab.without_fact(role)
+        play, own_outcome = self._play(heads, source), [ROLES[role].outcome]
+        other_outcomes = [ROLES[other].outcome for other in ROLES if other != role]
+        own, other = _lost_by(play, own_outcome), _lost_by(play, other_outcomes)
+        causes_its_own = own["low"] > _lost_by(self.intact, own_outcome)["high"]
+        other_rise = other["mean"] - _lost_by(self.intact, other_outcomes)["mean"]
+        return {
+            "heads": heads,
+            "play": play,
+            "predicted_mistake": own,
+            "other_mistake": other,
+            "as_predicted": causes_its_own and other_rise <= OTHER_MISTAKE * own["mean"],
+            "controls": [
+                self._play(control, source)["success"]["mean"] for control in self._control_sets(role)
+            ],
+        }
+
+    def exhausted_nodes(self) -> JsonObject | None:
+        """Test the paper's account that `up` wins at an exhausted node only because every child is lowered.
+
+        One earlier move is changed to repeat another, which frees its child. If the account holds, that child
+        wins, whereas a model that counts its visits still goes up. None if no probe is at such a node.
+        """
+        sample, rows = self.sample, self.sample.rows(EXHAUSTED)
+        if not rows:
+            return None
+        stream, changed, children = Stream("freed", self.lab.seed), [], []
+        for row in rows:
+            probe = sample.probes[row]
+            freed, repeated = stream.distinct(2, len(probe.tried))
+            changed.append(probe.with_action(probe.move_turns(here=True)[freed], probe.tried[repeated]))
+            children.append(probe.tried[freed])
+        chances = self.lab.run(changed).log_probs.exp()
+        new_nodes = self.lab.without_fact(HISTORY)
+        source = new_nodes[:, torch.arange(len(sample.probes)) % new_nodes.shape[1]]
+        without_history = sample.patched(self.roles[HISTORY]["heads"], source)
+        up = mean_probability(sample.log_probs[rows, UP].exp())
+        freed_child = mean_probability(chances[range(len(rows)), children])
+        return {
+            "up": up,
+            "up_without_history": mean_probability(without_history[rows, UP].exp()),
+            "up_with_a_child_freed": mean_probability(chances[:, UP]),
+            "freed_child": freed_child,
+            "follows_the_children": min(up["low"], freed_child["low"]) > 0.5,
+        }
+
+    def whole_circuit(self, picking: MixedSample) -> JsonObject:
+        """Return the success of the roles' heads alone, and the other heads that must be added to them.
+
+        Those are ranked by integrated gradients on `picking`, and real games decide how many are needed.
+        """
+        others, target = self._heads_outside(), self.intact["success"]["mean"]
+        source = picking.donors(len(picking.probes))
+        harm = integrated_gradients(
+            lambda gates: picking.right_move(picking.gated(gates, source)), self.lab.anatomy.mask(others)
+        )
+        others.sort(key=lambda head: harm[head])
+
+        @cache
+        def success(added: int, purpose: str = "plays") -> Estimate:
+            """Return the success with so many of the other heads added, and the rest ablated."""
+            games = self.lab.play(self.intact["episodes"], others[added:], self.donors, purpose)
+            return play_summary(games)["success"]
+
+        def is_enough(added: int) -> bool:
+            """Return whether so many added heads bring back nearly all success, in games kept for picking."""
+            return added >= len(others) or success(added, "ablation")["mean"] >= PICKED_AT * target
+
+        fewest = most = 0
+        while not is_enough(most):
+            fewest, most = most + 1, min(2 * most + 1, len(others))
+        size = bisect_left(range(most), True, fewest, key=is_enough)
+        while size < len(others) and success(size)["mean"] < COMPLETE * target:
+            size += 1 + size // 4
+        added = self._jobs(others[:size], others[size:])
+        return {"roles_alone": success(0), "added": added, "success": success(size)}
+
+    def _jobs(self, added: list[Head], ablated: list[Head]) -> list[JsonObject]:
+        """Return each added head's job: the situation in which wrong moves clearly rise most without it."""
+        sample, jobs = self.sample, []
+        with_all = sample.right_move(sample.ablated(ablated)).exp()
+        for head in added:
+            rise = with_all - sample.right_move(sample.ablated([*ablated, head])).exp()
+            rises = {situation: mean(rise[rows]) for situation in JOBS if (rows := sample.rows(situation))}
+            worst = max(rises, key=lambda situation: rises[situation]["mean"])
+            job = {"head": head, "situation": worst, "job": JOBS[worst], "rise": rises[worst]}
+            if rises[worst]["low"] <= 0 or rises[worst]["mean"] < LEAST_RISE:
+                attention, label = max(
+                    (sample.attention_on(label)[head].mean(), label) for label in LABEL_WORDS
+                )
+                looks = f", and looks mostly at {LABEL_WORDS[label]}" if attention >= LEAST_ATTENTION else ""
+                job |= {"situation": None, "job": f"has no clear effect of its own{looks}"}
+            jobs.append(job)
+        return jobs
+
+    def _play(self, heads: Sequence[Head], source: Outputs) -> Play:
+        """Return how the games end when these heads take their outputs from `source`."""
+        return play_summary(self.lab.play(self.intact["episodes"], heads, source)) if heads else self.intact
+
+    def _heads_outside(self) -> list[Head]:
+        """Return the heads that were picked for no role."""
+        picked = {head for evidence in self.roles.values() for head in evidence["heads"]}
+        return [head for head in self.lab.heads if head not in picked]
+
+    def _control_sets(self, role: str) -> list[tuple[Head, ...]]:
+        """Return different random sets of as many heads as the role has, from those with no part in any."""
+        # History's candidates are left out too, since patching misses what they do at exhausted nodes.
+        others = [head for head in self._heads_outside() if head not in self.roles[HISTORY]["candidates"]]
+        if not others:
+            return []
+        size = min(len(self.roles[role]["heads"]) or 1, len(others))
+        stream = Stream("controls", self.lab.seed, role)
+        return list(dict.fromkeys(tuple(sorted(stream.sample(others, size))) for _ in range(RANDOM_SETS)))
+
+
+def _lost_by(play: Play, outcomes: Sequence[str]) -> Estimate:
+    """Return the share of the games that ended in one of these outcomes."""
+    return proportion(sum(play["outcomes"].get(outcome, 0) for outcome in outcomes), play["episodes"])
+
+
+def has_timeline(run: Path) -> bool:
+    """Return whether a folder is that of a training run with snapshots."""
+    return (run / METRICS_FILE).is_file() and bool(snapshots(run))
+
+
+def timeline(run: Path, final: Lab, roles: Mapping[str, Evidence]) -> JsonObject:
+    """Measure the final model's heads in a run's base and in each snapshot, on the same DFS transcripts."""
+    loaded = final.loaded._replace(model=copy.deepcopy(final.model))
+    lab = Lab(
+        loaded,
+        depth=final.family.depth,
+        seed=final.seed,
+        environment=final.environment,
+        interface=final.interface,
+    )
+    heads = {role: tested_heads(evidence) for role, evidence in roles.items()}
+    points = []
+    # The base comes with its action rows as recall left them; zeroed, it would fail trivially.
+    for episodes, path in [(0, run / BASE / "model.safetensors"), *snapshots(run)]:
+        if path.is_file():
+            weights = load_file(path)
+            for name, weight in lab.model.named_parameters():
+                if name in weights:  # The base lacks the rows for a variant's words.
+                    weight[: len(weights[name])] = weights[name]
+            points.append({"episodes": episodes, **_measure_snapshot(lab, heads)})
+    return {"heads": heads, "stages": read_json(run / METRICS_FILE)["stages"], "points": points}
+
+
+def _measure_snapshot(lab: Lab, heads: Mapping[str, list[Head]]) -> dict[str, float]:
+    """Return a model's success, its three skills, and each role's attention and patching effect."""
+    sample = lab.sample(TIMELINE_PROBES, "timeline")
+    chances = sample.log_probs.exp()
+    measures = {
+        "backtracks": chances[sample.rows(DEAD_END), UP],
+        "avoids_repeats": (chances * ~sample.tried)[sample.rows(PARTLY_TRIED), 1:].sum(-1),
+        "leaves_exhausted": chances[sample.rows(EXHAUSTED), UP],
+    }
+    for role, group in heads.items():
+        if group:
+            attention, _ = reported_attention(sample, ROLES[role].labels[0])
+            measures[f"{role}_attention"] = torch.stack([attention[head] for head in group])
+            measures[f"{role}_patch"] = lab.pairs(role, TIMELINE_PROBES, "timeline").moved(group)
+    means = {name: float(values.mean()) for name, values in measures.items() if len(values)}
+    return {"success": play_summary(lab.play(TIMELINE_EPISODES))["success"]["mean"], **means}

@@ -1,0 +1,142 @@
+"""Where a model's attention heads are, and the hooks that read and replace their outputs.
+
+`head_mask` is ignored in transformers 5, so a head is reached at the input of its layer's output
+projection. That input has a slice for each query head, also under grouped-query attention.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
+from operator import attrgetter
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from agents.circuits.schema import Head
+from tree_tasks.errors import InputError
+
+Gates = Float[Tensor, "layer head"]
+"""How far an intervention acts on each head: 1 replaces what it gives, and 0 leaves it."""
+
+ROTARY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+"""The model types that are built like Llama. Their attention knows only distances between tokens."""
+LAYOUTS = {
+    "gpt2": "transformer.h attn c_proj transformer.ln_f",
+    "gpt_neo": "transformer.h attn.attention out_proj transformer.ln_f",
+    "gpt_neox": "gpt_neox.layers attention dense gpt_neox.final_layer_norm",
+    "tree_tasks_paper": "model.layers attention output model.norm",
+    **dict.fromkeys(ROTARY, "model.layers self_attn o_proj model.norm"),
+}
+"""The names of a model's blocks, a block's attention, its output projection, and the final norm."""
+INTEGRATION_STEPS = 4
+
+
+class Anatomy:
+    """A model's attention modules, their output projections and its heads, whatever its architecture."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        kind = model.config.model_type
+        if kind not in LAYOUTS:
+            raise InputError(f"the analysis does not support {kind} models, only {', '.join(LAYOUTS)}.")
+        blocks, attention, projection, norm = map(attrgetter, LAYOUTS[kind].split())
+        self.model = model
+        self.attentions = list(map(attention, blocks(model)))
+        self.projections = list(map(projection, self.attentions))
+        self.final_norm = norm(model)
+        self.layers = len(self.attentions)
+        self.heads_per_layer = model.config.num_attention_heads
+        self.heads = list(product(range(self.layers), range(self.heads_per_layer)))
+
+    def window(self, layer: int) -> int | None:
+        """Return how many tokens the layer can see, or None if it sees all."""
+        config = self.model.config
+        if config.model_type == "gpt_neo":
+            return config.window_size if config.attention_layers[layer] == "local" else None
+        kinds = getattr(config, "layer_types", None)
+        if kinds and kinds[layer] != "sliding_attention":
+            return None
+        return getattr(config, "sliding_window", None)
+
+    def output_weights(self, layer: int) -> Float[Tensor, "head head_width width"]:
+        """Return the matrices by which the layer's heads write to the residual stream."""
+        projection = self.projections[layer]
+        weight = projection.weight if isinstance(projection, Conv1D) else projection.weight.T
+        return weight.unflatten(0, (self.heads_per_layer, -1))
+
+    def through_final_norm(self, directions: Float[Tensor, "*any width"]) -> Float[Tensor, "*any width"]:
+        """Pull output directions back through the final norm's scale and centring, but not its division."""
+        directions = directions * getattr(self.final_norm, "weight", 1)
+        if isinstance(self.final_norm, torch.nn.LayerNorm):
+            return directions - directions.mean(-1, keepdim=True)
+        return directions
+
+    def by_head(self, outputs: Tensor) -> Float[Tensor, "*any head head_width"]:
+        """Split the input of an output projection into the outputs of its heads."""
+        return outputs.unflatten(-1, (self.heads_per_layer, -1))
+
+    def mask(self, heads: Iterable[Head]) -> Gates:
+        """Return gates that are 1 for these heads, and 0 for all others."""
+        gates = torch.zeros(self.layers, self.heads_per_layer)
+        for head in map(tuple, heads):
+            if head not in self.heads:
+                raise InputError(f"the model has no head {head}; its last is {self.heads[-1]}.")
+            gates[head] = 1
+        return gates
+
+    @contextmanager
+    def using_attention(self, implementation: str) -> Iterator[None]:
+        """Run the model with another implementation of attention meanwhile. Only `eager` returns weights."""
+        usual = self.model.config._attn_implementation
+        self.model.set_attn_implementation(implementation)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(usual)
+
+
+@contextmanager
+def intervening(
+    anatomy: Anatomy,
+    gates: Gates,
+    where: Callable[[], tuple[Tensor, Tensor]],
+    source: Callable[[int], Float[Tensor, "position head head_width"]],
+) -> Iterator[None]:
+    """Move the gated heads' outputs towards other values, in every forward pass meanwhile.
+
+    `where()` gives the rows and columns to act on in the pass under way, and `source(layer)` the values for
+    them. A pass that goes round the hooks would report the intact model as ablated, so that is an error.
+    """
+    unchanged = set(gates.any(1).nonzero().flatten().tolist())
+
+    def replace_outputs(layer: int, _: object, inputs: tuple[Tensor]) -> Tensor:
+        """Return the input of the layer's output projection, with the gated heads' part changed."""
+        unchanged.discard(layer)
+        outputs, positions = anatomy.by_head(inputs[0]), where()
+        moved = torch.lerp(outputs[positions], source(layer).to(outputs), gates[layer, :, None].to(outputs))
+        return outputs.index_put(positions, moved).flatten(-2)
+
+    with ExitStack() as hooks:
+        for layer in unchanged:
+            hook = partial(replace_outputs, layer)
+            hooks.enter_context(anatomy.projections[layer].register_forward_pre_hook(hook))
+        yield
+    if unchanged:
+        raise RuntimeError(f"the heads of layer {min(unchanged)} were never run, so they were not changed.")
+
+
+@torch.enable_grad()
+def integrated_gradients(measure: Callable[[Gates], Tensor], gates: Gates) -> Float[Tensor, "layer head"]:
+    """Return each head's part in what the gates do to the mean of a measure, as they open together.
+
+    The parts sum to the whole effect, also where heads stand in for each other or only work together.
+    """
+    total = torch.zeros_like(gates)
+    if gates.any():
+        for step in range(INTEGRATION_STEPS):
+            partly = (gates * (step + 0.5) / INTEGRATION_STEPS).requires_grad_()
+            total += torch.autograd.grad(measure(partly).mean(), partly)[0]
+    return total * gates / INTEGRATION_STEPS
