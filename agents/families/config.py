@@ -51,11 +51,6 @@ class Family(NamedTuple):
     license: str | None = None
     """The licence of their weights, unless they inherit one."""
 
-    # Old names, until their users have moved.
-    tiny = property(lambda self: self.from_scratch)
-    stock = property(lambda self: self.stock_architecture)
-    deepest_evaluation = property(lambda self: self.max_eval_depth)
-
 
 PRETRAINED = Family()
 """A language model that reads the compact transcript in its own tokens, or that was not trained here."""
@@ -222,10 +217,6 @@ def warn_of_other_environment(name: str, trained_in: str | None, playing: str | 
     """Warn if an agent was trained in a variant of the environment, and now plays in another or in none."""
     if trained_in not in (None, playing):
         warn(f"{name} was trained in the variant {trained_in}, but plays without it; give environment.")
-
-
-def family_of(kind: str) -> Family:  # Until its one user has moved.
-    return AgentConfig(3, kind=kind).family
 
 
 Training = TrainingStage  # SHIM

@@ -71,7 +71,7 @@ def load_model(
         identity = {"source": "built-in", "revision": f"k={k}"}
     elif adapter := _find_adapter(name, options.revision):
         base_options = replace(options, revision=adapter.base_revision)
-        model, tokenizer, base = load_model(adapter.base, base_options, **overrides)
+        model, tokenizer, base = load_model(adapter.base, base_options, k=k, **overrides)
         model = with_adapter(model, adapter.folder)
         identity = {
             "source": "hub" if adapter.commit else "folder",

@@ -28,7 +28,11 @@ from tree_tasks.text.prompts import fallback_note
 
 TrainablePolicy = ConstrainedPolicy | WritingPolicy
 """The policies that record what they sample, and can score it again."""
-_BY_MODE = {"constrained": ConstrainedPolicy, "likelihood": LikelihoodPolicy, "generate": WritingPolicy}
+_BY_MODE: dict[str, type[Policy]] = {
+    "constrained": ConstrainedPolicy,
+    "likelihood": LikelihoodPolicy,
+    "generate": WritingPolicy,
+}
 
 
 def trained_policy(
@@ -77,7 +81,7 @@ def _prompted_policy(name: str, loaded: LoadedModel, options: AgentOptions) -> P
     mode = options.mode
     if mode == "auto":
         mode = "generate" if is_chat_model else "likelihood"
-    notes = []
+    notes: list[str] = []
 
     format: Format
     if mode == "constrained":

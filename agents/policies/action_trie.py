@@ -69,11 +69,6 @@ class ActionTrie:
         self.branch_after = {choice: later[0] for path in self.paths for choice, later in pairwise(path)}
         """The branch that any other choice leads to."""
 
-    @property
-    def used(self) -> Tensor:  # Until its users have moved.
-        sizes = torch.tensor([len(branch.options) for branch in self.branches])
-        return torch.arange(int(sizes.max())) < sizes[:, None]
-
 
 class BranchTable:
     """The branches that a policy has met, as padded tensors. A trajectory refers to them by number."""

@@ -68,9 +68,6 @@ class Policy(Agent):
             pass
         return recorder.trajectories()
 
-    def playing(self, episodes: Sequence[Playable], decoder: Decoder, _: None) -> "Player":  # Until unused.
-        return Player(self, episodes, decoder)
-
     def describe(self) -> Description:
         return self.details | {"mode": self.mode, "prompt": self.format.name, "temperature": self.temperature}
 

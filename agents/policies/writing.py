@@ -245,11 +245,3 @@ class ReplyReader:
                 message = self._tokenizer.parse_response(reply, self._template, prefix=prompt)
                 return dict(message["tool_calls"][0]["function"]), str(message.get("content") or "")
         return None
-
-
-class Writer:  # Until its one user has moved to `WritingPolicy.read_move`.
-    def __init__(self, tokenizer, reader, ends, max_new_tokens, context, temperature):  # type: ignore[no-untyped-def]
-        self.format, self.tokenizer, self._reader, self.ends = self, tokenizer, reader, ends
-        self.max_new_tokens, self.context, self._is_base_model = max_new_tokens, context, False
-
-    move = WritingPolicy.read_move

@@ -184,4 +184,4 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> s
 
 def shared_length(*sequences: Sequence[int]) -> int:
     """Return how many tokens all the sequences have in common at their start."""
-    return len(commonprefix(sequences))  # noqa: RUF071 - these are no paths
+    return len(commonprefix(sequences))  # type: ignore[arg-type]  # noqa: RUF071 - it takes any sequence
