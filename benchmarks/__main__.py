@@ -7,6 +7,7 @@ A shortcut is kept only if it changes nothing but rounding, and makes a document
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from unittest.mock import patch
@@ -83,7 +84,7 @@ def frozen_blocks() -> Speeds:
 def length_groups() -> Speeds:
     """Time distilgpt2's PPO in its own tokens, with and without grouping rows by length in the loss."""
     sizes = {"per_device_train_batch_size": 16, "steps_per_generation": 2, "max_steps": 2}
-    job = partial(ppo_speed, "distilbert/distilgpt2", GuidedEpisode, **sizes)
+    job = partial(ppo_speed, "distilbert/distilgpt2", "1:0.2+2:0.8", GuidedEpisode, **sizes)
     return _with_and_without(job, "agents.decoding.passes.PASS_TOKENS", 10**6)
 
 
@@ -130,6 +131,7 @@ def main() -> None:
     names = parser.parse_args().parts or list(PARTS)
     if unknown := set(names) - set(PARTS):
         parser.error(f"no part is called {unknown.pop()}")
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     torch.set_num_threads(1)
     processor = torch.cpu.get_capabilities().get("cpu_name")
     for name in names:

@@ -66,10 +66,12 @@ def training_speed(trainer: Trainer) -> float:
     return median((after - before) / (end - start) for (start, before), (end, after) in pairwise(clock.marks))
 
 
-def ppo_speed(name: str, environment: type[Episode] = CountedEpisode, **settings: object) -> float:
-    """Return the speed of PPO on that model at depth 2, in the interface `updown`."""
+def ppo_speed(
+    name: str, stage: str = "2", environment: type[Episode] = CountedEpisode, **settings: object
+) -> float:
+    """Return the speed of PPO on that model and that stage of trees, in the interface `updown`."""
     model, tokenizer, _ = load_model(name)
-    config = PPOConfig(depths=[2], **TRAINING_SETTINGS, **settings)
+    config = PPOConfig(stages=[stage], **TRAINING_SETTINGS, **settings)
     return training_speed(PPOTrainer(model, config, tokenizer, environment=environment, interface="updown"))
 
 

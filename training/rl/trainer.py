@@ -20,9 +20,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from agents.decoding.passes import sample_with_frozen_states
 from agents.policies.choosing import trained_policy
 from agents.trajectory import Batch, Trajectory
-from training.config import IGNORED, PPOConfig, idle_in
-from training.history import add_stage
-from training.preparing import interfaces_to_train_in, prepare_agent
+from training.config import PPOConfig
+from training.preparing import add_to_history, interfaces_to_train_in, prepare_agent
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores, StartingWeights
 from training.rl.advantages import GameLayout, Rollout, generalized_advantages, moments, variance, whitened
@@ -94,15 +93,12 @@ class PPOTrainer(ActionLevelTrainer):
         format, agent = prepare_agent(
             model, processing_class, args, self.tasks.kinds, self.environment, peft_config, self.interfaces
         )
-        facts = {
-            "tiny": agent.family.from_scratch,
-            "format": agent.format,
-            "tasks": train_dataset is not None,
-        }
-        facts["use_peft"] = bool(peft_config) or isinstance(model, PeftModel)
-        for name, when in idle_in([PPOConfig], vars(args) | facts).items():
-            if name in args.chosen - IGNORED:
-                warn(f"{name} has no effect {when}.")
+        args.warn_of_unused(
+            from_scratch=agent.family.from_scratch,
+            format=agent.format,
+            tasks=train_dataset is not None,
+            use_peft=bool(peft_config) or isinstance(model, PeftModel),
+        )
         self._code_digests = {
             "environment": code_digest(self.environment),
             "interface": code_digest(*self.interfaces),
@@ -117,7 +113,7 @@ class PPOTrainer(ActionLevelTrainer):
         super().__init__(model, args, processing_class, callbacks, peft_config, reward_funcs)
         agent.environment = variant_name(self.environment)
         agent.reward_funcs = self.reward_names
-        add_stage(agent, "PPO", [trees.depth for stage in args.mixtures for trees in stage.trees])
+        add_to_history(agent, "PPO", args.trained_depths)
         agent.attach(self.model)
         self._starting_weights = StartingWeights(self.model) if args.beta else None
         self.policy = trained_policy(
