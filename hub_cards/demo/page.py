@@ -10,9 +10,9 @@ import torch
 from huggingface_hub import CardData
 
 from agents.bundled import OVERLAYS
+from agents.circuits.analysis import PatchingAnalysis
 from agents.circuits.lab import Lab
-from agents.circuits.study import Study
-from agents.circuits.verdict import listed
+from agents.circuits.schema import head_names
 from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import locate
@@ -56,7 +56,7 @@ def build_demo(options: DemoOptions) -> Path:
     lab = Lab(model, depth=1, device="cpu", revision=options.revision)
     deepest, positions = _deepest_game(lab)
     lab.family = replace(lab.family, depth=min(deepest, 3))
-    circuit = Study(lab, probes=64, episodes=32, top=6, stage=lambda _: None).find_roles()
+    circuit = PatchingAnalysis(lab, probes=64, episodes=32).find_roles()
     roles = {role: circuit[f"{role}_heads"] for role in circuit["roles"]}
     name, origin = public_name(model, lab.loaded.identity), _ORIGINS.get(model, "")
     if lab.loaded.config and lab.loaded.config.imitation:
@@ -87,7 +87,7 @@ def build_demo(options: DemoOptions) -> Path:
                 origin=origin,
                 config=config,
                 weights=json.dumps(weights, default=_base64),
-                listed=listed,
+                head_names=head_names,
             )
             if (size := (staging / PAGE_FILE).stat().st_size) > MAX_BYTES:
                 raise InputError(f"{model} {_TOO_LARGE}: it would take {size / 1e6:.1f} MB. {_INSTEAD}")
