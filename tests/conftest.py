@@ -97,10 +97,11 @@ def tiny_encoder(tmp_path_factory, tiny_lm):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_thread():
-    """Training takes every core for the rest of its process, and would starve the other worker."""
+def quick_training():
+    """A run would take every core from the other worker, and spend most of its time collecting garbage."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("training.runs.run.usable_cores", lambda: 1)
+        patch.setattr(gc, "collect", lambda *_: 0)
         yield
 
 
@@ -161,26 +162,29 @@ def caller(shared, tiny_lm):
     return str(shared("caller", build))
 
 
-@pytest.fixture
-def page():
-    """A page in Chromium that may raise no error and load nothing. Only CI fails for want of the browser."""
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. Only CI fails for want of it."""
     from playwright.sync_api import sync_playwright
 
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not path and not os.environ.get("CI"):
         pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
-        page, trouble = browser.new_page(), []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on(
-            "request",
-            lambda request: (
-                request.url.startswith(("file:", "data:", "blob:")) or trouble.append(request.url)
-            ),
-        )
-        yield page
-        browser.close()
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def page(browser):
+    """A new page that may raise no error and load nothing."""
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on(
+        "request",
+        lambda request: request.url.startswith(("file:", "data:", "blob:")) or trouble.append(request.url),
+    )
+    yield page
+    page.close()
     assert not trouble
 
 
