@@ -13,14 +13,11 @@ from accelerate.utils import parse_flag_from_env
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, ModelConfig
 
-from agents.families.config import FORMATS
 from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
 from training.tasks import Stage, TreeKind
 from tree_tasks.cli.flags import check_values
-from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, require_one_of, warn
-from tree_tasks.game.tasks import RAGGED, TaskFamily
-from tree_tasks.sources.benchmark import FIND
-from tree_tasks.sources.picking import Cut
+from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, warn
+from tree_tasks.game.tasks import TaskFamily
 
 MINIBATCH_EPISODES = 64
 
@@ -123,30 +120,19 @@ class PPOConfig(PPOOptions, GRPOConfig):
                 )
         check_values(self)
         for least, names in [
-            (0, "beta epsilon adam_epsilon weight_decay"),
+            (0, "beta epsilon adam_beta1 adam_epsilon weight_decay"),
             (1e-3, "temperature"),
             (1, "num_iterations steps_per_generation generation_batch_size gradient_accumulation_steps"),
         ]:
             require_at_least(least, **{name: getattr(self, name) for name in names.split()})
-        for name in ("adam_beta1", "adam_beta2"):
-            if not 0 <= getattr(self, name) < 1:
-                raise InputError(f"{name} is {getattr(self, name)}; it must be at least 0, and below 1.")
-        require_one_of(FORMATS, format=self.format or FORMATS[0])
-        require_one_of(("bnpo", "grpo"), loss_type=self.loss_type)
+        require_at_most(1, adam_beta1=self.adam_beta1)
 
     def _settle_stages(self) -> None:
-        """Give each stage a depth and a threshold, and refuse stages whose trees cannot be made."""
+        """Give each stage its depth, which is that of its deepest trees, and a threshold."""
         self.depths = [max(kind.depth for kind in stage.trees) for stage in self.mixtures]
         count = len(self.depths)
         if not count:
             raise InputError("depths is empty; give the depth of at least one stage.")
-        for depth, shape in self.tree_kinds:
-            if shape == FIND:
-                require_at_most(3, **{"the depth of find in a stage": depth})
-            elif self.shape != RAGGED and not self.cut:  # A user's tree may be larger than any that we draw.
-                self.family(depth, shape)
-        if self.cut:
-            Cut.of(self.cut)
         thresholds = self.thresholds or [0.85]
         if len(thresholds) not in (1, count):
             raise InputError(

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -127,11 +127,8 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
     interface = agent.interface_to_play(options.interface)
-    agent = replace(
-        agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in stage.trees)),
-        environment=None,
-        reward_funcs=[],
-    )
+    agent = agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in stage.trees))
+    agent.environment, agent.reward_funcs = None, []
     add_to_history(
         agent, "GRPO", [kind.depth for kind in stage.trees], config.model_name_or_path if commit else None
     )

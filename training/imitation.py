@@ -23,8 +23,8 @@ from training.rl.checkpoints import StopIfNotFinite
 from training.rl.rates import set_rates
 from training.rl.trl_seam import FiniteLoss
 from training.tasks import StageTasks
-from tree_tasks import Episode, Stream, Task, randomized_dfs
-from tree_tasks.interfaces import UPDOWN, View
+from tree_tasks import Episode, Stream, Task, View, randomized_dfs
+from tree_tasks.interfaces import UPDOWN
 
 
 class ImitationTrainer(FiniteLoss, SFTTrainer):
@@ -44,8 +44,6 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         self.settings = args
         self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.kinds, Episode, None)
         agent.imitation = True
-        agent.environment = None
-        agent.reward_funcs = []
         add_to_history(agent, "imitation", args.trained_depths)
         agent.attach(model)
         self.backbone = backbone_of(model)

@@ -9,7 +9,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from tree_tasks.cli.flags import check_values, flag
-from tree_tasks.errors import InputError, require_at_most, require_one_of
+from tree_tasks.errors import InputError, require_at_most
 from tree_tasks.game.tasks import MAX_NODES, NAME_POOL
 from tree_tasks.sources.benchmark import MAX_TASKS
 
@@ -70,7 +70,7 @@ class PPOOptions:
     name_pool: int = flag(NAME_POOL, "How many node names there are.")
     cut: list[int] | None = flag(None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.")
 
-    format: str | None = flag(None, "compact, or chat: real tool calls. Default: the model's, or compact.")
+    format: str | None = flag(None, "compact, or chat: real tool calls. Default: the model's, or compact.", choices=("compact", "chat"))
     interface_shares: list[float] | None = flag(
         None, "The share of episodes in each interface. Default: equal.", 0.001, 1
     )
@@ -113,9 +113,9 @@ class PPOOptions:
     lr_scheduler_type: str = flag(
         "warmup_stable_decay", "By default constant, then falling over the second half."
     )
-    adam_beta2: float = flag(0.98, "AdamW's second beta.")
+    adam_beta2: float = flag(0.98, "AdamW's second beta.", 0, 1)
     entropy_coef: float = flag(0.04, "A bonus on the entropy over actions.", 0)
-    loss_type: str = flag("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.")
+    loss_type: str = flag("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.", choices=("bnpo", "grpo"))
     logging_steps: float = flag(20, "Steps between logged metrics.")
     save_steps: float = flag(200, "Steps between checkpoints, rounded up to the end of a rollout.")
     save_total_limit: int | None = flag(2, "How many checkpoints to keep.")
@@ -127,9 +127,9 @@ class PPOOptions:
 
 @dataclass
 class ModelRecipe:
-    """The small model and its recall base. Unused with `--model_name_or_path`."""
+    """The small model and its recall base. It cannot go with `--model_name_or_path`."""
 
-    architecture: str = flag("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).")
+    architecture: str = flag("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).", choices=("gpt_neo", "gpt2", "paper"))
     hidden_size: int = flag(64, "The model's width.", 16)
     num_layers: int = flag(2, "Transformer layers.", 1)
     num_heads: int = flag(2, "Attention heads a layer.", 1)
@@ -151,7 +151,6 @@ class ModelRecipe:
     train_up_row: bool = flag(False, "Let the paper's model train P's row for up.")
 
     def __post_init__(self) -> None:
-        require_one_of(("gpt_neo", "gpt2", "paper"), architecture=self.architecture)
         check_values(self)
         check_limits(vars(self))
         width = self.hidden_size

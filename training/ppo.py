@@ -5,6 +5,7 @@ This file gives the help, and refuses what it can without torch, which takes sec
 """
 
 import sys
+from argparse import ArgumentError, ArgumentParser
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -12,11 +13,10 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # Use this checkout, installed or not.
 
-from training.options import LIMITS, ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
+from training.options import LIMITS, ModelRecipe, PPOOptions, RunOptions, check_limits, defaults_of
 from training.runs.recipes import load_recipe, recipe_flags
-from tree_tasks.cli.flags import Parser, as_list
+from tree_tasks.cli.flags import as_list
 from tree_tasks.cli.terminal import exit_status
-from tree_tasks.errors import InputError
 
 HELP = """usage: tree-tasks train [flags]
 
@@ -70,19 +70,13 @@ def _flag_help(group: type) -> str:
 
 def _check_recipe_and_sizes(argv: list[str]) -> None:
     """Refuse a recipe that cannot be read, or a size past its limit."""
-    parser = Parser(add_help=False, allow_abbrev=False)
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in (*LIMITS, "config", "model_name_or_path"):
         parser.add_argument(f"--{name}", type=int if name in LIMITS else str)
-
-    def known_values(flags: list[str]) -> Values:
-        """Return the values of those few settings, or nothing if the full parser will refuse the flags."""
-        with suppress(InputError):
-            return vars(parser.parse_known_args(flags)[0])
-        return {}
-
-    if config := known_values(argv).get("config"):
-        argv = recipe_flags(load_recipe(config)[1]) + argv
-    check_limits(known_values(argv))
+    with suppress(ArgumentError):  # The full parser says it better.
+        if config := parser.parse_known_args(argv)[0].config:
+            argv = recipe_flags(load_recipe(config)[1]) + argv
+        check_limits(vars(parser.parse_known_args(argv)[0]))
 
 
 if __name__ == "__main__":

@@ -47,10 +47,10 @@ def load_named_model(config: ModelConfig, trust_remote_code: bool) -> LoadedMode
 
 
 def interfaces_to_train_in(
-    model: PreTrainedModel | None, chosen: InterfaceInput | Sequence[InterfaceInput]
+    model: PreTrainedModel, chosen: InterfaceInput | Sequence[InterfaceInput]
 ) -> list[Interface]:
     """Return the chosen interfaces, or else those that the model was trained in, or else `updown`."""
-    agent = AgentConfig.of(model) if model else None
+    agent = AgentConfig.of(model)
     if agent and not chosen:
         return [load_interface(None, name) for name in agent.interface_names]
     interfaces = list(map(load_interface, as_list(chosen or UPDOWN)))

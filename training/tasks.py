@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from tree_tasks.errors import InputError, warn
-from tree_tasks.game.tasks import Stream, Task, TaskFamily
+from tree_tasks import InputError, Stream, Task, TaskFamily
+from tree_tasks.errors import warn
 from tree_tasks.interfaces import UPDOWN, Interface
 from tree_tasks.sources.benchmark import FIND, Fingerprints
 from tree_tasks.sources.find import FindTasks
@@ -77,7 +77,7 @@ class StageTasks:
         if tasks is None:
             sources |= {kind: _drawn_source(args.family(*kind)) for kind in kinds}
         elif args.cut:
-            levels, siblings = args.cut
+            levels, siblings = Cut.of(args.cut)
             whole = OwnTasks(TaskReader(list(tasks)))
             sources |= {kind: CutTasks(whole, Cut(min(kind.depth, levels), siblings)) for kind in kinds}
         else:

@@ -9,6 +9,8 @@ import math
 import os
 import time
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 
 import torch
 from transformers import (
@@ -25,8 +27,6 @@ from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import load_model
 from agents.options import AgentOptions
-from agents.rendering.vocabulary import build_tokenizer
-from agents.rendering.words import WordFormat
 from agents.run_folder import BASE, RunRecord
 from hub_cards.publishing import Repository, push
 from training.imitation import ImitationTrainer
@@ -46,7 +46,7 @@ from training.runs import summary
 from training.runs.folder import RunFolder
 from training.runs.settings import RunSettings, build_settings, given_values, task_reader, with_task_defaults
 from training.tasks import StageTasks
-from tree_tasks import Episode, InputError, Interface, Task, TaskFamily
+from tree_tasks import Episode, InputError, Interface, Task
 from tree_tasks.cli.terminal import progress_bar, say, usable_cores
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import variant_name
@@ -76,6 +76,8 @@ def train(argv: list[str]) -> int:
     torch.set_num_threads(settings.run.threads or (1 if settings.family.from_scratch else cores))
 
     # All that can be refused is refused now, before any slow work.
+    if not settings.run.tasks:
+        StageTasks.of(args)  # It refuses trees that cannot be drawn.
     model, tokenizer = _load_model(settings)
     interfaces = interfaces_to_train_in(model, settings.run.interface)
     tasks, eval_depths = _check_trees(model, tokenizer, settings, interfaces)
@@ -131,15 +133,14 @@ def train(argv: list[str]) -> int:
 
 
 def _load_model(settings: RunSettings) -> ModelAndTokenizer:
-    """Return the model that `model_name_or_path` names, cut down as the settings ask, or the paper's.
+    """Return the model that `model_name_or_path` names, cut down as the settings ask.
 
-    The small model takes minutes to make. It comes after the checks, so here it is None.
+    Without one, it returns an untrained model of ours. That stands in for the base, which takes minutes to
+    make, while the input is checked.
     """
     args, run, config = settings.args, settings.run, settings.model
-    if settings.small.architecture == "paper":
-        return base_model(settings.small, k=args.k, name_pool=args.name_pool)
     if not config.model_name_or_path:
-        return None, build_tokenizer(args.k, args.name_pool, settings.small.max_positions)
+        return base_model(replace(settings.small, base_steps=0), k=args.k, name_pool=args.name_pool)
     model, tokenizer, _ = load_named_model(config, args.trust_remote_code)
     check_model(model, args)
     if run.single_tokens and not getattr(AgentConfig.of(model), "name_pool", None):
@@ -154,37 +155,30 @@ def _load_model(settings: RunSettings) -> ModelAndTokenizer:
 
 
 def _check_trees(
-    model: PreTrainedModel | None,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     settings: RunSettings,
     interfaces: list[Interface],
 ) -> tuple[list[Task] | None, list[int]]:
     """Refuse trees that do not fit the model. Return the user's own tasks, and the depths to evaluate."""
     args, run = settings.args, settings.run
-    if model:
-        format, context = adopt_format(model, tokenizer, args, interfaces)[0], context_length(model)
-    else:
-        format, context = WordFormat(tokenizer, args.k, args.name_pool), settings.small.max_positions
+    format, _ = adopt_format(model, tokenizer, args, interfaces)
+    check = partial(check_fits, format, context_length(model), environment=Episode, interfaces=interfaces)
     kinds, checked = args.tree_kinds, set()
 
-    def check(trees: Task | TaskFamily) -> None:
-        if isinstance(trees, Task):
-            if trees.tree_id in checked:
-                return
-            checked.add(trees.tree_id)
-        check_fits(format, context, trees, Episode, interfaces)
-
-    def check_own(task: Task) -> None:  # As the file is read, so that an error names its line.
-        if not args.cut and any(kind.matches(task) for kind in kinds):
+    def check_own(task: Task) -> None:
+        """Check each tree that is trained on as its file is read, so that an error names its line."""
+        if task.tree_id not in checked and any(kind.matches(task) for kind in kinds):
+            checked.add(task.tree_id)
             check(task)
 
-    tasks = list(task_reader(vars(run)).trees(check_own)) if run.tasks else None
+    tasks = list(task_reader(vars(run)).trees(None if args.cut else check_own)) if run.tasks else None
     for trees in StageTasks.of(args, tasks).kinds:
         check(trees)
     eval_depths = []
     try:
         for depth in sorted(set(run.eval_depths or range(1, settings.family.max_eval_depth + 1))):
-            check(args.family(depth, summary.evaluation_shape(settings)))
+            check(args.family(depth, summary.evaluation_shape(args)))
             eval_depths.append(depth)
     except InputError:
         if run.eval_depths:  # By default, the evaluation goes as deep as fits.
@@ -193,7 +187,7 @@ def _check_trees(
 
 
 def _make_base(
-    model: PreTrainedModel | None,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     settings: RunSettings,
     folder: RunFolder,

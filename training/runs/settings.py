@@ -148,7 +148,7 @@ def with_task_defaults(chosen: Values) -> Values:
     else:
         defaults["k"] = max(tree.k for tree in trees)
         depths = {tree.depth for tree in trees}
-        if not depths >= {1, 2} or any(tree.shape == RAGGED for tree in trees):  # The usual stages misfit.
+        if not depths >= {1, 2} or any(tree.shape == RAGGED for tree in trees):  # The usual stages won't do.
             defaults["depths"] = sorted(depths)
     return override(defaults, chosen)
 
@@ -183,12 +183,12 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
 
     small, run = build(ModelRecipe), build(RunOptions)
     # The trainer must neither upload nor hold the token: publishing is a separate, last step.
-    args = build(PPOConfig, push_to_hub=False, hub_token=None, **{"shape": RAGGED} if run.tasks else {})
+    args = build(PPOConfig, push_to_hub=False, hub_token=None)
     args.chosen.clear()  # The warnings are given, so the trainer need not repeat them.
     if args.stages and values.get("depths", args.depths) != args.depths:
         raise InputError("depths and stages disagree; give only one of them.")
 
-    recipe = {key: getattr(args, key) for key in defaults_of(PPOOptions)} | {"shape": PPOOptions.shape}
+    recipe = {key: getattr(args, key) for key in defaults_of(PPOOptions)}
     if not values.get("model_name_or_path"):
         recipe |= vars(small)
     recipe |= values | {"lr_scheduler_type": args.lr_scheduler_type.value}
@@ -204,7 +204,8 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
 def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
     """Return the starting model's family, its commit if it is on the Hub, and the defaults that suit it."""
     if not chosen.get("model_name_or_path"):
-        return PAPER if chosen.get("architecture") == "paper" else SMALL, None, {"use_cpu": True}
+        family = PAPER if chosen.get("architecture") == "paper" else SMALL
+        return family, None, {"use_cpu": True}
     for name in defaults_of(ModelRecipe):
         if name in chosen:
             raise InputError(f"{name} describes a new small model, so it cannot go with model_name_or_path.")
@@ -254,8 +255,6 @@ def _check_combinations(run: Namespace, family: Family) -> None:
         )
     if run.use_peft and family.from_scratch:
         raise InputError("use_peft needs a pretrained model; give model_name_or_path.")
-    if run.format == "chat" and family.from_scratch:
-        raise InputError("format chat needs a chat model; give model_name_or_path.")
     if run.interface not in (None, [UPDOWN.name]) and (family.from_scratch or run.single_tokens):
         raise InputError(
             f"a model with one token a word reads only the interface {UPDOWN.name}, and no query; "

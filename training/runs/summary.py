@@ -130,9 +130,9 @@ def _evaluate_agent(
     return {"first_moves": shares, "scored_on": scored_on}
 
 
-def evaluation_shape(settings: RunSettings) -> str:
+def evaluation_shape(args: PPOConfig) -> str:
     """Return the shape of the trees that are drawn for the final evaluation."""
-    return RAGGED if settings.args.shape == RAGGED and not settings.run.tasks else "perfect"
+    return RAGGED if args.shape == RAGGED else "perfect"
 
 
 def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, str]:
@@ -153,17 +153,20 @@ def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, s
             tasks = list(OwnTasks(TaskReader(trees)).fixed(run.eval_episodes, args.seed))
             words = "the test split of its own tasks" if held_out else run_folder.TRAINING_TREES
             return {"tasks": tasks, "cut": args.cut}, words
-    shape = evaluation_shape(settings)
+    shape = evaluation_shape(args)
     drawn = {"depths": depths, "k": args.k, "goal_prior": args.goal_prior, "name_pool": args.name_pool}
     return drawn | {"shape": shape, "episodes": run.eval_episodes}, f"fresh {shape} trees"
 
 
 def _analyze_agent(folder: Path, settings: RunSettings, interface: Interface, deepest: int) -> None:
-    """Look for the saved agent's circuit in trees no deeper than `deepest`, and print the verdict."""
+    """Look for the saved agent's circuit in trees no deeper than `deepest`, and print the verdict.
+
+    A pretrained model is not given deeper trees than it was trained on.
+    """
     args, output_dir = settings.args, folder / run_folder.ANALYSIS
     if (
         not settings.family.from_scratch
-    ):  # A pretrained model seldom wins in deeper trees than it was trained on.
+    ):
         deepest = min(deepest, max(args.depths))
     try:
         circuit = analyze(
