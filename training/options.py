@@ -70,7 +70,11 @@ class PPOOptions:
     name_pool: int = flag(NAME_POOL, "How many node names there are.")
     cut: list[int] | None = flag(None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.")
 
-    format: str | None = flag(None, "compact, or chat: real tool calls. Default: the model's, or compact.", choices=("compact", "chat"))
+    format: str | None = flag(
+        None,
+        "compact, or chat: real tool calls. Default: the model's, or compact.",
+        choices=("compact", "chat"),
+    )
     interface_shares: list[float] | None = flag(
         None, "The share of episodes in each interface. Default: equal.", 0.001, 1
     )
@@ -115,7 +119,11 @@ class PPOOptions:
     )
     adam_beta2: float = flag(0.98, "AdamW's second beta.", 0, 1)
     entropy_coef: float = flag(0.04, "A bonus on the entropy over actions.", 0)
-    loss_type: str = flag("bnpo", "TRL's name for the clipped loss averaged over a minibatch's actions.", choices=("bnpo", "grpo"))
+    loss_type: str = flag(
+        "bnpo",
+        "TRL's name for the clipped loss averaged over a minibatch's actions.",
+        choices=("bnpo", "grpo"),
+    )
     logging_steps: float = flag(20, "Steps between logged metrics.")
     save_steps: float = flag(200, "Steps between checkpoints, rounded up to the end of a rollout.")
     save_total_limit: int | None = flag(2, "How many checkpoints to keep.")
@@ -129,7 +137,11 @@ class PPOOptions:
 class ModelRecipe:
     """The small model and its recall base. It cannot go with `--model_name_or_path`."""
 
-    architecture: str = flag("gpt_neo", "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).", choices=("gpt_neo", "gpt2", "paper"))
+    architecture: str = flag(
+        "gpt_neo",
+        "gpt_neo (a local first layer), gpt2, or paper (two zeroed heads).",
+        choices=("gpt_neo", "gpt2", "paper"),
+    )
     hidden_size: int = flag(64, "The model's width.", 16)
     num_layers: int = flag(2, "Transformer layers.", 1)
     num_heads: int = flag(2, "Attention heads a layer.", 1)
@@ -151,6 +163,7 @@ class ModelRecipe:
     train_up_row: bool = flag(False, "Let the paper's model train P's row for up.")
 
     def __post_init__(self) -> None:
+        """Refuse sizes that do not fit together, or that would fill memory."""
         check_values(self)
         check_limits(vars(self))
         width = self.hidden_size
@@ -211,6 +224,7 @@ class RunOptions:
     analyze: bool = flag(True, "End by looking for the search circuit.")
 
     def __post_init__(self) -> None:
+        """Refuse values that are out of range."""
         check_values(self)
         if not re.fullmatch(r"all|auto|0*[1-9]\d{0,3}", self.keep_layers):
             raise InputError(f"keep_layers is {self.keep_layers!r}; give a number, all or auto.")

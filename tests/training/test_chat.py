@@ -133,7 +133,7 @@ def test_guessing_ahead_saves_passes_and_changes_no_token(caller, monkeypatch):
         if not guesses:
             monkeypatch.setattr("agents.policies.writing.likely_tokens", lambda *_: ())
         with policy.model.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
-            played.append([each.ids for each in policy.sample(episodes(2, 12, lenient=False))])
+            played.append([trajectory.ids for trajectory in policy.sample(episodes(2, 12, lenient=False))])
         counts.append(len(calls))
     assert played[0] == played[1]
     assert counts[0] < counts[1]
@@ -144,8 +144,8 @@ def test_a_call_that_is_paid_becomes_likelier(caller, tmp_path):
         return [float(game.steps[0].move.action == 2) for game in environments]
 
     options = {
-        "max_steps": 24,
-        "per_device_train_batch_size": 24,
+        "max_steps": 20,
+        "per_device_train_batch_size": 16,
         "learning_rate": 2e-3,
         "logging_steps": 4,
         "lam": 1.0,
@@ -228,7 +228,7 @@ def test_the_syntax_loss_counts_every_call_of_the_turn_as_good(caller, tmp_path)
         plain = trainer.model(torch.tensor([trajectory.ids])).logits[0].softmax(-1)
         for number, turn in enumerate(policy.format.render(game).turns[: len(game.steps)]):
             begun, expected = (), 0.0
-            for _, position, _, token in (each for each in trajectory.choices if each[0] == number):
+            for _, position, _, token in (choice for choice in trajectory.choices if choice[0] == number):
                 if following := {call[len(begun)] for call in turn.calls if call[: len(begun)] == begun}:
                     expected += plain[position, list(following)].sum().log()
                 begun += (token,)

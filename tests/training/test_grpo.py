@@ -160,7 +160,7 @@ def test_the_reference_is_loaded_as_the_policy_is(tiny_lm, tmp_path, hub):
 def test_a_flag_with_no_effect_is_named(flags):
     with pytest.warns(InputWarning, match=f"{flags.split()[0][2:]} has no effect") as warned:
         grpo.check_flags(f"--model_name_or_path any --use_cpu --bf16 false {flags}".split())
-    assert sum(each.category is InputWarning for each in warned) == 1
+    assert sum(warning.category is InputWarning for warning in warned) == 1
 
 
 @pytest.mark.parametrize(

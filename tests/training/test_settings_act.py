@@ -84,7 +84,7 @@ CHANGE_WEIGHTS = [
         {"exploration_fraction": 0.9},
     ),
     (
-        {"reward_funcs": [lambda outcome, **_: [float(len(each)) for each in outcome]]},
+        {"reward_funcs": [lambda outcome, **_: [float(len(name)) for name in outcome]]},
         {"reward_weights": [-1.0]},
     ),
 ]
@@ -154,9 +154,9 @@ def test_settings_that_change_what_is_learned(tmp_path, shared, changes):
 def test_settings_with_no_effect_are_named_and_unsupported_ones_refused(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as warned:
         make_trainer(tmp_path, *random_agent(), **GET_A_WARNING)
-    assert sorted(str(each.message).split()[0] for each in warned if each.category is InputWarning) == sorted(
-        GET_A_WARNING
-    )
+    assert sorted(
+        str(warning.message).split()[0] for warning in warned if warning.category is InputWarning
+    ) == sorted(GET_A_WARNING)
     for name, value in REFUSED.items():
         with pytest.raises(InputError):
             make_trainer(tmp_path, *random_agent(), **{name: value})
@@ -230,9 +230,9 @@ def test_a_steps_gradient_does_not_depend_on_how_it_is_split(tmp_path, options):
 
 @pytest.mark.filterwarnings("error::tree_tasks.errors.InputWarning")
 def test_the_command_keeps_a_setting_that_acts():
-    given = {"exploration_coef": 0.0, "later_exploration_coef": 0.15, "exploration_fraction": 0.9}
-    given |= {"entropy_coef": 0.0, "final_entropy_coef": 5.0}
-    assert build_settings(given).recipe.items() >= given.items()
+    chosen = {"exploration_coef": 0.0, "later_exploration_coef": 0.15, "exploration_fraction": 0.9}
+    chosen |= {"entropy_coef": 0.0, "final_entropy_coef": 5.0}
+    assert build_settings(chosen).recipe.items() >= chosen.items()
     assert build_settings({"gradient_checkpointing": True}).recipe["activation_checkpointing"]
 
 

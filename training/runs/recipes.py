@@ -57,6 +57,7 @@ def recipe_flags(recipe: Values) -> list[str]:
     """Return the command-line flags that say what a recipe does."""
 
     def as_text(value: object) -> str:
+        """Return text as it is, and any other value as JSON."""
         return value if isinstance(value, str) else json.dumps(_guess_types(value))
 
     flags = []

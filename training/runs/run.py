@@ -250,9 +250,10 @@ def _fit(trainer: Trainer, settings: RunSettings, folder: RunFolder) -> None:
     line = bar.add_task("Training", total=args.max_steps)
 
     class AfterEachStep(TrainerCallback):
-        """Writes to the run's folder, and moves the progress bar."""
+        """What the command does between the trainer's steps."""
 
         def on_step_end(self, *_: object, **__: object) -> None:
+            """Begin the folder if need be, save a snapshot if one is due, and move the bar."""
             step = trainer.state.global_step
             folder.begin(settings)  # Not before, since only a whole step tests all the settings.
             if is_small and args.should_save and step / args.steps_per_rollout in snapshot_rollouts:

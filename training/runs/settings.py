@@ -179,6 +179,7 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
     _check_combinations(Namespace(**DEFAULTS | values), family)
 
     def build(group: type, **fixed: object) -> Any:
+        """Return one of the dataclasses of settings, made from its share of the values."""
         return group(**{name: values[name] for name in defaults_of(group) if name in values} | fixed)
 
     small, run = build(ModelRecipe), build(RunOptions)

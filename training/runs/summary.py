@@ -164,9 +164,7 @@ def _analyze_agent(folder: Path, settings: RunSettings, interface: Interface, de
     A pretrained model is not given deeper trees than it was trained on.
     """
     args, output_dir = settings.args, folder / run_folder.ANALYSIS
-    if (
-        not settings.family.from_scratch
-    ):
+    if not settings.family.from_scratch:
         deepest = min(deepest, max(args.depths))
     try:
         circuit = analyze(
