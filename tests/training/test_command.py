@@ -12,6 +12,7 @@ from training.runs.settings import build_settings, given_values, read_recipe
 from training.studies.study import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
+pytestmark = pytest.mark.usefixtures("quick_endings")
 TINY = (
     "--base_steps 0 --max_positions 256 --name_pool 64 --per_device_train_batch_size 4 --eval_episodes 2 "
     "--eval_depths 1 --analyze false"
@@ -29,6 +30,13 @@ ids = tokenizer.convert_tokens_to_ids(["up()", "down(1)", "down(2)", "down(3)"])
 chances = output.scores[0].softmax(-1)[0, ids].tolist()
 print(json.dumps([tokenizer.decode(inputs["input_ids"][0]), len(output.scores), chances]))
 """
+
+
+@pytest.fixture
+def quick_endings(monkeypatch):
+    """Most of a tiny run's time would go into collecting garbage, and into rendering its learning curve."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr("training.runs.summary.save", lambda figure, path: path.touch())
 
 
 def test_a_short_run_learns_depth_one(short_run):

@@ -1,5 +1,6 @@
 """Every setting that `PPOTrainer` lists as supported acts, or the user is told."""
 
+import copy
 import sys
 import warnings
 from dataclasses import fields
@@ -217,12 +218,18 @@ def test_checkpointing_by_either_name_runs_a_block_again(tiny_lm, tmp_path, smal
     assert [passes(**{name: True}) for name in CHECKPOINTING] == [2 * passes()] * 2
 
 
+@pytest.fixture(scope="module")
+def bundled():
+    return load_model("bundled")
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"loss_type": "grpo", "beta": 0.1}, {"reinforce": True}, {"top_entropy_quantile": 0.4}],
     ids=str,
 )
-def test_a_steps_gradient_does_not_depend_on_how_it_is_split(tmp_path, options):
+def test_a_steps_gradient_does_not_depend_on_how_it_is_split(bundled, tmp_path, monkeypatch, options):
+    monkeypatch.setattr("tests.support.gradients.load_model", lambda _: copy.deepcopy(bundled))
     whole = first_gradient(tmp_path, 6, 1, **options)
     for size, parts in ((3, 2), (1, 6)):
         assert (first_gradient(tmp_path, size, parts, **options) - whole).norm() < 1e-4 * whole.norm()
