@@ -31,7 +31,8 @@ Speeds = tuple[float, float]
 
 def training() -> Speeds:
     """Time the small model's PPO, beside stock GRPOTrainer."""
-    return ppo_speed("bundled", max_steps=64), training_speed(stock_grpo(rollouts=5))
+    stock = training_speed(stock_grpo(rollouts=5))
+    return ppo_speed("bundled", max_steps=64), stock
 
 
 def evaluation() -> Speeds:
@@ -83,7 +84,7 @@ def frozen_blocks() -> Speeds:
 
 def length_groups() -> Speeds:
     """Time distilgpt2's PPO in its own tokens, with and without grouping rows by length in the loss."""
-    sizes = {"per_device_train_batch_size": 16, "steps_per_generation": 2, "max_steps": 2}
+    sizes = {"per_device_train_batch_size": 16, "steps_per_generation": 2, "max_steps": 6}
     job = partial(ppo_speed, "distilbert/distilgpt2", "1:0.2+2:0.8", GuidedEpisode, **sizes)
     return _with_and_without(job, "agents.decoding.passes.PASS_TOKENS", 10**6)
 

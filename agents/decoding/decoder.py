@@ -4,7 +4,6 @@ Transcripts grow by different amounts, which leaves masked holes in the cache. F
 not mind them. Windowed attention counts cache slots, so there the holes are squeezed out each turn.
 """
 
-import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -164,38 +163,6 @@ class Decoder:
         self._cache = Cache(layer_class_to_replicate=_PreallocatedLayer)
         self._seen: dict[int, list[int]] = {}
         self._mask = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
-
-    def fork(self, rows: list[int] | None = None) -> "Decoder":
-        """Another decoder that has seen the same of these rows, or of all, for sequences that begin alike."""
-        other = copy.copy(self)
-        rows = rows or list(self._seen)
-        other._cache = copy.copy(self._cache)
-        other._cache.layers = list(map(copy.copy, self._cache.layers))
-        other._select_rows([list(self._seen).index(row) for row in rows])
-        other._seen = {row: self._seen[row] for row in rows}
-        return other
-
-    def having_read(self, sequences: Sequences) -> "Decoder":
-        """A fork that has read these, one at a time. Long rows of different lengths then need no padding."""
-        joined, alone = Decoder(self._model), Decoder(self._model)
-        joined._seen = {row: list(tokens) for row, tokens in sequences.items()}
-        width = max(map(len, sequences.values()))
-        joined._mask = self._mask.new_zeros(len(sequences), width)
-        # In this order, a row shares as much as it can with the one before.
-        for slot, (row, tokens) in sorted(enumerate(joined._seen.items()), key=lambda each: each[1][1]):
-            alone = self.fork([row]) if self._seen else alone
-            alone.hidden({row if self._seen else 0: tokens})
-            joined._mask[slot, -len(tokens) :] = True
-            for number, layer in enumerate(alone._cache.layers):
-                states = [each[0][:, alone.mask[0]] for each in (layer.keys, layer.values)]
-                if number == len(joined._cache.layers):
-                    blanks = (
-                        each.new_zeros(len(sequences), len(each), width, each.shape[-1]) for each in states
-                    )
-                    joined._cache.update(*blanks, number)
-                filled = joined._cache.layers[number]
-                filled.keys[slot, :, -len(tokens) :], filled.values[slot, :, -len(tokens) :] = states
-        return joined
 
     @property
     def mask(self) -> Bool[Tensor, "row slot"]:

@@ -79,18 +79,6 @@ def test_cached_decoding_survives_ragged_growth_rewrites_and_finished_rows(
             sequences[row] = (ids[: max(len(ids) - dropped, 3)] + rng.choices(range(300), k=added))[:70]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "llama", "mistral"])
-def test_rows_that_were_read_one_at_a_time_go_on_as_a_batch(tiny_lm, kind):
-    model, rng = load_model(tiny_lm(kind)).model, random.Random(0)
-    shared = rng.choices(range(300), k=30)
-    first = {row: shared[: 30 - 6 * row] + rng.choices(range(300), k=rng.randrange(40)) for row in range(5)}
-    changed = {row: [*ids[:-4], 7, *ids[-3:]] for row, ids in first.items()}
-    original = Decoder(model).having_read(first)
-    for decoder, sequences in ((original.having_read(changed), changed), (original, first)):
-        plain = torch.cat([model(torch.tensor([ids])).logits[0, -2:] for ids in sequences.values()])
-        torch.testing.assert_close(decoder.logits(sequences, [2] * 5), plain, atol=2e-4, rtol=1e-4)
-
-
 def test_the_rules_and_earlier_turns_are_run_once(tiny_lm):
     agent, fed = load_agent(tiny_lm("gpt2")), []
     agent.model.transformer.wte.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
