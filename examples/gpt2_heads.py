@@ -7,12 +7,11 @@ It compares `bundled-gpt2` with the same model whose blocks are put back as pret
 
 import re
 import sys
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from agents.circuits import Lab
 from agents.reporting.plotting import BLUE, GREY, panels, save
@@ -27,47 +26,52 @@ PARTS = {
     "the MLPs": (r"mlp\.", slice(None)),
     "the whole blocks": ("", slice(None)),
 }
+"""For each part, a pattern for the names of its weights, and its columns in them."""
+Measures = dict[str, torch.Tensor]
 
 
-def put_back(pretrained: Any, part: str) -> Lab:
+def put_back(pretrained: PreTrainedModel, part: str) -> Lab:
+    """Return a lab of the trained agent in which one of `PARTS` has its pretrained weights again."""
     lab = Lab("bundled-gpt2", depth=DEPTH)
-    (pattern, columns) = PARTS[part]
+    pattern, columns = PARTS[part]
     for name, weight in lab.model.transformer.h.named_parameters():
         if re.search(pattern, name):
             weight[..., columns] = pretrained.transformer.h.get_parameter(name)[..., columns]
     return lab
 
 
-def what_heads_do(lab: Lab) -> dict[str, torch.Tensor]:
-    """Where each head looks, and how what it writes changes when an earlier move takes another child."""
+def measure_heads(lab: Lab) -> Measures:
+    """Return where each head looks, and how its writing changes when an earlier move takes another child."""
     pairs = lab.pairs("history", PAIRS, "confirmation")
-    one, other = pairs.probes, pairs.counterfactuals
+    real, changed = pairs.probes, pairs.counterfactuals
     matrices = torch.stack([lab.anatomy.output_weights(layer) for layer in range(lab.anatomy.layers)])
-    written = torch.einsum("lphd,lhdw->lhpw", (one.outputs - other.outputs)[:, :, 0], matrices)
+    written = torch.einsum("lphd,lhdw->lhpw", (real.outputs - changed.outputs)[:, :, 0], matrices)
     actions = lab.model.get_input_embeddings().weight[lab.trie.branches[0].options]
-    moved = (one.tried.float() - other.tried.float()) @ actions
+    moved = (real.tried.float() - changed.tried.float()) @ actions
     return {
-        "attention": one.attention_on("earlier_moves").mean(-1),
-        "chance": one.chance("earlier_moves").mean(-1),
+        "attention": real.attention_on("earlier_moves").mean(-1),
+        "chance": real.chance("earlier_moves"),
         "written": written,
         "size": written.norm(dim=-1).mean(-1),
         # In GPT-2 a token's embedding is also its output row, so this is how much a head copies.
         "copying": F.cosine_similarity(lab.anatomy.through_final_norm(moved), written, dim=-1).mean(-1),
-        "gap": pairs.gap.mean(),
+        "gap": pairs.gap,
     }
 
 
-def draw(before: Any, after: Any, heads: list[tuple[int, int]]) -> Figure:
-    figure, (*maps, bars) = panels(1, 3, (12, 2.9))
-    for axis, title, found in zip(maps, ("Before", "After"), (before, after), strict=True):
-        image = axis.imshow(found["attention"], cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
+def draw(before: Measures, after: Measures, heads: dict[str, tuple[int, int]]) -> Figure:
+    """Draw all heads' attention before and after reward, and how much the named `heads` write."""
+    figure, (left, right, bars) = panels(1, 3, (12, 2.9))
+    for axis, when, measures, colour, width in (
+        (left, "Before", before, GREY, -0.4),
+        (right, "After", after, BLUE, 0.4),
+    ):
+        image = axis.imshow(measures["attention"], "Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
         axis.set(xlabel="head", ylabel="layer", xticks=range(12), yticks=range(4))
-        axis.set_title(f"{title} reward: attention on this node's earlier moves", fontsize=10)
-    figure.colorbar(image, ax=maps[1])
-    for shift, label, colour, found in ((-0.2, "before", GREY, before), (0.2, "after", BLUE, after)):
-        sizes = [found["size"][head] for head in heads]
-        bars.bar(torch.arange(len(heads)) + shift, sizes, 0.4, color=colour, label=label)
-    bars.set_xticks(range(len(heads)), [f"L{layer}H{head}" for layer, head in heads])
+        axis.set_title(f"{when} reward: attention on this node's earlier moves", fontsize=10)
+        sizes = [measures["size"][head] for head in heads.values()]
+        bars.bar(list(heads), sizes, width, align="edge", color=colour, label=when)
+    figure.colorbar(image)
     bars.set_title("How much they write about the move (norm)", fontsize=10)
     bars.legend(frameon=False)
     return figure
@@ -75,27 +79,28 @@ def draw(before: Any, after: Any, heads: list[tuple[int, int]]) -> Figure:
 
 @torch.no_grad()
 def main(output_dir: str) -> None:
+    """Put back each part in turn, and write a table and a figure of the five heads that look most."""
     pretrained = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    found, restored = {}, {}
+    measures, restored = {}, {}
     for part in PARTS:
-        found[part] = what_heads_do(lab := put_back(pretrained, part))
+        lab = put_back(pretrained, part)
+        measures[part] = measure_heads(lab)
         success = sum(game.reward for game in lab.play(GAMES)) / GAMES
-        restored[part] = {"history_gap": round(float(found[part]["gap"]), 1), "success": success}
-    before, after = found["the whole blocks"], found["nothing"]
-    heads = sorted(lab.heads, key=lambda head: -max(before["attention"][head], after["attention"][head]))[:5]
-    kept = F.cosine_similarity(before["written"], after["written"], dim=-1).mean(-1)
-    table = {
-        "L{}H{}".format(*head): {
-            **{
-                key: [round(float(each[key][head]), 2) for each in (before, after)]
-                for key in ("attention", "size", "copying")
-            },
-            "cosine_with_before": round(float(kept[head]), 2),
-        }
-        for head in heads
+        restored[part] = {"history_gap": round(measures[part]["gap"].mean().item(), 1), "success": success}
+
+    before, after = measures["the whole blocks"], measures["nothing"]
+    attention = before["attention"].maximum(after["attention"])
+    heads = {
+        "L{}H{}".format(*head): head for head in sorted(lab.heads, key=lambda head: -attention[head])[:5]
     }
+    kept = F.cosine_similarity(before["written"], after["written"], dim=-1).mean(-1)
+    table = {}
+    for name, head in heads.items():
+        keys = ("attention", "size", "copying")
+        row = {key: [round(side[key][head].item(), 2) for side in (before, after)] for key in keys}
+        table[name] = {**row, "cosine_with_before": round(kept[head].item(), 2)}
     with OutputFolder(output_dir, "example").writing() as staging:
-        chance = round(float(after["chance"].mean()), 2)
+        chance = round(after["chance"].mean().item(), 2)
         write_json(staging / "gpt2_heads.json", {"chance": chance, "heads": table, "put_back": restored})
         save(draw(before, after, heads), staging / "gpt2_heads.png")
 
