@@ -35,8 +35,6 @@ class Analysis(ABC):
     """The steps that every model goes through. A subclass says how heads are picked and tested."""
 
     thresholds: ClassVar[Thresholds]
-    stages: ClassVar[int]
-    """At most so many are announced, with that of writing the report."""
 
     lab: BaseLab
     probes: int
@@ -47,6 +45,8 @@ class Analysis(ABC):
     """Heads of each role that are also patched alone."""
     stage: Callable[[str], None] = lambda _: None
     """Called with a few words as each stage begins."""
+    plays = False
+    """Whether the model wins enough of its games to count as able to play. `find_roles` sets it."""
 
     def run(self, model: str) -> JsonObject:
         """Return the contents of circuit.json. `model` is the name or the folder that the user gave."""
@@ -101,10 +101,11 @@ class Analysis(ABC):
 class PatchingAnalysis(Analysis):
     """The analysis by patching heads' outputs, which is for all models but chat agents built like Llama."""
 
-    thresholds, stages = PATCHING, 9
+    thresholds = PATCHING
     lab: Lab
 
     def _examine_roles(self) -> dict[str, Evidence]:
+        """Examine each role: on the model's own games if it can play, and otherwise on those of DFS."""
         if self.plays:
             self.lab.transcripts = self.lab.policy
         self._donors = self.lab.sample(half_of(self.probes)).donors(max(DONORS, self.probes))
@@ -170,6 +171,7 @@ class PatchingAnalysis(Analysis):
         return ratio(changed.gap, pairs.gap[rows])
 
     def _add_experiments(self, circuit: JsonObject) -> None:
+        """Add ablations, removals, exhausted nodes, the whole circuit, and a training run's timeline."""
         lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
         self.stage("Ablating")
         sample = lab.sample(size, "confirmation")
@@ -194,6 +196,7 @@ class PatchingAnalysis(Analysis):
         circuit["timeline"] = timeline(run, lab, roles) if is_followed else None
 
     def example(self, circuit: JsonObject) -> JsonObject:
+        """Return a game no deeper than 2, with each head's attention and the model's probabilities."""
         lab = self.lab.replacing(family=replace(self.lab.family, depth=min(circuit["depth"], 2)))
         run = lab.run(decisions(lab.format, longest_win(lab.transcripts, lab.games(8, "example"))))
         groups = {}

@@ -47,8 +47,8 @@ class QueriedNode(NamedTuple):
     tree: Task
     """Its query is that of the first child."""
     children: list[int]
-    second_query: str | None
-    unrelated_query: str | None
+    second_query: str
+    unrelated_query: str
 
 
 class ChatLab(BaseLab):
@@ -147,7 +147,7 @@ class ChatLab(BaseLab):
             tree, nodes = subtree(first, parent, {parent: [*goals, *stream.sample(others, k - 2)]}, k)
             children = list(map(nodes.index, goals))
             yield QueriedNode(
-                tree.with_goal(-1, first.query), children, second.query, groups[place - 1][0].query
+                tree.with_goal(-1, first.query), children, str(second.query), str(groups[place - 1][0].query)
             )
 
     def queried_game(self, index: int) -> Episode:
@@ -168,10 +168,11 @@ class ChatLab(BaseLab):
 class ChatAnalysis(Analysis):
     """The analysis by swapping contexts. Heads are chosen in one interface, and tested in three more."""
 
-    thresholds, stages = SWAPPING, 12
+    thresholds = SWAPPING
     lab: ChatLab
 
     def _examine_roles(self) -> dict[str, Evidence]:
+        """Choose each role's heads in the lab's interface, and those of ranking where names are listed."""
         labs = dict.fromkeys(ROLES, self.lab)
         if self.lab.queried:
             labs[RANKING] = self.lab.with_listing()
@@ -195,12 +196,8 @@ class ChatAnalysis(Analysis):
         evidence["attributions"] = scores.round(decimals=4).tolist()
         ranking = sorted(lab.heads, key=lambda head: -scores[head])
         if chosen is None:
-            for size in (*SIZES, len(ranking)):
-                chosen = ranking[:size]
-                share = pairs.share(chosen)
-                evidence["curve"].append({"size": len(chosen), "share": share})
-                if share["mean"] >= SWAPPING.completeness:
-                    break
+            evidence["curve"] = _curve_until_complete(pairs, ranking)
+            chosen = ranking[: evidence["curve"][-1]["size"]]
         evidence["heads"] = ranking[: len(chosen)]
         if chosen:
             stream = Stream("controls", lab.seed, role)
@@ -219,6 +216,7 @@ class ChatAnalysis(Analysis):
         return evidence
 
     def _add_experiments(self, circuit: JsonObject) -> None:
+        """Add the tests of the chosen heads in other interfaces, and those that tell ranking from history."""
         lab, roles = self.lab, circuit.pop("roles")
         others = [interface for interface in INTERFACES.values() if interface is not lab.interface]
         trained = list(filter(lab.config.was_trained_in, others))
@@ -256,6 +254,7 @@ class ChatAnalysis(Analysis):
         }
 
     def example(self, circuit: JsonObject) -> JsonObject:
+        """Return a game, with a query if it can have one, and the attention of each role's heads in it."""
         groups = {
             role: evidence["heads"] for role, evidence in roles_of(circuit).items() if evidence["heads"]
         }
@@ -269,6 +268,17 @@ class ChatAnalysis(Analysis):
         probes, contexts = decisions(lab.format, longest_win(lab.policy, games)), ContextCache(lab.anatomy)
         attention = [_peak_attention_by_span(contexts, probe) for probe in probes]
         return replay_record(probes, attention, groups or {"all heads": lab.heads})
+
+
+def _curve_until_complete(pairs: SwappedPairs, ranking: Sequence[Head]) -> list[JsonObject]:
+    """Return the share that growing sets of the best heads carry, up to the first that is complete."""
+    curve = []
+    for size in (*SIZES, len(ranking)):
+        share = pairs.share(ranking[:size])
+        curve.append({"size": min(size, len(ranking)), "share": share})
+        if share["mean"] >= SWAPPING.completeness:
+            break
+    return curve
 
 
 def layer_matched_random_heads(heads: Sequence[Head], width: int, stream: Stream) -> list[Head]:

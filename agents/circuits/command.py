@@ -9,7 +9,7 @@ from agents.circuits.schema import REPORT_FILE
 from agents.options import LOADING, AgentOptions
 from agents.run_folder import CIRCUIT_FIGURES, CIRCUIT_FILE
 from tree_tasks.cli.flags import Options, Parser, flag
-from tree_tasks.cli.terminal import progress_bar, say
+from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
 from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
@@ -74,7 +74,7 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
         raise InputError("queries applies to a hierarchy of your own; give that as tasks.")
 
     # Only now, since torch takes seconds to import.
-    from agents.circuits.analysis import PatchingAnalysis
+    from agents.circuits.analysis import Analysis, PatchingAnalysis
     from agents.circuits.chat_agents import ChatAnalysis, ChatLab
     from agents.circuits.experiments import has_timeline
     from agents.circuits.heads import ROTARY
@@ -84,31 +84,32 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
     figures = CIRCUIT_FIGURES if has_timeline(Path(model).expanduser()) else CIRCUIT_FIGURES[:-1]
     folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figures)
     loaded = load_to_analyze(model, games.k, keywords)
+
+    def announce(stage: str) -> None:
+        """Print that a stage begins."""
+        say(f"{stage}...", quiet=options.quiet)
+
     usual = loaded.family.analysis
-    sizes = (options.probes or usual.probes, options.episodes or usual.episodes, options.top_heads)
-    analysis: ChatAnalysis | PatchingAnalysis
+    settings = (
+        options.probes or usual.probes,
+        options.episodes or usual.episodes,
+        options.top_heads,
+        announce,
+    )
+    analysis: Analysis
     if loaded.family.writes_calls and loaded.model.config.model_type in ROTARY:
-        analysis = ChatAnalysis(ChatLab(loaded, queried, **vars(games)), *sizes)
+        analysis = ChatAnalysis(ChatLab(loaded, queried, **vars(games)), *settings)
     elif queried:
         raise InputError(f"queries are analysed only in chat agents of the families {', '.join(ROTARY)}.")
     else:
-        analysis = PatchingAnalysis(Lab(loaded, **vars(games)), *sizes)
+        analysis = PatchingAnalysis(Lab(loaded, **vars(games)), *settings)
 
-    with folder.claim(), progress_bar(quiet=options.quiet) as bar:
-        line = bar.add_task("Analysis", total=analysis.stages + 1)
-
-        def announce(stage: str) -> None:
-            """Show that the next stage begins."""
-            bar.update(line, advance=1, description=stage)
-            say(f"{stage}...", quiet=options.quiet or bar.console.is_terminal)
-
-        analysis.stage = announce
+    with folder.claim():
         circuit = analysis.run(os.fspath(model))
         announce("Writing the report")
         example = analysis.example(circuit)
         with folder.writing("*") as staging:
             write_report(staging, circuit, example)
-        bar.update(line, completed=analysis.stages + 1, description="Analysis")
     return read_json(folder.path / CIRCUIT_FILE)
 
 

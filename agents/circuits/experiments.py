@@ -222,7 +222,7 @@ class Experiments:
             rise = with_all - sample.right_move(sample.ablated([*ablated, head])).exp()
             rises = {situation: mean(rise[rows]) for situation in JOBS if (rows := sample.rows(situation))}
             worst = max(rises, key=lambda situation: rises[situation]["mean"])
-            job = {"head": head, "situation": worst, "job": JOBS[worst], "rise": rises[worst]}
+            job: JsonObject = {"head": head, "situation": worst, "job": JOBS[worst], "rise": rises[worst]}
             if rises[worst]["low"] <= 0 or rises[worst]["mean"] < LEAST_RISE:
                 attention, label = max(
                     (sample.attention_on(label)[head].mean(), label) for label in LABEL_WORDS

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from agents.circuits.schema import head_name, head_names, roles_of
+from agents.circuits.schema import Evidence, head_name, head_names, roles_of
 from agents.reporting.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, episode_axis, panels
 from tree_tasks.storage.files import JsonObject
 
@@ -65,7 +65,8 @@ def heads_by_interface(circuit: JsonObject) -> Figure:
         names, tests = zip(*interface_tests(circuit, role, "*"), strict=True)
         heads = sorted({tuple(head) for evidence in tests for head in evidence["heads"][:MOST_SHOWN]})
         if not heads:
-            _say_no_gap(axis)
+            axis.text(0.5, 0.5, "The decision does not\nfollow this fact.", ha="center")
+            axis.set_axis_off()
             continue
         shares = np.full((len(heads), len(tests)), np.nan)
         for column, evidence in enumerate(tests):
@@ -81,7 +82,7 @@ def heads_by_interface(circuit: JsonObject) -> Figure:
     return figure
 
 
-def interface_tests(circuit: JsonObject, role: str, untrained_mark: str) -> list[tuple[str, JsonObject]]:
+def interface_tests(circuit: JsonObject, role: str, untrained_mark: str) -> list[tuple[str, Evidence]]:
     """Return a chat agent's evidence for a role in each interface, under that interface's name."""
     tests = []
     for interface in circuit["interfaces"]:
@@ -94,30 +95,24 @@ def interface_tests(circuit: JsonObject, role: str, untrained_mark: str) -> list
 
 
 def faithfulness(circuit: JsonObject) -> Figure:
-    """Draw, for each role, the share of the gap that its best heads carry against their number."""
-    roles = roles_of(circuit)
-    figure, axes = panels(1, len(roles), (10, 3.3))
-    for axis, (role, evidence) in zip(axes, roles.items(), strict=True):
-        axis.set(title=role.capitalize(), xlabel="number of heads", ylabel="share of the gap")
-        curve = evidence.get("faithfulness") or evidence.get("curve")
-        if not curve:
-            _say_no_gap(axis)
-            continue
+    """Draw the share of each role's gap that its best heads carry, and random ones, against their number."""
+    figure, (axis,) = panels(1, 1, (7, 3.4))
+    for role, evidence in roles_of(circuit).items():
+        curve = evidence.get("faithfulness") or evidence.get("curve") or []
         sizes = [point["size"] for point in curve]
-        lines = {
-            "the top heads": [[point["share"][key] for key in ("mean", "low", "high")] for point in curve]
-        }
-        if "random" in curve[0]:
-            lines["random heads"] = [[point["random"], *point["random_range"]] for point in curve]
-        for (label, points), colour in zip(lines.items(), (COLOURS[role], GREY), strict=False):
-            middle, low, high = np.transpose(points)
-            axis.plot(sizes, middle, ".-", color=colour, label=label)
-            axis.fill_between(sizes, low, high, color=colour, alpha=0.2, linewidth=0)
-        if evidence["heads"]:
-            axis.axvline(len(evidence["heads"]), color=RED, linewidth=1, label="the smallest set")
-        axis.set_xscale("log", base=2)
-        axis.xaxis.set_major_formatter("{x:g}")
-        axis.legend(frameon=False, fontsize=8)
+        middle, low, high = ([point["share"][key] for point in curve] for key in ("mean", "low", "high"))
+        label = f"{role}: {len(evidence['heads'])} picked" if curve else f"{role}: no clear gap"
+        axis.plot(sizes, middle, ".-", color=COLOURS[role], label=label)
+        axis.fill_between(sizes, low, high, color=COLOURS[role], alpha=0.2, linewidth=0)
+        if evidence.get("faithfulness"):
+            axis.plot(
+                sizes, [point["random"] for point in curve], ":", color=COLOURS[role], label="random heads"
+            )
+    axis.update_datalim([(1, 0), (2, 1)])  # The axes span at least this, also with no curve.
+    axis.set_xscale("log", base=2)
+    axis.xaxis.set_major_formatter("{x:g}")
+    axis.set(xlabel="number of heads", ylabel="share of the gap")
+    axis.legend(frameon=False)
     return figure
 
 
@@ -184,9 +179,3 @@ def _write_values(axis: Axes, values: np.ndarray, dark_above: float) -> None:
         axis.text(
             column, row, text, ha="center", va="center", size=8, c="white" if value > dark_above else "black"
         )
-
-
-def _say_no_gap(axis: Axes) -> None:
-    """Replace a role's panel by a note that there is nothing to draw."""
-    axis.text(0.5, 0.5, "The decision does not\nfollow this fact.", ha="center")
-    axis.set_axis_off()

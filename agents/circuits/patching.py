@@ -93,8 +93,8 @@ class ProbeSet:
 
     def chance(self, label: str, branch: int = -1) -> Float[Tensor, "layer 1 probe"]:
         """Return the attention on that label of a head which attends evenly to all that its layer sees."""
-        ends = torch.tensor(list(map(len, self.sequences.values())))
-        behind = (ends + self._offsets[:, branch])[:, None] - torch.arange(ends.max())
+        lengths = list(map(len, self.sequences.values()))
+        behind = (torch.tensor(lengths) + self._offsets[:, branch])[:, None] - torch.arange(max(lengths))
         windows = [self.anatomy.window(layer) or torch.inf for layer in range(self.anatomy.layers)]
         visible = (behind >= 0) & (behind < torch.tensor(windows)[:, None, None])
         labelled = self._span_mask(label).gather(1, self._span_of_token)
@@ -208,6 +208,7 @@ class PatchedPairs(Pairs):
 
     @property
     def gap(self) -> Float[Tensor, " pair"]:
+        """How much higher the log-odds are in each probe than in its counterfactual."""
         return self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
 
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:

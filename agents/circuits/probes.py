@@ -35,6 +35,7 @@ class Probe:
 
     @property
     def rules(self) -> Rules:
+        """The rules of the episode that it was cut from."""
         return self.episode.rules
 
     @property
@@ -47,10 +48,12 @@ class Probe:
 
     @cached_property
     def steps(self) -> list[Step]:
+        """Its moves, each with the node that it led to."""
         return [Step(Move(action), self.nodes[turn + 1], None) for turn, action in enumerate(self.actions)]
 
     @cached_property
     def observations(self) -> list[Observation]:
+        """The status and the name that each turn showed."""
         return [Observation(view.status, view.label) for view in self.views]
 
     def view(self, turn: int = -1) -> View:
@@ -59,6 +62,7 @@ class Probe:
 
     @cached_property
     def rendering(self) -> Rendering:
+        """Its turns as tokens, in the model's format."""
         return self.format.render(self)
 
     @cached_property
@@ -136,7 +140,7 @@ class Probe:
                 views[later] = views[later]._replace(ancestors=tuple(path[:-1]), name=path[-1])
         return replace(self, actions=tuple(actions), views=tuple(views))
 
-    def with_query(self, query: str | None) -> "Probe":
+    def with_query(self, query: str) -> "Probe":
         """Return the probe with another query in its first turn."""
         return replace(self, views=(self.views[0]._replace(query=query), *self.views[1:]))
 

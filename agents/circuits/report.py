@@ -159,7 +159,7 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
         figure="heads.png",
     )
     for role, home in roles_of(circuit).items():
-        tests = {}
+        tests: JsonObject = {}
         for name, evidence in interface_tests(circuit, role, " (never trained in)"):
             tests[name] = {"gap": evidence["gap"], "holds": "not tested"}
             if evidence["removal"]:

@@ -170,6 +170,7 @@ class SwappedPairs(Pairs):
 
     @property
     def gap(self) -> Tensor:
+        """How far the log-odds fall when every head reads the counterfactual."""
         return self.moved(self._anatomy.heads)[0]
 
     def moved(self, heads: Iterable[Head]) -> Tensor:
