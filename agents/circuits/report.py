@@ -28,6 +28,12 @@ from tree_tasks import task_record
 from tree_tasks.storage.files import JsonObject, write_json
 from tree_tasks.text.prompts import move_text
 
+CHAT_MISTAKES = {
+    "history": "repeating a move",
+    "failure": "not going up at a dead end",
+    "ranking": "entering what the other query describes",
+}
+
 
 class PageSection(NamedTuple):
     """A part of the page: a heading and a paragraph, with a table, a figure's file name, or both."""
@@ -123,7 +129,7 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
             _table("Added head", added, job="What it does", rise="Rise in wrong moves without it"),
         )
     for role, evidence in circuit["roles"].items():
-        patches[f"{role}: the whole transcript"] = {"nats": evidence["gap"]}
+        patches[f"{role}: the whole transcript, in {evidence['pairs']} pairs"] = {"nats": evidence["gap"]}
         for patch in filter(None, [evidence["group_patch"], *evidence["patches"]]):
             patches[f"{role}: {head_names(patch['heads'])}"] = patch
     yield PageSection(
@@ -153,9 +159,9 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
     rule = circuit["thresholds"]
     yield PageSection(
         "Is it the same circuit in other interfaces?",
-        "The chosen heads read a counterfactual transcript, while all others read the real one. They do "
-        f"their job if they clearly carry {rule['carried']} of the gap, and cause their mistake more than "
-        "random heads of the same layers do.",
+        f"At up to {circuit['probes']} decisions, the chosen heads read a counterfactual transcript while "
+        f"all others read the real one. They do their job if they clearly carry {rule['carried']} of the "
+        "gap, and cause their mistake more than random heads of the same layers do.",
         figure="heads.png",
     )
     for role, home in roles_of(circuit).items():
@@ -170,7 +176,7 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
             tests,
             gap="Gap (nats)",
             share="Share carried",
-            intact_mistake="Chance of its mistake",
+            intact_mistake=f"Chance of {CHAT_MISTAKES[role]}",
             mistake="Without these heads",
             random_mistake="Without random ones",
             again="Also picked there",

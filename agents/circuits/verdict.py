@@ -130,7 +130,8 @@ def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]
         alone = percent(whole["roles_alone"]["mean"])
         text = f"With all other heads ablated, the two roles win {alone} of the games."
         added = [entry["head"] for entry in whole["added"]]
-        if added and len({*added, *circuit["history_heads"], *circuit["failure_heads"]}) == head_count:
+        picked = {tuple(head) for role in ROLES for head in circuit[f"{role}_heads"]}
+        if added and len(added) + len(picked) == head_count:
             text += " No smaller circuit was found than the whole model."
         elif added:
             text += f" With {head_names(added)} too, they win {percent(whole['success']['mean'])}."
