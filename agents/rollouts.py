@@ -61,9 +61,11 @@ class SearcherAgent(Agent):
         self.searcher = searcher
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Return the function that asks the searcher for each running episode's move."""
         return lambda live: [self.searcher(episodes[index]) for index in live]
 
     def describe(self) -> Description:
+        """Return what results record: only that it is a reference searcher."""
         return {"mode": "reference"}
 
 

@@ -64,10 +64,12 @@ class Batch:
         """Pad the trajectories into a batch on that device."""
 
         def mask_of(lengths: Iterable[int]) -> Tensor:
+            """Return a mask whose rows begin with that many true entries."""
             ends = torch.tensor(list(lengths), device=device)
             return torch.arange(int(ends.max()), device=device) < ends[:, None]
 
         def padded(flat: np.ndarray, mask: Tensor) -> Tensor:
+            """Return the values laid out where the mask is true, with zeros elsewhere."""
             return mask.long().masked_scatter(mask, torch.from_numpy(flat).to(device))
 
         ids = [trajectory.ids for trajectory in trajectories]

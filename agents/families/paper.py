@@ -81,6 +81,7 @@ class PaperOutput(nn.Module):
         return torch.cat([self.P * trained[:, None], F.pad(self.Q, (0, self.P.shape[1] - len(STATUSES)))], 1)
 
     def forward(self, heads: Float[Tensor, "*any width"]) -> Float[Tensor, "*any action"]:
+        """Return the actions' logits, from what the two heads have read."""
         return F.linear(heads, self.weight)
 
 
@@ -140,9 +141,11 @@ class PaperModel(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def forward(self, input_ids: Tensor, **inputs: object) -> CausalLMOutput:
+        """Return the actions' logits at each token."""
         return CausalLMOutput(logits=self.lm_head(self.model(input_ids, **inputs)[0]))
 
     def get_output_embeddings(self) -> nn.Module:
+        """Return the output layer, which changes nothing."""
         return self.lm_head
 
     def matrices(self) -> dict[str, Tensor]:

@@ -103,6 +103,7 @@ class BranchTable:
         head = model.get_output_embeddings()
 
         def project(tokens: Tensor) -> Tensor:
+            """Return the logits of these tokens for each hidden state, in float32."""
             bias = None if head.bias is None else head.bias[tokens].float()
             with torch.autocast(hidden.device.type, enabled=False):
                 return F.linear(hidden.float(), head.weight[tokens].to(hidden.device, torch.float), bias)

@@ -56,6 +56,7 @@ class Policy(Agent):
         return max(map(len, calls), default=1)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Return the `Player` that moves in this batch of episodes."""
         return Player(self, episodes, self.backbone.decoder())
 
     def sample(self, episodes: Sequence[Playable], decoder: Decoder | None = None) -> list[Trajectory]:
@@ -69,21 +70,26 @@ class Policy(Agent):
         return recorder.trajectories()
 
     def describe(self) -> Description:
+        """Return what results record about the model, and about how it acts."""
         return self.details | {"mode": self.mode, "prompt": self.format.name, "temperature": self.temperature}
 
     def first_prompt(self, episode: Episode) -> str | None:
+        """Return the text that the model reads before its first move, if it is told the rules."""
         if self.is_trained and not self.backbone.family.writes_calls:  # It is told no rules.
             return None
         return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
 
     def interface_for(self, *, queries: bool) -> Interface:
+        """Return the interface that it plays in by default. A trained agent keeps to its own."""
         return self.interface if self.is_trained else super().interface_for(queries=queries)
 
     def check_interface(self, interface: Interface) -> None:
+        """Refuse any interface but `updown` for a model that has only its words."""
         if not self.backbone.family.reads_text:
             require_updown(interface)
 
     def check(self, task: Task) -> None:
+        """Refuse a task that the format cannot show."""
         self.format.check(task)
 
 

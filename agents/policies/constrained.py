@@ -19,9 +19,11 @@ class ConstrainedPolicy(Policy):
         self.mode = "constrained" if self.backbone.family.reads_text else "likelihood"
 
     def room_needed(self, calls: Calls) -> int:
+        """Return the most tokens of a call that are read before one of its choices."""
         return len(self.table.trie_of(calls)[0].stem)
 
     def choose(self, player: Player) -> dict[int, Move]:
+        """Return a move for each of the player's prompts, with one pass for each branch on the way to it."""
         tries = {row: self.table.trie_of(player.calls[row]) for row in player.prompts}
         player.branches = dict.fromkeys(player.prompts, 0)
         moves: dict[int, Move] = {}

@@ -93,7 +93,10 @@ class EncoderSearcher(Agent):
         self._encoder, self._backtracks = encoder, backtracks
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Return the function that ranks the children and moves in these episodes."""
+
         def act(live: list[int]) -> list[Move | int]:
+            """Return a move for each of the episodes that are still running."""
             playing = [episodes[index] for index in live]
             choices = [(game.task.query or "", game.task.child_names(game.node)) for game in playing]
             return list(map(self._move, playing, self._encoder.likeness(choices)))
@@ -110,10 +113,12 @@ class EncoderSearcher(Agent):
         return max(moves, key=lambda child: round(likeness[child - 1], 5))
 
     def check(self, task: Task) -> None:
+        """Refuse a task that has no query."""
         if not task.query:
             raise InputError("it ranks by a query, and these tasks have none; give --queries, or use dfs.")
 
     def describe(self) -> Description:
+        """Return what results record: the encoder and its revision."""
         return {"mode": "reference", **self._encoder.identity}
 
 

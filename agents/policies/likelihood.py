@@ -19,6 +19,7 @@ class LikelihoodPolicy(Policy):
     mode = "likelihood"
 
     def choose(self, player: Player) -> dict[int, Move]:
+        """Return a move for each of the player's prompts, drawn by the likelihoods of its calls."""
         scores = action_log_likelihoods(player.decoder, player.prompts, player.calls)
         actions = player.sample(player.prompts, scores)
         return {row: player.make_call(row, action) for row, action in actions.items()}

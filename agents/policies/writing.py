@@ -22,9 +22,9 @@ from tree_tasks.text.calls import read_call
 from tree_tasks.text.replies import (
     THOUGHT_END,
     THOUGHT_START,
+    excuse_default_limit,
     read_reply,
     through_first_call,
-    unless_our_limit,
     without_reasoning,
 )
 
@@ -52,12 +52,15 @@ class WritingPolicy(Policy):
         )
 
     def describe(self) -> Description:
+        """Return what results record about the policy, with its limit on a reply."""
         return super().describe() | {"max_new_tokens": self.max_new_tokens}
 
     def room_needed(self, calls: Calls) -> int:
+        """Return the tokens that must be free: one or, for a base model, as many as the longest call has."""
         return super().room_needed(calls) if self._is_base_model else 1
 
     def choose(self, player: Player) -> dict[int, Move]:
+        """Write a reply to each of the player's prompts, and return the moves that they make."""
         moves, replies = self._write(player)
         if isinstance(self.format, ChatFormat):  # A trained agent goes on from the very tokens that it wrote.
             for row, reply in replies.items():
@@ -84,7 +87,7 @@ class WritingPolicy(Policy):
                     episode.reply_tokens += 1
                     replies[row] += (token,)
                     if move := self.read_move(player.prompts[row], list(replies[row]), episode):
-                        moves[row] = unless_our_limit(move, users_limit=self.max_new_tokens)
+                        moves[row] = excuse_default_limit(move, users_limit=self.max_new_tokens)
                         if move.error and not episode.lenient:  # Its game is over.
                             del sequences[row]
         return moves, replies

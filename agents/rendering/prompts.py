@@ -47,9 +47,11 @@ class PromptFormat(Format):
         return self._encoder.encode(self._text(episode))
 
     def render(self, episode: Transcript) -> Rendering:
+        """Return a rendering that makes the episode's whole prompt anew whenever it is read."""
         return _WholePrompt(self, cast(Episode, episode))
 
     def calls(self, interface: Interface, view: View) -> Calls:
+        """Return the tokens that each call at that view has when it follows a prompt."""
         texts = (f"{self.separator}{call}" for call in interface.calls(view))
         return self._spelled(tuple(map(self._encoder.literal, texts)))
 
@@ -64,6 +66,7 @@ class _WholePrompt(Rendering):
         self.episode = episode
 
     def latest(self) -> tuple[list[int], Calls]:
+        """Return the prompt for the coming move, and the calls that the move could be."""
         calls = self._format.calls(self.episode.interface, self.episode.view())
         return self._format.prompt(self.episode), calls
 
@@ -75,9 +78,11 @@ class CompactPrompt(PromptFormat):
     separator = " "
 
     def prompt(self, episode: Episode) -> list[int]:
+        """Return the start token and the tokens of the prompt for the coming move."""
         return start_of_text(self.tokenizer) + super().prompt(episode)
 
     def _text(self, episode: Episode) -> str:
+        """Return the rules and the transcript so far, as one text."""
         preamble = base_preamble(episode.rules, self._briefing)
         return self._encoder.literal(f"{preamble} {compact_transcript(episode)}")
 
@@ -92,9 +97,11 @@ class ChatPrompt(PromptFormat):
         self.name = "plain" if template.plain else "tools"
 
     def calls(self, interface: Interface, view: View) -> Calls:
+        """Return no calls, since the model writes its own."""
         return ()
 
     def _text(self, episode: Episode) -> str:
+        """Return the chat so far, as the template writes it before a reply."""
         return self._encoder.text(episode, self._briefing)
 
 
@@ -105,6 +112,7 @@ class ScoredChatPrompt(PromptFormat):
     _encoder: ChatTemplate
 
     def prompt(self, episode: Episode) -> list[int]:
+        """Return the tokens of the chat, up to the first token of a call."""
         # A call's first token may take in the end of the prompt, such as a space, so one is added and cut.
         interface, view = episode.interface, episode.view()
         up = self._encoder.literal(str(interface.write(UP, view)))

@@ -42,6 +42,7 @@ class TextFormat(Format):
     """A format that can show any text, and so any interface."""
 
     def render(self, episode: Transcript) -> Rendering:
+        """Return the episode's rendering, which grows by a turn with each move."""
         return Rendering(episode, partial(self._turn, episode))
 
     def _turn(self, episode: Transcript, number: int) -> Turn:
@@ -76,9 +77,11 @@ class CompactFormat(TextFormat):
         self._opening = lru_cache(256)(self._encode_opening)
 
     def calls(self, interface: Interface, view: View) -> Calls:
+        """Return the tokens of each call that can be made at that view, as plain text."""
         return tuple(self._tokens(str(call)) for call in interface.calls(view))
 
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        """Return the most tokens that the episode can take if every move is legal."""
         views = _longest_views(episode, pool, self._tokens)
         results = [len(self._tokens(episode.interface.show(view))) for view in views]
         call = max(len(tokens) for view in views for tokens in self.calls(episode.interface, view))
@@ -87,9 +90,11 @@ class CompactFormat(TextFormat):
         return len(opening) + tour - results[episode.task.goal]
 
     def _move(self, episode: Transcript, step: int) -> Tokens:
+        """Return the tokens of the call that was made at that step."""
         return self._tokens(move_text(episode, step))
 
     def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
+        """Return the tokens that show `view` in the turn of that number. The first has the opening too."""
         if number:
             return self._tokens(result_text(episode, number - 1, view))
         return self._opening(episode.rules) + self._tokens(episode.interface.observation(view))
@@ -127,6 +132,7 @@ class ChatFormat(TextFormat):
         """Whether a chat of canonical replies has the same tokens here as when it is rendered whole."""
 
     def calls(self, interface: Interface, view: View) -> Calls:
+        """Return the canonical reply for each call that can be made at that view."""
         return tuple(map(self._reply, interface.calls(view)))
 
     def ended(self, reply: Sequence[int]) -> Tokens:
@@ -150,9 +156,11 @@ class ChatFormat(TextFormat):
         return self._exchange(json.dumps(call), OPEN)[0]
 
     def _move(self, episode: Transcript, step: int) -> Tokens:
+        """Return the canonical reply for the call that was made at that step."""
         return self._reply(call_at(episode, step))
 
     def _seen(self, episode: Transcript, number: int, view: View) -> Tokens:
+        """Return the tokens that show `view` as a tool's result or, in turn 0, after the rules and tools."""
         if number:
             call = json.dumps(call_at(episode, number - 1))
             return self._exchange(call, result_text(episode, number - 1, view))[1]

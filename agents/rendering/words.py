@@ -139,10 +139,12 @@ class WordFormat(Format):
         self.actions: Calls = tuple(self._encode(str(call)) for call in UPDOWN.calls(View(k)))
 
     def render(self, episode: Transcript) -> Rendering:
+        """Return the episode's rendering, with an alias for each name that the model lacks."""
         require_updown(episode.interface)
         return Rendering(episode, partial(self._turn, episode, self.aliases(episode.node_names)))
 
     def calls(self, interface: Interface, view: View) -> Calls:
+        """Return the token of each action. They are the same at every node."""
         return self.actions
 
     def aliases(self, names: Sequence[str]) -> Aliases:
@@ -158,6 +160,7 @@ class WordFormat(Format):
             )
 
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        """Return the most tokens that the episode can take if every move is legal."""
         nodes = range(len(episode.task.names))
         turn = 2 + max(len(self._encode(episode.observe(node).status)) for node in nodes)
         return len(self._start) + tour_length(episode.task, [turn] * len(nodes))
@@ -207,6 +210,7 @@ class TransitionFormat(WordFormat):
         self.actions = tuple((action,) for action in range(k + 1))
 
     def longest_episode(self, episode: Episode, pool: int | None) -> int:
+        """Return a bound on the tokens of a legal episode, which walks each edge at most twice."""
         return 2 * len(episode.task.names)
 
     def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:

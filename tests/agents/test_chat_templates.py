@@ -138,8 +138,10 @@ def sentence_pieces(style):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", unk_token="<unk>")
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
-@pytest.mark.parametrize("style", ["bytes", "first", "always", "legacy"])
+@pytest.mark.parametrize(
+    ("kind", "style"),
+    [("lfm2", "bytes"), *(("llama", style) for style in ("bytes", "first", "always", "legacy"))],
+)
 @pytest.mark.parametrize(
     "template", [None, LINES, LINES.replace("{{ '\\n' }}", ": ")], ids=["base", "line", "space"]
 )

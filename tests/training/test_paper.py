@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from agents import load_agent, rollout
 from agents.circuits import analyze
+from agents.families.backbones import Backbone
 from hub_cards import push
 from tests.support.cards import play_card
 from tests.support.models import episodes
@@ -34,8 +35,8 @@ def formula(matrices, game):
 
 def test_the_model_is_the_papers_formula(paper_run):
     policy = load_agent(paper_run)
-    for fast in (True, False):
-        policy.fast = fast
+    for backbone in (policy.backbone, Backbone(policy.model)):  # With the paper's own decoder, and without.
+        policy.backbone = backbone
         for trajectory in policy.sample(episodes(2, 6, name_pool=40)):
             expected = torch.stack(list(formula(policy.model.matrices(), trajectory.episode)))
             torch.testing.assert_close(trajectory.logits, expected, atol=1e-4, rtol=0)
