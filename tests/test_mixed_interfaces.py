@@ -149,6 +149,6 @@ def test_the_analysis_reads_listings_and_renders_counterfactuals_again(tiny_lm, 
         torch.testing.assert_close(pairs.probes.logits[row, -1], plain, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(pairs.moved(lab.heads), pairs.gap.expand(2, -1), atol=1e-3, rtol=1e-3)
     circuit = analyze(
-        model, tmp_path, interface="files", depth=1, probes=4, episodes=2, top_heads=1, quiet=True
+        model, tmp_path, interface="files", depth=1, probes=4, episodes=4, top_heads=1, quiet=True
     )
     assert (circuit["interface"], circuit["verdict"]) == ("files", "absent")
