@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import CardData
@@ -136,7 +137,8 @@ def _paper_weights(model: PaperModel) -> dict[str, object]:
 
 def _small_weights(lab: Lab, names: int, positions: int) -> dict[str, object]:
     """Return the small model's weights for so many names and positions, as model.js reads them."""
-    model, trunk = lab.model, lab.model.transformer
+    model: Any = lab.model  # A GPT-Neo, whose parts have no types.
+    trunk = model.transformer
     position_embeddings = trunk.wpe.weight[:positions]
     layers = [
         {
