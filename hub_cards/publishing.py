@@ -215,6 +215,3 @@ def _is_transient(error: BaseException) -> bool:
     is_dropped = any(isinstance(cause, httpx.TransportError) for cause in (error, error.__cause__))
     # The client reads a gateway's error page as JSON before it looks at the status.
     return is_dropped or isinstance(error, json.JSONDecodeError) or status in (412, 429) or status >= 500
-
-
-Target = Repository  # SHIM
