@@ -131,7 +131,7 @@ def _deepest_game(lab: Lab) -> tuple[int, int]:
 
 def _paper_weights(model: PaperModel) -> dict[str, object]:
     """Return the weights of the paper's model, as `paperModel` in model.js reads them."""
-    attention = model.model.attention
+    attention: Any = model.model.attention
     return {"B": attention.B, "C": attention.C, "output": [attention.output.weight]}
 
 
