@@ -267,7 +267,3 @@ def reasons_by_name(cases: Sequence[tuple[object, str, str]], values: Values) ->
         for pattern in patterns.split()
         for name in fnmatch.filter(values, pattern)
     }
-
-
-def idle_in(_: object, values: Values) -> dict[str, str]:  # Until the trainer calls `warn_of_unused`.
-    return unused_settings({"from_scratch": values.get("tiny")} | values)

@@ -78,18 +78,19 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
     ) -> Tensor:
         """Return the cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
         ids = inputs["input_ids"]
-        moves = inputs["labels"][:, 1:] >= 0
-        positions = moves.int().argsort(descending=True, stable=True)[:, : int(moves.sum(1).max())]
-        chosen = moves.gather(1, positions)
+        at_move = inputs["labels"][:, 1:] >= 0
+        # A batch names the positions whose states are wanted, first in each row, and masks the rest.
+        positions = at_move.int().argsort(descending=True, stable=True)[:, : int(at_move.sum(1).max())]
+        mask = at_move.gather(1, positions)
         unused = positions * 0
         states = self.backbone.states(
-            Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, chosen, chosen)
+            Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, mask, mask)
         )
         table = BranchTable()
         table.trie_of(self.format.calls(UPDOWN, View(self.settings.k)))
         logits = table.logits(model, states, ids.new_zeros(len(states)))
-        taken = (ids[:, 1:][moves, None] == table.tokens[0].to(ids.device)).int().argmax(1)
-        loss: Tensor = F.cross_entropy(logits, taken) / self.args.gradient_accumulation_steps
+        actions = (ids[:, 1:][at_move, None] == table.tokens[0].to(ids.device)).int().argmax(1)
+        loss: Tensor = F.cross_entropy(logits, actions) / self.args.gradient_accumulation_steps
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -66,6 +66,8 @@ SNAPSHOT_PARAMETERS = 5_000_000
 def train(argv: list[str]) -> int:
     """Carry out the run that these flags describe, and return its exit status."""
     logging.disable_progress_bar()
+
+    # Settings: a continued run takes its own from the folder.
     chosen = given_values(argv)
     folder = RunFolder(chosen)
     chosen = with_task_defaults(folder.kept | chosen | {"output_dir": str(folder.path)})
@@ -94,6 +96,7 @@ def train(argv: list[str]) -> int:
         Repository(**hub).check_access()
     args.distributed_state.wait_for_everyone()
 
+    # Train. Every process takes part, and the main one alone writes.
     with folder.claim() if is_main else nullcontext():
         began = time.monotonic()
         if settings.run.warms_up or not settings.model.model_name_or_path:
@@ -118,6 +121,7 @@ def train(argv: list[str]) -> int:
         if not is_main:
             return 0
 
+        # Save, evaluate and analyse.
         record = _save(trainer, settings, folder, interfaces[0])
         curriculum = getattr(trainer, "curriculum", None)
         trainer.accelerator.free_memory()
