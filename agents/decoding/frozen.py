@@ -1,3 +1,0 @@
-"""Only tests still import this name."""
-
-FrozenStates = dict
