@@ -39,7 +39,7 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
         agent = EncoderSearcher(name, SentenceEncoder(encoder or DEFAULT_ENCODER), backtracks=backtracks)
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
-        from agents.endpoints.agent import EndpointAgent
+        from agents.endpoints import EndpointAgent
 
         used = {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens", "interface"}
         return EndpointAgent(name, _with_saved_defaults(Path(name), options)), used

@@ -108,10 +108,6 @@ def loading_options(identity: Mapping[str, object]) -> set[str]:
     return set(LOADING) if identity.get("source") == "hub" else set(LOADING) - {"revision"}
 
 
-def add_agent_flags(parser, only=()):
-    parser.add_flags(AgentOptions, "model", only=only)
-
-
 def without_secrets(description: JsonObject) -> JsonObject:
     """Return a model's description with whatever could be a key hidden in the user's own fields."""
     cleaned = description | {

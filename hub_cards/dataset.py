@@ -30,8 +30,7 @@ from tree_tasks.game.tasks import SPLITS, Stream
 from tree_tasks.sources import benchmark
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.picking import DrawnTasks, TaskSource
-from tree_tasks.sources.queries import split_of_goal
-from tree_tasks.sources.records import task_record
+from tree_tasks.sources.records import split_of_goal, task_record
 from tree_tasks.sources.task_files import FilePath
 from tree_tasks.storage.files import (
     JsonObject,

@@ -16,7 +16,8 @@ from tree_tasks.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 SHORTER = {
-    "train": "--base_steps 0 --max_steps 4 --per_device_train_batch_size 8 --eval_episodes 4 --eval_depths 1 --analyze false",
+    "train": "--base_steps 0 --max_steps 4 --per_device_train_batch_size 8 "
+    "--eval_episodes 4 --eval_depths 1 --analyze false",
     "evaluate": "--episodes 4",
     "analyze": "--probes 8 --episodes 8",
 }

@@ -13,7 +13,7 @@ from tests.support.models import transcripts
 from tests.support.scripted import hermes, perfect_call
 from training import ModelRecipe
 from tree_tasks import TaskFamily, chat_messages, compact_transcript
-from tree_tasks.game.variants import load_environment
+from tree_tasks.game.episode import load_environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CRUMBS = f"{EXAMPLES / 'breadcrumbs.py'}:Breadcrumbs"

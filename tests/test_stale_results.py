@@ -18,12 +18,11 @@ from tests.support.models import make_trainer, random_agent
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
 from tests.test_users_files import EVALUATE, STORED, TRAIN, quick_runs  # noqa: F401
 from tests.tree_tasks.test_kills import states_during
-from training.rl.callbacks import Interrupted
-from training.rl.checkpoints import checkpoints_in
+from training.rl.checkpoints import Interrupted, checkpoints_in
 from training.rl.trainer import PPOTrainer
 from training.runs.folder import RunFolder
 from tree_tasks import InputError
-from tree_tasks.game.variants import load_environment
+from tree_tasks.game.episode import load_environment
 from tree_tasks.interfaces import UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.user_code import code_digest

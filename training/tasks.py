@@ -139,6 +139,3 @@ def draw_interface(
     if task.query and UPDOWN in interfaces and len(interfaces) > 1:
         weights[interfaces.index(UPDOWN)] = 0.0
     return interfaces[stream.weighted([weight / sum(weights) for weight in weights])]
-
-
-drawn_interface_of = draw_interface  # SHIM

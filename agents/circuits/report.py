@@ -12,7 +12,6 @@ from torch import Tensor
 from agents.circuits.figures import draw_figures, interface_tests
 from agents.circuits.probes import Probe
 from agents.circuits.schema import REPORT_FILE, Head, head_name, head_names, roles_of
-from agents.circuits.schema import CIRCUIT_FILES  # noqa: F401  SHIM
 from agents.circuits.verdict import SAMENESS, VERDICTS, holds
 from agents.rendering.base import Span
 from agents.reporting.intervals import Estimate, show
@@ -21,10 +20,8 @@ from agents.reporting.plotting import save
 from agents.reporting.tables import Table
 from agents.rollouts import Agent, rollout
 from agents.run_folder import CIRCUIT_FILE
+from tree_tasks import UP, Episode, task_record
 from tree_tasks.cli.terminal import console, say
-from tree_tasks import Episode
-from tree_tasks import UP
-from tree_tasks import task_record
 from tree_tasks.storage.files import JsonObject, write_json
 from tree_tasks.text.prompts import move_text
 

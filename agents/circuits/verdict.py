@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from agents.circuits.roles import FAILURE, HISTORY, RANKING, ROLES
 from agents.circuits.schema import SWAPPING, Evidence, Thresholds, head_name, head_names, roles_of
-from agents.circuits.schema import head_names as listed  # noqa: F401  SHIM
 from agents.reporting.intervals import percent
 from tree_tasks.storage.files import JsonObject
 

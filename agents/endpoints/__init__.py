@@ -22,17 +22,17 @@ from tree_tasks.interfaces import UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.faults import Cause, move_after, unless_our_limit
-from tree_tasks.text.messages import Message, with_json_arguments
 from tree_tasks.text.prompts import (
     MARKER,
+    Message,
     conversation,
     dropped_parts,
     fallback_note,
     sample_episode,
+    with_json_arguments,
     without_markup,
 )
-from tree_tasks.text.replies import read_reply
+from tree_tasks.text.replies import FailureCause, excuse_default_limit, move_after_failure, read_reply
 
 _UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
 """Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
@@ -110,7 +110,7 @@ class EndpointAgent(Agent):
         own = self._user_fields
         limit = self._options.max_new_tokens or own.get("max_tokens") or own.get("max_completion_tokens")
         return lambda live: [
-            unless_our_limit(self._move(episodes[row], replies[row]), users_limit=limit) for row in live
+            excuse_default_limit(self._move(episodes[row], replies[row]), users_limit=limit) for row in live
         ]
 
     def _move(self, episode: Episode, replies: _Replies) -> Move:
@@ -122,7 +122,7 @@ class EndpointAgent(Agent):
             reply = self._next_reply(episode, replies, seed)
         except RequestError as error:
             replies.append(None)
-            return move_after(error.cause, first_line(error), error.attempt, interface, view)
+            return move_after_failure(error.cause, first_line(error), error.attempt, interface, view)
         replies.append(reply)
         episode.prompt_tokens += reply.prompt_tokens
         episode.reply_tokens += reply.reply_tokens
@@ -148,7 +148,7 @@ class EndpointAgent(Agent):
                 self._chat(messages, episode.rules) | self._with_seed(self._fields, seed)
             )
         except RequestError as error:
-            if error.cause is not Cause.NEEDS_REASONING or with_text:
+            if error.cause is not FailureCause.NEEDS_REASONING or with_text:
                 raise
             self._notes.append(_NEEDS_REASONING)
             return self._next_reply(episode, replies, seed)
@@ -198,11 +198,11 @@ class EndpointAgent(Agent):
                 reply = self._client.send(self._chat(messages, rules) | self._with_seed(fields, 0))
                 break
             except RequestError as error:
-                if error.cause in (Cause.BAD_CALL, Cause.REPLY_TOO_LONG):
+                if error.cause in (FailureCause.BAD_CALL, FailureCause.REPLY_TOO_LONG):
                     reply = EndpointReply({})
                     break
                 fewer = _without_refused(fields, str(error), guess=rules is None and error.status != 404)
-                if self.prompt or error.cause is not Cause.REFUSED or fewer == fields:
+                if self.prompt or error.cause is not FailureCause.REFUSED or fewer == fields:
                     raise
                 fields = fewer
         self._fields = fields
@@ -223,7 +223,7 @@ class EndpointAgent(Agent):
         try:
             self._probe(conversation(sample_episode(0, self.interface), plain=True), None)
         except RequestError as error:
-            if error.cause is Cause.OUTAGE:
+            if error.cause is FailureCause.OUTAGE:
                 raise
             problem = f"the endpoint rejects a plain chat with {self.name}:"
             if error.status == 404:
@@ -248,10 +248,10 @@ class EndpointAgent(Agent):
                     "without them."
                 ]
         except RequestError as error:
-            if error.cause is Cause.NEEDS_REASONING:  # The check's chat is made up, and has none.
+            if error.cause is FailureCause.NEEDS_REASONING:  # The check's chat is made up, and has none.
                 return "tools", [_NEEDS_REASONING]
             is_template_error = error.status == 500 and self._only_tools_fail(sample, episode.rules)
-            if error.cause is Cause.OUTAGE and not is_template_error:
+            if error.cause is FailureCause.OUTAGE and not is_template_error:
                 raise
             reason = first_line(error)
             if re.search("|".join(["schema", *map(re.escape, self._user_fields)]), str(error), re.I):

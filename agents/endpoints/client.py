@@ -15,7 +15,7 @@ import openai
 from agents.options import AgentOptions, secret_words
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.storage.files import JsonObject
-from tree_tasks.text.faults import BROKEN_FINISH, Cause, cause_of
+from tree_tasks.text.replies import BROKEN_FINISH, FailureCause, failure_cause
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -30,7 +30,7 @@ class RequestError(Exception):
     def __init__(self, text: str, status: int | None = None, attempt: str = "") -> None:
         super().__init__(text)
         self.status = status
-        self.cause = cause_of(status, text)
+        self.cause = failure_cause(status, text)
         self.attempt = attempt
 
 
@@ -96,12 +96,16 @@ class ChatClient:
             text = text.replace(secret, "***")
         details = error.body if isinstance(error.body, dict) else {}
         failure = RequestError(f"HTTP {status} {text}", status, str(details.get("failed_generation") or ""))
-        if failure.cause is Cause.NO_CREDIT:
+        if failure.cause is FailureCause.NO_CREDIT:
             return InputError(
                 f"{self.url} has no credit left ({first_line(failure)}). Finished episodes are kept; "
                 "run the same command to continue."
             )
-        if status in (401, 403) and "moderation" not in text and failure.cause is not Cause.PROMPT_TOO_LONG:
+        if (
+            status in (401, 403)
+            and "moderation" not in text
+            and failure.cause is not FailureCause.PROMPT_TOO_LONG
+        ):
             return InputError(f"the endpoint refused the key in {self._key_name} (HTTP {status}).")
         return failure
 
@@ -124,7 +128,10 @@ class ChatClient:
                 self.billed = None
             elif self.billed is not None:
                 self.billed += tokens
-        is_final = has_failed and cause_of(response.status_code, text) in (Cause.NO_CREDIT, Cause.BAD_CALL)
+        is_final = has_failed and failure_cause(response.status_code, text) in (
+            FailureCause.NO_CREDIT,
+            FailureCause.BAD_CALL,
+        )
         if is_final or self._not_before - time.time() > MAX_WAIT:
             response.headers["x-should-retry"] = "false"
 

@@ -217,6 +217,3 @@ def warn_of_other_environment(name: str, trained_in: str | None, playing: str | 
     """Warn if an agent was trained in a variant of the environment, and now plays in another or in none."""
     if trained_in not in (None, playing):
         warn(f"{name} was trained in the variant {trained_in}, but plays without it; give environment.")
-
-
-Training = TrainingStage  # SHIM

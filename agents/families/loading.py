@@ -252,6 +252,3 @@ def _fit_vocabulary(model: PreTrainedModel, weights: Path) -> None:
         for key in file.keys():  # noqa: SIM118 - it is no dictionary
             if re.search(rf"{re.escape(table)}(\.\w+)*\.weight$", key):
                 model.resize_token_embeddings(file.get_slice(key).get_shape()[0], mean_resizing=False)
-
-
-Loaded = LoadedModel  # SHIM

@@ -148,6 +148,3 @@ def tour_length(task: Task, lengths: Sequence[int]) -> int:
     """
     edges = sum(lengths[node] + lengths[parent] for node, parent in enumerate(task.parents) if node)
     return edges - sum(lengths[node] for node in task.path_to(task.goal)[:-1])
-
-
-TrainedFormat = Format  # SHIM

@@ -20,8 +20,7 @@ from agents.rendering.words import WordFormat
 from agents.rollouts import turns
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, chat_messages, task_from_record
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.base import UPDOWN, View
 
 
 @pytest.fixture(autouse=True)

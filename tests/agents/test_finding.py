@@ -20,9 +20,8 @@ from training.compare import compare
 from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import FIND_FINGERPRINTS, Fingerprints
-from tree_tasks.sources.find import FindTasks
+from tree_tasks.sources.find import PUBLIC, FindTasks
 from tree_tasks.sources.picking import ShuffledQueries
-from tree_tasks.sources.public import PUBLIC
 
 
 @cache

@@ -17,8 +17,7 @@ from tests.support.cards import play_card
 from tests.support.models import episodes
 from tests.support.server import transformers_serve
 from tree_tasks import TaskFamily
-from tree_tasks.text.messages import tool_schemas, with_json_arguments
-from tree_tasks.text.prompts import conversation, sample_episode
+from tree_tasks.text.prompts import conversation, sample_episode, tool_schemas, with_json_arguments
 
 UP_CALL = {"type": "function", "function": {"name": "up", "arguments": {}}}
 

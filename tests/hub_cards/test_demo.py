@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from agents.bundled import BUNDLED
 from agents.circuits import Lab
-from agents.circuits.engine import intervening
+from agents.circuits.heads import intervening
 from agents.circuits.probes import decisions
 from hub_cards import push
 from tree_tasks import InputError

@@ -11,9 +11,8 @@ from huggingface_hub import ModelCard, parse_eval_result_entries
 from agents import evaluate, load_agent, rollout
 from agents.bundled import BUNDLED
 from agents.circuits import analyze
-from agents.evaluation.journal import read_episodes
-from agents.evaluation.played import Played
 from agents.evaluation.report import success_label
+from agents.evaluation.transcripts import StoredEpisode, read_episodes
 from hub_cards import build_dataset, push
 from hub_cards.cards import model_card
 from hub_cards.contents import TRANSCRIPT_FEATURES
@@ -230,7 +229,7 @@ def test_a_large_evaluation_opens_though_its_first_rows_hold_no_lists(hub, tmp_p
     game = Variant(task.with_goal(task.goal, "a query", "a group"))
     game.step(Move(None, "unreadable_reply", "Hello \ud83d"))
     game.canonical_replies, game.served_by = 0, ("model",)
-    fullest = Played.of(game, "dfs", 1, 1).record
+    fullest = StoredEpisode.of(game, "dfs", 1, 1).record
     assert fullest.keys() == TRANSCRIPT_FEATURES.keys()
     records = [plain | {"served_by": ["x" * 2**19], "actions": [], "nodes": []}] * 22 + [fullest]
     (tmp_path / "transcripts.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.journal import read_episodes
+from agents.evaluation.transcripts import read_episodes
 from hub_cards import push
 from tree_tasks import TaskFamily, read_tasks
 

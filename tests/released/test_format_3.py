@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.journal import read_episodes
+from agents.evaluation.transcripts import read_episodes
 from hub_cards import push
 from tests.support.models import transcripts
 from tests.test_users_files import quick_runs  # noqa: F401

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.journal import read_episodes
+from agents.evaluation.transcripts import read_episodes
 from hub_cards import push
 from hub_cards.cards import model_card
 from tests.support.models import transcripts

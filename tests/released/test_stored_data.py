@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.schema import read_results
+from agents.evaluation.results import read_results
 from hub_cards import push
 from tests.support.models import transcripts
 from tests.test_users_files import quick_runs  # noqa: F401

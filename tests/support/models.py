@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from agents.evaluation.journal import read_episodes
+from agents.evaluation.transcripts import read_episodes
 from agents.rendering.vocabulary import build_tokenizer
 from training import ModelRecipe, PPOConfig, PPOTrainer, chat_warmup
 from training.options import RunOptions
@@ -155,5 +155,7 @@ def at_root(k=3, interface=None):
 
 def transcripts(folder, *left_out):
     """An evaluation's episodes as text, in the order of their models and tasks."""
-    played = sorted(read_episodes(folder), key=lambda each: (each.model, each.task.depth, each.record["number"]))
+    played = sorted(
+        read_episodes(folder), key=lambda each: (each.model, each.task.depth, each.record["number"])
+    )
     return [each.transcript for each in played if each.model not in left_out]

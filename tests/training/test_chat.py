@@ -19,9 +19,8 @@ from tests.support.models import TEMPLATES, at_root, episodes, make_trainer
 from training import extend_template
 from training.runs.settings import build_settings, given_values
 from tree_tasks import InputError, Outcome, View
-from tree_tasks.interfaces.updown import UPDOWN
-from tree_tasks.text.messages import tool_schemas
-from tree_tasks.text.prompts import conversation, sample_episode
+from tree_tasks.interfaces.base import UPDOWN
+from tree_tasks.text.prompts import conversation, sample_episode, tool_schemas
 
 
 def chat_trainer(folder, start, **options):

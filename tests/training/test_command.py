@@ -9,7 +9,7 @@ import torch
 from agents import load_agent
 from training.runs.recipes import RECIPES, override
 from training.runs.settings import build_settings, given_values, read_recipe
-from training.studies.study import STUDY_RECIPES
+from training.studies import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
 pytestmark = pytest.mark.usefixtures("quick_endings")

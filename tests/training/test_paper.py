@@ -15,7 +15,7 @@ from tests.support.models import episodes
 from training import PPOTrainer, base_model
 from training.options import ModelRecipe
 from training.runs.settings import build_settings, given_values
-from training.studies.paper import theorem
+from training.studies.job import theorem_shares
 from tree_tasks.game.moves import STATUSES
 
 NAMES = 20
@@ -106,11 +106,11 @@ def test_each_statement_of_the_theorem_can_hold_and_fail():
         "P": -torch.eye(4, 5),
         "Q": torch.tensor([[-1, 1, 0], *[[1, -1, 0]] * 3]),
     }
-    assert set(theorem(right).values()) == {1}
-    assert set(theorem({name: -matrix for name, matrix in right.items()}).values()) == {0}
-    assert set(theorem({name: 0 * matrix for name, matrix in right.items()}).values()) == {0}
+    assert set(theorem_shares(right).values()) == {1}
+    assert set(theorem_shares({name: -matrix for name, matrix in right.items()}).values()) == {0}
+    assert set(theorem_shares({name: 0 * matrix for name, matrix in right.items()}).values()) == {0}
     b[2, 0] = 1.5
-    assert theorem(right)["filler"] == 0.75
+    assert theorem_shares(right)["filler"] == 0.75
 
 
 def test_it_plays_goes_to_the_hub_and_its_card_runs(hub, paper_run, cli, tmp_path):

@@ -24,8 +24,7 @@ from training.rl.advantages import GameLayout, generalized_advantages
 from training.rl.curriculum import Curriculum
 from training.tasks import StageTasks
 from tree_tasks import InputError, TaskFamily, chat_messages
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.interfaces.base import UPDOWN, View
 
 MODELS = ["small", "small-3-layers", "small-gpt2", "gpt2", "gpt_neo", "llama"]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from agents import load_agent, rollout
-from agents.evaluation.played import Played
+from agents.evaluation.transcripts import StoredEpisode
 from tests.support.models import episodes
 from training.runs.settings import OPERATIONAL, read_recipe
 from training.studies import STUDY_RECIPES, Run, job, report
@@ -88,13 +88,13 @@ def test_first_mistakes(actions, mistake):
     game = next(game for game in episodes(2, 20) if game.task.goal > 6)
     for action in actions:
         game.step(action)
-    assert Played.of(game, "", 0, 0).lifetime.mistake == mistake
+    assert StoredEpisode.of(game, "", 0, 0).lifetime.mistake == mistake
 
 
 def test_ranking_tells_ranked_from_randomized_dfs():
     def measured(name):
         return ranking(
-            Played.of(game, name, 0, 0)
+            StoredEpisode.of(game, name, 0, 0)
             for game in rollout(load_agent(name), episodes(3, 100, goal_prior=[0.3, 0.1, 0.6]))
         )
 

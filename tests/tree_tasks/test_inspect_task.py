@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from agents import evaluate
-from agents.evaluation.journal import read_episodes
+from agents.evaluation.transcripts import read_episodes
 from tests.agents.test_endpoint import ENDINGS
 from tests.agents.test_providers import BAD_REPLIES, OUTAGES
 from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, failure, perfect_call

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_schedule
 
-from agents.decoding.layers import blocks_of, modules_after_blocks
-from agents.families.adapters import merged
+from agents.decoding.passes import blocks_of, modules_after_blocks
 from agents.families.backbones import backbone_of
+from agents.families.loading import merge_adapter
 from agents.rendering.tool_calls import ChatFormat
 from training.chat_warmup.losses import RECORDING, AuxiliaryHeads
 from training.chat_warmup.sampler import FIRST_LENGTHS, OPENING_TOKENS, ExampleSampler, WarmUpBatch, collate
@@ -66,7 +66,7 @@ def warm_up(
     if run.call_steps:
         sampler = ExampleSampler(chat, interfaces, args, run.call_steps)
         train_phase(model, sampler, LORA_RATE if peft_config else RATE, checkpoints=is_long)
-    model = (merged(model.cpu()) if peft_config else model).requires_grad_(True)
+    model = (merge_adapter(model.cpu()) if peft_config else model).requires_grad_(True)
     if run.recall_steps:
         torch.manual_seed(args.seed)
         backbone_of(model).freeze(run.recall_layers or args.train_layers)

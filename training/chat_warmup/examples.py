@@ -16,8 +16,7 @@ from agents.rendering.base import Calls, Tokens, Turn
 from agents.rendering.tool_calls import ChatFormat
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import UP, Outcome
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task
+from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.base import Interface
 
 UP_CHANCES = (0.12, 0.25, 0.4)

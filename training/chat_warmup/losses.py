@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from agents.decoding.decoder import context_length, quickest_attention, trunk_of
-from agents.decoding.layers import blocks_of
+from agents.decoding.passes import blocks_of
 from training.chat_warmup.examples import (
     PROBED_CHILDREN,
     AttentionPattern,

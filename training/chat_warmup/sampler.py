@@ -22,9 +22,8 @@ from training.chat_warmup.examples import (
     walk_example,
 )
 from training.config import PPOConfig
-from training.tasks import drawn_interface_of
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task, TaskFamily
+from training.tasks import draw_interface
+from tree_tasks.game.tasks import Stream, Task, TaskFamily
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.varied import VARIED
 from tree_tasks.interfaces.vocabulary import distinct_names, is_held_out, phrase, words
@@ -84,7 +83,7 @@ class ExampleSampler:
             task = self._random_tree(3 if is_deep else 2, stream)
             if has_query:
                 task = self._with_query(self._with_words_as_names(task, stream), stream)
-        interface = drawn_interface_of(task, self.interfaces, self.args.interface_shares, stream)
+        interface = draw_interface(task, self.interfaces, self.args.interface_shares, stream)
         if interface is VARIED and not task.query and stream.random() < 0.7:
             task = self._with_words_as_names(task, stream)
         return walk_example(self.chat, task, interface, length, stream, recall=bool(self.recall_tokens))

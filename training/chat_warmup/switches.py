@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import plain_states
-from agents.decoding.layers import blocks_of
+from agents.decoding.passes import blocks_of
 from training.chat_warmup.examples import Gates, Steering, WarmUpExample
 from training.chat_warmup.losses import FIRING, GATE_SCALE, AuxiliaryHeads
 

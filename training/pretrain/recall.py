@@ -32,7 +32,7 @@ from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.errors import require_at_most
 from tree_tasks.game.moves import DEAD_END, OPEN
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.storage.cache import cached
+from tree_tasks.storage.folders import cached
 
 TARGETS_PER_STEP = 384
 """Short sequences are batched up to this many triples. Of a long one, only the last so many are scored."""

@@ -26,7 +26,7 @@ from transformers.pytorch_utils import Conv1D
 
 from agents.families.backbones import SmallBackbone
 from agents.families.config import AgentConfig
-from agents.families.neo import GPTNeoConfig
+from agents.families.constructed import GPTNeoConfig
 from agents.rendering.vocabulary import keywords
 from training.options import ModelRecipe
 

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from agents.policies.trained import TrainedPolicy
+from agents.policies import TrainablePolicy
 from agents.trajectory import Batch
 
 
@@ -29,7 +29,7 @@ class ActorCritic(nn.Module):
     """A policy with its critic, which is a linear head on the final hidden state and starts as a constant."""
 
     def __init__(
-        self, policy: TrainedPolicy, *, detach_critic: bool = False, initial_value: float = 0.0
+        self, policy: TrainablePolicy, *, detach_critic: bool = False, initial_value: float = 0.0
     ) -> None:
         super().__init__()
         self.policy = policy

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState
 
-from agents.policies.trained import TrainedPolicy
+from agents.policies import TrainablePolicy
 from training.config import PPOConfig
 from training.saving import save_agent, trained_weights
 from tree_tasks.errors import InputError
@@ -50,7 +50,7 @@ class Progress:
         return cls(**{spec.name: stored[spec.name] for spec in fields(cls)})
 
 
-def save(folder: Path, policy: TrainedPolicy, progress: Progress) -> None:
+def save(folder: Path, policy: TrainablePolicy, progress: Progress) -> None:
     """Write the trained weights, the whole agent and the progress into a checkpoint's folder."""
     save_file(trained_weights(policy.model), folder / WEIGHTS_FILE)
     if not hasattr(policy.model, "peft_config"):  # An adapter's checkpoint would double in size.

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from tree_tasks.game.episode import Episode, Rules
 from tree_tasks.game.moves import Move, Observation, Outcome, Step
-from tree_tasks.game.streams import Stream
-from tree_tasks.interfaces.base import View
-from tree_tasks.interfaces.updown import UPDOWN
+from tree_tasks.game.tasks import Stream
+from tree_tasks.interfaces.base import UPDOWN, View
 
 SMOOTHING = 0.2
 """The weight of the newest rollout in the running success, which starts each stage at zero."""

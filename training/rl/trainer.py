@@ -30,14 +30,11 @@ from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_o
 from training.rl.rates import set_rates
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from training.saving import save_agent
-from training.tasks import StageTasks, drawn_interface_of
+from training.tasks import StageTasks, draw_interface
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.episode import Episode
+from tree_tasks.game.episode import Environment, Episode, Playable, load_environment, variant_name
 from tree_tasks.game.moves import UNREAD
-from tree_tasks.game.streams import Stream
-from tree_tasks.game.tasks import Task
-from tree_tasks.game.transcript import Playable
-from tree_tasks.game.variants import Environment, load_environment, variant_name
+from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.loading import InterfaceInput
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.user_code import code_digest, require_same_code
@@ -180,7 +177,7 @@ class PPOTrainer(ActionLevelTrainer):
                 return episode.default_to(self.interfaces[0])
             stream = Stream("interface", args.seed, index)
             return episode.default_to(
-                drawn_interface_of(episode.task, self.interfaces, args.interface_shares, stream)
+                draw_interface(episode.task, self.interfaces, args.interface_shares, stream)
             )
 
         def context(index: int) -> SharedContext:

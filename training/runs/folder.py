@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from agents import run_folder
-from agents.circuits.report import CIRCUIT_FILES
+from agents.circuits.schema import CIRCUIT_FILES
 from agents.evaluation.run import EVALUATION_FILES
 from agents.run_folder import RECIPE_FILE, RESUME_FILE, RUN_FILE, SNAPSHOTS
 from training.config import DEFAULTS

@@ -115,6 +115,3 @@ def _guess_types(value: Any) -> Any:
         with suppress(ValueError, TypeError):
             return kind(value)
     return yaml.SafeLoader.bool_values.get(str(value).lower(), value)
-
-
-over = override  # SHIM

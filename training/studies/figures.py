@@ -5,8 +5,7 @@ from statistics import mean, median
 import numpy as np
 from matplotlib.figure import Figure
 
-from agents.circuits.chat.figures import heads_by_interface
-from agents.circuits.figures import over_training
+from agents.circuits.figures import heads_by_interface, over_training
 from agents.reporting.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels
 from training.studies import CHAT_AGENT, CURRICULA, FIND_FLAGS, Results
 from training.studies.tables import SKILLS, by_tier_and_model, success_rates

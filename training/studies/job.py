@@ -16,8 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from agents import load_agent, run_folder
-from agents.evaluation.journal import read_episodes
-from agents.evaluation.played import Played
+from agents.evaluation.transcripts import StoredEpisode, read_episodes
 from agents.families.loading import folder_of, load_model
 from agents.options import AgentOptions
 from agents.policies.constrained import ConstrainedPolicy
@@ -162,7 +161,7 @@ def _analyze(folder: Path, flags: str, model: str | Path) -> JsonObject:
     return read_json(folder / "circuit.json")
 
 
-def _agent_episodes(folder: Path) -> list[Played]:
+def _agent_episodes(folder: Path) -> list[StoredEpisode]:
     """Return the episodes that the trained agent played in an evaluation, without those of its baselines."""
     return [episode for episode in read_episodes(folder) if episode.model == run_folder.AGENT]
 
@@ -221,7 +220,7 @@ def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[f
     return distances
 
 
-def ranking(episodes: Iterable[Played]) -> dict[str, float | None]:
+def ranking(episodes: Iterable[StoredEpisode]) -> dict[str, float | None]:
     """Return the share of nodes searched in the prior's order, and won games' length over ranked DFS's."""
     in_order = []
     actions = ranked_actions = 0.0

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
-from agents.circuits.verdict import listed
+from agents.circuits.schema import head_names
 from agents.reporting.intervals import Estimate, show
 from agents.reporting.plotting import save
 from agents.reporting.tables import Table
@@ -108,5 +108,5 @@ def _format(value: Any) -> str:
         case dict():
             return show(cast(Estimate, value))
         case list():
-            return listed(value)
+            return head_names(value)
     return value

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from statistics import median
 
-from agents.circuits.chat.verdict import holds
+from agents.circuits.verdict import holds
 from training.studies import (
     ANALYSED,
     CHAT_AGENT,

@@ -42,9 +42,6 @@ def is_held_out(word: str) -> bool:
     return zlib.crc32(word.encode()) % 8 == 0
 
 
-one_of = Stream.choice
-
-
 def is_drawn_name(name: str) -> bool:
     """Say whether a name looks like those of drawn trees, such as `n17`."""
     return bool(re.fullmatch(r"n[0-9]+", name))

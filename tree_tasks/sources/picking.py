@@ -50,11 +50,6 @@ def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]
     return Task(tuple(tree.names[node] for node in nodes), tuple(first_child), 0, k, RAGGED), nodes
 
 
-def sampled(nodes: Sequence[int], count: int, stream: Stream) -> list[int]:
-    """Draw up to `count` of the nodes without replacement."""
-    return stream.sample(nodes, count)
-
-
 class Cutter:
     """Cuts around a given goal, which becomes a leaf on the last level.
 

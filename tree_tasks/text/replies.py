@@ -275,9 +275,3 @@ def excuse_default_limit(move: Move, *, users_limit: int | None) -> Move:
     """Mark a cut-off reply as unscored, unless the user chose the limit that cut it."""
     is_ours = move.error is Outcome.REPLY_CUT_OFF and users_limit is None
     return move._replace(error=Outcome.CUT_SHORT) if is_ours else move
-
-
-Cause = FailureCause  # SHIM
-cause_of = failure_cause  # SHIM
-move_after = move_after_failure  # SHIM
-unless_our_limit = excuse_default_limit  # SHIM

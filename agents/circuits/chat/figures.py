@@ -1,1 +1,0 @@
-from agents.circuits.figures import heads_by_interface  # noqa: F401  SHIM

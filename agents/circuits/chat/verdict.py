@@ -1,1 +1,0 @@
-from agents.circuits.verdict import holds  # noqa: F401  SHIM

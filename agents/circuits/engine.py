@@ -1,1 +1,0 @@
-from agents.circuits.heads import intervening  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from agents.circuits.analysis import PatchingAnalysis as Study  # noqa: F401  SHIM

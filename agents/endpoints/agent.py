@@ -1,1 +1,0 @@
-from agents.endpoints import EndpointAgent as EndpointAgent  # noqa: F401  SHIM

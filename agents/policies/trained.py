@@ -1,1 +1,0 @@
-from agents.policies import TrainablePolicy as TrainedPolicy  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from training.studies import STUDY_RECIPES  # noqa: F401  SHIM
