@@ -9,13 +9,10 @@ from rich.tree import Tree
 from agents.loading import load_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Act, turns
+from tree_tasks import UP, Episode, InputError, Move, Outcome, Stream, Task, dfs_actions
 from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import console, say
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode, load_environment
-from tree_tasks.game.moves import UP, Move, Outcome
-from tree_tasks.game.searchers import dfs_actions
-from tree_tasks.game.tasks import Stream, Task
+from tree_tasks.game.episode import load_environment
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.options import GameOptions, TaskOptions
 from tree_tasks.sources.picking import Cut, Cutter

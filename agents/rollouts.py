@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tree_tasks import Move, Task
-from tree_tasks.game.episode import Episode, Playable
+from tree_tasks import Episode, Interface, Move, Task
+from tree_tasks.game.episode import Playable
 from tree_tasks.game.searchers import Searcher
-from tree_tasks.interfaces import UPDOWN, Interface, usual_interface
+from tree_tasks.interfaces import UPDOWN, usual_interface
 from tree_tasks.storage.files import JsonObject
 
 T = TypeVar("T", bound=Playable)

@@ -16,11 +16,11 @@ from agents.families.config import AgentConfig
 from agents.reporting.tables import escape_markdown
 from agents.run_folder import ANALYSIS, CIRCUIT_FIGURES, EVALUATION
 from hub_cards.local_paths import public_recipe, public_results
-from tree_tasks.errors import InputError, first_line
+from tree_tasks import InputError, rules_text, tool_schemas
+from tree_tasks.errors import first_line
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.storage.files import JsonObject, read_json
-from tree_tasks.text.prompts import rules_text, tool_schemas
 
 LICENSE = "apache-2.0"
 RL_TAG = "reinforcement-learning"

@@ -16,7 +16,7 @@ from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
 from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_names, public_results
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 from tree_tasks.sources.find import PUBLIC
 from tree_tasks.storage.files import JsonObject, damage
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder

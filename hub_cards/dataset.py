@@ -23,14 +23,14 @@ from agents.evaluation.playing import play_episodes
 from hub_cards.cards import LICENSE, RL_TAG, TAGS, card_configs, read_card, render_card
 from hub_cards.commands import DatasetOptions
 from hub_cards.local_paths import public_name
-from tree_tasks import Episode, InputError, Interface, Task
+from tree_tasks import Episode, InputError, Interface, Stream, Task, task_record
 from tree_tasks.cli.terminal import progress_bar
 from tree_tasks.game.moves import UNSCORED
-from tree_tasks.game.tasks import SPLITS, Stream
+from tree_tasks.game.tasks import SPLITS
 from tree_tasks.sources import benchmark
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.picking import DrawnTasks, TaskSource
-from tree_tasks.sources.records import split_of_goal, task_record
+from tree_tasks.sources.records import split_of_goal
 from tree_tasks.sources.task_files import FilePath
 from tree_tasks.storage.files import (
     JsonObject,

@@ -16,7 +16,7 @@ from agents.families.loading import folder_of, load_model
 from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
 from hub_cards.cards import model_card, read_card
 from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 from tree_tasks.storage.files import damage, read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 

@@ -13,7 +13,7 @@ from agents.policies.trajectory import Batch
 from tests.support.models import at_root, episodes, teach_syntax
 from tests.test_interfaces import MOVE
 from training import PPOConfig, PPOTrainer
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.text.prompts import conversation

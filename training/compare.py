@@ -25,9 +25,9 @@ from agents.reporting.intervals import Estimate, mean, mean_of_shares, paired, s
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Meter, Table
 from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
+from tree_tasks import InputError
 from tree_tasks.cli.flags import Parser
 from tree_tasks.cli.terminal import say
-from tree_tasks.errors import InputError
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.sources.benchmark import HORIZON, HORIZON_STEPS

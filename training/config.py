@@ -15,9 +15,9 @@ from trl import GRPOConfig, ModelConfig
 
 from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_limits, defaults_of
 from training.tasks import Stage, TreeKind
+from tree_tasks import InputError, TaskFamily
 from tree_tasks.cli.flags import check_values
-from tree_tasks.errors import InputError, first_line, require_at_least, require_at_most, warn
-from tree_tasks.game.tasks import TaskFamily
+from tree_tasks.errors import first_line, require_at_least, require_at_most, warn
 
 MINIBATCH_EPISODES = 64
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from tree_tasks import InputError, Stream, Task, TaskFamily
+from tree_tasks import InputError, Interface, Stream, Task, TaskFamily
 from tree_tasks.errors import warn
-from tree_tasks.interfaces import UPDOWN, Interface
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.sources.benchmark import FIND, Fingerprints
 from tree_tasks.sources.find import FindTasks
 from tree_tasks.sources.picking import Cut, CutTasks, DrawnTasks, OwnTasks, TaskSource

@@ -20,8 +20,8 @@ from agents.circuits.schema import PATCHING, Evidence, Head, Thresholds, head_na
 from agents.circuits.verdict import shortfall, summary, verdict
 from agents.reporting.intervals import Estimate, mean, ratio
 from agents.rollouts import rollout
+from tree_tasks import Stream
 from tree_tasks.game.episode import variant_name
-from tree_tasks.game.tasks import Stream
 from tree_tasks.storage.files import JsonObject, library_versions
 
 DONORS = 256

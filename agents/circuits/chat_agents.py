@@ -23,8 +23,8 @@ from agents.options import AgentOptions
 from agents.policies import local_agent
 from agents.policies.action_trie import ActionTrie
 from agents.reporting.intervals import mean
-from tree_tasks import UP, Episode, Stream, Task, randomized_dfs
-from tree_tasks.errors import InputError, warn
+from tree_tasks import UP, Episode, InputError, Stream, Task, randomized_dfs
+from tree_tasks.errors import warn
 from tree_tasks.interfaces import FILES, INTERFACES, UPDOWN, VARIED
 from tree_tasks.sources.find import FOR_TRAINING, public_hierarchy
 from tree_tasks.sources.picking import Cut, Cutter, subtree, with_words

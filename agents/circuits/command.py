@@ -8,12 +8,12 @@ from typing import Any
 from agents.circuits.schema import REPORT_FILE
 from agents.options import LOADING, AgentOptions
 from agents.run_folder import CIRCUIT_FIGURES, CIRCUIT_FILE
+from tree_tasks import InputError, read_tasks
 from tree_tasks.cli.flags import Options, Parser, flag
 from tree_tasks.cli.terminal import say
-from tree_tasks.errors import InputError
 from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
 from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
-from tree_tasks.sources.task_files import FilePath, TaskInput, read_tasks
+from tree_tasks.sources.task_files import FilePath, TaskInput
 from tree_tasks.storage.files import JsonObject, read_json
 from tree_tasks.storage.folders import OutputFolder
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from agents.circuits.schema import Head
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 Gates = Float[Tensor, "layer head"]
 """How far an intervention acts on each head: 1 replaces what it gives, and 0 leaves it."""

@@ -36,12 +36,12 @@ from agents.policies.base import Player
 from agents.policies.constrained import ConstrainedPolicy
 from agents.rendering.text import CompactFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
-from tree_tasks import Episode, Stream, View
-from tree_tasks.errors import InputError, require_at_least, require_at_most, require_one_of
+from tree_tasks import Episode, InputError, Observation, Stream, Task, TaskFamily, View, randomized_dfs
+from tree_tasks.errors import require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import load_environment, variant_name
-from tree_tasks.game.moves import OPEN, Observation
-from tree_tasks.game.searchers import SEARCHERS, randomized_dfs
-from tree_tasks.game.tasks import NAME_POOL, Task, TaskFamily
+from tree_tasks.game.moves import OPEN
+from tree_tasks.game.searchers import SEARCHERS
+from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, VARIED
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.text.prompts import Briefing

@@ -8,12 +8,12 @@ from itertools import count, islice
 
 from agents.policies.action_trie import ActionTrie
 from agents.rendering.base import Format, Rendering, Span
-from tree_tasks import Interface, Stream, View
-from tree_tasks.errors import InputError, require_one_of
-from tree_tasks.game.episode import Environment, Episode, Rules
-from tree_tasks.game.moves import OPEN, UP, Move, Observation, Situation, Step, situations_along
+from tree_tasks import UP, Episode, InputError, Interface, Move, Observation, Stream, View, task_from_record
+from tree_tasks.errors import require_one_of
+from tree_tasks.game.episode import Environment, Rules
+from tree_tasks.game.moves import OPEN, Situation, Step, situations_along
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.sources.records import Node, task_from_record
+from tree_tasks.sources.records import Node
 
 DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED = Situation
 SITUATIONS = tuple(map(str, Situation))

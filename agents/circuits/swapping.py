@@ -21,7 +21,7 @@ from agents.circuits.roles import Pair, Pairs
 from agents.circuits.schema import Head
 from agents.decoding.decoder import common_length, context_length, quickest_attention, trunk_of
 from agents.rendering.base import Tokens
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 TOKENS_A_PASS = 400
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from agents.decoding.decoder import Decoder, RowDecoder, decoder_class, plain_states, trunk_of
 from agents.trajectory import Batch, Trajectory
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 PASS_TOKENS = 80
 """What one more forward pass costs a pretrained model on a CPU, in tokens: it reads every weight again."""

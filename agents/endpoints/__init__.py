@@ -15,9 +15,9 @@ import openai
 from agents.endpoints.client import ChatClient, EndpointReply, RequestError
 from agents.options import AgentOptions, without_secrets
 from agents.rollouts import Act, Agent, Description
-from tree_tasks.errors import InputError, first_line
-from tree_tasks.game.episode import Episode, Rules
-from tree_tasks.game.moves import Move
+from tree_tasks import Episode, InputError, Move
+from tree_tasks.errors import first_line
+from tree_tasks.game.episode import Rules
 from tree_tasks.interfaces import UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.storage.files import JsonObject

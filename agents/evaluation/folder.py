@@ -7,12 +7,9 @@ from agents.evaluation.playing import RequestedEpisodes
 from agents.evaluation.transcripts import StoredEpisode, read_episodes, write_episodes
 from agents.options import PROMPT, without_secrets
 from agents.rollouts import Description
-from tree_tasks.errors import InputError
+from tree_tasks import InputError, Interface, Outcome, task_record
 from tree_tasks.game.episode import variant_name
-from tree_tasks.game.moves import Outcome
-from tree_tasks.interfaces.base import Interface
 from tree_tasks.sources.benchmark import HORIZON, Cell
-from tree_tasks.sources.records import task_record
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder

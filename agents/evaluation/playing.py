@@ -10,11 +10,9 @@ from itertools import groupby, islice
 from typing import TypeVar
 
 from agents.rollouts import Agent, turns
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode, load_environment
-from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.game.tasks import Stream, Task
-from tree_tasks.interfaces.base import UPDOWN, Interface
+from tree_tasks import Episode, InputError, Interface, Stream, Task, randomized_dfs
+from tree_tasks.game.episode import load_environment
+from tree_tasks.interfaces.base import UPDOWN
 from tree_tasks.sources.benchmark import HORIZON, Cell
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.task_files import Check

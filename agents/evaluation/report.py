@@ -11,9 +11,8 @@ from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import show
 from agents.reporting.pages import LineChart, write_page
 from agents.reporting.tables import Meter, Table
-from tree_tasks.game.moves import Outcome
+from tree_tasks import Outcome, Task
 from tree_tasks.game.searchers import horizon_text
-from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.storage.files import JsonObject
 

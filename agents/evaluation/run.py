@@ -27,16 +27,14 @@ from agents.families.config import warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Agent, Description
+from tree_tasks import Episode, InputError, Outcome, TaskFamily, task_from_record
 from tree_tasks.cli.flags import Options, Parser, as_list, flag
 from tree_tasks.cli.terminal import progress_bar, say
-from tree_tasks.errors import InputError, errors_at
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Outcome
-from tree_tasks.game.tasks import RAGGED, TaskFamily
+from tree_tasks.errors import errors_at
+from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces.loading import load_interface, require_counts
 from tree_tasks.sources.benchmark import TRANSFER, Cell
 from tree_tasks.sources.options import TaskOptions
-from tree_tasks.sources.records import task_from_record
 from tree_tasks.storage.files import write_json
 from tree_tasks.storage.folders import OutputFolder
 

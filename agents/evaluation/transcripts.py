@@ -13,15 +13,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NotRequired, Self, TextIO, TypedDict, cast
 
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Move, Observation, Outcome, Step
+from tree_tasks import Episode, InputError, Interface, Move, Observation, Outcome, Task, View, task_record
+from tree_tasks.game.moves import Step
 from tree_tasks.game.searchers import Lifetime, lifetime
-from tree_tasks.game.tasks import Task
 from tree_tasks.interfaces import INTERFACES, usual_interface
-from tree_tasks.interfaces.base import Interface, View
 from tree_tasks.sources.benchmark import Cell
-from tree_tasks.sources.records import stored_tree, task_record
+from tree_tasks.sources.records import stored_tree
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version, well_formed
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
+from tree_tasks import Episode, Interface, TaskFamily
 from tree_tasks.errors import require_one_of, warn
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.tasks import NAME_POOL, RAGGED, TaskFamily
-from tree_tasks.interfaces.base import UPDOWN, Interface, require_updown
+from tree_tasks.game.tasks import NAME_POOL, RAGGED
+from tree_tasks.interfaces.base import UPDOWN, require_updown
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, read_json

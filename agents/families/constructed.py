@@ -17,10 +17,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from agents.families.config import AgentConfig
 from agents.rendering.stock import equip_compact
 from agents.rendering.words import BOS, build_tokenizer, keywords
-from tree_tasks.errors import InputError
-from tree_tasks.game.moves import DEAD_END, STATUSES, UP
+from tree_tasks import UP, InputError, View
+from tree_tasks.game.moves import DEAD_END, STATUSES
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.interfaces import UPDOWN, View
+from tree_tasks.interfaces import UPDOWN
 
 # On import, GPT-Neo's module asks whether flash attention is available. Where `kernels` is installed, as it
 # is with `transformers[serving]`, finding out tries to download and run code from the Hub, and ignores

@@ -21,8 +21,8 @@ from agents.rendering.base import Format
 from agents.rendering.encoding import ChatTemplate, TextEncoder, stop_tokens
 from agents.rendering.prompts import ChatPrompt, CompactPrompt, ScoredChatPrompt
 from agents.rendering.text import ChatFormat, CompactFormat
-from tree_tasks.errors import InputError, warn
-from tree_tasks.interfaces.base import Interface
+from tree_tasks import InputError, Interface
+from tree_tasks.errors import warn
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.text.prompts import fallback_note
 

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from agents.decoding.decoder import plain_states
 from agents.rendering.base import Calls, Tokens
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 IMPOSSIBLE = -1e9
 """The logit of an unused option slot. It is finite, so that 0 * log 0 stays 0."""

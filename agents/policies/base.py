@@ -16,9 +16,9 @@ from agents.policies.action_trie import IMPOSSIBLE, BranchTable, sample
 from agents.rendering.base import Calls, Format
 from agents.rollouts import Act, Agent, Description, turns
 from agents.trajectory import Choice, Trajectory
-from tree_tasks import Move, Outcome, Task
-from tree_tasks.game.episode import Episode, Playable
-from tree_tasks.interfaces.base import UPDOWN, Interface, require_updown
+from tree_tasks import Episode, Interface, Move, Outcome, Task
+from tree_tasks.game.episode import Playable
+from tree_tasks.interfaces.base import UPDOWN, require_updown
 
 
 @dataclass(eq=False, repr=False)

@@ -7,7 +7,7 @@ from torch import Tensor
 from agents.decoding.decoder import Sequences, is_hooked
 from agents.policies.base import Player, Policy
 from agents.rendering.base import Calls
-from tree_tasks.game.moves import Move
+from tree_tasks import Move
 
 
 class ConstrainedPolicy(Policy):

@@ -13,8 +13,8 @@ from transformers.utils import logging
 from agents.families.loading import locate
 from agents.rollouts import Act, Agent, Description
 from agents.run_folder import folder_digest
-from tree_tasks import UP, Episode, Move, Outcome, Task
-from tree_tasks.errors import InputError, first_line
+from tree_tasks import UP, Episode, InputError, Move, Outcome, Task
+from tree_tasks.errors import first_line
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256

@@ -10,7 +10,7 @@ from agents.decoding.decoder import Decoder, Sequences
 from agents.policies.action_trie import IMPOSSIBLE
 from agents.policies.base import Player, Policy
 from agents.rendering.base import Calls, Tokens
-from tree_tasks.game.moves import Move
+from tree_tasks import Move
 
 
 class LikelihoodPolicy(Policy):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from tree_tasks import Interface, Task, View
-from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks import Episode, Interface, Task, View
+from tree_tasks.game.episode import Transcript
 from tree_tasks.text.prompts import move_text
 
 Tokens = tuple[int, ...]

@@ -10,16 +10,9 @@ from typing import cast
 
 from agents.rendering.base import Calls, Format, Rendering
 from agents.rendering.encoding import SAMPLE_REPLY, ChatTemplate, TextEncoder, start_of_text
-from tree_tasks import UP, Interface, View
-from tree_tasks.game.episode import Episode, Transcript
-from tree_tasks.text.prompts import (
-    Briefing,
-    Message,
-    base_preamble,
-    compact_transcript,
-    conversation,
-    sample_episode,
-)
+from tree_tasks import UP, Episode, Interface, View, compact_transcript
+from tree_tasks.game.episode import Transcript
+from tree_tasks.text.prompts import Briefing, Message, base_preamble, conversation, sample_episode
 from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START
 
 _CLOSING_TAGS = {"<|channel>thought": "<channel|>", "<|START_THINKING|>": "<|END_THINKING|>"}

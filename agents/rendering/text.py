@@ -14,11 +14,11 @@ from transformers import PreTrainedTokenizerBase
 
 from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
 from agents.rendering.encoding import ChatTemplate, TextEncoder, shared_length, start_of_text
-from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode, Rules, Transcript
-from tree_tasks.game.moves import OPEN, STATUSES, UP
+from tree_tasks import UP, Call, Episode, InputError, Interface, View
+from tree_tasks.game.episode import Rules, Transcript
+from tree_tasks.game.moves import OPEN, STATUSES
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.interfaces import UPDOWN, Call, Interface, View
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.text.prompts import (
     Briefing,
     Message,

@@ -14,10 +14,10 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
 from agents.rendering.encoding import start_of_text
-from tree_tasks import InputError, Task
-from tree_tasks.game.episode import Episode, Transcript
+from tree_tasks import Episode, InputError, Interface, Task, View
+from tree_tasks.game.episode import Transcript
 from tree_tasks.game.moves import STATUSES
-from tree_tasks.interfaces.base import UPDOWN, Interface, View, require_updown
+from tree_tasks.interfaces.base import UPDOWN, require_updown
 from tree_tasks.text.prompts import move_text
 
 PAD, BOS = "<pad>", "<bos>"

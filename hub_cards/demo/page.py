@@ -25,9 +25,9 @@ from hub_cards.cards import LICENSE, TAGS_WITHOUT_RL, render_card
 from hub_cards.commands import DemoOptions
 from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
 from hub_cards.local_paths import public_name
-from tree_tasks import Episode, InputError
+from tree_tasks import Episode, InputError, View
 from tree_tasks.game.searchers import SEARCHERS
-from tree_tasks.interfaces.base import UPDOWN, View
+from tree_tasks.interfaces.base import UPDOWN
 from tree_tasks.storage.files import read_json
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.text.prompts import move_text

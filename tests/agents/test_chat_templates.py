@@ -19,9 +19,9 @@ from agents.policies.writing import ReplyReader
 from agents.rendering.encoding import ChatTemplate
 from agents.rendering.prompts import ChatPrompt, ScoredChatPrompt
 from tests.support.models import TURNS, at_root, byte_pairs, episodes
-from tree_tasks import Episode, InputError, Outcome, compact_transcript, parse_reply, task_from_record
+from tree_tasks import Episode, InputError, Outcome, View, compact_transcript, parse_reply, task_from_record
 from tree_tasks.errors import InputWarning
-from tree_tasks.interfaces import UPDOWN, View
+from tree_tasks.interfaces import UPDOWN
 from tree_tasks.text.prompts import Briefing, base_preamble, conversation, instructions, sample_episode
 
 SHIPPED = {

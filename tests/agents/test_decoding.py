@@ -19,8 +19,8 @@ from agents.rendering.vocabulary import COMPACT_TEMPLATE
 from agents.rendering.words import WordFormat
 from agents.rollouts import turns
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
-from tree_tasks import Episode, InputError, chat_messages, task_from_record
-from tree_tasks.interfaces.base import UPDOWN, View
+from tree_tasks import Episode, InputError, View, chat_messages, task_from_record
+from tree_tasks.interfaces.base import UPDOWN
 
 
 @pytest.fixture(autouse=True)

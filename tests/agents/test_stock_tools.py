@@ -16,8 +16,8 @@ from hub_cards.cards import model_card
 from tests.support.cards import play_card
 from tests.support.models import episodes
 from tests.support.server import transformers_serve
-from tree_tasks import TaskFamily
-from tree_tasks.text.prompts import conversation, sample_episode, tool_schemas, with_json_arguments
+from tree_tasks import TaskFamily, tool_schemas
+from tree_tasks.text.prompts import conversation, sample_episode, with_json_arguments
 
 UP_CALL = {"type": "function", "function": {"name": "up", "arguments": {}}}
 

@@ -15,9 +15,8 @@ from agents.circuits import Lab
 from agents.circuits.heads import intervening
 from agents.circuits.probes import decisions
 from hub_cards import push
-from tree_tasks import InputError
+from tree_tasks import InputError, task_record
 from tree_tasks.cli import main
-from tree_tasks.sources.records import task_record
 
 PLAY = """([task, off, draws]) => {
   // A turn draws its probe and then its move.

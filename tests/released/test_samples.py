@@ -13,7 +13,7 @@ from hub_cards import push
 from hub_cards.cards import model_card
 from tests.support.models import transcripts
 from tests.test_users_files import quick_runs  # noqa: F401
-from tree_tasks.sources.records import task_from_record
+from tree_tasks import task_from_record
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 RUNS = ("paper-run", "chat-run", "single-token-run", "imitation-run")

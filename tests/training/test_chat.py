@@ -18,9 +18,9 @@ from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, at_root, episodes, make_trainer
 from training import extend_template
 from training.runs.settings import build_settings, given_values
-from tree_tasks import InputError, Outcome, View
+from tree_tasks import InputError, Outcome, View, tool_schemas
 from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.text.prompts import conversation, sample_episode, tool_schemas
+from tree_tasks.text.prompts import conversation, sample_episode
 
 
 def chat_trainer(folder, start, **options):

@@ -23,8 +23,8 @@ from training.pretrain.recall import recall_batch
 from training.rl.advantages import GameLayout, generalized_advantages
 from training.rl.curriculum import Curriculum
 from training.tasks import StageTasks
-from tree_tasks import InputError, TaskFamily, chat_messages
-from tree_tasks.interfaces.base import UPDOWN, View
+from tree_tasks import InputError, TaskFamily, View, chat_messages
+from tree_tasks.interfaces.base import UPDOWN
 
 MODELS = ["small", "small-3-layers", "small-gpt2", "gpt2", "gpt_neo", "llama"]
 

@@ -9,11 +9,17 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.support.scripted import perfect_call
-from tree_tasks import TaskFamily, TreeSearchEnv, TreeToolEnvironment, rule_penalty, task_record
+from tree_tasks import (
+    Episode,
+    TaskFamily,
+    TreeSearchEnv,
+    TreeToolEnvironment,
+    randomized_dfs,
+    rule_penalty,
+    task_from_record,
+    task_record,
+)
 from tree_tasks.cli import COMMANDS
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.sources.records import task_from_record
 from tree_tasks.text.prompts import move_text
 
 ROOT = Path(__file__).parents[2]

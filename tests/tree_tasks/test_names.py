@@ -11,9 +11,7 @@ from agents.evaluation.run import evaluate
 from agents.rollouts import SearcherAgent
 from tests.support.scripted import FORMATS, hermes
 from tests.test_interfaces import tree
-from tree_tasks import Call, Episode, Interface, Outcome, TaskFamily, parse_reply
-from tree_tasks.errors import InputError
-from tree_tasks.game.searchers import randomized_dfs
+from tree_tasks import Call, Episode, InputError, Interface, Outcome, TaskFamily, parse_reply, randomized_dfs
 from tree_tasks.interfaces import FILES, HELD_OUT
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.prompts import conversation, without_markup

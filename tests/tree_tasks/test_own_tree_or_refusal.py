@@ -3,9 +3,7 @@
 import pytest
 
 from tests.tree_tasks.test_hierarchies import tasks_in
-from tree_tasks.errors import InputError
-from tree_tasks.sources.records import task_from_record
-from tree_tasks.sources.task_files import read_tasks
+from tree_tasks import InputError, read_tasks, task_from_record
 
 ROWS = "1,,shop\n2,1,tools\n3,1,toys\n4,2,saw\n"
 TABLE = f"id,parent,name\n{ROWS}"

@@ -28,8 +28,8 @@ from training.chat_warmup.switches import add_switches
 from training.config import PPOConfig
 from training.options import RunOptions
 from training.preparing import adopt_format, choose_trained_weights
+from tree_tasks import Interface
 from tree_tasks.cli.terminal import progress_bar, usable_cores
-from tree_tasks.interfaces.base import Interface
 from tree_tasks.storage.files import atomic
 
 RATE, LORA_RATE, AUXILIARY_RATE = 3e-4, 1e-3, 5e-3

@@ -14,10 +14,7 @@ from typing import NamedTuple
 
 from agents.rendering.base import Calls, Tokens, Turn
 from agents.rendering.tool_calls import ChatFormat
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP, Outcome
-from tree_tasks.game.tasks import Stream, Task
-from tree_tasks.interfaces.base import Interface
+from tree_tasks import UP, Episode, Interface, Outcome, Stream, Task
 
 UP_CHANCES = (0.12, 0.25, 0.4)
 """Each walk has one of these chances to leave an inner node. With a low one, it sees a listing often."""

@@ -23,8 +23,7 @@ from training.chat_warmup.examples import (
 )
 from training.config import PPOConfig
 from training.tasks import draw_interface
-from tree_tasks.game.tasks import Stream, Task, TaskFamily
-from tree_tasks.interfaces.base import Interface
+from tree_tasks import Interface, Stream, Task, TaskFamily
 from tree_tasks.interfaces.varied import VARIED
 from tree_tasks.interfaces.vocabulary import distinct_names, is_held_out, phrase, words
 from tree_tasks.sources.benchmark import FIND

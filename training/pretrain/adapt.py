@@ -18,7 +18,7 @@ from agents.rendering.encoding import start_of_text
 from agents.rendering.vocabulary import SPECIAL_IDS, build_tokenizer
 from training.history import history_of
 from training.pretrain.recall import recall_batch
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 COMMON_TOKENS = 20_000
 """A tokenizer numbers its tokens from the commonest."""

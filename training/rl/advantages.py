@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from agents.trajectory import Batch, Trajectory
-from tree_tasks.game.episode import Episode
+from tree_tasks import Episode
 
 
 def generalized_advantages(

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tree_tasks.game.episode import Episode, Rules
-from tree_tasks.game.moves import Move, Observation, Outcome, Step
-from tree_tasks.game.tasks import Stream
-from tree_tasks.interfaces.base import UPDOWN, View
+from tree_tasks import Episode, Move, Observation, Outcome, Stream, View
+from tree_tasks.game.episode import Rules
+from tree_tasks.game.moves import Step
+from tree_tasks.interfaces.base import UPDOWN
 
 SMOOTHING = 0.2
 """The weight of the newest rollout in the running success, which starts each stage at zero."""

@@ -11,11 +11,8 @@ from agents.policies.writing import WritingPolicy
 from agents.rendering.encoding import stop_tokens
 from agents.rendering.text import ChatFormat
 from training.rl.trl_seam import generate_turn
-from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import Move, Outcome
-from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces import UPDOWN, Interface
-from tree_tasks.sources.records import task_from_record, task_record
+from tree_tasks import Episode, Interface, Move, Outcome, Task, task_from_record, task_record
+from tree_tasks.interfaces import UPDOWN
 
 
 def task_prompts(tasks: Iterable[Task]) -> Dataset:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from agents.families.backbones import Backbone
 from training.config import PPOConfig
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 
 
 def set_rates(

@@ -31,10 +31,10 @@ from training.rl.rates import set_rates
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
 from training.saving import save_agent
 from training.tasks import StageTasks, draw_interface
-from tree_tasks.errors import InputError, warn
-from tree_tasks.game.episode import Environment, Episode, Playable, load_environment, variant_name
+from tree_tasks import Episode, InputError, Stream, Task
+from tree_tasks.errors import warn
+from tree_tasks.game.episode import Environment, Playable, load_environment, variant_name
 from tree_tasks.game.moves import UNREAD
-from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.loading import InterfaceInput
 from tree_tasks.storage.folders import OutputFolder
 from tree_tasks.user_code import code_digest, require_same_code

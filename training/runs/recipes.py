@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from training.options import Values
-from tree_tasks.errors import InputError
+from tree_tasks import InputError
 from tree_tasks.storage.files import check_version
 
 RECIPES = Path(__file__).parents[1] / "recipes"

@@ -21,10 +21,10 @@ from training.rl.checkpoints import checkpoints_in
 from training.rl.curriculum import Curriculum
 from training.runs.recipes import recipe_flags
 from training.runs.settings import GIVEN_AGAIN, RunSettings, code_settings, task_reader
+from tree_tasks import InputError, Interface
 from tree_tasks.cli.terminal import console, program, say
-from tree_tasks.errors import InputError, first_line
+from tree_tasks.errors import first_line
 from tree_tasks.game.tasks import RAGGED
-from tree_tasks.interfaces import Interface
 from tree_tasks.sources.picking import OwnTasks
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import write_json

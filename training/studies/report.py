@@ -18,8 +18,8 @@ from agents.reporting.tables import Table
 from training.studies import STUDIES, Results, runs_of
 from training.studies.figures import FIGURES
 from training.studies.tables import TABLES
+from tree_tasks import InputError
 from tree_tasks.cli.terminal import say
-from tree_tasks.errors import InputError
 from tree_tasks.storage.files import atomic, read_json, write_text
 from tree_tasks.storage.folders import OutputFolder
 
