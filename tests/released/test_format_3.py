@@ -53,3 +53,10 @@ def test_a_run_trains_on_in_both_its_interfaces(cli):
     assert cli("train", "--resume_from_checkpoint", "chat-run", *flags)[0] == 0
     run = json.loads(Path("chat-run", "run.json").read_text())
     assert (run["steps"], run["recipe"]["interface"]) == (4, ["updown", "files"])
+
+
+def test_a_run_that_stored_a_flag_which_is_gone_still_resumes(cli):
+    with Path("chat-run", "resume.yaml").open("a") as stored:
+        stored.write("dataloader_pin_memory: false\n")
+    flags = ["--max_steps", 3, "--eval_episodes", 0, "--analyze", "false"]
+    assert cli("train", "--resume_from_checkpoint", "chat-run", *flags)[0] == 0

@@ -92,7 +92,7 @@ class RunFolder(OutputFolder):
         else:
             warn(f"{self.checkpoint} has no {RECIPE_FILE} beside it, so today's defaults fill in for it.")
         if (run / RESUME_FILE).exists():
-            self.kept = _kept_on_resume(read_recipe(run / RESUME_FILE))
+            self.kept = read_recipe(run / RESUME_FILE, only=KEPT_ON_RESUME)
         elif len(checkpoints) > DEFAULTS["save_total_limit"]:
             self.kept = {"save_total_limit": 0}  # Without a stored limit, none may be deleted.
 
@@ -150,7 +150,8 @@ class RunFolder(OutputFolder):
             snapshots = [
                 path for episodes, path in run_folder.snapshots(self.checkpoint.parent) if episodes <= played
             ]
-        recipes = {RECIPE_FILE: settings.recipe, RESUME_FILE: _kept_on_resume(settings.operational)}
+        kept = {key: value for key, value in settings.operational.items() if key in KEPT_ON_RESUME}
+        recipes = {RECIPE_FILE: settings.recipe, RESUME_FILE: kept}
         with self.writing(*outdated, also=also_outdated) as staging:
             for name, values in recipes.items():
                 text = run_folder.recipe_yaml({"format_version": FORMAT_VERSION} | values)
@@ -178,11 +179,6 @@ def _last_checkpoint(name: str) -> Path:
     if checkpoints := checkpoints_in(path):
         return checkpoints[max(checkpoints)]
     raise InputError(f"{path} holds no checkpoint; give a run folder, or one of its checkpoint-N folders.")
-
-
-def _kept_on_resume(values: Values) -> Values:
-    """Return those of the values that a resumed run keeps beside its recipe."""
-    return {key: value for key, value in values.items() if key in KEPT_ON_RESUME}
 
 
 def _is_made_by_run(part: OutputFolder) -> bool:

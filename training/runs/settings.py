@@ -5,6 +5,7 @@ A flag wins over a recipe, a recipe over the defaults of the kind of model, and 
 
 import json
 from argparse import Namespace
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -71,9 +72,11 @@ def given_values(argv: list[str]) -> Values:
     return _over_recipe(read_recipe(flags["config"]), flags, flags["config"])
 
 
-def read_recipe(name: str | Path) -> Values:
-    """Return the settings in a recipe, which is a file or the name of a shipped one."""
+def read_recipe(name: str | Path, only: Container[str] | None = None) -> Values:
+    """Return the settings in a recipe, which is a file or the name of a shipped one, or `only` some."""
     path, recipe = load_recipe(name)
+    if only is not None:
+        recipe = {key: value for key, value in recipe.items() if key in only}
     with errors_at(path):
         for key, value in recipe.items():
             if key not in DEFAULTS:
