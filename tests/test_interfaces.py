@@ -15,9 +15,9 @@ from agents import evaluate, load_agent, rollout
 from agents.decoding.decoder import Decoder
 from agents.families.loading import load_model
 from agents.policies.likelihood import action_log_likelihoods
-from agents.policies.trajectory import Batch
-from agents.rendering.chat_template import ChatTemplate
-from agents.rendering.responses import ReplyReader
+from agents.policies.writing import ReplyReader
+from agents.rendering.encoding import ChatTemplate
+from agents.trajectory import Batch
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import episodes, teach_syntax
 from tests.support.scripted import FORMATS, ScriptedEndpoint, hermes, perfect_call, perfect_cd, perfect_move

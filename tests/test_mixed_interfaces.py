@@ -9,7 +9,7 @@ from agents import evaluate, load_agent, rollout
 from agents.circuits import Lab, analyze
 from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie
-from agents.policies.trajectory import Batch
+from agents.trajectory import Batch
 from tests.support.models import at_root, episodes, teach_syntax
 from tests.test_interfaces import MOVE
 from training import PPOConfig, PPOTrainer

@@ -25,7 +25,7 @@ from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.rendering.base import Format
 from agents.rendering.stock import equip_chat, equip_compact
-from agents.rendering.vocabulary import keywords
+from agents.rendering.words import keywords
 from agents.run_folder import PROCESSOR_FILES
 from training.config import PPOConfig
 from tree_tasks.cli.flags import as_list

@@ -18,7 +18,7 @@ from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import locate
 from agents.families.paper import PaperModel
-from agents.rendering.vocabulary import keywords
+from agents.rendering.words import keywords
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
 from hub_cards.cards import LICENSE, TAGS_WITHOUT_RL, render_card

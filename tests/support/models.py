@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from agents.evaluation.transcripts import read_episodes
-from agents.rendering.vocabulary import build_tokenizer
+from agents.rendering.words import build_tokenizer
 from training import ModelRecipe, PPOConfig, PPOTrainer, chat_warmup
 from training.options import RunOptions
 from training.pretrain.small_model import build_model

@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 
 from agents import evaluate, load_agent
 from agents.families.loading import load_model
-from agents.policies.trajectory import Batch
-from agents.rendering.chat_template import ChatTemplate
-from agents.rendering.responses import ReplyReader
-from agents.rendering.tool_calls import ChatFormat
+from agents.policies.writing import ReplyReader
+from agents.rendering.encoding import ChatTemplate
+from agents.rendering.text import ChatFormat
+from agents.trajectory import Batch
 from hub_cards.cards import model_card
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, at_root, episodes, make_trainer

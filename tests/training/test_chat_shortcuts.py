@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from agents import load_agent
 from agents.bundled import OVERLAYS, REVISIONS, overlay
 from agents.families.loading import load_model
-from agents.policies.trajectory import Batch
 from agents.run_folder import folder_digest
+from agents.trajectory import Batch
 from tests.support.models import episodes
 from tests.training.test_chat import chat_trainer
 from tests.training.test_studies import DOCS

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from agents import load_agent, rollout
 from agents.bundled import BUNDLED_GPT2, OVERLAYS, REVISIONS, overlay
 from agents.families.loading import load_model
-from agents.policies.trajectory import Batch
+from agents.trajectory import Batch
 from tests.support.models import episodes, make_trainer, save_tiny_lm
 from training import PPOConfig
 from training.pretrain import adapt

@@ -12,14 +12,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from agents import evaluate, load_agent
 from agents.bundled import BUNDLED_GPT2
 from agents.families.loading import load_model
-from agents.rendering.responses import ReplyReader
+from agents.policies.writing import ReplyReader
 from hub_cards import push
 from hub_cards.cards import model_card
 from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, make_trainer, random_agent, save_tiny_lm
 from tests.training.test_pretrained import IDS, assert_saved_as_trained
 from training import extend_template
-from training.history import history_of
+from training.preparing import history_of
 from training.rl.checkpoints import checkpoints_in
 from tree_tasks import InputError, tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from trl import GRPOTrainer
 
-from agents.rendering.vocabulary import keywords
+from agents.rendering.words import keywords
 from agents.trajectory import Choice, Trajectory
 from tests.support.models import episodes, make_trainer, random_agent
 from training.rl.advantages import GameLayout

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_wsd_sched
 from agents.decoding.passes import blocks_of, modules_after_blocks
 from agents.families.backbones import backbone_of
 from agents.families.loading import merge_adapter
-from agents.rendering.tool_calls import ChatFormat
+from agents.rendering.text import ChatFormat
 from training.chat_warmup.losses import RECORDING, AuxiliaryHeads
 from training.chat_warmup.sampler import FIRST_LENGTHS, OPENING_TOKENS, ExampleSampler, WarmUpBatch, collate
 from training.chat_warmup.switches import add_switches

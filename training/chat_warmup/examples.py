@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from agents.rendering.base import Calls, Tokens, Turn
-from agents.rendering.tool_calls import ChatFormat
+from agents.rendering.text import ChatFormat
 from tree_tasks import UP, Episode, Interface, Outcome, Stream, Task
 
 UP_CHANCES = (0.12, 0.25, 0.4)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agents.rendering.tool_calls import ChatFormat
+from agents.rendering.text import ChatFormat
 from training.chat_warmup.examples import (
     AttentionPattern,
     Gates,

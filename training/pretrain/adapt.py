@@ -15,8 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from agents.decoding.decoder import context_length, trunk_of
 from agents.families.config import AgentConfig
 from agents.rendering.encoding import start_of_text
-from agents.rendering.vocabulary import SPECIAL_IDS, build_tokenizer
-from training.history import history_of
+from agents.rendering.words import SPECIAL_IDS, build_tokenizer
+from training.preparing import history_of
 from training.pretrain.recall import recall_batch
 from tree_tasks import InputError
 

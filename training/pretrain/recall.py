@@ -24,7 +24,7 @@ from agents.families.config import AgentConfig
 from agents.families.loading import load_model
 from agents.families.paper import PaperConfig, PaperModel
 from agents.options import AgentOptions
-from agents.rendering.vocabulary import BOS, build_tokenizer, keywords
+from agents.rendering.words import BOS, build_tokenizer, keywords
 from training.options import ModelRecipe, check_limits
 from training.preparing import record_as_base
 from training.pretrain import small_model

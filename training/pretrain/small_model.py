@@ -27,7 +27,7 @@ from transformers.pytorch_utils import Conv1D
 from agents.families.backbones import SmallBackbone
 from agents.families.config import AgentConfig
 from agents.families.constructed import GPTNeoConfig
-from agents.rendering.vocabulary import keywords
+from agents.rendering.words import keywords
 from training.options import ModelRecipe
 
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerContr
 
 from agents.policies import TrainablePolicy
 from training.config import PPOConfig
-from training.saving import save_agent, trained_weights
+from training.preparing import save_agent, trained_weights
 from tree_tasks import InputError
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import damage, file_hash, read_json, write_json

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
 from agents.decoding.passes import sample_with_frozen_states
-from agents.policies.choosing import trained_policy
+from agents.policies import trained_policy
 from agents.trajectory import Batch, Trajectory
 from training.config import PPOConfig
-from training.preparing import add_to_history, interfaces_to_train_in, prepare_agent
+from training.preparing import add_to_history, interfaces_to_train_in, prepare_agent, save_agent
 from training.rl import checkpoints
 from training.rl.actor_critic import ActorCritic, Scores, StartingWeights
 from training.rl.advantages import GameLayout, Rollout, generalized_advantages, moments, variance, whitened
@@ -29,7 +29,6 @@ from training.rl.curriculum import Curriculum, SharedContext, success_rate
 from training.rl.loss import PerAction, clipped_surrogate, kl_penalty, metrics_of, policy_weights
 from training.rl.rates import set_rates
 from training.rl.trl_seam import ActionLevelTrainer, RewardFunction
-from training.saving import save_agent
 from training.tasks import StageTasks, draw_interface
 from tree_tasks import Episode, InputError, Stream, Task
 from tree_tasks.errors import warn

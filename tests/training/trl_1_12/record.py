@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from transformers import PrinterCallback
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-from agents.rendering.vocabulary import build_tokenizer
+from agents.rendering.words import build_tokenizer
 from training.options import ModelRecipe
 from training.pretrain.small_model import build_model
 

@@ -1,1 +1,0 @@
-from agents.rendering.encoding import ChatTemplate as ChatTemplate

@@ -1,1 +1,0 @@
-from agents.policies.writing import ReplyReader as ReplyReader

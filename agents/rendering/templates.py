@@ -1,1 +1,0 @@
-from agents.rendering.stock import extend_template as extend_template

@@ -1,1 +1,0 @@
-from agents.rendering.text import ChatFormat as ChatFormat

@@ -1,1 +1,0 @@
-from agents.rendering.words import TransitionFormat as TransitionFormat

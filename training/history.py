@@ -1,1 +1,0 @@
-from training.preparing import history_of as history_of
