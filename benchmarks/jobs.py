@@ -8,6 +8,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState
 
@@ -18,7 +19,7 @@ from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
 from tree_tasks.sources.picking import with_words
 
 SCRATCH = tempfile.TemporaryDirectory()
-TRAINING_SETTINGS = {
+TRAINING_SETTINGS: dict[str, Any] = {
     "output_dir": SCRATCH.name,
     "learning_rate": 0.0,
     "save_strategy": "no",
@@ -67,7 +68,7 @@ def training_speed(trainer: Trainer) -> float:
 
 
 def ppo_speed(
-    name: str, stage: str = "2", environment: type[Episode] = CountedEpisode, **settings: object
+    name: str, stage: str = "2", environment: type[Episode] = CountedEpisode, **settings: Any
 ) -> float:
     """Return the speed of PPO on that model and that stage of trees, in the interface `updown`."""
     model, tokenizer, _ = load_model(name)
@@ -91,7 +92,7 @@ def playing_speed(agent: Agent, depth: int, count: int, interface: str = "updown
     return sum(len(game.steps) for game in games) / (time.process_time() - start)
 
 
-def evaluation_speed(name: str, episodes: int, **settings: object) -> float:
+def evaluation_speed(name: str, episodes: int, **settings: Any) -> float:
     """Return the speed of a whole evaluation, with its files and its report."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()

@@ -9,6 +9,7 @@ from trl import GRPOConfig, GRPOTrainer
 from agents import Agent
 from agents.families.loading import format_of, load_model
 from agents.options import AgentOptions
+from agents.rendering.words import WordFormat
 from agents.rollouts import Act
 from benchmarks.jobs import TRAINING_SETTINGS, CountedEpisode
 from training.rl.grpo_rollouts import success
@@ -25,6 +26,7 @@ class StockGenerate(Agent):
         self._model, self._tokenizer, _ = loaded = load_model(
             name, AgentOptions(device="cpu", dtype="float32")
         )
+        assert loaded.config, "only a trained agent has a format of its own"
         self._format = format_of(self._model, self._tokenizer, loaded.config)
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
@@ -45,10 +47,9 @@ def stock_grpo(rollouts: int) -> GRPOTrainer:
     favour, it drops finished episodes, and takes one optimizer step a rollout, which spares it a forward
     pass and lets it sort episodes by length.
     """
-    loaded = load_model("bundled")
-    model, tokenizer, _ = loaded
-    words = format_of(model, tokenizer, loaded.config)
+    model, tokenizer, _ = load_model("bundled")
     family = TaskFamily(2)
+    words = WordFormat(tokenizer, family.k, family.name_pool)
     model.generation_config.use_cache = False  # One token is generated, so a cache is wasted work.
 
     @torch.no_grad()

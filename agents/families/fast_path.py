@@ -10,8 +10,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoBlock
 
 from agents.decoding.decoder import Sequences, is_hooked
 
@@ -44,7 +45,7 @@ def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor,
     return _word_tables(trunk, trunk.wte(words % vocabulary) + trunk.wpe(words // vocabulary)), before, now
 
 
-def _after_attention(block: nn.Module, stream: Tensor, attended: Tensor) -> Tensor:
+def _after_attention(block: GPTNeoBlock, stream: Tensor, attended: Tensor) -> Tensor:
     """Add the attention's projected output and then the MLP's to the residual stream, and return it."""
     stream = stream + block.attn.attention.out_proj(attended)
     inner = block.mlp.c_fc(block.ln_2(stream))
