@@ -36,15 +36,15 @@ def add_switches(
     if model.config.model_type not in MODEL_TYPES:
         return
     block = blocks_of(model)[heads.layer]
-    mlp = block.mlp
+    gate, up, down = (block.get_parameter(f"mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
     inputs, activity, outputs = _activations_in_replies(model, block, examples)
     gates, vectors = GATE_SCALE * heads.gates.weight, heads.steering
-    effects = activity.square().mean(0).sqrt() * mlp.down_proj.weight.norm(dim=0)
+    effects = activity.square().mean(0).sqrt() * down.norm(dim=0)
     neurons = effects.argsort()[:SWITCH_COUNT]
     scale = SWITCH_STEP * outputs.square().mean().sqrt() / (FIRING * BIAS_STEP)
-    mlp.gate_proj.weight[neurons] = gates.repeat_interleave(len(vectors), 0)
-    mlp.up_proj.weight[neurons] = 0.0
-    mlp.down_proj.weight[:, neurons] = scale * vectors.repeat(len(gates), 1).T
+    gate[neurons] = gates.repeat_interleave(len(vectors), 0)
+    up[neurons] = 0.0
+    down[:, neurons] = scale * vectors.repeat(len(gates), 1).T
     _enlarge_steadiest_input(block, inputs, BIAS_STEP / max(rate, LOWEST_RATE))
 
 
