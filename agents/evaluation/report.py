@@ -1,15 +1,14 @@
 """An evaluation's results as a table, as charts, and as a page that replays episodes."""
 
-import math
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import show
-from agents.reporting.pages import LineChart, write_page
+from agents.reporting.pages import write_page
 from agents.reporting.tables import Meter, Table
 from tree_tasks import Outcome, Task
 from tree_tasks.game.searchers import horizon_text
@@ -122,61 +121,41 @@ def results_table(results: Results) -> Table:
     return Table(columns, [list(cells.values()) for cells in rows], caption, group_by=1)
 
 
-def _success_charts(results: Results) -> list[LineChart]:
-    """Return the chart of success against depth, or with queries one of goals found for each kind of tree."""
-    by_depth: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+def _write_charts(folder: Path, rows: list[Row]) -> None:
+    """Write the charts that apply to these rows.
+
+    With queries, that is one of the goals found for each kind of tree. Otherwise there is one of success
+    against depth, and one of the games without a mistake on each model's deepest trees.
+    """
+    from agents.reporting.plotting import write_curves  # matplotlib is slow to import.
+
+    by_depth = defaultdict(list)
     by_budget: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(dict)
-    for row in results["rows"]:
+    deepest = {}
+    for row in rows:
+        model, trees = row["model"], trees_label(row)
+        name = model + trees.removeprefix(f"depth {row['depth']}")
         if finding := row.get("finding"):
-            by_budget[row["task_group"]][row["model"]] = finding["found_after"]
-        elif row["success_interval"] and "task_group" not in row:
-            name = row["model"] + trees_label(row).removeprefix(f"depth {row['depth']}")
-            by_depth[name].append((row["depth"], row["success_rate"], *row["success_interval"]))
-    if not by_depth:
-        return [
-            _steps_chart(f"budget of actions: {trees}", "goals found", curves, start=0)
-            for trees, curves in by_budget.items()
-        ]
-    depths = sorted({point[0] for points in by_depth.values() for point in points})
-    return [LineChart("depth", "success", by_depth, depths, lambda x: (depths.index(x) + 0.5) / len(depths))]
-
-
-def _mistake_charts(results: Results) -> list[LineChart]:
-    """Return the chart of games without a mistake, for each model's deepest trees of each kind, if any."""
-    deepest = {(row["model"], cell_of(row)._replace(depth=0)): row for row in results["rows"]}
-    curves = {
-        f"{row['model']}, {trees_label(row)}": curve
-        for row in deepest.values()
-        if (curve := row.get("without_mistake")) and "finding" not in row
-    }
-    return [_steps_chart("actions", "games without a mistake", curves, start=1)] if curves else []
-
-
-def _steps_chart(
-    x_label: str, y_label: str, curves: dict[str, list[tuple[int, float]]], start: float
-) -> LineChart:
-    """Return a chart of shares that begin at `start` and change in steps, against a logarithm of actions."""
-    longest = max(2, *(steps[-1][0] for steps in curves.values()))
-    corners = {}
-    for name, steps in curves.items():
-        corners[name] = points = [(1, start)]
-        for actions, share in steps:
-            points += [(actions, points[-1][1]), (actions, share)]
-    ticks = [2**power for power in range(longest.bit_length())]
-    return LineChart(x_label, y_label, corners, ticks, lambda actions: math.log(max(actions, 1), longest))
-
-
-def write_charts(folder: Path, results: Results) -> None:
-    """Write the charts that apply to these results as SVG files."""
-    if not results["benchmark"]:
-        write_page(folder / PLOT_FILE, "charts.svg", charts=_success_charts(results))
-    if not results.get("queries"):
-        write_page(folder / MISTAKES_FILE, "charts.svg", charts=_mistake_charts(results))
+            by_budget[f"budget of actions: {row['task_group']}"][model] = [(1, 0), *finding["found_after"]]
+        elif curve := row.get("without_mistake"):
+            deepest[name] = f"{model}, {trees}", [(1, 1), *curve]
+        if row["success_interval"] and "task_group" not in row:
+            by_depth[name].append((row["depth"], row["success_rate"] or 0, *row["success_interval"]))
+    if by_budget:
+        write_curves(folder / PLOT_FILE, "goals found", by_budget, steps=True)
+    if by_depth:
+        write_curves(folder / PLOT_FILE, "success", {"depth": by_depth}, steps=False)
+    if curves := dict(deepest.values()):
+        write_curves(folder / MISTAKES_FILE, "games without a mistake", {"actions": curves}, steps=True)
 
 
 def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]) -> None:
-    """Write the page with an evaluation's tables, charts and replays."""
+    """Write an evaluation's page, with its tables, charts and replays, to a folder that has no charts yet.
+
+    The charts also stay beside it, as files of their own.
+    """
     rows = results["rows"]
+    _write_charts(path.parent, rows)
     labels = {(row["model"], cell_of(row)): trees_label(row) for row in rows}
     mistakes = [
         [row["model"], trees_label(row), _mistakes_label(row)] for row in rows if "first_mistakes" in row
@@ -191,8 +170,7 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
         results=results,
         results_table=results_table(by_trees),
         mistakes_table=Table(["Model", "Trees", "First mistakes"], mistakes),
-        success_charts=_success_charts(results),
-        mistake_charts=_mistake_charts(results),
+        charts={file.stem: b64encode(file.read_bytes()).decode() for file in path.parent.glob("*.svg")},
         replays=[
             _replay(episode, labels.get((episode.model, episode.place[0]), "an unfinished row"))
             for episode in _episodes_to_replay(episodes, list(results["models"]))

@@ -18,7 +18,6 @@ from agents.evaluation.report import (
     PLOT_FILE,
     REPORT_FILE,
     results_table,
-    write_charts,
     write_report,
 )
 from agents.evaluation.results import RESULTS_FILE, Results, Row, compute_results, read_results
@@ -181,10 +180,9 @@ def evaluate(
                 with closing(_play(model, folder, finished, is_over_budget, options.quiet)) as episodes:
                     write_episodes(output.path, episodes)
             model.unload()
-        with output.writing() as staging:
+        with output.writing(PLOT_FILE, MISTAKES_FILE) as staging:
             write_json(staging / RESULTS_FILE, compute_results(folder))
             results = read_results(staging)
-            write_charts(staging, results)
             write_report(staging / REPORT_FILE, results, folder.episodes())
     return results
 

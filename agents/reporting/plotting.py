@@ -1,9 +1,12 @@
 """The look that all figures share. They are drawn without pyplot, so no display or global state is used."""
 
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -11,6 +14,8 @@ from matplotlib.ticker import EngFormatter
 from agents.run_folder import StageRecord
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#8a8f98"
+Curves = Mapping[str, Sequence[Sequence[float]]]
+"""Each curve's points, by its name. A point is an x and a share, which the ends of an interval may follow."""
 
 
 def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Any]]:
@@ -51,6 +56,39 @@ def episode_axis(axis: Axes, stages: list[StageRecord]) -> None:
         if stop >= end:
             return
         start = stop
+
+
+@rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "text.usetex": False})
+def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, steps: bool) -> None:
+    """Write an SVG file of charts, which are given by the label of their x axis, with one legend below them.
+
+    With `steps`, the curves are stairs on a logarithmic axis. Otherwise their points have intervals.
+    Names stay plain text. The sizes are fixed, since a layout engine would draw everything twice.
+    """
+    names = list(dict.fromkeys(name for curves in charts.values() for name in curves))
+    height = 3 * len(charts) + 0.22 * len(names) + 0.2
+    figure = Figure(figsize=(max(6, 1 + max(map(len, names)) / 12), height))
+    lines = {}
+    for row, (x_label, curves) in enumerate(charts.items()):
+        place = (0.11, 1 - (3 * row + 2.5) / height, 0.86, 2.4 / height)
+        axis = figure.add_axes(place, xlabel=x_label, ylabel=y_label, ylim=(-0.03, 1.03))
+        for name, points in curves.items():
+            number = names.index(name)  # Curves differ in colour and dash, so that equal ones show through.
+            x, shares, *interval = np.transpose(points)
+            (lines[name],) = axis.plot(x, shares, f"C{number % 10}", linestyle=("-", "--", ":")[number % 3])
+            if steps:
+                lines[name].set_drawstyle("steps-post")
+            else:
+                lines[name].set_marker("o")
+                axis.vlines(x, *interval, f"C{number % 10}")
+        if steps:
+            axis.set_xscale("log", base=2)
+        else:
+            axis.locator_params("x", integer=True, min_n_ticks=1)
+        axis.xaxis.set_major_formatter("{x:g}")
+    figure.legend(lines.values(), lines.keys(), loc="lower center", frameon=False)
+    with warnings.catch_warnings(action="ignore"):  # A browser finds the glyphs that matplotlib's font lacks.
+        figure.savefig(path, metadata={"Date": None})
 
 
 def save(figure: Figure, path: Path) -> None:

@@ -8,12 +8,19 @@ from xml.etree import ElementTree
 
 import pytest
 
-from agents import Agent, evaluate, load_agent, read_episodes
+from agents import Agent, evaluate, read_episodes
 from agents.circuits import analyze
+from agents.reporting.plotting import write_curves
 from tests.support.scripted import ScriptedEndpoint
 from tree_tasks import UP, Move
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--'
+
+
+@pytest.fixture
+def charts(monkeypatch):
+    """Evaluations draw their charts, which conftest.py spares all other tests."""
+    monkeypatch.setattr("agents.reporting.plotting.write_curves", write_curves)
 
 
 class Marked(Agent):
@@ -110,6 +117,7 @@ CONTRAST = (Path(__file__).parents[1] / "support" / "contrast.js").read_text()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.usefixtures("charts")
 def test_the_reports_fit_a_phone_and_can_be_read_in_light_and_dark(page, tmp_path, circuit_page, scheme):
     with closing(ScriptedEndpoint()) as server:
         evaluate(
@@ -123,7 +131,10 @@ def test_the_reports_fit_a_phone_and_can_be_read_in_light_and_dark(page, tmp_pat
         assert expected in page.inner_text("body")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert page.evaluate(CONTRAST) >= 4.5
-    assert ("invert" in page.evaluate("getComputedStyle(document.images[0]).filter")) == (scheme == "dark")
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert ("invert" in page.evaluate("getComputedStyle(document.images[0]).filter")) == (
+            scheme == "dark"
+        )
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs TeX")
@@ -141,11 +152,14 @@ def test_the_latex_table_compiles(cli, tmp_path):
     assert (tmp_path / "article.pdf").stat().st_size > 1000
 
 
+@pytest.mark.usefixtures("charts")
 def test_the_plot_has_a_line_for_each_model_and_shape_and_names_stay_text(tmp_path):
-    odd = load_agent("dfs")
-    odd.name = "<a> & $b$"
-    evaluate([odd, "random"], tmp_path, depths=[1, 3], shape=["perfect", "full"], episodes=5, quiet=True)
+    name = r"_<a> & $\b$ 木"
+    trees = {"depths": [1, 3], "shape": ["perfect", "full"], "episodes": 5}
+    evaluate(["dfs", "random"], tmp_path, names=[name, "random"], **trees, quiet=True)
     plot = ElementTree.parse(tmp_path / "success.svg").getroot()
-    labels = [text.text for text in plot.findall("{*}g/{*}g/{*}text")]
-    assert labels == ["<a> & $b$", "<a> & $b$, full", "random", "random, full"]
-    assert plot.find(".//{*}polyline").get("points").split() == ["200.0,15.0", "480.0,15.0"]
+    labels = [text.text for text in plot.findall(".//*[@id='legend_1']//{*}text")]
+    assert labels == [name, f"{name}, full", "random", "random, full"]
+    top = next(tick for tick in plot.findall(".//*[@id='matplotlib.axis_2']/*") if "1.0" in tick.itertext())
+    points = plot.findall(".//*[@id='axes_1']/{*}g/{*}g[@clip-path]")[0]
+    assert [point.get("y") for point in points] == [top.find(".//{*}use").get("y")] * 2
