@@ -1,5 +1,7 @@
 """The game as a task of Inspect AI, with the extra `inspect`: `inspect eval tree_tasks/search`."""
 
+from collections.abc import Callable
+
 import inspect_ai
 from inspect_ai.dataset import Sample
 from inspect_ai.log import transcript
@@ -39,15 +41,14 @@ from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import FIND, HORIZON, Cell, Fingerprints
 from tree_tasks.sources.options import TaskOptions
-from tree_tasks.sources.records import task_from_record, task_record
+from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text import prompts, replies
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.replies import FailureCause
 
-_TREES: dict[str, Task] = {}
-"""By id. A large hierarchy stays here, so that the log does not hold it once for sample sample."""
 MAX_LOGGED_NODES = 2000
+"""A larger tree is left out of the log, which would hold it once for each sample."""
 
 
 @inspect_ai.task
@@ -95,12 +96,16 @@ def search(
     fingerprints = Fingerprints(trees)
     options.check_found(fingerprints.counts)
     has_query = any(tree.query for tree in trees)
-    interface = interface or usual_interface(has_query=has_query).name
-    shown = load_interface(interface)
+    shown = load_interface(interface or usual_interface(has_query=has_query).name)
+
+    def new_episode(number: int) -> Episode:
+        """Return a new game of the sample with this id."""
+        episode = Episode(trees[number - 1], lenient=lenient, step_limit=options.step_limit, interface=shown)
+        episode.ends_at_mistake = benchmark == HORIZON
+        return episode
+
     samples = [
-        Sample(
-            prompts.observation_text(Episode(tree, interface=shown), 0), id=number, metadata=_metadata(tree)
-        )
+        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(tree))
         for number, tree in enumerate(trees, 1)
     ]
     scorers = [lasted() if benchmark == HORIZON else reached_goal()]
@@ -109,7 +114,7 @@ def search(
     rules = prompts.read_rules(rules_file) if rules_file else None
     return inspect_ai.Task(
         samples,
-        solver=play(lenient, plain, examples, rules, interface, options.step_limit, benchmark == HORIZON),
+        solver=play(new_episode, prompts.Briefing(examples, rules), plain),
         scorer=scorers,
         config=GenerateConfig(temperature=1.0),
         metadata={"task_fingerprint": fingerprints.overall(), "interface": shown.name},
@@ -117,48 +122,29 @@ def search(
 
 
 def _metadata(tree: Task) -> JsonObject:
-    """Return a sample's metadata: its row, and its task or, for a large tree, a reference to it."""
-    row = {"depth": tree.depth, "trees": Cell.of(tree).group or f"depth {tree.depth}"}
-    if len(tree.names) <= MAX_LOGGED_NODES:
-        return row | {"task": task_record(tree)}
-    _TREES[tree.tree_id] = tree
-    return row | {"tree": tree.tree_id, "goal": tree.goal, "query": tree.query}
-
-
-def _task_of(metadata: JsonObject) -> Task:
-    """Return the task that a sample's metadata describes."""
-    if "task" in metadata:
-        return task_from_record(metadata["task"])
-    return _TREES[metadata["tree"]].with_goal(metadata["goal"], metadata["query"])
+    """Return a sample's metadata: its row, and its task unless the tree is large."""
+    return {
+        "depth": tree.depth,
+        "trees": Cell.of(tree).group or f"depth {tree.depth}",
+        "task": task_record(tree) if len(tree.names) <= MAX_LOGGED_NODES else None,
+    }
 
 
 @solver
-def play(
-    lenient: bool,
-    plain: bool,
-    examples: int,
-    rules: str | None,
-    interface: str,
-    step_limit: int | None,
-    horizon: bool,
-) -> Solver:
+def play(new_episode: Callable[[int], Episode], briefing: prompts.Briefing, plain: bool) -> Solver:
     """Return the solver that has Inspect's model play a sample's game, and records how it went."""
-    briefing = prompts.Briefing(examples, rules)
-    wording = load_interface(interface)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         """Play the sample's game, and put its outcome and measures into the sample's metadata."""
-        tree = _task_of(state.metadata)
-        episode = Episode(tree, lenient=lenient, step_limit=step_limit, interface=wording)
-        episode.ends_at_mistake = horizon
+        episode = new_episode(state.sample_id)
         try:
             await _play_episode(episode, state, briefing, plain=plain)
         finally:  # One of Inspect's limits may end the sample here. What was played until then counts.
             outcome = episode.outcome or Outcome.CUT_SHORT
             state.metadata.update(
-                lifetime=list(lifetime(tree, episode.steps, outcome)),
+                lifetime=list(lifetime(episode.task, episode.steps, outcome)),
                 outcome=str(outcome),
-                efficiency=path_efficiency(tree, len(episode.steps), outcome),
+                efficiency=path_efficiency(episode.task, len(episode.steps), outcome),
                 transcript=prompts.compact_transcript(episode),
             )
         return state
@@ -255,32 +241,28 @@ def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
     return cause, first_line(error), str(attempt or "")
 
 
-@scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
-def reached_goal() -> Scorer:
-    """Return the scorer that gives 1 for reaching the goal. Outages are left unscored."""
+def _scorer_of(measure: Callable[[JsonObject], float]) -> Scorer:
+    """Return a scorer that applies a measure to a sample's metadata. Outages and limits are left unscored."""
 
     async def score(state: TaskState, target: Target) -> Score:
-        """Score whether the sample's game reached the goal, with its transcript as the explanation."""
+        """Score the sample's game, with its ending as the answer and its transcript as the explanation."""
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         said = {"answer": outcome, "explanation": state.metadata.get("transcript")}
-        if outcome in UNSCORED:
-            return Score.unscored(**said)
-        return Score(value=float(outcome == Outcome.GOAL), **said)
+        return Score.unscored(**said) if outcome in UNSCORED else Score(value=measure(state.metadata), **said)
 
     return score
+
+
+@scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
+def reached_goal() -> Scorer:
+    """Return the scorer that gives 1 for reaching the goal."""
+    return _scorer_of(lambda game: float(game["outcome"] == Outcome.GOAL))
 
 
 @scorer(metrics=[mean(), stderr(), grouped(mean(), "trees", all=False)])
 def spl() -> Scorer:
-    """Return the scorer of success weighted by path length."""
-
-    async def score(state: TaskState, target: Target) -> Score:
-        """Score the sample by the shortest path over the path taken, or 0 for a missed goal."""
-        if (outcome := state.metadata.get("outcome", Outcome.CUT_SHORT)) in UNSCORED:
-            return Score.unscored(answer=outcome)
-        return Score(value=state.metadata["efficiency"], answer=outcome)
-
-    return score
+    """Return the scorer that gives the shortest path over the path taken, or 0 for a missed goal."""
+    return _scorer_of(lambda game: game["efficiency"])
 
 
 @metric(scores="unreduced")  # Each epoch is an episode of its own.
