@@ -16,14 +16,13 @@ from agents.evaluation.results import (
     Results,
     Row,
     cell_of,
-    in_task_order,
     read_results,
     summaries_by_row,
 )
 from agents.evaluation.transcripts import read_episodes
 from agents.reporting.intervals import Estimate, mean, mean_of_shares, paired, show
 from agents.reporting.pages import write_page
-from agents.reporting.tables import Meter, Table
+from agents.reporting.tables import Table
 from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
 from tree_tasks import InputError
 from tree_tasks.cli.flags import Parser
@@ -79,9 +78,8 @@ class ComparisonLine(NamedTuple):
             result = "-"
         elif self.more_than:
             result = f"more than {result}"
-        meter = Meter(result, self.value if self.measure == SUCCESS else None)
         against = f"{self.against}: {self.note}" if self.against else "-"
-        return [self.name, self.trees, self.measure, self.runs, meter, show(self.difference, 3), against]
+        return [self.name, self.trees, self.measure, self.runs, result, show(self.difference, 3), against]
 
     def in_numbers(self) -> list[object]:
         """Return its fields for the CSV file, where the difference and its interval take three columns."""
@@ -173,7 +171,7 @@ def _rows_in(folder: Path) -> Iterator[tuple[str, str, ComparedRow]]:
             }
         rules = _unusual_rules(results, row)
         remarks = ", ".join(rules + _unusual_trees(row, run))
-        games = in_task_order(summaries[row["model"], cell_of(row)])[: row["episodes"]]
+        games = summaries[row["model"], cell_of(row)][: row["episodes"]]
         key = json.dumps([settings, remarks], sort_keys=True)
         yield key, f"{name} ({remarks})" if remarks else name, ComparedRow(row, results["seed"], rules, games)
 

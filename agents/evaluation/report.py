@@ -1,15 +1,15 @@
 """An evaluation's results as a table, as charts, and as a page that replays episodes."""
 
 from base64 import b64encode
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
-from agents.reporting.tables import Meter, Table
+from agents.reporting.tables import Table
 from tree_tasks import Outcome, Task
 from tree_tasks.game.searchers import horizon_text
 from tree_tasks.interfaces import usual_interface
@@ -50,24 +50,12 @@ def success_label(row: Row) -> str:
     return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
 
 
-def _mistakes_label(row: Row) -> str:
-    """Return the counts of a row's first mistakes in words."""
-    return (
-        ", ".join(f"{kind} {count}" for kind, count in row["first_mistakes"].items()).replace("_", " ") or "-"
+def _counts_label(counts: Mapping[str, int]) -> str:
+    """Return the counts of endings or mistakes in words, the commonest first. The goal is left out."""
+    others = (
+        f"{kind} {count}" for kind, count in Counter(counts).most_common() if count and kind != Outcome.GOAL
     )
-
-
-def _endings_label(row: Row) -> str:
-    """Return the counts of a row's endings other than the goal in words, the commonest first."""
-    endings = []
-    for outcome, count in sorted(row["outcomes"].items(), key=lambda item: -item[1]):
-        if count and outcome != Outcome.GOAL:
-            endings.append(f"{outcome.replace('_', ' ')} {count}")
-        if outcome == Outcome.UP_AT_ROOT and (early := row["up_at_root_after_leaving_early"]):
-            endings[-1] += f" ({early} left early)"
-    if row.get("not_canonical_share"):
-        endings.append(f"replies not canonical {row['not_canonical_share']:.1%}")
-    return ", ".join(endings) or "-"
+    return ", ".join(others).replace("_", " ") or "-"
 
 
 def _cells(row: Row) -> dict[str, object]:
@@ -82,7 +70,7 @@ def _cells(row: Row) -> dict[str, object]:
         return cells | {
             "Step limit": row["step_limit"],
             "Horizon [95%]": horizon_text(row["horizon"]) if row["horizon"] else "-",
-            "First mistakes": _mistakes_label(row),
+            "First mistakes": _counts_label(row["first_mistakes"]),
         }
     if "finding" in row:
         finding: JsonObject = dict(row["finding"] or {})
@@ -98,11 +86,11 @@ def _cells(row: Row) -> dict[str, object]:
     else:
         actions, went_up = row["mean_actions"], row["up_after_dead_end"]
         cells |= {
-            "Success [95%]": Meter(success, row["success_rate"]),
+            "Success [95%]": success,
             "Actions / DFS": "-" if actions is None else f"{actions:.1f} / {row['mean_dfs_actions']:.1f}",
             "Dead end → up": "-" if went_up is None else f"{went_up:.3f}",
         }
-    return cells | {"Other endings": _endings_label(row)}
+    return cells | {"Other endings": _counts_label(row["outcomes"])}
 
 
 def results_table(results: Results) -> Table:
@@ -158,7 +146,9 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
     _write_charts(path.parent, rows)
     labels = {(row["model"], cell_of(row)): trees_label(row) for row in rows}
     mistakes = [
-        [row["model"], trees_label(row), _mistakes_label(row)] for row in rows if "first_mistakes" in row
+        [row["model"], trees_label(row), _counts_label(row["first_mistakes"])]
+        for row in rows
+        if "first_mistakes" in row
     ]
     by_trees = results.copy()
     by_trees["rows"] = sorted(

@@ -162,16 +162,13 @@ def _first_choices(episode: StoredEpisode) -> list[bool]:
 
 
 def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell], list[EpisodeSummary]]:
-    """Return the episodes' summaries by model and kind of tree."""
+    """Return the episodes' summaries by model and kind of tree, in the order of their tasks."""
     rows = defaultdict(list)
     for episode in episodes:
         rows[episode.model, Cell.of(episode.task)].append(EpisodeSummary(episode))
+    for games in rows.values():
+        games.sort(key=lambda game: game.number)
     return rows
-
-
-def in_task_order(games: Iterable[EpisodeSummary]) -> list[EpisodeSummary]:
-    """Return a row's summaries in the order of their tasks, and not that in which they ended."""
-    return sorted(games, key=lambda game: game.number)
 
 
 def compute_results(folder: EvaluationFolder) -> JsonObject:
@@ -189,7 +186,7 @@ def compute_results(folder: EvaluationFolder) -> JsonObject:
         size = max(asked for asked in (0, *folder.asked[name][cell.key]) if asked <= first_gap)
         if games := [game for game in summaries[name, cell] if game.number < size]:
             rows.append(_row(folder, name, cell, games))
-        for game in in_task_order(games)[overall.counts.get(cell, 0) :]:
+        for game in games[overall.counts.get(cell, 0) :]:
             overall.add_digest(cell, game.digest)
     return {
         "rows": rows,
@@ -208,8 +205,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     model, rules = folder.models[name], folder.rules
     is_horizon = rules["benchmark"] == HORIZON
     fingerprints = Fingerprints()
-    ordered = in_task_order(games)
-    for game in ordered:
+    for game in games:
         fingerprints.add_digest(cell, game.digest)
     trees = " ".join(sorted({game.tree for game in games}))
     # A benchmark's tasks earn its tag only under its own rules and measure, in our own words.
@@ -221,7 +217,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     unknown_origin: JsonObject = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
     row = {
         "model": name,
-        "interface": ordered[0].interface if cell.group else model["interface"],
+        "interface": games[0].interface if cell.group else model["interface"],
         "depth": max(game.depth for game in games),
         "shape": _common_value([game.shape for game in games]) or RAGGED,
         "k": max(game.k for game in games),
@@ -235,7 +231,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     if cell.group:
         row["task_group"] = cell.group
     elif row["tasks"] and row["tasks"]["drawn"]:
-        row["tasks"] = row["tasks"] | {"split": ordered[0].split}
+        row["tasks"] = row["tasks"] | {"split": games[0].split}
     if is_horizon:
         limits_met = [game.actions for game in games if game.outcome is Outcome.STEP_LIMIT]
         row["step_limit"] = min(limits_met, default=row["step_limit"])

@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import MISSING, dataclass
-from functools import cache
 from pathlib import Path
-from statistics import median
 from typing import Any, cast
 
 from agents.evaluation.folder import SETTINGS_FILE, EvaluationFolder
@@ -32,7 +30,7 @@ from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import errors_at
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces.loading import load_interface, require_counts
-from tree_tasks.sources.benchmark import TRANSFER, Cell
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.storage.files import write_json
 from tree_tasks.storage.folders import OutputFolder
@@ -73,7 +71,7 @@ class EvaluatedModel:
     ) -> None:
         self.name = name
         self.used_options = {"interface"}
-        self.tokens = Counter[str]()
+        self.tokens = 0
         """The tokens that it has read and written in this command's episodes."""
         self._source, self._options, self._requested = source, options, folder.requested
         self._first_task = task_from_record(folder.first_task)
@@ -128,7 +126,7 @@ class EvaluatedModel:
 
     def tokens_spent(self) -> int:
         """Return its tokens so far. For an endpoint that is all it has billed, and it must have said so."""
-        spent = self.agent().billed_tokens if self.is_endpoint else self.tokens.total()
+        spent = self.agent().billed_tokens if self.is_endpoint else self.tokens
         if spent is None:
             raise InputError(
                 f"the endpoint of {self.name} does not say how many tokens it used, so token_budget cannot "
@@ -223,7 +221,7 @@ def _play(
     quiet: bool,
 ) -> Generator[StoredEpisode, None, None]:
     """Play the episodes that are not `finished`, and yield each as it ends. None begins over the budget."""
-    name, tokens = model.name, model.tokens
+    name = model.name
 
     def episodes_within_budget() -> Iterator[tuple[tuple[int, int], Episode]]:
         for (index, number), episode in folder.requested.episodes(finished):
@@ -233,14 +231,7 @@ def _play(
                 return
             yield (index, number), episode.default_to(model.interface)
 
-    say_once = cache(lambda note: say(f"{name}: {note}", quiet=quiet))
-
-    def say_new_notes() -> None:
-        for note in folder.models[name].get("notes") or ():
-            say_once(note)
-
     agent = model.agent()
-    say_new_notes()
     with progress_bar(quiet=quiet) as bar:
         line = bar.add_task(name, total=sum(folder.requested.counts.values()), completed=len(finished))
         for (index, number), episode in play_episodes(agent, episodes_within_budget()):
@@ -249,11 +240,9 @@ def _play(
                 folder.update_model(name, model.describe())
                 if folder.models[name] != known:
                     folder.save_settings()
-                    say_new_notes()
             yield StoredEpisode.of(episode, name, index, number)
-            tokens.update(read=episode.prompt_tokens, written=episode.reply_tokens)
-            usage = f" (tokens: {tokens['read']:,} in, {tokens['written']:,} out)" if tokens["read"] else ""
-            bar.update(line, advance=1, description=name + usage)
+            model.tokens += episode.prompt_tokens + episode.reply_tokens
+            bar.advance(line)
 
 
 def main(argv: list[str]) -> int:
@@ -271,11 +260,9 @@ def main(argv: list[str]) -> int:
     folder = Path(keywords["output_dir"]).expanduser()
     results_table(results).print()
     say(f"Task fingerprint {results['task_fingerprint']}. Open {folder / REPORT_FILE} to replay episodes.")
-    if keywords["benchmark"] == TRANSFER:
-        for name in results["models"]:
-            own = [row for row in results["rows"] if row["model"] == name and "task_group" in row]
-            if rates := [row["success_rate"] for row in own if row["success_rate"] is not None]:
-                say(f"{name} in {len(rates)} interfaces: median {median(rates):.2f}, worst {min(rates):.2f}.")
+    for name, model in results["models"].items():
+        for note in model.get("notes") or ():
+            say(f"{name}: {note}")
     for name, count in results["unfinished"].items():
         say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
     rows = [row for row in results["rows"] if row["model"] in (keywords["names"] or keywords["models"])]
@@ -295,9 +282,6 @@ def _say_troubles(rows: list[Row], folder: Path) -> None:
         )
         for reason, count in reasons.most_common(5):
             say(f"  {count} of {reason}")
-    cut_off = [row["model"] for row in rows if 2 * row["outcomes"][Outcome.REPLY_CUT_OFF] > row["episodes"]]
-    for name in dict.fromkeys(cut_off):
-        say(f"{name} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
     if cut_short := sum(row["outcomes"][Outcome.CUT_SHORT] for row in rows):
         say(
             f"{cut_short} episodes met a default limit on replies, and count towards no rate. "

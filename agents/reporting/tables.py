@@ -25,17 +25,6 @@ _LATEX_ESCAPES = str.maketrans(
 
 
 @dataclass
-class Meter:
-    """A cell whose text has a bar under it on a page. `share` is from 0 to 1, or None for no bar."""
-
-    text: str
-    share: float | None
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass
 class Table:
     """Rows of cells under named columns. A cell is shown as `str` gives it."""
 
