@@ -99,7 +99,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--output_dir", default="runs/comparison", help="default runs/comparison")
     args = parser.parse_args(argv)
     lines = compare(args.folders)
-    table = Table(COLUMNS, [line.in_words() for line in lines], CAPTION, group_by=1)
+    table = Table(COLUMNS, [line.in_words() for line in lines], CAPTION)
     fields = [*ComparisonLine._fields[:-1], "difference_low", "difference_high", "note"]
     numbers = Table(fields, [line.in_numbers() for line in lines])
     folder = OutputFolder(args.output_dir, "compare")

@@ -132,8 +132,8 @@ def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, i
     """
     cost = dict.fromkeys(["games", "requests", "prompt_tokens", "reply_tokens", "dearest_game"], 0)
     for _, on_one_tree in groupby(episodes, key=lambda episode: episode.task.tree_id):
-        call_tokens: dict[tuple[int, int], int] = {}  # These are kept, since a wide node is slow to word.
-        result_tokens: dict[int, int] = {}
+        # The tokens of each move's call and result are kept, since a wide node is slow to word.
+        tokens: dict[tuple[int, int], tuple[int, int]] = {}
         for episode in on_one_tree:
             opening = [
                 message["content"] for message in conversation(episode, plain=False, briefing=briefing)
@@ -144,13 +144,15 @@ def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, i
                 start = episode.node
                 episode.step(randomized_dfs(episode))
                 edge = start, episode.node
-                if edge not in call_tokens:
-                    call_tokens[edge] = CALL_MARKUP + _estimate_tokens(move_text(episode, -1))
-                if episode.node not in result_tokens:
-                    result_tokens[episode.node] = RESULT_MARKUP + _estimate_tokens(result_text(episode, -1))
+                if edge not in tokens:
+                    tokens[edge] = (
+                        _estimate_tokens(move_text(episode, -1)),
+                        _estimate_tokens(result_text(episode, -1)),
+                    )
+                call, result = tokens[edge]
                 read += chat
-                written += call_tokens[edge]
-                chat += call_tokens[edge] + result_tokens[episode.node]
+                written += CALL_MARKUP + call
+                chat += CALL_MARKUP + call + RESULT_MARKUP + result
             cost["games"] += 1
             cost["requests"] += len(episode.steps)
             cost["prompt_tokens"] += read

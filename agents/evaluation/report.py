@@ -106,7 +106,7 @@ def results_table(results: Results) -> Table:
         )
     rows = list(map(_cells, results["rows"]))
     columns = list(rows[0]) if rows else ["Model"]
-    return Table(columns, [list(cells.values()) for cells in rows], caption, group_by=1)
+    return Table(columns, [list(cells.values()) for cells in rows], caption)
 
 
 def _write_charts(folder: Path, rows: list[Row]) -> None:
@@ -145,21 +145,15 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
     rows = results["rows"]
     _write_charts(path.parent, rows)
     labels = {(row["model"], cell_of(row)): trees_label(row) for row in rows}
-    mistakes = [
-        [row["model"], trees_label(row), _counts_label(row["first_mistakes"])]
-        for row in rows
-        if "first_mistakes" in row
-    ]
-    by_trees = results.copy()
-    by_trees["rows"] = sorted(
-        rows, key=lambda row: (row.get("task_group", ""), row["depth"], trees_label(row))
-    )
     write_page(
         path,
         "evaluation.html",
         results=results,
-        results_table=results_table(by_trees),
-        mistakes_table=Table(["Model", "Trees", "First mistakes"], mistakes),
+        results_table=results_table(results),
+        mistakes_table=Table(
+            ["Model", "Trees", "First mistakes"],
+            [[row["model"], trees_label(row), _counts_label(row.get("first_mistakes", {}))] for row in rows],
+        ),
         charts={file.stem: b64encode(file.read_bytes()).decode() for file in path.parent.glob("*.svg")},
         replays=[
             _replay(episode, labels.get((episode.model, episode.place[0]), "an unfinished row"))

@@ -75,12 +75,12 @@ def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, step
         for name, points in curves.items():
             number = names.index(name)  # Curves differ in colour and dash, so that equal ones show through.
             x, shares, *interval = np.transpose(points)
-            (lines[name],) = axis.plot(x, shares, f"C{number % 10}", linestyle=("-", "--", ":")[number % 3])
+            colour, dash = f"C{number % 10}", ("-", "--", ":")[number % 3]
             if steps:
-                lines[name].set_drawstyle("steps-post")
+                (lines[name],) = axis.step(x, shares, colour + dash, where="post")
             else:
-                lines[name].set_marker("o")
-                axis.vlines(x, *interval, f"C{number % 10}")
+                (lines[name],) = axis.plot(x, shares, f"{colour}o{dash}")
+                axis.vlines(x, *interval, colour)
         if steps:
             axis.set_xscale("log", base=2)
         else:

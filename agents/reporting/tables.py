@@ -31,8 +31,6 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     caption: str = ""
-    group_by: int | None = None
-    """On a page, a heavier line parts the rows wherever the cell in this column changes."""
 
     def print(self) -> None:
         """Print the table in the terminal."""

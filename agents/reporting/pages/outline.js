@@ -27,5 +27,4 @@ function drawOutline(task, { path, mistakes }) {
   })(0, 0);
 
   outline.scrollTop = outline.querySelector(".current").offsetTop - outline.clientHeight / 2;
-  byId("goal").textContent = `The goal is ${lineage(task.goalNode).map((node) => task.names[node]).join(" / ")}.`;
 }
