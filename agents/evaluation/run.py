@@ -164,9 +164,8 @@ def evaluate(
 
     is_over_budget()  # It refuses an endpoint that counts no tokens, before anything is written.
     with output.claim():
-        folder = EvaluationFolder(
-            output, requested, overwrite=options.overwrite
-        )  # As it is now that it is ours.
+        # It is read again, since another process may have written to it meanwhile.
+        folder = EvaluationFolder(output, requested, overwrite=options.overwrite)
         for model in players:
             folder.add_model(model.name, model.description, model.interface)
         folder.begin(sources)

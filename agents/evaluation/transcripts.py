@@ -177,21 +177,17 @@ def _wording(
 ) -> Wording:
     """Put the steps from `start` on, and the observations `seen` around them, into an interface's words."""
     places: dict[str, int] = {}
-    view = cache(partial(View.at, task))
+    view_at, observation = cache(partial(View.at, task)), cache(interface.observation)  # Nodes can be wide.
 
     def place_of(text: str) -> int:
         return places.setdefault(text, len(places))
 
-    @cache
-    def place_of_observation(node: int, observation: Observation, is_first: bool = False) -> int:
-        return place_of(interface.observation(view(node, observation, is_first)))
-
-    states = list(zip([0, *(step.node for step in steps)], seen, strict=True))[start:]
-    observations = [place_of_observation(*states[0], start == 0)]
-    observations += [place_of_observation(*state) for state in states[1:]]
+    nodes = [0, *(step.node for step in steps)]
+    views = [view_at(nodes[turn], seen[turn], turn == 0) for turn in range(start, len(nodes))]
+    observations = [place_of(observation(view)) for view in views]
     calls = [
-        None if step.move.action is None else place_of(str(interface.write(step.move.action, view(*state))))
-        for step, state in zip(steps[start:], states, strict=False)
+        None if step.move.action is None else place_of(str(interface.write(step.move.action, view)))
+        for step, view in zip(steps[start:], views, strict=False)
     ]
     return Wording(texts=list(places), observations=observations, calls=calls)
 

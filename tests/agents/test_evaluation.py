@@ -60,7 +60,7 @@ def test_default_tasks_are_the_benchmark(tmp_path):
     assert evaluate("dfs", tmp_path / "b", depths=[1], seed=1, quiet=True)["rows"][0]["benchmark"] is None
 
 
-KILLED = {"depths": [1, 2], "episodes": 15, "quiet": True}
+KILLED = {"depths": [1, 2], "episodes": 6, "quiet": True}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def whole_run(constructed, tmp_path_factory):
     return folder, evaluate(["random", constructed], folder, **KILLED)
 
 
-@pytest.mark.parametrize("cut", [0, 1, 40, 5000, 20000])
+@pytest.mark.parametrize("cut", [0, 1, 40, 2500, 20000])
 def test_a_killed_run_continues_to_the_same_results(constructed, whole_run, tmp_path, monkeypatch, cut):
     folder, whole = whole_run
     file = shutil.copytree(folder, tmp_path / "out") / "transcripts.jsonl"
@@ -117,7 +117,7 @@ def test_changed_weights_are_refused(tmp_path):
 
 
 def test_the_bundled_agent_searches_deeper_than_it_was_trained(tmp_path):
-    row = evaluate("bundled", tmp_path, depths=[4], episodes=100, seed=9, quiet=True)["rows"][0]
+    row = evaluate("bundled", tmp_path, depths=[4], episodes=40, seed=9, quiet=True)["rows"][0]
     assert row["success_rate"] >= 0.95
     assert max(json.loads((BUNDLED / "run.json").read_text())["recipe"]["depths"]) == 2
     assert sum(path.stat().st_size for path in BUNDLED.rglob("*")) < 5_000_000

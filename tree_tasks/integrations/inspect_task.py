@@ -76,7 +76,6 @@ def search(
     `plain` is for a model that cannot call tools. Inspect gives a list only where an argument has a comma.
     """
     require_one_of((HORIZON, FIND), benchmark=benchmark or HORIZON)
-    require_at_most(100_000, episodes=episodes)
     require_at_most(prompts.MAX_EXAMPLES, examples=examples)
     options = TaskOptions(
         tasks,
