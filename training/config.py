@@ -3,7 +3,6 @@
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -193,26 +192,23 @@ def changed_from_defaults(values: Values, *groups: type) -> Values:
 def unused_settings(values: Values) -> dict[str, str]:
     """Return each setting that has no effect in a run with these values, and the reason.
 
-    Such a setting gets a warning if the user chose it, and stays out of recipes and cards. `values` also
-    has `from_scratch`, which says that the model is one of ours, and it may have `on_hub` and `in_command`.
+    Such a setting gets a warning if the user chose it, and stays out of recipes and cards. Where one of
+    TRL's own flags depends on another, that is left to TRL. `values` also has `from_scratch`, which says
+    that the model is one of ours, and it may have `on_hub` and `in_command`.
     """
     run = SimpleNamespace(**DEFAULTS | {"on_hub": False, "in_command": False} | values)
     is_paper = run.architecture == "paper"
-    cases = [
+    cases = [  # Whether it holds, the reason, and the settings, in whose names `*` stands for any text.
         # Tasks and stages.
         (run.tasks, "with tasks", "shape branch_probability goal_prior"),
         (not run.tasks, "without tasks", "cut queries dataset_*"),
         (not re.search("full|ragged", f"{run.shape} {run.stages}"), "on perfect trees", "branch_probability"),
         (run.stage_episodes, "with stage_episodes", "thresholds"),
         (len(run.stages or run.depths) == 1, "with a single stage", "frozen_later later_exploration_coef"),
-        # The loss and the optimizer.
+        # The loss.
         (not run.final_lam, "without final_lam", "lam_fraction"),
         (run.reinforce, "with reinforce", "advantage_std_floor loss_type"),
         (not (run.exploration_coef or run.later_exploration_coef), "without a bonus", "exploration_fraction"),
-        (not run.beta, "without beta", "use_bias_correction_kl"),
-        (run.lr_scheduler_type == "constant", "with a constant rate", "warmup_steps"),
-        (not re.search("galore|apollo", str(run.optim)), "with this optimizer", "optim_target_modules"),
-        (not run.activation_checkpointing, "without activation_checkpointing", "*_checkpointing_kwargs"),
         # The small model.
         (run.from_scratch, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
         (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_sharpening"),
@@ -239,31 +235,21 @@ def unused_settings(values: Values) -> dict[str, str]:
             "unless format is chat",
             "max_new_tokens decisions_only syntax_coef chat_template_kwargs call_* recall_* warm_up_seed",
         ),
-        # Logs, checkpoints and the end of a run.
-        (process_count() == 1, "in a single process", "ddp_* local_rank log_level_replica log_on_each_node"),
-        (run.report_to in ("none", ["none"], [], None), "without report_to", "run_name project trackio_*"),
-        (run.save_strategy != "steps", "unless save_strategy is steps", "save_steps"),
+        # The end of a run.
         (not (run.eval_episodes or run.analyze), "without eval_episodes or analyze", "eval_depths"),
         (not run.push_to_hub, "without push_to_hub", "hub_model_id hub_token hub_private_repo hub_revision"),
         (run.in_command, "in this command", "reward_weights disable_tqdm"),
         (not run.in_command, "in PPOConfig; give it to train()", "resume_from_checkpoint"),
     ]
-    reasons = reasons_by_name(cases, DEFAULTS) | dict.fromkeys(IGNORED, "in PPOTrainer")
-    if run.imitation:
-        of_ppo_alone = defaults_of(PPOConfig).keys() - {*SFT_SETTINGS, *_IMITATION_SETTINGS}
-        reasons |= dict.fromkeys(of_ppo_alone, "with imitation")
-    return reasons
-
-
-def reasons_by_name(cases: Sequence[tuple[object, str, str]], values: Values) -> dict[str, str]:
-    """Return the reason of each case that holds, under every setting in `values` that the case names.
-
-    A case is whether it holds, its reason, and names of settings, in which `*` stands for any text.
-    """
-    return {
+    reasons = {
         name: reason
         for holds, reason, patterns in cases
         if holds
         for pattern in patterns.split()
-        for name in fnmatch.filter(values, pattern)
+        for name in fnmatch.filter(DEFAULTS, pattern)
     }
+    reasons |= dict.fromkeys(IGNORED, "in PPOTrainer")
+    if run.imitation:
+        of_ppo_alone = defaults_of(PPOConfig).keys() - {*SFT_SETTINGS, *_IMITATION_SETTINGS}
+        reasons |= dict.fromkeys(of_ppo_alone, "with imitation")
+    return reasons

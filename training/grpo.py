@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 from agents.families.config import AgentConfig
 from agents.families.loading import LoadedModel, locate, with_adapter
 from agents.rendering.stock import equip_chat
-from training.config import changed_from_defaults, reasons_by_name
+from training.config import changed_from_defaults
 from training.preparing import add_to_history, copy_processor, load_named_model, save_agent, turn_off_dropout
 from training.rl.checkpoints import StopIfNotFinite
 from training.rl.grpo_rollouts import chat_rollouts, success, task_prompts
@@ -68,7 +68,7 @@ class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
 
 
 def check_flags(argv: list[str]) -> tuple[StageOptions, GRPOConfig, ModelConfig]:
-    """Return the settings in a command line. Refuse those that cannot work, and warn of unused ones."""
+    """Return the settings in a command line. Refuse those that cannot work."""
     options, args, config = TrlParser((StageOptions, GRPOConfig, ModelConfig)).parse_args_and_config(argv)
     if ":" in (options.interface or "") and not any(word.startswith("--interface") for word in argv):
         raise InputError(
@@ -78,30 +78,13 @@ def check_flags(argv: list[str]) -> tuple[StageOptions, GRPOConfig, ModelConfig]
     require_at_least(1, max_completion_length=args.max_completion_length or 0)
     if not config.model_name_or_path:
         raise InputError("give a chat model as model_name_or_path.")
-    chosen = changed_from_defaults(vars(args) | vars(config), GRPOConfig, ModelConfig)
-    for name in chosen:
+    for name in changed_from_defaults(vars(args) | vars(config), GRPOConfig, ModelConfig):
         if name in REFUSED:
             raise InputError(f"{name} is a TRL option that training/grpo.py does not support; leave it out.")
         if args.use_vllm and name in REFUSED_WITH_VLLM:
             raise InputError(f"with vLLM, {name} would bias TRL's importance ratio; leave it out.")
-    unused = [
-        (not args.use_vllm, "without use_vllm", "vllm_*"),
-        (not config.use_peft, "without use_peft", "lora_* use_rslora use_dora"),
-        (not args.beta, "without beta", "sync_ref_model use_bias_correction_kl"),
-        (not args.sync_ref_model, "without sync_ref_model", "ref_model_*"),
-        (not args.use_adaptive_entropy, "without use_adaptive_entropy", "entropy_coef_* entropy_target"),
-        (not args.log_completions, "without log_completions", "num_completions_to_print log_unique_prompts"),
-        (not args.use_transformers_continuous_batching, "without continuous batching", "transformers_cont*"),
-        (args.loss_type != "sapo", "unless loss_type is sapo", "sapo_*"),
-        (args.loss_type != "vespo", "unless loss_type is vespo", "vespo_*"),
-        (True, "here: nothing is evaluated", "num_generations_eval eval_* per_device_eval* do_eval"),
-        (True, "here: dropout is always off, and nothing is quantized", "lora_dropout *bnb*"),
-        (True, "in this game", "max_tool_calling_iterations multi_objective_aggregation log_multimodal"),
-    ]
-    for name, reason in reasons_by_name(unused, chosen).items():
-        warn(f"{name} has no effect {reason}.")
-    if args.loss_type == "bnpo" and args.gradient_accumulation_steps * args.world_size > 1:
-        warn("with loss_type bnpo, TRL's gradient depends on how a step is split; dapo's does not.")
+    if config.lora_dropout != ModelConfig.lora_dropout:
+        warn("lora_dropout has no effect here: dropout is always off.")
     return options, args, config
 
 
@@ -115,10 +98,7 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
     }
     tasks = map(partial(StageTasks([stage], sources, args.seed).draw, 0), range(options.task_count))
 
-    commit = locate(config.model_name_or_path, config.model_revision)[1]
-    if config.model_revision and not commit:
-        warn("model_revision has no effect unless model_name_or_path is on the Hub.")
-    config.model_revision = commit
+    config.model_revision = locate(config.model_name_or_path, config.model_revision)[1]
     load_start = partial(load_named_model, config, args.trust_remote_code)
     model, tokenizer, _ = load_start()
     agent = AgentConfig.of(model) or AgentConfig(k, format="chat")
@@ -129,9 +109,8 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
     interface = agent.interface_to_play(options.interface)
     agent = agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in stage.trees))
     agent.environment, agent.reward_funcs = None, []
-    add_to_history(
-        agent, "GRPO", [kind.depth for kind in stage.trees], config.model_name_or_path if commit else None
-    )
+    hub_id = config.model_name_or_path if config.model_revision else None
+    add_to_history(agent, "GRPO", [kind.depth for kind in stage.trees], hub_id)
     agent.attach(model)
     equip_chat(model, tokenizer, args.temperature, args.max_completion_length, args.chat_template_kwargs)
     turn_off_dropout(model)

@@ -145,22 +145,9 @@ def test_the_reference_is_loaded_as_the_policy_is(tiny_lm, tmp_path, hub):
     assert (reference.dtype, reference.use_kernels) == (torch.bfloat16, False)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--lora_r 4",
-        "--vllm_max_model_length 9",
-        "--max_tool_calling_iterations 2",
-        "--sync_ref_model",
-        "--sapo_temperature_neg 2",
-        "--entropy_target 1",
-        "--lora_dropout 0.2 --use_peft",
-    ],
-)
-def test_a_flag_with_no_effect_is_named(flags):
-    with pytest.warns(InputWarning, match=f"{flags.split()[0][2:]} has no effect") as warned:
-        grpo.check_flags(f"--model_name_or_path any --use_cpu --bf16 false {flags}".split())
-    assert sum(warning.category is InputWarning for warning in warned) == 1
+def test_dropout_is_said_to_have_no_effect():
+    with pytest.warns(InputWarning, match="lora_dropout has no effect"):
+        grpo.check_flags("--model_name_or_path any --use_cpu --bf16 false --lora_dropout 0.2".split())
 
 
 @pytest.mark.parametrize(

@@ -97,30 +97,21 @@ GET_A_WARNING = {
     "decisions_only": True,
     "syntax_coef": 0.5,
     "chat_template_kwargs": {"a": 1},
-    "activation_checkpointing_kwargs": {"use_reentrant": False},
-    "gradient_checkpointing_kwargs": {"use_reentrant": False},
     "dataloader_num_workers": 2,
     "hub_model_id": "a/b",
     "hub_token": "x",
     "hub_private_repo": True,
     "hub_revision": "v",
-    "ddp_bucket_cap_mb": 5,
-    "ddp_static_graph": True,
-    "ddp_timeout": 5,
-    "ddp_find_unused_parameters": True,
-    "ddp_broadcast_buffers": True,
-    "run_name": "x",
-    "project": "x",
-    "trackio_space_id": "x",
-    "trackio_bucket_id": "x",
-    "trackio_static_space_id": "x",
-    "optim_target_modules": ["mlp"],
     "resume_from_checkpoint": "x",
-    "log_level_replica": "info",
-    "log_on_each_node": False,
-    "local_rank": 3,
     "trust_remote_code": True,
 }
+# TRL reads these only with several processes, a logger, checkpointing or another optimizer.
+LEFT_TO_TRL = (
+    "activation_checkpointing_kwargs gradient_checkpointing_kwargs ddp_bucket_cap_mb ddp_static_graph "
+    "ddp_timeout ddp_find_unused_parameters ddp_broadcast_buffers run_name project trackio_space_id "
+    "trackio_bucket_id trackio_static_space_id optim_target_modules log_level_replica log_on_each_node "
+    "local_rank"
+).split()
 REFUSED = {
     "k": 2,
     "format": "chat",
@@ -193,6 +184,7 @@ def test_every_other_setting_is_read_by_the_library_that_it_belongs_to(tmp_path,
         *GET_A_WARNING,
         *REFUSED,
         *CHECKPOINTING,
+        *LEFT_TO_TRL,
     }
     assert {*SUPPORTED, *PPOOptions.__annotations__} - covered - read == set()
 

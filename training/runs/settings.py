@@ -163,8 +163,6 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
     """
     chosen = _over_recipe(stored or {}, chosen, "the run's recipe")
     check_limits(chosen)
-    if chosen.pop("gradient_checkpointing", None):  # Its older name.
-        chosen["activation_checkpointing"] = True
     family, commit, defaults = _look_up_model(chosen)
     if commit:
         chosen["model_revision"] = commit
