@@ -6,7 +6,6 @@ from pathlib import Path
 
 import yaml
 from huggingface_hub import EvalResultEntry, eval_result_entries_to_yaml, hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from agents import evaluate
 from tree_tasks.errors import InputError, first_line
@@ -54,13 +53,9 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
         config = benchmark["tasks"][0]["config"]
         ids = {task["id"] for task in benchmark["tasks"]}
     except Exception as error:  # The Hub client's errors share no base class.
-        remedy = (
-            "the Hub takes that file only once it has approved the benchmark; until then, omit dataset_id"
-            if isinstance(error, RemoteEntryNotFoundError)
-            else "push that dataset first"
-        )
         raise InputError(
-            f"cannot read {BENCHMARK_FILE} in {dataset_id}; {remedy}: {first_line(error)}"
+            f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id until "
+            f"the Hub has approved its benchmark: {first_line(error)}"
         ) from None
     commit = path.parent.name
     tasks = hf_hub_download(

@@ -4,12 +4,10 @@ import json
 import re
 import shlex
 import tempfile
-import time
-from collections.abc import Callable
 from fnmatch import fnmatch
 from itertools import starmap
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import BadRequestError, HFValidationError
@@ -27,11 +25,9 @@ from tree_tasks.sources.task_files import FilePath
 from tree_tasks.storage.files import JsonObject, read_json
 from tree_tasks.storage.folders import CARD_FILE
 
-RETRY_DELAYS = (1, 4)
 _FAILURES = (httpx.HTTPError, OSError, RuntimeError, ValueError)
 _RIVALS = {"results": f".*/{MANIFEST_FILE}", "dataset": r"results\.json", "playground": r"app\.py|Dockerfile"}
 """For a kind of folder, the files which show that a repository holds something else."""
-T = TypeVar("T")
 
 
 class Pushed(NamedTuple):
@@ -84,32 +80,30 @@ class Repository(PushOptions):
 
     def check_access(self, repo_type: str = "model") -> None:
         """Refuse unless the token may write here. Only creating the repository proves that, so this does."""
-        if not (self.token or get_token()):
-            raise InputError("no Hugging Face token was found; run `hf auth login`, or set HF_TOKEN.")
         try:
-            _retrying(lambda: self._create(repo_type))
-        except InputError:
-            raise
+            self._create(repo_type)
         except _FAILURES as error:
             raise InputError(f"cannot publish to {self.repo_id}: {_explain(error)}") from None
 
     def publish(self, folder: Path, contents: Contents) -> str:
         """Commit what was gathered from a folder, and return its URL. A failure says how to retry."""
         try:
-            self.check_access(contents.repo_type)
-            return _retrying(lambda: self._commit(folder, contents))
+            self._create(contents.repo_type)
+            return self._commit(folder, contents)
         except _FAILURES as error:
             retry = ["push", str(folder), "--private"] if self.private else ["push", str(folder)]
             for name in ("repo_id", "revision", "dataset_id"):
                 if value := getattr(self, name):
                     retry += [f"--{name}", value]
-            cause = error if isinstance(error, InputError) else f"the upload failed: {_explain(error)}"
             raise InputError(
-                f"{cause} Nothing in {folder} was changed. To retry: {program()} {shlex.join(retry)}"
+                f"cannot publish to {self.repo_id}: {_explain(error)} Nothing in {folder} was changed. "
+                f"To retry: {program()} {shlex.join(retry)}"
             ) from None
 
     def _create(self, repo_type: str) -> None:
         """Create the repository and its branch if they are missing, and complete `repo_id` with the user."""
+        if not (self.token or get_token()):
+            raise InputError("no Hugging Face token was found; run `hf auth login`, or set HF_TOKEN.")
         api = self._api
         user = api.whoami()
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
@@ -178,7 +172,7 @@ class Repository(PushOptions):
 def _explain(error: BaseException) -> str:
     """Return one sentence that says why a request to the Hub failed."""
     status = _status(error)
-    if isinstance(error, json.JSONDecodeError):
+    if isinstance(error, json.JSONDecodeError):  # The client reads a gateway's error page as JSON.
         return "the Hub answered with a web page, so it may be down; wait a few minutes."
     if status == 401:
         return "the Hub refused the token (HTTP 401); run `hf auth login`."
@@ -195,23 +189,3 @@ def _status(error: BaseException | None) -> int:
     if error is None:
         return 0
     return getattr(getattr(error, "response", None), "status_code", 0) or _status(error.__cause__)
-
-
-def _retrying(attempt: Callable[[], T]) -> T:
-    """Return what `attempt` returns, and call it again after each delay while its failure is transient."""
-    for delay in RETRY_DELAYS:
-        try:
-            return attempt()
-        except _FAILURES as error:
-            if not _is_transient(error):
-                raise
-        time.sleep(delay)
-    return attempt()
-
-
-def _is_transient(error: BaseException) -> bool:
-    """Return whether an error is a dropped connection, a 429, a 5xx, or a commit that was overtaken (412)."""
-    status = _status(error)
-    is_dropped = any(isinstance(cause, httpx.TransportError) for cause in (error, error.__cause__))
-    # The client reads a gateway's error page as JSON before it looks at the status.
-    return is_dropped or isinstance(error, json.JSONDecodeError) or status in (412, 429) or status >= 500

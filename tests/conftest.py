@@ -52,7 +52,6 @@ def pytest_collection_finish():
 def hub(monkeypatch):
     HUB.reset()
     monkeypatch.setenv("HF_TOKEN", "write-token")
-    monkeypatch.setattr("hub_cards.publishing.RETRY_DELAYS", (0, 0))
     return HUB
 
 

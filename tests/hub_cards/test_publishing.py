@@ -156,11 +156,10 @@ def test_no_access_fails_before_training(hub, cli, tmp_path, monkeypatch, token,
 @pytest.mark.parametrize("fault", [401, 403, 429, DROP], ids=["401", "403", "429", "dropped"])
 def test_a_failed_upload_loses_nothing_and_says_how_to_retry(hub, short_run, cli, fault):
     before = {path: path.stat().st_mtime_ns for path in short_run.rglob("*")}
-    hub.faults["/commit/"] = [fault] * 3
+    hub.faults["/commit/"] = [fault]
     status, _, error = cli("push", short_run, "--repo_id", "tester/agent", "--private")
     assert (status, hub.repos["model", "tester/agent"].files) == (2, {})
     assert {path: path.stat().st_mtime_ns for path in short_run.rglob("*")} == before
-    hub.faults["/commit/"] = [fault] * (fault in (429, DROP))  # A passing fault is retried.
     assert cli(*error.partition("To retry: ")[2].split()[1:])[0] == 0
     assert "model.safetensors" in hub.repos["model", "tester/agent"].files
 
@@ -213,10 +212,9 @@ def test_other_folders_are_refused(tmp_path):
     ],
 )
 def test_the_hubs_own_reason_is_shown(hub, cli, route, response, cause):
-    hub.faults[route] = [response] * 3
+    hub.faults[route] = [response]
     status, _, error = cli("push", "bundled", "--repo_id", "tester/agent")
     assert (status, cause in error, error.count("\n")) == (2, True, 1)
-    assert len(hub.faults[route]) == (0 if response[0] == 502 else 2)
 
 
 def test_a_large_evaluation_opens_though_its_first_rows_hold_no_lists(hub, tmp_path):
