@@ -186,16 +186,10 @@ def test_results_state_the_split_that_was_played(cli, tmp_path):
 
 
 def test_sizes_past_a_limit_are_refused_before_torch_is_imported(tmp_path):
-    (tmp_path / "wide.yaml").write_text("num_layers: 100000")
-    (tmp_path / "deep.yaml").write_text("k: " + "[" * 3000 + "]" * 3000)
     commands = [
         "evaluate --model bundled --episodes 1000000000",
         "dataset --train 1000000000",
         "analyze --model bundled --probes 1000000000",
-        "train --name_pool 1000000000",
-        "train --hidden_size 100000",
-        "train --config wide.yaml",
-        "train --config deep.yaml",
     ]
     code = """import sys, tree_tasks.cli as c
 for line in sys.argv[1:]:

@@ -1,20 +1,16 @@
 """Train an agent that searches: `accelerate launch training/ppo.py`, or `tree-tasks train`.
 
-This file gives the help, and refuses what it can without torch, which takes seconds to import.
-`training/runs/run.py` does the rest.
+This file gives the help without torch, which takes seconds to import. `training/runs/run.py` does the rest.
 """
 
 import sys
-from argparse import ArgumentError, ArgumentParser
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # Use this checkout, installed or not.
 
-from training.options import LIMITS, ModelRecipe, PPOOptions, RunOptions, check_limits, defaults_of
-from training.runs.recipes import load_recipe, recipe_flags
+from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
 from tree_tasks.cli.flags import as_list
 from tree_tasks.cli.terminal import exit_status
 
@@ -53,7 +49,6 @@ def main(argv: list[str]) -> int:
     if "--help" in argv or "-h" in argv:
         print(HELP.format(*map(_flag_help, (RunOptions, PPOOptions, ModelRecipe))))
         raise SystemExit(0)
-    _check_recipe_and_sizes(argv)
     from training.runs.run import train
 
     return train(argv)
@@ -66,17 +61,6 @@ def _flag_help(group: type) -> str:
         brackets = f" ({' '.join(map(str, as_list(default)))})" if default else ""
         lines.append(f"  --{spec.name:<28}{spec.metadata['help']}{brackets}")
     return "\n".join(lines)
-
-
-def _check_recipe_and_sizes(argv: list[str]) -> None:
-    """Refuse a recipe that cannot be read, or a size past its limit."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in (*LIMITS, "config", "model_name_or_path"):
-        parser.add_argument(f"--{name}", type=int if name in LIMITS else str)
-    with suppress(ArgumentError):  # The full parser says it better.
-        if config := parser.parse_known_args(argv)[0].config:
-            argv = recipe_flags(load_recipe(config)[1]) + argv
-        check_limits(vars(parser.parse_known_args(argv)[0]))
 
 
 if __name__ == "__main__":
