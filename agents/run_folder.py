@@ -93,11 +93,6 @@ def is_current(run: Path, part: str) -> bool:
     return folder_digest(run) in (model.get("revision") for model in models)
 
 
-def snapshot_path(run: Path, episodes: int) -> Path:
-    """Return the file for a run's trained weights after so many episodes."""
-    return run / SNAPSHOTS / f"episodes-{episodes}.safetensors"
-
-
 def snapshots(run: Path) -> list[tuple[int, Path]]:
     """Return a run's snapshots in order, each as the episodes played until then and its file."""
     matches = (

@@ -76,8 +76,6 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
     settings["output_dir"] = output_dir
     options = DatasetOptions.take(settings)  # What remains are the settings of the model.
     sizes = {split: getattr(options, split) for split in SPLITS}
-    if not any(sizes.values()):
-        raise InputError("train, validation and test are all 0; ask for at least one task.")
     if options.only_solved and options.model is None:
         raise InputError("only_solved selects trajectories, so it needs a model.")
     depths = options.depths or (benchmark.DEPTHS if options.model is None else (1, 2))
@@ -105,7 +103,9 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
                 if summary := _write_split(path, tasks, recorder, partial(bar.advance, line)):
                     splits[split] = summary
             if not splits:
-                raise InputError("no trajectory was kept: the model solved no task, or its endpoint failed.")
+                raise InputError(
+                    "no row was kept: all sizes are 0, nothing was solved, or the model failed."
+                )
             fingerprint = splits.get("test", {}).get("fingerprint")
             is_benchmark = sizes == benchmark.SPLIT_SIZES and fingerprint == benchmark.FINGERPRINT
             manifest = {

@@ -49,13 +49,11 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
     """
     try:
         path = Path(hf_hub_download(dataset_id, BENCHMARK_FILE, repo_type="dataset", token=token))
-        benchmark = yaml.safe_load(path.read_bytes())
-        config = benchmark["tasks"][0]["config"]
-        ids = {task["id"] for task in benchmark["tasks"]}
+        config = yaml.safe_load(path.read_bytes())["tasks"][0]["config"]
     except Exception as error:  # The Hub client's errors share no base class.
         raise InputError(
-            f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id until "
-            f"the Hub has approved its benchmark: {first_line(error)}"
+            f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id "
+            f"until the Hub has approved its benchmark: {first_line(error)}"
         ) from None
     commit = path.parent.name
     tasks = hf_hub_download(
@@ -66,14 +64,11 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
     entries = [
         EvalResultEntry(
             dataset_id,
-            task,
+            _task_id(config, row["shape"], row["depth"]),
             row["success_rate"] or 0.0,
             commit,
             notes=f"{row['episodes']} games, sampled, in {row['interface']}",
         )
         for row in rows
-        if (task := _task_id(config, row["shape"], row["depth"])) in ids
     ]
-    if not entries:
-        raise InputError(f"{BENCHMARK_FILE} in {dataset_id} lists none of our tasks; push the dataset again.")
     return yaml.safe_dump(eval_result_entries_to_yaml(entries), sort_keys=False).encode()

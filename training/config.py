@@ -16,7 +16,7 @@ from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_
 from training.tasks import Stage, TreeKind
 from tree_tasks import InputError, TaskFamily
 from tree_tasks.cli.flags import check_values
-from tree_tasks.errors import first_line, require_at_least, require_at_most, warn
+from tree_tasks.errors import first_line, require_at_least, warn
 
 MINIBATCH_EPISODES = 64
 
@@ -119,13 +119,10 @@ class PPOConfig(PPOOptions, GRPOConfig):
                     f"accelerate is set up for {name}, which PPOTrainer does not support; use DDP."
                 )
         check_values(self)
-        for least, names in [
-            (0, "beta epsilon adam_beta1 adam_epsilon weight_decay"),
-            (1e-3, "temperature"),
-            (1, "num_iterations steps_per_generation generation_batch_size gradient_accumulation_steps"),
-        ]:
-            require_at_least(least, **{name: getattr(self, name) for name in names.split()})
-        require_at_most(1, adam_beta1=self.adam_beta1)
+        require_at_least(0, beta=self.beta, epsilon=self.epsilon)
+        require_at_least(1e-3, temperature=self.temperature)
+        counts = "num_iterations steps_per_generation generation_batch_size gradient_accumulation_steps"
+        require_at_least(1, **{name: getattr(self, name) for name in counts.split()})
 
     def _settle_stages(self) -> None:
         """Give each stage its depth, which is that of its deepest trees, and a threshold."""

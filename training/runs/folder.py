@@ -167,7 +167,7 @@ class RunFolder(OutputFolder):
         weights = {name: value for name, value in trained_weights(model).items() if "value_head" not in name}
         with self.writing() as staging:
             (staging / SNAPSHOTS).mkdir()
-            path = run_folder.snapshot_path(staging, episodes)
+            path = staging / SNAPSHOTS / f"episodes-{episodes}.safetensors"
             save_file(weights, path, {"format_version": str(FORMAT_VERSION)})
 
 

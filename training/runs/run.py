@@ -51,12 +51,11 @@ from tree_tasks.cli.terminal import progress_bar, say, usable_cores
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import variant_name
 from tree_tasks.storage.files import library_versions
+from tree_tasks.storage.migrations import PREPARATION
 
 Trainer = PPOTrainer | ImitationTrainer
 ModelAndTokenizer = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
-PREPARATION = "architecture base_steps keep_layers train_layers single_tokens call_steps recall_steps".split()
-"""The settings that say what was done to a model before PPO. The agent's config records them."""
 SNAPSHOT_PERCENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 100)
 """When in a run the weights are kept for the analysis: most often early on, when they change fastest."""
 SNAPSHOT_PARAMETERS = 5_000_000
@@ -168,15 +167,7 @@ def _check_trees(
     args, run = settings.args, settings.run
     format, _ = adopt_format(model, tokenizer, args, interfaces)
     check = partial(check_fits, format, context_length(model), environment=Episode, interfaces=interfaces)
-    kinds, checked = args.tree_kinds, set()
-
-    def check_own(task: Task) -> None:
-        """Check each tree that is trained on as its file is read, so that an error names its line."""
-        if task.tree_id not in checked and any(kind.matches(task) for kind in kinds):
-            checked.add(task.tree_id)
-            check(task)
-
-    tasks = list(task_reader(vars(run)).trees(None if args.cut else check_own)) if run.tasks else None
+    tasks = list(task_reader(vars(run)).trees()) if run.tasks else None
     for trees in StageTasks.of(args, tasks).kinds:
         check(trees)
     eval_depths = []

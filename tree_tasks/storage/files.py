@@ -93,11 +93,7 @@ def read_json(path: Path) -> JsonObject:
 def check_version(data: Mapping[str, object], source: str) -> None:
     """Refuse data whose `format_version` this release cannot read. `source` names it in the error."""
     stored = data.get("format_version")
-    if stored is None:
-        return
-    if not isinstance(stored, int | float):
-        raise InputError(f"{source} has format_version {stored!r}; it must be a number.")
-    if stored not in range(1, FORMAT_VERSION + 1):
+    if stored is not None and stored not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{source} has format_version {stored!r}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade tree-tasks."

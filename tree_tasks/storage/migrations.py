@@ -106,9 +106,8 @@ def episode_numbers(lines: Iterable[JsonObject], planned: Mapping[int, tuple[obj
 
 # Agents and runs.
 
-_PREPARATION = (
-    "architecture base_steps keep_layers train_layers single_tokens call_steps recall_steps".split()
-)
+PREPARATION = "architecture base_steps keep_layers train_layers single_tokens call_steps recall_steps".split()
+"""The settings that say what was done to a model before PPO. The agent's config records them."""
 
 
 def agent_config(stored: JsonObject, folder: Path | None) -> JsonObject:
@@ -128,7 +127,7 @@ def agent_config(stored: JsonObject, folder: Path | None) -> JsonObject:
         "environment": config.get("environment"),
         "reward_funcs": config.get("reward_funcs", []),
         "base_model": recipe["model_name_or_path"] if "model_revision" in recipe else None,
-        "preparation": {key: recipe[key] for key in _PREPARATION if key in recipe},
+        "preparation": {key: recipe[key] for key in PREPARATION if key in recipe},
     }
     return config | {"history": [stage]}
 
