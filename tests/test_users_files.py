@@ -31,11 +31,10 @@ NAMES = (
 
 @pytest.fixture
 def quick_runs(monkeypatch):
-    """A short run spends half its time on drawing its learning curve, and on collecting garbage."""
+    """A short run spends half its time on drawing its learning curve."""
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).write_text("PNG")
     )
-    monkeypatch.setattr("gc.collect", lambda: 0)
 
 
 pytestmark = pytest.mark.usefixtures("quick_runs")

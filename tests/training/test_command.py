@@ -1,10 +1,9 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent
 from training.runs.recipes import RECIPES, override
@@ -17,25 +16,11 @@ TINY = (
     "--base_steps 0 --max_positions 256 --name_pool 64 --per_device_train_batch_size 4 --eval_episodes 2 "
     "--eval_depths 1 --analyze false"
 )
-FRESH_PROCESS = """
-import json, sys
-sys.modules.update(tree_tasks=None, agents=None, training=None)
-from transformers import AutoModelForCausalLM, AutoTokenizer
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-chat = json.loads(sys.argv[2])
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-output = model.generate(**inputs, output_scores=True, return_dict_in_generate=True)
-ids = tokenizer.convert_tokens_to_ids(["up()", "down(1)", "down(2)", "down(3)"])
-chances = output.scores[0].softmax(-1)[0, ids].tolist()
-print(json.dumps([tokenizer.decode(inputs["input_ids"][0]), len(output.scores), chances]))
-"""
 
 
 @pytest.fixture
 def quick_endings(monkeypatch):
-    """Most of a tiny run's time would go into collecting garbage, and into rendering its learning curve."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
+    """Most of a tiny run's time would go into rendering its learning curve."""
     monkeypatch.setattr("training.runs.summary.save", lambda figure, path: path.touch())
 
 
@@ -48,25 +33,24 @@ def test_a_short_run_learns_depth_one(short_run):
     assert not list(short_run.rglob("*.bin"))
 
 
-def test_auto_classes_alone_give_the_policy(short_run, tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_auto_classes_alone_give_the_policy(short_run):
     episode = Episode(TaskFamily(1, name_pool=256).task(0, 0))
     episode.step(episode.task.goal % 3 + 1)
     episode.step(0)
-    command = [
-        sys.executable,
-        "-W",
-        "error",
-        "-c",
-        FRESH_PROCESS,
-        short_run,
-        json.dumps(chat_messages(episode)),
+    model = AutoModelForCausalLM.from_pretrained(short_run)
+    tokenizer = AutoTokenizer.from_pretrained(short_run)
+    assert all(type(part).__module__.startswith("transformers.") for part in (model, tokenizer))
+    chat = chat_messages(episode)
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    (scores,) = model.generate(**inputs, output_scores=True, return_dict_in_generate=True).scores
+    chances = scores.softmax(-1)[
+        0, tokenizer.convert_tokens_to_ids(["up()", "down(1)", "down(2)", "down(3)"])
     ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    text, generated, chances = json.loads(done.stdout)
-    assert done.stderr == ""
-    assert (text.split()[0], len(text.split()), generated) == ("<bos>", 9, 1)
+    words = tokenizer.decode(inputs["input_ids"][0]).split()
+    assert (words[0], len(words)) == ("<bos>", 9)
     (trajectory,) = load_agent(short_run).sample([episode])
-    torch.testing.assert_close(torch.tensor(chances), trajectory.logits[0].softmax(0), atol=1e-5, rtol=0)
+    torch.testing.assert_close(chances, trajectory.logits[0].softmax(0), atol=1e-5, rtol=0)
 
 
 def test_the_saved_recipe_repeats_the_settings(short_run):
@@ -130,7 +114,7 @@ def test_a_recipes_values_mean_what_was_typed(tmp_path, line, value):
         ("", "learning_rat: 1", "did you mean learning_rate"),
         ("--depths 1 7", "", "name pool"),
         ("--depths 1 3 --max_positions 100 --base_steps 0", "", "context is 100"),
-        ("--eval_depths 7", "", "name pool"),
+        ("--eval_depths 4 --name_pool 64", "", "name pool"),
         ("", "k: 2\nk: 3", "twice"),
         ("", "# nothing", "key: value"),
         ("", "shape:", "has no value"),

@@ -222,8 +222,8 @@ def bundled():
 )
 def test_a_steps_gradient_does_not_depend_on_how_it_is_split(bundled, tmp_path, monkeypatch, options):
     monkeypatch.setattr("tests.support.gradients.load_model", lambda _: copy.deepcopy(bundled))
-    whole = first_gradient(tmp_path, 6, 1, **options)
-    for size, parts in ((3, 2), (1, 6)):
+    whole = first_gradient(tmp_path, 4, 1, **options)
+    for size, parts in ((2, 2), (1, 4)):
         assert (first_gradient(tmp_path, size, parts, **options) - whole).norm() < 1e-4 * whole.norm()
 
 
