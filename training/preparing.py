@@ -189,22 +189,18 @@ def check_fits(
     """Refuse trees that the format cannot spell, or whose longest legal episode has over `context` tokens."""
     if isinstance(trees, Task):
         task = trees if trees.goal != NO_GOAL else trees.with_goal(trees.leaves[0])
-        name_pool = None
     else:
         task = replace(trees, shape="perfect").task(0, 0)  # No tree of the family is larger.
-        name_pool = trees.name_pool
         if trees.shape == RAGGED:
             task = replace(task, shape=RAGGED)
     format.check(task)
     for interface in interfaces:
         if task.shape == RAGGED:
             require_counts(interface)
-        needed = format.longest_episode(environment(task).default_to(interface), name_pool)
-        if needed > context:
+        if format.longest_episode(environment(task).default_to(interface), context) > context:
             raise InputError(
-                f"a tree of depth {task.depth} with k = {task.k} needs up to {needed:,} tokens but the "
-                f"model's context is {context:,}; use smaller trees, --cut, shorter names or a longer "
-                "context."
+                f"a tree of depth {task.depth} with k = {task.k} needs more tokens than the model has room for, "
+                f"since its context is {context:,}; use smaller trees, --cut, shorter names or a longer context."
             )
 
 

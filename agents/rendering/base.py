@@ -10,6 +10,7 @@ are, and `Rendering.latest` alone puts turns together.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -124,13 +125,21 @@ class Format(ABC):
     def calls(self, interface: Interface, view: View) -> Calls:
         """Return the tokens of each call that can be made at that view."""
 
-    def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """Return the most tokens that the episode can take if every move is legal.
+    def longest_episode(self, episode: Episode, limit: int) -> int:
+        """Play the longest legal game in this new episode, and return the most tokens that a move needed.
 
-        Training uses this to refuse trees that a model's context cannot hold, and so only the formats that
-        are trained in have it. `pool` is the number of names, if they are drawn anew for each task.
+        That game enters every other child before the one that leads to the goal. It is given up as soon as
+        it needs more than `limit` tokens.
         """
-        raise NotImplementedError
+        task, rendering = episode.task, self.render(episode)
+        to_goal = {
+            (node, child - task.first_child[node] + 1) for node, child in pairwise(task.path_to(task.goal))
+        }
+        needed = 0
+        while episode.outcome is None and needed <= limit:
+            needed = len(rendering.ids) + max(map(len, rendering.calls))
+            episode.step(min(episode.right_moves(), key=lambda action: (episode.node, action) in to_goal))
+        return needed
 
     def check(self, task: Task) -> None:  # noqa: B027 - text can show any task
         """Raise `InputError` if the task cannot be shown."""
@@ -139,12 +148,3 @@ class Format(ABC):
 def opening_spans(tokens: Tokens) -> list[Span]:
     """Label what comes before the first observation: the first token, and then the rules."""
     return [Span("start", -1, "[start]", tokens[:1]), Span("rules", -1, "[rules]", tokens[1:])]
-
-
-def tour_length(task: Task, lengths: Sequence[int]) -> int:
-    """Return the tokens of the longest legal episode, given those of the turn that arrives at each node.
-
-    Each edge is walked twice, but for those down to the goal. The turn at the goal is counted too.
-    """
-    edges = sum(lengths[node] + lengths[parent] for node, parent in enumerate(task.parents) if node)
-    return edges - sum(lengths[node] for node in task.path_to(task.goal)[:-1])

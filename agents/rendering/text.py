@@ -6,18 +6,17 @@ text again could change earlier tokens, and the model would train on what it nev
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans
 from agents.rendering.encoding import ChatTemplate, TextEncoder, shared_length, start_of_text
-from tree_tasks import UP, Call, Episode, InputError, Interface, View
+from tree_tasks import UP, Call, InputError, Interface, View
 from tree_tasks.game.episode import Rules, Transcript
 from tree_tasks.game.moves import OPEN, STATUSES
-from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN
 from tree_tasks.text.prompts import (
     Briefing,
@@ -80,15 +79,6 @@ class CompactFormat(TextFormat):
         """Return the tokens of each call that can be made at that view, as plain text."""
         return tuple(self._tokens(str(call)) for call in interface.calls(view))
 
-    def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """Return the most tokens that the episode can take if every move is legal."""
-        views = _longest_views(episode, pool, self._tokens)
-        results = [len(self._tokens(episode.interface.show(view))) for view in views]
-        call = max(len(tokens) for view in views for tokens in self.calls(episode.interface, view))
-        opening = self._seen(episode, 0, views[0]._replace(query=episode.view(0).query))
-        tour = tour_length(episode.task, [call + result for result in results])
-        return len(opening) + tour - results[episode.task.goal]
-
     def _move(self, episode: Transcript, step: int) -> Tokens:
         """Return the tokens of the call that was made at that step."""
         return self._tokens(move_text(episode, step))
@@ -141,16 +131,6 @@ class ChatFormat(TextFormat):
             return tuple(reply)
         return (*reply, self._reply(UPDOWN.call(UP, View(3)))[-1])
 
-    def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """Return the most tokens that the episode can take if every reply is canonical and legal."""
-        interface = episode.interface
-        views = _longest_views(episode, pool, list)
-        calls = [call for view in views for call in interface.calls(view)]
-        call = max(calls, key=lambda call: len(str(call)))
-        _, result = self._exchange(json.dumps(call), max(map(interface.show, views), key=len))
-        opening = self._seen(episode, 0, views[0]._replace(query=episode.view(0).query))
-        return len(opening) + tour_length(episode.task, [len(self._reply(call) + result)] * len(views))
-
     def _reply(self, call: Call | None) -> Tokens:
         """Return the canonical reply that makes this call, with the token that ends it."""
         return self._exchange(json.dumps(call), OPEN)[0]
@@ -188,24 +168,6 @@ class ChatFormat(TextFormat):
             if token in self.ends:
                 return ids[:length], ids[length:]
         raise InputError("the model does not stop where its chat template ends a turn; use a chat model.")
-
-
-def _longest_views(episode: Episode, pool: int | None, tokens_of: Callable[[str], Sized]) -> list[View]:
-    """Return a view of each node. If names are drawn from a `pool`, each is the one with the most tokens."""
-    task = episode.task
-    views = [View.at(task, node, episode.observe(node)) for node in range(len(task.names))]
-    if not pool:
-        return views
-    name = max((f"n{number}" for number in range(pool)[-NAME_POOL:]), key=lambda name: len(tokens_of(name)))
-    return [
-        view._replace(
-            name=name,
-            ancestors=(name,) * len(view.ancestors),
-            children=(name,) * len(view.children),
-            siblings=(name,) * len(view.siblings),
-        )
-        for view in views
-    ]
 
 
 def _label(view: View, show: Callable[[View], Tokens], tokens: Tokens, turn: int) -> list[Span]:

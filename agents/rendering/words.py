@@ -12,9 +12,9 @@ from itertools import count
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, tour_length
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans
 from agents.rendering.encoding import start_of_text
-from tree_tasks import Episode, InputError, Interface, Task, View
+from tree_tasks import InputError, Interface, Task, View
 from tree_tasks.game.episode import Transcript
 from tree_tasks.game.moves import STATUSES
 from tree_tasks.interfaces.base import UPDOWN, require_updown
@@ -159,12 +159,6 @@ class WordFormat(Format):
                 f"the tree has {nodes:,} nodes but the agent knows only {len(self.pool):,} names."
             )
 
-    def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """Return the most tokens that the episode can take if every move is legal."""
-        nodes = range(len(episode.task.names))
-        turn = 2 + max(len(self._encode(episode.observe(node).status)) for node in nodes)
-        return len(self._start) + tour_length(episode.task, [turn] * len(nodes))
-
     def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
         """Render one turn. There is no word for an error, so after a refused move the node just repeats."""
         status, name = episode.observations[number]
@@ -208,10 +202,6 @@ class TransitionFormat(WordFormat):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, name_pool: int) -> None:
         super().__init__(tokenizer, k, name_pool)
         self.actions = tuple((action,) for action in range(k + 1))
-
-    def longest_episode(self, episode: Episode, pool: int | None) -> int:
-        """Return a bound on the tokens of a legal episode, which walks each edge at most twice."""
-        return 2 * len(episode.task.names)
 
     def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
         """Render one turn as a single token, which also holds the move that led there."""

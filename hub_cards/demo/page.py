@@ -120,11 +120,11 @@ def _require_runnable(model: str, revision: str | None) -> None:
 def _deepest_game(lab: Lab) -> tuple[int, int]:
     """Return the greatest depth that the model has names and context for, and its longest game in tokens."""
     fitting = []
-    pool = lab.family.name_pool
+    pool, context = lab.family.name_pool, context_length(lab.model)
     with suppress(InputError):  # There are too few names for this depth.
         for depth in range(1, MAX_DEPTH + 1):
             task = replace(lab.family, depth=depth, name_pool=min(pool, MAX_NAMES)).task(0, 0)
-            if (length := lab.format.longest_episode(Episode(task), pool)) <= context_length(lab.model):
+            if (length := lab.format.longest_episode(Episode(task), context)) <= context:
                 fitting.append((depth, length))
     return max(fitting)
 
