@@ -44,6 +44,7 @@ _SIGNATURES = (
     "provider_specific_fields",
 )
 _NEEDS_REASONING = "The provider requires the model's reasoning, so it is sent back."
+_UNTOLD = "The chat template drops the rules and the tools, but the model calls the tools without them."
 _UNCHECKED = "The endpoint does not count prompt tokens, so its template is unchecked."
 
 _Replies = list[EndpointReply | None]
@@ -64,7 +65,7 @@ class EndpointAgent(Agent):
         self._notes: list[str] = []
         self._options = options
         self._briefing = options.briefing()
-        self._client = ChatClient(name, options)
+        self._client = ChatClient(options)
         self._lock = threading.Lock()
         self._user_fields = dict(options.request_fields or {})
         if options.chat_template_kwargs:
@@ -82,7 +83,7 @@ class EndpointAgent(Agent):
         return self._client.billed
 
     def describe(self) -> Description:
-        sent = self._with_seed(self._fields, "drawn for each request")
+        sent = self._fields | self._user_fields
         learned = {
             "prompt": self.prompt,
             "temperature": sent.get("temperature"),
@@ -144,9 +145,7 @@ class EndpointAgent(Agent):
             if earlier:
                 _restore_reasoning(earlier, *messages[index : index + 2], with_text=with_text)
         try:
-            reply = self._client.send(
-                self._chat(messages, episode.rules) | self._with_seed(self._fields, seed)
-            )
+            reply = self._send(self._chat(messages, episode.rules), self._fields, seed)
         except RequestError as error:
             if error.cause is not FailureCause.NEEDS_REASONING or with_text:
                 raise
@@ -183,9 +182,10 @@ class EndpointAgent(Agent):
             chat["tools"] = rules.interface.tools(rules.k)
         return chat
 
-    def _with_seed(self, fields: JsonObject, seed: int | str) -> JsonObject:
-        """Return these fields with their seed filled in, overridden by the user's own fields."""
-        return fields | ({"seed": seed} if "seed" in fields else {}) | self._user_fields
+    def _send(self, chat: JsonObject, fields: JsonObject, seed: int = 0) -> EndpointReply:
+        """Send a chat with these sampling fields and the user's own, and with the seed if they have one."""
+        seeded = fields | {"seed": seed} if "seed" in fields else fields
+        return self._client.send({"model": self.name} | chat | seeded | self._user_fields)
 
     def _probe(self, messages: list[Message], rules: Rules | None) -> EndpointReply:
         """Send a chat that is no move. A reply that the model spoils is returned as an empty one.
@@ -195,7 +195,7 @@ class EndpointAgent(Agent):
         fields = self._fields
         while True:
             try:
-                reply = self._client.send(self._chat(messages, rules) | self._with_seed(fields, 0))
+                reply = self._send(self._chat(messages, rules), fields)
                 break
             except RequestError as error:
                 if error.cause in (FailureCause.BAD_CALL, FailureCause.REPLY_TOO_LONG):
@@ -213,7 +213,6 @@ class EndpointAgent(Agent):
         with self._lock:
             if self.prompt:
                 return
-            self._require_plain_chat()
             self.prompt, self._notes = self._choose_prompt()
             for name in sorted({"seed", "temperature"} - {*self._fields, *self._user_fields}):
                 self._notes.append(f"The server refuses a {name}, so none is sent.")
@@ -230,65 +229,56 @@ class EndpointAgent(Agent):
                 problem = f"{self._client.url} has no model {self.name}; check both."
             raise InputError(f"{problem} {first_line(error)}") from None
 
-    def _choose_prompt(self) -> tuple[str, list[str]]:
-        """Return `tools` if the model is shown all of a chat with tools, or else `plain`, and notes."""
-        episode = sample_episode(2, self.interface)
-        sample = conversation(episode, plain=False)
-        sizes: list[int] = []
+    def _choose_prompt(self, *, is_retry: bool = False) -> tuple[str, list[str]]:
+        """Return `tools` if the model is shown all of a chat with tools, or else `plain`, and notes.
 
-        def size(messages: list[Message]) -> int:
-            sizes.append(self._probe(messages, episode.rules).prompt_tokens)
-            return sizes[-1]
+        A 500 is the template's fault, and no outage, if tools get it twice while a plain chat works.
+        """
+        self._require_plain_chat()
+        episode = sample_episode(2, self.interface)
+        replies: list[EndpointReply] = []
+
+        def size(messages: list[Message], rules: Rules | None = episode.rules) -> int:
+            """Return the tokens that the server counts in a chat, with the tools of the `rules`."""
+            replies.append(self._probe(messages, rules))
+            return replies[-1].prompt_tokens
 
         try:
             dropped = dropped_parts(size, self.interface, plain=False)
-            if "rules" in dropped and "results" not in dropped and self._calls_untold(sample, episode.rules):
-                return "tools", [
-                    "The chat template drops the rules and the tools, but the model calls the tools "
-                    "without them."
-                ]
+            whole = replies[0]
+            needs_no_rules = "rules" in dropped and "results" not in dropped and whole.call
+            if needs_no_rules and size(conversation(episode, plain=False), None) == whole.prompt_tokens:
+                if self.interface is not UPDOWN:  # It is an agent in the compact format.
+                    raise InputError(
+                        f"{self.name} is never shown the rules or the tools, so it cannot read the "
+                        f"interface {self.interface.name}."
+                    )
+                return "tools", [_UNTOLD]
         except RequestError as error:
             if error.cause is FailureCause.NEEDS_REASONING:  # The check's chat is made up, and has none.
                 return "tools", [_NEEDS_REASONING]
-            is_template_error = error.status == 500 and self._only_tools_fail(sample, episode.rules)
-            if error.cause is FailureCause.OUTAGE and not is_template_error:
+            if error.status == 500 and not is_retry:
+                return self._choose_prompt(is_retry=True)
+            if error.cause is FailureCause.OUTAGE and error.status != 500:
                 raise
-            reason = first_line(error)
-            if re.search("|".join(["schema", *map(re.escape, self._user_fields)]), str(error), re.I):
-                raise InputError(f"the endpoint rejects a chat with tools: {reason}") from None
-            return "plain", [f"The game is played in plain turns, since tools got the answer {reason}"]
-        if len(dropped) == 3 or not all(sizes):
+            answer = first_line(error)
+            return "plain", [f"The game is played in plain turns, since tools got the answer {answer}"]
+        if len(dropped) == 3 or not all(reply.prompt_tokens for reply in replies):
             return "tools", [_UNCHECKED]
         if dropped:
             return "plain", [fallback_note(f"drops the {' and '.join(dropped)}")]
         return "tools", []
 
-    def _calls_untold(self, sample: list[Message], rules: Rules) -> bool:
-        """Return whether the model calls a tool that its template never shows, as a compact agent does."""
-        told, untold = self._probe(sample, rules), self._probe(sample, None)
-        if told.prompt_tokens != untold.prompt_tokens or not told.call:
-            return False
-        if self.interface is not UPDOWN:
-            raise InputError(
-                f"{self.name} is never shown the rules or the tools, so it cannot read the "
-                f"interface {self.interface.name}."
-            )
-        return True
-
-    def _only_tools_fail(self, sample: list[Message], rules: Rules) -> bool:
-        """Return whether a plain chat works while tools get a 500 again, which no outage explains."""
-        self._require_plain_chat()
-        try:
-            self._probe(sample, rules)
-        except RequestError as error:
-            return error.status == 500
-        return False
-
 
 def _sampling_fields(options: AgentOptions) -> JsonObject:
     """Return the fields that leave the temperature as the only sampling setting, the least needed first."""
     config = {"do_sample": options.temperature > 0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
-    fields = {"generation_config": json.dumps(config), **_UNFILTERED, "top_p": 1.0, "seed": 0}
+    fields = {
+        "generation_config": json.dumps(config),
+        **_UNFILTERED,
+        "top_p": 1.0,
+        "seed": "drawn for each request",
+    }
     if options.max_new_tokens:
         fields["max_tokens"] = options.max_new_tokens
     fields["temperature"] = options.temperature

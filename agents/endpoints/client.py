@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import openai
@@ -34,33 +34,58 @@ class RequestError(Exception):
         self.attempt = attempt
 
 
-class EndpointReply(NamedTuple):
-    """What an endpoint answered to one request, and the tokens that it counted."""
+class EndpointReply:
+    """The first choice in a response's body, and the tokens that the endpoint counted."""
 
-    message: JsonObject
-    text: str = ""
-    """Without any reasoning that the provider set apart."""
-    call: JsonObject | None = None
-    cut_off: bool = False
-    prompt_tokens: int = 0
-    reply_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    served_by: str = ""
-    """The model, and the fingerprint of the system, as the provider names them."""
+    def __init__(self, body: JsonObject) -> None:
+        self.choice: JsonObject = (body.get("choices") or [{}])[0]
+        self.message: JsonObject = self.choice.get("message") or {}
+        self.error = body.get("error") or self.choice.get("error")
+        self.cut_off = self.choice.get("finish_reason") == "length"
+        self.text = self.message.get("content") or ""
+        """Without any reasoning that the provider set apart."""
+        if not isinstance(self.text, str):
+            self.text = "".join(part.get("text") or "" for part in self.text if part.get("type") == "text")
+        call = (self.message.get("tool_calls") or [{"function": self.message.get("function_call")}])[0]
+        self.call: JsonObject | None = call if call.get("function") else None
+        names = [str(body[key])[:200] for key in ("model", "system_fingerprint") if body.get(key)]
+        self.served_by = " ".join(names) or "unnamed"
+
+        usage = body.get("usage") or {}
+        prompt, written, total = (
+            usage.get(f"{part}_tokens") or 0 for part in ("prompt", "completion", "total")
+        )
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        self.cached_tokens: int = cached or usage.get("prompt_cache_hit_tokens") or 0
+        self.reasoning_tokens: int = (usage.get("completion_tokens_details") or {}).get(
+            "reasoning_tokens"
+        ) or 0
+        if self.reasoning_tokens > written:  # Some providers count it apart.
+            written += self.reasoning_tokens
+        self.prompt_tokens: int = prompt
+        self.reply_tokens: int = max(total - prompt, written)
+
+    def true_status(self) -> int:
+        """Return the HTTP status that the reply deserves, since one that came with a 200 may be a failure."""
+        if self.error:
+            code = str(self.error.get("code"))
+            return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
+        finish = f"{self.choice.get('finish_reason')} {self.choice.get('native_finish_reason')}"
+        if BROKEN_FINISH.search(finish):
+            return 400 if re.search("model_length|context|content_filter", finish) else 502
+        return 200 if self.cut_off or self.message else 502
 
 
 class ChatClient:
-    """Sends chats to one model. The `openai` client does the retrying."""
+    """Sends chats to one endpoint. The `openai` client does the retrying."""
 
-    def __init__(self, model: str, options: AgentOptions) -> None:
+    def __init__(self, options: AgentOptions) -> None:
         url = urlsplit(options.base_url or "")
         if url.scheme not in ("http", "https") or not url.hostname:
             raise InputError("base_url must be a URL such as http://localhost:8000/v1.")
         self.url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
         self.billed: int | None = 0
         """The tokens of all requests so far. None once a reply has come without its counts."""
-        self._model = model
         self._key_name = options.api_key_env
         key = os.environ.get(self._key_name, "").strip()
         self._secrets = [key, *secret_words([options.request_fields, options.chat_template_kwargs])]
@@ -78,15 +103,12 @@ class ChatClient:
         """Return the reply or raise `RequestError`. A wrong key, no credit or a long wait ends the run."""
         time.sleep(self._seconds_to_wait())
         try:
-            answer = self._client.post(
-                "/chat/completions", body={"model": self._model, **body}, cast_to=object
-            )
+            return EndpointReply(self._client.post("/chat/completions", body=body, cast_to=object))
         except openai.APIStatusError as error:
             self._seconds_to_wait()
             raise self._error_for(error) from None
         except openai.APIError as error:
             raise RequestError(str(error)) from error
-        return _parse_reply(cast(JsonObject, answer))
 
     def _error_for(self, error: openai.APIStatusError) -> InputError | RequestError:
         """Return our error for a refused request, without any secret that the server quoted."""
@@ -115,12 +137,14 @@ class ChatClient:
         An outage is retried even if it came with a 200, and a model never gets a second try.
         """
         text = response.read().decode(errors="replace")
-        if response.status_code == 200:
-            response.status_code = _true_status(response)
-        has_failed = response.status_code >= 400
         tokens = 0
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            tokens = _billed_tokens(response.json()["usage"])
+        if response.status_code == 200:
+            response.status_code = 502  # Unless its body can be read.
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                reply = EndpointReply(response.json())
+                tokens = reply.prompt_tokens + reply.reply_tokens
+                response.status_code = reply.true_status()
+        has_failed = response.status_code >= 400
         with self._lock:
             if has_failed:
                 self._not_before = max(self._not_before, _retry_time(response.headers))
@@ -154,57 +178,3 @@ def _retry_time(headers: Mapping[str, str]) -> float:
     with suppress(KeyError, ValueError):
         return parsedate_to_datetime(headers["retry-after"]).timestamp()
     return 0
-
-
-def _true_status(response: "Response") -> int:
-    """Return the status that a response with a 200 deserves, since its body may report a failure."""
-    try:
-        body = response.json()
-        choice = (body.get("choices") or [{}])[0]
-        if error := body.get("error") or choice.get("error"):
-            code = str(error.get("code"))
-            return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
-        finish = f"{choice.get('finish_reason')} {choice.get('native_finish_reason')}"
-        if BROKEN_FINISH.search(finish):
-            return 400 if re.search("model_length|context|content_filter", finish) else 502
-        _parse_reply(body)
-        return 200 if "length" in finish or isinstance(choice["message"], dict) else 502
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return 502
-
-
-def _parse_reply(body: JsonObject) -> EndpointReply:
-    """Read the first choice and the token counts out of a response's body."""
-    choice = body["choices"][0]
-    message = choice.get("message") or {}
-    text = message.get("content") or ""
-    if not isinstance(text, str):
-        text = "".join(part.get("text") or "" for part in text if part.get("type") == "text")
-    call = (message.get("tool_calls") or [{"function": message.get("function_call")}])[0]
-    usage = body.get("usage") or {}
-    prompt_tokens = usage.get("prompt_tokens") or 0
-    cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    served_by = [str(body[key])[:200] for key in ("model", "system_fingerprint") if body.get(key)]
-    return EndpointReply(
-        message,
-        text,
-        call if call.get("function") else None,
-        choice.get("finish_reason") == "length",
-        prompt_tokens,
-        _billed_tokens(usage) - prompt_tokens,
-        cached_tokens or usage.get("prompt_cache_hit_tokens") or 0,
-        _reasoning_tokens(usage),
-        " ".join(served_by) or "unnamed",
-    )
-
-
-def _billed_tokens(usage: JsonObject) -> int:
-    """Return all tokens of one request. Some providers leave reasoning out of `completion_tokens`."""
-    prompt, reply, total = (usage.get(f"{part}_tokens") or 0 for part in ("prompt", "completion", "total"))
-    if _reasoning_tokens(usage) > reply:
-        reply += _reasoning_tokens(usage)
-    return max(total, prompt + reply)
-
-
-def _reasoning_tokens(usage: JsonObject) -> int:
-    return (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0

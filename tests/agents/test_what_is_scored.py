@@ -191,6 +191,4 @@ def test_a_prompt_that_is_too_long_is_known_in_each_providers_words(play, respon
 
 def test_a_refusal_of_tools_keeps_its_reason(play, server):  # noqa: F811
     server.style, refusal = "bare", error(400, "Function tools with reasoning_effort are not supported.")
-    with pytest.raises(InputError, match=r"rejects a chat with tools.*reasoning_effort"):
-        play(lambda request: "tools" in request and refusal, request_fields={"reasoning_effort": "low"})
     assert "are not supported" in play(lambda request: "tools" in request and refusal)[1]["notes"][0]
