@@ -4,28 +4,17 @@ Every shortcut here gives what a plain forward pass gives, up to rounding, and a
 """
 
 import re
-from typing import Protocol
 
 from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoding.decoder import Decoder, Sequences, check_cache, decoder_class
+from agents.decoding.decoder import Decoder, check_cache, decoder_class
 from agents.decoding.passes import blocks_of, chosen_states, modules_after_blocks
 from agents.families import fast_path
 from agents.families.config import PAPER, SMALL, AgentConfig, family_of_agent
 from agents.families.paper import PaperDecoder
 from agents.trajectory import Batch
-
-
-class LockstepDecoder(Protocol):
-    """A faster decoder for one of our own models, while all its transcripts have the same length."""
-
-    def can_run(self, sequences: Sequences) -> bool:
-        """Whether `hidden` would be right for these sequences, and for the model as it is now."""
-
-    def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
-        """Return the final hidden state at the last token of each sequence."""
 
 
 class Backbone:
@@ -43,8 +32,11 @@ class Backbone:
         """Return a new cached decoder that suits the model."""
         return decoder_class(self.model)(self.model)
 
-    def shortcut(self, rows: int) -> LockstepDecoder | None:
-        """Return a faster decoder for a batch of that many rows, if the model has one."""
+    def shortcut(self, rows: int) -> fast_path.FastDecoder | PaperDecoder | None:
+        """Return a faster decoder for a batch of that many rows, if the model has one.
+
+        It serves only while all sequences have one length, and it skips any hook on the model.
+        """
         return None
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
@@ -77,7 +69,7 @@ class SmallBackbone(Backbone):
     def check(self) -> None:
         """Skip the cache check, since this model's layout is our own."""
 
-    def shortcut(self, rows: int) -> LockstepDecoder | None:
+    def shortcut(self, rows: int) -> fast_path.FastDecoder | None:
         """Return the fast path's decoder, unless the model has another layout or a hook."""
         return fast_path.FastDecoder(self.model, rows) if fast_path.applies_to(self.model) else None
 
@@ -112,7 +104,7 @@ class SmallBackbone(Backbone):
 class PaperBackbone(Backbone):
     """The paper's model of two heads."""
 
-    def shortcut(self, rows: int) -> LockstepDecoder:
+    def shortcut(self, rows: int) -> PaperDecoder:
         """Return the paper's own decoder, which needs no cache."""
         return PaperDecoder(self.model)
 

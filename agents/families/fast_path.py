@@ -6,15 +6,19 @@ needs keys and values everywhere, but all else only where the agent decides. It 
 so a model with a hook or a replaced part takes the stock path.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoBlock
 
 from agents.decoding.decoder import Sequences, is_hooked
+
+if TYPE_CHECKING:  # Only `constructed.py` may import GPT-Neo's module, and says why.
+    from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoBlock
 
 _PARTS = {"LayerNorm", "GPTNeoAttention", "GPTNeoMLP"}
 
@@ -38,14 +42,7 @@ def _has_positions(trunk: PreTrainedModel) -> bool:
     return learned or bool(trunk.wpe.weight.count_nonzero())
 
 
-def _placed_tables(trunk: PreTrainedModel, pairs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-    """Return `_first_layer`'s arguments for pairs of tokens, each coded as `position * vocabulary + word`."""
-    words, (before, now) = pairs.unique(return_inverse=True)
-    vocabulary = trunk.config.vocab_size
-    return _word_tables(trunk, trunk.wte(words % vocabulary) + trunk.wpe(words // vocabulary)), before, now
-
-
-def _after_attention(block: GPTNeoBlock, stream: Tensor, attended: Tensor) -> Tensor:
+def _after_attention(block: "GPTNeoBlock", stream: Tensor, attended: Tensor) -> Tensor:
     """Add the attention's projected output and then the MLP's to the residual stream, and return it."""
     stream = stream + block.attn.attention.out_proj(attended)
     inner = block.mlp.c_fc(block.ln_2(stream))
@@ -62,27 +59,34 @@ def _word_tables(trunk: PreTrainedModel, embedded: Float[Tensor, "word width"]) 
 
 
 def _first_layer(
-    trunk: PreTrainedModel,
-    tables: tuple[Tensor, ...],
-    before: Int[Tensor, " pair"],
-    now: Int[Tensor, " pair"],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return layer 0's output, its normalised form, and layer 1's keys and values, for pairs of words.
+    trunk: PreTrainedModel, ids: Int[Tensor, "row token"], start: int = 0, tables: tuple[Tensor, ...] = ()
+) -> tuple[Tensor, ...]:
+    """Run layer 0 once for each distinct pair of neighbouring tokens, from the position `start` on.
 
-    `before` and `now` index the `tables` of `_word_tables`. A first token is paired with itself, which is
-    the same as attending to it alone.
+    Return each token's pair and, for each pair, the layer's output, its normalised form, and layer 1's keys
+    and values. The first column of `ids` is the token before `start`. At the very start it is the first token
+    again, which is the same as attending to that alone. `tables` are any ready `_word_tables`.
     """
-    block = trunk.h[0]
+    size = vocabulary = trunk.config.vocab_size
+    if not tables and _has_positions(trunk):  # A word at another position is then another word.
+        end = start + ids.shape[1] - 1
+        ids, size = ids + size * torch.arange(start - 1, end, device=ids.device).clamp(min=0), size * end
+    pairs, where = (ids[:, :-1] * size + ids[:, 1:]).unique(return_inverse=True)
+    halves = torch.stack([pairs // size, pairs % size])
+    if not tables:
+        words, halves = halves.unique(return_inverse=True)
+        tables = _word_tables(trunk, trunk.wte(words % vocabulary) + trunk.wpe(words // vocabulary))
+    before, now = halves
     embedded, query, key, value = tables
     # A softmax over two tokens is the sigmoid of the difference of their scores.
     products = query.index_select(0, now) * (key.index_select(0, before) - key.index_select(0, now))
     lead = products.sum(-1, keepdim=True)
     own = value.index_select(0, now)
     attended = own + lead.sigmoid() * (value.index_select(0, before) - own)
-    stream = _after_attention(block, embedded.index_select(0, now), attended.flatten(1))
+    stream = _after_attention(trunk.h[0], embedded.index_select(0, now), attended.flatten(1))
     normed = trunk.h[1].ln_1(stream)
     second = trunk.h[1].attn.attention
-    return stream, normed, second.k_proj(normed), second.v_proj(normed)
+    return where, stream, normed, second.k_proj(normed), second.v_proj(normed)
 
 
 def hidden_states(
@@ -94,15 +98,7 @@ def hidden_states(
     """Return the final hidden states at the active positions of right-padded rows, with gradients."""
     trunk = model.transformer
     attention = trunk.h[1].attn.attention
-    size = model.config.vocab_size
-    if _has_positions(trunk):
-        ids, size = ids + size * torch.arange(ids.shape[1], device=ids.device), size * ids.shape[1]
-    previous = torch.cat([ids[:, :1], ids[:, :-1]], dim=1)
-    # Each distinct pair is computed once. Padding is one pair, and search revisits its nodes.
-    pairs, where = (previous * size + ids).unique(return_inverse=True)
-    stream, normed, key, value = _first_layer(
-        trunk, *_placed_tables(trunk, torch.stack([pairs // size, pairs % size]))
-    )
+    where, stream, normed, key, value = _first_layer(trunk, torch.cat([ids[:, :1], ids], dim=1))
 
     def by_head(table: Tensor, index: Tensor) -> Tensor:
         rows = table.index_select(0, index.flatten())
@@ -135,11 +131,6 @@ class FastDecoder:
             )
         self._slots = list(range(rows))
         self._length = 0
-        self._modules = list(model.modules())
-
-    def can_run(self, sequences: Sequences) -> bool:
-        """Whether the sequences have one length, and the model still has no hook."""
-        return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
         """Cache the new tokens of each sequence, and return the final hidden state at its last."""
@@ -151,23 +142,14 @@ class FastDecoder:
             sequences[row][start - 1 :] if start else [sequences[row][0], *sequences[row]]
             for row in self._slots
         ]
-        ids = np.array(tails)
+        ids = torch.from_numpy(np.array(tails)).to(self._device)
         fresh = ids.shape[1] - 1
         end = self._length = start + fresh
         if end > self._cache.shape[3]:
             grown = self._cache.new_empty(2, rows, self._cache.shape[2], 2 * end, self._cache.shape[4])
             grown[:, :, :, :start] = self._cache[:, :rows, :, :start]
             self._cache = grown
-        size = trunk.config.vocab_size
-        if not self._tables:
-            ids, size = ids + size * np.arange(start - 1, end).clip(0), size * end
-        pairs, where = (
-            torch.from_numpy(array).to(self._device)
-            for array in np.unique(ids[:, :-1] * size + ids[:, 1:], return_inverse=True)
-        )
-        halves = torch.stack([pairs // size, pairs % size])
-        inputs = (self._tables, *halves) if self._tables else _placed_tables(trunk, halves)
-        stream, normed, key, value = _first_layer(trunk, *inputs)
+        where, stream, normed, key, value = _first_layer(trunk, ids, start, self._tables)
         keys, values = self._cache[:, :rows, :, :end]
         heads, last = keys.shape[1], where[:, -1]
         for store, table in ((keys, key), (values, value)):

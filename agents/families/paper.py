@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreT
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
-from agents.decoding.decoder import Sequences, is_hooked
+from agents.decoding.decoder import Sequences
 from tree_tasks.game.moves import STATUSES, UP
 from tree_tasks.game.tasks import MAX_NODES
 
@@ -158,11 +158,6 @@ class PaperDecoder:
 
     def __init__(self, model: PaperModel) -> None:
         self._model = model
-        self._modules = list(model.modules())
-
-    def can_run(self, sequences: Sequences) -> bool:
-        """Return whether the sequences have one length, and the model has no hook that this would skip."""
-        return len(set(map(len, sequences.values()))) == 1 and not is_hooked(*self._modules)
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row action"]:
         """Return the logits at the end of each sequence."""

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,9 @@ from agents.trajectory import Choice, Trajectory
 from tree_tasks import Episode, Interface, Move, Outcome, Task
 from tree_tasks.game.episode import Playable
 from tree_tasks.interfaces.base import UPDOWN, require_updown
+
+_move_of = cache(Move)
+"""Moves are shared, since making one for each action slows the small model."""
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +49,7 @@ class Policy(Agent):
         self.batch_size = self.backbone.family.batch_size
         self.context = context_length(self.model)
         self.table = BranchTable()
+        self.modules = list(self.model.modules())
         self.is_trained = AgentConfig.of(self.model) is not None
 
     @abstractmethod
@@ -53,7 +58,7 @@ class Policy(Agent):
 
     def room_needed(self, calls: Calls) -> int:
         """Return how many tokens of the context must be free after the prompt, to make one of these calls."""
-        return max(map(len, calls), default=1)
+        return max(map(len, calls))
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         """Return the `Player` that moves in this batch of episodes."""
@@ -120,9 +125,13 @@ class Player:
     def __call__(self, live: list[int]) -> list[Move]:
         """Return a move for each of these rows. One whose context is full gets a move that ends its game."""
         self.prompts = {}
+        calls, room = None, 0
         for row in live:
             prompt, self.calls[row] = self.renderings[row].latest()
-            if len(prompt) + self.policy.room_needed(self.calls[row]) <= self.policy.context:
+            if self.calls[row] is not calls:  # In a format of words, all rows have the same.
+                calls = self.calls[row]
+                room = self.policy.context - self.policy.room_needed(calls)
+            if len(prompt) <= room:
                 self.prompts[row] = prompt
                 self.episodes[row].prompt_tokens += len(prompt)
         moves = self.policy.choose(self) if self.prompts else {}
@@ -136,7 +145,7 @@ class Player:
     def make_call(self, row: int, action: int) -> Move:
         """Return the move for one of the row's calls, and count that call's tokens as the reply."""
         self.episodes[row].reply_tokens += len(self.calls[row][action])
-        return Move(action)
+        return _move_of(action)
 
 
 class Recorder:

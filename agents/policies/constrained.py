@@ -54,7 +54,7 @@ class ConstrainedPolicy(Policy):
 
     def _forward(self, player: Player, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits of each sequence's branch, and its final hidden state. No hook is skipped."""
-        if player.shortcut and not player.shortcut.can_run(sequences):
+        if player.shortcut and (len(set(map(len, sequences.values()))) > 1 or is_hooked(*self.modules)):
             player.shortcut = None
         if not player.shortcut and is_hooked(self.model, self.model.get_output_embeddings()):
             logits = player.decoder.logits(sequences, [1] * len(sequences))

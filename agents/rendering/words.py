@@ -135,21 +135,18 @@ class WordFormat(Format):
         self.pool = frozenset(f"n{number}" for number in range(name_pool))
         self._vocabulary: dict[str, int] = tokenizer.get_vocab()
         self._start = tuple(start_of_text(tokenizer))
+        self._encode = lru_cache(1 << 16)(self._encode_words)
         self._cached_turn = lru_cache(1 << 16)(self._turn_of_words)
         self.actions: Calls = tuple(self._encode(str(call)) for call in UPDOWN.calls(View(k)))
 
     def render(self, episode: Transcript) -> Rendering:
         """Return the episode's rendering, with an alias for each name that the model lacks."""
         require_updown(episode.interface)
-        return Rendering(episode, partial(self._turn, episode, self.aliases(episode.node_names)))
+        return Rendering(episode, partial(self._turn, episode, Aliases(episode.node_names, self.pool)))
 
     def calls(self, interface: Interface, view: View) -> Calls:
         """Return the token of each action. They are the same at every node."""
         return self.actions
-
-    def aliases(self, names: Sequence[str]) -> Aliases:
-        """Return the names under which the model is shown these nodes."""
-        return Aliases(names, self.pool)
 
     def check(self, task: Task) -> None:
         """Refuse a task that is not a plain tree of this k, or that has more nodes than there are names."""
@@ -181,7 +178,7 @@ class WordFormat(Format):
             spans.append(Span(kind, turn, " ".join(self.tokenizer.convert_ids_to_tokens(tokens)), tokens))
         return spans
 
-    def _encode(self, text: str) -> Tokens:
+    def _encode_words(self, text: str) -> Tokens:
         """Return the token of each word, and refuse a word that has none."""
         if unknown := [word for word in text.split() if word not in self._vocabulary]:
             raise InputError(

@@ -15,7 +15,7 @@ from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.likelihood import action_log_likelihoods
 from agents.rendering.text import CompactFormat
-from agents.rendering.words import COMPACT_TEMPLATE, WordFormat
+from agents.rendering.words import COMPACT_TEMPLATE, Aliases, WordFormat
 from agents.rollouts import turns
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, View, chat_messages, task_from_record
@@ -172,7 +172,7 @@ def test_unknown_names_become_distinct_known_ones():
         }
     )
     compact = WordFormat(random_agent()[1], 3, 128)
-    assert compact.aliases(task.names) == {"hall": "n1", "up()": "n2", "n999": "n103"}
+    assert Aliases(task.names, compact.pool) == {"hall": "n1", "up()": "n2", "n999": "n103"}
     assert compact.tokenizer.decode(compact.render(Episode(task)).ids) == "<bos> open n1"
 
 
