@@ -199,8 +199,8 @@ def check_fits(
             require_counts(interface)
         if format.longest_episode(environment(task).default_to(interface), context) > context:
             raise InputError(
-                f"a tree of depth {task.depth} with k = {task.k} needs more tokens than the model has room for, "
-                f"since its context is {context:,}; use smaller trees, --cut, shorter names or a longer context."
+                f"a tree of depth {task.depth} with k = {task.k} can need too many tokens: the model's "
+                f"context is {context:,}. Use smaller trees, --cut, shorter names or a longer context."
             )
 
 

@@ -61,17 +61,6 @@ class WritingPolicy(Policy):
 
     def choose(self, player: Player) -> dict[int, Move]:
         """Write a reply to each of the player's prompts, and return the moves that they make."""
-        moves, replies = self._write(player)
-        if isinstance(self.format, ChatFormat):  # A trained agent goes on from the very tokens that it wrote.
-            for row, reply in replies.items():
-                player.renderings[row].wrote(self.format.ended(reply))
-                episode = cast(Episode, player.episodes[row])
-                is_canonical = self.format.matches_server and reply in player.calls[row]
-                episode.canonical_replies = (episode.canonical_replies or 0) + is_canonical
-        return moves
-
-    def _write(self, player: Player) -> tuple[dict[int, Move], dict[int, Tokens]]:
-        """Write a reply to each of the player's prompts, and return the moves and the replies."""
         replies: dict[int, Tokens] = dict.fromkeys(player.prompts, ())
         sequences = dict(player.prompts)  # Rows that have moved stay, or the decoder would drop their cache.
         moves: dict[int, Move] = {}
@@ -90,7 +79,13 @@ class WritingPolicy(Policy):
                         moves[row] = excuse_default_limit(move, users_limit=self.max_new_tokens)
                         if move.error and not episode.lenient:  # Its game is over.
                             del sequences[row]
-        return moves, replies
+        if isinstance(self.format, ChatFormat):  # A trained agent goes on from the very tokens that it wrote.
+            for row, reply in replies.items():
+                player.renderings[row].wrote(self.format.ended(reply))
+                episode = cast(Episode, player.episodes[row])
+                is_canonical = self.format.matches_server and reply in player.calls[row]
+                episode.canonical_replies = (episode.canonical_replies or 0) + is_canonical
+        return moves
 
     def _read_ahead(
         self, player: Player, sequences: dict[int, list[int]], replies: dict[int, Tokens]

@@ -81,7 +81,7 @@ class CompactPrompt(PromptFormat):
 
 
 class ChatPrompt(PromptFormat):
-    """The chat that a server would give the model. It offers no calls, since the model writes freely."""
+    """The chat that a server would give the model, which then writes freely."""
 
     _encoder: ChatTemplate
 
@@ -89,20 +89,13 @@ class ChatPrompt(PromptFormat):
         super().__init__(template, briefing)
         self.name = "plain" if template.plain else "tools"
 
-    def calls(self, interface: Interface, view: View) -> Calls:
-        """Return no calls, since the model writes its own."""
-        return ()
-
     def _text(self, episode: Episode) -> str:
         """Return the chat so far, as the template writes it before a reply."""
         return self._encoder.text(episode, self._briefing)
 
 
-class ScoredChatPrompt(PromptFormat):
+class ScoredChatPrompt(ChatPrompt):
     """A chat in plain turns that goes on to where an answer's text begins, so that calls are scored there."""
-
-    name = "plain"
-    _encoder: ChatTemplate
 
     def prompt(self, episode: Episode) -> list[int]:
         """Return the tokens of the chat, up to the first token of a call."""

@@ -203,8 +203,6 @@ def extend_template(
         if not problem:
             writes_tags = template not in (own, marked) and _CALLS in template
             tokenizer.response_template = _tag_parser(tokenizer) if writes_tags else parser
-            if writes_tags and "tool_calls" in own:
-                warn("the chat template's own calls cannot be read back, so the agent writes tags.")
             return
     tokenizer.chat_template = own
     raise InputError(f"the model's chat template {problem}, even when extended; use another model.")
