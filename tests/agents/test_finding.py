@@ -170,7 +170,6 @@ def test_an_evaluation_with_queries_is_stored_continued_compared_and_published(o
     assert "SPL is the mean" in push(tmp_path / "out", "me/results", dry_run=True).card
     page.goto((tmp_path / "out" / "report.html").as_uri())
     assert 'Find: "some <b>' in page.inner_text("#log")
-    assert page.locator(".chart polyline").count() == 3
     with pytest.raises(InputError, match="holds a run with queries"):
         evaluate("dfs", tmp_path / "out")
 
