@@ -4,7 +4,7 @@ Heads are picked on one set of games, and every figure comes from another.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -26,8 +26,6 @@ from tree_tasks.storage.files import JsonObject, library_versions
 
 DONORS = 256
 """How many decisions an ablated head draws its outputs from."""
-MOST_SHOWN = 64
-"""The page holds the attention of so many heads."""
 
 
 @dataclass
@@ -62,7 +60,11 @@ class Analysis(ABC):
             **self.find_roles(),
         }
         self._add_experiments(circuit)
-        return circuit | {"summary": summary(circuit, len(lab.heads)), "versions": library_versions()}
+        return circuit | {
+            "summary": summary(circuit, len(lab.heads)),
+            "thresholds": self.thresholds._asdict(),
+            "versions": library_versions(),
+        }
 
     def find_roles(self) -> JsonObject:
         """Return the verdict, each role's heads if it is established, and the evidence for that."""
@@ -70,10 +72,10 @@ class Analysis(ABC):
         play = play_summary(rollout(self.lab.policy, self.lab.games(self.episodes)))
         self.plays = play["success"]["mean"] >= self.thresholds.plays
         roles = self._examine_roles()
-        heads = {
-            role: [] if shortfall(evidence, self.thresholds, len(self.lab.heads), role) else evidence["heads"]
-            for role, evidence in roles.items()
-        }
+        heads = {}
+        for role, evidence in roles.items():
+            evidence["shortfall"] = shortfall(evidence, self.thresholds, len(self.lab.heads))
+            heads[role] = [] if evidence["shortfall"] else evidence["heads"]
         return {
             "verdict": verdict([bool(heads[role]) for role in ROLES], self.plays),
             **{f"{role}_heads": sorted(heads[role]) for role in roles},
@@ -122,30 +124,14 @@ class PatchingAnalysis(Analysis):
 
         self.stage(f"Testing the {role} heads")
         pairs = self.lab.pairs(role, self.probes, "confirmation")
-        has_gap, candidates = self._has_gap(pairs), ranking[: self.top]
-        evidence = Evidence(
-            heads=heads,
-            candidates=candidates,
-            gap=mean(pairs.gap),
-            pairs=len(pairs.gap),
-            patches=[self._patch(pairs, [head]) for head in candidates],
-            group_patch=self._patch(pairs, heads) if has_gap and heads else None,
-            faithfulness=self._curve(pairs, heads, ranking) if has_gap and is_ranked else None,
-            elsewhere=self._elsewhere(pairs) if has_gap and role == HISTORY else None,
-        )
-        evidence["shortfall"] = shortfall(evidence, PATCHING, len(self.lab.heads), role)
-        evidence["established"] = not evidence["shortfall"]
+        evidence = Evidence(heads=heads, candidates=ranking[: self.top], gap=mean(pairs.gap), patches=[])
+        if self._has_gap(pairs):
+            evidence["patches"] = [_patch(pairs, [head]) for head in evidence["candidates"]]
+            evidence["group_patch"] = _patch(pairs, heads) if heads else None
+            evidence["faithfulness"] = self._curve(pairs, heads, ranking) if is_ranked else None
+            if role == HISTORY:
+                evidence["elsewhere"] = self._elsewhere(pairs)
         return evidence
-
-    def _patch(self, pairs: Pairs, heads: Sequence[Head]) -> JsonObject:
-        """Return what patching these heads moves: in nats and, given a clear gap, as shares of it."""
-        noising, denoising = moved = pairs.moved(heads)
-        weaker = moved[moved.mean(1).argmin()]
-        effects = {"share": weaker, "noising": noising, "denoising": denoising}
-        shares = {
-            key: ratio(nats, pairs.gap) if self._has_gap(pairs) else None for key, nats in effects.items()
-        }
-        return {"heads": heads, "nats": mean(weaker), **shares}
 
     def _curve(self, pairs: Pairs, heads: list[Head], ranking: list[Head]) -> list[JsonObject]:
         """Return the share that growing sets of the best heads carry, beside random sets of each size."""
@@ -153,9 +139,8 @@ class PatchingAnalysis(Analysis):
         stream, count = Stream("random sets", self.lab.seed), len(order)
         points = []
         for size in sorted({*(2**power for power in range(count.bit_length())), len(heads) or 1, count}):
-            shares = [pairs.faithfulness(stream.sample(order, size)) for _ in range(RANDOM_SETS)]
-            by_chance = {"random": fmean(shares), "random_range": [min(shares), max(shares)]}
-            points.append({"size": size, "share": pairs.share(order[:size]), **by_chance})
+            by_chance = fmean(pairs.faithfulness(stream.sample(order, size)) for _ in range(RANDOM_SETS))
+            points.append({"size": size, "share": pairs.share(order[:size]), "random": by_chance})
         return points
 
     def _elsewhere(self, pairs: PatchedPairs) -> Estimate | None:
@@ -173,22 +158,14 @@ class PatchingAnalysis(Analysis):
     def _add_experiments(self, circuit: JsonObject) -> None:
         """Add ablations, removals, exhausted nodes, the whole circuit, and a training run's timeline."""
         lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
-        self.stage("Ablating")
-        sample = lab.sample(size, "confirmation")
-        experiments = Experiments(lab, roles, sample, self._donors, circuit["play"], self.plays)
-        circuit |= {
-            "plays": self.plays,
-            "scored_on": "own episodes" if self.plays else "DFS transcripts",
-            "probes_per_situation": len(sample.rows("dead_end")),
-            "ablations": experiments.ablations(),
-            "heads": experiments.attention_table(),
-            "thresholds": PATCHING._asdict(),
-        }
-        self.stage("Removing each fact")
-        removable = [role for role in roles if self.plays and roles[role]["established"]]
+        self.stage("Ablating, and removing each fact")
+        experiments = Experiments(lab, roles, lab.sample(size, "confirmation"), self._donors, circuit["play"])
+        circuit["plays"] = self.plays
+        circuit["heads"] = experiments.attention_table()
+        circuit["ablations"] = experiments.ablations() if self.plays else []
+        removable = [role for role in roles if self.plays and circuit[f"{role}_heads"]]
         circuit["removals"] = {role: experiments.fact_removal(role) for role in removable}
         circuit["exhausted"] = experiments.exhausted_nodes()
-        self.stage("Playing with the circuit alone")
         is_found = circuit["verdict"] == "found"
         circuit["whole_circuit"] = experiments.whole_circuit(lab.sample(size)) if is_found else None
         run = Path(circuit["model"]).expanduser()
@@ -200,22 +177,16 @@ class PatchingAnalysis(Analysis):
         lab = self.lab.replacing(family=replace(self.lab.family, depth=min(circuit["depth"], 2)))
         run = lab.run(decisions(lab.format, longest_win(lab.transcripts, lab.games(8, "example"))))
         groups = {}
-        for head in heads_to_show(circuit):
+        for head in lab.heads:
             roles = [role for role in ROLES if head in circuit[f"{role}_heads"]]
             groups[" · ".join([head_name(head), *roles])] = [head]
         chances = run.log_probs.exp().round(decimals=3).tolist()
         return replay_record(run.probes, run.attention.mean(2).unbind(1), groups) | {"chances": chances}
 
 
-def heads_to_show(circuit: JsonObject) -> list[Head]:
-    """Return every head, or in a large model those that the analysis names."""
-    heads = [entry["head"] for entry in circuit["heads"]]
-    if len(heads) <= MOST_SHOWN:
-        return heads
-    named = [head for role in circuit["roles"].values() for head in role["heads"] + role["candidates"]]
-    if circuit["whole_circuit"]:
-        named += [entry["head"] for entry in circuit["whole_circuit"]["added"]]
-    return sorted(list(dict.fromkeys(named or heads))[:MOST_SHOWN])
+def _patch(pairs: Pairs, heads: list[Head]) -> JsonObject:
+    """Return the heads with the share of the gap that they carry."""
+    return {"heads": heads, "share": pairs.share(heads)}
 
 
 def half_of(probes: int) -> int:

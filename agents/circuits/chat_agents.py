@@ -189,15 +189,15 @@ class ChatAnalysis(Analysis):
         """
         self.stage(f"Testing the {role} heads in {lab.interface.name}")
         pairs = lab.pairs(role, self.probes, "confirmation")
-        evidence = Evidence(gap=mean(pairs.gap), attributions=[], curve=[], heads=[], removal=None)
+        evidence = Evidence(gap=mean(pairs.gap), attributions=[], heads=[], removal=None)
         if not self._has_gap(pairs):
             return evidence
         scores = lab.pairs(role, half_of(self.probes)).attributions()
         evidence["attributions"] = scores.round(decimals=4).tolist()
         ranking = sorted(lab.heads, key=lambda head: -scores[head])
         if chosen is None:
-            evidence["curve"] = _curve_until_complete(pairs, ranking)
-            chosen = ranking[: evidence["curve"][-1]["size"]]
+            evidence["faithfulness"] = curve = _curve_until_complete(pairs, ranking)
+            chosen = ranking[: curve[-1]["size"]]
         evidence["heads"] = ranking[: len(chosen)]
         if chosen:
             stream = Stream("controls", lab.seed, role)
@@ -228,7 +228,7 @@ class ChatAnalysis(Analysis):
             records.append(there.interface_record(evidence))
 
         self.stage("Telling ranking from history")
-        blindings = []
+        groups: dict[str, list[Head]] = {}
         if ranking := roles.get(RANKING, {}).get("heads"):
             controls = layer_matched_random_heads(
                 ranking, lab.anatomy.heads_per_layer, Stream("blind", lab.seed)
@@ -236,21 +236,13 @@ class ChatAnalysis(Analysis):
             groups = {"none": [], RANKING: ranking, "random": controls}
             if roles[HISTORY]["heads"]:
                 groups[HISTORY] = roles[HISTORY]["heads"]
-            blindings = [
-                {"heads": label, **blinding(self._blinded, heads)} for label, heads in groups.items()
-            ]
         circuit.setdefault("ranking_heads", [])
         circuit |= {
             "sameness": sameness(records),
             "probes": self.probes,
             "interfaces": [lab.interface_record(roles), *records],
             "ranked_in": lab.with_listing().interface_record({}),
-            "blindings": blindings,
-            "thresholds": {
-                **{name: getattr(SWAPPING, name) for name in ("plays", "gap", "most_heads")},
-                "complete": SWAPPING.completeness,
-                "carried": SWAPPING.group_share,
-            },
+            "blindings": [{"heads": label, **blinding(self._blinded, groups[label])} for label in groups],
         }
 
     def example(self, circuit: JsonObject) -> JsonObject:

@@ -29,8 +29,8 @@ OTHER_MISTAKE = 0.1
 """Removing a fact may add this many games lost by another role's mistake, for each lost by its own."""
 PICKED_AT, COMPLETE = 0.95, 0.9
 """Shares of the intact success. Heads are added until the first, and then on other games until the second."""
-LEAST_RISE, LEAST_ATTENTION = 0.01, 0.3
-"""What an added head needs to be given a job, or else to be said to look somewhere."""
+LEAST_RISE = 0.01
+"""An added head has a job where wrong moves are this much likelier without it."""
 TIMELINE_PROBES, TIMELINE_EPISODES = 32, 100
 
 REPORTED_LABELS = {
@@ -40,19 +40,6 @@ REPORTED_LABELS = {
     "first_token": (SITUATIONS, 0),
 }
 """The situations and the branch in which attention on each label is reported."""
-JOBS = {
-    DEAD_END: "helps it go up at dead ends",
-    NEW: "keeps it from leaving new nodes",
-    PARTLY_TRIED: "helps it choose an untried child",
-    EXHAUSTED: "sends it up at exhausted nodes",
-}
-LABEL_WORDS = {
-    "same_name": "this node's name, here and earlier",
-    "same_status": "statuses like the current one",
-    "earlier_moves": "earlier moves out of this node",
-    "other_moves": "moves made at other nodes",
-    "first_token": "the first token",
-}
 
 
 def play_summary(episodes: Sequence[Episode]) -> Play:
@@ -67,11 +54,6 @@ def mean_probability(probabilities: Tensor) -> Estimate:
     """Return the mean of probabilities, with its interval cut to lie between 0 and 1."""
     estimate = mean(probabilities)
     return estimate | {"low": max(estimate["low"], 0.0), "high": min(estimate["high"], 1.0)}
-
-
-def tested_heads(evidence: Evidence) -> list[Head]:
-    """Return a role's heads or, if none were picked, its best candidate."""
-    return evidence["heads"] or evidence["candidates"][:1]
 
 
 def reported_attention(sample: MixedSample, label: str) -> tuple[Tensor, Tensor]:
@@ -92,8 +74,6 @@ class Experiments:
     donors: Outputs
     """What ablated heads give in games."""
     intact: Play
-    plays: bool
-    """Whether the model wins often enough for its ablated games to tell anything."""
 
     def attention_table(self) -> list[JsonObject]:
         """Return each head's attention on each reported label, beside a uniform head's."""
@@ -106,34 +86,17 @@ class Experiments:
         return table
 
     def ablations(self) -> list[JsonObject]:
-        """Return the games and mistakes of the intact model, without each role's heads, and without others.
-
-        Each role's evidence gains how much more its heads' loss raises its mistake than the controls' does.
-        """
-        conditions = []
-
-        @cache
-        def ablate(kind: str, label: str, *heads: Head) -> dict[str, Tensor]:
-            """Record one condition, and return its probability of each mistake at each probe."""
-            mistakes = self.sample.mistakes(self.sample.ablated(heads))
-            errors = {name: mean_probability(chances) for name, chances in mistakes.items()}
-            play = self._play(heads, self.donors) if self.plays else None
-            conditions.append({"kind": kind, "label": label, "heads": heads, "play": play, "errors": errors})
-            return mistakes
-
-        ablate("intact", "intact")
+        """Return how games end for the intact model, without each role's heads, and without random others."""
+        conditions: dict[tuple[Head, ...], str] = {(): "intact"}
         for role, evidence in self.roles.items():
-            evidence["error_beyond_control"] = None
-            if heads := tested_heads(evidence):
-                title, outcome = role if evidence["heads"] else f"{role} candidate", ROLES[role].outcome
-                ablated = ablate("ablation", f"without {head_names(heads, 3)} ({title})", *heads)[outcome]
-                controls = [
-                    ablate("control head", f"control: without {head_names(control, 3)}", *control)[outcome]
-                    for control in self._control_sets(role)
-                ]
-                if controls:
-                    evidence["error_beyond_control"] = mean(ablated - sum(controls) / len(controls))
-        return conditions
+            if heads := evidence["heads"]:
+                conditions[tuple(heads)] = f"without {head_names(heads, 3)} ({role})"
+                for control in self._control_sets(role):
+                    conditions[control] = f"control: without {head_names(control, 3)}"
+        return [
+            {"label": label, "heads": heads, "play": self._play(heads, self.donors)}
+            for heads, label in conditions.items()
+        ]
 
     def fact_removal(self, role: str) -> JsonObject:
         """Return how games are lost when a role's heads give what they gave where its fact is absent."""
@@ -178,7 +141,6 @@ class Experiments:
         return {
             "up": up,
             "up_without_history": mean_probability(without_history[rows, UP].exp()),
-            "up_with_a_child_freed": mean_probability(chances[:, UP]),
             "freed_child": freed_child,
             "follows_the_children": min(up["low"], freed_child["low"]) > 0.5,
         }
@@ -215,21 +177,20 @@ class Experiments:
         return {"roles_alone": success(0), "added": added, "success": success(size)}
 
     def _jobs(self, added: list[Head], ablated: list[Head]) -> list[JsonObject]:
-        """Return each added head's job: the situation in which wrong moves clearly rise most without it."""
+        """Return each added head's job: the situation in which wrong moves rise most without it.
+
+        A head has none if that rise is not clear.
+        """
         sample, jobs = self.sample, []
         with_all = sample.right_move(sample.ablated(ablated)).exp()
         for head in added:
             rise = with_all - sample.right_move(sample.ablated([*ablated, head])).exp()
-            rises = {situation: mean(rise[rows]) for situation in JOBS if (rows := sample.rows(situation))}
+            rises = {
+                situation: mean(rise[rows]) for situation in SITUATIONS if (rows := sample.rows(situation))
+            }
             worst = max(rises, key=lambda situation: rises[situation]["mean"])
-            job: JsonObject = {"head": head, "situation": worst, "job": JOBS[worst], "rise": rises[worst]}
-            if rises[worst]["low"] <= 0 or rises[worst]["mean"] < LEAST_RISE:
-                attention, label = max(
-                    (sample.attention_on(label)[head].mean(), label) for label in LABEL_WORDS
-                )
-                looks = f", and looks mostly at {LABEL_WORDS[label]}" if attention >= LEAST_ATTENTION else ""
-                job |= {"situation": None, "job": f"has no clear effect of its own{looks}"}
-            jobs.append(job)
+            is_clear = rises[worst]["low"] > 0 and rises[worst]["mean"] >= LEAST_RISE
+            jobs.append({"head": head, "situation": worst if is_clear else None})
         return jobs
 
     def _play(self, heads: Sequence[Head], source: Outputs) -> Play:
@@ -247,7 +208,7 @@ class Experiments:
         others = [head for head in self._heads_outside() if head not in self.roles[HISTORY]["candidates"]]
         if not others:
             return []
-        size = min(len(self.roles[role]["heads"]) or 1, len(others))
+        size = min(len(self.roles[role]["heads"]), len(others))
         stream = Stream("controls", self.lab.seed, role)
         return list(dict.fromkeys(tuple(sorted(stream.sample(others, size))) for _ in range(RANDOM_SETS)))
 
@@ -263,16 +224,12 @@ def has_timeline(run: Path) -> bool:
 
 
 def timeline(run: Path, final: Lab, roles: Mapping[str, Evidence]) -> JsonObject:
-    """Measure the final model's heads in a run's base and in each snapshot, on the same DFS transcripts."""
-    loaded = final.loaded._replace(model=copy.deepcopy(final.model))
-    lab = Lab(
-        loaded,
-        depth=final.family.depth,
-        seed=final.seed,
-        environment=final.environment,
-        interface=final.interface,
-    )
-    heads = {role: tested_heads(evidence) for role, evidence in roles.items()}
+    """Measure the final model's heads in a run's base and in each snapshot, on the same DFS transcripts.
+
+    A role with no heads is followed by its best candidate.
+    """
+    lab = Lab(final.loaded._replace(model=copy.deepcopy(final.model)), **vars(final.options))
+    heads = {role: evidence["heads"] or evidence["candidates"][:1] for role, evidence in roles.items()}
     points = []
     # The base comes with its action rows as recall left them; zeroed, it would fail trivially.
     for episodes, path in [(0, run / BASE / "model.safetensors"), *snapshots(run)]:

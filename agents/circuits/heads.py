@@ -14,7 +14,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from agents.circuits.schema import Head
 from tree_tasks import InputError
@@ -25,13 +24,13 @@ Gates = Float[Tensor, "layer head"]
 ROTARY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """The model types that are built like Llama. Their attention knows only distances between tokens."""
 LAYOUTS = {
-    "gpt2": "transformer.h attn c_proj transformer.ln_f",
-    "gpt_neo": "transformer.h attn.attention out_proj transformer.ln_f",
-    "gpt_neox": "gpt_neox.layers attention dense gpt_neox.final_layer_norm",
-    "tree_tasks_paper": "model.layers attention output model.norm",
-    **dict.fromkeys(ROTARY, "model.layers self_attn o_proj model.norm"),
+    "gpt2": "transformer.h attn c_proj",
+    "gpt_neo": "transformer.h attn.attention out_proj",
+    "gpt_neox": "gpt_neox.layers attention dense",
+    "tree_tasks_paper": "model.layers attention output",
+    **dict.fromkeys(ROTARY, "model.layers self_attn o_proj"),
 }
-"""The names of a model's blocks, a block's attention, its output projection, and the final norm."""
+"""The names of a model's blocks, a block's attention, and its output projection."""
 INTEGRATION_STEPS = 4
 
 
@@ -42,11 +41,10 @@ class Anatomy:
         kind = model.config.model_type
         if kind not in LAYOUTS:
             raise InputError(f"the analysis does not support {kind} models, only {', '.join(LAYOUTS)}.")
-        blocks, attention, projection, norm = map(attrgetter, LAYOUTS[kind].split())
+        blocks, attention, projection = map(attrgetter, LAYOUTS[kind].split())
         self.model = model
         self.attentions = list(map(attention, blocks(model)))
         self.projections = list(map(projection, self.attentions))
-        self.final_norm = norm(model)
         self.layers = len(self.attentions)
         self.heads_per_layer = model.config.num_attention_heads
         self.heads = list(product(range(self.layers), range(self.heads_per_layer)))
@@ -60,19 +58,6 @@ class Anatomy:
         if kinds and kinds[layer] != "sliding_attention":
             return None
         return getattr(config, "sliding_window", None)
-
-    def output_weights(self, layer: int) -> Float[Tensor, "head head_width width"]:
-        """Return the matrices by which the layer's heads write to the residual stream."""
-        projection = self.projections[layer]
-        weight = projection.weight if isinstance(projection, Conv1D) else projection.weight.T
-        return weight.unflatten(0, (self.heads_per_layer, -1))
-
-    def through_final_norm(self, directions: Float[Tensor, "*any width"]) -> Float[Tensor, "*any width"]:
-        """Pull output directions back through the final norm's scale and centring, but not its division."""
-        directions = directions * getattr(self.final_norm, "weight", 1)
-        if isinstance(self.final_norm, torch.nn.LayerNorm):
-            return directions - directions.mean(-1, keepdim=True)
-        return directions
 
     def by_head(self, outputs: Tensor) -> Float[Tensor, "*any head head_width"]:
         """Split the input of an output projection into the outputs of its heads."""

@@ -25,7 +25,7 @@ from agents.circuits.probes import (
     random_listings,
     with_new_children,
 )
-from agents.circuits.roles import FAILURE, ROLES, Pairs
+from agents.circuits.roles import FAILURE, ROLES
 from agents.circuits.schema import Head
 from agents.decoding.decoder import decoder_class
 from agents.families.config import warn_of_other_environment
@@ -61,7 +61,7 @@ class BaseLab(ABC):
     policy: Agent
 
     def __init__(self, model: str | os.PathLike[str] | LoadedModel, **keywords: Any) -> None:
-        options = LabOptions.take(keywords)
+        self.options = options = LabOptions.take(keywords)
         self.loaded = model if isinstance(model, LoadedModel) else load_to_analyze(model, options.k, keywords)
         self.model = self.loaded.model.requires_grad_(False)
         self.anatomy = Anatomy(self.model)
@@ -104,10 +104,6 @@ class BaseLab(ABC):
     @abstractmethod
     def _renamed(self, task: Task) -> Task:
         """Return the task with the node names that this lab's intervention needs."""
-
-    @abstractmethod
-    def pairs(self, role: str, count: int, purpose: str = "selection") -> Pairs:
-        """Return up to `count` probes of a role, with counterfactuals that differ only in its fact."""
 
 
 class Lab(BaseLab):

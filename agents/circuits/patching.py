@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from agents.circuits.heads import Anatomy, Gates, integrated_gradients, intervening
-from agents.circuits.probes import DEAD_END, EXHAUSTED, NEW, PARTLY_TRIED, Probe
+from agents.circuits.probes import Probe
 from agents.circuits.roles import Pair, Pairs, Role
 from agents.circuits.schema import PATCHING, Head
 from agents.decoding.decoder import Decoder, context_length
@@ -19,7 +19,6 @@ from agents.policies.constrained import ConstrainedPolicy
 from tree_tasks import UP, InputError
 
 Outputs = Float[Tensor, "layer probe branch head head_width"]
-Logits = Float[Tensor, "probe branch option"]
 LogProbs = Float[Tensor, "probe action"]
 TIE = 0.95
 """A head whose attribution is this part of a member's joins the set: to choose between them is arbitrary."""
@@ -53,7 +52,7 @@ class ProbeSet:
         )
         """Where each probe's branches are decided, counted from the end of its sequence."""
         self._decoder = Decoder(policy.model)
-        self._forward()  # It fills the cache, with the quick implementation of attention.
+        self._decide()  # It fills the cache, with the quick implementation of attention.
         self._record()
 
     def _record(self) -> None:
@@ -66,8 +65,7 @@ class ProbeSet:
                 hooks.enter_context(
                     module.register_forward_hook(lambda _, __, out: attention.append(self._by_span(out[1])))
                 )
-            self.logits = self._forward()
-        self.log_probs = self._log_probs(self.logits)
+            self.log_probs = self._decide()
         self.outputs: Outputs = self.anatomy.by_head(torch.stack(list(map(self._at_branches, outputs))))
         self.attention: Float[Tensor, "layer probe branch head span"] = torch.stack(attention)
 
@@ -81,7 +79,7 @@ class ProbeSet:
         where = rows.to(self.device), (self._rerun + self._offsets.flatten()).to(self.device)
         flat = source.expand(-1, count, -1, -1, -1).flatten(1, 2)
         with intervening(self.anatomy, gates, lambda: where, flat.__getitem__):
-            return self._log_probs(self._forward())
+            return self._decide()
 
     def patched(self, heads: Iterable[Head], source: Outputs) -> LogProbs:
         """Return the decisions when these heads' outputs come from `source`."""
@@ -113,18 +111,14 @@ class ProbeSet:
         """Return a mask of the actions that `chosen` lists for each probe."""
         return torch.tensor([[action in row for action in range(len(self._trie.paths))] for row in chosen])
 
-    def _forward(self) -> Logits:
-        """Run the last tokens of each probe, and return the logits of the options at each branch."""
+    def _decide(self) -> LogProbs:
+        """Run each probe's last tokens, and return each action's log-probability, summed along its path."""
         count = len(self.probes)
         hidden = self._decoder.hidden(self.sequences, [self._rerun] * count).unflatten(0, (count, -1))
         states = self._at_branches(hidden).flatten(0, 1)
         logits = self.policy.table.logits(self.policy.model, states, self._branch_numbers.flatten())
         width = max(len(branch.options) for branch in self._trie.branches)
-        return logits[:, :width].unflatten(0, (count, -1)).cpu()
-
-    def _log_probs(self, logits: Logits) -> LogProbs:
-        """Return each action's log-probability, which is the sum over the branches on its path."""
-        options = logits.double().log_softmax(-1)
+        options = logits[:, :width].unflatten(0, (count, -1)).cpu().double().log_softmax(-1)
         steps = (torch.stack([options[:, *choice] for choice in path]) for path in self._trie.paths)
         return torch.stack([path.sum(0) for path in steps], -1)
 
@@ -176,15 +170,6 @@ class MixedSample(ProbeSet):
         """Return the decisions when these heads give what they gave at a random decision."""
         return self.patched(heads, self.donors(len(self.probes)))
 
-    def mistakes(self, log_probs: LogProbs) -> dict[str, Float[Tensor, " probe"]]:
-        """Return the probability of each kind of mistake, at the probes where it can be made."""
-        chances = log_probs.exp()
-        return {
-            "repeated_move": (chances * self.tried).sum(-1)[self.rows(PARTLY_TRIED, EXHAUSTED)],
-            "down_at_leaf": 1 - chances[self.rows(DEAD_END), UP],
-            "up_too_early": chances[self.rows(NEW, PARTLY_TRIED), UP],
-        }
-
     def right_move(self, log_probs: LogProbs) -> Float[Tensor, " probe"]:
         """Return the log-probability of making any move that depth-first search might make."""
         goes_up = torch.tensor([probe.situation.goes_up for probe in self.probes])
@@ -205,22 +190,16 @@ class PatchedPairs(Pairs):
         self._anatomy = self.probes.anatomy
         self._right = self.probes.action_mask([action] for action in right)
         self._rivals = self.probes.action_mask(rivals) if any(rivals) else ~self._right
-
-    @property
-    def gap(self) -> Float[Tensor, " pair"]:
-        """How much higher the log-odds are in each probe than in its counterfactual."""
-        return self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
+        self.gap = self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
 
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
         """Return how far the log-odds move by noising and by denoising these heads."""
-        gates = self._anatomy.mask(heads)
-        return torch.stack([self._noising(gates), self._denoising(gates)])
+        return self._moved_by(self._anatomy.mask(heads))
 
     def attributions(self, among: Iterable[Head] | None = None) -> Float[Tensor, "layer head"]:
         """Return each head's share of the gap, as the heads `among` (or all) are patched together."""
         gates = self._anatomy.mask(self._anatomy.heads if among is None else among)
-        both = integrated_gradients(self._noising, gates) + integrated_gradients(self._denoising, gates)
-        return both / 2 / float(self.gap.mean())
+        return integrated_gradients(self._moved_by, gates) / float(self.gap.mean())
 
     def attending_heads(self, role: Role) -> list[Head]:
         """Return the heads that look at the role's fact on either side, those that look most first."""
@@ -255,15 +234,12 @@ class PatchedPairs(Pairs):
                     chosen = fewer
         return chosen + [head for head in helpful[size:] if scores[head] >= TIE * scores[chosen[-1]]], ranking
 
-    def _noising(self, gates: Gates) -> Tensor:
-        """Return how far each probe's log-odds fall when gated heads give the counterfactual's outputs."""
-        patched = self.probes.gated(gates, self.counterfactuals.outputs)
-        return self._log_odds(self.probes.log_probs) - self._log_odds(patched)
-
-    def _denoising(self, gates: Gates) -> Tensor:
-        """Return how far each counterfactual's log-odds rise when gated heads give the probe's outputs."""
-        patched = self.counterfactuals.gated(gates, self.probes.outputs)
-        return self._log_odds(patched) - self._log_odds(self.counterfactuals.log_probs)
+    def _moved_by(self, gates: Gates) -> Float[Tensor, "direction pair"]:
+        """Return how far the log-odds move towards the other side's, when gated heads give its outputs."""
+        real, changed = self.probes, self.counterfactuals
+        noising = self._log_odds(real.log_probs) - self._log_odds(real.gated(gates, changed.outputs))
+        denoising = self._log_odds(changed.gated(gates, real.outputs)) - self._log_odds(changed.log_probs)
+        return torch.stack([noising, denoising])
 
     def _log_odds(self, log_probs: LogProbs) -> Tensor:
         """Return the log-odds of each pair's right action against its rivals."""

@@ -13,7 +13,7 @@ from tree_tasks.errors import require_one_of
 from tree_tasks.game.episode import Environment, Rules
 from tree_tasks.game.moves import OPEN, Situation, Step, situations_along
 from tree_tasks.game.tasks import NAME_POOL
-from tree_tasks.sources.records import Node
+from tree_tasks.storage.files import JsonObject
 
 DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED = Situation
 SITUATIONS = tuple(map(str, Situation))
@@ -183,7 +183,8 @@ def parse_transcript(text: str, calls: Sequence[str], environment: Environment) 
     parts = re.split(f"({'|'.join(map(re.escape, calls))})", text)
     observations = [part.split() for part in parts[::2]]
     actions = list(map(calls.index, parts[1::2]))
-    path, children = [Node(name="", children=[])], list[Node]()
+    path: list[JsonObject] = [{"name": "", "children": []}]
+    children: list[JsonObject] = []
     for action, words in zip([None, *actions], observations, strict=True):
         if len(words) != 2 or words[0] not in (OPEN, DEAD_END):
             raise InputError(
@@ -198,7 +199,7 @@ def parse_transcript(text: str, calls: Sequence[str], environment: Environment) 
         if not node["name"]:
             status, node["name"] = words
             if status == OPEN:
-                node["children"] = [Node(name="", children=[]) for _ in calls[1:]]
+                node["children"] = [{"name": "", "children": []} for _ in calls[1:]]
                 children += node["children"]
 
     unseen = [node for node in children if not node["name"]]

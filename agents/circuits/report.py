@@ -1,18 +1,26 @@
 """The analysis as files and in the terminal. Its page is drawn from circuit.json and one example game."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Float
+from matplotlib.figure import Figure
 from torch import Tensor
 
-from agents.circuits.figures import draw_figures, interface_tests
+from agents.circuits.figures import (
+    ablation_bars,
+    attention_maps,
+    faithfulness,
+    heads_by_interface,
+    interface_tests,
+    over_training,
+)
 from agents.circuits.probes import Probe
-from agents.circuits.schema import REPORT_FILE, Head, head_name, head_names, roles_of
-from agents.circuits.verdict import SAMENESS, VERDICTS, holds
+from agents.circuits.schema import REPORT_FILE, Head, columns, head_names, roles_of
+from agents.circuits.verdict import VERDICTS, holds
 from agents.rendering.base import Span
 from agents.reporting.intervals import Estimate, show
 from agents.reporting.pages import write_page
@@ -25,34 +33,34 @@ from tree_tasks.cli.terminal import console, say
 from tree_tasks.storage.files import JsonObject, write_json
 from tree_tasks.text.prompts import move_text
 
-CHAT_MISTAKES = {
-    "history": "repeating a move",
-    "failure": "not going up at a dead end",
-    "ranking": "entering what the other query describes",
-}
+Rows = Iterable[JsonObject]
+"""The rows of a table, each of which maps the columns' titles to its values."""
 
 
 class PageSection(NamedTuple):
-    """A part of the page: a heading and a paragraph, with a table, a figure's file name, or both."""
+    """A part of the page: a heading and a paragraph, with a figure, the rows of a table, or both."""
 
     title: str
     text: str
-    table: Table | None = None
-    figure: str = ""
+    rows: Rows = ()
+    figure: tuple[str, Figure] | None = None
+    """With the name of its file."""
 
 
 def write_report(folder: Path, circuit: JsonObject, example: JsonObject) -> None:
     """Write circuit.json, its figures and its page, on which one can step through the `example` game."""
+    sections = list(_swapping_sections(circuit) if "interfaces" in circuit else _patching_sections(circuit))
     images = {}
-    for name, figure in draw_figures(circuit).items():
+    for name, figure in (section.figure for section in sections if section.figure):
         save(figure, folder / name)
         images[name] = base64.b64encode((folder / name).read_bytes()).decode()
     write_page(
         folder / REPORT_FILE,
         "circuit.html",
         circuit=circuit,
-        headline=f"{VERDICTS[circuit['verdict']]} {SAMENESS.get(circuit.get('sameness', ''), '')}",
-        sections=_swapping_sections(circuit) if "interfaces" in circuit else _patching_sections(circuit),
+        headline=VERDICTS[circuit["verdict"]],
+        sections=sections,
+        table_of=table_of,
         images=images,
         example=example,
     )
@@ -60,141 +68,146 @@ def write_report(folder: Path, circuit: JsonObject, example: JsonObject) -> None
 
 
 def print_summary(circuit: JsonObject, folder: Path) -> None:
-    """Print the verdict, the findings and any ablations, and say where the page is."""
+    """Print the verdict and the findings, and say where the page is."""
     say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
     for sentence in circuit["summary"]:
         console().print(f"  {sentence}")
-    if "ablations" in circuit:
-        _ablation_table(circuit).print()
     say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
 
 
-def _table(first_column: str, records: Mapping[str, JsonObject], **columns: str) -> Table:
-    """Return a table with a row for each named record. `columns` has the heading of each key to show."""
-    rows = [[name, *(_cell(record.get(key)) for key in columns)] for name, record in records.items()]
-    return Table([first_column, *columns.values()], rows)
+def table_of(rows: Rows) -> Table:
+    """Return the rows as a table of text, with the columns of the first."""
+    rows = list(rows)
+    titles = list(rows[0]) if rows else ["Not run"]
+    return Table(titles, [[_cell(row.get(title)) for title in titles] for row in rows])
 
 
-def _cell(value: Estimate | str | bool | None) -> str:
-    """Return a value of circuit.json as the text of a table's cell."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return value if isinstance(value, str) else show(value)
+def _cell(value: Any) -> str:
+    """Return a value as the text of a cell. A dict is an estimate with its interval, and a list has heads."""
+    match value:
+        case None | []:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:.3f}"
+        case dict():
+            return show(cast(Estimate, value))
+        case list():
+            return head_names(value, 40)
+    return value
 
 
-def _ablation_table(circuit: JsonObject) -> Table:
-    """Return the success, and the probability of each mistake, under each ablation."""
-    return _table(
-        "Resample ablation",
-        {row["label"]: row["errors"] | (row["play"] or {}) for row in circuit["ablations"]},
-        success="Success",
-        repeated_move="P(repeat)",
-        down_at_leaf="P(down at leaf)",
-        up_too_early="P(up too early)",
-    )
+def titled(values: JsonObject | None, **titles: str) -> JsonObject:
+    """Return the named values under their columns' titles. What was not measured is None."""
+    return {title: (values or {}).get(key) for key, title in titles.items()}
+
+
+def removal_rows(circuit: JsonObject) -> Rows:
+    """Yield how the games are lost when each role's fact is removed."""
+    for role, removal in circuit["removals"].items():
+        cells = titled(
+            removal,
+            heads="From heads",
+            predicted_mistake="Lost by the predicted mistake",
+            other_mistake="Lost by the other",
+            as_predicted="As predicted",
+        )
+        controls = removal["controls"]
+        cells["Won with random heads instead"] = (
+            f"{min(controls):.2f} to {max(controls):.2f}" if controls else None
+        )
+        yield {"Depth": circuit["depth"], "Fact removed": role} | cells
+
+
+def interface_rows(circuit: JsonObject) -> Rows:
+    """Yield what the heads that were chosen for each role of a chat agent do in each interface."""
+    for role, home in roles_of(circuit).items():
+        for interface, evidence in interface_tests(circuit, role):
+            shared = sum(head in home["heads"] for head in evidence["heads"])
+            again = f"{shared} of {len(home['heads'])} also picked here"
+            yield (
+                {"Role": role}
+                | titled(interface, name="Interface", trained="Trained in")
+                | {"Gap in nats": evidence["gap"], "Heads": home["heads"] if evidence is home else again}
+                | titled(
+                    evidence["removal"],
+                    share="Their share of it",
+                    intact_mistake="The role's mistake",
+                    mistake="Without the heads",
+                    random_mistake="Without random heads",
+                )
+                | {"Holds": holds(evidence) if evidence["removal"] else "untested"}
+            )
+
+
+def blinding_rows(circuit: JsonObject) -> Rows:
+    """Yield how a chat agent chooses an entry when each set of heads is blinded."""
+    for blinding in circuit["blindings"]:
+        yield titled(
+            blinding,
+            heads="Heads that read no history and an unrelated query",
+            first_choice_right="First choice right",
+            names_an_entry="Names an entry",
+            repeats_it="Repeats a choice that failed",
+        )
 
 
 def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
     """Yield the sections of the page of an analysis by patching."""
-    removals, patches, rule = {}, {}, circuit["thresholds"]
-    for role, removal in circuit["removals"].items():
-        controls = ", ".join(f"{success:.2f}" for success in sorted(removal["controls"]))
-        removals[f"{role}: {head_names(removal['heads'])}"] = (
-            removal | removal["play"] | {"controls": controls}
-        )
-    if removals:
+    if circuit["removals"]:
         yield PageSection(
             "Does each head do its own job?",
             "Here the heads of one role give what they gave at a decision where their fact was absent. The "
             "paper predicts repeated moves without history, and moves down at dead ends without failure.",
-            _table(
-                "Fact removed",
-                removals,
-                predicted_mistake="Games lost by the predicted mistake",
-                other_mistake="Lost by the other",
-                success="Won",
-                controls="Won with random heads instead",
-                as_predicted="As predicted",
-            ),
+            removal_rows(circuit),
         )
-    if whole := circuit["whole_circuit"]:
-        added = {head_name(entry["head"]): entry for entry in whole["added"]}
-        yield PageSection(
-            "Is the circuit complete?",
-            f"With every other head ablated, the two roles win {show(whole['roles_alone'])} of the games. "
-            f"With {len(added)} more, they win {show(whole['success'])}.",
-            _table("Added head", added, job="What it does", rise="Rise in wrong moves without it"),
-        )
-    for role, evidence in circuit["roles"].items():
-        patches[f"{role}: the whole transcript, in {evidence['pairs']} pairs"] = {"nats": evidence["gap"]}
-        for patch in filter(None, [evidence["group_patch"], *evidence["patches"]]):
-            patches[f"{role}: {head_names(patch['heads'])}"] = patch
     yield PageSection(
         "Which heads carry each fact?",
-        f"A role is established if the decision follows the changed fact by {rule['gap']} nats, and heads "
-        f"that look at the fact carry {rule['group_share']} of that in both directions. For history, a move "
-        f"at another node must count less than {rule['elsewhere']} as much.",
-        _table("Patched", patches, nats="Nats moved", noising="Share: noising", denoising="Share: denoising"),
-        "faithfulness.png",
+        "The gap is how far the decision follows the changed fact. A share is the part of it that patching "
+        "moves, in the weaker direction.",
+        (
+            {"Role": role, "Gap in nats": evidence["gap"]}
+            | titled(patch, heads="Patched", share="Share carried")
+            for role, evidence in circuit["roles"].items()
+            for patch in [evidence.get("group_patch"), *evidence["patches"]]
+        ),
+        ("faithfulness.png", faithfulness(circuit)),
     )
-    yield PageSection("Where do heads look?", "Red frames mark established heads.", figure="heads.png")
-    yield PageSection(
-        "Do they matter?",
-        "An ablated head gives, at each decision, what it gave at a random other one. That removes its fact, "
-        "but can also give it a false one. Each probability is that at one decision where the mistake is "
-        "possible.",
-        _ablation_table(circuit),
-        "ablations.png",
-    )
-    if circuit["timeline"]:
+    text = "Red frames mark established heads."
+    yield PageSection("Where do heads look?", text, figure=("heads.png", attention_maps(circuit)))
+    if circuit["ablations"]:
+        yield PageSection(
+            "Do they matter?",
+            "An ablated head gives, at each decision, what it gave at a random other one. That removes its "
+            "fact, but can also give it a false one.",
+            ({"Ablation": row["label"], "Won": row["play"]["success"]} for row in circuit["ablations"]),
+            ("ablations.png", ablation_bars(circuit)),
+        )
+    if timeline := circuit["timeline"]:
+        figure = over_training(columns(timeline["points"]), timeline["heads"], timeline["stages"])
         text = "The final heads in each snapshot, on the same DFS transcripts. Episode 0 is before PPO."
-        yield PageSection("Over training", text, figure="over_training.png")
+        yield PageSection("Over training", text, figure=("over_training.png", figure))
 
 
 def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
     """Yield the sections of the page of a chat agent."""
-    rule = circuit["thresholds"]
     yield PageSection(
         "Is it the same circuit in other interfaces?",
-        f"At up to {circuit['probes']} decisions, the chosen heads read a counterfactual transcript while "
-        f"all others read the real one. They do their job if they clearly carry {rule['carried']} of the "
-        "gap, and cause their mistake more than random heads of the same layers do.",
-        figure="heads.png",
+        "The chosen heads read a counterfactual transcript, while all others read the real one. A role's "
+        "mistake is the move that would be right there. Each interface also picks as many heads of its own.",
+        interface_rows(circuit),
+        ("heads.png", heads_by_interface(circuit)),
     )
-    for role, home in roles_of(circuit).items():
-        tests: JsonObject = {}
-        for name, evidence in interface_tests(circuit, role, " (never trained in)"):
-            tests[name] = {"gap": evidence["gap"], "holds": "not tested"}
-            if evidence["removal"]:
-                again = f"{sum(head in home['heads'] for head in evidence['heads'])} of {len(home['heads'])}"
-                tests[name] |= evidence["removal"] | {"again": again, "holds": holds(evidence)}
-        table = _table(
-            "Interface",
-            tests,
-            gap="Gap (nats)",
-            share="Share carried",
-            intact_mistake=f"Chance of {CHAT_MISTAKES[role]}",
-            mistake="Without these heads",
-            random_mistake="Without random ones",
-            again="Also picked there",
-            holds="Does its job",
-        )
-        yield PageSection(role.capitalize(), head_names(home["heads"], 40), table)
     if circuit["blindings"]:
-        yield PageSection(
-            "Do ranking and history have their own heads?",
-            "A blinded head reads a transcript with no history and an unrelated query. The random heads lie "
-            "in the layers of the ranking heads.",
-            _table(
-                "Heads blinded",
-                {row["heads"]: row for row in circuit["blindings"]},
-                first_choice_right="The first choice is right",
-                names_an_entry="It names a listed entry",
-                repeats_it="It repeats the choice that failed",
-            ),
-        )
-    text = f"Each curve ends at the first set that carries {rule['complete']} of the gap."
-    yield PageSection("How many heads does it take?", text, figure="faithfulness.png")
+        text = "The random heads lie in the layers of the ranking heads."
+        yield PageSection("Do ranking and history have their own heads?", text, blinding_rows(circuit))
+    text = "Each curve ends at the set that was chosen."
+    yield PageSection(
+        "How many heads does it take?", text, figure=("faithfulness.png", faithfulness(circuit))
+    )
 
 
 def longest_win(agent: Agent, games: Sequence[Episode]) -> Episode:

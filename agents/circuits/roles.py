@@ -45,7 +45,6 @@ def status_pair(probe: Probe, _: Stream) -> Pair:
 class Role(NamedTuple):
     """A job that the paper gives to some heads: to bring one fact to the decision."""
 
-    fact: str
     make_pair: Callable[[Probe, Stream], Pair]
     situations: tuple[str, ...]
     """Where its probes are cut."""
@@ -57,31 +56,25 @@ class Role(NamedTuple):
     """Where in a call the fact decides: first between `up` and `down`, and last among the children."""
     outcome: str
     """How the paper predicts that games are lost without the fact."""
-    mistake: str
-    """The same in words."""
 
 
 HISTORY, FAILURE, RANKING = "history", "failure", "ranking"
 ROLES = {
     HISTORY: Role(
-        fact="which children were tried",
         make_pair=move_pair,
         situations=(PARTLY_TRIED,),
         absent=(NEW,),
         labels=("earlier_moves",),
         branch=-1,
         outcome="repeated_move",
-        mistake="repeating a move",
     ),
     FAILURE: Role(
-        fact="the current status",
         make_pair=status_pair,
         situations=(DEAD_END, NEW),
         absent=(NEW, PARTLY_TRIED),
         labels=("same_status", "current_status"),
         branch=0,
         outcome="down_at_leaf",
-        mistake="going down at a dead end",
     ),
 }
 """The roles of the search. A chat agent is also tested for `RANKING`, whose pairs differ in their query."""
@@ -93,18 +86,12 @@ class Pairs(ABC):
     A decision is measured by the log-odds of the pair's right action, in nats.
     """
 
-    @property
-    @abstractmethod
-    def gap(self) -> Float[Tensor, " pair"]:
-        """How much higher the log-odds are in each probe than in its counterfactual."""
+    gap: Float[Tensor, " pair"]
+    """How much higher the log-odds are in each probe than in its counterfactual."""
 
     @abstractmethod
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
         """Return how far the log-odds move when these heads have the other transcript's fact."""
-
-    @abstractmethod
-    def attributions(self) -> Float[Tensor, "layer head"]:
-        """Return each head's share of the gap, by integrated gradients."""
 
     def faithfulness(self, heads: Iterable[Head]) -> float:
         """Return the share of the gap that these heads carry, in the weaker direction."""

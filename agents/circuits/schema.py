@@ -53,26 +53,23 @@ class Evidence(TypedDict, total=False):
 
     gap: Estimate
     heads: list[Head]
+    shortfall: str | None
+    """Why the role is not established, or None if it is."""
+    faithfulness: list[JsonObject] | None
+    """The `share` that the best heads carry, for each `size` of their set."""
 
     # From patching:
-    pairs: int
     candidates: list[Head]
-    """The best of the heads that look at the fact. `patches` has the effect of each alone."""
+    """The best of the heads that look at the fact. `patches` has the `share` of each alone."""
     patches: list[JsonObject]
     group_patch: JsonObject | None
     """The effect of patching `heads` together, with its `share` of the gap."""
-    faithfulness: list[JsonObject] | None
-    """The `share` that the best heads carry, for each `size` of their set."""
     elsewhere: Estimate | None
-    shortfall: str | None
-    established: bool
-    error_beyond_control: Estimate | None
+    """For history, how far a move at another node moves the decision, as a share of the gap."""
 
     # From swapping a chat agent's context, in one interface:
     attributions: list[list[float]]
     """By layer and head, as shares of their sum."""
-    curve: list[JsonObject]
-    """As `faithfulness`, in the interface where the heads are chosen."""
     removal: JsonObject | None
     """The effect when the chosen heads read the counterfactual, with its `share` of the gap."""
 
@@ -81,6 +78,11 @@ def roles_of(circuit: JsonObject) -> dict[str, Evidence]:
     """Return each role's evidence. For a chat agent, it is that of the interface where heads were chosen."""
     roles: dict[str, Evidence] = circuit.get("interfaces", [circuit])[0]["roles"]
     return roles
+
+
+def columns(records: Sequence[JsonObject], keys: Iterable[str] = ()) -> JsonObject:
+    """Return, for each key, its values in all the records, to three decimals. The default is every key."""
+    return {key: [round(record[key], 3) for record in records] for key in keys or records[0]}
 
 
 def head_name(head: Iterable[int]) -> str:

@@ -8,13 +8,15 @@ which a context of another length can take the real one's place.
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, DynamicCache, DynamicLayer
-from transformers.models.llama.modeling_llama import LlamaAttention, rotate_half
+from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb
 
 from agents.circuits.heads import Anatomy, Gates, integrated_gradients
 from agents.circuits.roles import Pair, Pairs
@@ -25,7 +27,7 @@ from tree_tasks import InputError
 
 TOKENS_A_PASS = 400
 
-HeadStates = Float[Tensor, "head token size"]
+HeadStates = Float[Tensor, "1 head token size"]
 OptionLogProbs = Float[Tensor, "pair option"]
 
 
@@ -98,53 +100,42 @@ class _Tail(NamedTuple):
     """Its place in that sequence."""
     context: DynamicCache
     counterfactual: DynamicCache
-    cos: Tensor
-    sin: Tensor
-    """They rotate its queries to the positions that they would have after the counterfactual."""
+    rotation: Tensor
+    """The cosines and sines that move it to the positions that it would have after the counterfactual."""
 
 
 def _swapping_attention(
     module: LlamaAttention,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    queries: HeadStates,
+    keys: HeadStates,
+    values: HeadStates,
     _: None,
     tails: Sequence[_Tail],
     gates: Gates,
-    **rest: Any,
+    **__: object,
 ) -> tuple[Tensor, None]:
     """Compute a layer's attention for transformers, with its gated heads reading the counterfactuals."""
     layer, parts = module.layer_idx, []
     for tail in tails:
-        query, own = (
-            queries[0, :, tail.tokens] * rest["scaling"],
-            torch.cat([keys, values])[:, :, tail.tokens],
-        )
-        outputs = _attend(query, own, tail.context.layers[layer], query)
+        query, key, value = (states[:, :, tail.tokens] for states in (queries, keys, values))
+        outputs = _attend(query, key, value, tail.context.layers[layer])
         if gates[layer].any():
-            is_rotary = getattr(module, "use_rope", True)
-            shifted = query * tail.cos + rotate_half(query) * tail.sin if is_rotary else query
-            swapped = _attend(query, own, tail.counterfactual.layers[layer], shifted)
+            if getattr(module, "use_rope", True):
+                query, key = apply_rotary_pos_emb(query, key, *tail.rotation)
+            swapped = _attend(query, key, value, tail.counterfactual.layers[layer])
             outputs = torch.lerp(outputs, swapped, gates[layer, :, None, None].to(outputs))
         parts.append(outputs)
-    return torch.cat(parts, 1).transpose(0, 1)[None], None
+    return torch.cat(parts, 2).transpose(1, 2), None
 
 
 AttentionInterface.register("swapping", _swapping_attention)
 
 
-def _attend(queries: HeadStates, own: Tensor, context: DynamicLayer, shifted: HeadStates) -> HeadStates:
-    """Return the outputs of a tail's attention to a context, and to its `own` keys and values.
-
-    `shifted` are the queries as the context sees them. Heads that share their keys are stacked.
-    """
-    (heads, length, size), (keys, values) = queries.shape, own
-    to_context = (shifted.reshape(len(keys), -1, size) @ context.keys[0].mT).view(heads, length, -1)
-    to_own = (queries.reshape(len(keys), -1, size) @ keys.mT).view(heads, length, -1)
-    later = queries.new_full((length, length), -torch.inf).triu(1)
-    weights = torch.cat([to_context, to_own + later], -1).softmax(-1)
-    outputs = weights.view(len(keys), -1, weights.shape[-1]) @ torch.cat([context.values[0], values], 1)
-    return outputs.view_as(queries)
+def _attend(queries: HeadStates, keys: HeadStates, values: HeadStates, context: DynamicLayer) -> HeadStates:
+    """Return the outputs of a tail's attention to a context and to itself."""
+    keys, values = torch.cat([context.keys, keys], 2), torch.cat([context.values, values], 2)
+    visible = keys.new_ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(context.keys.shape[2])
+    return scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
 
 
 class SwappedPairs(Pairs):
@@ -168,7 +159,7 @@ class SwappedPairs(Pairs):
         """Return the probability of each right action's rival when these heads read the counterfactual."""
         return _rival(self.log_probs(heads)).exp()
 
-    @property
+    @cached_property
     def gap(self) -> Tensor:
         """How far the log-odds fall when every head reads the counterfactual."""
         return self.moved(self._anatomy.heads)[0]
@@ -196,11 +187,10 @@ class SwappedPairs(Pairs):
         placed, tails = list[tuple[int, int]](), []
         for context, counterfactual, tail, _ in batch:
             shift = torch.tensor([[0, len(counterfactual) - len(context)]], device=model.device)
-            (scale, cos), (_, sin) = torch.cat(trunk.rotary_emb(shift.to(model.dtype), shift))
+            # The cosines at position 0 are a scale that some models put on every rotation.
+            unshifted, shifted = torch.stack(trunk.rotary_emb(shift.to(model.dtype), shift)).split(1, 2)
             caches = self._contexts.read(context, tail), self._contexts.read(counterfactual, tail)
-            tails.append(
-                _Tail(slice(len(placed), len(placed) + len(tail)), *caches, cos / scale, sin / scale)
-            )
+            tails.append(_Tail(slice(len(placed), len(placed) + len(tail)), *caches, shifted / unshifted[0]))
             placed += enumerate(tail, len(context))
         positions, ids = torch.tensor(placed, device=model.device).T.split(1)
         with self._anatomy.using_attention("swapping"):

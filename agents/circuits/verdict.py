@@ -22,32 +22,39 @@ SAMENESS = {
     "different": "These heads are not shown to do either job in another interface.",
     "untested": "No other interface could test these heads.",
 }
-CHAT_FACTS = {
-    HISTORY: "which child was tried",
-    FAILURE: "whether the node is a dead end",
-    RANKING: "the query",
+FACTS = {HISTORY: "which child was tried", FAILURE: "whether the node is a dead end", RANKING: "the query"}
+MISTAKES = {HISTORY: "repeating a move", FAILURE: "going down at a dead end"}
+JOBS = {
+    "dead_end": "helps it go up at dead ends",
+    "new": "keeps it from leaving new nodes",
+    "partly_tried": "helps it choose an untried child",
+    "exhausted": "sends it up at exhausted nodes",
 }
-MOST_NAMED = 6
-"""Of the heads that are added to the circuit."""
+"""What an added head is said to do, by the situation in which it is needed."""
 
 
-def shortfall(evidence: Evidence, rule: Thresholds, head_count: float, role: str = "") -> str | None:
+def shortfall(evidence: Evidence, rule: Thresholds, head_count: float) -> str | None:
     """Return why a role is not established in a model with so many heads, or None if it is."""
     if evidence["gap"]["low"] < rule.gap:
         return f"the gap's interval reaches below {rule.gap:g} nat"
-    if role == HISTORY and "elsewhere" in evidence:
+    if "elsewhere" in evidence:
         if not (elsewhere := evidence["elsewhere"]):
             return "games that stay at depth 1 cannot show whether it ties moves to their node"
         if elsewhere["high"] > rule.elsewhere:
             return f"a move made at another node may count too ({percent(elsewhere['mean'])} as much)"
-    effect = evidence.get("group_patch") or evidence.get("removal")
+    effect = group_effect(evidence)
     if not effect or effect["share"]["low"] < rule.group_share:
-        return f"heads that look at the fact are not shown to carry {percent(rule.group_share)} of that"
+        return f"heads that look at the fact are not shown to carry {percent(rule.group_share)} of the gap"
     if "beyond_random" in effect and effect["beyond_random"]["low"] <= 0:
         return "random heads may cause its mistake as much"
     if len(evidence["heads"]) > rule.most_heads * head_count:
         return "it takes most of the model's heads"
     return None
+
+
+def group_effect(evidence: Evidence) -> JsonObject | None:
+    """Return what the intervention on all of a role's heads does, or None if they could not be tested."""
+    return evidence.get("group_patch") or evidence.get("removal")
 
 
 def holds(evidence: Evidence) -> bool:
@@ -77,67 +84,52 @@ def sameness(interfaces: Sequence[JsonObject]) -> str:
 
 def summary(circuit: JsonObject, head_count: int) -> list[str]:
     """Return the findings of an analysis as sentences."""
-    play = circuit["play"]
-    wins = (
-        f"It wins {percent(play['success']['mean'])} of {play['episodes']} games at depth {circuit['depth']}"
-    )
-    roles = [_role_sentence(circuit, role, head_count) for role in roles_of(circuit)]
-    if "interfaces" in circuit:
-        return [f"{wins} in {circuit['interface']}.", *roles, *_chat_sentences(circuit)]
+    success, games = percent(circuit["play"]["success"]["mean"]), circuit["play"]["episodes"]
+    wins = f"It wins {success} of {games} games at depth {circuit['depth']}"
     if circuit["environment"]:
         wins += f" of the variant {circuit['environment']}"
-    if circuit["plays"]:
-        wins += ", so it is scored on its own episodes."
-    else:
-        wins += ": it cannot play, so it is scored on DFS transcripts."
-    return [wins, *roles, *_experiment_sentences(circuit, head_count)]
+    roles = [_role_sentence(role, evidence, head_count) for role, evidence in roles_of(circuit).items()]
+    if "interfaces" in circuit:
+        return [f"{wins} in {circuit['interface']}.", *roles, *_chat_sentences(circuit)]
+    scored_on = "its own episodes" if circuit["plays"] else "DFS transcripts, as a model that cannot play"
+    return [f"{wins}, so it is scored on {scored_on}.", *roles, *_experiment_sentences(circuit, head_count)]
 
 
-def _role_sentence(circuit: JsonObject, role: str, head_count: int) -> str:
+def _role_sentence(role: str, evidence: Evidence, head_count: int) -> str:
     """Say whether a role is established, how large its gap is, and which heads carry that."""
-    evidence, is_chat = roles_of(circuit)[role], "interfaces" in circuit
-    heads, status = evidence["heads"], "established" if circuit[f"{role}_heads"] else "not established"
+    heads, reason = evidence["heads"], evidence.get("shortfall")
+    status = f"not established, since {reason}" if reason else "established"
     text = (
-        f"{role.capitalize()}: {status}. Changing {CHAT_FACTS[role] if is_chat else ROLES[role].fact} moves "
-        f"the decision by {evidence['gap']['mean']:z.1f} nats"
+        f"{role.capitalize()}: {status}. Changing {FACTS[role]} moves the decision by "
+        f"{evidence['gap']['mean']:z.1f} nats in the right direction."
     )
-    if removal := evidence.get("removal"):
-        share = percent(removal["share"]["mean"])
-        return f"{text}. {len(heads)} of {head_count} heads carry {share} of that: {head_names(heads)}."
-    if is_chat:
-        return f"{text}, but {shortfall(evidence, SWAPPING, head_count)}."
-    text += (
-        f" in DFS's direction, but {evidence['shortfall']}."
-        if evidence["shortfall"]
-        else " in DFS's direction."
-    )
-    if patch := evidence["group_patch"]:
-        text += f" Patching {head_names(heads)} carries {percent(patch['share']['mean'])} of it."
+    if effect := group_effect(evidence):
+        share = percent(effect["share"]["mean"])
+        text += f" Of that, {share} is carried by {len(heads)} of {head_count} heads: {head_names(heads)}."
     return text
 
 
 def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]:
     """Say what removing each fact does, which heads the circuit lacks, and why it leaves exhausted nodes."""
     for role, removal in circuit["removals"].items():
-        others = " or ".join(ROLES[other].mistake for other in ROLES if other != role)
+        others = " or ".join(MISTAKES[other] for other in ROLES if other != role)
         yield (
             f"With the {role} heads' fact removed, it loses {percent(removal['predicted_mistake']['mean'])} "
-            f"of its games by {ROLES[role].mistake}, and {percent(removal['other_mistake']['mean'])} by "
+            f"of its games by {MISTAKES[role]}, and {percent(removal['other_mistake']['mean'])} by "
             f"{others}. That is {'' if removal['as_predicted'] else 'not '}what the paper predicts."
         )
     if whole := circuit["whole_circuit"]:
         alone = percent(whole["roles_alone"]["mean"])
         text = f"With all other heads ablated, the two roles win {alone} of the games."
-        added = [entry["head"] for entry in whole["added"]]
-        picked = {tuple(head) for role in ROLES for head in circuit[f"{role}_heads"]}
-        if added and len(added) + len(picked) == head_count:
-            text += " No smaller circuit was found than the whole model."
-        elif added:
-            text += f" With {head_names(added)} too, they win {percent(whole['success']['mean'])}."
+        if added := [entry["head"] for entry in whole["added"]]:
+            text += (
+                f" With {len(added)} more of the {head_count} ({head_names(added)}), they win "
+                f"{percent(whole['success']['mean'])}."
+            )
         yield text
-        for entry in whole["added"][:MOST_NAMED]:
+        for entry in whole["added"]:
             if entry["situation"]:
-                yield f"{head_name(entry['head'])} {entry['job']}."
+                yield f"{head_name(entry['head'])} {JOBS[entry['situation']]}."
     exhausted = circuit["exhausted"]
     if exhausted and exhausted["up"]["low"] > 0.5:
         wins = "wins" if exhausted["follows_the_children"] else "is not shown to win"
@@ -151,16 +143,16 @@ def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]
 def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
     """Say what a chat agent's heads do in other interfaces, and what blinding them does."""
     yield SAMENESS[circuit["sameness"]]
-    if circuit["sameness"] != "untested":
-        for interface in circuit["interfaces"][1:]:
-            text = f"It was {'' if interface['trained'] else 'not '}trained in {interface['name']}."
-            for role, evidence in interface["roles"].items():
-                if removal := evidence["removal"]:
-                    doubt = "" if holds(evidence) else ", which does not meet the rule"
-                    text += f" The {role} heads carry {percent(removal['share']['mean'])} there{doubt}."
-                else:
-                    text += f" The {role} heads cannot be tested there."
-            yield text
+    tested = [] if circuit["sameness"] == "untested" else circuit["interfaces"][1:]
+    for interface in tested:
+        text = f"It was {'' if interface['trained'] else 'not '}trained in {interface['name']}."
+        for role, evidence in interface["roles"].items():
+            if removal := evidence["removal"]:
+                doubt = "" if holds(evidence) else ", which does not meet the rule"
+                text += f" The {role} heads carry {percent(removal['share']['mean'])} there{doubt}."
+            else:
+                text += f" The {role} heads cannot be tested there."
+        yield text
     if RANKING not in roles_of(circuit):
         yield "Ranking was not tested, since that needs tasks with queries."
     for row in circuit["blindings"]:

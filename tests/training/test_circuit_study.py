@@ -8,8 +8,9 @@ from statistics import median
 import pytest
 
 from agents.bundled import BUNDLED
+from agents.circuits.report import removal_rows
 from training.studies.report import load_results
-from training.studies.tables import SKILLS, appears_at, removal_rows, success_rates, whole_circuit_rows
+from training.studies.tables import SKILLS, appears_at, success_rates, whole_circuit_rows
 
 ROOT = Path(__file__).parents[2]
 RESULTS = load_results(ROOT / "docs")
@@ -87,16 +88,16 @@ def test_the_evidence_for_each_claim_follows_from_the_result_files():
 
 
 def test_the_tables_read_the_bundled_agent_as_its_summary_does():
-    run = {"circuits": [json.loads((BUNDLED / "analysis" / "circuit.json").read_text())]}
-    assert [row["As predicted"] for row in removal_rows(run)] == [True, True]
-    (row,) = whole_circuit_rows(run)
+    circuit = json.loads((BUNDLED / "analysis" / "circuit.json").read_text())
+    assert [row["As predicted"] for row in removal_rows(circuit)] == [True, True]
+    (row,) = whole_circuit_rows(circuit)
     assert (row["Heads added"], row["Takes a freed child"]["mean"] > 0.9) == (1, True)
 
 
 def test_an_agent_without_a_circuit_has_empty_cells():
     circuit = {"depth": 3, "verdict": "absent", "removals": {}, "whole_circuit": None, "exhausted": None}
-    assert list(removal_rows({"circuits": [circuit]})) == []
-    (row,) = whole_circuit_rows({"circuits": [circuit]})
+    assert list(removal_rows(circuit)) == []
+    (row,) = whole_circuit_rows(circuit)
     assert set(row.values()) == {3, "absent", None}
 
 

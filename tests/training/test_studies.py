@@ -17,6 +17,7 @@ from training.studies.job import ranking, run_job, unevenness
 from training.studies.tables import TABLES, appears_at
 from tree_tasks import UP, Move
 from tree_tasks.cli import main
+from tree_tasks.game.searchers import lifetime
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"^<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.S | re.M)
@@ -88,7 +89,7 @@ def test_first_mistakes(actions, mistake):
     game = next(game for game in episodes(2, 20) if game.task.goal > 6)
     for action in actions:
         game.step(action)
-    assert StoredEpisode.of(game, "", 0, 0).lifetime.mistake == mistake
+    assert lifetime(game.task, game.steps, str(game.outcome)).mistake == mistake
 
 
 def test_ranking_tells_ranked_from_randomized_dfs():
@@ -173,7 +174,6 @@ def test_any_page_can_have_a_table_and_keeps_all_its_other_bytes(cli, docs):
     ("old", "new", "message"),
     [
         ("<!-- table: ranked -->", "<!-- table: rnaked -->", "unknown table rnaked"),
-        ("<!-- table: ranked -->", "", "marks the table ranked"),
         ("<!-- end of table -->\n\nThese are the lost", "\nThese are the lost", "depth must be followed by"),
         ("<!-- table: ranked -->", "<!-- table: ranked -->\nMy remark.", "ranked must be followed by"),
     ],
@@ -190,10 +190,11 @@ def test_a_wrong_marker_is_refused_before_any_run(cli, docs, old, new, message):
 def test_a_users_page_and_figure_are_kept(cli, docs, monkeypatch):
     monkeypatch.setattr(report, "FIGURES", {"depth": lambda results: None})
     monkeypatch.setattr(report, "save", lambda figure, path: path.touch())
-    for name in ("results/depth.png", "results.md"):
-        (docs / name).write_text("mine")
-        assert cli("study", "--only", "--docs_dir", docs)[0] == 2
-        assert (docs / name).read_text() == "mine"
+    (docs / "results" / "depth.png").write_text("mine")
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 2
+    (docs / "results" / "depth.png").rename(docs / "results.md")
+    assert cli("study", "--only", "--docs_dir", docs)[0] == 0
+    assert (docs / "results.md").read_text() == "mine"
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")

@@ -5,10 +5,10 @@ from statistics import mean, median
 import numpy as np
 from matplotlib.figure import Figure
 
-from agents.circuits.figures import heads_by_interface, over_training
-from agents.reporting.plotting import BLUE, GREEN, ORANGE, PURPLE, episode_axis, panels
+from agents.circuits.figures import BEHAVIOURS, heads_by_interface, over_training, plot_timelines
+from agents.reporting.plotting import BLUE, ORANGE, panels
 from training.studies import CHAT_AGENT, CURRICULA, FIND_FLAGS, Results
-from training.studies.tables import SKILLS, by_tier_and_model, success_rates
+from training.studies.tables import by_tier_and_model, success_rates
 from tree_tasks.game.moves import STATUSES
 
 
@@ -62,39 +62,27 @@ def paper_matrices(results: Results) -> Figure:
 def circuit_over_training(results: Results) -> Figure:
     """Plot the behaviour and the heads of the default run's seed 0 at each of its snapshots."""
     run = results["default"][0]
-    circuit, columns = run["circuit"], run["circuit"]["timeline"]
-    timeline = {
-        "heads": {role: evidence["heads"] for role, evidence in circuit["roles"].items()},
-        "stages": run["stages"],
-        "points": [dict(zip(columns, point, strict=True)) for point in zip(*columns.values(), strict=True)],
-    }
-    return over_training(circuit | {"timeline": timeline})
+    heads = {role: evidence["heads"] for role, evidence in run["circuit"]["roles"].items()}
+    return over_training(run["circuit"]["timeline"], heads, run["stages"])
 
 
 def skills_over_training(results: Results) -> Figure:
     """Plot each skill through the training of seeds 0 to 2, with a panel for each model and curriculum."""
     figure, axes = panels(2, 3, (13, 6.8), sharey=True)
-    curves = SKILLS | {"success": "Success at depth 3"}
     for axis, recipe in zip(axes, CURRICULA, strict=True):
-        for run in results[recipe][:3]:
-            timeline = run["circuit"]["timeline"]
-            for key, colour in zip(curves, (ORANGE, BLUE, PURPLE, GREEN), strict=True):
-                axis.plot(timeline["episodes"], timeline[key], color=colour, alpha=0.8, linewidth=1.2)
-        axis.set_title(recipe, pad=16)
-        if results[recipe]:
-            episode_axis(axis, results[recipe][0]["stages"])
-    figure.legend(axes[0].lines[:4], curves.values(), loc="outside lower center", ncols=4, frameon=False)
+        if runs := results[recipe][:3]:
+            plot_timelines(
+                axis, recipe, [run["circuit"]["timeline"] for run in runs], BEHAVIOURS, runs[0]["stages"]
+            )
+    figure.legend(handles=axes[0].lines[:4], loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
 def distilgpt2_training(results: Results) -> Figure:
     """Plot the success of each seed of distilgpt2 through its training."""
     figure, (axis,) = panels(1, 1, (7, 3.4))
-    for seed, run in enumerate(results["distilgpt2"]):
-        axis.plot("episodes", "success", data=run["history"], label=f"seed {seed}", linewidth=1)
-    episode_axis(axis, results["distilgpt2"][0]["stages"])
-    axis.set(ylabel="distilgpt2's success in training", ylim=(0, 1.02))
-    axis.legend(frameon=False, loc="lower right")
+    runs, title = results["distilgpt2"], "The success of each seed of distilgpt2 in training"
+    plot_timelines(axis, title, [run["history"] for run in runs], BEHAVIOURS, runs[0]["stages"])
     return figure
 
 

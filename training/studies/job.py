@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from agents import load_agent, run_folder
+from agents.circuits.schema import columns
 from agents.evaluation.transcripts import StoredEpisode, read_episodes
 from agents.families.loading import folder_of, load_model
 from agents.options import AgentOptions
@@ -104,7 +105,7 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
         result["ranking"] = ranking(record for record in records if record.task.depth == 3)
     if run.recipe in STUDIES["pretrained"]:
         log = read_json(folder / run_folder.METRICS_FILE)["history"]
-        result["history"] = _columns(log, ["episodes", "success"])
+        result["history"] = columns(log, ["episodes", "success"])
     if run.recipe == CHAT_CONTROL:
         rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} --name agent --model", folder)
         result["tests"] = {"transfer": rows}
@@ -194,14 +195,8 @@ def _circuit_summary(circuit: JsonObject) -> JsonObject:
     """Return the parts of a circuit.json that the tables and figures show."""
     summary = {key: circuit[key] for key in "verdict depth roles removals whole_circuit exhausted".split()}
     if circuit["timeline"]:
-        points = circuit["timeline"]["points"]
-        summary["timeline"] = _columns(points, points[0])
+        summary["timeline"] = columns(circuit["timeline"]["points"])
     return summary
-
-
-def _columns(records: list[JsonObject], keys: Iterable[str]) -> JsonObject:
-    """Return, for each key, its values in all the records, rounded to three decimals."""
-    return {key: [round(record[key], 3) for record in records] for key in keys}
 
 
 def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:

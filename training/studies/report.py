@@ -9,12 +9,9 @@ A page asks for a table with these two lines. Only what stands between them is e
 import re
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
 
-from agents.circuits.schema import head_names
-from agents.reporting.intervals import Estimate, show
+from agents.circuits.report import table_of
 from agents.reporting.plotting import save
-from agents.reporting.tables import Table
 from training.studies import STUDIES, Results, runs_of
 from training.studies.figures import FIGURES
 from training.studies.tables import TABLES
@@ -35,18 +32,17 @@ def update_report(docs_dir: Path) -> None:
         write_text(docs_dir / "results.md", _bare_page())
     # Bytes that are not UTF-8, and the page's own line endings, must survive the round trip.
     pages = {path: path.read_bytes().decode(errors="surrogateescape") for path in docs_dir.rglob("*.md")}
-    _check_markers(pages, docs_dir)
+    filled = {path: _fill_tables(path, text, results) for path, text in pages.items()}
 
     with OutputFolder(docs_dir, "study").writing() as staging:
         (staging / "results").mkdir()
         for study, draw in FIGURES.items():
             if results[STUDIES[study][0]]:
                 save(draw(results), staging / "results" / f"{study}.png")
-    for path, text in pages.items():
-        filled = _REGION.sub(lambda region: _marked_table(region[1], results), text)
-        if filled != text:
+    for path, text in filled.items():
+        if text != pages[path]:
             with atomic(path.resolve()) as partial:
-                partial.write_bytes(filled.encode(errors="surrogateescape"))
+                partial.write_bytes(text.encode(errors="surrogateescape"))
     say(f"Filled the tables and figures in {docs_dir}.")
 
 
@@ -68,45 +64,16 @@ def _bare_page() -> str:
     )
 
 
-def _check_markers(pages: dict[Path, str], docs_dir: Path) -> None:
-    """Refuse a marker that is unknown or not closed, and a table that none of the pages marks."""
-    marked = set()
-    for path, text in pages.items():
-        for name, end in _REGION.findall(text):
-            if name not in TABLES:
-                raise InputError(f"{path} marks the unknown table {name}; choose from {', '.join(TABLES)}.")
-            if not end:
-                raise InputError(f"{path}: the table {name} must be followed by the line {END_MARKER}.")
-            marked.add(name)
-    for name in TABLES:
-        if name not in marked:
-            raise InputError(
-                f"no page in {docs_dir} marks the table {name}; add the lines <!-- table: {name} --> and "
-                f"{END_MARKER}, or choose another docs_dir."
-            )
+def _fill_tables(path: Path, text: str, results: Results) -> str:
+    """Return a page's text with its marked tables filled. Refuse a marker that is unknown or not closed."""
 
+    def marked_table(region: re.Match[str]) -> str:
+        """Return the table that a region asks for, as Markdown between its two markers."""
+        name, end = region.groups()
+        if name not in TABLES:
+            raise InputError(f"{path} marks the unknown table {name}; choose from {', '.join(TABLES)}.")
+        if not end:
+            raise InputError(f"{path}: the table {name} must be followed by the line {END_MARKER}.")
+        return f"<!-- table: {name} -->\n\n{table_of(TABLES[name](results)).markdown()}\n\n{end}"
 
-def _marked_table(name: str, results: Results) -> str:
-    """Return the named table as Markdown, between its two markers."""
-    rows = list(TABLES[name](results))
-    columns = list(rows[0]) if rows else ["Not run"]
-    table = Table(columns, [[_format(row.get(column)) for column in columns] for row in rows])
-    return f"<!-- table: {name} -->\n\n{table.markdown()}\n\n{END_MARKER}"
-
-
-def _format(value: Any) -> str:
-    """Return a value as the text of a cell. A dict is an estimate with its interval, and a list has heads."""
-    match value:
-        case None | []:
-            return "-"
-        case bool():
-            return "yes" if value else "no"
-        case int():
-            return f"{value:,}"
-        case float():
-            return f"{value:.3f}"
-        case dict():
-            return show(cast(Estimate, value))
-        case list():
-            return head_names(value)
-    return value
+    return _REGION.sub(marked_table, text)

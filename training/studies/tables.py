@@ -4,10 +4,12 @@ A row maps each column's title to its value. docs/results.md says what the colum
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import chain
 from statistics import median
 
-from agents.circuits.verdict import holds
+from agents.circuits.figures import BEHAVIOURS
+from agents.circuits.report import Rows, blinding_rows, interface_rows, removal_rows, titled
 from training.studies import (
     ANALYSED,
     CHAT_AGENT,
@@ -21,13 +23,7 @@ from training.studies import (
 )
 from tree_tasks.storage.files import JsonObject
 
-Rows = Iterable[JsonObject]
-
-SKILLS = {
-    "backtracks": "Up at dead ends",
-    "avoids_repeats": "No repeats",
-    "leaves_exhausted": "Up at exhausted nodes",
-}
+SKILLS = {key: label for key, (label, _) in BEHAVIOURS.items() if key != "success"}
 SKILL_LEVEL = 0.9
 
 
@@ -51,43 +47,26 @@ def paper_rows(run: JsonObject) -> Rows:
     yield depth_row(run) | _minutes(run) | _by_role(run, "heads")
 
 
-def removal_rows(run: JsonObject) -> Rows:
-    """Yield how a run's agent loses its games when each role's fact is removed."""
-    for circuit in run.get("circuits", []):
-        for role, removal in circuit["removals"].items():
-            cells = _titled(
-                removal,
-                heads="From heads",
-                predicted_mistake="Lost by the predicted mistake",
-                other_mistake="Lost by the other",
-                as_predicted="As predicted",
-            )
-            controls = removal["controls"]
-            cells["Controls"] = f"{min(controls):.2f} to {max(controls):.2f}" if controls else None
-            yield {"Depth": circuit["depth"], "Fact removed": role} | cells
-
-
-def whole_circuit_rows(run: JsonObject) -> Rows:
-    """Yield how a run's agent plays with only its two roles, and what it does at exhausted nodes."""
-    for circuit in run.get("circuits", []):
-        whole = circuit["whole_circuit"]
-        yield (
-            _titled(circuit, depth="Depth", verdict="Verdict")
-            | _titled(whole, roles_alone="The two roles alone", success="With added heads")
-            | {"Heads added": len(whole["added"]) if whole else None}
-            | _titled(
-                circuit["exhausted"],
-                up="Up at an exhausted node",
-                up_without_history="Without the history",
-                freed_child="Takes a freed child",
-            )
+def whole_circuit_rows(circuit: JsonObject) -> Rows:
+    """Yield how an agent plays with only its two roles, and what it does at exhausted nodes."""
+    whole = circuit["whole_circuit"]
+    yield (
+        titled(circuit, depth="Depth", verdict="Verdict")
+        | titled(whole, roles_alone="The two roles alone", success="With added heads")
+        | {"Heads added": len(whole["added"]) if whole else None}
+        | titled(
+            circuit["exhausted"],
+            up="Up at an exhausted node",
+            up_without_history="Without the history",
+            freed_child="Takes a freed child",
         )
+    )
 
 
 def variant_rows(run: JsonObject) -> Rows:
     """Yield the success and the circuit of a run that changes one thing in the default recipe."""
     unevenness = {"Unevenness": run["randomness"]["mean"]}
-    yield depth_row(run) | _by_role(run, "gap") | unevenness | _commonest_mistake(run)
+    yield depth_row(run) | _by_role(run, "gap") | unevenness | _commonest_mistake(run["rows"])
 
 
 def curriculum_rows(run: JsonObject) -> Rows:
@@ -103,28 +82,26 @@ def ranked_rows(run: JsonObject) -> Rows:
         "Prior": ", ".join(map(str, run["recipe"]["goal_prior"])),
         "Discount": run["recipe"]["gamma"],
         "Success": success_rates(run)[3],
-    } | _titled(run["ranking"], in_order="In order", length_ratio="Length")
+    } | titled(run["ranking"], in_order="In order", length_ratio="Length")
 
 
 def fine_tuning_rows(run: JsonObject) -> Rows:
     """Yield the cost and the success of a run that starts from a pretrained model."""
     size = {"Layers": run["recipe"].get("keep_layers", "all"), "Episodes": run["episodes"]}
     success = {f"Depth {row['depth']}": _success_with_interval(row) for row in run["rows"]}
-    yield size | _minutes(run) | success | _commonest_mistake(run)
+    yield size | _minutes(run) | success | _commonest_mistake(run["rows"])
 
 
 def chat_success_rows(run: JsonObject) -> Rows:
     """Yield the chat agent's success in the interfaces that it trained in, and in the held-out ones."""
     for test in ("updown", "drawn", "transfer"):
         for row in run["tests"][test]:
-            commonest = [f"{kind} ({count})" for kind, count in _count_mistakes([row]).most_common(2)]
             yield {
                 "Interface": f"{row['task_group']}, held out" if test == "transfer" else test,
                 "Depth": row["depth"],
                 "Games": row["episodes"],
                 "Success [95%]": _success_with_interval(row),
-                "Commonest first mistakes": ", ".join(commonest).replace("_", " ") or None,
-            }
+            } | _commonest_mistake([row])
 
 
 def chat_spl_rows(run: JsonObject) -> Rows:
@@ -144,42 +121,6 @@ def chat_control_rows(results: Results) -> Rows:
             yield {"Control": title, "Median": median(rates), "Best": max(rates)}
 
 
-def chat_head_rows(run: JsonObject) -> Rows:
-    """Yield what the chat agent's heads do in each interface. The first interface chose them, by role."""
-    circuit = run["chat_circuit"]
-    home = circuit["interfaces"][0]
-    for interface in circuit["interfaces"]:
-        for role, finding in interface["roles"].items():
-            chosen, removal = home["roles"][role]["heads"], finding["removal"]
-            shared = sum(head in chosen for head in finding["heads"])
-            tested_in = circuit["ranked_in"] if role == "ranking" else interface
-            yield (
-                _titled(tested_in, name="Interface", trained="Trained in")
-                | {"Role": role, "Gap in nats": finding["gap"]}
-                | {"Heads": chosen if interface is home else f"{shared} of {len(chosen)} also picked here"}
-                | _titled(
-                    removal,
-                    share="Their share of it",
-                    intact_mistake="The role's mistake",
-                    mistake="Without the heads",
-                    random_mistake="Without random heads",
-                )
-                | {"Holds": holds(finding) if removal else "untested"}
-            )
-
-
-def chat_ranking_rows(run: JsonObject) -> Rows:
-    """Yield how the chat agent chooses an entry when each set of heads is patched."""
-    for patched in run["chat_circuit"]["blindings"]:
-        yield _titled(
-            patched,
-            heads="Heads that read no history and an unrelated query",
-            first_choice_right="First choice right",
-            names_an_entry="Names an entry",
-            repeats_it="Repeats a choice that failed",
-        )
-
-
 def spl_rows(evaluation: list[JsonObject]) -> Rows:
     """Yield each model's SPL in each tier of the benchmark `find`, with a column for each hierarchy."""
     for (tier, model), rows in by_tier_and_model(evaluation).items():
@@ -193,9 +134,9 @@ def finding_rows(evaluation: list[JsonObject], model: str) -> Rows:
         if row["model"] == model:
             finding = row["finding"]
             yield (
-                _titled(row, task_group="Trees", success_rate="Goals found")
+                titled(row, task_group="Trees", success_rate="Goals found")
                 | {f"Within {n} actions": finding["success_within"][n] for n in ("10", "100")}
-                | _titled(finding, first_choice="First choice right", recovery="Recovered")
+                | titled(finding, first_choice="First choice right", recovery="Recovered")
             )
 
 
@@ -222,11 +163,6 @@ def by_tier_and_model(evaluation: list[JsonObject]) -> dict[tuple[str, str], lis
     return groups
 
 
-def _titled(values: JsonObject | None, **titles: str) -> JsonObject:
-    """Return the named values under their columns' titles. Where nothing was measured, each is None."""
-    return {title: values[key] if values else None for key, title in titles.items()}
-
-
 def _by_role(run: JsonObject, key: str) -> JsonObject:
     """Return a cell for each role of a run's circuit, with the role's value for the key."""
     return {f"{role.capitalize()} {key}": values[key] for role, values in run["circuit"]["roles"].items()}
@@ -237,10 +173,12 @@ def _minutes(run: JsonObject) -> JsonObject:
     return {"Minutes": round(run["training_seconds"] / 60)}
 
 
-def _commonest_mistake(run: JsonObject) -> JsonObject:
-    """Return a cell with the commonest first mistake of a run's lost games, and its share of them."""
-    counts = _count_mistakes(run["rows"])
-    commonest = (f"{kind} ({count / counts.total():.0%})" for kind, count in counts.most_common())
+def _commonest_mistake(rows: list[JsonObject]) -> JsonObject:
+    """Return a cell with the commonest first mistake in some rows of an evaluation, and its share."""
+    counts = _count_mistakes(rows)
+    commonest = (
+        f"{kind.replace('_', ' ')} ({count / counts.total():.0%})" for kind, count in counts.most_common()
+    )
     return {"Commonest first mistake": next(commonest, None)}
 
 
@@ -267,17 +205,22 @@ def _per_run(rows_of: Callable[[JsonObject], Rows], *recipes: str) -> Callable[[
     return table
 
 
+def _per_analysis(rows_of: Callable[[JsonObject], Rows]) -> Callable[[Results], Rows]:
+    """Return a function that yields `rows_of` every analysis of the analysed runs."""
+    return _per_run(lambda run: chain(*map(rows_of, run.get("circuits", []))), *ANALYSED)
+
+
 TABLES = {
     "depth": _per_run(lambda run: [depth_row(run)], "default"),
     "mistakes": mistake_rows,
     "paper": _per_run(paper_rows, "paper"),
     "theorem": _per_run(lambda run: [run["theorem"]], "paper"),
-    "removals": _per_run(removal_rows, *ANALYSED),
-    "whole-circuit": _per_run(whole_circuit_rows, *ANALYSED),
+    "removals": _per_analysis(removal_rows),
+    "whole-circuit": _per_analysis(whole_circuit_rows),
     "variants": _per_run(variant_rows, *VARIANTS),
     "curriculum": _per_run(curriculum_rows, *CURRICULA),
     "unevenness": _per_run(
-        lambda run: [_titled(run["randomness"], mean="Mean", high="95th percentile")], "paper", "default"
+        lambda run: [titled(run["randomness"], mean="Mean", high="95th percentile")], "paper", "default"
     ),
     "ranked": _per_run(ranked_rows, *RANKED),
     "distilgpt2": _per_run(fine_tuning_rows, "distilgpt2"),
@@ -287,8 +230,8 @@ TABLES = {
     "chat-finding": _per_run(lambda run: finding_rows(run["tests"]["find"], CHAT_AGENT), CHAT_AGENT),
     "chat-controls": chat_control_rows,
     "updown-control": _per_run(fine_tuning_rows, CHAT_CONTROL),
-    "chat-heads": _per_run(chat_head_rows, CHAT_AGENT),
-    "chat-ranking": _per_run(chat_ranking_rows, CHAT_AGENT),
+    "chat-heads": _per_run(lambda run: interface_rows(run["chat_circuit"]), CHAT_AGENT),
+    "chat-ranking": _per_run(lambda run: blinding_rows(run["chat_circuit"]), CHAT_AGENT),
     "find-spl": _per_run(lambda run: spl_rows(run["rows"]), *FIND_FLAGS),
     "find-encoder": _per_run(lambda run: finding_rows(run["rows"], "encoder-dfs"), "find-baselines"),
 }

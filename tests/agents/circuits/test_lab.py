@@ -47,7 +47,8 @@ def test_probes_agree_with_a_plain_forward_pass(tiny_lm, caller, family):
         expected = torch.stack([layer[0, :, -1, moves].sum(-1) for layer in plain.attentions])
         torch.testing.assert_close(run.attention_on("earlier_moves")[:, :, 1], expected, atol=1e-4, rtol=1e-4)
         children = plain.logits[0, -1, lab.trie.branches[-1].options]
-        torch.testing.assert_close(run.logits[1, -1, :3], children, atol=1e-3, rtol=1e-4)
+        ours = run.log_probs[1, 1:].float().log_softmax(-1)
+        torch.testing.assert_close(ours, children[-3:].log_softmax(-1), atol=1e-3, rtol=1e-4)
         if not lab.anatomy.window(1):
             assert float(run.chance("earlier_moves")[1, 0, 1]) == pytest.approx(len(moves) / len(ids))
     # Every path from a changed word to the decision passes through a head.

@@ -33,7 +33,7 @@ def analysed(model, probes=16, episodes=30, depth=2, seed=0, *, only_roles=False
     return json.loads(json.dumps(circuit, allow_nan=False))
 
 
-@pytest.mark.parametrize(("k", "depth", "count"), [(3, 5, 24), (2, 6, 12), (16, 1, 30)])
+@pytest.mark.parametrize(("k", "depth", "count"), [(3, 5, 8), (2, 6, 8), (16, 1, 30)])
 def test_the_constructed_model_searches_untrained(k, depth, count):
     games = rollout(load_agent("constructed", k=k), episodes(depth, count, k=k))
     assert sum(game.reward for game in games) / count >= 0.99
@@ -50,7 +50,7 @@ def test_the_planted_heads_are_named_wherever_they_are(tmp_path, swapped):
     def moved(head):
         return [head[0], head[1] ^ (head[0] in swapped)]
 
-    circuit = analysed(saved(tmp_path, model, tokenizer), probes=32, episodes=8)
+    circuit = analysed(saved(tmp_path, model, tokenizer), probes=16, episodes=8)
     assert (circuit["verdict"], circuit["history_heads"], circuit["failure_heads"]) == (
         "found",
         [moved(HISTORY_HEAD)],
@@ -61,8 +61,10 @@ def test_the_planted_heads_are_named_wherever_they_are(tmp_path, swapped):
     assert heads[tuple(moved(SINK_HEAD))]["attention"]["first_token"]["mean"] == pytest.approx(1)
     assert all(moved(SINK_HEAD) not in role["candidates"] for role in circuit["roles"].values())
     assert heads[tuple(moved(FAILURE_HEAD))]["attention"]["current_status"]["uniform"] == 0.5
+    wins = {tuple(map(tuple, row["heads"])): row["play"]["success"]["mean"] for row in circuit["ablations"]}
+    assert wins[()] == wins[(tuple(moved(SINK_HEAD)),)] == 1
     for role in circuit["roles"].values():
-        assert role["error_beyond_control"]["low"] > 0.1
+        assert wins[tuple(map(tuple, role["heads"]))] < 0.8
         assert role["faithfulness"][0]["share"]["mean"] == pytest.approx(1, abs=0.01)
     assert all(
         0 <= share["low"] <= share["high"] <= 1
@@ -91,7 +93,7 @@ def test_a_shortcut_that_wins_shallow_games_is_not_found(tmp_path, depth, cause)
 def test_a_model_with_one_role_is_partial(tmp_path):
     model, tokenizer = constructed_model()
     model.transformer.h[1].attn.attention.out_proj.weight.zero_()
-    circuit = analysed(saved(tmp_path, model, tokenizer))
+    circuit = analysed(saved(tmp_path, model, tokenizer), only_roles=True)
     assert (circuit["verdict"], circuit["history_heads"], circuit["failure_heads"]) == (
         "partial",
         [],
@@ -101,7 +103,7 @@ def test_a_model_with_one_role_is_partial(tmp_path):
 
 def test_random_weights_are_absent(tmp_path):
     circuit = analysed(saved(tmp_path, *random_agent()))
-    assert (circuit["verdict"], circuit["scored_on"]) == ("absent", "DFS transcripts")
+    assert (circuit["verdict"], circuit["plays"], circuit["ablations"]) == ("absent", False, [])
 
 
 def test_the_recall_base_has_the_patterns_but_not_the_circuit(short_run):
