@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.tasks import MAX_DEPTH
-from tree_tasks.sources.records import Node, new_node
+from tree_tasks.sources.records import ROOT, NodePath
 from tree_tasks.storage.folders import CARD_FILE
 
 MAX_MODULE_BYTES = 8_000_000
@@ -31,30 +31,21 @@ def is_python_source(folder: Path) -> bool:
     return not (is_dataset or has_configs) and any(_modules(folder, 0))
 
 
-def read_python_source(folder: Path) -> Node:
-    """Return a folder's tree, in which a node's description is the first sentence of its docstring.
-
-    A package has that of its `__init__.py`.
-    """
-    root = new_node(folder.resolve().name or ".")
-    packages = {folder: root}
-
-    def package_of(path: Path) -> Node:
-        """Return a folder's node, and add it and its parents to the tree if they are new."""
-        if path not in packages:
-            packages[path] = new_node(path.name)
-            package_of(path.parent)["children"].append(packages[path])
-        return packages[path]
-
-    for path in _modules(folder, 0):
-        module, package = _read_module(path), package_of(path.parent)
-        if path.name == "__init__.py":
-            package["description"], module["description"] = module["description"], ""
-        if path.name != "__init__.py" or module["children"]:
-            package["children"].append(module)
-    if not root["children"]:
+def read_python_source(folder: Path) -> dict[NodePath, str]:
+    """Return the first sentence of each node's docstring. A package has that of its `__init__.py`."""
+    descriptions: dict[NodePath, str] = {}
+    for file in _modules(folder, 0):
+        path = (folder.resolve().name or ROOT, *file.relative_to(folder).parts)
+        for end in range(1, len(path)):
+            descriptions.setdefault(path[:end], "")
+        nodes = _read_module(file, path)
+        if file.name == "__init__.py":
+            descriptions[path[:-1]], nodes[path] = nodes[path], ""
+        if file.name != "__init__.py" or len(nodes) > 1:
+            descriptions |= nodes
+    if len(descriptions) < 2:
         raise InputError(f"{folder} holds no Python module with anything in it.")
-    return root
+    return descriptions
 
 
 def first_sentence(text: str) -> str:
@@ -74,31 +65,32 @@ def _modules(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _modules(path, depth + 1)
 
 
-def _read_module(path: Path) -> Node:
-    """Return a file's node with its definitions below it, or a leaf if it cannot be parsed."""
+def _read_module(file: Path, path: NodePath) -> dict[NodePath, str]:
+    """Return the descriptions of a module at `path` and of its definitions, if it can be parsed."""
     try:
-        if path.stat().st_size > MAX_MODULE_BYTES:
+        if file.stat().st_size > MAX_MODULE_BYTES:
             raise ValueError(f"it passes the limit of {MAX_MODULE_BYTES:,} bytes")
         with warnings.catch_warnings(action="ignore"):  # Those are about the code, which is not ours.
-            module = ast.parse(path.read_bytes())
+            module = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError, RecursionError) as error:
-        warn(f"{path} cannot be parsed, so it is a leaf: {error}.")
-        return new_node(path.name)
-    return _definition_node(path.name, module)
+        warn(f"{file} cannot be parsed, so it is a leaf: {error}.")
+        return {path: ""}
+    return dict(_described(module, path))
 
 
-def _definition_node(name: str, node: ast.Module | _Definition) -> Node:
-    """Return the node of a module, class or function, with its definitions as children.
+def _described(node: ast.Module | _Definition, path: NodePath) -> Iterator[tuple[NodePath, str]]:
+    """Yield the path and description of a module, class or function, and of each definition in it.
 
     Of several with one name, such as overloads, the first with a docstring counts.
     """
-    children: dict[str, Node] = {}
+    yield path, first_sentence(ast.get_docstring(node) or "")
+    children: dict[str, _Definition] = {}
     if isinstance(node, ast.Module | ast.ClassDef):
         for part in _definitions(node.body):
-            if part.name not in children or not children[part.name]["description"]:
-                children[part.name] = _definition_node(part.name, part)
-    description = first_sentence(ast.get_docstring(node) or "")
-    return Node(name=name, description=description, children=list(children.values()))
+            if part.name not in children or not ast.get_docstring(children[part.name]):
+                children[part.name] = part
+    for name, child in children.items():
+        yield from _described(child, (*path, name))
 
 
 def _definitions(body: Iterable[ast.AST]) -> Iterator[_Definition]:

@@ -53,17 +53,8 @@ _TASK_KEYS: _Keys = {
 KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents", "task_group"})
 
 
-class Node(TypedDict):
-    """A node in the nested form. Its description, if it has one, can serve as a query."""
-
-    name: str
-    children: list["Node"]
-    description: NotRequired[str]
-
-
-def new_node(name: str, description: str = "") -> Node:
-    """Return a node that has no children yet."""
-    return Node(name=name, children=[], description=description)
+NodePath = tuple[str, ...]
+"""The names on the way from the root down to a node. Every reader of a hierarchy lists its nodes so."""
 
 
 class TaskRecord(TypedDict):
@@ -318,14 +309,25 @@ def split_of_goal(task: Task) -> str:
     return SPLITS[Stream("goal", *path).weighted(SPLIT_SHARES)]
 
 
-def described_tasks(root: Node) -> tuple[Task, list[Task]]:
+def _breadth_first(paths: Iterable[NodePath]) -> list[NodePath]:
+    """Sort paths as a tree numbers its nodes: level by level, and siblings by name."""
+    return sorted(paths, key=lambda path: (len(path), path))
+
+
+def tree_of_paths(paths: Iterable[NodePath]) -> Task:
+    """Return the tree, without a goal, that has a node at each path. Inner nodes must be listed too."""
+    nodes = _breadth_first(paths)
+    numbers = {path: number for number, path in enumerate(nodes)}
+    parents = [numbers.get(path[:-1], -1) for path in nodes]
+    return tree_from_record({"names": [path[-1] for path in nodes], "parents": parents})
+
+
+def described_tasks(descriptions: Mapping[NodePath, str]) -> tuple[Task, list[Task]]:
     """Return the tree, and a task for each node below the root whose description no other node has."""
-    nodes = [root]
-    for node in nodes:
-        node["children"].sort(key=lambda child: child["name"])
-        nodes += node["children"]
-    tree = tree_from_record({"tree": root})
-    queries = [" ".join(node["description"].split()[:MAX_QUERY_WORDS]) for node in nodes]
+    tree = tree_of_paths(descriptions)
+    queries = [
+        " ".join(descriptions[path].split()[:MAX_QUERY_WORDS]) for path in _breadth_first(descriptions)
+    ]
     uses = Counter(queries)
     return tree, in_fair_order(
         tree.with_goal(goal, query)

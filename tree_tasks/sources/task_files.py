@@ -16,10 +16,10 @@ from pathlib import Path
 from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
 from tree_tasks.sources import records
-from tree_tasks.sources.parent_tables import tree_of_table
+from tree_tasks.sources.parent_tables import paths_in_table
 from tree_tasks.sources.python_source import is_python_source, read_python_source
 from tree_tasks.sources.records import NO_GOAL, tree_from_record
-from tree_tasks.sources.text_files import SUFFIXES, Records, json_records, read_table, tree_of_paths
+from tree_tasks.sources.text_files import SUFFIXES, Records, json_records, paths_in_list, read_table
 from tree_tasks.storage.files import JsonObject, atomic, read_text
 from tree_tasks.storage.folders import CARD_FILE
 
@@ -191,8 +191,6 @@ def _read_queries(path: Path, tree: Task) -> list[Task]:
         with errors_at(f"{path} line {line}"):
             goal = records.goal_named(tree, cells["goal"], has_query=True)
             tasks.append(tree.with_goal(goal, records.checked_query(cells["query"])))
-    if not tasks:
-        raise InputError(f"{path} holds no queries.")
     return records.in_fair_order(tasks)
 
 
@@ -210,9 +208,11 @@ def _read_hierarchy(path: Path) -> Task:
         raise InputError(f"{path} passes the limit of {MAX_OWN_NODES:,} nodes.")
     if not text.strip():
         raise InputError(f"{path} holds no tasks.")
-    root = tree_of_table(text, path) if path.suffix.lower() in TABLES else tree_of_paths(text, path)
+    paths = paths_in_table(text, path) if path.suffix.lower() in TABLES else paths_in_list(text, path)
+    if len(paths) == 1 or sum(len(names) == 1 for names in paths) != 1:
+        paths = [(records.ROOT, *names) for names in ((), *paths)]
     with errors_at(path):
-        return tree_from_record({"tree": root})
+        return records.tree_of_paths(paths)
 
 
 def _open_dataset(name: str, config: str | None, revision: str | None) -> _Splits:

@@ -23,7 +23,7 @@ from fsspec.utils import infer_compression
 
 from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES
-from tree_tasks.sources.records import KEYS, ROOT, Node, checked_name
+from tree_tasks.sources.records import KEYS, NodePath, checked_name
 from tree_tasks.storage.files import JsonObject
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -143,7 +143,9 @@ def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool], ex
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 titles = [re.sub(r"[\s_-]", "", title.lower()) for title in cells]
                 if is_header(titles):
-                    return list(_table_rows(lines, start + 1, delimiter, titles, path))
+                    if rows := list(_table_rows(lines, start + 1, delimiter, titles, path)):
+                        return rows
+                    raise InputError(f"{path} has no rows below its header.")
     raise InputError(f"{path} must have a row that names its columns, such as {example}.")
 
 
@@ -173,7 +175,6 @@ def _table_rows(
         ) from None
 
 
-Folder = dict[str, "Folder"]
 _PATH_ADVICE = (
     "give one whole path a line, as `git ls-files`, `find` or `dir /s /b` prints them, or a .csv table "
     "with the columns parent and child"
@@ -197,28 +198,27 @@ _ANCHOR = re.compile(r"\.?[/\\]|[A-Za-z]:[/\\]")
 _GIT_QUOTED = re.compile(r'"([^\\]|\\["\\abfnrtv]|\\[0-3][0-7]{2})*"')
 
 
-def tree_of_paths(text: str, path: Path) -> Node:
-    """Return the tree of a list of paths. Its root is the deepest folder that holds everything."""
+def paths_in_list(text: str, path: Path) -> list[NodePath]:
+    """Return the path of each node in a list of paths, from the deepest folder that holds everything."""
     numbered = enumerate(re.split(r"\r\n|[\r\n\0]", text), 1)
     lines = {number: line.rstrip() for number, line in numbered if line.strip()}
     _require_path_list(lines, path)
     separators = _separators([line.strip() for line in lines.values()])
-    top: Folder = {}
-    size = 0
+    paths: set[NodePath] = set()
     for number, line in lines.items():
         with errors_at(f"{path} line {number}"):
-            folder = top
-            for part in _path_parts(line.strip(), separators):
-                if part not in folder:
-                    folder[checked_name(part, "a name")] = {}
-                    size += 1
-                folder = folder[part]
-            if size > MAX_OWN_NODES:
+            parts = _path_parts(line.strip(), separators)
+            while parts and parts not in paths:
+                checked_name(parts[-1], "a name")
+                paths.add(parts)
+                parts = parts[:-1]
+            if len(paths) > MAX_OWN_NODES:
                 raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes.")
-    name = ROOT
-    while len(top) == 1 and any(top.values()):
-        ((name, top),) = top.items()
-    return _as_node(name, top)
+    widths = Counter(map(len, paths))
+    above = 0
+    while widths[above + 1] == widths[above + 2] == 1 and widths[above + 3]:
+        above += 1
+    return [parts[above:] for parts in paths if parts[above:]]
 
 
 def _require_path_list(lines: dict[int, str], path: Path) -> None:
@@ -266,7 +266,7 @@ def _separators(texts: list[str]) -> str:
     return "\\" if any("\\" in text and not _GIT_QUOTED.fullmatch(text) for text in texts) else "/"
 
 
-def _path_parts(line: str, separators: str) -> list[str]:
+def _path_parts(line: str, separators: str) -> NodePath:
     """Split a path, which may be quoted, into its names."""
     # git quotes an unusual name, and escapes its bytes.
     if separators == "/" and _GIT_QUOTED.fullmatch(line):
@@ -277,9 +277,4 @@ def _path_parts(line: str, separators: str) -> list[str]:
     parts = [part for part in parts if part not in ("", ".")]
     if len(parts) > MAX_DEPTH:
         raise InputError(f"the path passes the limit of depth {MAX_DEPTH}.")
-    return parts
-
-
-def _as_node(name: str, folder: Folder) -> Node:
-    """Return a folder as a node whose children are sorted by name, so the order of lines does not matter."""
-    return {"name": name, "children": [_as_node(*entry) for entry in sorted(folder.items())]}
+    return tuple(parts)
