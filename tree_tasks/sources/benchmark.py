@@ -18,51 +18,54 @@ MAX_TASKS = 10_000_000
 """The most tasks that a command draws for each depth and shape."""
 
 FINGERPRINT = "b071c0ce5d2ec040"
-TEST_FINGERPRINTS = {
-    (1, "perfect"): "8ed9e9877960b9d8",
-    (2, "perfect"): "10b5a42f6816e03e",
-    (3, "perfect"): "837ee9a66247413e",
-    (4, "perfect"): "22d9c24c85ffe1e4",
-    (1, "full"): "c4fb37ff5855ef56",
-    (2, "full"): "878ac10237eeae1b",
-    (3, "full"): "bb7448ec996cb032",
-    (4, "full"): "2158dd0cf1d1dee3",
-}
-"""The test split by depth and shape. These never change: other tasks would be another version."""
-
+"""Of the whole test split."""
 
 HORIZON = "horizon"
 HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
 """The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
-HORIZON_FINGERPRINT = "0c6a03937302f88b"
 
 FIND = "find"
-FIND_FINGERPRINTS = {
-    "wordnet, cut to depth 2": "86979d8c9fb12f1d",
-    "django, cut to depth 2": "f6129c7f15e50ebb",
-    "icd, cut to depth 2": "cdb2b19668125efb",
-    "cwe, cut to depth 2": "dd556ebe320d6f6e",
-    "wordnet, cut to depth 3": "f19b5ec7559b4ec6",
-    "django, cut to depth 3": "1fe4f4b958c9dfd9",
-    "icd, cut to depth 3": "2f0a4bc40683d7b0",
-    "cwe, cut to depth 3": "8111bc40faf6f953",
-    "wordnet, whole": "e70bf74dc832c6f8",
-    "django, whole": "57c55b0e00a69d30",
-    "icd, whole": "07cb31fb2031086c",
-    "cwe, whole": "b5fc5e7b135fadfc",
-}
 
 TRANSFER = "transfer"
 TRANSFER_DEPTH, TRANSFER_GAMES = 2, 100
-TRANSFER_FINGERPRINTS = {
-    "browser": "532e8093c684cf0f",
-    "dungeon": "c05667c648bf0442",
-    "files": "5a630dee9fd71120",
-    "manual": "8428f14ca171f354",
-    "phone": "7e37057542c1a3df",
-    "shop": "79b78963115a0db9",
-    "website": "4d6ade85df2d1a8f",
+
+_CELL_FINGERPRINTS = {
+    VERSION: (
+        "8ed9e9877960b9d8",
+        "10b5a42f6816e03e",
+        "837ee9a66247413e",
+        "22d9c24c85ffe1e4",
+        "c4fb37ff5855ef56",
+        "878ac10237eeae1b",
+        "bb7448ec996cb032",
+        "2158dd0cf1d1dee3",
+    ),
+    f"{HORIZON}-{VERSION}": ("0c6a03937302f88b",),
+    f"{FIND}-{VERSION}": (
+        "86979d8c9fb12f1d",
+        "f6129c7f15e50ebb",
+        "cdb2b19668125efb",
+        "dd556ebe320d6f6e",
+        "f19b5ec7559b4ec6",
+        "1fe4f4b958c9dfd9",
+        "2f0a4bc40683d7b0",
+        "8111bc40faf6f953",
+        "e70bf74dc832c6f8",
+        "57c55b0e00a69d30",
+        "07cb31fb2031086c",
+        "b5fc5e7b135fadfc",
+    ),
+    f"{TRANSFER}-{VERSION}": (
+        "532e8093c684cf0f",
+        "c05667c648bf0442",
+        "5a630dee9fd71120",
+        "8428f14ca171f354",
+        "7e37057542c1a3df",
+        "79b78963115a0db9",
+        "4d6ade85df2d1a8f",
+    ),
 }
+"""Those of each benchmark's test cells. They never change: other tasks would be another version."""
 
 
 class Cell(NamedTuple):
@@ -126,10 +129,4 @@ class Fingerprints:
     def benchmark(self, cell: Cell) -> str | None:
         """Return the benchmark's name and version if the cell's tasks are exactly one of its test cells."""
         fingerprint = self.of(cell)  # It covers the cell's identity, so it matches in no other cell.
-        if fingerprint == HORIZON_FINGERPRINT:
-            return f"{HORIZON}-{VERSION}"
-        if fingerprint in FIND_FINGERPRINTS.values():
-            return f"{FIND}-{VERSION}"
-        if fingerprint in TRANSFER_FINGERPRINTS.values():
-            return f"{TRANSFER}-{VERSION}"
-        return VERSION if fingerprint in TEST_FINGERPRINTS.values() else None
+        return next((name for name, known in _CELL_FINGERPRINTS.items() if fingerprint in known), None)
