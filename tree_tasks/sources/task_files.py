@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
@@ -19,7 +20,7 @@ from tree_tasks.sources import records
 from tree_tasks.sources.parent_tables import paths_in_table
 from tree_tasks.sources.python_source import is_python_source, read_python_source
 from tree_tasks.sources.records import NO_GOAL, tree_from_record
-from tree_tasks.sources.text_files import SUFFIXES, Records, json_records, paths_in_list, read_table
+from tree_tasks.sources.text_files import Records, json_records, paths_in_list, read_table
 from tree_tasks.storage.files import JsonObject, atomic, read_text
 from tree_tasks.storage.folders import CARD_FILE
 
@@ -32,6 +33,7 @@ DRAWS, DRAWN_NODES = 200, 400_000
 MAX_BYTES = 64_000_000
 TABLES = (".csv", ".tsv")
 LISTS = ("", ".txt", ".lst", ".list")
+_TASK_FILE = re.compile(r"\.((nd)?jsonl?|[ct]sv|txt|parquet)\b", re.IGNORECASE)
 _Splits = Mapping[str | None, Callable[[], Records]]
 """A function that reads each split. A source without splits has the one key None."""
 
@@ -124,7 +126,7 @@ def read_tree(source: TaskInput) -> Task:
     """Return the one tree of a source, without any goal that it names."""
     path = _path_of(source)
     if path and is_python_source(path):
-        return records.described_tasks(read_python_source(path))[0]
+        return records.tree_of_paths(read_python_source(path))
     reader = TaskReader(source)
     first, *others = {tree.tree_id: tree for tree in reader.trees()}.values()
     if others:
@@ -144,31 +146,29 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> _Split
         warn("dataset_revision has no effect, since the tasks are not on the Hub.")
     if config and (path is None or path.is_file()):
         warn("dataset_config has no effect, since the tasks are not in a dataset with configurations.")
-    if isinstance(source, dict):
-        return {str(split): partial(_numbered, rows) for split, rows in source.items()}
     if path is None:
-        return {None: partial(_numbered, source)}  # type: ignore[arg-type]
+        return _splits_of(source, "row")
     if is_python_source(path):
         if tasks := records.described_tasks(read_python_source(path))[1]:
             return tasks
         raise InputError(f"{source} holds no docstrings to take for queries; give your own with --queries.")
-    suffixes = {suffix.lower() for suffix in path.suffixes}
     if path.is_file():
         if _is_hierarchy(path):
             return {None: partial(iter, [(str(path), _read_hierarchy(path))])}
-        if ".parquet" in suffixes:
-            return {None: partial(_parquet_records, path)}
-        return {None: partial(json_records, path, str(path))}
-    if path.exists():
-        return _open_dataset(str(path), config, revision)
-    if suffixes & {*SUFFIXES, *TABLES, ".txt", ".parquet"} or not re.fullmatch(
-        r"\w[\w.-]*/[\w.-]+", str(source)
-    ):
+        return {None: partial(_file_records, [path])}
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not _TASK_FILE.search(path.name)
+    if not (path.exists() or is_hub_id):
         raise InputError(f"{source} does not exist; give a task file, a dataset folder or a Hub id.")
-    return _open_dataset(str(source), config, revision)
+    return _open_dataset(path.as_posix(), config, revision)
 
 
-def _numbered(rows: Iterable[object], label: str = "row") -> Records:
+def _splits_of(rows: Any, label: str) -> _Splits:
+    """Return a reader for any iterable of records, or for each split in a dictionary of them."""
+    splits = rows if isinstance(rows, dict) else {None: rows}
+    return {split: partial(_numbered, part, label) for split, part in splits.items()}
+
+
+def _numbered(rows: Iterable[object], label: str) -> Records:
     """Yield each row after the label and its number."""
     return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
 
@@ -222,11 +222,7 @@ def _open_dataset(name: str, config: str | None, revision: str | None) -> _Split
     folder = Path(name)
     with _dataset_errors(name):
         if any((folder / marker).exists() for marker in ("dataset_dict.json", "state.json")):
-            if config:
-                warn(f"dataset_config has no effect, since {name} has no configurations.")
             saved = datasets.load_from_disk(name)
-            if not isinstance(saved, dict):
-                return {None: partial(_dataset_records, name, saved)}
         elif folder.is_dir():
             return _open_folder(folder, config)
         elif (builder := datasets.load_dataset_builder(name, config, revision=revision)).name == "json":
@@ -234,7 +230,7 @@ def _open_dataset(name: str, config: str | None, revision: str | None) -> _Split
             return {str(split): partial(_hub_json_records, urls) for split, urls in files.items()}
         else:
             saved = datasets.load_dataset(name, config, revision=revision)
-    return {str(split): partial(_dataset_records, name, rows) for split, rows in saved.items()}
+    return _splits_of(saved, f"{name} row")
 
 
 def _open_folder(folder: Path, config: str | None) -> _Splits:
@@ -253,22 +249,21 @@ def _open_folder(folder: Path, config: str | None) -> _Splits:
             stand_in.write_bytes(path.read_bytes() if path.name == CARD_FILE else b"")
             originals[stand_in] = path
         try:
-            builder = datasets.load_dataset_builder(scratch, config)
+            files = datasets.load_dataset_builder(scratch, config).config.data_files
         except Exception as error:
             raise ValueError(str(error).replace(scratch, str(folder))) from error
+    return {
+        str(split): partial(_file_records, [originals[Path(name)] for name in names])
+        for split, names in files.items()
+    }
 
-    def read(stand_ins: list[str]) -> Records:
-        """Yield the records of the files that these stand in for."""
-        for stand_in in stand_ins:
-            path = originals[Path(stand_in)]
-            if path.suffix.lower() == ".arrow":
-                yield from _dataset_records(path, datasets.Dataset.from_file(str(path)))
-            elif path.suffix.lower() == ".parquet":
-                yield from _parquet_records(path)
-            else:
-                yield from json_records(path, str(path))
 
-    return {str(split): partial(read, names) for split, names in builder.config.data_files.items()}
+def _file_records(paths: list[Path]) -> Records:
+    """Yield the records of Parquet, JSON and JSON Lines files."""
+    for path in paths:
+        yield from (
+            _parquet_records(path) if path.suffix.lower() == ".parquet" else json_records(path, str(path))
+        )
 
 
 def _parquet_records(path: Path) -> Records:
@@ -291,12 +286,6 @@ def _hub_json_records(urls: list[str]) -> Records:
         with _dataset_errors(url):
             path = datasets.DownloadManager().download(url)
         yield from json_records(Path(path), url)
-
-
-def _dataset_records(name: FilePath, rows: Iterable[object]) -> Records:
-    """Yield each row of a dataset after its name and number."""
-    with _dataset_errors(name):
-        yield from _numbered(rows, f"{name} row")
 
 
 @contextmanager
