@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
@@ -34,21 +34,16 @@ SPLIT_SHARES = (0.7, 0.1, 0.2)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def _is_list_with(*kinds: type) -> Callable[[Any], bool]:
-    """Return a test of whether a value is a list with an item of one of these types."""
-    return lambda value: isinstance(value, list) and any(isinstance(item, kinds) for item in value)
-
-
-# Our keys, each with a test of whether a value under a similar key was meant for it.
-_Keys = dict[str, Callable[[Any], bool]]
-_NODE_KEYS: _Keys = {"name": lambda _: False, "children": _is_list_with(Mapping, str)}
+_Keys = dict[str, type | tuple[type, ...]]
+"""Our keys, each with the types of value that show a similar key to be meant for it."""
+_NODE_KEYS: _Keys = {"name": (), "children": list}
 _TASK_KEYS: _Keys = {
-    "tree": lambda value: isinstance(value, Mapping) and "children" in value,
-    "goal": lambda value: isinstance(value, str | int),
-    "goal_prior": _is_list_with(float),
-    "shape": lambda value: value == "full",
-    "format_version": lambda _: False,
-    "query": lambda _: False,
+    "tree": dict,
+    "goal": (str, int),
+    "goal_prior": list,
+    "shape": (),
+    "format_version": (),
+    "query": (),
 }
 KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents", "task_group"})
 
@@ -218,10 +213,8 @@ def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
     """
     for key in record.keys() - KEYS:
         own, likeness = _nearest_key(str(key), tuple(ours))
-        value = record[key]
-        if value is not None and (
-            likeness == 1 or (likeness > 0.65 and record.get(own) in (None, []) and ours[own](value))
-        ):
+        could_stand_in = not record.get(own) and isinstance(record[key], ours[own])
+        if record[key] not in (None, []) and (likeness == 1 or (likeness > 0.65 and could_stand_in)):
             raise InputError(
                 f'the key {_quoted(str(key))} is not read; spell it "{own}", or name it less alike.'
             )

@@ -209,7 +209,7 @@ def _read_hierarchy(path: Path) -> Task:
     if not text.strip():
         raise InputError(f"{path} holds no tasks.")
     paths = paths_in_table(text, path) if path.suffix.lower() in TABLES else paths_in_list(text, path)
-    if len(paths) == 1 or sum(len(names) == 1 for names in paths) != 1:
+    if sum(len(names) == 1 for names in paths) != 1:
         paths = [(records.ROOT, *names) for names in ((), *paths)]
     with errors_at(path):
         return records.tree_of_paths(paths)

@@ -21,14 +21,13 @@ from typing import Any, NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from tree_tasks.errors import InputError, errors_at, first_line, warn
+from tree_tasks.errors import InputError, errors_at, first_line
 from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES
 from tree_tasks.sources.records import KEYS, NodePath, checked_name
 from tree_tasks.storage.files import JsonObject
 
 MAX_LINE_CHARACTERS = 64_000_000
 """Also the limit for a whole file that is not JSON Lines, since that is read at once."""
-SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
 FORMATS = (
     "tasks are read from JSON or JSON Lines (plain, .gz, .bz2, .xz or .zip), Parquet, a list of paths "
     "(.txt), a table of parents and children (.csv), or a dataset folder"
@@ -43,7 +42,7 @@ def json_records(path: Path, name: str) -> Records:
 
     The suffix of `name` gives the compression.
     """
-    is_json = bool(SUFFIXES.intersection(Path(name.lower()).suffixes))
+    is_json = "json" in "".join(Path(name.lower()).suffixes)
     try:
         with LocalFileSystem().open(str(path), compression=infer_compression(name)) as raw:
             data = io.BufferedReader(raw)
@@ -79,11 +78,8 @@ def _is_one_object(line: str) -> bool:
 def _without_doubled_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
     """Build a JSON object from its pairs. A key given twice is refused if it is one of ours."""
     record = dict(pairs)
-    if len(record) < len(pairs):
-        for key in _repeated(key for key, _ in pairs):
-            if key in KEYS:
-                raise InputError(f'the key "{key}" is given twice; keep one.')
-            warn(f"the key {key[:40]!r} is given twice in a task; neither is read.")
+    if len(record) < len(pairs) and (doubled := KEYS.intersection(_repeated(key for key, _ in pairs))):
+        raise InputError(f'the key "{min(doubled)}" is given twice; keep one.')
     return record
 
 
@@ -185,6 +181,7 @@ _NO_PATH = {
     "a summary": r"total \d+\w?$|\d+ director(y|ies)(, \d+ files?)?$",
     "a line of a long listing": r"[-dl][-rwxsStT]{9}[.+@]?\s|[0-9a-f]{32,}\s|.*\t",
     "a link or an edge": r".* (->|=>|→) |\S+ -- \S+;?$",
+    "the end of a tree in the Newick format": r"[^/]*\)[^/)]*;$",
     "a command, a message or a comment": r"[$#>] |PS [A-Z]:.*>|[A-Z]:\\[^>]*>|(find|ls|tree): ",
 }
 """Patterns of lines that are no paths, by what they are instead."""
@@ -244,16 +241,12 @@ def _other_format(texts: list[str]) -> str | None:
     for kind, pattern in _NO_LIST.items():
         if 2 * sum(bool(re.match(pattern, text)) for text in texts) > len(texts):
             return kind
-    if re.search(r"\(.*,.*\).*;$", "".join(texts)[-100_000:]) and texts[0].startswith(("(", "[")):
-        return "a tree in the Newick format"
     for delimiter in (",", ";", "|", " "):
         pairs = [[cell.strip() for cell in text.split(delimiter)] for text in texts]
         if all(len(pair) > 1 for pair in pairs):
             has_chain = not {pair[0] for pair in pairs}.isdisjoint(pair[1] for pair in pairs)
             if has_chain or (delimiter != " " and not any("/" in text for text in texts)):
                 return "a table"
-    if len(texts) == 1 and not re.search(r"[/\\]", texts[0]):
-        return "one line of text"
     return None
 
 
