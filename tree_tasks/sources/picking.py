@@ -50,39 +50,32 @@ def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]
     return Task(tuple(tree.names[node] for node in nodes), tuple(first_child), 0, k, RAGGED), nodes
 
 
-class Cutter:
+class Cutter(NamedTuple):
     """Cuts around a given goal, which becomes a leaf on the last level.
 
     The other branches reach that level too where they can, since a short one would give itself away.
     """
 
-    def __init__(self, cut: Cut) -> None:
-        self.cut = cut
-        self._by_height: dict[tuple[str, int, int], tuple[list[int], list[int]]] = {}
+    cut: Cut
 
     def around_goal(self, task: Task, stream: Stream) -> Task:
         """Return the task on a small random part of its tree, which holds the way to the goal."""
-        path = task.path_to(task.goal)[-self.cut.levels - 1 :]
+        levels, siblings = self.cut
+        path = task.path_to(task.goal)[-levels - 1 :]
         kept: dict[int, list[int]] = {}
         level = path[:1]
         for depth, on_path in enumerate(path[1:], 1):
+            levels_below = len(path) - 1 - depth
             for node in level:
+                tall = [child for child in task.children(node) if task.heights[child] >= levels_below]
+                short = [child for child in task.children(node) if task.heights[child] < levels_below]
                 own = [on_path] if task.parents[on_path] == node else []
-                kept[node] = self._children(task, node, len(path) - 1 - depth, own, stream)
+                drawn = [*own, *stream.sample(tall, siblings), *stream.sample(short, siblings)]
+                kept[node] = list(dict.fromkeys(drawn))[:siblings]
             level = [child for node in level for child in kept[node]]
-        tree, nodes = subtree(task, path[0], kept, self.cut.siblings)
+        tree, nodes = subtree(task, path[0], kept, siblings)
         group = ", ".join(filter(None, (task.group, str(self.cut))))
         return tree.with_goal(nodes.index(task.goal), task.query, group)
-
-    def _children(self, task: Task, node: int, height: int, own: list[int], stream: Stream) -> list[int]:
-        """Draw the children of a node that a cut keeps: its `own`, then those with `height` levels below."""
-        key = (task.tree_id, node, height)
-        if key not in self._by_height:
-            tall = [child for child in task.children(node) if task.heights[child] >= height]
-            short = [child for child in task.children(node) if task.heights[child] < height]
-            self._by_height[key] = tall, short
-        drawn = [child for pool in self._by_height[key] for child in stream.sample(pool, self.cut.siblings)]
-        return list(dict.fromkeys([*own, *drawn]))[: self.cut.siblings]
 
 
 SAMPLED_KINDS = 64
