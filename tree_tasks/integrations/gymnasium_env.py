@@ -99,8 +99,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         self._k = k = max(kind.k for kind in self._source.kinds)
         self.action_space = cast(spaces.Space[int], spaces.Discrete(k + 1))
         names = set[str]().union(*{task.tree_id: task.names for task in own}.values())
-        longest_name = (MAX_NAME_LENGTH if cut else max(map(len, names), default=10)) + 4
-        longest = 1000 + longest_name * (k + MAX_DEPTH) + 2 * MAX_QUERY_LENGTH
+        longest = 1000 + (MAX_NAME_LENGTH + 4) * (k + MAX_DEPTH) + 2 * MAX_QUERY_LENGTH
         letters = "".join(sorted(set(string.printable).union(*names)))
         self.observation_space = AnyText(longest, min_length=0, charset=letters)
         self._index = 0
@@ -122,7 +121,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
             raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
         self._episode = self.environment(task, Stream("gym", seed, index), lenient=self.lenient)
         self._index = index + 1
-        return self._checked_observation(observation_text(self._episode.default_to(self.interface), 0)), {}
+        return observation_text(self._episode.default_to(self.interface), 0), {}
 
     def step(self, action: int) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Take an action. Return the observation, the reward, terminated, truncated and any outcome."""
@@ -133,23 +132,11 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         truncated = episode.outcome is Outcome.STEP_LIMIT
         terminated = episode.outcome is not None and not truncated
         info = {"outcome": episode.outcome.value} if episode.outcome else {}
-        return (
-            self._checked_observation(result_text(episode, -1)),
-            episode.reward,
-            terminated,
-            truncated,
-            info,
-        )
+        return result_text(episode, -1), episode.reward, terminated, truncated, info
 
     def render(self) -> str | None:
         """Return the episode so far as one line, if there is a render mode."""
         return compact_transcript(self._episode) if self.render_mode and self._episode else None
-
-    def _checked_observation(self, text: str) -> str:
-        """Return the observation, and refuse one that is too long for the space."""
-        if text not in self.observation_space:
-            raise InputError("an observation is too long for this environment; make it with such `tasks`.")
-        return text
 
 
 gymnasium.register("TreeSearch-v0", "tree_tasks.integrations.gymnasium_env:TreeSearchEnv")

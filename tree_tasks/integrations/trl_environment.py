@@ -39,14 +39,10 @@ class TreeToolEnvironment:
         chosen = {"_interface": interface, "_environment": load_environment(environment)}
         return type(cls.__name__, (cls,), {**chosen, "down": None, "up": None, **methods})
 
-    def __init__(self, *, show_rules: bool = True) -> None:
-        self._show_rules = show_rules
-
     def reset(self, **row: Any) -> str:
         """Begin an episode on a dataset row's task, and return the text that TRL adds to the prompt."""
         self._episode = episode = self._environment(task_from_record(row)).default_to(self._interface)
-        seen = observation_text(episode, 0)
-        return f"{instructions(episode.rules)}\n\n{seen}" if self._show_rules else seen
+        return f"{instructions(episode.rules)}\n\n{observation_text(episode, 0)}"
 
     def get_reward(self) -> float:
         """Return the episode's reward. TRL asks for it when the chat has ended."""
