@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from tree_tasks.errors import InputError, InputWarning, first_line
@@ -108,26 +108,15 @@ class _LoggingProgress(Progress):
 
     _logged_at = 0.0
 
-    def advance(self, task_id: TaskID, advance: float = 1) -> None:
-        """Advance a task, and log its progress if that is due."""
-        super().advance(task_id, advance)
-        self._log(task_id)
-
-    def update(self, task_id: TaskID, **changes: Any) -> None:
-        """Update a task, and log its progress if that is due."""
-        super().update(task_id, **changes)
-        self._log(task_id)
-
-    def _log(self, task_id: TaskID) -> None:
-        """Print the task's progress if the output is no terminal and the last such line is old."""
-        task = self._tasks[task_id]
-        if self.get_time() - max(self._logged_at, task.start_time or 0) >= LOG_SECONDS:
-            self._logged_at = self.get_time()
-            elapsed = timedelta(seconds=round(task.elapsed or 0))
-            count = f"{task.completed:,.0f}" + (f"/{task.total:,.0f}" if task.total else "")
-            say(
-                f"{task.description}: {count} after {elapsed}", quiet=self.disable or self.console.is_terminal
-            )
+    def get_renderable(self) -> RenderableType:
+        """Log each task's progress if that is due. rich calls this at every refresh."""
+        for task in self.tasks:
+            seconds = task.elapsed or 0
+            if seconds >= self._logged_at + LOG_SECONDS and not self.console.is_terminal:
+                self._logged_at = seconds
+                count = f"{task.completed:,.0f}" + (f"/{task.total:,.0f}" if task.total else "")
+                say(f"{task.description}: {count} after {timedelta(seconds=round(seconds))}")
+        return super().get_renderable()
 
 
 def progress_bar(*, quiet: bool = False) -> Progress:
