@@ -13,7 +13,7 @@ from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.vocabulary import distinct_names
 from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell
-from tree_tasks.sources.records import NO_GOAL
+from tree_tasks.sources.records import NO_GOAL, breadth_first
 from tree_tasks.sources.task_files import Check, TaskReader, with_goals
 
 Kept = Mapping[int, Sequence[int]]
@@ -42,12 +42,8 @@ class Cut(NamedTuple):
 
 def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]:
     """Return the `kept` nodes under `root` as a tree without a goal, and their numbers in `tree`."""
-    nodes = [root]
-    first_child = []
-    for node in nodes:
-        first_child.append(len(nodes) if kept.get(node) else 0)
-        nodes += sorted(kept.get(node, ()))
-    return Task(tuple(tree.names[node] for node in nodes), tuple(first_child), 0, k, RAGGED), nodes
+    nodes, first_child = breadth_first(root, kept)
+    return Task(tuple(tree.names[node] for node in nodes), first_child, NO_GOAL, k, RAGGED), nodes
 
 
 class Cutter(NamedTuple):

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
@@ -136,14 +137,29 @@ def _bare_tree(record: Mapping[str, Any]) -> Task:
 
     A stated shape counts only where the nodes fit it too: a full or ragged tree may happen to be perfect.
     """
-    names, first_child, counts = _flatten(_nested_root(record))
+    names, parents = _flat_nodes(record)
+    children = defaultdict(list)
+    for node, parent in enumerate(parents[1:], 1):
+        if parent not in range(node):
+            raise InputError(f'"parents" has {parent!r} at index {node}; give the number of an earlier node.')
+        children[parent].append(node)
+    if not children:
+        raise InputError("the root has no children; it needs at least one.")
+    counts = set(map(len, children.values()))
     k, stated_shape = max(*counts, 2), record.get("shape")
+    if len(names) > MAX_OWN_NODES or k > MAX_CHILDREN:
+        raise InputError(
+            f"the tree passes the limit of {MAX_OWN_NODES:,} nodes, or of {MAX_CHILDREN:,} children a node."
+        )
+    nodes, first_child = breadth_first(0, children)
     shape = "full" if counts == {k} else RAGGED
     if stated_shape == RAGGED and record.get("format_version"):
         shape = RAGGED
         if type(record.get("k")) is int:
             k = max(k, min(record["k"], MAX_CHILDREN))
-    tree = Task(names, first_child, NO_GOAL, k, shape)
+    tree = Task(tuple(checked_name(names[node], "a name") for node in nodes), first_child, NO_GOAL, k, shape)
+    if tree.depth > MAX_DEPTH:
+        raise InputError(f"the tree passes the limit of depth {MAX_DEPTH}.")
     if shape == "full" and stated_shape != "full" and first_child.index(0) == (k**tree.depth - 1) // (k - 1):
         return replace(tree, shape="perfect")
     return tree
@@ -228,55 +244,45 @@ def _nearest_key(key: str, ours: tuple[str, ...]) -> tuple[str, float]:
     return max(scores.items(), key=lambda item: item[1])
 
 
-def _nested_root(record: Mapping[str, Any]) -> Any:
-    """Return the root node of a record in any form, with the other nodes nested in it."""
-    if record.get("tree") is not None:
-        return record["tree"]
-    if record.get("children") is not None:  # networkx's `tree_data`, with a goal added.
-        return record
+def _flat_nodes(record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Return each node's name and its parent's index, from a record in any form."""
+    root = record.get("tree")
+    if root is None and record.get("children") is not None:  # networkx's `tree_data`, with a goal added.
+        root = record
+    if root is not None:
+        return _flatten(root)
     names, parents = record.get("names"), record.get("parents")
     if not isinstance(names, list) or not isinstance(parents, list):
         raise InputError('"tree" is missing; give {"name": ..., "children": [...]}.')
     if len(names) != len(parents) or parents[:1] != [-1]:
         raise InputError('"parents" must have an entry for each name, and -1 for the first.')
-    nodes: list[dict[str, Any]] = [{"name": name, "children": []} for name in names]
-    for index, parent in enumerate(parents[1:], 1):
-        if parent not in range(index):
-            raise InputError(
-                f'"parents" has {parent!r} at index {index}; give the number of an earlier node.'
-            )
-        nodes[int(parent)]["children"].append(nodes[index])
-    return nodes[0]
+    return names, parents
 
 
-def _flatten(root: Any) -> tuple[tuple[str, ...], tuple[int, ...], set[int]]:
-    """Validate nested nodes, and return their names, first children and the set of their child counts."""
-    names = []
-    first_child = []
-    counts = set()
-    queue = [(root, 0)]
-    for node, depth in queue:  # The list grows as it is read.
-        if not isinstance(node, Mapping):
-            raise InputError(f'a node at depth {depth} is not an object with a "name".')
+def _flatten(root: object) -> tuple[list[Any], list[int]]:
+    """Return the names of nested nodes and their parents' indices, up to just past the limit of nodes."""
+    nodes, names, parents = [root], [], [-1]
+    for number, node in enumerate(islice(nodes, MAX_OWN_NODES + 1)):  # The list grows as it is read.
+        if not isinstance(node, Mapping) or (node.get("name") is None and node.get("id") is None):
+            raise InputError(f'the node {_quoted(str(node))} is not an object with a "name" or an "id".')
         _refuse_near_misses(node, _NODE_KEYS)
-        name = node.get("id") if node.get("name") is None else node["name"]
-        if name is None:
-            raise InputError(f'a node at depth {depth} has no "name" or "id".')
-        name = checked_name(name, "a name")
-        children = [] if node.get("children") is None else node["children"]
+        names.append(node["id"] if node.get("name") is None else node["name"])
+        children = node.get("children") or []
         if not isinstance(children, list):
-            raise InputError(f'the "children" of {_quoted(name)} must be a list.')
-        if not (children or depth):
-            raise InputError("the root has no children; it needs at least one.")
-        if len(children) > MAX_CHILDREN:
-            raise InputError(f"node {_quoted(name)} passes the limit of {MAX_CHILDREN:,} children.")
-        names.append(name)
-        first_child.append(len(queue) if children else 0)
-        counts.add(len(children))
-        queue += [(child, depth + 1) for child in children]
-        if len(queue) > MAX_OWN_NODES or depth > MAX_DEPTH:
-            raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes or depth {MAX_DEPTH}.")
-    return tuple(names), tuple(first_child), counts - {0}
+            raise InputError(f'the "children" of {_quoted(str(names[-1]))} must be a list.')
+        nodes += children
+        parents += [number] * len(children)
+    return names, parents
+
+
+def breadth_first(root: int, children: Mapping[int, Sequence[int]]) -> tuple[list[int], tuple[int, ...]]:
+    """Return the nodes under `root` in the order in which a task numbers them, and its `first_child`."""
+    nodes = [root]
+    first_child = []
+    for node in nodes:  # The list grows as it is read.
+        first_child.append(len(nodes) if children.get(node) else 0)
+        nodes += sorted(children.get(node, ()))
+    return nodes, tuple(first_child)
 
 
 def checked_name(value: object, what: str) -> str:
@@ -302,14 +308,14 @@ def split_of_goal(task: Task) -> str:
     return SPLITS[Stream("goal", *path).weighted(SPLIT_SHARES)]
 
 
-def _breadth_first(paths: Iterable[NodePath]) -> list[NodePath]:
+def _in_tree_order(paths: Iterable[NodePath]) -> list[NodePath]:
     """Sort paths as a tree numbers its nodes: level by level, and siblings by name."""
     return sorted(paths, key=lambda path: (len(path), path))
 
 
 def tree_of_paths(paths: Iterable[NodePath]) -> Task:
     """Return the tree, without a goal, that has a node at each path. Inner nodes must be listed too."""
-    nodes = _breadth_first(paths)
+    nodes = _in_tree_order(paths)
     numbers = {path: number for number, path in enumerate(nodes)}
     parents = [numbers.get(path[:-1], -1) for path in nodes]
     return tree_from_record({"names": [path[-1] for path in nodes], "parents": parents})
@@ -319,7 +325,7 @@ def described_tasks(descriptions: Mapping[NodePath, str]) -> tuple[Task, list[Ta
     """Return the tree, and a task for each node below the root whose description no other node has."""
     tree = tree_of_paths(descriptions)
     queries = [
-        " ".join(descriptions[path].split()[:MAX_QUERY_WORDS]) for path in _breadth_first(descriptions)
+        " ".join(descriptions[path].split()[:MAX_QUERY_WORDS]) for path in _in_tree_order(descriptions)
     ]
     uses = Counter(queries)
     return tree, in_fair_order(

@@ -261,9 +261,10 @@ def _open_folder(folder: Path, config: str | None) -> _Splits:
 def _file_records(paths: list[Path]) -> Records:
     """Yield the records of Parquet, JSON and JSON Lines files."""
     for path in paths:
-        yield from (
-            _parquet_records(path) if path.suffix.lower() == ".parquet" else json_records(path, str(path))
-        )
+        if path.suffix.lower() == ".parquet":
+            yield from _parquet_records(path)
+        else:
+            yield from json_records(path, str(path))
 
 
 def _parquet_records(path: Path) -> Records:
