@@ -5,8 +5,8 @@ what kind of node this is and what to write, and each call must be read back as 
 """
 
 import json
+from functools import cache
 from typing import NoReturn
-from weakref import WeakSet
 
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.game.episode import Episode
@@ -21,9 +21,6 @@ INTERFACE_HELP = f"how the game is shown: {', '.join(INTERFACES)}, or FILE.py:CL
 
 
 InterfaceInput = Interface | type[Interface] | str | None
-
-
-_CHECKED = WeakSet(INTERFACES.values())
 
 
 def load_interface(interface: InterfaceInput, trained_in: str | None = None) -> Interface:
@@ -45,15 +42,15 @@ def load_interface(interface: InterfaceInput, trained_in: str | None = None) -> 
             interface = load_class(interface, Interface, "interface")()  # type: ignore[type-abstract]
         except TypeError as error:
             raise InputError(f"cannot make the interface {interface}: {error}.") from None
-    if interface not in _CHECKED:
+    if interface not in INTERFACES.values():
         check_interface(interface)
-        _CHECKED.add(interface)
     return interface
 
 
 _SAMPLES = [TaskFamily(2, shape=shape).task(0, index) for shape in ("perfect", RAGGED) for index in (0, 1)]
 
 
+@cache
 def check_interface(interface: Interface) -> None:
     """Refuse a user's interface if it has a built-in name, or fails in a sample episode."""
     if interface.name in INTERFACES:

@@ -161,7 +161,6 @@ class FindTasks(TaskSource):
         require_one_of(SPLITS, split=split)
         names = hierarchies or (PUBLIC if split == "test" else FOR_TRAINING)
         for name in names:
-            require_one_of(PUBLIC, hierarchies=name)
             if name not in FOR_TRAINING and split != "test":
                 raise InputError(
                     f"{name} is held out of all training and tuning, so it has no {split} split."

@@ -126,7 +126,9 @@ class TaskOptions(TreeOptions):
         "lasting without a mistake, finding by a query, or playing with new tools",
         choices=(HORIZON, FIND, TRANSFER),
     )
-    hierarchies: Sequence[str] | None = flag(None, f"of find: {', '.join(PUBLIC)}", metavar="H")
+    hierarchies: Sequence[str] | None = flag(
+        None, f"of find: {', '.join(PUBLIC)}", choices=PUBLIC, metavar="H"
+    )
     tiers: Sequence[str] | None = flag(None, f"of find: {', '.join(TIERS)}", metavar="T")
     lenient: bool = flag(False, _LENIENT_HELP)
     step_limit: int | None = flag(
@@ -164,9 +166,7 @@ class TaskOptions(TreeOptions):
     def check_found(self, counts: Mapping[Cell, int]) -> None:
         """Warn of what was asked for and is not among the tasks counted, and refuse if there are none."""
         if not counts:
-            asked = {"depths": self.depths, "shape": self.shape, "k": self.k}
-            chosen = ", ".join(f"{name} {value}" for name, value in asked.items() if value)
-            raise InputError(f"none of the given tasks has the chosen {chosen}.")
+            raise InputError("none of the given tasks has the chosen depths, shape and k.")
         if not any(cell.group for cell in counts):
             for name, values in (("depth", self.depths), ("shape", self.shape)):
                 for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
