@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -105,7 +106,7 @@ class Fingerprints:
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self._hashes: dict[Cell, hashlib._Hash] = {}
-        self.counts: dict[Cell, int] = {}
+        self.counts = Counter[Cell]()
         for task in tasks:
             self.add(task)
 
@@ -116,7 +117,7 @@ class Fingerprints:
     def add_digest(self, cell: Cell, digest: bytes) -> None:
         """Hash and count a task of which only the digest is at hand."""
         self._hashes.setdefault(cell, hashlib.sha256(repr(cell.identity).encode())).update(digest)
-        self.counts[cell] = self.counts.get(cell, 0) + 1
+        self.counts[cell] += 1
 
     def of(self, cell: Cell) -> str:
         """Return the fingerprint of one cell's tasks, in the order they came in."""

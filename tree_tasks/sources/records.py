@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from difflib import SequenceMatcher, get_close_matches
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NotRequired, TypedDict
@@ -47,6 +47,7 @@ _TASK_KEYS: _Keys = {
     "query": (),
 }
 KEYS = frozenset({*_NODE_KEYS, *_TASK_KEYS, "id", "names", "parents", "task_group"})
+_similar_keys = lru_cache(get_close_matches)
 
 
 NodePath = tuple[str, ...]
@@ -228,20 +229,13 @@ def _refuse_near_misses(record: Mapping[str, Any], ours: _Keys) -> None:
     Ignoring it would give another task than the one that was meant.
     """
     for key in record.keys() - KEYS:
-        own, likeness = _nearest_key(str(key), tuple(ours))
-        could_stand_in = not record.get(own) and isinstance(record[key], ours[own])
-        if record[key] not in (None, []) and (likeness == 1 or (likeness > 0.65 and could_stand_in)):
-            raise InputError(
-                f'the key {_quoted(str(key))} is not read; spell it "{own}", or name it less alike.'
-            )
-
-
-@lru_cache(maxsize=1024)
-def _nearest_key(key: str, ours: tuple[str, ...]) -> tuple[str, float]:
-    """Return which of our keys is most like this one, and their similarity from 0 to 1."""
-    letters = re.sub(r"[\W_]", "", key[:100].casefold())
-    scores = {own: SequenceMatcher(None, letters, own.replace("_", "")).ratio() for own in ours}
-    return max(scores.items(), key=lambda item: item[1])
+        letters = re.sub(r"[\W_]", "", str(key)[:100].casefold())
+        for own in _similar_keys(letters, tuple(ours), n=1, cutoff=0.65):
+            could_stand_in = not record.get(own) and isinstance(record[key], ours[own])
+            if record[key] not in (None, []) and (could_stand_in or letters == own.replace("_", "")):
+                raise InputError(
+                    f'the key {_quoted(str(key))} is not read; spell it "{own}", or name it less alike.'
+                )
 
 
 def _flat_nodes(record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -9,11 +9,12 @@ import io
 import json
 import lzma
 import re
+import textwrap
 import unicodedata
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -171,33 +172,30 @@ def _table_rows(
         ) from None
 
 
-_PATH_ADVICE = (
-    "give one whole path a line, as `git ls-files`, `find` or `dir /s /b` prints them, or a .csv table "
-    "with the columns parent and child"
-)
 _NO_PATH = {
-    "part of a drawing": r"[│├└]|[|`+\\]--|[-=\s]{4,}$",
-    "a heading": r"(?![A-Za-z]:$).*:$|Directory of |Directory: ",
+    "part of a drawing": r"\s*([│├└]|[|`+\\]--|[-=\s]{4,}$)",
+    "a heading": r"(?![A-Za-z]:$).*:$|\s*Directory( of|:) ",
     "a summary": r"total \d+\w?$|\d+ director(y|ies)(, \d+ files?)?$",
-    "a line of a long listing": r"[-dl][-rwxsStT]{9}[.+@]?\s|[0-9a-f]{32,}\s|.*\t",
-    "a link or an edge": r".* (->|=>|→) |\S+ -- \S+;?$",
+    "a line of a long listing": r"[-dl][-rwxsStT]{9}[.+@]?\s|[0-9a-f]{32,}\s|.*\S *\t",
+    "a link or an edge": r".* (->|=>|→) |\s*\S+ -- \S+;?$",
     "the end of a tree in the Newick format": r"[^/]*\)[^/)]*;$",
-    "a command, a message or a comment": r"[$#>] |PS [A-Z]:.*>|[A-Z]:\\[^>]*>|(find|ls|tree): ",
+    "a command, a message or a comment": r"\s*[$#>] |PS [A-Z]:.*>|[A-Z]:\\[^>]*>|(find|ls|tree): ",
+    "a line of an indented outline": r"\s(?!.*[/\\].)",
 }
 """Patterns of lines that are no paths, by what they are instead."""
 _NO_LIST = {
-    "an outline": r"([-*+•]|\d+(\.\d+)+\.?)\s",
-    "markup": r"<.*>$",
+    "an outline": r"\s*([-*+•]|\d+(\.\d+)+\.?)\s",
+    "markup": r"\s*<.*>$",
     "a list of trails": r".* (>|»|›) ",
 }
 """These may be names, but not of most lines."""
-_ANCHOR = re.compile(r"\.?[/\\]|[A-Za-z]:[/\\]")
+_FROM_FOLDER = r'\s*"?(\.?[/\\]|[A-Za-z]:[/\\]|\.$)'
 _GIT_QUOTED = re.compile(r'"([^\\]|\\["\\abfnrtv]|\\[0-3][0-7]{2})*"')
 
 
 def paths_in_list(text: str, path: Path) -> list[NodePath]:
     """Return the path of each node in a list of paths, from the deepest folder that holds everything."""
-    numbered = enumerate(re.split(r"\r\n|[\r\n\0]", text), 1)
+    numbered = enumerate(textwrap.dedent(re.sub(r"\r\n?|\0", "\n", text)).split("\n"), 1)
     lines = {number: line.rstrip() for number, line in numbered if line.strip()}
     _require_path_list(lines, path)
     separators = _separators([line.strip() for line in lines.values()])
@@ -220,34 +218,39 @@ def paths_in_list(text: str, path: Path) -> list[NodePath]:
 
 def _require_path_list(lines: dict[int, str], path: Path) -> None:
     """Refuse lines, given by their numbers, that are not plainly a list of paths."""
-    texts = [line.strip() for line in lines.values()]
-    margin = min(len(line) - len(line.lstrip()) for line in lines.values())
-    is_anchored = 2 * sum(bool(_ANCHOR.match(text.strip('"'))) for text in texts) > len(texts)
-    patterns = {kind: re.compile(pattern) for kind, pattern in _NO_PATH.items()}
-    for (number, line), text in zip(lines.items(), texts, strict=True):
-        kind = next((kind for kind, pattern in patterns.items() if pattern.match(text)), None)
-        if not kind and line[margin].isspace() and not re.search(r"[/\\].", text):
-            kind = "a line of an indented outline"
-        if not kind and is_anchored and text != "." and not _ANCHOR.match(text.strip('"')):
-            kind = "unlike the other lines, which begin with a folder"
-        if kind:
-            raise InputError(f"{path} line {number}: this is no path, but {kind}; {_PATH_ADVICE}.")
-    if kind := _other_format(texts):
-        raise InputError(f"{path} looks like {kind}, not a list of paths; {_PATH_ADVICE}.")
 
+    def matching(pattern: str) -> set[int]:
+        """Return the numbers of the lines that match."""
+        match = re.compile(pattern).match
+        return {number for number, line in lines.items() if match(line)}
 
-def _other_format(texts: list[str]) -> str | None:
-    """Name the format that the lines as a whole seem to be in, or return None if they may be paths."""
+    odd = {kind: matching(pattern) for kind, pattern in _NO_PATH.items()}
+    if len(from_folder := matching(_FROM_FOLDER)) > len(lines) / 2:
+        odd["unlike the other lines, which begin with a folder"] = lines.keys() - from_folder
     for kind, pattern in _NO_LIST.items():
-        if 2 * sum(bool(re.match(pattern, text)) for text in texts) > len(texts):
-            return kind
-    for delimiter in (",", ";", "|", " "):
-        pairs = [[cell.strip() for cell in text.split(delimiter)] for text in texts]
-        if all(len(pair) > 1 for pair in pairs):
-            has_chain = not {pair[0] for pair in pairs}.isdisjoint(pair[1] for pair in pairs)
-            if has_chain or (delimiter != " " and not any("/" in text for text in texts)):
-                return "a table"
-    return None
+        if len(matching(pattern)) > len(lines) / 2:
+            odd[f"part of {kind}"] = matching(pattern)
+    if not any(odd.values()) and _is_table(lines.values()):
+        odd["a row of a table"] = set(lines)
+    for number in lines:
+        for kind, numbers in odd.items():
+            if number in numbers:
+                raise InputError(
+                    f"{path} line {number}: this is no path, but {kind}; give one whole path a line, as "
+                    "`git ls-files`, `find` or `dir /s /b` prints them, or a .csv table with the columns "
+                    "parent and child."
+                )
+
+
+def _is_table(lines: Collection[str]) -> bool:
+    """Say whether all lines have cells: without any slash, or with the same names in two columns."""
+    for delimiter in ",;| ":
+        if all(delimiter in line for line in lines):
+            rows = [[cell.strip() for cell in line.split(delimiter)] for line in lines]
+            has_chain = not {row[0] for row in rows}.isdisjoint(row[1] for row in rows)
+            if has_chain or (delimiter != " " and "/" not in "".join(lines)):
+                return True
+    return False
 
 
 def _separators(texts: list[str]) -> str:
