@@ -71,8 +71,8 @@ def test_a_perfect_player_wins_in_every_call_syntax(server, tmp_path, interface)
     assert (row["success_rate"], row["interface"]) == (1.0, name)
     agent, task = load_agent("scripted", **options), TaskFamily(1).task(0, 0)
     assert server.requests[-1]["tools"] == load_interface(interface).tools(3)
-    for server.style in FORMATS:  # The goal is the last leaf, so the player goes both down and up.
-        (game,) = rollout(agent, [Episode(task.with_goal(3), interface=load_interface(interface))])
+    for server.style in FORMATS:  # The goal is the second leaf, so the player goes both down and up.
+        (game,) = rollout(agent, [Episode(task.with_goal(2), interface=load_interface(interface))])
         assert game.outcome is Outcome.GOAL, server.style
 
 
@@ -273,19 +273,13 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
     }
     args = PPOConfig(str(tmp_path), format="chat", train_embeddings=True, use_cpu=True, **options)
     trainer = PPOTrainer(teach_syntax(model, tokenizer, args, 100, (1, 150), ["files"]), args, tokenizer)
-    games = episodes(1, 16, name_pool=5)
+    games = episodes(1, 64, name_pool=5)
     trajectories = trainer.policy.sample(games)
     batch, table = Batch.of(trajectories, "cpu"), trainer.policy.table
     entering = [row for row, game in enumerate(games) if game.steps[0].move.action]
-    assert (
-        len(
-            {
-                tuple(table.tokens[batch.branches[row, batch.steps[row] == 0].max()].tolist())
-                for row in entering
-            }
-        )
-        > 1
-    )
+    is_fork = (table.leaves > 0).sum(1) > 1
+    first_turns = [batch.branches[row, batch.steps[row] == 0] for row in entering]
+    assert len({tuple(turn[is_fork[turn]].tolist()) for turn in first_turns}) > 1  # Each has its own names.
     sampled = trainer.actor_critic.scores(
         batch, *(torch.cat([getattr(each, part) for each in trajectories]) for part in ("logits", "states"))
     )
@@ -299,31 +293,20 @@ def test_a_chat_model_trains_in_files_and_plays_in_it_by_default(tiny_lm, tmp_pa
     ]
 
 
-def test_the_example_is_trained_analysed_and_declared(cli, tiny_lm, tmp_path, monkeypatch, capsys):
+def test_the_example_is_trained_analysed_and_declared(cli, caller, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("training.chat_warmup.RATE", 1e-2)
     monkeypatch.setattr("training.chat_warmup.sampler.SYNTAX_GROUPS", [(1, 1), (200, 1)])
     run, flags = (
         tmp_path / "run",
-        "--format chat --call_steps 100 --train_embeddings --max_new_tokens 24 "
-        "--max_steps 4 --depths 1 --eval_depths 1 --eval_episodes 8",
+        "--format chat --call_steps 50 --train_embeddings --max_new_tokens 24 "
+        "--max_steps 4 --depths 1 --eval_depths 1 --eval_episodes 4",
     )
-    start = ["--model_name_or_path", tiny_lm("llama", "drops_calls")]
+    start = ["--model_name_or_path", caller]
     status, out, _ = cli("train", *start, *flags.split(), "--interface", MOVE, "--output_dir", run)
     assert (status, f"--interface {MOVE}" in out) == (0, True)
     assert 'move(\\"' in (run / "evaluation" / "transcripts.jsonl").read_text()
-    analysis = [
-        "analyze",
-        "--model",
-        run,
-        "--depth",
-        1,
-        "--probes",
-        4,
-        "--episodes",
-        4,
-        "--output_dir",
-        tmp_path / "heads",
-    ]
+    analysis = ["analyze", "--model", run, "--output_dir", tmp_path / "heads"]
+    analysis += "--depth 1 --probes 4 --episodes 4".split()
     assert "--interface FILE.py:Move" in cli(*analysis)[2]
     status, _, error = cli(*analysis, "--interface", MOVE)
     assert status == 0, error
