@@ -103,9 +103,7 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
                 if summary := _write_split(path, tasks, recorder, partial(bar.advance, line)):
                     splits[split] = summary
             if not splits:
-                raise InputError(
-                    "no row was kept: all sizes are 0, nothing was solved, or the model failed."
-                )
+                raise InputError("no row was kept: all sizes are 0, nothing was solved, or the model failed.")
             fingerprint = splits.get("test", {}).get("fingerprint")
             is_benchmark = sizes == benchmark.SPLIT_SIZES and fingerprint == benchmark.FINGERPRINT
             manifest = {

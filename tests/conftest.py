@@ -101,6 +101,7 @@ def quick_training():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("training.runs.run.usable_cores", lambda: 1)
         patch.setattr(gc, "collect", lambda *_: 0)
+        patch.setattr("agents.reporting.plotting.write_curves", lambda *_, **__: None)  # See test_pages.py.
         yield
 
 
