@@ -102,7 +102,7 @@ def _card(folder: Path) -> str:
     run = OutputFolder(folder, "train")
     if run.ours(CARD_FILE) or not (folder / CARD_FILE).is_file():
         return model_card(folder)
-    if run.ours(SPARE_CARD_FILE):
+    if (folder / SPARE_CARD_FILE).is_file():
         raise InputError(
             f"{folder} was trained again after its {CARD_FILE} was written, and {SPARE_CARD_FILE} has "
             "the new figures; delete the one of them that should not go up."

@@ -234,3 +234,40 @@ def test_advice_can_be_followed(cli):
     assert "did you mean bundled?" in cli("play", "--model", "bundeld")[2]
     assert "raise name_pool" in cli("play", "--model", "dfs", "--depth", 7)[2]
     assert cli("play", "--model", "dfs", "--depth", 7, "--name_pool", 4000, "--seed", 1)[0] == 0
+
+
+def without_dotfiles(folder, copy):
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(".*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "changed"),
+    [(TRAIN, "model.safetensors"), (TRAIN, "evaluation/report.html"), (EVALUATE, "report.html")],
+)
+def test_a_copy_without_dotfiles_is_overwritten_and_no_change_is_lost(cli, tmp_path, command, changed):
+    assert cli(*command.split(), "--output_dir", tmp_path / "first")[0] == 0
+    copy = without_dotfiles(tmp_path / "first", tmp_path / "copy")
+    (copy / changed).write_bytes(mine := (copy / changed).read_bytes() + b" ")
+    (copy / "notes.txt").write_text("mine")
+    status, _, error = cli(*command.split(), "--seed", 1, "--overwrite", "--output_dir", copy)
+    (kept,) = copy.glob("replaced-*")
+    assert (status, error.count(f"{kept} has copies")) == (0, 1)
+    assert ((kept / changed).read_bytes(), (copy / "notes.txt").read_text()) == (mine, "mine")
+    results = copy / ("evaluation" if command == TRAIN else "") / "results.json"
+    assert json.loads(results.read_text())["seed"] == 1
+    assert "has copies" not in cli(*command.split(), "--overwrite", "--output_dir", copy)[2]
+
+
+def test_an_evaluation_without_dotfiles_continues(cli, tmp_path):
+    assert cli(*EVALUATE.split(), "--output_dir", tmp_path / "first")[0] == 0
+    copy = without_dotfiles(tmp_path / "first", tmp_path / "copy")
+    assert cli(*EVALUATE.replace("dfs", "random").split(), "--output_dir", copy)[0] == 0
+    assert list(json.loads((copy / "results.json").read_text())["models"]) == ["dfs", "random"]
+
+
+def test_a_damaged_checkpoint_does_not_stop_the_run_that_overwrites_it(cli, tmp_path):
+    command = [*TRAIN.split(), "--eval_episodes", 0, "--output_dir", tmp_path]
+    assert cli(*command)[0] == 0
+    (tmp_path / "checkpoint-8" / "trained.safetensors").write_text("mine")
+    assert cli(*command, "--overwrite")[0] == 0
+    assert [path.read_text() for path in tmp_path.glob("replaced-*/*/*")] == ["mine"]

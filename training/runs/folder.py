@@ -18,7 +18,6 @@ from training.runs.settings import KEPT_ON_RESUME, OPERATIONAL, RunSettings, rea
 from tree_tasks.errors import InputError, warn
 from tree_tasks.storage.files import FORMAT_VERSION, read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
-from tree_tasks.storage.migrations import looks_like_part_of_run
 
 _AGENT_FILES = (
     "config.json generation_config.json model.safetensors chat_template.jinja tokenizer.json "
@@ -139,13 +138,15 @@ class RunFolder(OutputFolder):
         if not is_due:
             return
         outdated, snapshots = ["*"], []
-        parts = filter(_is_made_by_run, (self.evaluation, self.analysis))
-        also_outdated = [name for part in parts for name in part.contents()]
+        also_outdated: dict[str, str | None] = {}
+        for part in filter(_is_made_by_run, (self.evaluation, self.analysis)):
+            also_outdated |= part.contents()
+        hashes = self._hashes()
+        for step, later in checkpoints_in(self.path).items():
+            if step > self.step:  # It goes even if it is damaged, or it would stop the run at that step.
+                also_outdated |= {name: hashes[name] for name in self.written(f"{later.name}/*")}
         if self.checkpoint:
             outdated = [*_RECORDS, CARD_FILE, SPARE_CARD_FILE, f"{SNAPSHOTS}/*"]
-            for step, later in checkpoints_in(self.path).items():
-                if step > self.step:
-                    also_outdated += self.written(f"{later.name}/*")  # Even if it is damaged.
             played = Progress.read(self.checkpoint).curriculum["episodes"]
             snapshots = [
                 path for episodes, path in run_folder.snapshots(self.checkpoint.parent) if episodes <= played
@@ -182,7 +183,5 @@ def _last_checkpoint(name: str) -> Path:
 
 
 def _is_made_by_run(part: OutputFolder) -> bool:
-    """Return whether a run made this evaluation or analysis in its folder, and no other command has since."""
-    if part.path.is_symlink():
-        return False
-    return looks_like_part_of_run(part.path) if part.is_part_of_run is None else part.is_part_of_run
+    """Return whether this evaluation or analysis is the run's own. It is, unless its manifest says otherwise."""
+    return not part.path.is_symlink() and part.is_part_of_run is not False

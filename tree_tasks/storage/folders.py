@@ -4,7 +4,8 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -32,7 +33,8 @@ class OutputFolder:
     """The files that one command has written to a folder.
 
     Its manifest, `.tree-tasks-COMMAND.json`, has a hash of each. Any other file is the user's, and so is one
-    that has changed since. A log, or a file that an earlier release listed with no hash, goes by its name.
+    that has changed since. A log goes by its name. So does a file with no hash, as in the folder of an earlier
+    release or a copy that lacks the manifest, but a copy of such a file is kept if it is ever replaced.
 
     Patterns are those of `fnmatch`, on paths relative to the folder. Links inside the folder are never
     followed. Opening a folder completes a change that a kill cut short.
@@ -46,6 +48,7 @@ class OutputFolder:
         self._prefix = f".tree-tasks-{command}"
         self._manifest = self.path / f"{self._prefix}.json"
         self._change = self.path / f"{self._prefix}-ready"
+        self._copies = time.strftime("replaced-%Y%m%d-%H%M%S")
         if self._change.exists():
             with FileLock(f"{self._manifest}.lock"):
                 self._complete_change()
@@ -66,9 +69,13 @@ class OutputFolder:
         names = {name for pattern in patterns or ["*"] for name in self.written(pattern)}
         return sorted(name for name in names if _has_hash(self.path / name, hashes[name]))
 
-    def contents(self) -> list[str]:
-        """Return our files and their manifest, as the folder above names them."""
-        return [f"{self.path.name}/{name}" for name in (*self.ours(), self._manifest.name)]
+    def contents(self) -> dict[str, str | None]:
+        """Return our files and their manifest as the folder above names them, with the hashes of a run's own."""
+        names = filter(self._holds, (*self.ours(), self._manifest.name))
+        return {
+            f"{self.path.name}/{name}": _manifest_hash(self.path / name) if self.is_part_of_run else ""
+            for name in names
+        }
 
     def require_free(self, *names: str) -> None:
         """Refuse if writing these files would replace one of the user's, or go through a link."""
@@ -105,11 +112,14 @@ class OutputFolder:
                 _claimed.discard(self.path.resolve())
 
     @contextmanager
-    def writing(self, *replaces: str, over_any: bool = False, also: Sequence[str] = ()) -> Iterator[Path]:
+    def writing(
+        self, *replaces: str, over_any: bool = False, also: Mapping[str, str | None] | None = None
+    ) -> Iterator[Path]:
         """Yield an empty folder. On success, ours that match `replaces` go, and its files move here.
 
-        One rename decides whether all of that happens, the new manifest included. `also` names further files
-        that go. `over_any` replaces the user's files too, as a program expects of its own call to save.
+        One rename decides whether all of that happens, the new manifest included. `also` has further files
+        that go, with their hashes. `over_any` replaces the user's files too, as a program expects of its own
+        call to save. Whatever goes and does not match its hash is first copied to `replaced-DATE-TIME`.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.path, prefix=f"{self._prefix}-partial-") as change:
@@ -123,18 +133,31 @@ class OutputFolder:
                 self._complete_change()
                 if not over_any:
                     self.require_free(*new)
-                stale = self.ours(*replaces) if replaces else []
+                hashes = self._hashes()
+                stale = {name: hashes[name] for name in self.ours(*replaces)} if replaces else {}
+                stale |= also or {}
+                for name in filter(self._holds, stale | new):
+                    digest = _manifest_hash(self.path / name)
+                    if digest != (hashes | stale).get(name, "") and digest != new.get(name, ""):
+                        self._keep_copy(name, staging)
                 # An entry with no hash must not outlive its file, or it would claim the next of that name.
                 kept = {
                     name: digest
-                    for name, digest in self._hashes().items()
+                    for name, digest in hashes.items()
                     if name not in stale and (digest or self._holds(name))
                 }
                 manifest = {"files": kept | new, "part_of_run": self.path.resolve().parent in _claimed}
                 write_json(staging / self._manifest.name, manifest)
-                write_json(Path(change, _STALE), {"files": [*stale, *also]})
+                write_json(Path(change, _STALE), {"files": list(stale)})
                 os.replace(change, self._change)
                 self._complete_change()
+
+    def _keep_copy(self, name: str, staging: Path) -> None:
+        """Add to a change a copy of a file that the user may have edited. The copy is the user's."""
+        copy = staging / self._copies / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(self.path / name, copy)
+        warn(f"you may have changed the files that are replaced, so {self.path / self._copies} has copies.")
 
     def append(self, name: str) -> TextIO:
         """Open a log of ours for appending, and create it if need be."""

@@ -149,16 +149,16 @@ def run_record(stored: JsonObject) -> JsonObject:
     return stored | {"recipe": recipe}
 
 
-# Folders of format 1, which have no manifest.
+# Folders with no manifest: those of format 1, and copies that were made without hidden files.
 
 _AGENT = (
-    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
+    r"(generation_|tokenizer_|\w*processor_)?config\.json|tokenizer\.json|chat_template\.jinja"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _CHECKPOINT = (
     r"(ppo|trainer)_state\.json|trained\.safetensors|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
 )
-_STARTED = r"recipe\.yaml|snapshots/episodes-\d+\.safetensors"
+_STARTED = r"(recipe|resume)\.yaml|README\.new\.md|snapshots/episodes-\d+\.safetensors"
 
 # A name alone proves nothing, so a file counts as ours only beside one that has our content. For each
 # command: where to look for such a witness, the text that proves it ours, and the names that it vouches for.
@@ -166,21 +166,24 @@ _EVIDENCE = {
     "train": [
         ("run.json", '"curriculum_complete"', f"{_STARTED}|{_AGENT}"),
         (".unfinished", "", _STARTED),
+        ("resume.yaml", "format_version: ", _STARTED),
         ("metrics.json", '"passed_at"', rf"learning_curve\.png|{_AGENT}"),
-        ("base/config.json", '"base": true', _AGENT),
-        ("checkpoint-*/ppo_state.json", '"curriculum"', f"{_CHECKPOINT}|{_AGENT}"),
+        ("base/config.json", '"tree_tasks"', _AGENT),
+        ("checkpoint-*[0-9]/ppo_state.json", '"curriculum"', f"{_CHECKPOINT}|{_AGENT}"),
     ],
     "evaluate": [
-        ("settings.json", '"task_fingerprint"', r"transcripts\.jsonl"),
+        ("settings.json", '"step_limit"', r"(transcripts|trees)\.jsonl|(success|mistakes)\.svg"),
         ("results.json", '"task_fingerprint"', ""),
         ("report.html", "<title>tree-tasks evaluation", ""),
     ],
     "analyze": [
-        ("circuit.json", '"helper_heads"', r"heads\.png|ablations\.png"),
+        ("circuit.json", '"history_heads"', r"(heads|ablations|faithfulness)\.png"),
         ("circuit.json", '"timeline": {', r"over_training\.png"),
         ("circuit.html", "<title>Search circuit of", ""),
     ],
     "dataset": [("*/manifest.json", '"played_by"', r"(train|validation|test)\.parquet")],
+    "compare": [("compare.html", "<title>tree-tasks comparison", r"compare\.(csv|md|tex)")],
+    "demo": [("index.html", 'content="tree-tasks demo"', r"search\.svg")],
 }
 
 
@@ -189,18 +192,8 @@ def written_files(folder: Path, command: str) -> Iterator[str]:
     for pattern, proof, names in _EVIDENCE.get(command, ()):
         for witness in filter(Path.is_file, folder.glob(pattern)):
             place = witness.parent
-            is_copied_checkpoint = place != folder and re.match(r"checkpoint-(?!\d+$)", place.name)
-            if is_copied_checkpoint or proof.encode() not in witness.read_bytes():
+            if proof.encode() not in witness.read_bytes():
                 continue
             for path in (*place.glob("*"), *place.glob("*/*")):
                 if path == witness or re.fullmatch(names, path.relative_to(place).as_posix()):
                     yield path.relative_to(folder).as_posix()
-
-
-def looks_like_part_of_run(folder: Path) -> bool:
-    """Guess whether a run made its own `evaluation` or `analysis` folder, where no manifest says so."""
-    if folder.name == "evaluation":
-        witness, proof = folder / "settings.json", b'"agent": {'
-    else:
-        witness, proof = folder.parent / "README.md", b"## Search circuit"
-    return witness.is_file() and proof in witness.read_bytes()
