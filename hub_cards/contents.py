@@ -51,8 +51,8 @@ def gather(folder: Path, scratch: Path) -> Contents:
     if (folder / "config.json").is_file():
         return Contents("agent", "model", agent_files(folder), (*AGENT_FILES, SCORES_FILE))
     if manifests := dataset.read_manifests(OutputFolder(folder, "dataset")):
-        replaces = [f"{manifest['config_name']}/*.parquet" for manifest in manifests]
-        files = _data_files(folder, manifests) | dataset_descriptions(folder)
+        replaces = [f"{name}/*.parquet" for name in manifests]
+        files = _data_files(folder, manifests) | dataset_descriptions(folder, [], {})
         return Contents("dataset", "dataset", files, replaces)
     if (folder / RESULTS_FILE).is_file() and (folder / transcripts.TRANSCRIPTS_FILE).is_file():
         return Contents("results", "dataset", _results_files(folder, scratch))
@@ -63,11 +63,11 @@ def gather(folder: Path, scratch: Path) -> Contents:
     )
 
 
-def _data_files(folder: Path, manifests: list[JsonObject]) -> Files:
+def _data_files(folder: Path, manifests: dataset.Manifests) -> Files:
     """Return a dataset's manifests and Parquet files, and refuse if one is missing or damaged."""
     files: Files = {}
-    for manifest in manifests:
-        for name in dataset.config_files(manifest["config_name"], manifest["splits"]):
+    for config, manifest in manifests.items():
+        for name in dataset.config_files(config, manifest["splits"]):
             if problem := damage(folder / name):
                 raise InputError(f"{folder / name} is {problem}; delete it, and build the dataset again.")
             files[name] = folder / name
@@ -75,12 +75,11 @@ def _data_files(folder: Path, manifests: list[JsonObject]) -> Files:
 
 
 def dataset_descriptions(
-    folder: Path, remote_configs: Sequence[JsonObject] = (), remote_manifests: Sequence[JsonObject] = ()
+    folder: Path, remote_configs: list[JsonObject], remote_manifests: dataset.Manifests
 ) -> Files:
     """Return the eval.yaml and the card for a dataset's configurations and those already on the Hub."""
     local = OutputFolder(folder, "dataset")
-    manifests = [*remote_manifests, *dataset.read_manifests(local)]
-    manifests = list({manifest["config_name"]: manifest for manifest in manifests}.values())
+    manifests = remote_manifests | dataset.read_manifests(local)
     card = dataset.dataset_card(manifests, remote_configs, dataset.edited_card(local))
     return {**benchmark_files(manifests), CARD_FILE: card.encode()}
 

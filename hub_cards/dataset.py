@@ -40,10 +40,12 @@ from tree_tasks.storage.files import (
     write_json,
     write_text,
 )
-from tree_tasks.storage.folders import CARD_FILE, OutputFolder
+from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 from tree_tasks.text.prompts import conversation
 
 MANIFEST_FILE = "manifest.json"
+Manifests = dict[str, JsonObject]
+"""The manifest of each configuration, by its name."""
 NODES_PER_ROW_GROUP = 30_000
 _TEXT, _INTEGER = Value("string"), Value("int32")
 TASK_FEATURES = {
@@ -87,9 +89,9 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
     name = _config_name(options.config_name, played_by)
 
     folder = OutputFolder(output_dir, "dataset")
-    folder.require_free(*config_files(name, SPLITS))
+    folder.require_free(SPARE_CARD_FILE, *config_files(name, SPLITS))
     with folder.claim():
-        if folder.written(f"{name}/*") and not options.overwrite:
+        if folder.finished(f"{name}/*") and not options.overwrite:
             raise InputError(
                 f"{folder.path / name} exists; choose another output_dir or config_name, or pass --overwrite."
             )
@@ -122,11 +124,12 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
             if is_own:  # The fields about drawn trees then say nothing.
                 manifest |= {"depths": [], "shapes": [], "queries": True, "cut": options.cut}
             write_json(staging / name / MANIFEST_FILE, manifest)
-        manifests = read_manifests(folder)
-        folder.write_card(dataset_card(manifests))
-        if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
-            write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited))
-    return read_json(folder.path / name / MANIFEST_FILE)
+            manifest = read_json(staging / name / MANIFEST_FILE)
+            manifests = read_manifests(folder) | {name: manifest}
+            write_text(staging / CARD_FILE, dataset_card(manifests))
+            if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
+                write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited))
+    return manifest
 
 
 def _own_splits(options: DatasetOptions) -> dict[str, TaskSource]:
@@ -261,13 +264,13 @@ def config_files(name: str, splits: Iterable[str]) -> list[str]:
     return [f"{name}/{MANIFEST_FILE}", *(f"{name}/{split}.parquet" for split in splits)]
 
 
-def read_manifests(folder: OutputFolder) -> list[JsonObject]:
+def read_manifests(folder: OutputFolder) -> Manifests:
     """Return the manifests of a dataset folder, in the order of its card: the first is the default."""
     names = [path.partition("/")[0] for path in folder.written(f"*/{MANIFEST_FILE}")]
     card = folder.path / CARD_FILE
     listed = card_configs(read_card(card)) if names and card.is_file() else []
-    ordered = dict.fromkeys([*(config["config_name"] for config in listed), *names])
-    return [read_json(folder.path / name / MANIFEST_FILE) for name in ordered if name in names]
+    ordered = [*(config["config_name"] for config in listed), *names]
+    return {name: read_json(folder.path / name / MANIFEST_FILE) for name in ordered if name in names}
 
 
 def edited_card(folder: OutputFolder) -> str | None:
@@ -280,16 +283,13 @@ def edited_card(folder: OutputFolder) -> str | None:
     return read_card(card)
 
 
-def dataset_card(
-    manifests: Sequence[JsonObject], existing: Sequence[JsonObject] = (), edited: str | None = None
-) -> str:
+def dataset_card(manifests: Manifests, existing: Sequence[JsonObject] = (), edited: str | None = None) -> str:
     """Return the card of these configurations.
 
     The `existing` ones of an earlier card keep their places. Of an `edited` card, only that list changes.
     """
     by_name = {config["config_name"]: dict(config) for config in existing}
-    for manifest in manifests:
-        name = manifest["config_name"]
+    for name, manifest in manifests.items():
         by_name[name] = {
             "config_name": name,
             # `datasets` keys its cache by this header, so the header must change whenever the rows do.
@@ -304,7 +304,7 @@ def dataset_card(
         card = RepoCard(edited)
         card.data["configs"] = configs
         return edited if configs == card_configs(edited) else str(card)
-    is_drawn = not any(manifest.get("queries") for manifest in manifests)
+    is_drawn = not any(manifest.get("queries") for manifest in manifests.values())
     header = CardData(
         license=LICENSE if is_drawn else "other",
         task_categories=[RL_TAG],
@@ -312,4 +312,4 @@ def dataset_card(
         tags=[*TAGS, "synthetic"] if is_drawn else TAGS,
         configs=configs,
     )
-    return render_card("dataset.md", header, manifests=manifests)
+    return render_card("dataset.md", header, manifests=list(manifests.values()))

@@ -1,7 +1,7 @@
 """The Hub's two files for leaderboards: a dataset's `eval.yaml`, and a model's `.eval_results/`."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -19,15 +19,11 @@ def _task_id(config: str, shape: str, depth: int) -> str:
     return f"{config}-{shape}-depth-{depth}"
 
 
-def benchmark_files(manifests: Sequence[JsonObject]) -> dict[str, bytes]:
+def benchmark_files(manifests: Mapping[str, JsonObject]) -> dict[str, bytes]:
     """Return an eval.yaml with a leaderboard for each depth and shape of the test tasks, if there are any."""
     tasks = [
-        {
-            "id": _task_id(manifest["config_name"], shape, depth),
-            "config": manifest["config_name"],
-            "split": "test",
-        }
-        for manifest in manifests
+        {"id": _task_id(name, shape, depth), "config": name, "split": "test"}
+        for name, manifest in manifests.items()
         if "test" in manifest["splits"] and not manifest["played_by"]
         for shape in manifest["shapes"]
         for depth in manifest["depths"]

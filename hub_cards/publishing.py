@@ -152,10 +152,9 @@ class Repository(PushOptions):
             )
         if kind == "dataset" and CARD_FILE in remote:
             configs = card_configs(read_card(download(CARD_FILE)))
-            names = [f"{config['config_name']}/{MANIFEST_FILE}" for config in configs]
-            files |= dataset_descriptions(
-                folder, configs, [read_json(download(name)) for name in names if name in remote]
-            )
+            paths = {config["config_name"]: f"{config['config_name']}/{MANIFEST_FILE}" for config in configs}
+            manifests = {name: read_json(download(path)) for name, path in paths.items() if path in remote}
+            files |= dataset_descriptions(folder, configs, manifests)
         card = cast(bytes, files[CARD_FILE])
         files[CARD_FILE] = card.replace(HERE.encode(), f'repo_id = "{self.repo_id}"'.encode())
         try:

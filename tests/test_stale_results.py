@@ -16,7 +16,7 @@ from agents.circuits import Lab
 from hub_cards import push
 from tests.support.models import make_trainer, random_agent
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
-from tests.test_users_files import EVALUATE, STORED, TRAIN, quick_runs  # noqa: F401
+from tests.test_users_files import DATASET, EVALUATE, STORED, TRAIN, quick_runs  # noqa: F401
 from tests.tree_tasks.test_kills import states_during
 from training.rl.checkpoints import Interrupted, checkpoints_in
 from training.rl.trainer import PPOTrainer
@@ -241,3 +241,38 @@ def test_bad_input_takes_one_line(cli, tmp_path, command, cause):
 def test_a_lab_refuses_too_many_games():
     with pytest.raises(InputError, match="the limit is"):
         Lab("constructed").play(10**9)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{DATASET} --model dfs --output_dir",
+        f"{EVALUATE} --output_dir",
+        f"compare {STORED / 'evaluation'} --output_dir",
+        "export bundled",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_after_a_kill_at_any_write_the_same_command_gives_the_same_files(cli, tmp_path, command):
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("[!.]*") if "/." not in str(path)}
+
+    whole = tmp_path / "whole"
+    whole.mkdir()
+    kills = states_during(lambda: cli(*command.split(), whole), whole, tmp_path / "kills")
+    unfinished = [copy for copy in kills if any(path.is_dir() for path in copy.glob(".*"))]
+    by_state = {
+        frozenset(path.name for path in copy.glob("*") if "partial" not in path.name): copy
+        for copy in unfinished
+    }
+    assert len(by_state) > 3
+    for copy in by_state.values():
+        assert (cli(*command.split(), copy)[0], files(copy)) == (0, files(whole))
+
+
+def test_a_run_with_no_checkpoint_that_was_killed_in_its_evaluation_starts_again(cli, tmp_path):
+    command = [*TRAIN.split(), "--save_strategy", "no", "--output_dir", tmp_path]
+    assert cli(*command)[0] == 0
+    (tmp_path / "run.json").unlink()
+    assert "with seed 0, not 1" in cli(*command, "--seed", 1)[2]
+    assert (cli(*command)[0], (tmp_path / "run.json").exists()) == (0, True)

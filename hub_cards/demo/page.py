@@ -28,8 +28,8 @@ from hub_cards.local_paths import public_name
 from tree_tasks import Episode, InputError, View
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.storage.files import read_json
-from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.storage.files import read_json, write_text
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.prompts import move_text
 
 MAX_BYTES, MAX_DEPTH = 3_000_000, 4
@@ -49,7 +49,7 @@ def build_demo(options: DemoOptions) -> Path:
     """Write the playground, and return the path of its page. The analysis finds the heads to switch off."""
     model = options.model
     folder = OutputFolder(options.output_dir, "demo")
-    if folder.ours(PAGE_FILE) and not options.overwrite:
+    if folder.finished(PAGE_FILE) and not options.overwrite:
         raise InputError(f"{folder.path} holds a playground; choose another output_dir, or pass --overwrite.")
     folder.require_free(PAGE_FILE, ANIMATION_FILE)
     if model not in ("constructed", *SEARCHERS):
@@ -78,22 +78,21 @@ def build_demo(options: DemoOptions) -> Path:
         "heads": lab.heads,
         "calls": list(map(str, UPDOWN.calls(View(lab.family.k)))),
     }
-    with folder.claim():
-        with folder.writing() as staging:
-            write_page(
-                staging / PAGE_FILE,
-                _HERE / "demo.html",
-                marker=PAGE_MARKER,
-                name=name,
-                origin=origin,
-                config=config,
-                weights=json.dumps(weights, default=_base64),
-                head_names=head_names,
-            )
-            if (size := (staging / PAGE_FILE).stat().st_size) > MAX_BYTES:
-                raise InputError(f"{model} {_TOO_LARGE}: it would take {size / 1e6:.1f} MB. {_INSTEAD}")
-            games = sorted(rollout(lab.policy, lab.games(9, "example")), key=lambda game: len(game.steps))
-            _write_animation(staging / ANIMATION_FILE, games[len(games) // 2])
+    with folder.claim(), folder.writing() as staging:
+        write_page(
+            staging / PAGE_FILE,
+            _HERE / "demo.html",
+            marker=PAGE_MARKER,
+            name=name,
+            origin=origin,
+            config=config,
+            weights=json.dumps(weights, default=_base64),
+            head_names=head_names,
+        )
+        if (size := (staging / PAGE_FILE).stat().st_size) > MAX_BYTES:
+            raise InputError(f"{model} {_TOO_LARGE}: it would take {size / 1e6:.1f} MB. {_INSTEAD}")
+        games = sorted(rollout(lab.policy, lab.games(9, "example")), key=lambda game: len(game.steps))
+        _write_animation(staging / ANIMATION_FILE, games[len(games) // 2])
         header = CardData(
             title="A transformer that searches",
             sdk="static",
@@ -102,7 +101,7 @@ def build_demo(options: DemoOptions) -> Path:
             models=[name] if lab.loaded.identity["source"] == "hub" else None,
             tags=TAGS_WITHOUT_RL,
         )
-        folder.write_card(render_card("space.md", header, name=name, origin=origin))
+        write_text(staging / CARD_FILE, render_card("space.md", header, name=name, origin=origin))
     return folder.path / PAGE_FILE
 
 

@@ -16,6 +16,11 @@ def write(folder, *names, replaces=()):
             (staging / name).write_text("ours")
 
 
+def write_card(folder, text):
+    with folder.writing() as staging:
+        (staging / "README.md").write_text(text)
+
+
 def visible(path):
     files = (file for file in path.rglob("*") if file.is_file() and "/.tree-tasks-" not in file.as_posix())
     return {file.relative_to(path).as_posix(): file.read_text() for file in files}
@@ -80,14 +85,14 @@ def test_a_list_cannot_reach_outside_its_folder(tmp_path):
 
 def test_an_edited_card_is_kept_and_the_new_one_goes_beside_it(tmp_path):
     folder = OutputFolder(tmp_path, "train")
-    folder.write_card("first\n")
+    write_card(folder, "first\n")
     (tmp_path / "README.md").write_bytes(b"first\r\n")  # As git may check it out.
-    folder.write_card("second")
+    write_card(folder, "second")
     assert visible(tmp_path) == {"README.md": "second"}
     (tmp_path / "README.md").write_text("second, edited")
     folder.remove()
     with pytest.warns(InputWarning, match="README.md is yours"):
-        folder.write_card("third")
+        write_card(folder, "third")
     assert visible(tmp_path) == {"README.md": "second, edited", "README.new.md": "third"}
 
 

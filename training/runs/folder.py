@@ -34,7 +34,7 @@ class RunFolder(OutputFolder):
     step = 0
     """That checkpoint's step."""
     stored: Values | None = None
-    """The recipe that is stored beside that checkpoint."""
+    """The recipe of the unfinished run."""
     base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None = None
     """The model that PPO starts from, if the run made it, until `begin` saves it."""
     has_begun = False
@@ -64,7 +64,7 @@ class RunFolder(OutputFolder):
         path = self.path
         checkpoints = list(checkpoints_in(path).values())
         resumes_here = self.checkpoint and self.checkpoint.resolve().parent == path.resolve()
-        if self.written(RUN_FILE) and not (
+        if self.finished(RUN_FILE) and not (
             resumes_here and (max_steps or 0) > read_json(path / RUN_FILE)["steps"]
         ):
             raise InputError(
@@ -76,6 +76,8 @@ class RunFolder(OutputFolder):
                 raise InputError(f"{path} holds another run's checkpoints; choose another output_dir.")
             if checkpoints:
                 self.checkpoint = checkpoints[-1]
+            elif self.written("config.json") and self.written(RECIPE_FILE):
+                self.stored = read_recipe(path / RECIPE_FILE)  # It has no checkpoint, so it starts again.
             elif self.written("config.json"):
                 raise InputError(f"{path} holds an agent; choose another output_dir, or pass --overwrite.")
         if not self.checkpoint:
@@ -97,9 +99,7 @@ class RunFolder(OutputFolder):
 
     def check_unchanged(self, settings: RunSettings, task_fingerprint: str | None) -> None:
         """Refuse to continue a run with another recipe or other tasks than those that began it."""
-        if not self.checkpoint:
-            return
-        run = self.checkpoint.parent
+        run = self.checkpoint.parent if self.checkpoint else self.path
         may_change = OPERATIONAL | settings.unused
         if settings.operational.get("resume_from_checkpoint"):
             may_change.add("max_steps")
@@ -107,10 +107,11 @@ class RunFolder(OutputFolder):
         for key in sorted(old.keys() - may_change):
             if old[key] != new[key]:
                 raise InputError(
-                    f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; continue it with "
-                    f"just --resume_from_checkpoint {run}, choose another output_dir, or pass --overwrite."
+                    f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; repeat its command "
+                    f"or give just --resume_from_checkpoint {run}, choose another output_dir, or pass "
+                    "--overwrite."
                 )
-        if Progress.read(self.checkpoint).task_fingerprint != task_fingerprint:
+        if self.checkpoint and Progress.read(self.checkpoint).task_fingerprint != task_fingerprint:
             raise InputError(
                 f"{self.checkpoint} was trained on other tasks than those given now; restore them, or choose "
                 "another output_dir."
@@ -118,7 +119,7 @@ class RunFolder(OutputFolder):
 
     def check_room(self, run: RunOptions) -> None:
         """Refuse now if a file of the user's is in the way of what the run writes at its end."""
-        self.require_free(RECIPE_FILE, RESUME_FILE, *_RECORDS, *_AGENT_FILES)
+        self.require_free(RECIPE_FILE, RESUME_FILE, SPARE_CARD_FILE, *_RECORDS, *_AGENT_FILES)
         for part, names, is_wanted in [
             (self.evaluation, EVALUATION_FILES, run.eval_episodes),
             (self.analysis, CIRCUIT_FILES, run.analyze),

@@ -27,8 +27,8 @@ from tree_tasks.errors import first_line
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.sources.picking import OwnTasks
 from tree_tasks.sources.task_files import TaskReader
-from tree_tasks.storage.files import write_json
-from tree_tasks.storage.folders import OutputFolder
+from tree_tasks.storage.files import write_json, write_text
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 
 
 def stage_records(curriculum: Curriculum, args: PPOConfig) -> list[StageRecord]:
@@ -80,8 +80,8 @@ def finish_run(
     if settings.run.analyze and eval_depths:
         gc.collect()
         _analyze_agent(folder.path, settings, interfaces[0], max(eval_depths))
-    folder.write_card(model_card(folder.path, record))
     with folder.writing() as staging:
+        write_text(staging / CARD_FILE, model_card(folder.path, record))
         write_json(staging / run_folder.RUN_FILE, record)
 
 

@@ -49,9 +49,11 @@ class OutputFolder:
         self._manifest = self.path / f"{self._prefix}.json"
         self._change = self.path / f"{self._prefix}-ready"
         self._copies = time.strftime("replaced-%Y%m%d-%H%M%S")
+        self._cut_short: list[str] = []
         if self._change.exists():
             with FileLock(f"{self._manifest}.lock"):
                 self._complete_change()
+            self._cut_short = read_json(self._manifest).get("latest", [])
 
     @property
     def is_part_of_run(self) -> bool | None:
@@ -62,6 +64,10 @@ class OutputFolder:
         """Return the matching files that we once wrote, even if they have changed since. It reads none."""
         names = (name for name in self._hashes() if fnmatchcase(name, pattern))
         return sorted(filter(self._holds, names))
+
+    def finished(self, pattern: str) -> set[str]:
+        """Return the matching files that we wrote, but for those of a command that was killed as it wrote."""
+        return set(self.written(pattern)).difference(self._cut_short)
 
     def ours(self, *patterns: str) -> list[str]:
         """Return the files that we wrote and that are unchanged: all, or those that match a pattern."""
@@ -120,6 +126,7 @@ class OutputFolder:
         One rename decides whether all of that happens, the new manifest included. `also` has further files
         that go, with their hashes. `over_any` replaces the user's files too, as a program expects of its own
         call to save. Whatever goes and does not match its hash is first copied to `replaced-DATE-TIME`.
+        A new README.md becomes README.new.md if the former is the user's.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.path, prefix=f"{self._prefix}-partial-") as change:
@@ -127,6 +134,11 @@ class OutputFolder:
             staging.mkdir()
             with naming_full_disk(self.path):
                 yield staging
+            if (staging / CARD_FILE).exists():
+                replaces += (SPARE_CARD_FILE,)
+                if os.path.lexists(card := self.path / CARD_FILE) and not self.ours(CARD_FILE):
+                    warn(f"{card} is yours, and is kept; a new card goes to {SPARE_CARD_FILE}.")
+                    (staging / CARD_FILE).rename(staging / SPARE_CARD_FILE)
             paths = filter(Path.is_file, staging.rglob("*"))
             new = {path.relative_to(staging).as_posix(): _manifest_hash(path) for path in paths}
             with FileLock(f"{self._manifest}.lock"):  # Several processes may share a folder.
@@ -146,7 +158,8 @@ class OutputFolder:
                     for name, digest in hashes.items()
                     if name not in stale and (digest or self._holds(name))
                 }
-                manifest = {"files": kept | new, "part_of_run": self.path.resolve().parent in _claimed}
+                is_part_of_run = self.path.resolve().parent in _claimed
+                manifest = {"files": kept | new, "latest": list(new), "part_of_run": is_part_of_run}
                 write_json(staging / self._manifest.name, manifest)
                 write_json(Path(change, _STALE), {"files": list(stale)})
                 os.replace(change, self._change)
@@ -171,15 +184,6 @@ class OutputFolder:
         """Remove our files that match, and the folders that this leaves empty."""
         with self.writing(pattern):
             pass
-
-    def write_card(self, text: str) -> None:
-        """Write README.md, or README.new.md if the former is the user's."""
-        for name in (CARD_FILE, SPARE_CARD_FILE):
-            if self.ours(name) or not os.path.lexists(self.path / name):
-                with self.writing(SPARE_CARD_FILE) as staging:
-                    (staging / name).write_text(text, encoding="utf-8")
-                return
-            warn(f"{self.path / name} is yours, and is kept; a new card goes to {SPARE_CARD_FILE}.")
 
     def _hashes(self) -> dict[str, str | None]:
         """Return the manifest's hash of each file, by its relative path."""
