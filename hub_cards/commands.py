@@ -89,11 +89,12 @@ def export_command(argv: list[str]) -> None:
     parser = Parser(
         "tree-tasks export",
         description="Write an agent as a stock model with its card: the files that push would publish.",
-        usage="%(prog)s MODEL FOLDER",
+        usage="%(prog)s MODEL FOLDER [flags]",
         example="bundled-chat runs/chat-agent",
     )
     parser.add_argument("model", metavar="MODEL", help="the output_dir of train, or a bundled agent")
     parser.add_argument("folder", metavar="FOLDER", help="where it goes")
+    parser.add_argument("--overwrite", action="store_true", help="replace the export of another agent")
     settings = parser.keywords(argv)
     from hub_cards.export import export
 

@@ -17,7 +17,7 @@ from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
 from hub_cards.cards import model_card, read_card
 from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
 from tree_tasks import InputError
-from tree_tasks.storage.files import damage, read_json
+from tree_tasks.storage.files import damage, file_hash, read_json
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
 Files = dict[str, Path | bytes]
@@ -45,11 +45,16 @@ AGENT_FILES = (
 """The patterns of all that may be published of a run. So no checkpoint, pickle or file of the user's is."""
 
 
-def export(model: str, folder: str) -> Path:
+def export(model: str, folder: str, overwrite: bool = False) -> Path:
     """Write the files that would be published of an agent to a folder, and return its path."""
     source, output = folder_of(model), OutputFolder(folder, "export")
     if not (source / "config.json").is_file():
         raise InputError(f"{model} holds no config.json; give a finished run, or a bundled agent.")
+    if not overwrite and _weight_hashes(output.path) not in (set(), _weight_hashes(source)):
+        raise InputError(
+            f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are those "
+            "of an earlier export."
+        )
     files = agent_files(source)
     with output.claim(), output.writing("*") as staging:
         for name, data in files.items():
@@ -59,6 +64,11 @@ def export(model: str, folder: str) -> Path:
             else:
                 (staging / name).write_bytes(data)
     return output.path
+
+
+def _weight_hashes(folder: Path) -> set[str]:
+    """Return the hashes of the weight files at the top of a folder."""
+    return set(map(file_hash, folder.glob("*.safetensors")))
 
 
 def agent_files(folder: Path) -> Files:

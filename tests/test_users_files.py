@@ -271,3 +271,14 @@ def test_a_damaged_checkpoint_does_not_stop_the_run_that_overwrites_it(cli, tmp_
     (tmp_path / "checkpoint-8" / "trained.safetensors").write_text("mine")
     assert cli(*command, "--overwrite")[0] == 0
     assert [path.read_text() for path in tmp_path.glob("replaced-*/*/*")] == ["mine"]
+
+
+def test_export_replaces_another_agent_only_if_asked_and_changed_weights_never(cli, tmp_path):
+    weights, other = tmp_path / "model.safetensors", STORED / "run"
+    assert [cli("export", "bundled", tmp_path)[0] for _ in range(2)] == [0, 0]
+    assert "holds other weights" in cli("export", other, tmp_path)[2]
+    assert cli("export", other, tmp_path, "--overwrite")[0] == 0
+    assert weights.read_bytes() == (other / weights.name).read_bytes()
+    weights.write_text("mine")
+    for flags in ([], ["--overwrite"]):
+        assert (cli("export", "bundled", tmp_path, *flags)[0], weights.read_text()) == (2, "mine")
