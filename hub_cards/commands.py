@@ -46,7 +46,6 @@ def dataset_command(argv: list[str]) -> None:
         example="--model dfs --output_dir runs/data",
     )
     settings = parser.add_flags(DatasetOptions).add_flags(AgentOptions, "model").keywords(argv)
-    DatasetOptions.take(dict(settings))  # It refuses bad values before `datasets` is imported.
     manifest = hub_cards.build_dataset(**settings)
     for split, summary in manifest["splits"].items():
         line = f"{split}: {summary['rows']:,} rows, fingerprint {summary['fingerprint']}"

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from datasets import DatasetInfo, Features, List, Value
+import pyarrow as pa
+from datasets import DatasetInfo, Features
 from datasets.info import DatasetInfosDict
 from huggingface_hub import DatasetCardData, RepoCard
 
@@ -21,13 +22,13 @@ from tree_tasks.sources.find import PUBLIC
 from tree_tasks.storage.files import JsonObject, damage
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
-_TEXT, _INTEGER = Value("string"), Value("int64")
+_TEXT, _INTEGER = pa.string(), pa.int64()
 TRANSCRIPT_FEATURES = {
     **dict.fromkeys("model interface outcome detail tree query task_group".split(), _TEXT),
     **dict.fromkeys("format_version index number goal prompt_tokens reply_tokens".split(), _INTEGER),
     **dict.fromkeys("canonical_replies cached_tokens reasoning_tokens".split(), _INTEGER),
-    **dict.fromkeys("actions nodes observations calls".split(), List(_INTEGER)),
-    **dict.fromkeys("errors replies texts served_by".split(), List(_TEXT)),
+    **dict.fromkeys("actions nodes observations calls".split(), pa.list_(_INTEGER)),
+    **dict.fromkeys("errors replies texts served_by".split(), pa.list_(_TEXT)),
 }
 _TREE_FEATURES = {"id": _TEXT} | {
     name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in transcripts.OF_EPISODE
@@ -122,7 +123,7 @@ def _results_card(results: Results) -> str:
     for name, (path, features) in tables.items():
         configs.append({"config_name": name, "data_files": [{"split": "test", "path": path}]})
         # A large file is read in blocks, and the first may hold only nulls to guess the types from.
-        infos[name] = DatasetInfo(config_name=name, features=Features(features))
+        infos[name] = DatasetInfo(config_name=name, features=Features.from_arrow_schema(pa.schema(features)))
     license = "other" if results.get("queries") else cards.LICENSE
     header = DatasetCardData(
         license=license, pretty_name="tree-tasks evaluation", tags=cards.TAGS, configs=configs

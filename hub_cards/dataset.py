@@ -1,6 +1,7 @@
 """Datasets of tasks or trajectories: their Parquet files, their manifests and their card.
 
 A dataset folder has a subfolder for each configuration, with a manifest.json and a file for each split.
+They are written with pyarrow alone, since `datasets` takes seconds to import.
 """
 
 import hashlib
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Features, Json, List, Value
 from huggingface_hub import CardData, RepoCard
 
 from agents import Agent, AgentOptions, load_agent
@@ -47,13 +47,13 @@ MANIFEST_FILE = "manifest.json"
 Manifests = dict[str, JsonObject]
 """The manifest of each configuration, by its name."""
 NODES_PER_ROW_GROUP = 30_000
-_TEXT, _INTEGER = Value("string"), Value("int32")
+_TEXT, _INTEGER = pa.string(), pa.int32()
 TASK_FEATURES = {
     "format_version": _INTEGER,
-    "names": List(_TEXT),
-    "parents": List(_INTEGER),
+    "names": pa.list_(_TEXT),
+    "parents": pa.list_(_INTEGER),
     "goal": _TEXT,
-    "goal_prior": List(Value("float64")),
+    "goal_prior": pa.list_(pa.float64()),
     "k": _INTEGER,
     "depth": _INTEGER,
     "shape": _TEXT,
@@ -61,10 +61,10 @@ TASK_FEATURES = {
     "task_group": _TEXT,
 }
 _TRAJECTORY_FEATURES = TASK_FEATURES | {
-    "messages": List(Json()),
-    "tools": List(Json()),
+    "messages": pa.list_(pa.json_()),
+    "tools": pa.list_(pa.json_()),
     "outcome": _TEXT,
-    "reward": Value("float32"),
+    "reward": pa.float32(),
 }
 
 
@@ -214,7 +214,7 @@ def _load_recorder(
 
 
 def _json_texts(items: Iterable[object]) -> list[str]:
-    """Return each item as JSON text, which is how a `Json` column stores it."""
+    """Return each item as JSON text, which is how a JSON column stores it."""
     return [well_formed(json.dumps(item, ensure_ascii=False)) for item in items]
 
 
@@ -225,7 +225,7 @@ def _write_split(
 
     `advance` is told how many more tasks are done.
     """
-    schema = Features(_TRAJECTORY_FEATURES if recorder else TASK_FEATURES).arrow_schema
+    schema = pa.schema(_TRAJECTORY_FEATURES if recorder else TASK_FEATURES)
     fingerprints = benchmark.Fingerprints()
     outcomes = Counter[str]()
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:

@@ -1,4 +1,7 @@
-"""An agent as a stock model: the files that `export` writes and `push` publishes."""
+"""An agent as a stock model: the files that `export` writes and `push` publishes.
+
+It imports torch and transformers only where it needs them, since that takes seconds.
+"""
 
 import json
 import re
@@ -8,11 +11,10 @@ from pathlib import Path
 from typing import cast
 
 import yaml
-from transformers.dynamic_module_utils import get_relative_import_files
 
 from agents import AgentOptions, run_folder
+from agents.bundled import BUNDLED, folder_of
 from agents.evaluation.results import RESULTS_FILE, Results
-from agents.families.loading import folder_of, load_model
 from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
 from hub_cards.cards import model_card, read_card
 from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
@@ -125,6 +127,10 @@ def _remote_code(folder: Path) -> list[str]:
     configs = [folder / "config.json", *folder.glob("tokenizer_config.json")]
     classes = json.dumps([read_json(path).get("auto_map") for path in configs])
     modules = {folder / f"{name}.py" for name in re.findall(r'"(\w+)\.\w+"', classes)}
+    if not modules:
+        return []
+    from transformers.dynamic_module_utils import get_relative_import_files
+
     return sorted({Path(file).name for path in modules for file in (path, *get_relative_import_files(path))})
 
 
@@ -136,8 +142,10 @@ def _check_weights(folder: Path, weight_files: list[Path]) -> None:
     for path in weight_files:
         if damage(path):
             raise InputError(f"{path} is damaged; restore it, or train again.")
-    if "auto_map" in config:  # Code that comes with a model is not run unasked.
+    if "auto_map" in config or folder == BUNDLED:  # A model's own code is not run unasked; ours is tested.
         return
+    from agents.families.loading import load_model
+
     for name, weight in load_model(str(folder), AgentOptions(device="cpu")).model.named_parameters():
         if not weight.isfinite().all():
             raise InputError(f"{folder} has weights that are not finite, in {name}; train again.")

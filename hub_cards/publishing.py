@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import BadRequestError, HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from agents.families.loading import folder_of
+from agents.bundled import folder_of
 from hub_cards.cards import HERE, card_configs, read_card
 from hub_cards.commands import PushOptions
 from hub_cards.contents import Contents, dataset_descriptions, gather

@@ -282,3 +282,11 @@ def test_export_replaces_another_agent_only_if_asked_and_changed_weights_never(c
     weights.write_text("mine")
     for flags in ([], ["--overwrite"]):
         assert (cli("export", "bundled", tmp_path, *flags)[0], weights.read_text()) == (2, "mine")
+
+
+def test_dataset_and_export_import_no_large_library(tmp_path):
+    code = """import sys, tree_tasks.cli as c
+assert not any(c.main(line.split()) for line in sys.argv[1:])
+assert not {"torch", "transformers", "datasets"} & sys.modules.keys()"""
+    commands = [f"{DATASET} --model dfs --output_dir data", "export bundled stock"]
+    subprocess.run([sys.executable, "-c", code, *commands], cwd=tmp_path, check=True)

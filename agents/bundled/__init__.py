@@ -1,5 +1,6 @@
 """The agents that ship with the package. Those made from a pretrained model are overlays on it."""
 
+import os
 from pathlib import Path
 
 _HERE = Path(__file__).parent
@@ -12,3 +13,12 @@ REVISIONS = {
     "bundled-chat": "sha256:962787ed4a34edfb",
 }
 """These name the weights, so an evaluation of a bundled agent continues across releases. A test pins them."""
+
+
+def folder_of(name: str | os.PathLike[str]) -> Path:
+    """Return the folder that a model's name stands for. A bundled overlay is assembled first."""
+    if overlay := OVERLAYS.get(str(name)):
+        from agents.bundled.overlay import assembled  # It imports torch.
+
+        return assembled(overlay)
+    return BUNDLED if name == "bundled" else Path(name).expanduser()

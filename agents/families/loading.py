@@ -16,8 +16,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from agents.bundled import BUNDLED, OVERLAYS, REVISIONS
-from agents.bundled.overlay import assembled
+from agents.bundled import REVISIONS, folder_of
 from agents.families import paper  # noqa: F401 - importing it lets the Auto classes load that model
 from agents.families.config import PAPER, AgentConfig, Family, family_of_agent
 from agents.families.constructed import constructed_model
@@ -95,13 +94,6 @@ def format_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, agent:
         return CompactFormat(tokenizer)
     format_class = TransitionFormat if agent.family is PAPER else WordFormat
     return format_class(tokenizer, agent.k, agent.name_pool)
-
-
-def folder_of(name: str | os.PathLike[str]) -> Path:
-    """Return the folder that a model's name stands for. A bundled overlay is assembled first."""
-    if overlay := OVERLAYS.get(str(name)):
-        return assembled(overlay)
-    return BUNDLED if name == "bundled" else Path(name).expanduser()
 
 
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
