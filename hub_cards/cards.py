@@ -28,6 +28,8 @@ TAGS = ["tree-tasks", "tree-search", RL_TAG, "arxiv:2606.00183"]
 TAGS_WITHOUT_RL = [tag for tag in TAGS if tag != RL_TAG]
 HERE = 'repo_id = "."'
 """How a card's code names its own folder. Publishing puts the repository's id there."""
+NOTICES = Path(__file__).parents[1] / "tree_tasks" / "THIRD_PARTY_NOTICES.txt"
+"""It goes with all that may hold text of WordNet, CWE or Django, since a cut or a file hides the source."""
 _TEMPLATES = Environment(loader=PackageLoader("hub_cards"))
 _TRAINER_TAGS = {"imitation": "sft", "PPO": "ppo", "GRPO": "grpo"}
 

@@ -18,7 +18,7 @@ from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_names, public_results
 from tree_tasks import InputError
-from tree_tasks.sources.find import PUBLIC
+from tree_tasks.interfaces.vocabulary import is_drawn_name
 from tree_tasks.storage.files import JsonObject, damage
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
@@ -54,6 +54,8 @@ def gather(folder: Path, scratch: Path) -> Contents:
     if manifests := dataset.read_manifests(OutputFolder(folder, "dataset")):
         replaces = [f"{name}/*.parquet" for name in manifests]
         files = _data_files(folder, manifests) | dataset_descriptions(folder, [], {})
+        if dataset.needs_notices(manifests):
+            files[cards.NOTICES.name] = cards.NOTICES
         return Contents("dataset", "dataset", files, replaces)
     if (folder / RESULTS_FILE).is_file() and (folder / transcripts.TRANSCRIPTS_FILE).is_file():
         return Contents("results", "dataset", _results_files(folder, scratch))
@@ -110,10 +112,20 @@ def _results_files(folder: Path, scratch: Path) -> Files:
     transcripts.write_episodes(scratch, episodes)
     write_report(scratch / REPORT_FILE, results, transcripts.read_episodes(scratch))
     files = {name: scratch / name for name in (*transcripts.EPISODE_FILES, REPORT_FILE)}
-    return {**files, RESULTS_FILE: json_bytes(results), CARD_FILE: _results_card(results).encode()}
+    has_notices = not all(
+        episode.record["interface"] == "updown" and is_drawn_name(episode.task.names[0])
+        for episode in transcripts.read_episodes(scratch)
+    )
+    if has_notices:
+        files[cards.NOTICES.name] = cards.NOTICES
+    return {
+        **files,
+        RESULTS_FILE: json_bytes(results),
+        CARD_FILE: _results_card(results, has_notices).encode(),
+    }
 
 
-def _results_card(results: Results) -> str:
+def _results_card(results: Results, has_notices: bool) -> str:
     """Return the card of an evaluation, with which `load_dataset` opens its transcripts and trees."""
     tables = {
         "default": (transcripts.TRANSCRIPTS_FILE, TRANSCRIPT_FEATURES),
@@ -129,7 +141,5 @@ def _results_card(results: Results) -> str:
         license=license, pretty_name="tree-tasks evaluation", tags=cards.TAGS, configs=configs
     )
     infos.to_dataset_card_data(header)
-    groups = {row.get("task_group", "").partition(",")[0] for row in results["rows"]}
-    credits = [hierarchy.credit for name, hierarchy in PUBLIC.items() if name in groups]
     table = results_table(results).markdown()
-    return cards.render_card("results.md", header, results=results, credits=credits, table=table)
+    return cards.render_card("results.md", header, results=results, has_notices=has_notices, table=table)

@@ -7,6 +7,7 @@ They are written with pyarrow alone, since `datasets` takes seconds to import.
 import hashlib
 import json
 import re
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from huggingface_hub import CardData, RepoCard
 
 from agents import Agent, AgentOptions, load_agent
 from agents.evaluation.playing import play_episodes
-from hub_cards.cards import LICENSE, RL_TAG, TAGS, card_configs, read_card, render_card
+from hub_cards.cards import LICENSE, NOTICES, RL_TAG, TAGS, card_configs, read_card, render_card
 from hub_cards.commands import DatasetOptions
 from hub_cards.local_paths import public_name
 from tree_tasks import Episode, InputError, Interface, Stream, Task, task_record
@@ -127,6 +128,8 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
             manifest = read_json(staging / name / MANIFEST_FILE)
             manifests = read_manifests(folder) | {name: manifest}
             write_text(staging / CARD_FILE, dataset_card(manifests))
+            if needs_notices(manifests):
+                shutil.copy(NOTICES, staging)
             if edited is not None:  # Unless its header lists a configuration, `datasets` cannot open that.
                 write_text(folder.path / CARD_FILE, dataset_card(manifests, card_configs(edited), edited))
     return manifest
@@ -273,6 +276,14 @@ def read_manifests(folder: OutputFolder) -> Manifests:
     return {name: read_json(folder.path / name / MANIFEST_FILE) for name in ordered if name in names}
 
 
+def needs_notices(manifests: Manifests) -> bool:
+    """Return whether a dataset may hold third-party text: any but drawn trees in the interface `updown`."""
+    return any(
+        manifest.get("queries") or (manifest["played_by"] or {}).get("interface", "updown") != "updown"
+        for manifest in manifests.values()
+    )
+
+
 def edited_card(folder: OutputFolder) -> str | None:
     """Return a dataset folder's card if the user has changed it, and otherwise None."""
     card = folder.path / CARD_FILE
@@ -312,4 +323,6 @@ def dataset_card(manifests: Manifests, existing: Sequence[JsonObject] = (), edit
         tags=[*TAGS, "synthetic"] if is_drawn else TAGS,
         configs=configs,
     )
-    return render_card("dataset.md", header, manifests=list(manifests.values()))
+    return render_card(
+        "dataset.md", header, manifests=list(manifests.values()), has_notices=needs_notices(manifests)
+    )

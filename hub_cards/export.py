@@ -15,8 +15,9 @@ import yaml
 from agents import AgentOptions, run_folder
 from agents.bundled import BUNDLED, folder_of
 from agents.evaluation.results import RESULTS_FILE, Results
+from agents.families.config import AgentConfig, family_of_agent
 from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
-from hub_cards.cards import model_card, read_card
+from hub_cards.cards import NOTICES, model_card, read_card
 from hub_cards.local_paths import public_name, public_recipe, public_results, without_paths
 from tree_tasks import InputError
 from tree_tasks.storage.files import damage, file_hash, read_json
@@ -54,8 +55,8 @@ def export(model: str, folder: str, overwrite: bool = False) -> Path:
         raise InputError(f"{model} holds no config.json; give a finished run, or a bundled agent.")
     if not overwrite and _weight_hashes(output.path) not in (set(), _weight_hashes(source)):
         raise InputError(
-            f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are those "
-            "of an earlier export."
+            f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are "
+            "those of an earlier export."
         )
     files = agent_files(source)
     with output.claim(), output.writing("*") as staging:
@@ -83,7 +84,10 @@ def agent_files(folder: Path) -> Files:
     ]
     _check_weights(folder, [path for path in paths if path.suffix == ".safetensors"])
     names = [path.relative_to(folder).as_posix() for path in paths] + _remote_code(folder)
-    return {name: _without_local_paths(folder, name) for name in names} | {CARD_FILE: _card(folder).encode()}
+    files = {name: _without_local_paths(folder, name) for name in names}
+    if family_of_agent(AgentConfig.saved_in(folder)).reads_text:
+        files[NOTICES.name] = NOTICES
+    return files | {CARD_FILE: _card(folder).encode()}
 
 
 def json_bytes(data: Mapping[str, object]) -> bytes:

@@ -107,9 +107,9 @@ class RunFolder(OutputFolder):
         for key in sorted(old.keys() - may_change):
             if old[key] != new[key]:
                 raise InputError(
-                    f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; repeat its command "
-                    f"or give just --resume_from_checkpoint {run}, choose another output_dir, or pass "
-                    "--overwrite."
+                    f"{run} holds an unfinished run with {key} {old[key]}, not {new[key]}; repeat its "
+                    f"command or give just --resume_from_checkpoint {run}, choose another output_dir, or "
+                    "pass --overwrite."
                 )
         if self.checkpoint and Progress.read(self.checkpoint).task_fingerprint != task_fingerprint:
             raise InputError(
@@ -184,5 +184,5 @@ def _last_checkpoint(name: str) -> Path:
 
 
 def _is_made_by_run(part: OutputFolder) -> bool:
-    """Return whether this evaluation or analysis is the run's own. It is, unless its manifest says otherwise."""
+    """Return whether an evaluation or analysis is the run's own, as it is unless its manifest denies it."""
     return not part.path.is_symlink() and part.is_part_of_run is not False

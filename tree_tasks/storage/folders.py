@@ -33,8 +33,8 @@ class OutputFolder:
     """The files that one command has written to a folder.
 
     Its manifest, `.tree-tasks-COMMAND.json`, has a hash of each. Any other file is the user's, and so is one
-    that has changed since. A log goes by its name. So does a file with no hash, as in the folder of an earlier
-    release or a copy that lacks the manifest, but a copy of such a file is kept if it is ever replaced.
+    that has changed since. A log goes by its name. So does a file with no hash, as in an earlier release's
+    folder or a copy that lacks the manifest, but a copy of such a file is kept if it is ever replaced.
 
     Patterns are those of `fnmatch`, on paths relative to the folder. Links inside the folder are never
     followed. Opening a folder completes a change that a kill cut short.
@@ -76,7 +76,10 @@ class OutputFolder:
         return sorted(name for name in names if _has_hash(self.path / name, hashes[name]))
 
     def contents(self) -> dict[str, str | None]:
-        """Return our files and their manifest as the folder above names them, with the hashes of a run's own."""
+        """Return the hashes of our files and their manifest, by the names that the folder above gives them.
+
+        They are empty unless the manifest says that the run above wrote the files.
+        """
         names = filter(self._holds, (*self.ours(), self._manifest.name))
         return {
             f"{self.path.name}/{name}": _manifest_hash(self.path / name) if self.is_part_of_run else ""

@@ -181,7 +181,10 @@ _EVIDENCE = {
         ("circuit.json", '"timeline": {', r"over_training\.png"),
         ("circuit.html", "<title>Search circuit of", ""),
     ],
-    "dataset": [("*/manifest.json", '"played_by"', r"(train|validation|test)\.parquet")],
+    "dataset": [
+        ("*/manifest.json", '"played_by"', r"(train|validation|test)\.parquet"),
+        ("*_NOTICES.txt", "notices of tree-tasks", ""),
+    ],
     "compare": [("compare.html", "<title>tree-tasks comparison", r"compare\.(csv|md|tex)")],
     "demo": [("index.html", 'content="tree-tasks demo"', r"search\.svg")],
 }
