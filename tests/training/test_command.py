@@ -69,6 +69,7 @@ def test_shipped_recipes_parse(path):
     "encode",
     [
         str.encode,
+        lambda text: text.replace(" ", "\xa0").encode(),  # As copied from a web page.
         lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
         lambda text: text.encode("utf-16"),
     ],

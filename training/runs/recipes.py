@@ -12,7 +12,7 @@ import yaml
 
 from training.options import Values
 from tree_tasks import InputError
-from tree_tasks.storage.files import check_version
+from tree_tasks.storage.files import check_version, read_text
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MAX_BYTES = 100_000
@@ -71,16 +71,14 @@ def recipe_flags(recipe: Values) -> list[str]:
 
 def _read_yaml(path: Path) -> Values:
     """Return the mapping in a YAML file, with every value as text. Refuse a file that could fill memory."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a recipe.")
-    data = path.read_bytes()  # PyYAML reads the byte order mark itself.
+    text = read_text(path, MAX_BYTES)
     try:
-        root = yaml.compose(data)
+        root = yaml.compose(text)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     except RecursionError:
         raise InputError(f"{path} passes the limit of nesting.") from None
-    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(data)):
+    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
         raise InputError(f"{path} uses a YAML alias; write the value out.")
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold lines of the form 'key: value'.")
