@@ -61,7 +61,7 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
         EvalResultEntry(
             dataset_id,
             _task_id(config, row["shape"], row["depth"]),
-            row["success_rate"] or 0.0,
+            min(row["success_bounds"] or [0.0]),  # A game that was not scored counts as lost.
             commit,
             notes=f"{row['episodes']} games, sampled, in {row['interface']}",
         )
