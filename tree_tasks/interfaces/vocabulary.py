@@ -1,4 +1,7 @@
-"""Ordinary words, and names made of them. words.txt holds common nouns that were picked from WordNet 3.0."""
+"""Ordinary words, and names made of them. words.txt holds common nouns that were picked from WordNet 3.0.
+
+Its licence is in tree_tasks/THIRD_PARTY_NOTICES.txt.
+"""
 
 import re
 import zlib
