@@ -61,7 +61,7 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
     keywords |= {"model": model, "output_dir": output_dir}
     options, games = AnalysisOptions.take(keywords), LabOptions.take(keywords)
     folder = OutputFolder(output_dir, "analyze")
-    if folder.ours(CIRCUIT_FILE) and not options.overwrite:
+    if folder.finished(CIRCUIT_FILE) and not options.overwrite:
         raise InputError(
             f"{folder.path} holds a finished analysis; choose another output_dir, or pass --overwrite."
         )
