@@ -73,7 +73,7 @@ class OutputFolder:
         """Return the files that we wrote and that are unchanged: all, or those that match a pattern."""
         hashes = self._hashes()
         names = {name for pattern in patterns or ["*"] for name in self.written(pattern)}
-        return sorted(name for name in names if _has_hash(self.path / name, hashes[name]))
+        return sorted(name for name in names if hashes[name] in (None, _manifest_hash(self.path / name)))
 
     def contents(self) -> dict[str, str | None]:
         """Return the hashes of our files and their manifest, by the names that the folder above gives them.
@@ -95,7 +95,7 @@ class OutputFolder:
             if blocked := [parent for parent in parents if parent.is_file() or parent.is_symlink()]:
                 path = blocked[0]
             elif name in hashes and self._holds(name):
-                if _has_hash(path, hashes[name]):
+                if hashes[name] in (None, _manifest_hash(path)):
                     continue
                 cause = "was edited"
             if os.path.lexists(path):
@@ -189,7 +189,7 @@ class OutputFolder:
             pass
 
     def _hashes(self) -> dict[str, str | None]:
-        """Return the manifest's hash of each file, by its relative path."""
+        """Return the manifest's hash of each file, by its relative path. None matches any content."""
         if not self._manifest.exists():
             return dict.fromkeys(migrations.written_files(self.path, self._command))
         files = read_json(self._manifest).get("files")
@@ -250,11 +250,6 @@ def _manifest_hash(path: Path) -> str | None:
     if path.stat().st_size > 10**7:
         return file_hash(path)
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-
-
-def _has_hash(path: Path, digest: str | None) -> bool:
-    """Return whether a file matches its entry in a manifest. An entry with no hash matches any content."""
-    return not digest or digest == _manifest_hash(path)
 
 
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:
