@@ -35,8 +35,8 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
     elif ranker in RANKERS:
         from agents.policies.encoder import DEFAULT_ENCODER, EncoderSearcher, SentenceEncoder
 
-        backtracks = ranker == "encoder-dfs"
-        agent = EncoderSearcher(name, SentenceEncoder(encoder or DEFAULT_ENCODER), backtracks=backtracks)
+        model = SentenceEncoder(encoder or DEFAULT_ENCODER, trust_remote_code=options.trust_remote_code)
+        agent, used = EncoderSearcher(name, model, backtracks=ranker == "encoder-dfs"), {"trust_remote_code"}
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
         from agents.endpoints import EndpointAgent

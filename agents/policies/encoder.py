@@ -1,88 +1,85 @@
 """Baselines for tasks with queries: a sentence encoder ranks each node's children by their names."""
 
-import json
+import hashlib
 import re
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
 
-import torch
-from huggingface_hub import snapshot_download
-from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+import numpy as np
 from transformers.utils import logging
 
 from agents.families.loading import locate
 from agents.rollouts import Act, Agent, Description
-from agents.run_folder import folder_digest
-from tree_tasks import UP, Episode, InputError, Move, Outcome, Task
-from tree_tasks.errors import first_line
+from tree_tasks import UP, Episode, InputError, Move, Outcome, Task, View
+from tree_tasks.errors import first_line, warn
+from tree_tasks.storage.files import file_hash, read_json
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_TOKENS = 256
-_SETTINGS = ("1_Pooling/config.json", "config_sentence_transformers.json", "modules.json")
 
 
 class SentenceEncoder:
-    """Embeds queries and names.
+    """A model of `sentence-transformers`, with its own prompts, limits and measure of similarity."""
 
-    It pools and prompts as the model's sentence-transformers files say, and by the mean without them.
-    """
-
-    def __init__(self, name: str) -> None:
-        logging.disable_progress_bar()
-        folder, commit = locate(name)
-        try:
-            if commit:
-                snapshot_download(name, revision=commit, allow_patterns=list(_SETTINGS))
-            where = name if commit else folder
-            self._model = AutoModel.from_pretrained(
-                where, revision=commit, use_safetensors=True, dtype="float32"
+    def __init__(self, name: str, *, trust_remote_code: bool = False) -> None:
+        if not find_spec("sentence_transformers"):
+            raise InputError(
+                "an encoder needs the extra find; install it with pip install 'tree-tasks[find]'."
             )
-            self._tokenizer = AutoTokenizer.from_pretrained(where, revision=commit)
-            texts = (path.read_bytes() if (path := folder / file).is_file() else b"{}" for file in _SETTINGS)
-            pooling, prompts, modules = map(json.loads, texts)
+        from sentence_transformers import SentenceTransformer, SentenceTransformerModelCardData
+
+        logging.disable_progress_bar()
+        folder, commit = Path(name).expanduser(), None
+        if not folder.is_dir():
+            folder, commit = locate(name)
+        try:
+            # For an adapter or a last layer, the library would fall back on a pickle.
+            with patch("torch.load", side_effect=ValueError("some of its weights are not in safetensors.")):
+                self._model = SentenceTransformer(
+                    name if commit else str(folder),
+                    device="cpu",
+                    revision=commit,
+                    trust_remote_code=trust_remote_code,
+                    model_kwargs={"use_safetensors": True, "dtype": "float32"},
+                    model_card_data=SentenceTransformerModelCardData(local_files_only=True),
+                )
         except Exception as error:  # The Hub client, safetensors and transformers share no base class.
             raise InputError(f"cannot load the encoder {name}: {first_line(error)}") from error
-        modes = {key for key, is_on in pooling.items() if key.startswith("pooling_mode_") and is_on}
-        modes |= {pooling["pooling_mode"]} if "pooling_mode" in pooling else set()
-        self._takes_first = modes in ({"pooling_mode_cls_token"}, {"cls"})
-        is_mean = modes in (set(), {"pooling_mode_mean_tokens"}, {"mean"})
-        layers = {module["type"].rpartition(".")[2] for module in modules}
-        if not (self._takes_first or is_mean) or layers - {"Transformer", "Pooling", "Normalize"}:
-            raise InputError(f"the encoder {name} must end in its first token or in the mean of its tokens.")
-        prefixes = prompts.get("prompts") or {}
-        self._query_prefix = prefixes.get("query", "")
-        self._name_prefix = prefixes.get("document") or prefixes.get("passage", "")
-        self.identity = {"encoder": name, "revision": commit or folder_digest(folder)}
-        self._vectors: dict[str, Tensor] = {}
+        if kind := _other_kind(folder):
+            raise InputError(f"{name} is a {kind}; give a model that embeds each text as one vector.")
+        self.identity = {"encoder": name, "revision": commit or _digest(folder)}
+        self._queries: dict[str, np.ndarray] = {}
+        self._names: dict[str, np.ndarray] = {}
 
     def likeness(self, choices: Sequence[tuple[str, Sequence[str]]]) -> list[list[float]]:
-        """Return, for each query and its names, the cosine between the query and each name."""
-        texts = [
-            [self._query_prefix + query, *(self._name_prefix + _as_words(name) for name in names)]
-            for query, names in choices
-        ]
-        self._embed(
-            sorted(
-                {text for row in texts for text in row} - self._vectors.keys(),
-                key=lambda text: (len(text), text),
-            )
-        )
-        vectors = (torch.stack([self._vectors[text] for text in row]) for row in texts)
-        return [(row[1:] @ row[0]).tolist() for row in vectors]
+        """Return, for each query and its names, the similarity of each name to the query."""
+        queries = sorted({query for query, _ in choices} - self._queries.keys())
+        names = sorted({name for _, listed in choices for name in listed} - self._names.keys())
+        self._queries.update(zip(queries, self._model.encode_query(queries), strict=True))
+        self._names.update(zip(names, self._model.encode_document(list(map(_as_words, names))), strict=True))
+        likeness = []
+        for query, listed in choices:
+            vectors = np.stack([self._queries[query], *(self._names[name] for name in listed)])
+            likeness.append(self._model.similarity(vectors[0], vectors[1:])[0].tolist())
+        return likeness
 
-    @torch.no_grad()
-    def _embed(self, texts: list[str]) -> None:
-        """Compute the unit vector of each text, and keep it."""
-        for start in range(0, len(texts), 64):
-            batch = texts[start : start + 64]
-            inputs = self._tokenizer(
-                batch, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
-            )
-            states = self._model(**inputs).last_hidden_state
-            pooled = (
-                states[:, 0] if self._takes_first else (states * inputs["attention_mask"][..., None]).sum(1)
-            )
-            self._vectors.update(zip(batch, torch.nn.functional.normalize(pooled), strict=True))
+
+def _other_kind(folder: Path) -> str | None:
+    """Return what a model is if it is no sentence encoder. The library would take it for one all the same."""
+    settings = folder / "config_sentence_transformers.json"
+    if settings.is_file() and (kind := read_json(settings).get("model_type")):
+        return None if kind == "SentenceTransformer" else kind
+    config = folder / "config.json"
+    if config.is_file() and "SequenceClassification" in str(read_json(config).get("architectures")):
+        return "CrossEncoder"
+    return None
+
+
+def _digest(folder: Path) -> str:
+    """Return a hash of an encoder's weights and settings, which lie in several folders."""
+    files = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
+    return f"sha256:{hashlib.sha256(''.join(map(file_hash, files)).encode()).hexdigest()[:16]}"
 
 
 class EncoderSearcher(Agent):
@@ -98,7 +95,7 @@ class EncoderSearcher(Agent):
         def act(live: list[int]) -> list[Move | int]:
             """Return a move for each of the episodes that are still running."""
             playing = [episodes[index] for index in live]
-            choices = [(game.task.query or "", game.task.child_names(game.node)) for game in playing]
+            choices = [(game.task.query or "", _listed_names(game)) for game in playing]
             return list(map(self._move, playing, self._encoder.likeness(choices)))
 
         return act
@@ -120,6 +117,15 @@ class EncoderSearcher(Agent):
     def describe(self) -> Description:
         """Return what results record: the encoder and its revision."""
         return {"mode": "reference", **self._encoder.identity}
+
+
+def _listed_names(episode: Episode) -> Sequence[str]:
+    """Return the names of the current node's children, or blanks if the interface lists none."""
+    names, sample = episode.task.child_names(episode.node), View.sample(episode.task.k)
+    if sample.children[0] in episode.interface.show(sample):
+        return names
+    warn(f"the interface {episode.interface.name} lists no names, so an encoder takes the children in order.")
+    return [""] * len(names)
 
 
 def _as_words(name: str) -> str:

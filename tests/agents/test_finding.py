@@ -1,23 +1,24 @@
 """The benchmark `find`, its measures and its baselines. The encoder here compares words, with no model."""
 
-import json
-import math
 import re
-import shutil
+import sys
 from functools import cache, partial
 
 import pytest
-import torch
 from datasets import load_dataset
-from transformers import AutoModel, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from agents import evaluate, load_agent, read_episodes, rollout
-from agents.policies.encoder import EncoderSearcher
+from agents.policies.encoder import EncoderSearcher, SentenceEncoder
 from agents.reporting.intervals import mean_of_shares
 from agents.rollouts import SearcherAgent
 from hub_cards import build_dataset, push
 from training.compare import compare
 from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
+from tree_tasks.errors import InputWarning
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import Fingerprints
 from tree_tasks.sources.find import PUBLIC, FindTasks
@@ -202,31 +203,54 @@ def test_a_dataset_keeps_its_queries_and_splits_them_by_goal(own, tmp_path):
     )
 
 
-@pytest.mark.parametrize("mode", ["mean_tokens", "cls_token", "max_tokens"])
-def test_an_encoder_pools_as_its_files_say(cli, tiny_encoder, own, tmp_path, mode):
-    folder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling" / "config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-    status, out, error = cli(
-        "play", "--tasks", own["tasks"], "--query", "warm", "--model", f"encoder-dfs:{folder}"
-    )
-    if mode == "max_tokens":
-        assert "must end in its first token or in the mean" in error
-        return
+def test_an_encoder_ranks_as_its_own_files_say(cli, tiny_encoder, own, tmp_path):
+    modules = [Transformer(tiny_encoder, max_seq_length=8), Pooling(12, "max"), Dense(12, 6)]
+    prompts = {"query": "q ", "document": "d "}
+    model = SentenceTransformer(modules=modules, prompts=prompts, similarity_fn_name="dot", device="cpu")
+    model.save(str(tmp_path / "encoder"), create_model_card=False)
+    name, query = f"encoder-dfs:{tmp_path / 'encoder'}", "warm " * 600
+    (ours,) = load_agent(name)._encoder.likeness([(query, ["a", "parseLong_name.py"])])
+    vectors = model.encode([f"q {query}", "d a", "d parse Long name"])
+    assert ours == pytest.approx(vectors[1:] @ vectors[0], abs=1e-4)
+    status, out, _ = cli("play", "--tasks", own["tasks"], "--query", "warm", "--model", name)
     assert (status, len(re.findall(r"^  \w+/\w+ \w+$", out, re.M))) == (0, 5)
 
-    def vector(text):
-        states = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
-        return states[0] if mode == "cls_token" else states.mean(0)
+    model[2].save(str(tmp_path / "encoder" / "2_Dense"), safe_serialization=False)
+    (tmp_path / "encoder" / "2_Dense" / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="not in safetensors"):
+        load_agent(name)
 
-    ((short, long),) = load_agent(f"encoder-dfs:{folder}")._encoder.likeness(
-        [("warm", ["a", "parseLong_name.py"])]
+
+def test_an_encoder_that_is_an_adapter_ranks_as_its_merged_model(tiny_encoder, tmp_path):
+    lora = LoraConfig(r=2, target_modules=["value"], init_lora_weights=False)
+    tuned = get_peft_model(AutoModel.from_pretrained(tiny_encoder), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    for folder in ("adapter", "merged"):
+        AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path / folder)
+    base, adapter, merged = (
+        SentenceEncoder(str(folder)).likeness([("warm", ["hats", "coats"])])[0]
+        for folder in (tiny_encoder, tmp_path / "adapter", tmp_path / "merged")
     )
-    for ours, text in ((short, "a"), (long, "parse Long name")):
-        assert math.isclose(
-            ours, torch.cosine_similarity(vector("warm"), vector(text), 0).item(), abs_tol=1e-4
-        )
+    assert adapter == pytest.approx(merged, abs=1e-4)
+    assert adapter != pytest.approx(base, abs=1e-4)
+
+
+def test_a_cross_encoder_and_a_missing_extra_are_named(tiny_encoder, tmp_path, monkeypatch):
+    for part in (AutoModelForSequenceClassification, AutoTokenizer):
+        part.from_pretrained(tiny_encoder).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="is a CrossEncoder"):
+        load_agent(f"encoder-dfs:{tmp_path}")
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    with pytest.raises(InputError, match="needs the extra find"):
+        load_agent("encoder-dfs")
+
+
+def test_an_encoder_reads_no_name_that_the_interface_hides(own):
+    games = [Episode(task, interface="updown") for task in read_tasks(own["tasks"], queries=own["queries"])]
+    with pytest.warns(InputWarning, match="updown lists no names"):
+        rollout(RANKED, games)
+    assert {step.move.action for game in games for step in game.steps[:2]} == {1}
 
 
 def test_a_chat_model_trains_on_new_cuts_and_is_scored_on_unseen_goals(cli, caller, own, tmp_path):
