@@ -202,13 +202,19 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     weights = folder / "adapter_model.safetensors"
     if not weights.is_file():
         raise InputError(f"{folder} has no {weights.name}; save the adapter as safetensors.")
+    layers = {module: name for name, module in model.named_modules()}
+    embeddings, head = layers[model.get_input_embeddings()], layers[model.get_output_embeddings()]
     try:
-        _fit_vocabulary(model, weights)
+        with safe_open(weights, "pt") as file:  # An adapter that added tokens holds larger tables.
+            for key in file.keys():  # noqa: SIM118 - it is no dictionary
+                if embeddings in key and key.endswith(".weight"):
+                    model.resize_token_embeddings(file.get_slice(key).get_shape()[0], mean_resizing=False)
         adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
-        # Only this call says which keys found no place.
+        # Only this call says which keys found no place. PEFT saves spare copies of the two tables.
         report = adapted.load_adapter(folder, adapted.active_adapter, torch_device="cpu")
-        if report.unexpected_keys:
-            raise ValueError(f"its weight {min(report.unexpected_keys)} matches no layer.")
+        for key in sorted(report.unexpected_keys):
+            if embeddings not in key and head not in key:
+                raise ValueError(f"its weight {key} matches no layer.")
         if report.missing_keys:
             raise ValueError(f"it lacks the weight {min(report.missing_keys)}.")
         return merge_adapter(adapted).requires_grad_(True)
@@ -235,12 +241,3 @@ def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:
     else:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
-
-
-def _fit_vocabulary(model: PreTrainedModel, weights: Path) -> None:
-    """Resize the model's embeddings to the table that an adapter holds if it added tokens."""
-    table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    with safe_open(weights, "pt") as file:
-        for key in file.keys():  # noqa: SIM118 - it is no dictionary
-            if re.search(rf"{re.escape(table)}(\.\w+)*\.weight$", key):
-                model.resize_token_embeddings(file.get_slice(key).get_shape()[0], mean_resizing=False)

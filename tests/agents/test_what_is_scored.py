@@ -55,14 +55,19 @@ def test_a_run_on_its_own_trees_draws_new_goals_and_is_scored_on_all(cli, tmp_pa
     assert "its training trees" in cli("compare", tmp_path / "run", "--output_dir", tmp_path / "table")[1]
 
 
-@pytest.mark.parametrize("change", ["nothing", "more tokens", "other keys", "other shapes"])
+@pytest.mark.parametrize("change", ["nothing", "more tokens", "trained tokens", "other keys", "other shapes"])
 @torch.no_grad()
 def test_an_adapter_is_applied_whole_or_refused_with_the_cause(tiny_lm, tmp_path, change):
     model, ids = load_model(tiny_lm("llama")).model, torch.tensor([[1, 5, 9]])
-    if change == "more tokens":
+    if change.endswith("tokens"):
         model.resize_token_embeddings(700)
-    tuned = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).eval()
-    tuned.save_pretrained(tmp_path, save_embedding_layers=change == "more tokens")
+    tables = ["embed_tokens", "lm_head"] if change == "trained tokens" else None
+    lora = LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=tables, init_lora_weights=False)
+    tuned = get_peft_model(model, lora).eval()
+    for name, weight in tuned.named_parameters():
+        if "modules_to_save" in name:
+            weight += torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=change.endswith("tokens"))
     weights = load_file(file := tmp_path / "adapter_model.safetensors")
     if change == "other keys":
         save_file({key.replace("layers", "blocks"): value for key, value in weights.items()}, file)
