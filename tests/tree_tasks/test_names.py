@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,17 @@ from agents.evaluation.run import evaluate
 from agents.rollouts import SearcherAgent
 from tests.support.scripted import FORMATS, hermes
 from tests.test_interfaces import tree
-from tree_tasks import Call, Episode, InputError, Interface, Outcome, TaskFamily, parse_reply, randomized_dfs
+from tree_tasks import (
+    Call,
+    Episode,
+    InputError,
+    Interface,
+    Outcome,
+    TaskFamily,
+    parse_reply,
+    randomized_dfs,
+    task_from_record,
+)
 from tree_tasks.interfaces import FILES, HELD_OUT
 from tree_tasks.text.calls import read_call
 from tree_tasks.text.prompts import conversation, without_markup
@@ -89,6 +100,19 @@ def test_a_listed_name_enters_its_entry_in_every_syntax(name, interface):
         if style != "prose":
             reply = write(call.name, dict.fromkeys(call.arguments, inside))
             assert parse_reply(reply, game).action == 2, reply
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *product(["Print/Scan", "Oil, Gas", 'say "hi"'], ["{}", "{}/", "./{}", '"a/b"/{}']),
+        ("http://a.b/", '"a/b"/{}'),
+    ],
+)
+def test_a_quoted_name_may_be_one_part_of_a_path(name, form):
+    root = {"name": "a/b", "children": [{"name": "first"}, {"name": name}]}
+    game = Episode(task_from_record({"tree": root, "goal": "first"}), interface=FILES)
+    assert read_call("cd", {"path": form.format(as_listed(game))}, FILES, game.view()).action == 2
 
 
 @pytest.mark.parametrize(

@@ -287,11 +287,11 @@ class FileSystem(Interface):
         """Read `./NAME`, `NAME/` or a whole path as an action, since people type paths so."""
         paths = [PARENT, *map(_entry_name, view.entries)]
         typed = call.arguments["path"]
+        shown = "/".join((*view.ancestors, view.name))
         here, above, tidied = (
-            posixpath.normpath(path).lstrip("/")
-            for path in ("/".join((*view.ancestors, view.name)), "/".join(view.ancestors), typed.strip())
+            posixpath.normpath(path).lstrip("/") for path in (shown, "/".join(view.ancestors), typed.strip())
         )
-        for path in (typed, tidied, tidied.removeprefix(f"{here}/")):
+        for path in (typed, typed.removeprefix(f"{shown}/"), tidied, tidied.removeprefix(f"{here}/")):
             if path in paths:
                 return paths.index(path)
         return UP if view.ancestors and tidied == above and above != "." else None

@@ -150,7 +150,7 @@ def _arguments_in_text(text: str, names: Sequence[str]) -> object:
     if len(names) > 1:
         return None
     bare = re.sub(rf"""^["']?{re.escape(names[0])}["']?\s*[=:]\s*""", "", text)
-    return {names[0]: re.sub(r"""^(["'])(.*)\1$""", r"\2", bare)}
+    return {names[0]: _unwrapped(bare)}
 
 
 def _as_type(value: object, schema: Schema) -> object:
@@ -202,7 +202,7 @@ def _matching_action(call: Call, interface: Interface, view: View) -> int | None
     It is tried as written, then by the interface's own reading, and last by how its names look.
     """
     offered = interface.calls(view)
-    as_shown = [call, _map_strings(call, _unmarked), _map_strings(call, _unquoted)]
+    as_shown = [_map_strings(call, change) for change in (str, _unmarked, _unquoted, _unwrapped)]
     for reading in as_shown:
         if reading in offered:
             return offered.index(reading)
@@ -229,13 +229,13 @@ def _unmarked(text: str) -> str:
 
 
 def _unquoted(text: str) -> str:
-    """Remove the quotes that a listing puts around a name, with or without their escapes."""
-    text = _unmarked(text)
-    if not re.fullmatch('".*"', text, re.DOTALL):
-        return text
-    with suppress(ValueError):
-        return str(json.loads(text))
-    return text[1:-1]
+    """Remove the quotes and escapes that a listing puts on a name, also if that is one part of a path."""
+    return re.sub(r'"(?:\\.|[^"\\])*"', lambda name: str(leading_value(name[0])), _unmarked(text))
+
+
+def _unwrapped(text: str) -> str:
+    """Remove one pair of quotation marks around the whole text."""
+    return re.sub(r"""^(["'`])(.*)\1$""", r"\2", _unmarked(text))
 
 
 def _lookalike_key(text: str) -> str:

@@ -1,6 +1,5 @@
 """An episode as text: chat messages or one compact line, and the instructions that stand before them."""
 
-import json
 import re
 from collections.abc import Callable
 from copy import deepcopy
@@ -14,6 +13,7 @@ from tree_tasks.game.moves import DEAD_END, GOAL, UP, Move
 from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.game.tasks import NAME_POOL, RAGGED, Stream, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Call, Interface, Tool, View
+from tree_tasks.interfaces.base import quoted
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.storage.files import JsonObject, read_text
 from tree_tasks.text.calls import ZERO_WIDTH_SPACE
@@ -103,7 +103,7 @@ def with_json_arguments(messages: list[Message]) -> list[Message]:
     messages = deepcopy(messages)
     for message in messages:
         for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            call["function"]["arguments"] = quoted(call["function"]["arguments"])
     return messages
 
 
