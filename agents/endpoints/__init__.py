@@ -18,10 +18,9 @@ from agents.rollouts import Act, Agent, Description
 from tree_tasks import Episode, InputError, Move
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import Rules
-from tree_tasks.interfaces import UPDOWN
+from tree_tasks.interfaces.base import UPDOWN, quoted
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.storage.files import JsonObject
-from tree_tasks.text.calls import read_call
 from tree_tasks.text.prompts import (
     MARKER,
     Message,
@@ -32,7 +31,7 @@ from tree_tasks.text.prompts import (
     with_json_arguments,
     without_markup,
 )
-from tree_tasks.text.replies import FailureCause, excuse_default_limit, move_after_failure, read_reply
+from tree_tasks.text.replies import FailureCause, excuse_default_limit, move_after_failure, read_answer
 
 _UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
 """Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
@@ -131,10 +130,11 @@ class EndpointAgent(Agent):
         episode.reasoning_tokens += reply.reasoning_tokens
         episode.served_by = tuple(dict.fromkeys([*episode.served_by, reply.served_by]))
         if reply.call is None:
-            return read_reply(reply.text, interface, view, cut_off=reply.cut_off)
-        call = {key: reply.call["function"].get(key) for key in ("name", "arguments")}
-        move = read_call(call["name"], call["arguments"], interface, view, cut_off=reply.cut_off)
-        return move._replace(reply=f"{reply.text}\n{json.dumps(call)}".strip(), content=reply.text)
+            return read_answer(reply.endings, reply.text, None, interface, view)
+        name, arguments = map(reply.call["function"].get, ("name", "arguments"))
+        move = read_answer(reply.endings, reply.text, (name, arguments), interface, view)
+        written = f"{reply.text}\n{quoted({'name': name, 'arguments': arguments})}".strip()
+        return move._replace(reply=move.reply or written, content=reply.text)
 
     def _next_reply(self, episode: Episode, replies: _Replies, seed: int) -> EndpointReply:
         """Send the episode's chat so far. Raise `RequestError` if the server dropped its early turns."""

@@ -4,7 +4,6 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
@@ -15,13 +14,21 @@ import openai
 from agents.options import AgentOptions, secret_words
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.storage.files import JsonObject
-from tree_tasks.text.replies import BROKEN_FINISH, FailureCause, failure_cause
+from tree_tasks.text.replies import FailureCause, failure_cause
 
 if TYPE_CHECKING:
     from httpx2 import Response
 
 MAX_WAIT = 120
 """In seconds. If a provider asks for more, the run stops."""
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"(\d++\.?+\d*+)(?![-:/]) ?(ms|[smhd]|)"
+"""A number that is no part of a date, and the first letter of its unit."""
+_WAIT = re.compile(
+    r"(?:retry|try.again|wait|limit.reset)(?:.?(?:after|delay|for|in))?(?:[\W_]+(ms|s)[a-z]*)?"
+    rf"""[\s\\"':=]+((?:{_AMOUNT}[a-z]*,? ?(?:and )?)+)"""
+)
+"""A wait such as `retry-after-ms: 20`, `"retrydelay": "20s"` or `try again in 1m30s`."""
 
 
 class RequestError(Exception):
@@ -41,7 +48,7 @@ class EndpointReply:
         self.choice: JsonObject = (body.get("choices") or [{}])[0]
         self.message: JsonObject = self.choice.get("message") or {}
         self.error = body.get("error") or self.choice.get("error")
-        self.cut_off = self.choice.get("finish_reason") == "length"
+        self.endings = [self.choice.get("finish_reason"), self.choice.get("native_finish_reason")]
         self.text = self.message.get("content") or ""
         """Without any reasoning that the provider set apart."""
         if not isinstance(self.text, str):
@@ -70,10 +77,8 @@ class EndpointReply:
         if self.error:
             code = str(self.error.get("code"))
             return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
-        finish = f"{self.choice.get('finish_reason')} {self.choice.get('native_finish_reason')}"
-        if BROKEN_FINISH.search(finish):
-            return 400 if re.search("model_length|context|content_filter", finish) else 502
-        return 200 if self.cut_off or self.message else 502
+        is_worth_retrying = re.search("error|abort|cancel|insufficient", str(self.endings), re.I)
+        return 502 if is_worth_retrying or not (self.message or any(self.endings)) else 200
 
 
 class ChatClient:
@@ -147,7 +152,7 @@ class ChatClient:
         has_failed = response.status_code >= 400
         with self._lock:
             if has_failed:
-                self._not_before = max(self._not_before, _retry_time(response.headers))
+                self._not_before = max(self._not_before, _retry_time(response))
             if not has_failed and not tokens:
                 self.billed = None
             elif self.billed is not None:
@@ -156,8 +161,11 @@ class ChatClient:
             FailureCause.NO_CREDIT,
             FailureCause.BAD_CALL,
         )
-        if is_final or self._not_before - time.time() > MAX_WAIT:
+        wait = self._not_before - time.time()
+        if is_final or wait > MAX_WAIT:
             response.headers["x-should-retry"] = "false"
+        elif wait > 0:  # The `openai` client reads a wait from the headers alone.
+            response.headers["retry-after-ms"] = str(1000 * wait)
 
     def _seconds_to_wait(self) -> float:
         """Return how long the provider wants no request, and end the run if that is too long."""
@@ -170,11 +178,18 @@ class ChatClient:
         return seconds
 
 
-def _retry_time(headers: Mapping[str, str]) -> float:
-    """Return when the provider wants the next request, from a number of seconds or a date, or else 0."""
-    for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return time.time() + float(headers[name]) * seconds
-    with suppress(KeyError, ValueError):
-        return parsedate_to_datetime(headers["retry-after"]).timestamp()
-    return 0
+def _retry_time(response: "Response") -> float:
+    """Return when the provider wants the next request: the latest time that it states anywhere."""
+    retry_after = response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        return parsedate_to_datetime(retry_after).timestamp()
+    # A failure of another kind may quote what the model wrote, or tell of a limit that was not reached.
+    is_busy = response.status_code in (429, 503)
+    text = f"{dict(response.headers)} {response.text[:4000]}" if is_busy else f"retry after {retry_after}"
+    times = [0.0]
+    for unit, amounts, *_ in _WAIT.findall(text.lower().replace("milli", "m")):
+        seconds = sum(float(amount) * _SECONDS[own or unit] for amount, own in re.findall(_AMOUNT, amounts))
+        if seconds > 1e12:
+            seconds /= 1000
+        times.append(seconds if seconds > 1e9 else time.time() + seconds)  # So large a number is a Unix time.
+    return max(times)

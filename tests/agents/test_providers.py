@@ -1,11 +1,13 @@
 """A perfect player behind mocks of what real providers do."""
 
 import json
+import time
 from itertools import count
 
 import pytest
 
-from agents import evaluate
+from agents import AgentOptions, evaluate
+from agents.endpoints.client import ChatClient, RequestError
 from tests.support.scripted import ScriptedEndpoint, completion, failure, in_game
 from tree_tasks import InputError, task_from_record
 
@@ -76,6 +78,17 @@ BAD_REPLIES = [
         "cut_short",
     ),
     (completion({"content": ""}, "content_filter"), "endpoint_error"),
+    (completion({"content": None}, "SAFETY"), "endpoint_error"),
+    (completion({"content": "That is too long, so up()"}, "a new reason"), "endpoint_error"),
+    (completion({"content": "I will go"}, None), "endpoint_error"),
+    (completion({"content": "up()"}, None), "up_at_root"),
+    (completion({"content": "up()"}, "END_TURN"), "up_at_root"),
+    (completion({"content": "I will go"}, "MAX_TOKENS"), "cut_short"),
+    (completion({"content": ""}, "model_context_window_exceeded"), "context_full"),
+    (
+        (200, {"choices": [{"finish_reason": "stop", "native_finish_reason": "RECITATION", "message": {}}]}),
+        "endpoint_error",
+    ),
 ]
 
 
@@ -83,6 +96,48 @@ BAD_REPLIES = [
 def test_a_bad_reply_gets_no_second_try(play, server, response, outcome):
     assert play(lambda request: in_game(request) and response, max_retries=3)[0] == {outcome}
     assert sum(map(in_game, server.requests)) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "headers", "minutes"),
+    [
+        (429, [{"error": {"details": [{"retryDelay": "600s"}]}}], {}, 10),
+        (429, {"error": {"message": "Used 5999. Please try again in 1h2m59.5s. Need more?"}}, {}, 63),
+        (429, {"message": "Please retry after 4 minutes and 60 seconds."}, {"Retry-After": 1}, 5),
+        (503, {"retry_after_ms": 180_000}, {}, 3),
+        (429, {}, {"X-RateLimit-Reset": "in 4 minutes, in milliseconds since 1970"}, 4),
+        (500, {}, {"Retry-After": 360}, 6),
+        (429, {"message": "Try again after 2031-01-01."}, {}, None),
+        (400, {"message": "The model wrote: wait 9 hours"}, {}, None),
+    ],
+)
+def test_a_wait_is_read_wherever_it_is_stated(server, status, body, headers, minutes):
+    if "X-RateLimit-Reset" in headers:
+        headers = {"X-RateLimit-Reset": round(1000 * (time.time() + 240))}
+    server.fault = lambda request: (status, body, headers)
+    client = ChatClient(AgentOptions(base_url=server.base_url, max_retries=0))
+    raised, words = (InputError, f"a wait of {minutes} minutes") if minutes else (RequestError, "HTTP")
+    with pytest.raises(raised, match=words):
+        client.send({"model": "scripted"})
+
+
+def test_a_retry_keeps_a_wait_that_only_the_body_states(play):
+    times = []
+
+    def busy_once(request):
+        times.append(time.monotonic())
+        return len(times) == 1 and (429, {"message": "Please retry in 700ms."})
+
+    assert play(busy_once, max_retries=1, depths=[1])[0] == {"goal"}
+    assert times[1] - times[0] > 0.69
+
+
+def test_earlier_calls_go_back_with_their_names_unescaped(play, server):
+    tree = {"name": "top", "children": [{"name": "資料", "children": [{"name": "a"}]}, {"name": "b"}]}
+    reply = completion({"content": 'cd("資料")'})
+    tasks = [task_from_record({"tree": tree, "goal": "b"})]
+    play(lambda request: in_game(request) and reply, tasks=tasks, interface="files", depths=None, episodes=1)
+    assert server.requests[-1]["messages"][2]["tool_calls"][0]["function"]["arguments"] == '{"path": "資料"}'
 
 
 def test_a_reply_that_outruns_the_check_does_not_abort_it(play):

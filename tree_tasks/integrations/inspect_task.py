@@ -44,7 +44,6 @@ from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text import prompts, replies
-from tree_tasks.text.calls import read_call
 from tree_tasks.text.replies import FailureCause
 
 MAX_LOGGED_NODES = 2000
@@ -192,20 +191,12 @@ async def _play_episode(
 
 def _read_output(output: ModelOutput, episode: Episode) -> Move:
     """Return the move in a model's output, or the failure that its stop reason shows."""
-    interface, view = episode.interface, episode.view()
-    if output.stop_reason == "model_length":
-        return Move(None, Outcome.CONTEXT_FULL)
     finish = output.stop_reason if output.stop_reason != "unknown" else _response_field("finish_reason")
-    if replies.BROKEN_FINISH.search(str(finish)):
-        cause = replies.failure_cause(502, str(finish))
-        return replies.move_after_failure(cause, f"the reply ended with {finish}", "", interface, view)
-    cut_off = output.stop_reason == "max_tokens"
-    if calls := output.message.tool_calls:
-        arguments = (
-            _response_field("arguments") or calls[0].arguments
-        )  # Inspect guesses at what is not plain JSON.
-        return read_call(calls[0].function, arguments, interface, view, cut_off=cut_off)
-    return replies.read_reply(output.message.text, interface, view, cut_off=cut_off)
+    call = None
+    if calls := output.message.tool_calls:  # Inspect guesses at arguments that are not plain JSON.
+        call = calls[0].function, _response_field("arguments") or calls[0].arguments
+    endings = [finish, _response_field("native_finish_reason")]
+    return replies.read_answer(endings, output.message.text, call, episode.interface, episode.view())
 
 
 def _response_field(key: str) -> object:

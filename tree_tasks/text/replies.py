@@ -7,7 +7,7 @@ calls are meant to be run, while bare ones also appear in passing.
 import json
 import re
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from enum import Enum
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
@@ -79,7 +79,9 @@ def _call_patterns(interface: Interface, k: int) -> _CallPatterns:
       )(?P<named>[\w.-]+)"""
     argument = rf"""(?P<object>\{{)
     | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>
-      (?P<value>(?s:.*?))</(?:[^<>]*parameter|param|arg_value|(?P=key))>
+      \n?+(?P<value>(?s:.*?))
+      (?: </(?:[^<>]*parameter|param|arg_value|(?P=key))>
+        | (?=\n<|</function>|</tool_call>) )                  # The model left out the closing tag.
     | </(?:function|tool_call|[^<>]*invoke)> | <｜tool▁call▁end｜> | <\|(?:tool_call_end|call)\|>"""
     return _CallPatterns(
         re.compile(rf"\b({tools})\(", re.IGNORECASE),
@@ -212,41 +214,42 @@ def _json_call(value: object, names: Sequence[str]) -> RawCall | None:
 
 
 class FailureCause(Enum):
-    """Why an endpoint gave no plain answer, which decides whether the model is to blame."""
+    """Why an endpoint gave no plain answer, which decides whether the model is to blame.
 
-    NO_CREDIT = auto()
-    BAD_CALL = auto()
-    REPLY_TOO_LONG = auto()
-    PROMPT_TOO_LONG = auto()
-    NEEDS_REASONING = auto()
-    REFUSED = auto()
-    OUTAGE = auto()
+    Providers agree on no codes, so each value is a pattern of their words. The first match counts.
+    """
+
+    NO_CREDIT = r"insufficient.(quota|balance|credit|funds)|credit balance|available credits"
+    BAD_CALL = (
+        r"tool_use_failed|failed_generation|output_parse_failed|malformed.function.call|"
+        r"(error parsing|failed to parse) tool.call|tool call validation|tokens remaining in message header|"
+        r"python-call-list:|json(:| parser) could not parse"  # From `transformers serve`.
+    )
+    REPLY_TOO_LONG = r"output limit was reached"
+    PROMPT_TOO_LONG = (
+        r"context.(length|window|size)|maximum context|max.model.len|model_length|"
+        r"too (long|many tokens)|context limit|inputs.? (tokens|must have less than)|input token count"
+    )
+    NEEDS_REASONING = (
+        r"^(?=.*(missing|must|require|expected))"
+        r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)"
+    )
+    REFUSED = ""
+    OUTAGE = "known by its status alone"
 
 
-# Providers agree on no codes, so their words decide. The first match counts.
-_CAUSE_WORDS = {
-    FailureCause.NO_CREDIT: r"insufficient.(quota|balance|credit|funds)|credit balance|available credits",
-    FailureCause.BAD_CALL: r"tool_use_failed|failed_generation|output_parse_failed|malformed.function.call|"
-    r"(error parsing|failed to parse) tool.call|tool call validation|tokens remaining in message header|"
-    r"python-call-list:|json(:| parser) could not parse",  # From `transformers serve`.
-    FailureCause.REPLY_TOO_LONG: r"output limit was reached",
-    FailureCause.PROMPT_TOO_LONG: r"context.(length|window|size)|maximum context|max.model.len|model_length|"
-    r"too (long|many tokens)|context limit|inputs.? (tokens|must have less than)|input token count",
-    FailureCause.NEEDS_REASONING: r"^(?=.*(missing|must|require|expected))"
-    r".*(reasoning.(content|details)|thought.?signature|thinking.{0,3}block)",
-}
-BROKEN_FINISH = re.compile(
-    "error|abort|cancel|content_filter|insufficient|malformed|model_length|context", re.I
+_AT_LIMIT = re.compile(r"length|max_(output_)?tokens", re.I)
+_BY_MODEL = re.compile(
+    r"stop(_sequence)?|eos(_token)?|end(_turn)?|completed?|tool_(calls?|use)|function_call", re.I
 )
-"""Reasons for the end of a reply that make it a failure, though it came with a 200."""
+"""How providers say that the model itself ended its reply."""
 
 
 def failure_cause(status: int | None, text: str) -> FailureCause:
     """Classify an endpoint's failure by its HTTP status and its message."""
     if status == 402:
         return FailureCause.NO_CREDIT
-    named = (cause for cause, words in _CAUSE_WORDS.items() if re.search(words, text[:4000], re.I))
-    cause = next(named, FailureCause.REFUSED)
+    cause = next(cause for cause in FailureCause if re.search(cause.value, text[:4000], re.I))
     is_too_long = cause is FailureCause.PROMPT_TOO_LONG and status == 403  # As Together answers.
     if (
         is_too_long
@@ -269,6 +272,29 @@ def move_after_failure(
     return Move(
         None, Outcome.CONTEXT_FULL if cause is FailureCause.PROMPT_TOO_LONG else Outcome.ENDPOINT_ERROR, said
     )
+
+
+def read_answer(
+    endings: Sequence[object], text: str, call: RawCall | None, interface: Interface, view: View
+) -> Move:
+    """Return the move in an endpoint's answer: in its `call` if it parsed one, and otherwise in its `text`.
+
+    `endings` are the reasons that it gives for the end of the reply, some of which may be None. Any but the
+    model's own stop or a limit on tokens is a failure. Without a reason, a reply that cannot be read may have
+    broken off, so that is not held against the model either.
+    """
+    stated = [str(ending) for ending in endings if ending]
+    if not all(_BY_MODEL.fullmatch(ending) or _AT_LIMIT.fullmatch(ending) for ending in stated):
+        said = f"the reply ended with {' and '.join(stated)}"
+        return move_after_failure(failure_cause(400, said), said, "", interface, view)
+    cut_off = any(map(_AT_LIMIT.fullmatch, stated))
+    if call:
+        move = read_call(*call, interface, view, cut_off=cut_off)
+    else:
+        move = read_reply(text, interface, view, cut_off=cut_off)
+    if move.error is Outcome.UNREADABLE_REPLY and not stated:
+        return Move(None, Outcome.ENDPOINT_ERROR, "the reply held no call, and no reason for its end")
+    return move
 
 
 def excuse_default_limit(move: Move, *, users_limit: int | None) -> Move:
