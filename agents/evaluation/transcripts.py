@@ -150,12 +150,17 @@ class StoredEpisode:
 
     @property
     def transcript(self) -> str:
-        """Its observations and calls as one line. A reply that named no action stands for itself."""
+        """Its calls and their results as one line. A reply that named no action stands for itself."""
         wording = self.wording()
         texts, (first, *results) = wording["texts"], wording["observations"]
         parts = [texts[first]]
-        for call, reply, result in zip(wording["calls"], self.replies, results, strict=True):
-            parts += [(reply or "") if call is None else texts[call], texts[result]]
+        for call, reply, step, result in zip(
+            wording["calls"], self.replies, self.steps, results, strict=True
+        ):
+            parts.append((reply or "") if call is None else texts[call])
+            if step.error:
+                parts.append(f"error: {Interface.refusals[step.error]}.")
+            parts.append(texts[result])
         return " ".join(parts)
 
     def wording(self, start: int = 0) -> Wording:

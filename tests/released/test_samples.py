@@ -1,7 +1,6 @@
 """What releases store beyond the first folder of format 1. Samples are added, and never edited."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def test_every_stored_episode_reads_as_it_was_written(path):
         assert played.record["actions"] == line["actions"]
         if "task" in line:
             assert played.task == task_from_record(line["task"])
-            assert played.transcript == re.sub(r"error: [^.]+\. ", "", line["transcript"])
+            assert played.transcript == line["transcript"]
 
 
 def test_an_analysis_of_sets_goes_on_the_card():
