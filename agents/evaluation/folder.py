@@ -86,12 +86,7 @@ class EvaluationFolder:
 
     def episodes(self) -> Iterable[StoredEpisode]:
         """Return the stored episodes, or none if they are about to be overwritten."""
-
-        def planned() -> dict[int, tuple[object, int]]:
-            """Return the names and the number of each requested task, by its index."""
-            return dict(enumerate((task.names, number) for (_, number), task in self.requested.tasks()))
-
-        return () if self._overwrite else read_episodes(self.output.path, planned)
+        return () if self._overwrite else read_episodes(self.output.path, self.requested.tasks)
 
     def add_model(self, name: str, description: Description, interface: Interface) -> None:
         """Note that a model is to play the requested episodes. A known one must have the settings it had."""

@@ -215,19 +215,24 @@ def write_episodes(folder: Path, episodes: Iterable[StoredEpisode]) -> None:
 
 
 def read_episodes(
-    folder: str | os.PathLike[str], planned: Callable[[], Mapping[int, tuple[object, int]]] = dict
+    folder: str | os.PathLike[str], planned: Callable[[], Iterable[tuple[tuple[Cell, int], Task]]] = tuple
 ) -> Iterator[StoredEpisode]:
     """Yield every episode of an evaluation, with its `record`, `task` and `transcript`.
 
-    `planned` only serves to number the episodes of format 1; see `migrations.episode_numbers`.
+    `planned` gives the tasks of a command that continues the folder, each after its place. They stand in
+    for lost lines of trees.jsonl, and number the episodes of format 1.
     """
     folder = Path(folder).expanduser()
     offsets = _tree_offsets(folder)
 
+    planned_trees = cache(lambda: {task.tree_id: task for _, task in planned()})
+
     @lru_cache(maxsize=64)
     def tree_of(tree: str) -> Task:
         if tree not in offsets:
-            raise InputError(f"{folder / TREES_FILE} lacks the tree {tree}; restore it, or pass --overwrite.")
+            if tree in planned_trees():
+                return planned_trees()[tree]
+            raise InputError(f"{folder / TREES_FILE} lacks a tree; the command that played it restores it.")
         with (folder / TREES_FILE).open("rb") as file:
             file.seek(offsets[tree])
             return stored_tree(json.loads(file.readline()))
@@ -236,9 +241,9 @@ def read_episodes(
 
     @cache
     def numbers() -> dict[int, int]:
-        return migrations.episode_numbers(
-            (line for _, line in _lines(folder / TRANSCRIPTS_FILE, "outcome")), planned()
-        )
+        lines = (line for _, line in _lines(folder / TRANSCRIPTS_FILE, "outcome"))
+        by_index = dict(enumerate((task.names, number) for (_, number), task in planned()))
+        return migrations.episode_numbers(lines, by_index)
 
     for _, line in _lines(folder / TRANSCRIPTS_FILE, "model", "index", "outcome"):
         record, own_task = migrations.episode(line, interfaces)
@@ -271,7 +276,7 @@ def _lines(path: Path, *keys: str) -> Iterator[tuple[int, JsonObject]]:
                 if not file.read(1):
                     return
                 raise InputError(
-                    f"{path} line {number} is damaged; delete it to have that episode played again."
+                    f"{path} line {number} is damaged; delete it, and repeat the command that wrote it."
                 ) from None
             check_version(line, f"{path} line {number}")
             yield file.tell() - len(text), line

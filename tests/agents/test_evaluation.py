@@ -86,13 +86,18 @@ def test_a_killed_run_continues_to_the_same_results(constructed, whole_run, tmp_
     assert sorted(file.read_bytes().splitlines()) == sorted(data.splitlines())
 
 
-def test_damage_in_the_middle_is_reported_and_left_alone(tmp_path):
-    evaluate("dfs", tmp_path, episodes=2, quiet=True)
-    file = tmp_path / "transcripts.jsonl"
-    file.write_bytes(damaged := file.read_bytes()[5:])
-    with pytest.raises(InputError, match="line 1 is damaged"):
+@pytest.mark.parametrize("name", ["transcripts.jsonl", "trees.jsonl"])
+def test_a_damaged_line_is_left_alone_and_the_advice_mends_the_folder(tmp_path, name):
+    whole = evaluate("dfs", tmp_path, episodes=2, quiet=True)
+    file = tmp_path / name
+    lines = file.read_bytes()
+    file.write_bytes(lines[5:])
+    with pytest.raises(InputError, match=f"{name} line 1 is damaged; delete it, and repeat the command"):
         evaluate("dfs", tmp_path, episodes=2, quiet=True)
-    assert file.read_bytes() == damaged
+    assert file.read_bytes() == lines[5:]
+    file.write_bytes(lines.partition(b"\n")[2])
+    assert evaluate("dfs", tmp_path, episodes=2, quiet=True) == whole
+    assert sorted(file.read_bytes().splitlines()) == sorted(lines.splitlines())
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"name_pool": 99}, {"lenient": True}, {"temperature": 0.5}])
