@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import median
 
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
@@ -44,10 +45,24 @@ def trees_label(row: Row, *, with_interface: bool = True) -> str:
 
 
 def success_label(row: Row) -> str:
-    """Return a row's success rate and its interval in words."""
-    if row["success_rate"] is None or not row["success_interval"]:
-        return "-"
-    return "{:.3f} [{:.3f}, {:.3f}]".format(row["success_rate"], *row["success_interval"])
+    """Return a row's success rate in words, with its interval and any unscored games."""
+    rate, interval = row["success_rate"], row["success_interval"]
+    text = "{:.3f} [{:.3f}, {:.3f}]".format(rate, *interval) if interval else "-"
+    return text + unscored_label([row], [rate])
+
+
+def unscored_label(rows: Sequence[Row], rates: Sequence[float | None]) -> str:
+    """Return the words that follow a rate if some games were not scored: how far those could move it.
+
+    `rates` has each row's rate over its scored games. Several rows are taken by their median.
+    """
+    unscored = sum(row["episodes"] - row["scored_episodes"] for row in rows)
+    if not unscored:
+        return ""
+    shares = [row["scored_episodes"] / row["episodes"] for row in rows]
+    lost = [share * (rate or 0) for share, rate in zip(shares, rates, strict=True)]
+    won = [rate + 1 - share for share, rate in zip(shares, lost, strict=True)]
+    return f"; {median(lost):.3f} to {median(won):.3f} with {unscored} unscored as lost or won"
 
 
 def _counts_label(counts: Mapping[str, int]) -> str:
@@ -60,11 +75,9 @@ def _counts_label(counts: Mapping[str, int]) -> str:
 
 def _cells(row: Row) -> dict[str, object]:
     """Return a row's cells by column. The horizon and tasks with queries have columns of their own."""
-    episodes, success = str(row["episodes"]), success_label(row)
+    episodes = str(row["episodes"])
     if row["scored_episodes"] < row["episodes"]:
         episodes = f"{row['scored_episodes']} of {episodes}"
-        if row["success_bounds"]:
-            success += "; {:.3f} to {:.3f} with the others as lost or won".format(*row["success_bounds"])
     cells: dict[str, object] = {"Model": row["model"], "Trees": trees_label(row), "Episodes": episodes}
     if "horizon" in row:
         return cells | {
@@ -74,10 +87,10 @@ def _cells(row: Row) -> dict[str, object]:
         }
     if "finding" in row:
         finding: JsonObject = dict(row["finding"] or {})
-        within = finding.get("success_within", {})
+        spl, within = finding.get("spl"), finding.get("success_within", {})
         budgets = [budget for budget in within if budget in ("10", list(within)[-1])]
         cells |= {
-            "SPL [95%]": show(finding.get("spl")),
+            "SPL [95%]": show(spl) + unscored_label([row], [spl["mean"] if spl else None]),
             "Found within actions": "; ".join(f"{budget}: {show(within[budget])}" for budget in budgets)
             or "-",
             "First choice right": show(finding.get("first_choice")),
@@ -86,7 +99,7 @@ def _cells(row: Row) -> dict[str, object]:
     else:
         actions, went_up = row["mean_actions"], row["up_after_dead_end"]
         cells |= {
-            "Success [95%]": success,
+            "Success [95%]": success_label(row),
             "Actions / DFS": "-" if actions is None else f"{actions:.1f} / {row['mean_dfs_actions']:.1f}",
             "Dead end → up": "-" if went_up is None else f"{went_up:.3f}",
         }
@@ -117,11 +130,16 @@ def _write_charts(folder: Path, rows: list[Row]) -> None:
     """
     from agents.reporting.plotting import write_curves  # matplotlib is slow to import.
 
+    unscored = Counter[str]()
+    for row in rows:
+        unscored[row["model"]] += row["episodes"] - row["scored_episodes"]
     by_depth = defaultdict(list)
     by_budget: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(dict)
     deepest = {}
     for row in rows:
         model, trees = row["model"], trees_label(row)
+        if unscored[model]:
+            model += f" ({unscored[model]} games unscored)"
         name = model + trees.removeprefix(f"depth {row['depth']}")
         if finding := row.get("finding"):
             by_budget[f"budget of actions: {row['task_group']}"][model] = [(1, 0), *finding["found_after"]]
