@@ -1,26 +1,28 @@
 """`tree-tasks compare`: evaluations and training runs side by side, with paired differences."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from agents import run_folder
-from agents.evaluation.report import trees_label
+from agents.evaluation.report import games_label, trees_label, unscored_label
 from agents.evaluation.results import (
     RESULTS_FILE,
     EpisodeSummary,
     Results,
     Row,
+    RowSettings,
     cell_of,
     read_results,
     summaries_by_row,
 )
 from agents.evaluation.transcripts import read_episodes
-from agents.reporting.intervals import Estimate, mean, mean_of_shares, paired, show
+from agents.reporting.intervals import Estimate, mean, mean_of_shares, show
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Table
 from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
@@ -30,42 +32,61 @@ from tree_tasks.cli.terminal import say
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.sources.benchmark import HORIZON, HORIZON_STEPS
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.storage.folders import OutputFolder
 
 SUCCESS, SPL = "success", "SPL"
-COLUMNS = ("Model", "Trees", "Measure", "Runs", "Result", "Difference [95%]", "Against")
+COLUMNS = ("Model", "Trees", "Result", "Games", "Difference [95%]", "Settings", "Folders")
 CAPTION = (
     "One run has its 95% interval in brackets. Runs that differ only in seed have their median and range. "
-    "A difference in horizon is the share of games in which the model lasted longer, less the share in which "
-    "it lasted less long."
+    "A difference is from the first line on the same trees. In horizon, it is the share of games in which "
+    "the model lasted longer, less the share in which it lasted less long."
 )
+NOT_SETTINGS = "rows models seed task_fingerprint unfinished versions tasks first_prompt notes".split()
+"""All else that results say of an evaluation or a model is a setting. A first prompt shows a seed's task."""
+ALWAYS_SHOWN = "interface environment lenient step_limit name_pool own_trees its_training_trees".split()
+"""The settings that a line names unless they are the usual ones. Others only tell a model's lines apart."""
 
 
 class ComparedRow(NamedTuple):
     """One model's row in one folder."""
 
+    folder: Path
+    name: str
     row: Row
     seed: int
-    rules: list[str]
-    """How they differ from the standard ones, in words."""
+    settings: JsonObject
+    """All that is stored of them but the seed. Runs are alike if these are equal."""
     games: list[EpisodeSummary]
     """In the order of the tasks. Empty if the folder has no transcripts."""
 
 
-class ComparisonLine(NamedTuple):
-    """A line of the table. With one run, `low` and `high` are its 95% interval; with several, their range."""
+class ComparisonLine:
+    """A line of the table, for `runs` that are alike. `group` has the runs of each line on the same trees.
 
-    name: str
-    trees: str
-    measure: str
-    runs: int
-    value: float | None
-    more_than: bool
-    low: float | None
-    high: float | None
-    against: str = ""
-    difference: Estimate | None = None
-    note: str = ""
+    With one run, `low` and `high` are its 95% interval; with several, their range. A horizon that is longer
+    than the games could show is `more_than` its value, or has no `high`.
+    """
+
+    def __init__(self, measure: str, trees: str, runs: list[ComparedRow], group: list[list[ComparedRow]]):
+        rows = [run.row for run in runs]
+        rates, lows, highs = zip(*map(_estimate_of, rows), strict=True)
+        values = [rate for rate in rates if rate is not None]
+        horizons = [row.get("horizon") for row in rows]
+        outlasted = [horizon["actions"] for horizon in horizons if horizon and horizon["more_than"]]
+        self.name = ", ".join(sorted({run.name for run in runs}))
+        self.trees, self.measure, self.runs = trees, measure, len(runs)
+        self.value = median(values) if values else None
+        self.more_than = any(limit <= median(values) for limit in outlasted)
+        self.low, self.high = lows[0], highs[0]
+        if values and len(runs) > 1:
+            self.low, self.high = min(values), None if outlasted else max(values)
+        self.games = sum(row["episodes"] for row in rows)
+        self.scored_games = sum(row["scored_episodes"] for row in rows)
+        self.unscored = "" if measure == HORIZON else unscored_label(rows, rates)
+        self.settings = _settings_label(runs[0].settings, [other[0].settings for other in group])
+        self.folders = ", ".join(str(run.folder) for run in runs)
+        self.difference, self.note = (None, "") if runs is group[0] else _difference(runs, group[0], measure)
 
     def in_words(self) -> list[object]:
         """Return its cells under `COLUMNS`."""
@@ -78,13 +99,22 @@ class ComparisonLine(NamedTuple):
             result = "-"
         elif self.more_than:
             result = f"more than {result}"
-        against = f"{self.against}: {self.note}" if self.against else "-"
-        return [self.name, self.trees, self.measure, self.runs, result, show(self.difference, 3), against]
+        return [
+            self.name,
+            self.trees,
+            f"{self.measure} {result}{self.unscored}",
+            games_label(self.scored_games, self.games),
+            f"{show(self.difference, 3)} {self.note}",
+            self.settings,
+            self.folders,
+        ]
 
-    def in_numbers(self) -> list[object]:
+    def in_numbers(self) -> JsonObject:
         """Return its fields for the CSV file, where the difference and its interval take three columns."""
-        *cells, _, note = self
-        return [*cells, *(self.difference.values() if self.difference else [None] * 3), note]
+        numbers = self.difference.values() if self.difference else [None] * 3
+        return vars(self) | dict(
+            zip(("difference", "difference_low", "difference_high"), numbers, strict=True)
+        )
 
 
 def main(argv: list[str]) -> int:
@@ -100,8 +130,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     lines = compare(args.folders)
     table = Table(COLUMNS, [line.in_words() for line in lines], CAPTION)
-    fields = [*ComparisonLine._fields[:-1], "difference_low", "difference_high", "note"]
-    numbers = Table(fields, [line.in_numbers() for line in lines])
+    numbers = Table(list(lines[0].in_numbers()), [list(line.in_numbers().values()) for line in lines])
     folder = OutputFolder(args.output_dir, "compare")
     with folder.claim(), folder.writing() as staging:
         write_page(staging / "compare.html", "comparison.html", comparison=table)
@@ -118,32 +147,29 @@ def main(argv: list[str]) -> int:
 
 def compare(folders: Sequence[str | os.PathLike[str]]) -> list[ComparisonLine]:
     """Return a line for each kind of tree and set of like runs, compared with the first on those trees."""
-    groups: dict[tuple[str, str], dict[str, list[ComparedRow]]] = defaultdict(lambda: defaultdict(list))
-    names: dict[str, str] = {}
-    for folder in dict.fromkeys(Path(folder).expanduser() for folder in folders):
-        for key, name, run in _rows_in(folder):
-            # An interface is a mark of the model's line, unless the benchmark chose it.
-            trees = trees_label(run.row, with_interface=run.row.get("task_group") == run.row["interface"])
-            by_key = groups[_measure_of(run.row), trees]
-            while any(other.seed == run.seed for other in by_key[key]):
-                key += " again"  # It is no further seed, so it must not count as one.
-            names.setdefault(key, f"{name} ({folder})" if name in names.values() else name)
-            by_key[key].append(run)
-    lines = []
-    for measure, trees in sorted(groups, key=lambda group: (group[0] != SUCCESS, len(group[1]), group)):
-        by_key = groups[measure, trees]
-        first, *_ = by_key
-        for key, runs in by_key.items():
-            against = () if key == first else (names[first], *_difference(runs, by_key[first]))
-            lines.append(ComparisonLine(names[key], trees, measure, len(runs), *_result(runs), *against))
-    return lines
+    groups: dict[tuple[str, str], list[list[ComparedRow]]] = defaultdict(list)
+    paths = (Path(folder).expanduser() for folder in folders)
+    for run in chain.from_iterable(map(_rows_in, {path.resolve(): path for path in paths}.values())):
+        # An interface is a setting of the model's line, unless the benchmark chose it.
+        trees = trees_label(run.row, with_interface=run.row.get("task_group") == run.row["interface"])
+        group = groups[_measure_of(run.row), trees]
+        for runs in group:  # A seed that comes again is no further sample, so it gets a line of its own.
+            if all(other.settings == run.settings and other.seed != run.seed for other in runs):
+                runs.append(run)
+                break
+        else:
+            group.append([run])
+    if not groups:
+        raise InputError("these folders hold no finished row; run their commands again to continue them.")
+    return [
+        ComparisonLine(*key, runs, groups[key])
+        for key in sorted(groups, key=lambda key: (key[0] != SUCCESS, len(key[1]), key))
+        for runs in groups[key]
+    ]
 
 
-def _rows_in(folder: Path) -> Iterator[tuple[str, str, ComparedRow]]:
-    """Yield a key, a name and each row of an evaluation, or each of a training run's own agent.
-
-    This is where runs are judged alike: their keys are the same if only their seeds differ.
-    """
+def _rows_in(folder: Path) -> Iterator[ComparedRow]:
+    """Yield each row of an evaluation, or each of a training run's own agent."""
     run = run_folder.read_run(folder) if (folder / run_folder.RUN_FILE).is_file() else None
     where = folder / run_folder.EVALUATION if run else folder
     if not (where / RESULTS_FILE).is_file():
@@ -155,48 +181,50 @@ def _rows_in(folder: Path) -> Iterator[tuple[str, str, ComparedRow]]:
         run = None
     summaries = summaries_by_row(read_episodes(where))
     for row in results["rows"]:
-        name = row["model"]
-        # A first prompt shows a task, which comes from the seed.
-        settings = results["models"][name] | {"name": name, "first_prompt": None, "notes": None}
-        if run:
-            if name != run_folder.AGENT:
-                continue
-            name = folder.resolve().name
-            # A recipe lacks the settings that came after it, so those that have their default are left out.
-            defaults = defaults_of(PPOOptions, ModelRecipe, RunOptions)
-            settings = {
-                key: value
-                for key, value in run["recipe"].items()
-                if key != "seed" and value != defaults.get(key)
-            }
-        rules = _unusual_rules(results, row)
-        remarks = ", ".join(rules + _unusual_trees(row, run))
-        games = summaries[row["model"], cell_of(row)][: row["episodes"]]
-        key = json.dumps([settings, remarks], sort_keys=True)
-        yield key, f"{name} ({remarks})" if remarks else name, ComparedRow(row, results["seed"], rules, games)
+        if not run or row["model"] == run_folder.AGENT:
+            name = folder.resolve().name if run else row["model"]
+            games = summaries[row["model"], cell_of(row)][: row["episodes"]]
+            yield ComparedRow(folder, name, row, results["seed"], _settings_of(results, row, run), games)
 
 
-def _unusual_rules(results: Results, row: Row) -> list[str]:
-    """Return how a row's rules differ from the standard ones, in words."""
-    remarks = []
-    if row["interface"] not in (usual_interface(has_query="finding" in row).name, row.get("task_group")):
-        remarks.append(f"in {row['interface']}")
-    if results["environment"]:
-        remarks.append(results["environment"])
-    if results["lenient"]:
-        remarks.append("lenient")
-    if row["step_limit"] != (HORIZON_STEPS if "horizon" in row else None):
-        remarks.append(f"step limit {row['step_limit']}")
-    return remarks
+def _settings_of(results: Results, row: Row, run: run_folder.RunRecord | None) -> JsonObject:
+    """Return all stored settings of a row but the seed, and the recipe of the `run` that trained its agent.
+
+    Usual values are left out, since a folder lacks the settings that came after it.
+    """
+    stored = {"model": row["model"], "name": row["model"], **results, **results["models"][row["model"]]}
+    stored |= {key: row.get(key) for key in RowSettings.__annotations__} | dict(row["tasks"] or {})
+    if not stored.get("drawn"):
+        tasks = row.get("seed_0_fingerprint", row["task_fingerprint"])
+        if run and "finding" not in row:  # A run draws the goals by its seed, before it hands them over.
+            tasks = row["trees_fingerprint"]
+        is_trained_on = run and run.get("scored_on") == run_folder.TRAINING_TREES
+        stored["its_training_trees" if is_trained_on else "own_trees"] = tasks[:8]
+    if run:
+        stored["revision"] = None  # The weights follow from the recipe and the seed.
+        defaults = defaults_of(PPOOptions, ModelRecipe, RunOptions) | {"seed": run["recipe"].get("seed")}
+        stored |= {
+            f"training {key}": value for key, value in run["recipe"].items() if value != defaults.get(key)
+        }
+    usual = {
+        "interface": usual_interface(has_query="finding" in row).name,
+        "lenient": False,
+        "name_pool": NAME_POOL,
+        "step_limit": HORIZON_STEPS if "horizon" in row else None,
+    }
+    return {
+        key: value for key, value in stored.items() if key not in NOT_SETTINGS and value != usual.get(key)
+    }
 
 
-def _unusual_trees(row: Row, run: run_folder.RunRecord | None) -> list[str]:
-    """Return what sets a row's trees apart from the benchmark's. Their split is in the column of trees."""
-    origin = row["tasks"]
-    if origin and origin["drawn"]:
-        return [] if origin["name_pool"] in (NAME_POOL, None) else [f"{origin['name_pool']} names"]
-    whose = "its training" if run and run.get("scored_on") == run_folder.TRAINING_TREES else "own"
-    return [f"{whose} trees {row['trees_fingerprint'][:8]}"]
+def _settings_label(settings: JsonObject, neighbours: list[JsonObject]) -> str:
+    """Return a line's unusual rules and tasks in words, and how it differs from its model's other lines."""
+    namesakes = [other for other in neighbours if other["model"] == settings["model"]]
+    return ", ".join(
+        f"{key.replace('_', ' ')} {value}".removesuffix(" True")
+        for key, value in settings.items()
+        if key in ALWAYS_SHOWN or any(other.get(key) != value for other in namesakes)
+    )
 
 
 def _measure_of(row: Row) -> str:
@@ -215,45 +243,35 @@ def _estimate_of(row: Row) -> Sequence[float | None]:
     return row["success_rate"], *(row["success_interval"] or (None, None))
 
 
-def _result(runs: list[ComparedRow]) -> tuple[float | None, bool, float | None, float | None]:
-    """Return the `value`, `more_than`, `low` and `high` of the line that these runs make."""
-    values = [value for run in runs if (value := _estimate_of(run.row)[0]) is not None]
-    if not values:
-        return None, False, None, None
-    horizons = [run.row.get("horizon") for run in runs]
-    outlasted = [horizon["actions"] for horizon in horizons if horizon and horizon["more_than"]]
-    _, low, high = _estimate_of(runs[0].row)
-    if len(runs) > 1:
-        low, high = min(values), None if outlasted else max(values)
-    return median(values), any(limit <= median(values) for limit in outlasted), low, high
-
-
-def _difference(ours: list[ComparedRow], theirs: list[ComparedRow]) -> tuple[Estimate | None, str]:
+def _difference(
+    ours: list[ComparedRow], theirs: list[ComparedRow], measure: str
+) -> tuple[Estimate | None, str]:
     """Return the paired difference of two lines, and a note on how it was paired or why it was not.
 
-    Several runs are paired run by run, since seeds differ by more than their games would suggest.
+    Each run is paired with at most one that played the same tasks, in the order of the seeds.
+    Seeds can differ by more than their games suggest, so the interval also covers that over the pairs.
     """
-    pairs = [(a, b) for a in ours for b in theirs if a.row["task_fingerprint"] == b.row["task_fingerprint"]]
-    if len({len(pairs), len(ours), len(theirs)}) > 1:
-        return None, "not the same tasks"
-    if any(len(run.games) != run.row["episodes"] for run in ours + theirs):
-        return None, "no transcripts to pair"
-    measure = _measure_of(ours[0].row)
-    gains = [
-        [
-            _gain(own, other, measure)
-            for own, other in zip(a.games, b.games, strict=True)
-            if own.is_scored and other.is_scored
-        ]
-        for a, b in pairs
-    ]
-    if not all(gains):
-        return None, "no game was scored for both"
-    rules = "" if ours[0].rules == theirs[0].rules else ", under other rules"
-    if len(pairs) > 1:
-        return mean([sum(games) / len(games) for games in gains]), f"paired over {len(pairs)} runs{rules}"
-    estimate = mean_of_shares(gains[0], least=-1) if measure == SPL else paired(gains[0])
-    return estimate, f"paired over {len(gains[0])} games{rules}"
+    unpaired = sorted(theirs, key=attrgetter("seed"))
+    gains = []
+    for run in sorted(ours, key=attrgetter("seed")):
+        tasks = [game.digest for game in run.games]
+        for partner in unpaired:
+            if tasks == [game.digest for game in partner.games]:
+                unpaired.remove(partner)
+                pairs = zip(run.games, partner.games, strict=True)
+                gains.append([_gain(a, b, measure) for a, b in pairs if a.is_scored and b.is_scored])
+                break
+    gains = list(filter(None, gains))
+    if not gains:
+        return None, "no scored games on the same tasks"
+    pooled = list(chain(*gains))
+    estimate, note = mean_of_shares(pooled, least=-1), f"paired over {len(pooled)} games"
+    if len(gains) > 1:
+        over_runs = mean(list(map(fmean, gains)))
+        estimate["low"] = max(min(estimate["low"], over_runs["low"]), -1)
+        estimate["high"] = min(max(estimate["high"], over_runs["high"]), 1)
+        note += f" of {len(gains)} runs"
+    return estimate, note
 
 
 def _gain(own: EpisodeSummary, other: EpisodeSummary, measure: str) -> float:

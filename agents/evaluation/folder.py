@@ -1,5 +1,6 @@
 """An evaluation's folder, to which later commands add models, depths and episodes."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 
@@ -9,7 +10,7 @@ from agents.options import PROMPT, without_secrets
 from agents.rollouts import Description
 from tree_tasks import InputError, Interface, Outcome, task_record
 from tree_tasks.game.episode import variant_name
-from tree_tasks.sources.benchmark import HORIZON, Cell
+from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
@@ -88,23 +89,35 @@ class EvaluationFolder:
         """Return the stored episodes, or none if they are about to be overwritten."""
         return () if self._overwrite else read_episodes(self.output.path, self.requested.tasks)
 
-    def add_model(self, name: str, description: Description, interface: Interface) -> None:
-        """Note that a model is to play the requested episodes. A known one must have the settings it had."""
+    def add_model(self, name: str, description: Description, interface: Interface, rules: str | None) -> None:
+        """Note that a model is to play the requested episodes. A known one must have the settings it had.
+
+        `rules` is the text of the user's own, if there is one.
+        """
         code = {f"interface of {name}": code_digest(interface)}
         if name in self.models:
             require_same_code(self._stored_code, code, self.output.path)
         self._code |= code
         self.update_model(name, description)
-        limit = self.requested.options.step_limit
+        options, source = self.requested.options, self.requested.source
+        origin: JsonObject = {"tasks": source.origin}
+        own_code = [self._code["environment"], *code.values(), rules]
+        if any(own_code):
+            origin["own_code"] = hashlib.sha256(repr(own_code).encode()).hexdigest()[:8]
+        with_seed_0 = Fingerprints()
+        if options.seed and not source.origin["drawn"]:
+            with_seed_0 = Fingerprints(source.fixed(options.episodes, 0))
         for cell, count in self.requested.counts.items():
+            known = self.origins.setdefault(name, {}).setdefault(
+                cell.key, {"step_limit": None, "versions": library_versions()}
+            )
+            known["step_limit"] = max(known["step_limit"] or 0, options.step_limit or 0) or None
+            # A row is that of the command which asked for the most episodes.
+            if count > max(self.asked.get(name, {}).get(cell.key, [0])) or "tasks" not in known:
+                known |= origin
+                if cell in with_seed_0.counts:
+                    known["seed_0_fingerprint"] = with_seed_0.of(cell)
             self.note_asked(name, cell, count)
-            origin = {
-                "tasks": self.requested.source.origin,
-                "step_limit": limit,
-                "versions": library_versions(),
-            }
-            known = self.origins.setdefault(name, {}).setdefault(cell.key, origin)
-            known["step_limit"] = max(known["step_limit"] or 0, limit or 0) or None
 
     def update_model(self, name: str, new: Description) -> None:
         """Take a model's new description, and refuse one that contradicts the stored one.

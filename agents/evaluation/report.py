@@ -4,7 +4,6 @@ from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import median
 
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
@@ -54,15 +53,19 @@ def success_label(row: Row) -> str:
 def unscored_label(rows: Sequence[Row], rates: Sequence[float | None]) -> str:
     """Return the words that follow a rate if some games were not scored: how far those could move it.
 
-    `rates` has each row's rate over its scored games. Several rows are taken by their median.
+    `rates` has each row's rate over its scored games. Several rows are taken together.
     """
-    unscored = sum(row["episodes"] - row["scored_episodes"] for row in rows)
+    games = sum(row["episodes"] for row in rows)
+    unscored = games - sum(row["scored_episodes"] for row in rows)
     if not unscored:
         return ""
-    shares = [row["scored_episodes"] / row["episodes"] for row in rows]
-    lost = [share * (rate or 0) for share, rate in zip(shares, rates, strict=True)]
-    won = [rate + 1 - share for share, rate in zip(shares, lost, strict=True)]
-    return f"; {median(lost):.3f} to {median(won):.3f} with {unscored} unscored as lost or won"
+    won = sum(row["scored_episodes"] * (rate or 0) for row, rate in zip(rows, rates, strict=True))
+    return f"; {won / games:.3f} to {(won + unscored) / games:.3f} with {unscored} unscored as lost or won"
+
+
+def games_label(scored: int, games: int) -> str:
+    """Return the number of games, and how many of them were scored if not all were."""
+    return str(games) if scored == games else f"{scored} of {games}"
 
 
 def _counts_label(counts: Mapping[str, int]) -> str:
@@ -75,9 +78,7 @@ def _counts_label(counts: Mapping[str, int]) -> str:
 
 def _cells(row: Row) -> dict[str, object]:
     """Return a row's cells by column. The horizon and tasks with queries have columns of their own."""
-    episodes = str(row["episodes"])
-    if row["scored_episodes"] < row["episodes"]:
-        episodes = f"{row['scored_episodes']} of {episodes}"
+    episodes = games_label(row["scored_episodes"], row["episodes"])
     cells: dict[str, object] = {"Model": row["model"], "Trees": trees_label(row), "Episodes": episodes}
     if "horizon" in row:
         return cells | {

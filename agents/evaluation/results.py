@@ -40,18 +40,27 @@ class QueryMeasures(TypedDict):
     """Each number of actions at which the share of goals found rises, and that share."""
 
 
-class Row(TypedDict):
+class RowSettings(TypedDict):
+    """The fields of a row that its own commands chose. `compare` keeps rows apart that differ in any."""
+
+    interface: str
+    episodes: int
+    goal_prior: Sequence[float] | None
+    tasks: Origin | None
+    step_limit: int | None
+    own_code: NotRequired[str]
+    """A hash of the user's own environment, interface and rules, if there are any."""
+
+
+class Row(RowSettings):
     """One model on one kind of tree. In the horizon benchmark, there is no success rate."""
 
     model: str
-    interface: str
     depth: int
     shape: str
     k: int
-    goal_prior: Sequence[float] | None
     task_group: NotRequired[str]
     """If it is given, `depth` and `k` are the greatest among its trees."""
-    episodes: int
     scored_episodes: int
     success_rate: float | None
     success_interval: list[float] | None
@@ -74,11 +83,10 @@ class Row(TypedDict):
     replies: NotRequired[int]
     unreadable_share: NotRequired[float]
     not_canonical_share: NotRequired[float]
-    tasks: Origin | None
-    step_limit: int | None
     versions: dict[str, str]
-    """These three are what the row's own commands say. Other rows of the folder may differ."""
     task_fingerprint: str
+    seed_0_fingerprint: NotRequired[str]
+    """That of the tasks which its command would play with seed 0, unless they are drawn or the seed is 0."""
     trees_fingerprint: str
     benchmark: str | None
 

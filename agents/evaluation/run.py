@@ -167,7 +167,7 @@ def evaluate(
         # It is read again, since another process may have written to it meanwhile.
         folder = EvaluationFolder(output, requested, overwrite=options.overwrite)
         for model in players:
-            folder.add_model(model.name, model.description, model.interface)
+            folder.add_model(model.name, model.description, model.interface, agent_options.briefing().rules)
         folder.begin(sources)
         for model in players:
             finished = folder.finished(model.name)

@@ -56,17 +56,6 @@ def mean_of_shares(samples: Sequence[float], least: float = 0.0) -> Estimate:
     }
 
 
-def paired(signs: Sequence[float]) -> Estimate:
-    """Return the difference of two proportions with Bonett and Price's interval.
-
-    `signs` has 1, 0 or -1 for each pair.
-    """
-    better, worse = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
-    margin = 1.96 * ((better + worse - (better - worse) ** 2) / (len(signs) + 2)) ** 0.5
-    centre = better - worse
-    return {"mean": sum(signs) / len(signs), "low": max(centre - margin, -1), "high": min(centre + margin, 1)}
-
-
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
     """Return the ratio of two paired means, with an interval by the delta method."""
     top, bottom = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from agents import evaluate
-from agents.reporting.intervals import paired
+from agents.reporting.intervals import mean_of_shares
 from agents.rollouts import SearcherAgent
 from tests.support.models import transcripts
 from tests.support.scripted import ScriptedEndpoint, failure, in_game
@@ -183,9 +183,8 @@ def test_other_rules_earn_no_tag(tmp_path, rules):
 
 
 def test_a_paired_interval():
-    assert list(paired([1] * 10 + [-1] * 2 + [0] * 38).values()) == pytest.approx(
-        [0.16, 0.019, 0.289], abs=1e-3
-    )
+    estimate = mean_of_shares([1] * 10 + [-1] * 2 + [0] * 38, least=-1)
+    assert list(estimate.values()) == pytest.approx([0.16, 0.014, 0.293], abs=1e-3)
 
 
 def test_comparisons_pair_the_same_tasks_and_join_seeds(cli, tmp_path):
@@ -202,9 +201,9 @@ def test_comparisons_pair_the_same_tasks_and_join_seeds(cli, tmp_path):
         2,
         min(a, b),
         max(a, b),
-        "paired over 2 runs",
+        "paired over 80 games of 2 runs",
     )
-    assert (other.difference, other.note) == (None, "not the same tasks")
+    assert (other.difference, other.note) == (None, "no scored games on the same tasks")
 
     assert cli("compare", tmp_path / "c", STORED / "pretrained-run", "--output_dir", tmp_path / "out")[0] == 0
     text = {path.suffix: path.read_text() for path in (tmp_path / "out").glob("compare.*")}

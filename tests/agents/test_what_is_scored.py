@@ -1,5 +1,6 @@
 """A score belongs to what the user gave, says where it came from, and never counts our limits as errors."""
 
+import csv
 import json
 import shutil
 import time
@@ -11,10 +12,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from agents import evaluate, load_agent, read_episodes
+from agents.evaluation.report import results_table, success_label
 from agents.families.loading import load_model
+from agents.rollouts import SearcherAgent
 from tests.agents.test_providers import error, play, server  # noqa: F401
 from tests.support.scripted import in_game
 from training.compare import compare
+from tree_tasks import UP, Move, Outcome
 from tree_tasks.errors import InputError, InputWarning
 
 
@@ -93,21 +97,68 @@ def test_each_row_keeps_its_own_split_and_step_limit(tmp_path):
     assert ([row["step_limit"] for row in results["rows"]], results["step_limit"]) == ([8, 16], None)
 
 
+def asked(*goals):
+    return {"tasks": [flat_tree(0) | {"goal": goal, "query": f"find {goal}"} for goal in goals]}
+
+
 @pytest.mark.parametrize(
-    ("first", "second", "runs"),
+    ("first", "second", "apart"),
     [
-        ({}, {}, [2]),
-        ({}, {"split": "train"}, [1, 1]),
-        ({"tasks": [flat_tree(0)]}, {"tasks": [flat_tree(0)]}, [2]),
-        ({"tasks": [flat_tree(0)]}, {"tasks": [flat_tree(1)]}, [1, 1]),
-        ({"benchmark": "horizon", "step_limit": 8}, {"benchmark": "horizon", "step_limit": 16}, [1, 1]),
+        ({}, {}, None),
+        ({"tasks": [flat_tree(0)]}, {"tasks": [flat_tree(0)]}, None),
+        (asked("a", "b") | {"cut": [1, 2]}, asked("a", "b") | {"cut": [1, 2]}, None),
+        ({}, {"split": "train"}, "train split"),
+        ({}, {"episodes": 3}, "episodes 3"),
+        ({}, {"lenient": True}, "lenient"),
+        ({}, {"name_pool": 99}, "name pool 99"),
+        ({"goal_prior": [0.5, 0.3, 0.2]}, {"goal_prior": [0.501, 0.3, 0.199]}, "0.501"),
+        ({"tasks": [flat_tree(0)]}, {"tasks": [flat_tree(1)]}, "own trees"),
+        (asked("a", "b"), asked("a", "c"), "own trees"),
+        ({"benchmark": "horizon", "step_limit": 8}, {"benchmark": "horizon", "step_limit": 16}, "limit 16"),
     ],
 )
-def test_only_like_rows_are_merged(tmp_path, first, second, runs):
+def test_rows_are_merged_if_only_their_seeds_differ(tmp_path, first, second, apart):
+    folders = [tmp_path / "0", tmp_path / "1"]
     for seed, options in enumerate((first, second)):
         depths = {} if "benchmark" in options else {"depths": [1]}
-        evaluate("dfs", tmp_path / str(seed), seed=seed, episodes=2, quiet=True, **depths | options)
-    assert [line.runs for line in compare([tmp_path / "0", tmp_path / "1"])] == runs
+        evaluate("dfs", folders[seed], seed=seed, quiet=True, **{"episodes": 2} | depths | options)
+    lines = {line.folders: line for line in compare(folders)}
+    if apart:
+        line, other = lines[str(folders[1])], lines[str(folders[0])]
+        assert apart in line.trees + line.settings != other.trees + other.settings
+    else:
+        assert [(key, line.games) for key, line in lines.items()] == [(f"{folders[0]}, {folders[1]}", 4)]
+
+
+def test_other_rules_in_a_file_of_the_same_name_are_another_line(server, tmp_path):  # noqa: F811
+    options = {"base_url": server.base_url, "depths": [1], "episodes": 1, "quiet": True}
+    for seed, rules in enumerate(["Search.", "Search.", "Search well."]):
+        (file := tmp_path / "rules.txt").write_text(rules)
+        evaluate("scripted", tmp_path / str(seed), seed=seed, rules_file=str(file), **options)
+    assert [line.runs for line in compare([tmp_path / seed for seed in "012"])] == [2, 1]
+
+
+def test_a_difference_over_seeds_is_in_range_has_a_width_and_survives_a_further_seed(tmp_path):
+    loser = SearcherAgent("loser", lambda _: UP)
+    for seed, models in enumerate([["dfs", loser, "random"], ["dfs", loser, "random"], ["dfs"]]):
+        evaluate(models, tmp_path / str(seed), seed=seed, depths=[1], episodes=4, quiet=True)
+    dfs, lost, random = compare([tmp_path / seed for seed in "012"])
+    assert (dfs.runs, lost.difference["mean"], lost.note) == (3, -1, "paired over 8 games of 2 runs")
+    for line in (lost, random):
+        assert -1 <= line.difference["low"] < line.difference["high"] <= 1
+
+
+def test_no_rate_is_shown_without_its_unscored_games(cli, tmp_path):
+    picky = SearcherAgent("picky", lambda game: 1 if game.task.goal == 1 else Move(None, Outcome.CUT_SHORT))
+    results = evaluate(picky, tmp_path / "run", **asked(*"abbc"), quiet=True)
+    bounds = "0.250 to 1.000 with 3 unscored as lost or won"
+    assert bounds in results_table(results).markdown()
+    assert bounds in success_label(results["rows"][0])
+    cli("compare", tmp_path / "run", "--output_dir", tmp_path)
+    for suffix in ("html", "md", "tex", "csv"):
+        assert bounds in (tmp_path / f"compare.{suffix}").read_text()
+    (row,) = csv.DictReader((tmp_path / "compare.csv").read_text().splitlines())
+    assert (row["value"], row["games"], row["scored_games"]) == ("1.0", "4", "1")
 
 
 def test_runs_are_merged_across_a_new_default_but_not_with_an_outdated_evaluation(short_run, tmp_path):
