@@ -9,7 +9,7 @@ from agents.evaluation.transcripts import read_episodes
 from tests.agents.test_endpoint import ENDINGS
 from tests.agents.test_providers import BAD_REPLIES, OUTAGES
 from tests.support.scripted import FORMATS, ScriptedEndpoint, completion, failure, perfect_call
-from tree_tasks import task_from_record
+from tree_tasks import InputError, read_tasks, task_from_record
 from tree_tasks.game.moves import UNSCORED
 from tree_tasks.sources import benchmark
 from tree_tasks.text.prompts import instructions, sample_episode
@@ -62,6 +62,25 @@ def test_a_wrong_tool_loses(run):
 def test_the_tasks_are_the_benchmarks():
     found = benchmark.Fingerprints(task_from_record(sample.metadata["task"]) for sample in search().dataset)
     assert [found.benchmark(cell) for cell in found.counts] == ["v1"] * 3
+
+
+def test_it_takes_the_task_flags_of_evaluate_as_inspect_spells_them_and_no_others(tmp_path):
+    flags = {"depths": ["1", "2"], "goal_prior": ["0.5", "0.5"], "name_pool": 50, "seed": 3, "episodes": 2}
+    numbers = flags | {"depths": [1, 2], "goal_prior": [0.5, 0.5]}
+    results = evaluate("dfs", tmp_path, **numbers, split="train", quiet=True)
+    task = search(**flags, split="train", lenient=False, k=None)
+    assert task.metadata["task_fingerprint"] == results["task_fingerprint"]
+    assert len({sample.input for sample in search(benchmark="transfer", episodes=1).dataset}) == 7
+    with pytest.raises(InputError, match="unrecognized arguments: --spilt"):
+        search(spilt="test")
+
+
+@pytest.mark.parametrize(("split", "played"), [(None, "test"), ("train", "train"), ("all", None)])
+def test_it_plays_the_test_goals_unless_asked_for_others(tmp_path, split, played):
+    (source := tmp_path / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
+    samples = search(tasks=str(source), cut=["1", "3"], split=split).dataset
+    queries = [sample.metadata["task"]["query"] for sample in samples]
+    assert queries == [task.query for task in read_tasks(source, split=played)]
 
 
 def test_the_command_finds_the_task_by_name(run, tmp_path, monkeypatch):

@@ -31,15 +31,15 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from tree_tasks.cli.flags import as_list
-from tree_tasks.errors import first_line, require_at_most, require_one_of
-from tree_tasks.game.episode import Episode
+from tree_tasks.cli.flags import Parser, as_list
+from tree_tasks.errors import first_line, require_at_most
+from tree_tasks.game.episode import Episode, load_environment
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
 from tree_tasks.game.searchers import Lifetime, lifetime, path_efficiency, survival
-from tree_tasks.game.tasks import Task
+from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import FIND, HORIZON, Cell, Fingerprints
+from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import JsonObject
@@ -52,61 +52,45 @@ MAX_LOGGED_NODES = 2000
 
 @inspect_ai.task
 def search(
-    depths: int | list[int] | None = None,
-    episodes: int | None = None,
-    k: int | None = None,
-    shape: str | None = None,
-    seed: int = 0,
-    lenient: bool = False,
     examples: int = 0,
     rules_file: str | None = None,
     plain: bool = False,
     interface: str | None = None,
-    benchmark: str | None = None,
-    step_limit: int | None = None,
-    tasks: str | None = None,
-    queries: str | None = None,
-    cut: list[int] | None = None,
-    hierarchies: str | list[str] | None = None,
-    tiers: str | list[str] | None = None,
+    **task_flags: object,
 ) -> inspect_ai.Task:
-    """Return the game as Inspect's task. The arguments are those of `tree-tasks evaluate`.
+    """Return the game as Inspect's task. `task_flags` are those of `TaskOptions`, as `evaluate` has them.
 
-    `plain` is for a model that cannot call tools. Inspect gives a list only where an argument has a comma.
+    `plain` is for a model that cannot call tools. Inspect does not say what its model was trained on, so
+    only the test goals are played by default.
     """
-    require_one_of((HORIZON, FIND), benchmark=benchmark or HORIZON)
     require_at_most(prompts.MAX_EXAMPLES, examples=examples)
-    options = TaskOptions(
-        tasks,
-        queries,
-        cut,
-        k,
-        shape,
-        depths=list(map(int, as_list(depths))),
-        episodes=episodes,
-        benchmark=benchmark,
-        hierarchies=as_list(hierarchies),
-        tiers=as_list(tiers),
-        lenient=lenient,
-        step_limit=step_limit,
-    )
-    trees = list(options.source().fixed(options.episodes, seed))
+    argv = []
+    for name, value in task_flags.items():  # Inspect leaves the numbers of a list as text.
+        if value is True:
+            argv.append(f"--{name}")
+        elif value is not None and value is not False:
+            argv += [f"--{name}", *map(str, as_list(value))]
+    options = TaskOptions(**Parser("tree-tasks evaluate").add_flags(TaskOptions).keywords(argv))
+    source = options.source(has_interface=bool(interface), held_out=True)
+    trees = list(source.fixed(options.episodes, options.seed))
     fingerprints = Fingerprints(trees)
     options.check_found(fingerprints.counts)
     has_query = any(tree.query for tree in trees)
     shown = load_interface(interface or usual_interface(has_query=has_query).name)
+    environment = load_environment(options.environment)
 
     def new_episode(number: int) -> Episode:
         """Return a new game of the sample with this id."""
-        episode = Episode(trees[number - 1], lenient=lenient, step_limit=options.step_limit, interface=shown)
-        episode.ends_at_mistake = benchmark == HORIZON
-        return episode
+        tree, stream = trees[number - 1], Stream("play", options.seed, number)
+        episode = environment(tree, stream, lenient=options.lenient, step_limit=options.step_limit)
+        episode.ends_at_mistake |= options.benchmark == HORIZON
+        return episode.default_to(source.interface_of(tree) or shown)
 
     samples = [
         Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(tree))
         for number, tree in enumerate(trees, 1)
     ]
-    scorers = [lasted() if benchmark == HORIZON else reached_goal()]
+    scorers = [lasted() if options.benchmark == HORIZON else reached_goal()]
     if has_query:
         scorers.append(spl())
     rules = prompts.read_rules(rules_file) if rules_file else None
