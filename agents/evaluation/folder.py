@@ -78,7 +78,7 @@ class EvaluationFolder:
                 row = f"in the row {cell.group}" if cell.group else f"of depth {cell.depth}"
                 raise InputError(
                     f"{self.output.path} holds a run with other tasks {row}; repeat its "
-                    "tasks, choose another output_dir, or pass --overwrite."
+                    "tasks with their --split (such as test or all), choose another output_dir, or pass --overwrite."
                 )
             if cell.key not in self.asked.get(episode.model, ()):
                 not_asked[episode.model, cell] = max(number + 1, not_asked[episode.model, cell])

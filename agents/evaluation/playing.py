@@ -29,9 +29,9 @@ Key = TypeVar("Key")
 class RequestedEpisodes:
     """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
 
-    def __init__(self, options: TaskOptions, *, has_interface: bool) -> None:
+    def __init__(self, options: TaskOptions, *, has_interface: bool, held_out: bool) -> None:
         self.options = options
-        self.source = options.source(has_interface=has_interface)
+        self.source = options.source(has_interface=has_interface, held_out=held_out)
         self.environment = load_environment(options.environment)
         self.is_horizon = options.benchmark == HORIZON
         self.counts: dict[Cell, int] = {}

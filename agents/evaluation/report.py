@@ -37,7 +37,7 @@ def trees_label(row: Row, *, with_interface: bool = True) -> str:
     if "task_group" in row and row["task_group"] != row["interface"]:
         parts = [row["task_group"]]
     if row["tasks"] and row["tasks"]["split"] not in (None, "test"):
-        parts.append(f"{row['tasks']['split']} split")
+        parts.append(f"{row['tasks']['split']} split".replace("all split", "all goals"))
     if with_interface and row["interface"] != usual_interface(has_query="finding" in row).name:
         parts.append(f"in {row['interface']}")
     return ", ".join(parts)

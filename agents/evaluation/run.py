@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +20,7 @@ from agents.evaluation.report import (
 )
 from agents.evaluation.results import RESULTS_FILE, Results, Row, compute_results, read_results
 from agents.evaluation.transcripts import EPISODE_FILES, StoredEpisode, read_episodes, write_episodes
-from agents.families.config import warn_of_other_environment
+from agents.families.config import AgentConfig, warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Agent, Description
@@ -150,7 +150,17 @@ def evaluate(
     output = OutputFolder(output_dir, "evaluate")
     output.require_free(*EVALUATION_FILES)
     sources = options.models_by_name()
-    requested = RequestedEpisodes(task_options, has_interface=bool(agent_options.interface))
+    held_out = bool(task_options.tasks) and any(
+        _is_trained(model, agent_options) for model in sources.values()
+    )
+    requested = RequestedEpisodes(
+        task_options, has_interface=bool(agent_options.interface), held_out=held_out
+    )
+    if held_out and requested.source.origin["split"] == "test" and requested.has_queries:
+        say(
+            "A model was trained here, so all play only the test goals; --split chooses others.",
+            quiet=options.quiet,
+        )
     folder = EvaluationFolder(output, requested, overwrite=options.overwrite)
     if options.dry_run:
         costs = {name: _say_cost(name, folder, agent_options, options.quiet) for name in sources}
@@ -182,6 +192,29 @@ def evaluate(
             results = read_results(staging)
             write_report(staging / REPORT_FILE, results, folder.episodes())
     return results
+
+
+def _is_trained(model: ModelInput, options: AgentOptions) -> bool:
+    """Return whether a model is an adapter or was trained by this package, so that it may know some goals.
+
+    No weights are read. A served model is known by its name, if that is a folder or in the Hub's cache.
+    """
+    if isinstance(model, Agent):
+        return getattr(model, "is_trained", False)
+    name, folder = os.fspath(model), Path(model).expanduser()
+    if "/" in name and not folder.exists():
+        from huggingface_hub import snapshot_download
+
+        with suppress(Exception):  # Loading the model will say what is wrong with it.
+            offline = bool(options.base_url)
+            folder = Path(
+                snapshot_download(
+                    name, revision=options.revision, allow_patterns="*config.json", local_files_only=offline
+                )
+            )
+    if (folder / "config.json").is_file():
+        return AgentConfig.saved_in(folder) is not None
+    return name.startswith("bundled") or (folder / "adapter_config.json").is_file()
 
 
 def _check_models(

@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from agents.rollouts import SearcherAgent
 from tests.agents.test_providers import error, play, server  # noqa: F401
 from tests.support.scripted import in_game
 from training.compare import compare
-from tree_tasks import UP, Move, Outcome
+from tree_tasks import UP, Move, Outcome, read_tasks
 from tree_tasks.errors import InputError, InputWarning
 
 
@@ -159,6 +160,26 @@ def test_no_rate_is_shown_without_its_unscored_games(cli, tmp_path):
         assert bounds in (tmp_path / f"compare.{suffix}").read_text()
     (row,) = csv.DictReader((tmp_path / "compare.csv").read_text().splitlines())
     assert (row["value"], row["games"], row["scored_games"]) == ("1.0", "4", "1")
+
+
+def test_a_trained_agent_and_its_rivals_play_its_training_goals_only_if_asked(server, tmp_path):  # noqa: F811
+    (source := tmp_path / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
+    agent = shutil.copytree(Path(__file__).parents[1] / "released/samples-3/chat-run", tmp_path / "agent")
+    held_out = {task.query for task in read_tasks(source, split="test")}
+
+    def games(*models, **options):
+        costs = evaluate(models, tmp_path / "no", tasks=source, dry_run=True, quiet=True, **options)["cost"]
+        return {cost["games"] for cost in costs.values()}
+
+    assert games("dfs", "nobody/nothing") == games(agent, split="all") == {20}
+    assert games("dfs", load_agent(agent)) == games("bundled-chat") == games(agent) == {len(held_out)}
+
+    options = {"tasks": source, "cut": [1, 2], "step_limit": 1, "quiet": True}
+    evaluate([agent, "dfs"], tmp_path / "served", base_url=server.base_url, **options)
+    assert {episode.task.query for episode in read_episodes(tmp_path / "served")} == held_out
+    with pytest.raises(InputError, match="with their --split"):
+        evaluate("random", tmp_path / "served", **options)
+    assert "all goals" in results_table(evaluate("random", tmp_path / "all", **options)).markdown()
 
 
 def test_runs_are_merged_across_a_new_default_but_not_with_an_outdated_evaluation(short_run, tmp_path):
