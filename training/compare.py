@@ -263,7 +263,7 @@ def _difference(
                 break
     gains = list(filter(None, gains))
     if not gains:
-        return None, "no scored games on the same tasks"
+        return None, "not the same tasks, or no scored games"
     pooled = list(chain(*gains))
     estimate, note = mean_of_shares(pooled, least=-1), f"paired over {len(pooled)} games"
     if len(gains) > 1:

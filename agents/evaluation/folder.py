@@ -75,10 +75,10 @@ class EvaluationFolder:
             cell, number = place = episode.place
             digest = episode.task.digest
             if episode.model not in self.models or digests.get(place, digest) != digest:
-                row = f"in the row {cell.group}" if cell.group else f"of depth {cell.depth}"
+                row = cell.group or f"of depth {cell.depth}"
                 raise InputError(
-                    f"{self.output.path} holds a run with other tasks {row}; repeat its "
-                    "tasks with their --split (such as test or all), choose another output_dir, or pass --overwrite."
+                    f"{self.output.path} holds a run with other tasks in the row {row}; repeat its tasks with "
+                    "their --split (such as test or all), choose another output_dir, or pass --overwrite."
                 )
             if cell.key not in self.asked.get(episode.model, ()):
                 not_asked[episode.model, cell] = max(number + 1, not_asked[episode.model, cell])
@@ -104,20 +104,17 @@ class EvaluationFolder:
         own_code = [self._code["environment"], *code.values(), rules]
         if any(own_code):
             origin["own_code"] = hashlib.sha256(repr(own_code).encode()).hexdigest()[:8]
-        with_seed_0 = Fingerprints()
-        if options.seed and not source.origin["drawn"]:
-            with_seed_0 = Fingerprints(source.fixed(options.episodes, 0))
+        needs_seed_0 = options.seed and not source.origin["drawn"]
+        with_seed_0 = Fingerprints(source.fixed(options.episodes, 0) if needs_seed_0 else ())
         for cell, count in self.requested.counts.items():
-            known = self.origins.setdefault(name, {}).setdefault(
-                cell.key, {"step_limit": None, "versions": library_versions()}
-            )
+            self.note_asked(name, cell, count)
+            first = origin | {"step_limit": None, "versions": library_versions()}
+            known = self.origins.setdefault(name, {}).setdefault(cell.key, first)
             known["step_limit"] = max(known["step_limit"] or 0, options.step_limit or 0) or None
-            # A row is that of the command which asked for the most episodes.
-            if count > max(self.asked.get(name, {}).get(cell.key, [0])) or "tasks" not in known:
+            if count == max(self.asked[name][cell.key]):  # The largest command makes the row.
                 known |= origin
                 if cell in with_seed_0.counts:
                     known["seed_0_fingerprint"] = with_seed_0.of(cell)
-            self.note_asked(name, cell, count)
 
     def update_model(self, name: str, new: Description) -> None:
         """Take a model's new description, and refuse one that contradicts the stored one.

@@ -203,7 +203,7 @@ def test_comparisons_pair_the_same_tasks_and_join_seeds(cli, tmp_path):
         max(a, b),
         "paired over 80 games of 2 runs",
     )
-    assert (other.difference, other.note) == (None, "no scored games on the same tasks")
+    assert (other.difference, other.note) == (None, "not the same tasks, or no scored games")
 
     assert cli("compare", tmp_path / "c", STORED / "pretrained-run", "--output_dir", tmp_path / "out")[0] == 0
     text = {path.suffix: path.read_text() for path in (tmp_path / "out").glob("compare.*")}
