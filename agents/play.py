@@ -4,14 +4,12 @@ import sys
 import time
 from dataclasses import dataclass
 
-from rich.tree import Tree
-
 from agents.loading import load_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Act, turns
 from tree_tasks import UP, Episode, InputError, Move, Outcome, Stream, Task, dfs_actions
 from tree_tasks.cli.flags import Parser, flag
-from tree_tasks.cli.terminal import console, say
+from tree_tasks.cli.terminal import say
 from tree_tasks.game.episode import load_environment
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.options import GameOptions, TaskOptions
@@ -21,7 +19,6 @@ from tree_tasks.sources.task_files import read_tree
 from tree_tasks.text.prompts import instructions, move_text, observation_text, result_text
 from tree_tasks.text.replies import read_reply
 
-MAX_DRAWN_NODES = 150
 UNKNOWN_GOAL = -1
 STEPS_WITHOUT_GOAL = 12
 
@@ -100,7 +97,7 @@ def main(argv: list[str]) -> int:
 
 
 def _say_ending(episode: Episode, seed: int) -> None:
-    """Print how the game ended and how DFS compares, and draw the tree if it is small."""
+    """Print how the game ended and how DFS compares, and where the goal was."""
     task = episode.task
     ending = "Found the goal"
     if episode.outcome is not Outcome.GOAL:
@@ -112,16 +109,12 @@ def _say_ending(episode: Episode, seed: int) -> None:
     )
     if episode.detail:
         say(episode.detail)
-    if len(task.names) > MAX_DRAWN_NODES:
-        return
-    labels = list(task.names)
-    labels[task.goal] += " (goal)"
-    for node in {0, *(step.node for step in episode.steps)}:
-        labels[node] += " *"
-    branches = [Tree(f"{labels[0]}    * visited")]
-    for parent, label in zip(task.parents[1:], labels[1:], strict=True):
-        branches.append(branches[parent].add(label))
-    console().print(branches[0])
+    say(f"The goal was {_path_text(task, task.goal)}.")
+
+
+def _path_text(task: Task, node: int) -> str:
+    """Return the names from below the root down to a node, joined by slashes."""
+    return "/".join(task.names[step] for step in task.path_to(node)[1:])
 
 
 def _list_leaves(episode: Episode) -> None:
@@ -130,7 +123,7 @@ def _list_leaves(episode: Episode) -> None:
     leaves = [step.node for step in episode.steps if not task.count(step.node)]
     say("Leaves reached, in order:" if leaves else "No leaf was reached.")
     for leaf in dict.fromkeys(leaves):
-        say(f"  {'/'.join(task.names[node] for node in task.path_to(leaf)[1:])}")
+        say(f"  {_path_text(task, leaf)}")
     if episode.outcome is not Outcome.STEP_LIMIT:
         say(f"The search ended early: {str(episode.outcome).replace('_', ' ')}. {episode.detail or ''}")
 

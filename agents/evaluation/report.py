@@ -183,15 +183,13 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
 
 def _episodes_to_replay(episodes: Iterable[StoredEpisode], models: list[str]) -> list[StoredEpisode]:
     """Return the first few episodes of each row and outcome, in the order of the models."""
-    groups: dict[object, list[StoredEpisode]] = defaultdict(list)
-
-    def order(episode: StoredEpisode) -> tuple[int, int]:
-        return models.index(episode.model), episode.record["index"]
-
+    kept, counts = [], Counter[object]()
     for episode in episodes:
         key = episode.model, episode.place[0], episode.outcome
-        groups[key] = sorted([*groups[key], episode], key=order)[:REPLAYS_PER_OUTCOME]
-    return sorted((episode for group in groups.values() for episode in group), key=order)
+        counts[key] += 1
+        if counts[key] <= REPLAYS_PER_OUTCOME:
+            kept.append(episode)
+    return sorted(kept, key=lambda episode: (models.index(episode.model), episode.record["index"]))
 
 
 def _replay(episode: StoredEpisode, trees: str) -> JsonObject:

@@ -248,7 +248,7 @@ def horizon() -> Metric:
 
     def estimate(scores: list[SampleScore]) -> dict[str, object]:
         """Return the horizon of these samples, and the bounds of its interval."""
-        _, median = survival(Lifetime(*sample.score.metadata["lifetime"]) for sample in scores)
+        _, median = survival(Lifetime(*sample.sample_metadata["lifetime"]) for sample in scores)
         return {name: int(value) for name, value in median.items() if isinstance(value, int)}
 
     return estimate
@@ -263,10 +263,6 @@ def lasted() -> Scorer:
         actions, mistake = state.metadata.get("lifetime", (0, None))
         if not (actions or mistake):
             return Score.unscored(answer=state.metadata.get("outcome", Outcome.CUT_SHORT))
-        return Score(
-            value=actions,
-            answer=mistake or state.metadata["outcome"],
-            metadata={"lifetime": [actions, mistake]},
-        )
+        return Score(value=actions, answer=mistake or state.metadata["outcome"])
 
     return score
