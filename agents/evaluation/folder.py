@@ -77,8 +77,8 @@ class EvaluationFolder:
             if episode.model not in self.models or digests.get(place, digest) != digest:
                 row = cell.group or f"of depth {cell.depth}"
                 raise InputError(
-                    f"{self.output.path} holds a run with other tasks in the row {row}; repeat its tasks with "
-                    "their --split (such as test or all), choose another output_dir, or pass --overwrite."
+                    f"{self.output.path} holds a run with other tasks in the row {row}; repeat its tasks "
+                    "with their --split (test or all), choose another output_dir, or pass --overwrite."
                 )
             if cell.key not in self.asked.get(episode.model, ()):
                 not_asked[episode.model, cell] = max(number + 1, not_asked[episode.model, cell])
