@@ -117,7 +117,9 @@ class TaskOptions(TreeOptions):
     episodes: int | None = flag(
         None, "for each depth and shape (default: 200, or all of --tasks)", 1, MAX_TASKS
     )
-    split: str | None = flag(None, "the split to draw or read (default test)")
+    split: str | None = flag(
+        None, "the split to draw or read (default test; of queries, all unless an agent was trained here)"
+    )
     dataset_config: str | None = flag(None, "the configuration of a --tasks dataset")
     dataset_revision: str | None = flag(None, "the revision of a --tasks dataset on the Hub")
     shuffle_queries: bool = flag(False, "the control: each task gets another's query")
@@ -144,8 +146,11 @@ class TaskOptions(TreeOptions):
             object.__setattr__(self, "episodes", self.episodes or HORIZON_GAMES)
             object.__setattr__(self, "step_limit", self.step_limit or HORIZON_STEPS)
 
-    def source(self, *, has_interface: bool = False) -> TaskSource:
-        """Return the tasks that the settings choose. `has_interface` says that the user named one."""
+    def source(self, *, has_interface: bool = False, held_out: bool = False) -> TaskSource:
+        """Return the tasks that the settings choose.
+
+        `has_interface` says that the user named one. With `held_out`, queries default to their test split.
+        """
         if self.benchmark != FIND and (self.hierarchies or self.tiers):
             raise InputError(f"hierarchies and tiers choose among the tasks of the benchmark {FIND}.")
         if self.benchmark:
@@ -160,7 +165,7 @@ class TaskOptions(TreeOptions):
             depths = [HORIZON_DEPTH] if self.benchmark == HORIZON else (self.depths or DEFAULT_DEPTHS)
             source = self._drawn_tasks(self.families(depths), self.split or "test")
         else:
-            source = self._cut_if_asked(self._own_tasks(self.tasks))
+            source = self._cut_if_asked(self._own_tasks(self.tasks, held_out))
         return ShuffledQueries(source) if self.shuffle_queries else source
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
@@ -191,12 +196,14 @@ class TaskOptions(TreeOptions):
                 f"the benchmark {self.benchmark} has its own trees and rules; leave out {conflicts[0]}."
             )
 
-    def _own_tasks(self, tasks: TaskInput) -> TaskSource:
+    def _own_tasks(self, tasks: TaskInput, held_out: bool) -> TaskSource:
         """Return those of the user's tasks that have the chosen depth, shape and k."""
         if self.goal_prior is not None:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
         tasks = list(tasks) if isinstance(tasks, Iterator) else tasks
-        reader = TaskReader(tasks, self.split, self.dataset_config, self.dataset_revision, self.queries)
+        reader = TaskReader(
+            tasks, self.split, self.dataset_config, self.dataset_revision, self.queries, held_out
+        )
         if not reader.split:
             self.warn_unused(reader.name, "split")
         self.warn_unused(reader.name, "name_pool")

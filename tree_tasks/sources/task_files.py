@@ -30,6 +30,8 @@ Check = Callable[[Task], None]
 """Raises `InputError` for a task that cannot be played."""
 DRAWS, DRAWN_NODES = 200, 400_000
 """How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
+ALL_GOALS = "all"
+"""The split of queries that has every goal."""
 MAX_BYTES = 64_000_000
 TABLES = (".csv", ".tsv")
 LISTS = ("", ".txt", ".lst", ".list")
@@ -43,7 +45,7 @@ class TaskReader:
 
     `split` is the one that is really read: the one asked for, or else `test`, or else the only
     one. It is None for a source without splits. Queries, from a table or from Python source, are split
-    by their goals, and all are read unless a split is asked for.
+    by their goals. Unless a split is asked for, all are read or, with `held_out`, those of the test split.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class TaskReader:
         config: str | None = None,
         revision: str | None = None,
         queries: FilePath | None = None,
+        held_out: bool = False,
     ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
         if queries is None:
@@ -60,7 +63,8 @@ class TaskReader:
         else:
             opened = _read_queries(Path(queries).expanduser(), read_tree(source))
         if isinstance(opened, list):
-            opened = {name: partial(_with_goal_in, name, opened) for name in (SPLITS if split else [None])}
+            opened = {name: partial(_with_goal_in, name, opened) for name in (*SPLITS, ALL_GOALS)}
+            split = split or ("test" if held_out else ALL_GOALS)
         self.splits = list(filter(None, opened))
         self.split = None if None in opened else self._choose(split or "test")
         self._records = opened[self.split]
@@ -86,7 +90,8 @@ class TaskReader:
             yield tree
         if tree is None:
             in_split = f" in its {self.split} split" if self.split else ""
-            raise InputError(f"{self.name} holds no tasks{in_split}.")
+            advice = f"; the split {ALL_GOALS} has every goal" if ALL_GOALS in self.splits else ""
+            raise InputError(f"{self.name} holds no tasks{in_split}{advice}.")
 
 
 def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
@@ -173,10 +178,10 @@ def _numbered(rows: Iterable[object], label: str) -> Records:
     return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _with_goal_in(split: str | None, tasks: list[Task]) -> Records:
-    """Yield the tasks whose goal belongs to this split, or all of them for None."""
+def _with_goal_in(split: str, tasks: list[Task]) -> Records:
+    """Yield the tasks whose goal belongs to this split."""
     for task in tasks:
-        if split is None or records.split_of_goal(task) == split:
+        if split == ALL_GOALS or records.split_of_goal(task) == split:
             yield f"the goal {task.labels[task.goal]}", task
 
 
