@@ -213,7 +213,9 @@ def _settings_of(results: Results, row: Row, run: run_folder.RunRecord | None) -
         "step_limit": HORIZON_STEPS if "horizon" in row else None,
     }
     return {
-        key: value for key, value in stored.items() if key not in NOT_SETTINGS and value != usual.get(key)
+        key: value
+        for key, value in stored.items()
+        if key not in NOT_SETTINGS and value not in (None, usual.get(key))
     }
 
 

@@ -163,7 +163,8 @@ def test_no_rate_is_shown_without_its_unscored_games(cli, tmp_path):
 
 
 def test_a_trained_agent_and_its_rivals_play_its_training_goals_only_if_asked(server, tmp_path):  # noqa: F811
-    (source := tmp_path / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
+    (source := tmp_path / "source").mkdir()
+    (source / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
     agent = shutil.copytree(Path(__file__).parents[1] / "released/samples-3/chat-run", tmp_path / "agent")
     held_out = {task.query for task in read_tasks(source, split="test")}
 

@@ -77,7 +77,8 @@ def test_it_takes_the_task_flags_of_evaluate_as_inspect_spells_them_and_no_other
 
 @pytest.mark.parametrize(("split", "played"), [(None, "test"), ("train", "train"), ("all", None)])
 def test_it_plays_the_test_goals_unless_asked_for_others(tmp_path, split, played):
-    (source := tmp_path / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
+    (source := tmp_path / "source").mkdir()
+    (source / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
     samples = search(tasks=str(source), cut=["1", "3"], split=split).dataset
     queries = [sample.metadata["task"]["query"] for sample in samples]
     assert queries == [task.query for task in read_tasks(source, split=played)]
