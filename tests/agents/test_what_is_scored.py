@@ -162,10 +162,11 @@ def test_no_rate_is_shown_without_its_unscored_games(cli, tmp_path):
     assert (row["value"], row["games"], row["scored_games"]) == ("1.0", "4", "1")
 
 
-def test_a_trained_agent_and_its_rivals_play_its_training_goals_only_if_asked(server, tmp_path):  # noqa: F811
+def test_training_goals_are_played_only_if_asked(server, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
     (source := tmp_path / "source").mkdir()
     (source / "code.py").write_text("".join(f"def f{n}(): 'Does {n}.'\n" for n in range(20)))
-    agent = shutil.copytree(Path(__file__).parents[1] / "released/samples-3/chat-run", tmp_path / "agent")
+    agent = shutil.copytree(Path(__file__).parents[1] / "released/samples-3/chat-run", "scripted")
     held_out = {task.query for task in read_tasks(source, split="test")}
 
     def games(*models, **options):
