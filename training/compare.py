@@ -86,7 +86,7 @@ class ComparisonLine:
         self.unscored = "" if measure == HORIZON else unscored_label(rows, rates)
         self.settings = _settings_label(runs[0].settings, [other[0].settings for other in group])
         self.folders = ", ".join(str(run.folder) for run in runs)
-        self.difference, self.note = (None, "") if runs is group[0] else _difference(runs, group[0], measure)
+        self.note, self.difference = ("", None) if runs is group[0] else _difference(runs, group[0], measure)
 
     def in_words(self) -> list[object]:
         """Return its cells under `COLUMNS`."""
@@ -104,7 +104,7 @@ class ComparisonLine:
             self.trees,
             f"{self.measure} {result}{self.unscored}",
             games_label(self.scored_games, self.games),
-            f"{show(self.difference, 3)} {self.note}",
+            f"{show(self.difference, 3)} {self.note}" if self.difference else self.note,
             self.settings,
             self.folders,
         ]
@@ -247,8 +247,8 @@ def _estimate_of(row: Row) -> Sequence[float | None]:
 
 def _difference(
     ours: list[ComparedRow], theirs: list[ComparedRow], measure: str
-) -> tuple[Estimate | None, str]:
-    """Return the paired difference of two lines, and a note on how it was paired or why it was not.
+) -> tuple[str, Estimate | None]:
+    """Return a note on how two lines were paired or why they were not, and their paired difference.
 
     Each run is paired with at most one that played the same tasks, in the order of the seeds.
     Seeds can differ by more than their games suggest, so the interval also covers that over the pairs.
@@ -265,7 +265,7 @@ def _difference(
                 break
     gains = list(filter(None, gains))
     if not gains:
-        return None, "not the same tasks, or no scored games"
+        return "not the same tasks, or no scored games", None
     pooled = list(chain(*gains))
     estimate, note = mean_of_shares(pooled, least=-1), f"paired over {len(pooled)} games"
     if len(gains) > 1:
@@ -273,7 +273,7 @@ def _difference(
         estimate["low"] = max(min(estimate["low"], over_runs["low"]), -1)
         estimate["high"] = min(max(estimate["high"], over_runs["high"]), 1)
         note += f" of {len(gains)} runs"
-    return estimate, note
+    return note, estimate
 
 
 def _gain(own: EpisodeSummary, other: EpisodeSummary, measure: str) -> float:

@@ -67,10 +67,10 @@ def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, step
     """
     names = list(dict.fromkeys(name for curves in charts.values() for name in curves))
     height = 3 * len(charts) + 0.22 * len(names) + 0.2
-    figure = Figure(figsize=(max(6, 1 + max(map(len, names)) / 12), height))
+    figure = Figure(figsize=(max(5, 1 + max(map(len, names)) / 12), height))
     lines = {}
     for row, (x_label, curves) in enumerate(charts.items()):
-        place = (0.11, 1 - (3 * row + 2.5) / height, 0.86, 2.4 / height)
+        place = (0.13, 1 - (3 * row + 2.5) / height, 0.84, 2.4 / height)
         axis = figure.add_axes(place, xlabel=x_label, ylabel=y_label, ylim=(-0.03, 1.03))
         for name, points in curves.items():
             number = names.index(name)  # Curves differ in colour and dash, so that equal ones show through.
