@@ -46,7 +46,7 @@ def trees_label(row: Row, *, with_interface: bool = True) -> str:
 def success_label(row: Row) -> str:
     """Return a row's success rate in words, with its interval and any unscored games."""
     rate, interval = row["success_rate"], row["success_interval"]
-    text = "{:.3f} [{:.3f}, {:.3f}]".format(rate, *interval) if interval else "-"
+    text = "{:.3f} [{:.3f}, {:.3f}]".format(rate or 0, *interval) if interval else "-"
     return text + unscored_label([row], [rate])
 
 

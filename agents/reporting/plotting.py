@@ -80,7 +80,7 @@ def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, step
                 (lines[name],) = axis.step(x, shares, colour + dash, where="post")
             else:
                 (lines[name],) = axis.plot(x, shares, f"{colour}o{dash}")
-                axis.vlines(x, *interval, colour)
+                axis.vlines(x, *interval, color=colour)
         if steps:
             axis.set_xscale("log", base=2)
         else:
