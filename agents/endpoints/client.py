@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
 import openai
@@ -108,12 +108,13 @@ class ChatClient:
         """Return the reply or raise `RequestError`. A wrong key, no credit or a long wait ends the run."""
         time.sleep(self._seconds_to_wait())
         try:
-            return EndpointReply(self._client.post("/chat/completions", body=body, cast_to=object))
+            answer = self._client.post("/chat/completions", body=body, cast_to=object)
         except openai.APIStatusError as error:
             self._seconds_to_wait()
             raise self._error_for(error) from None
         except openai.APIError as error:
             raise RequestError(str(error)) from error
+        return EndpointReply(cast(JsonObject, answer))
 
     def _error_for(self, error: openai.APIStatusError) -> InputError | RequestError:
         """Return our error for a refused request, without any secret that the server quoted."""
