@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import multimode
 
 import torch
 from safetensors.torch import load_file
@@ -101,21 +102,9 @@ class Experiments:
     def fact_removal(self, role: str) -> JsonObject:
         """Return how games are lost when a role's heads give what they gave where its fact is absent."""
         heads, source = self.roles[role]["heads"], self.lab.without_fact(role)
-        play, own_outcome = self._play(heads, source), [ROLES[role].outcome]
-        other_outcomes = [ROLES[other].outcome for other in ROLES if other != role]
-        own, other = _lost_by(play, own_outcome), _lost_by(play, other_outcomes)
-        causes_its_own = own["low"] > _lost_by(self.intact, own_outcome)["high"]
-        other_rise = other["mean"] - _lost_by(self.intact, other_outcomes)["mean"]
-        return {
-            "heads": heads,
-            "play": play,
-            "predicted_mistake": own,
-            "other_mistake": other,
-            "as_predicted": causes_its_own and other_rise <= OTHER_MISTAKE * own["mean"],
-            "controls": [
-                self._play(control, source)["success"]["mean"] for control in self._control_sets(role)
-            ],
-        }
+        play = self._play(heads, source)
+        controls = [self._play(control, source)["success"]["mean"] for control in self._control_sets(role)]
+        return {"heads": heads, "play": play, **judge_removal(role, play, self.intact), "controls": controls}
 
     def exhausted_nodes(self) -> JsonObject | None:
         """Test the paper's account that `up` wins at an exhausted node only because every child is lowered.
@@ -158,23 +147,27 @@ class Experiments:
         others.sort(key=lambda head: harm[head])
 
         @cache
-        def success(added: int, purpose: str = "plays") -> Estimate:
-            """Return the success with so many of the other heads added, and the rest ablated."""
-            games = self.lab.play(self.intact["episodes"], others[added:], self.donors, purpose)
-            return play_summary(games)["success"]
+        def play(added: int, purpose: str = "plays") -> Play:
+            """Return how games end with so many of the other heads added, and the rest ablated."""
+            return play_summary(self.lab.play(self.intact["episodes"], others[added:], self.donors, purpose))
 
         def is_enough(added: int) -> bool:
             """Return whether so many added heads bring back nearly all success, in games kept for picking."""
-            return added >= len(others) or success(added, "ablation")["mean"] >= PICKED_AT * target
+            return added >= len(others) or play(added, "ablation")["success"]["mean"] >= PICKED_AT * target
 
         fewest = most = 0
         while not is_enough(most):
             fewest, most = most + 1, min(2 * most + 1, len(others))
         size = bisect_left(range(most), True, fewest, key=is_enough)
-        while size < len(others) and success(size)["mean"] < COMPLETE * target:
+        while size < len(others) and play(size)["success"]["mean"] < COMPLETE * target:
             size += 1 + size // 4
         added = self._jobs(others[:size], others[size:])
-        return {"roles_alone": success(0), "added": added, "success": success(size)}
+        return {
+            "play": play(0),
+            "roles_alone": play(0)["success"],
+            "added": added,
+            "success": play(size)["success"],
+        }
 
     def _jobs(self, added: list[Head], ablated: list[Head]) -> list[JsonObject]:
         """Return each added head's job: the situation in which wrong moves rise most without it.
@@ -213,9 +206,27 @@ class Experiments:
         return list(dict.fromkeys(tuple(sorted(stream.sample(others, size))) for _ in range(RANDOM_SETS)))
 
 
-def _lost_by(play: Play, outcomes: Sequence[str]) -> Estimate:
-    """Return the share of the games that ended in one of these outcomes."""
-    return proportion(sum(play["outcomes"].get(outcome, 0) for outcome in outcomes), play["episodes"])
+def judge_removal(role: str, removed: Play, intact: Play) -> JsonObject:
+    """Return the shares of games lost by a role's mistake and by the other's, and whether that is predicted.
+
+    It is if the role's mistake is the one commonest ending, clearly rises, and brings little of the other.
+    """
+    mistake = ROLES[role].outcome
+    (other_mistake,) = (ROLES[other].outcome for other in ROLES if other != role)
+    own, other = _lost_by(removed, mistake), _lost_by(removed, other_mistake)
+    is_commonest = multimode(Counter(removed["outcomes"]).elements()) == [mistake]
+    rises = own["low"] > _lost_by(intact, mistake)["high"]
+    is_specific = other["mean"] - _lost_by(intact, other_mistake)["mean"] <= OTHER_MISTAKE * own["mean"]
+    return {
+        "predicted_mistake": own,
+        "other_mistake": other,
+        "as_predicted": is_commonest and rises and is_specific,
+    }
+
+
+def _lost_by(play: Play, outcome: str) -> Estimate:
+    """Return the share of the games that had this outcome."""
+    return proportion(play["outcomes"].get(outcome, 0), play["episodes"])
 
 
 def has_timeline(run: Path) -> bool:

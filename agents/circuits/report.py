@@ -20,7 +20,7 @@ from agents.circuits.figures import (
 )
 from agents.circuits.probes import Probe
 from agents.circuits.schema import REPORT_FILE, Head, columns, head_names, roles_of
-from agents.circuits.verdict import VERDICTS, holds
+from agents.circuits.verdict import VERDICTS, endings, holds
 from agents.rendering.base import Span
 from agents.reporting.intervals import Estimate, show
 from agents.reporting.pages import write_page
@@ -109,8 +109,9 @@ def removal_rows(circuit: JsonObject) -> Rows:
     """Yield how the games are lost when each role's fact is removed."""
     for role, removal in circuit["removals"].items():
         cells = titled(
-            removal,
+            removal | {"play": endings(removal["play"])},
             heads="From heads",
+            play="Games end by",
             predicted_mistake="Lost by the predicted mistake",
             other_mistake="Lost by the other",
             as_predicted="As predicted",
@@ -183,7 +184,14 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
             "Do they matter?",
             "An ablated head gives, at each decision, what it gave at a random other one. That removes its "
             "fact, but can also give it a false one.",
-            ({"Ablation": row["label"], "Won": row["play"]["success"]} for row in circuit["ablations"]),
+            (
+                {
+                    "Ablation": row["label"],
+                    "Won": row["play"]["success"],
+                    "Games end by": endings(row["play"]),
+                }
+                for row in circuit["ablations"]
+            ),
             ("ablations.png", ablation_bars(circuit)),
         )
     if timeline := circuit["timeline"]:
@@ -202,7 +210,7 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
         ("heads.png", heads_by_interface(circuit)),
     )
     if circuit["blindings"]:
-        text = "The random heads lie in the layers of the ranking heads."
+        text = "Choices are among the listed entries. The random heads lie in the ranking heads' layers."
         yield PageSection("Do ranking and history have their own heads?", text, blinding_rows(circuit))
     text = "Each curve ends at the set that was chosen."
     yield PageSection(

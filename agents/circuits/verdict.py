@@ -4,10 +4,11 @@ docs/circuits.md states the rule. Each of its tests reads an interval at its unf
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from agents.circuits.roles import FAILURE, HISTORY, RANKING, ROLES
-from agents.circuits.schema import SWAPPING, Evidence, Thresholds, head_name, head_names, roles_of
+from agents.circuits.schema import SWAPPING, Evidence, Play, Thresholds, head_name, head_names, roles_of
 from agents.reporting.intervals import percent
 from tree_tasks.storage.files import JsonObject
 
@@ -23,7 +24,12 @@ SAMENESS = {
     "untested": "No other interface could test these heads.",
 }
 FACTS = {HISTORY: "which child was tried", FAILURE: "whether the node is a dead end", RANKING: "the query"}
-MISTAKES = {HISTORY: "repeating a move", FAILURE: "going down at a dead end"}
+ENDINGS = {
+    "goal": "reaching the goal",
+    "repeated_move": "repeating a move",
+    "down_at_leaf": "going down at a dead end",
+    "up_at_root": "going up at the root",
+}
 JOBS = {
     "dead_end": "helps it go up at dead ends",
     "new": "keeps it from leaving new nodes",
@@ -82,6 +88,14 @@ def sameness(interfaces: Sequence[JsonObject]) -> str:
     return "partly" if any(map(holds, tests)) else "different"
 
 
+def endings(play: Play) -> str:
+    """Return every way in which the games ended, with its share. The commonest comes first."""
+    return " or ".join(
+        f"{ENDINGS.get(outcome, outcome)} ({percent(count / play['episodes'])})"
+        for outcome, count in Counter(play["outcomes"]).most_common()
+    )
+
+
 def summary(circuit: JsonObject, head_count: int) -> list[str]:
     """Return the findings of an analysis as sentences."""
     success, games = percent(circuit["play"]["success"]["mean"]), circuit["play"]["episodes"]
@@ -112,18 +126,15 @@ def _role_sentence(role: str, evidence: Evidence, head_count: int) -> str:
 def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]:
     """Say what removing each fact does, which heads the circuit lacks, and why it leaves exhausted nodes."""
     for role, removal in circuit["removals"].items():
-        others = " or ".join(MISTAKES[other] for other in ROLES if other != role)
         yield (
-            f"With the {role} heads' fact removed, it loses {percent(removal['predicted_mistake']['mean'])} "
-            f"of its games by {MISTAKES[role]}, and {percent(removal['other_mistake']['mean'])} by "
-            f"{others}. That is {'' if removal['as_predicted'] else 'not '}what the paper predicts."
+            f"With the {role} heads' fact removed, its games end by {endings(removal['play'])}. "
+            f"That is {'' if removal['as_predicted'] else 'not '}what the paper predicts."
         )
     if whole := circuit["whole_circuit"]:
-        alone = percent(whole["roles_alone"]["mean"])
-        text = f"With all other heads ablated, the two roles win {alone} of the games."
+        text = f"With all heads but the two roles' ablated, its games end by {endings(whole['play'])}."
         if added := [entry["head"] for entry in whole["added"]]:
             text += (
-                f" With {len(added)} more of the {head_count} ({head_names(added)}), they win "
+                f" With {len(added)} more of its {head_count} heads ({head_names(added)}), it wins "
                 f"{percent(whole['success']['mean'])}."
             )
         yield text
@@ -158,7 +169,7 @@ def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
     for row in circuit["blindings"]:
         who = "With all its heads" if row["heads"] == "none" else f"With {row['heads']} heads blinded"
         yield (
-            f"{who}, its first choice among {circuit['k']} entries is right with probability "
+            f"{who}, if it names one of {circuit['k']} entries, its first choice is right with probability "
             f"{row['first_choice_right']['mean']:.2f}, and it repeats a choice that failed with "
             f"{row['repeats_it']['mean']:.2f}."
         )

@@ -9,6 +9,7 @@ import pytest
 
 from agents.bundled import BUNDLED
 from agents.circuits.report import removal_rows
+from agents.circuits.roles import ROLES
 from training.studies.report import load_results
 from training.studies.tables import SKILLS, appears_at, success_rates, whole_circuit_rows
 
@@ -92,6 +93,15 @@ def test_the_tables_read_the_bundled_agent_as_its_summary_does():
     assert [row["As predicted"] for row in removal_rows(circuit)] == [True, True]
     (row,) = whole_circuit_rows(circuit)
     assert (row["Heads added"], row["Takes a freed child"]["mean"] > 0.9) == (1, True)
+
+
+def test_every_stored_removal_that_is_called_predicted_has_the_predicted_commonest_ending():
+    circuits = [circuit for runs in RESULTS.values() for run in runs for circuit in run.get("circuits", [])]
+    removals = [entry for circuit in circuits for entry in circuit["removals"].items()]
+    assert len(removals) == 32
+    for role, removal in removals:
+        counts = removal["play"]["outcomes"]
+        assert not removal["as_predicted"] or max(counts, key=counts.get) == ROLES[role].outcome
 
 
 def test_an_agent_without_a_circuit_has_empty_cells():

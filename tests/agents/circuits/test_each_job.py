@@ -1,12 +1,17 @@
 """Removing one fact, the circuit alone, and probes of a user's own, on models whose circuit is known."""
 
 import json
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from agents.bundled import BUNDLED, BUNDLED_GPT2
 from agents.circuits import Lab, analyze
+from agents.circuits.experiments import judge_removal, play_summary
+from agents.circuits.report import removal_rows
+from agents.circuits.verdict import summary
 from tests.agents.circuits.test_verdict import analysed, saved
 from tests.support import planted
 from tree_tasks import UP, Episode, InputError, TaskFamily
@@ -33,6 +38,35 @@ def test_a_head_that_carries_both_facts_fails_the_prediction(tmp_path):
     assert (history["as_predicted"], failure["as_predicted"]) == (False, True)
     assert history["other_mistake"]["mean"] > 0.5
     assert "That is not what the paper predicts." in " ".join(circuit["summary"])
+
+
+def played(**outcomes):
+    return play_summary([SimpleNamespace(outcome=name) for name in Counter(outcomes).elements()])
+
+
+@pytest.mark.parametrize(
+    ("role", "outcomes", "is_predicted", "first"),
+    [
+        ("history", {"goal": 40, "repeated_move": 68, "up_at_root": 92}, False, "going up at the root (46%)"),
+        ("history", {"goal": 28, "repeated_move": 160, "up_at_root": 12}, True, "repeating a move (80%)"),
+        ("history", {"repeated_move": 80, "goal": 120}, False, "reaching the goal (60%)"),
+        ("history", {"repeated_move": 100, "up_at_root": 100}, False, "repeating a move (50%)"),
+        ("history", {"repeated_move": 120, "down_at_leaf": 80}, False, "repeating a move (60%)"),
+        ("failure", {"down_at_leaf": 90, "step_limit": 110}, False, "step_limit (55%)"),
+        ("failure", {"goal": 6, "down_at_leaf": 194}, True, "going down at a dead end (97%)"),
+    ],
+)
+def test_a_removal_is_predicted_only_if_its_mistake_is_the_commonest_ending(
+    role, outcomes, is_predicted, first
+):
+    play = played(**outcomes)
+    removal = {"heads": [], "play": play, "controls": [], **judge_removal(role, play, played(goal=200))}
+    circuit = json.loads((BUNDLED / "analysis" / "circuit.json").read_text()) | {"removals": {role: removal}}
+    (sentence,) = (line for line in summary(circuit, 4) if "fact removed" in line)
+    assert (f"end by {first} or " in sentence, sentence.count("%")) == (True, len(outcomes))
+    assert ("That is what the paper predicts" in sentence) == is_predicted
+    (row,) = removal_rows(circuit)
+    assert (row["Games end by"].startswith(first), row["As predicted"]) == (True, is_predicted)
 
 
 def test_the_bundled_agent_needs_a_third_head_for_exhausted_nodes(tmp_path):
