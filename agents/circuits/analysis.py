@@ -15,10 +15,10 @@ from agents.circuits.lab import BaseLab, Lab
 from agents.circuits.patching import PatchedPairs
 from agents.circuits.probes import MIN_PROBES, decisions
 from agents.circuits.report import longest_win, replay_record
-from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pair
+from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pair, widened
 from agents.circuits.schema import PATCHING, Evidence, Head, Thresholds, head_name
 from agents.circuits.verdict import shortfall, summary, verdict
-from agents.reporting.intervals import Estimate, mean, ratio
+from agents.reporting.intervals import Estimate, ratio
 from agents.rollouts import rollout
 from tree_tasks import Stream
 from tree_tasks.game.episode import variant_name
@@ -85,7 +85,7 @@ class Analysis(ABC):
 
     def _has_gap(self, pairs: Pairs) -> bool:
         """Return whether the decision clearly follows the fact in which these pairs differ."""
-        return mean(pairs.gap)["low"] >= self.thresholds.gap
+        return pairs.mean_gap()["low"] >= self.thresholds.gap
 
     @abstractmethod
     def _examine_roles(self) -> dict[str, Evidence]:
@@ -124,7 +124,7 @@ class PatchingAnalysis(Analysis):
 
         self.stage(f"Testing the {role} heads")
         pairs = self.lab.pairs(role, self.probes, "confirmation")
-        evidence = Evidence(heads=heads, candidates=ranking[: self.top], gap=mean(pairs.gap), patches=[])
+        evidence = Evidence(heads=heads, candidates=ranking[: self.top], gap=pairs.mean_gap(), patches=[])
         if self._has_gap(pairs):
             evidence["patches"] = [_patch(pairs, [head]) for head in evidence["candidates"]]
             evidence["group_patch"] = _patch(pairs, heads) if heads else None
@@ -153,7 +153,7 @@ class PatchingAnalysis(Analysis):
         if self.lab.family.depth == 1 or len(rows) < MIN_PROBES:
             return None
         changed = PatchedPairs(self.lab.policy, [move_pair(probes[row], stream, here=False) for row in rows])
-        return ratio(changed.gap, pairs.gap[rows])
+        return widened(ratio(changed.gap, pairs.gap[rows]))
 
     def _add_experiments(self, circuit: JsonObject) -> None:
         """Add ablations, removals, exhausted nodes, the whole circuit, and a training run's timeline."""

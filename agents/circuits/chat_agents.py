@@ -22,7 +22,7 @@ from agents.families.loading import LoadedModel
 from agents.options import AgentOptions
 from agents.policies import local_agent
 from agents.policies.action_trie import ActionTrie
-from agents.reporting.intervals import mean
+from agents.reporting.intervals import mean_of_shares
 from tree_tasks import UP, Episode, InputError, Stream, Task, randomized_dfs
 from tree_tasks.errors import warn
 from tree_tasks.interfaces import FILES, INTERFACES, UPDOWN, VARIED
@@ -189,7 +189,7 @@ class ChatAnalysis(Analysis):
         """
         self.stage(f"Testing the {role} heads in {lab.interface.name}")
         pairs = lab.pairs(role, self.probes, "confirmation")
-        evidence = Evidence(gap=mean(pairs.gap), attributions=[], heads=[], removal=None)
+        evidence = Evidence(gap=pairs.mean_gap(), attributions=[], heads=[], removal=None)
         if not self._has_gap(pairs):
             return evidence
         scores = lab.pairs(role, half_of(self.probes)).attributions()
@@ -211,7 +211,7 @@ class ChatAnalysis(Analysis):
                 "intact_mistake": mean_probability(pairs.mistakes(())),
                 "mistake": mean_probability(pairs.mistakes(chosen)),
                 "random_mistake": mean_probability(by_chance),
-                "beyond_random": mean(pairs.mistakes(chosen) - by_chance),
+                "beyond_random": mean_of_shares((pairs.mistakes(chosen) - by_chance).tolist(), -1),
             }
         return evidence
 

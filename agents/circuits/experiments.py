@@ -19,7 +19,7 @@ from agents.circuits.patching import MixedSample, Outputs
 from agents.circuits.probes import DEAD_END, EXHAUSTED, NEW, PARTLY_TRIED, SITUATIONS
 from agents.circuits.roles import HISTORY, ROLES
 from agents.circuits.schema import Evidence, Head, Play, head_names
-from agents.reporting.intervals import Estimate, mean, proportion
+from agents.reporting.intervals import Estimate, mean, mean_of_shares, proportion
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks import UP, Episode, Stream
 from tree_tasks.storage.files import JsonObject, read_json
@@ -52,9 +52,8 @@ def play_summary(episodes: Sequence[Episode]) -> Play:
 
 
 def mean_probability(probabilities: Tensor) -> Estimate:
-    """Return the mean of probabilities, with its interval cut to lie between 0 and 1."""
-    estimate = mean(probabilities)
-    return estimate | {"low": max(estimate["low"], 0.0), "high": min(estimate["high"], 1.0)}
+    """Return the mean of probabilities, with an interval that lies between 0 and 1 and is never a point."""
+    return mean_of_shares(probabilities.clamp(0, 1).tolist())
 
 
 def reported_attention(sample: MixedSample, label: str) -> tuple[Tensor, Tensor]:

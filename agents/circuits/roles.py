@@ -9,7 +9,7 @@ from torch import Tensor
 
 from agents.circuits.probes import DEAD_END, NEW, PARTLY_TRIED, Probe
 from agents.circuits.schema import Head
-from agents.reporting.intervals import Estimate, ratio
+from agents.reporting.intervals import Estimate, mean, ratio
 from tree_tasks import UP, Stream
 
 
@@ -93,10 +93,21 @@ class Pairs(ABC):
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
         """Return how far the log-odds move when these heads have the other transcript's fact."""
 
+    def mean_gap(self) -> Estimate:
+        """Return the mean of `gap`, with its interval."""
+        return widened(mean(self.gap))
+
     def faithfulness(self, heads: Iterable[Head]) -> float:
         """Return the share of the gap that these heads carry, in the weaker direction."""
         return float((self.moved(heads).mean(1) / self.gap.mean()).min())
 
     def share(self, heads: Iterable[Head]) -> Estimate:
         """Return the share of a positive gap that these heads carry, with its interval."""
-        return ratio(min(self.moved(heads), key=Tensor.mean), self.gap)
+        return widened(ratio(min(self.moved(heads), key=Tensor.mean), self.gap))
+
+
+def widened(estimate: Estimate) -> Estimate:
+    """Return a gap or a share with a margin of at least 0.01, since pairs that all agree would give none."""
+    centre = estimate["mean"]
+    margin = max(estimate["high"] - centre, 0.01)
+    return {"mean": centre, "low": centre - margin, "high": centre + margin}

@@ -17,8 +17,33 @@ from tests.support import planted
 from tree_tasks import UP, Episode, InputError, TaskFamily
 
 
-def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone():
-    circuit = analysed("constructed")
+@pytest.fixture(scope="module")
+def constructed():
+    return analysed("constructed")
+
+
+def estimates(value):
+    """Yield every estimate in a part of circuit.json."""
+    if isinstance(value, dict):
+        if "low" in value:
+            yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for part in value:
+            yield from estimates(part)
+
+
+def test_no_interval_is_a_point_or_leaves_its_range_when_all_decisions_agree(constructed):
+    shipped = [json.loads(path.read_text()) for path in BUNDLED.parent.glob("*/analysis/circuit.json")]
+    for circuit in (constructed, *shipped):
+        assert all(estimate["high"] - estimate["low"] > 0.01 for estimate in estimates(circuit))
+        bounded = [circuit.get(key) for key in ("heads", "exhausted", "removals", "ablations", "blindings")]
+        assert all(0 <= share["low"] <= share["mean"] <= share["high"] <= 1 for share in estimates(bounded))
+    assert constructed["exhausted"]["up"] == pytest.approx({"mean": 1, "low": 0.674, "high": 1}, abs=0.002)
+
+
+def test_each_planted_head_causes_its_own_mistake_and_the_two_search_alone(constructed):
+    circuit = constructed
     for removal in circuit["removals"].values():
         assert (removal["as_predicted"], removal["other_mistake"]["mean"]) == (True, 0)
         assert removal["predicted_mistake"]["mean"] > 0.5
