@@ -80,6 +80,7 @@ class Analysis(ABC):
             "verdict": verdict([bool(heads[role]) for role in ROLES], self.plays),
             **{f"{role}_heads": sorted(heads[role]) for role in roles},
             "play": play,
+            "plays": self.plays,
             "roles": roles,
         }
 
@@ -118,7 +119,7 @@ class PatchingAnalysis(Analysis):
         self.stage(f"Picking the {role} heads")
         pairs = self.lab.pairs(role, self.probes)
         heads, ranking = list[Head](), pairs.attending_heads(ROLES[role])
-        if is_ranked := self._has_gap(pairs):
+        if self._has_gap(pairs):
             heads, ranking = pairs.smallest_set(ranking)
         del pairs  # Its cache is most of the memory.
 
@@ -128,7 +129,7 @@ class PatchingAnalysis(Analysis):
         if self._has_gap(pairs):
             evidence["patches"] = [_patch(pairs, [head]) for head in evidence["candidates"]]
             evidence["group_patch"] = _patch(pairs, heads) if heads else None
-            evidence["faithfulness"] = self._curve(pairs, heads, ranking) if is_ranked else None
+            evidence["faithfulness"] = self._curve(pairs, heads, ranking)
             if role == HISTORY:
                 evidence["elsewhere"] = self._elsewhere(pairs)
         return evidence
@@ -150,7 +151,7 @@ class PatchingAnalysis(Analysis):
         """
         probes, stream = pairs.probes.probes, Stream("elsewhere", self.lab.seed)
         rows = [row for row, probe in enumerate(probes) if probe.move_turns(here=False)]
-        if self.lab.family.depth == 1 or len(rows) < MIN_PROBES:
+        if len(rows) < MIN_PROBES:
             return None
         changed = PatchedPairs(self.lab.policy, [move_pair(probes[row], stream, here=False) for row in rows])
         return widened(ratio(changed.gap, pairs.gap[rows]))
@@ -160,7 +161,6 @@ class PatchingAnalysis(Analysis):
         lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
         self.stage("Ablating, and removing each fact")
         experiments = Experiments(lab, roles, lab.sample(size, "confirmation"), self._donors, circuit["play"])
-        circuit["plays"] = self.plays
         circuit["heads"] = experiments.attention_table()
         circuit["ablations"] = experiments.ablations() if self.plays else []
         removable = [role for role in roles if self.plays and circuit[f"{role}_heads"]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -41,16 +41,6 @@ OTHER_INTERFACES = 3
 EXAMPLE_GAMES, EXAMPLE_MOVES = 6, 12
 
 
-class QueriedNode(NamedTuple):
-    """A node with its children as leaves, and queries for two of them. A third query fits none."""
-
-    tree: Task
-    """Its query is that of the first child."""
-    children: list[int]
-    second_query: str
-    unrelated_query: str
-
-
 class ChatLab(BaseLab):
     """A chat agent, whose pairs are tested by letting heads read the counterfactual's context.
 
@@ -80,12 +70,12 @@ class ChatLab(BaseLab):
         made = self._query_pairs(purpose) if role == RANKING else self._game_pairs(ROLES[role], purpose)
         return self._first_usable(count, made, role)
 
-    def blinded_pairs(self, count: int, *, failed: bool) -> SwappedPairs:
-        """Return first choices by a query or, if `failed`, those after the fitting entry was a dead end.
+    def blinded_pairs(self, count: int) -> list[SwappedPairs]:
+        """Return first choices by a query, and then the choices after the fitting entry was a dead end.
 
         The counterfactual has no history and an unrelated query. The options are the entries.
         """
-        return self._first_usable(count, self._blinded_pairs(failed), RANKING)
+        return [self._first_usable(count, self._blinded_pairs(failed), RANKING) for failed in (False, True)]
 
     def _first_usable(self, count: int, pairs: Iterator[Pair], role: str) -> SwappedPairs:
         """Return the first `count` pairs whose calls part at one token. Refuse if there are too few."""
@@ -130,8 +120,12 @@ class ChatLab(BaseLab):
             game.step(action)
         return decisions(self.format, game)[-1]
 
-    def _queried_nodes(self, purpose: str) -> Iterator[QueriedNode]:
-        """Yield the nodes that have k children, two of them with queries. Each node serves one purpose."""
+    def _queried_nodes(self, purpose: str) -> Iterator[tuple[Task, list[int], str, str]]:
+        """Yield the nodes that have k children, two of them with queries. Each node serves one purpose.
+
+        With each come, in order: a tree of depth 1 under the first child's query, the two children, the
+        second child's query, and a query that fits no child.
+        """
         k, stream = self.family.k, Stream("choices", self.seed)
         by_parent: dict[tuple[str, int], dict[int, Task]] = {}
         for task in self.queried:
@@ -146,9 +140,8 @@ class ChatLab(BaseLab):
             others = [child for child in first.children(parent) if child not in goals]
             tree, nodes = subtree(first, parent, {parent: [*goals, *stream.sample(others, k - 2)]}, k)
             children = list(map(nodes.index, goals))
-            yield QueriedNode(
-                tree.with_goal(-1, first.query), children, str(second.query), str(groups[place - 1][0].query)
-            )
+            unrelated = groups[place - 1][0]
+            yield tree.with_goal(-1, first.query), children, str(second.query), str(unrelated.query)
 
     def queried_game(self, index: int) -> Episode:
         """Return an example game on a random task with a query, cut down to depth 2."""
@@ -177,9 +170,7 @@ class ChatAnalysis(Analysis):
         if self.lab.queried:
             labs[RANKING] = self.lab.with_listing()
             # These are made first, so that too few queries are refused before the long stages.
-            self._blinded = [
-                labs[RANKING].blinded_pairs(self.probes, failed=failed) for failed in (False, True)
-            ]
+            self._blinded = labs[RANKING].blinded_pairs(self.probes)
         return {role: self.examine(lab, role) for role, lab in labs.items()}
 
     def examine(self, lab: ChatLab, role: str, chosen: Sequence[Head] | None = None) -> Evidence:
@@ -267,7 +258,7 @@ def _curve_until_complete(pairs: SwappedPairs, ranking: Sequence[Head]) -> list[
     curve = []
     for size in (*SIZES, len(ranking)):
         share = pairs.share(ranking[:size])
-        curve.append({"size": min(size, len(ranking)), "share": share})
+        curve.append({"size": len(ranking[:size]), "share": share})
         if share["mean"] >= SWAPPING.completeness:
             break
     return curve

@@ -56,13 +56,6 @@ def mean_probability(probabilities: Tensor) -> Estimate:
     return mean_of_shares(probabilities.clamp(0, 1).tolist())
 
 
-def reported_attention(sample: MixedSample, label: str) -> tuple[Tensor, Tensor]:
-    """Return each head's attention on a label, and a uniform head's, at the probes where it is reported."""
-    situations, branch = REPORTED_LABELS[label]
-    rows = sample.rows(*situations)
-    return sample.attention_on(label, branch)[..., rows], sample.chance(label, branch)[..., rows]
-
-
 @dataclass
 class Experiments:
     """Experiments on the heads that were picked for each role. Each returns its part of circuit.json."""
@@ -78,8 +71,10 @@ class Experiments:
     def attention_table(self) -> list[JsonObject]:
         """Return each head's attention on each reported label, beside a uniform head's."""
         table: list[JsonObject] = [{"head": head, "attention": {}} for head in self.lab.heads]
-        for label in REPORTED_LABELS:
-            attention, chance = reported_attention(self.sample, label)
+        for label, (situations, branch) in REPORTED_LABELS.items():
+            rows = self.sample.rows(*situations)
+            attention = self.sample.attention_on(label, branch)[..., rows]
+            chance = self.sample.chance(label, branch)[..., rows]
             for entry in table:
                 uniform = float(chance[entry["head"][0]].mean())
                 entry["attention"][label] = {**mean_probability(attention[entry["head"]]), "uniform": uniform}
@@ -198,11 +193,9 @@ class Experiments:
         """Return different random sets of as many heads as the role has, from those with no part in any."""
         # History's candidates are left out too, since patching misses what they do at exhausted nodes.
         others = [head for head in self._heads_outside() if head not in self.roles[HISTORY]["candidates"]]
-        if not others:
-            return []
         size = min(len(self.roles[role]["heads"]), len(others))
         stream = Stream("controls", self.lab.seed, role)
-        return list(dict.fromkeys(tuple(sorted(stream.sample(others, size))) for _ in range(RANDOM_SETS)))
+        return sorted({tuple(sorted(stream.sample(others, size))) for _ in range(RANDOM_SETS)} - {()})
 
 
 def judge_removal(role: str, removed: Play, intact: Play) -> JsonObject:
@@ -213,14 +206,12 @@ def judge_removal(role: str, removed: Play, intact: Play) -> JsonObject:
     mistake = ROLES[role].outcome
     (other_mistake,) = (ROLES[other].outcome for other in ROLES if other != role)
     own, other = _lost_by(removed, mistake), _lost_by(removed, other_mistake)
-    is_commonest = multimode(Counter(removed["outcomes"]).elements()) == [mistake]
-    rises = own["low"] > _lost_by(intact, mistake)["high"]
-    is_specific = other["mean"] - _lost_by(intact, other_mistake)["mean"] <= OTHER_MISTAKE * own["mean"]
-    return {
-        "predicted_mistake": own,
-        "other_mistake": other,
-        "as_predicted": is_commonest and rises and is_specific,
-    }
+    as_predicted = (
+        multimode(Counter(removed["outcomes"]).elements()) == [mistake]
+        and own["low"] > _lost_by(intact, mistake)["high"]
+        and other["mean"] - _lost_by(intact, other_mistake)["mean"] <= OTHER_MISTAKE * own["mean"]
+    )
+    return {"predicted_mistake": own, "other_mistake": other, "as_predicted": as_predicted}
 
 
 def _lost_by(play: Play, outcome: str) -> Estimate:
@@ -263,8 +254,10 @@ def _measure_snapshot(lab: Lab, heads: Mapping[str, list[Head]]) -> dict[str, fl
     }
     for role, group in heads.items():
         if group:
-            attention, _ = reported_attention(sample, ROLES[role].labels[0])
-            measures[f"{role}_attention"] = torch.stack([attention[head] for head in group])
+            label = ROLES[role].labels[0]
+            situations, branch = REPORTED_LABELS[label]
+            attention = sample.attention_on(label, branch)[..., sample.rows(*situations)]
+            measures[f"{role}_attention"] = attention[lab.anatomy.mask(group).bool()]
             measures[f"{role}_patch"] = lab.pairs(role, TIMELINE_PROBES, "timeline").moved(group)
     means = {name: float(values.mean()) for name, values in measures.items() if len(values)}
     return {"success": play_summary(lab.play(TIMELINE_EPISODES))["success"]["mean"], **means}

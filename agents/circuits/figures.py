@@ -73,10 +73,10 @@ def heads_by_interface(circuit: JsonObject) -> Figure:
             axis.text(0.5, 0.5, "The decision does not\nfollow this fact.", ha="center")
             axis.set_axis_off()
             continue
-        shares = np.full((len(heads), len(tests)), np.nan)
-        for column, evidence in enumerate(tests):
-            if evidence["attributions"]:
-                shares[:, column] = [evidence["attributions"][layer][head] for layer, head in heads]
+        tables = [evidence["attributions"] for evidence in tests]
+        shares = np.array(
+            [[table[layer][head] if table else np.nan for table in tables] for layer, head in heads]
+        )
         axis.imshow(shares, "Blues", vmin=0, vmax=0.3, aspect="auto", origin="lower")
         _write_values(axis, shares, 0.18)
         axis.set_yticks(range(len(heads)), map(head_name, heads), fontsize=8)
@@ -118,15 +118,21 @@ def ablation_bars(circuit: JsonObject) -> Figure:
     """Draw how games end under each ablation."""
     conditions, episodes = circuit["ablations"], circuit["play"]["episodes"]
     figure, (axis,) = panels(1, 1, (8.5, 1.5 + 0.36 * len(conditions)))
-    rows, left = range(len(conditions)), np.zeros(len(conditions))
+    labels, left = [condition["label"] for condition in conditions], np.zeros(len(conditions))
     outcomes = [condition["play"]["outcomes"] for condition in conditions]
     for name in dict.fromkeys(name for counts in outcomes for name in counts):
         shares = [counts.get(name, 0) / episodes for counts in outcomes]
-        axis.barh(rows, shares, left=left, color=COLOURS.get(name, GREY), label=name.replace("_", " "))
+        axis.barh(
+            range(len(labels)),
+            shares,
+            left=left,
+            tick_label=labels,
+            color=COLOURS.get(name, GREY),
+            label=name.replace("_", " "),
+        )
         left += shares
-    axis.set_xlabel(f"how {episodes} games at depth {circuit['depth']} end")
-    axis.set_yticks(rows, [condition["label"] for condition in conditions])
-    axis.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
+    axis.set(xlabel=f"how {episodes} games at depth {circuit['depth']} end", xlim=(0, 1))
+    axis.invert_yaxis()
     figure.legend(loc="outside upper right", ncols=5, frameon=False)
     return figure
 
@@ -148,7 +154,6 @@ def over_training(
             axis.legend(frameon=False, fontsize=8, loc="lower right")
     for axis in axes[:2]:
         axis.set_ylim(0, 1.02)
-    axes[2].axhline(0, color=GREY, linewidth=0.8)
     return figure
 
 

@@ -183,34 +183,33 @@ def parse_transcript(text: str, calls: Sequence[str], environment: Environment) 
     parts = re.split(f"({'|'.join(map(re.escape, calls))})", text)
     observations = [part.split() for part in parts[::2]]
     actions = list(map(calls.index, parts[1::2]))
-    path: list[JsonObject] = [{"name": "", "children": []}]
-    children: list[JsonObject] = []
-    for action, words in zip([None, *actions], observations, strict=True):
+    path: tuple[int, ...] = ()
+    seen: dict[tuple[int, ...], list[str]] = {}  # Each node's status and name, by the moves down to it.
+    for action, words in zip([UP, *actions], observations, strict=True):
         if len(words) != 2 or words[0] not in (OPEN, DEAD_END):
             raise InputError(
                 f"{' '.join(words)!r} stands where an observation should; a transcript goes like "
                 f"'open n17 {calls[1]} dead_end n42', and ends before a decision."
             )
-        if action == UP and len(path) > 1:
-            path.pop()
-        elif action and path[-1]["children"]:
-            path.append(path[-1]["children"][action - 1])
-        node = path[-1]
-        if not node["name"]:
-            status, node["name"] = words
-            if status == OPEN:
-                node["children"] = [{"name": "", "children": []} for _ in calls[1:]]
-                children += node["children"]
+        path = path[:-1] if action == UP else (*path, action)
+        seen.setdefault(path, words)
 
-    unseen = [node for node in children if not node["name"]]
+    spare_names = (name for name in map("n{}".format, count()) if name not in text)
+    unseen = []
+
+    def record_of(path: tuple[int, ...]) -> JsonObject:
+        """Return the record of the subtree that these moves down lead to."""
+        if path not in seen:
+            unseen.append(next(spare_names))
+            return {"name": unseen[-1]}
+        status, name = seen[path]
+        moves_down = range(1, len(calls)) if status == OPEN else ()
+        return {"name": name, "children": [record_of((*path, action)) for action in moves_down]}
+
+    tree = record_of(())
     if not unseen:
         raise InputError("the transcript leaves no place for the goal.")
-    shown = {name for _, name in observations}
-    spare_names = (name for name in map("n{}".format, count()) if name not in shown)
-    for node in unseen:
-        node["name"] = next(spare_names)
-
-    episode = environment(task_from_record({"tree": path[0], "goal": unseen[-1]["name"]}))
+    episode = environment(task_from_record({"tree": tree, "goal": unseen[-1]}))
     for action, words in zip(actions, observations[1:], strict=True):
         episode.step(action)
         if episode.outcome:

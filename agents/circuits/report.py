@@ -29,7 +29,7 @@ from agents.reporting.tables import Table
 from agents.rollouts import Agent, rollout
 from agents.run_folder import CIRCUIT_FILE
 from tree_tasks import UP, Episode, task_record
-from tree_tasks.cli.terminal import console, say
+from tree_tasks.cli.terminal import say
 from tree_tasks.storage.files import JsonObject, write_json
 from tree_tasks.text.prompts import move_text
 
@@ -71,7 +71,7 @@ def print_summary(circuit: JsonObject, folder: Path) -> None:
     """Print the verdict and the findings, and say where the page is."""
     say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
     for sentence in circuit["summary"]:
-        console().print(f"  {sentence}")
+        say(f"  {sentence}")
     say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
 
 
@@ -113,7 +113,6 @@ def removal_rows(circuit: JsonObject) -> Rows:
             heads="From heads",
             play="Games end by",
             predicted_mistake="Lost by the predicted mistake",
-            other_mistake="Lost by the other",
             as_predicted="As predicted",
         )
         controls = removal["controls"]
@@ -187,7 +186,6 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
             (
                 {
                     "Ablation": row["label"],
-                    "Won": row["play"]["success"],
                     "Games end by": endings(row["play"]),
                 }
                 for row in circuit["ablations"]
@@ -232,7 +230,8 @@ def replay_record(
 
     `probes` are the game's decisions, and `attention` is that at each of them.
     """
-    episode, last = probes[-1].episode, probes[-1]
+    last = probes[-1]
+    episode = last.episode
     by_group: dict[str, list[list[float]]] = {name: [] for name in groups}
     for probe, weights in zip(probes, attention, strict=True):
         for name, heads in groups.items():

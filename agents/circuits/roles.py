@@ -110,4 +110,4 @@ def widened(estimate: Estimate) -> Estimate:
     """Return a gap or a share with a margin of at least 0.01, since pairs that all agree would give none."""
     centre = estimate["mean"]
     margin = max(estimate["high"] - centre, 0.01)
-    return {"mean": centre, "low": centre - margin, "high": centre + margin}
+    return estimate | {"low": centre - margin, "high": centre + margin}

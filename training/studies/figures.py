@@ -15,10 +15,10 @@ from tree_tasks.game.moves import STATUSES
 def success_by_depth(results: Results) -> Figure:
     """Plot the success of the default runs against the depth, on perfect and on irregular trees."""
     figure, (axis,) = panels(1, 1, (6.5, 3.4))
-    for shape, colour, shift in (("perfect", BLUE, -0.06), ("full", ORANGE, 0.06)):
+    for shape, colour in (("perfect", BLUE), ("full", ORANGE)):
         seeds = [success_rates(run, shape) for run in results["default"]]
-        depths = np.array(list(seeds[0])) + shift
-        rates = [[seed[depth] for seed in seeds] for depth in seeds[0]]
+        depths = list(seeds[0])
+        rates = [[seed[depth] for seed in seeds] for depth in depths]
         axis.plot(
             depths, list(map(median, rates)), color=colour, label=f"{shape} trees: median, and each seed"
         )

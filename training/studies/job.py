@@ -182,21 +182,16 @@ def _agent_rows(folder: Path) -> list[JsonObject]:
 
 
 def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) -> JsonObject:
-    """Summarise the model's usual analysis, and another one depth past its training if that was shallower."""
+    """Return the model's usual analysis, and another one depth past its training if that was shallower."""
     circuits = [_analyze(folder / run_folder.ANALYSIS, f"--seed {seed}", model)]
     depth = max(recipe["depths"]) + 1
     if circuits[0]["depth"] < depth:
         circuits.append(_analyze(folder / f"analysis-depth{depth}", f"--seed {seed} --depth {depth}", model))
-    summaries = list(map(_circuit_summary, circuits))
-    return {"circuit": summaries[0], "circuits": summaries}
-
-
-def _circuit_summary(circuit: JsonObject) -> JsonObject:
-    """Return the parts of a circuit.json that the tables and figures show."""
-    summary = {key: circuit[key] for key in "verdict depth roles removals whole_circuit exhausted".split()}
-    if circuit["timeline"]:
-        summary["timeline"] = columns(circuit["timeline"]["points"])
-    return summary
+    for circuit in circuits:
+        del circuit["model"], circuit["heads"]  # The one is a local path, and the other is long.
+        if circuit["timeline"]:
+            circuit["timeline"] = columns(circuit["timeline"]["points"])
+    return {"circuit": circuits[0], "circuits": circuits}
 
 
 def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:

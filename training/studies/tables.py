@@ -42,11 +42,6 @@ def mistake_rows(results: Results) -> Rows:
         yield {"First mistake": kind} | {f"Depth {depth}": counts[depth][kind] for depth in counts}
 
 
-def paper_rows(run: JsonObject) -> Rows:
-    """Yield the success, the training time and the heads of a run of the paper's model."""
-    yield depth_row(run) | _minutes(run) | _by_role(run, "heads")
-
-
 def whole_circuit_rows(circuit: JsonObject) -> Rows:
     """Yield how an agent plays with only its two roles, and what it does at exhausted nodes."""
     whole = circuit["whole_circuit"]
@@ -213,7 +208,7 @@ def _per_analysis(rows_of: Callable[[JsonObject], Rows]) -> Callable[[Results], 
 TABLES = {
     "depth": _per_run(lambda run: [depth_row(run)], "default"),
     "mistakes": mistake_rows,
-    "paper": _per_run(paper_rows, "paper"),
+    "paper": _per_run(lambda run: [depth_row(run) | _minutes(run) | _by_role(run, "heads")], "paper"),
     "theorem": _per_run(lambda run: [run["theorem"]], "paper"),
     "removals": _per_analysis(removal_rows),
     "whole-circuit": _per_analysis(whole_circuit_rows),

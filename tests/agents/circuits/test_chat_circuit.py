@@ -93,7 +93,7 @@ def test_a_planted_ranking_head_is_found_and_told_from_a_history_head(caller, so
     assert shortfall(found, SWAPPING, 8) is None
     assert found["removal"]["random_mistake"]["mean"] < 0.01 < 0.99 < found["removal"]["mistake"]["mean"]
 
-    decisions = [lab.blinded_pairs(16, failed=failed) for failed in (False, True)]
+    decisions = lab.blinded_pairs(16)
     intact, no_ranking, no_history = (
         {key: value["mean"] for key, value in blinding(decisions, heads).items()}
         for heads in ([], [RANKING_HEAD], [HISTORY_HEAD])
