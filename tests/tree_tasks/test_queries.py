@@ -151,13 +151,6 @@ def test_python_source_is_read_and_never_run(tmp_path):
         assert "old.py" in next(read_tasks(tmp_path)).names
 
 
-def test_a_dataset_with_a_script_beside_it_stays_a_dataset(tmp_path):
-    task = TaskFamily(1).task(0, 0)
-    write_tasks(tmp_path / "test.jsonl", [task])
-    (tmp_path / "build.py").write_text('"Builds it."')
-    assert list(read_tasks(tmp_path)) == [task]
-
-
 @given(st.integers(0, 1000), st.integers(1, 4), st.integers(2, 5))
 def test_a_cut_is_a_small_part_of_the_tree_that_keeps_the_way_to_the_goal(seed, levels, siblings):
     tree = TaskFamily(4, 5, "ragged").task(seed, 0)

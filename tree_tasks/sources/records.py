@@ -318,15 +318,19 @@ def tree_of_paths(paths: Iterable[NodePath]) -> Task:
 def described_tasks(descriptions: Mapping[NodePath, str]) -> tuple[Task, list[Task]]:
     """Return the tree, and a task for each node below the root whose description no other node has."""
     tree = tree_of_paths(descriptions)
-    queries = [
-        " ".join(descriptions[path].split()[:MAX_QUERY_WORDS]) for path in _in_tree_order(descriptions)
-    ]
+    queries = [_as_query(descriptions[path]) for path in _in_tree_order(descriptions)]
     uses = Counter(queries)
     return tree, in_fair_order(
         tree.with_goal(goal, query)
         for goal, query in enumerate(queries)
-        if goal and query and query.isprintable() and uses[query] == 1
+        if goal and query and uses[query] == 1
     )
+
+
+def _as_query(description: str) -> str:
+    """Return a description as one line, without control characters and within the limits of a query."""
+    words = _CONTROL.sub(" ", description).split()
+    return " ".join(words[:MAX_QUERY_WORDS])[:MAX_QUERY_LENGTH].strip()
 
 
 def in_fair_order(tasks: Iterable[Task]) -> list[Task]:

@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
 from tree_tasks.sources import records
 from tree_tasks.sources.parent_tables import paths_in_table
-from tree_tasks.sources.python_source import is_python_source, read_python_source
+from tree_tasks.sources.python_source import python_files, read_python_source
 from tree_tasks.sources.records import NO_GOAL, tree_from_record
 from tree_tasks.sources.text_files import Records, json_records, paths_in_list, read_table
 from tree_tasks.storage.files import JsonObject, atomic, read_text
@@ -130,7 +130,7 @@ def write_tasks(path: FilePath, tasks: Iterable[Task]) -> None:
 def read_tree(source: TaskInput) -> Task:
     """Return the one tree of a source, without any goal that it names."""
     path = _path_of(source)
-    if path and is_python_source(path):
+    if path and _is_python_source(path):
         return records.tree_of_paths(read_python_source(path))
     reader = TaskReader(source)
     first, *others = {tree.tree_id: tree for tree in reader.trees()}.values()
@@ -153,10 +153,8 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> _Split
         warn("dataset_config has no effect, since the tasks are not in a dataset with configurations.")
     if path is None:
         return _splits_of(source, "row")
-    if is_python_source(path):
-        if tasks := records.described_tasks(read_python_source(path))[1]:
-            return tasks
-        raise InputError(f"{source} holds no docstrings to take for queries; give your own with --queries.")
+    if _is_python_source(path):
+        return _docstring_tasks(path)
     if path.is_file():
         if _is_hierarchy(path):
             return {None: partial(iter, [(str(path), _read_hierarchy(path))])}
@@ -165,6 +163,38 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> _Split
     if not (path.exists() or is_hub_id):
         raise InputError(f"{source} does not exist; give a task file, a dataset folder or a Hub id.")
     return _open_dataset(path.as_posix(), config, revision)
+
+
+def _is_python_source(folder: Path) -> bool:
+    """Say whether a folder is Python source. One whose splits hold tasks is a dataset, whatever its scripts."""
+    files = [file for pattern in ("*", "data/*", "*/*.parquet") for file in folder.glob(pattern)]
+    return folder.is_dir() and not any(map(_is_part_of_dataset, files)) and any(python_files(folder))
+
+
+def _is_part_of_dataset(file: Path) -> bool:
+    """Say whether `datasets` saved a file, or it is named after a split and begins with a task."""
+    if re.match(r"(train|test|validation|dev)[-_.]", file.name, re.IGNORECASE):
+        with suppress(InputError):
+            for _, record in _file_records([file]):
+                return isinstance(record, dict) and not record.keys().isdisjoint(
+                    ("tree", "parents", "children")
+                )
+    return file.match("dataset_dict.json") or file.match("data-00000-of-*.arrow")
+
+
+def _docstring_tasks(folder: Path) -> list[Task]:
+    """Return a task for each docstring of Python source, and warn of those that give none."""
+    descriptions = read_python_source(folder)
+    _, tasks = records.described_tasks(descriptions)
+    total = sum(bool(text) for path, text in descriptions.items() if len(path) > 1)
+    if len(tasks) < total:
+        warn(
+            f"{total - len(tasks):,} of the {total:,} queries in {folder} are dropped, since another node's "
+            "docstring begins with the same sentence."
+        )
+    if not tasks:
+        raise InputError(f"{folder} holds no docstrings to take for queries; give your own with --queries.")
+    return tasks
 
 
 def _splits_of(rows: Any, label: str) -> _Splits:
