@@ -184,3 +184,27 @@ def test_the_environments_show_the_query(own):
     assert TreeSearchEnv(**files, cut=(1, 2)).reset(seed=0)[0].startswith('Find: "sought". open ')
     record = task_record(next(read_tasks(files["tasks"], queries=files["queries"])))
     assert 'Find: "sought". open app: cli.py, io, net' in TreeToolEnvironment.of("files")().reset(**record)
+
+
+def goal_of(files):
+    (path,) = goals(read_tasks(files["tasks"], queries=files["queries"])).values()
+    return path
+
+
+@pytest.mark.parametrize("start", ["src/app/", "./src/main/app/", "/home/me/app/", "C:\\me\\app\\"])
+def test_a_goal_may_be_copied_from_a_list_that_shares_its_leading_folders(own, start):
+    paths = f"{start}cli.py\n{start}io/cli.py\n"
+    assert goal_of(own(f"query,goal\na,{start}io/cli.py\n", paths)) == "io/cli.py"
+    with pytest.raises(InputError, match="not in the tree"):
+        goal_of(own("query,goal\na,tests/app/cli.py\n", paths))
+
+
+def test_a_path_with_two_readings_is_refused_with_both(own):
+    paths = "shop/conftest.py\nshop/shop/conftest.py\nshop/shop/cart.py\n"
+    with pytest.raises(InputError, match=r"as in ./conftest.py or shop/shop/conftest.py\."):
+        goal_of(own("query,goal\na,shop/conftest.py\n", paths))
+    meant = {"./conftest.py": "conftest.py", "shop/shop/conftest.py": "shop/conftest.py", "shop": "shop"}
+    assert {goal: goal_of(own(f"query,goal\na,{goal}\n", paths)) for goal in meant} == meant
+    files = own("query,goal\na,./conftest.py\n", paths)
+    (task,) = read_tasks(files["tasks"], queries=files["queries"])
+    assert task_from_record(task_record(task)) == task

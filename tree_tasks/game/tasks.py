@@ -117,6 +117,8 @@ class Task:
     query: str | None = None
     group: str | None = None
     """What results call the row of this task, where its depth and shape would say too little."""
+    root_path: str = field(default="", compare=False)
+    """The folders that all lines of a list of paths begin with, down to the root. So may a goal's path."""
     _known: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def children(self, node: int) -> range:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tree_tasks.errors import InputError, did_you_mean, errors_at
-from tree_tasks.game.tasks import MAX_DEPTH
-from tree_tasks.sources.records import NodePath, checked_name
+from tree_tasks.game.tasks import MAX_DEPTH, Task
+from tree_tasks.sources.records import ROOT, NodePath, checked_name, tree_of_paths
 from tree_tasks.sources.text_files import TableRow, read_table
 
 _PARENT = ("parent", "parentid")
@@ -40,8 +40,8 @@ def path_of(key: str, nodes: Mapping[str, NodeRow]) -> NodePath:
     return path
 
 
-def paths_in_table(text: str, path: Path) -> list[NodePath]:
-    """Return the path of each node in a table's text."""
+def tree_of_table(text: str, path: Path) -> Task:
+    """Return the tree of a table's text. If several nodes have an empty parent, they get a common root."""
     rows = read_table(
         text, path, lambda titles: bool({*titles} & {*_PARENT} and {*titles} & {*_KEY}), "parent,child"
     )
@@ -61,7 +61,10 @@ def paths_in_table(text: str, path: Path) -> list[NodePath]:
         if key not in parents and (is_total or is_note):
             raise InputError(f"{path} line {line} looks like a total or a note, not a node; delete it.")
     with errors_at(path):
-        return [path_of(key, nodes) for key in nodes]
+        paths = [path_of(key, nodes) for key in nodes]
+        if sum(not node.parent for node in nodes.values()) > 1:
+            paths = [(ROOT, *names) for names in ((), *paths)]
+        return tree_of_paths(paths)
 
 
 def _read_nodes(rows: list[TableRow], path: Path) -> tuple[dict[str, NodeRow], dict[str, int]]:

@@ -3,11 +3,13 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import lru_cache
-from itertools import islice
+from heapq import nsmallest
+from itertools import islice, pairwise
+from pathlib import PureWindowsPath
 from typing import Any, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
@@ -130,7 +132,11 @@ def tree_from_record(record: object) -> Task:
             raise InputError('a "query" needs a "goal"; give the name or the path of what it describes.')
         return tree
     group = None if group is None else checked_name(group, '"task_group"')
-    return tree.with_goal(goal_named(tree, goal, has_query=bool(query)), query, group)
+    if record.get("format_version") and str(goal) in tree.node_of:  # We write a label, which has one reading.
+        node = _checked_goal(tree, tree.node_of[str(goal)], bool(query))
+    else:
+        node = goal_named(tree, goal, has_query=bool(query))
+    return tree.with_goal(node, query, group)
 
 
 def _bare_tree(record: Mapping[str, Any]) -> Task:
@@ -166,53 +172,67 @@ def _bare_tree(record: Mapping[str, Any]) -> Task:
     return tree
 
 
-def _node_named(tree: Task, goal: object) -> int:
-    """Return the node with a name that only it has, or at a path, with or without the root."""
-    name = goal if isinstance(goal, str) and "/" in goal else checked_name(goal, '"goal"')
-    if name in tree.node_of:
-        return tree.node_of[name]
-    if "/" in name or "\\" in name or name not in tree.names:
-        for typed in (name, name.replace("\\", "/")):
-            for path in (typed, f"{tree.names[0]}/{typed.removeprefix('./')}"):
-                if (node := _at_path(tree, 0, path.strip().rstrip("/"))) is not None:
-                    return node
-    if namesakes := [label for label, other in zip(tree.labels, tree.names, strict=True) if other == name]:
-        raise InputError(
-            f"several nodes are called {_quoted(name)}; give the goal's path, as in "
-            f"{' or '.join(namesakes[:3])}."
-        )
-    raise InputError(f"goal {_quoted(name)} is not in the tree; {_suggest_nodes(tree, name)}.")
+def goal_named(tree: Task, goal: object, *, has_query: bool) -> int:
+    """Return the one node that a goal's name or path means. Only with a query may it have children."""
+    name = goal if isinstance(goal, str) and re.search(r"[/\\]", goal) else checked_name(goal, '"goal"')
+    nodes = _readings(tree, name)
+    if not nodes:
+        raise InputError(f"goal {_quoted(name)} is not in the tree; the nearest are {_nearest(tree, name)}.")
+    if len(nodes) > 1:
+        paths = " or ".join(_clearest_path(tree, node) for node in nodes[:3])
+        raise InputError(f"several nodes fit {_quoted(name)}; give the goal's path, as in {paths}.")
+    return _checked_goal(tree, nodes[0], has_query)
 
 
-def _suggest_nodes(tree: Task, name: str) -> str:
-    """Write the advice for a goal that is not in the tree, with the most similar nodes if any."""
-    last = re.split(r"[/\\]", name.rstrip("/"))[-1].casefold()
-    alike = get_close_matches(last, {other.casefold() for other in tree.names})
-    labels = [
-        label for label, other in zip(tree.labels, tree.names, strict=True) if other.casefold() in alike
-    ]
-    nearest = get_close_matches(name, labels[:1000], cutoff=0)
-    return f"the nearest are {', '.join(nearest)}" if nearest else "give a node's name or its path"
-
-
-def _at_path(tree: Task, node: int, path: str) -> int | None:
-    """Return the node at a path that begins with `node`'s name, or None. A name may hold a slash."""
-    if path == tree.names[node]:
-        return node
-    if not path.startswith(f"{tree.names[node]}/"):
-        return None
-    below = (_at_path(tree, child, path[len(tree.names[node]) + 1 :]) for child in tree.children(node))
-    return next(filter(None, below), None)
-
-
-def goal_named(tree: Task, name: object, *, has_query: bool) -> int:
-    """Return the node that a goal's name or path means. Only with a query may it have children."""
-    node = _node_named(tree, name)
+def _checked_goal(tree: Task, node: int, has_query: bool) -> int:
+    """Return the node, and refuse one that cannot be a goal."""
     if tree.first_child[node] and not has_query:
         raise InputError(f"goal {_quoted(tree.labels[node])} has children; the goal must be a leaf.")
     if node == 0:
         raise InputError(f"goal {_quoted(tree.labels[node])} is the root, where every search starts.")
     return node
+
+
+def _readings(tree: Task, name: str) -> list[int]:
+    """Return every node that has this name or path, and the root only if there is no other.
+
+    A path may begin with the root, below it, or as the lines of a list of paths do.
+    """
+    nodes = set()
+    if name in tree.node_of:
+        nodes.add(tree.node_of[name])
+    elif name in tree.name_set:
+        nodes.update(node for node, other in enumerate(tree.names) if other == name)
+    for typed in {name, name.replace("\\", "/")}:
+        path = typed.strip().rstrip("/")
+        below = path.removeprefix("./")
+        nodes.update(_at_path(tree, 0, path), _at_path(tree, 0, f"{tree.names[0]}/{below}"))
+        if tree.root_path and (listed := below.lstrip("/")).startswith(f"{tree.root_path}/"):
+            nodes.update(_at_path(tree, 0, tree.names[0] + listed.removeprefix(tree.root_path)))
+    return sorted(nodes - {0} or nodes)
+
+
+def _at_path(tree: Task, node: int, path: str) -> Iterator[int]:
+    """Yield the nodes at a path that begins with `node`'s name. A name may hold a slash."""
+    if path == tree.names[node]:
+        yield node
+    elif path.startswith(start := f"{tree.names[node]}/"):
+        for child in tree.children(node):
+            yield from _at_path(tree, child, path.removeprefix(start))
+
+
+def _clearest_path(tree: Task, node: int) -> str:
+    """Return a node's path from the root or from `./`, whichever fits fewer nodes."""
+    root, *names = (tree.names[above] for above in tree.path_to(node))
+    paths = ("/".join((start, *names)) for start in (root, "."))
+    return min(paths, key=lambda path: len(_readings(tree, path)))
+
+
+def _nearest(tree: Task, goal: str) -> str:
+    """List the three nodes whose names differ from a goal's in the fewest pairs of neighbouring letters."""
+    pairs = set(pairwise(PureWindowsPath(goal.casefold()).name))  # Such a path has either kind of slash.
+    distances = [len(pairs.symmetric_difference(pairwise(name.casefold()))) for name in tree.names]
+    return ", ".join(tree.labels[node] for node in nsmallest(3, range(len(distances)), distances.__getitem__))
 
 
 def checked_query(value: object) -> str:

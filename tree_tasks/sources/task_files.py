@@ -17,10 +17,10 @@ from typing import Any
 from tree_tasks.errors import InputError, errors_at, first_line, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
 from tree_tasks.sources import records
-from tree_tasks.sources.parent_tables import paths_in_table
+from tree_tasks.sources.parent_tables import tree_of_table
 from tree_tasks.sources.python_source import python_files, read_python_source
 from tree_tasks.sources.records import NO_GOAL, tree_from_record
-from tree_tasks.sources.text_files import Records, json_records, paths_in_list, read_table
+from tree_tasks.sources.text_files import Records, json_records, read_table, tree_of_list
 from tree_tasks.storage.files import JsonObject, atomic, read_text
 from tree_tasks.storage.folders import CARD_FILE
 
@@ -243,11 +243,7 @@ def _read_hierarchy(path: Path) -> Task:
         raise InputError(f"{path} passes the limit of {MAX_OWN_NODES:,} nodes.")
     if not text.strip():
         raise InputError(f"{path} holds no tasks.")
-    paths = paths_in_table(text, path) if path.suffix.lower() in TABLES else paths_in_list(text, path)
-    if sum(len(names) == 1 for names in paths) != 1:
-        paths = [(records.ROOT, *names) for names in ((), *paths)]
-    with errors_at(path):
-        return records.tree_of_paths(paths)
+    return tree_of_table(text, path) if path.suffix.lower() in TABLES else tree_of_list(text, path)
 
 
 def _open_dataset(name: str, config: str | None, revision: str | None) -> _Splits:

@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import lzma
+import os
 import re
 import textwrap
 import unicodedata
@@ -16,6 +17,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +25,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from tree_tasks.errors import InputError, errors_at, first_line
-from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES
-from tree_tasks.sources.records import KEYS, NodePath, checked_name
+from tree_tasks.game.tasks import MAX_DEPTH, MAX_OWN_NODES, Task
+from tree_tasks.sources.records import KEYS, ROOT, NodePath, checked_name, tree_of_paths
 from tree_tasks.storage.files import JsonObject
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -193,8 +195,8 @@ _FROM_FOLDER = r'\s*"?(\.?[/\\]|[A-Za-z]:[/\\]|\.$)'
 _GIT_QUOTED = re.compile(r'"([^\\]|\\["\\abfnrtv]|\\[0-3][0-7]{2})*"')
 
 
-def paths_in_list(text: str, path: Path) -> list[NodePath]:
-    """Return the path of each node in a list of paths, from the deepest folder that holds everything."""
+def tree_of_list(text: str, path: Path) -> Task:
+    """Return the tree of a list of paths. Its root is the deepest folder that holds everything."""
     numbered = enumerate(textwrap.dedent(re.sub(r"\r\n?|\0", "\n", text)).split("\n"), 1)
     lines = {number: line.rstrip() for number, line in numbered if line.strip()}
     _require_path_list(lines, path)
@@ -209,11 +211,12 @@ def paths_in_list(text: str, path: Path) -> list[NodePath]:
                 parts = parts[:-1]
             if len(paths) > MAX_OWN_NODES:
                 raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes.")
-    widths = Counter(map(len, paths))
-    above = 0
-    while widths[above + 1] == widths[above + 2] == 1 and widths[above + 3]:
-        above += 1
-    return [parts[above:] for parts in paths if parts[above:]]
+    inner = {parts[:-1] for parts in paths}
+    shared = tuple(os.path.commonprefix([parts[:-1] for parts in paths - inner]))
+    below = (parts[len(shared) :] for parts in paths if len(parts) > len(shared))
+    with errors_at(path):
+        tree = tree_of_paths((shared[-1] if shared else ROOT, *parts) for parts in ((), *below))
+    return replace(tree, root_path="/".join(shared))
 
 
 def _require_path_list(lines: dict[int, str], path: Path) -> None:
