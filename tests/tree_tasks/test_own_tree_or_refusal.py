@@ -14,6 +14,13 @@ TABLE = f"id,parent,name\n{ROWS}"
     [
         ",id,parent_id,name\n0,1,,shop\n1,2,1.0,tools\n2,3,1.0,toys\n3,4,2.0,saw\n",
         f"Unique ID,Parent ID,Name\n{ROWS}",
+        f"Unique ID,Parent,Name\n{ROWS}",
+        f"code,parent,name\n{ROWS}",
+        f"child,parent,label\n{ROWS}",
+        "id,parent_id,title,depth\n1,,shop,1\n2,1,tools,2\n3,1,toys,2\n4,2,saw,3\n",
+        "id,name,parent\n1,shop,\n2,tools,shop\n3,toys,shop\n4,saw,tools\n",
+        "id,sku,parent,category_name\n1,A,,shop\n2,B,A,tools\n3,C,A,toys\n4,D,B,saw\n",
+        "parent,child,label\nshop,tools,has\nshop,toys,has\ntools,saw,is\n",
         f"category_id,parent_id,name\n{ROWS}",
         f"Our categories (2026),,\n\n{TABLE}",
         f"sep=;\n{TABLE.replace(',', ';')}",
@@ -33,12 +40,17 @@ def test_tables_that_give_their_tree(tmp_path, text):
         (TABLE.replace("1,,", "1,0,"), "line 2: the parent '0' has no row"),
         ("name,parent\nshop,NULL\ntools,shop\n", "line 2: the parent 'NULL' has no row"),
         (TABLE.replace("4,2,", "4,22,"), "line 5: the parent '22' has no row"),
-        (f"code,parent,name\n{ROWS}", "the parent '1' has no row"),
+        (f"id,parent,category\n{ROWS}", 'columns id, category names the nodes; call that one "name"'),
+        ("id,parent,name_en,name_de\n1,,shop,Laden\n2,1,saw,Säge\n", "columns nameen, namede names"),
+        ("id,code,parent,name\n1,2,,a\n2,1,2,b\n3,3,1,c\n", "columns id, code holds the parents' ids"),
         (f"{TABLE}Total,,4\n", "line 6 looks like a total"),
         ("parent,child\na,b\nTotal,1\n", "line 3: the parent 'Total'"),
         (f"{TABLE}4,2,drill\n", "line 6: the id '4' is also that of line 5"),
         (TABLE.replace("tools", '"tools'), "line 3: unexpected end of data"),
-        (TABLE.replace("tools", '"tools').replace("saw", 'saw"'), "line 3: a quoted cell runs on"),
+        (
+            TABLE.replace("tools", '"tools').replace("saw", 'saw"'),
+            "line 3: a node's name must be .* printable",
+        ),
     ],
 )
 def test_tables_that_would_give_another(tmp_path, text, cause):

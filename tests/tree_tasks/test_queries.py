@@ -208,3 +208,9 @@ def test_a_path_with_two_readings_is_refused_with_both(own):
     files = own("query,goal\na,./conftest.py\n", paths)
     (task,) = read_tasks(files["tasks"], queries=files["queries"])
     assert task_from_record(task_record(task)) == task
+
+
+def test_a_quoted_query_may_have_two_lines_with_commas(own):
+    files = own('query,goal\r\n"It fails, badly\nWhen empty, it crashes",cli.py\r\n')
+    tasks = read_tasks(files["tasks"], queries=files["queries"])
+    assert goals(tasks) == {"It fails, badly When empty, it crashes": "cli.py"}

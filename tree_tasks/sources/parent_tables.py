@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +12,9 @@ from tree_tasks.game.tasks import MAX_DEPTH, Task
 from tree_tasks.sources.records import ROOT, NodePath, checked_name, tree_of_paths
 from tree_tasks.sources.text_files import TableRow, read_table
 
-_PARENT = ("parent", "parentid")
-_KEY = ("child", "childid", "id", "node", "name")
+_PARENT = re.compile(r"parent(\w*id|code|key|name|node|category)?|\w+parentid")
+_EDGE_ENDS = ("child", "node")
+"""The titles that a list of edges has beside `parent`."""
 _NOTHING = ("0", "-1", "-", "na", "n/a", "nan", "none", "null")
 """What programs write for no parent. As a node's name, any of these would give another tree."""
 _TOTAL = re.compile(r"(grand |sub)?(total|sum|count)s?\W*\d*", re.IGNORECASE)
@@ -42,9 +43,7 @@ def path_of(key: str, nodes: Mapping[str, NodeRow]) -> NodePath:
 
 def tree_of_table(text: str, path: Path) -> Task:
     """Return the tree of a table's text. If several nodes have an empty parent, they get a common root."""
-    rows = read_table(
-        text, path, lambda titles: bool({*titles} & {*_PARENT} and {*titles} & {*_KEY}), "parent,child"
-    )
+    rows = read_table(text, path, _is_header, "parent,child")
     nodes, lines = _read_nodes(rows, path)
     parents = {node.parent for node in nodes.values()}
     odd_ids = [key for key in nodes if not key.isdigit()]
@@ -67,25 +66,71 @@ def tree_of_table(text: str, path: Path) -> Task:
         return tree_of_paths(paths)
 
 
+def _is_header(titles: list[str]) -> bool:
+    """Say whether a row names a column of parents, and some other column."""
+    is_parent = [_PARENT.fullmatch(title) for title in titles if title]
+    return any(is_parent) and not all(is_parent)
+
+
+def _columns(rows: list[TableRow]) -> tuple[str, str, str]:
+    """Return the titles of the columns with each node's parent, its key and its name.
+
+    The key column holds the most of the parents' values. Titles decide only between equals.
+    """
+    titles = list(filter(None, rows[0].cells))
+    parent = max(filter(_PARENT.fullmatch, titles), key=lambda title: title.endswith("id"))
+    values = {title: {row.cells[title] for row in rows} for title in titles if not _PARENT.fullmatch(title)}
+    parents = {row.cells[parent] for row in rows} - {"", *_NOTHING}
+    parents |= {text.removesuffix(".0") for text in parents}
+    key = _best(
+        values,
+        lambda title: (
+            len(parents & values[title]),
+            parent == f"parent{title}",
+            title.endswith(("id", "code", "key", *_EDGE_ENDS)),
+            title == "name",
+        ),
+        "holds the parents' ids",
+        "delete the others",
+    )
+    worded = [title for title in values if re.search(r"[^\W\d]", "".join(values[title]))]
+    name = _best(
+        [key, *worded],
+        lambda title: (
+            title == "name",
+            title in _EDGE_ENDS and title in worded,
+            bool(re.search("name|title|label", title)),
+        ),
+        "names the nodes",
+        'call that one "name"',
+    )
+    return parent, key, name
+
+
+def _best(titles: Collection[str], rank: Callable[[str], tuple[int, ...]], role: str, advice: str) -> str:
+    """Return the column of the highest rank, and refuse a tie. `role` and `advice` word the refusal."""
+    highest = max(map(rank, titles))
+    best = [title for title in dict.fromkeys(titles) if rank(title) == highest]
+    if len(best) > 1:
+        raise InputError(f"it is unclear which of the columns {', '.join(best)} {role}; {advice}.")
+    return best[0]
+
+
 def _read_nodes(rows: list[TableRow], path: Path) -> tuple[dict[str, NodeRow], dict[str, int]]:
-    """Guess the columns, and return the nodes and their lines by their keys."""
-    titles = list(rows[0].cells)
-    parent_column = next(title for title in _PARENT if title in titles)
-    key_column = next(title for title in _KEY if title in titles)
-    other_ids = [title for title in titles if title.endswith("id") and title not in _PARENT]
-    if key_column == "name" and parent_column == "parentid" and len(other_ids) == 1:
-        key_column = other_ids[0]
+    """Return the nodes and their lines by their keys."""
+    with errors_at(path):
+        parent_column, key_column, name_column = _columns(rows)
     keys = {row.cells[key_column] for row in rows}
     nodes: dict[str, NodeRow] = {}
     lines: dict[str, int] = {}
     for line, cells in rows:
         key, parent = cells[key_column], cells[parent_column]
         if parent not in keys:  # pandas writes 1.0 for 1 in a column with a gap.
-            parent = re.sub(r"^(-?\d+)\.0+$", r"\1", parent)
+            parent = parent.removesuffix(".0")
         with errors_at(f"{path} line {line}"):
             if not key:
                 raise InputError(f"the row names no {key_column}.")
-            node = NodeRow(parent, checked_name(cells.get("name") or key, "a node's name"))
+            node = NodeRow(parent, checked_name(cells[name_column] or key, "a node's name"))
             earlier = nodes.setdefault(key, node)
             lines.setdefault(key, line)
             if earlier.parent != parent:
@@ -95,7 +140,7 @@ def _read_nodes(rows: list[TableRow], path: Path) -> tuple[dict[str, NodeRow], d
                 )
             if earlier != node:
                 raise InputError(f"the id {key!r} is also that of line {lines[key]}; give each node its own.")
-    if key_column != "id" and (key_column == "name" or "name" not in titles):
+    if key_column == name_column and key_column != "id":
         _add_unlisted_root(nodes)
     return nodes, lines
 

@@ -162,9 +162,6 @@ def _table_rows(
             cells = [cell.strip() for cell in row]
             if any(cells[len(titles) :]):
                 raise InputError(f"{path} line {line} has {len(cells)} cells for {len(titles)} columns.")
-            swallowed = (part for cell in row for part in cell.splitlines()[1:])
-            if any(part.count(delimiter) >= len(titles) - 1 for part in swallowed):
-                raise csv.Error("a quoted cell runs on through other rows")
             if any(cells):
                 yield TableRow(line, dict.fromkeys(titles, "") | dict(zip(titles, cells, strict=False)))
             line = first + reader.line_num + 1
