@@ -214,3 +214,13 @@ def test_a_quoted_query_may_have_two_lines_with_commas(own):
     files = own('query,goal\r\n"It fails, badly\nWhen empty, it crashes",cli.py\r\n')
     tasks = read_tasks(files["tasks"], queries=files["queries"])
     assert goals(tasks) == {"It fails, badly When empty, it crashes": "cli.py"}
+
+
+@pytest.mark.parametrize("cut", [None, (1, 2)])
+def test_no_shuffled_task_keeps_a_query_of_its_own_goal(own, cut):
+    rows = [f"{goal} {way},{goal}\n" for goal in ("cli.py", "csv.py", "http.py", "net") for way in range(20)]
+    options = TaskOptions(**own("query,goal\n" + "".join(rows)), cut=cut, shuffle_queries=True)
+    tasks = list(options.source().fixed(None, 0))
+    assert [task.query.split()[0] == task.names[task.goal] for task in tasks] == [False] * 80
+    with pytest.raises(InputError, match="two or more goals"):
+        next(TaskOptions(**own("query,goal\na,net\nb,net\n"), shuffle_queries=True).source().fixed(None, 0))

@@ -13,7 +13,7 @@ from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.vocabulary import distinct_names
 from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell
-from tree_tasks.sources.records import NO_GOAL, breadth_first
+from tree_tasks.sources.records import NO_GOAL, breadth_first, goal_path
 from tree_tasks.sources.task_files import Check, TaskReader, with_goals
 
 Kept = Mapping[int, Sequence[int]]
@@ -209,20 +209,26 @@ class CutTasks(TaskSource):
 
 
 class ShuffledQueries(TaskSource):
-    """The control for scoring, in which each task gets the query of its neighbour in the row."""
+    """The control for scoring, in which each task gets a query that is meant for another goal."""
 
     def __init__(self, source: TaskSource) -> None:
         self._source = source
         self.origin = source.origin
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Yield the other source's tasks, each with the query of its neighbour."""
+        """Yield the other source's tasks, each with the nearest query in its row that is not its goal's."""
         for cell, row in groupby(self._source.fixed(count, seed, check), Cell.of):
             tasks = list(row)
-            if len(tasks) < 2 or not all(task.query for task in tasks):
-                raise InputError("shuffle_queries needs two or more tasks in a row, all with queries.")
-            for task, other in zip(tasks, [tasks[1], *tasks], strict=False):
-                yield task.with_goal(task.goal, other.query, f"{cell.group}, shuffled")
+            right = defaultdict(set)
+            for task in tasks:
+                right[goal_path(task)].add(task.query)
+            for place, task in enumerate(tasks):
+                own = right[goal_path(task)]
+                queries = (tasks[other].query for other in chain(reversed(range(place)), range(len(tasks))))
+                wrong = next((query for query in queries if query not in own), None)
+                if not (task.query and wrong):
+                    raise InputError("shuffle_queries needs queries for two or more goals in each row.")
+                yield task.with_goal(task.goal, wrong, f"{cell.group}, shuffled")
 
 
 class TransferTasks(DrawnTasks):

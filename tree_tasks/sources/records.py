@@ -223,7 +223,7 @@ def _at_path(tree: Task, node: int, path: str) -> Iterator[int]:
 
 def _clearest_path(tree: Task, node: int) -> str:
     """Return a node's path from the root or from `./`, whichever fits fewer nodes."""
-    root, *names = (tree.names[above] for above in tree.path_to(node))
+    root, *names = goal_path(tree.with_goal(node))
     paths = ("/".join((start, *names)) for start in (root, "."))
     return min(paths, key=lambda path: len(_readings(tree, path)))
 
@@ -316,10 +316,14 @@ def _quoted(name: str) -> str:
     return json.dumps(name[:40], ensure_ascii=not name.isprintable())
 
 
+def goal_path(task: Task) -> NodePath:
+    """Return the names on the way to a task's goal."""
+    return tuple(task.names[node] for node in task.path_to(task.goal))
+
+
 def split_of_goal(task: Task) -> str:
     """Return the split of a task with a query. It follows from the goal's path, so no goal is in two."""
-    path = (task.names[node] for node in task.path_to(task.goal)[1:])
-    return SPLITS[Stream("goal", *path).weighted(SPLIT_SHARES)]
+    return SPLITS[Stream("goal", *goal_path(task)[1:]).weighted(SPLIT_SHARES)]
 
 
 def _in_tree_order(paths: Iterable[NodePath]) -> list[NodePath]:
