@@ -17,6 +17,7 @@ import torch
 from benchmarks.jobs import (
     GuidedEpisode,
     cpu_agent,
+    django_tasks,
     evaluation_speed,
     flat_folder,
     playing_speed,
@@ -57,6 +58,14 @@ def width() -> Speeds:
     job = partial(evaluation_speed, "dfs", episodes=100, interface="files")
     job(tasks=flat_folder(20))  # Libraries load here.
     return job(tasks=flat_folder(2000)), job(tasks=flat_folder(200))
+
+
+def uncut_dataset() -> Speeds:
+    """Time an evaluation of dfs on an uncut dataset of Django, beside the same games on its source."""
+    source, dataset = django_tasks()
+    job = partial(evaluation_speed, "dfs", episodes=200, split="test")
+    evaluation_speed("dfs", episodes=1)  # Libraries load here.
+    return job(tasks=dataset), job(tasks=source)
 
 
 def fast_path() -> Speeds:
@@ -115,7 +124,7 @@ def _with_and_without(job: Callable[[], float], shortcut: str, replacement: obje
 
 
 PEERS = (training, evaluation, playing)
-SIZES = (tenfold, width)
+SIZES = (tenfold, width, uncut_dataset)
 SHORTCUTS = (fast_path, frozen_blocks, length_groups, shared_prefix, guessing)
 PARTS = {part.__name__: part for part in (*PEERS, *SIZES, *SHORTCUTS)}
 

@@ -5,6 +5,7 @@ Training has a learning rate of 0, so that both sides of a comparison play alike
 
 import tempfile
 import time
+from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from agents import Agent, evaluate, load_agent, read_episodes, rollout
 from agents.families.loading import load_model
+from hub_cards import build_dataset
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
 from tree_tasks.sources.picking import with_words
@@ -99,6 +101,14 @@ def evaluation_speed(name: str, episodes: int, **settings: Any) -> float:
         evaluate(name, folder, episodes=episodes, quiet=True, **settings)
         seconds = time.process_time() - start
         return sum(len(episode.record["actions"]) for episode in read_episodes(folder)) / seconds
+
+
+def django_tasks() -> tuple[Path, Path]:
+    """Return Django's source folder, and a new dataset of its first 200 test tasks on the uncut tree."""
+    source = Path(str(metadata.distribution("django").locate_file("django")))
+    dataset = Path(SCRATCH.name, "django")
+    build_dataset(dataset, tasks=source, train=0, validation=0, test=200, quiet=True)
+    return source, dataset
 
 
 def flat_folder(entries: int) -> Path:

@@ -3,7 +3,7 @@ import json
 import pytest
 from datasets import Dataset, DatasetDict
 
-from tree_tasks import InputError, TaskFamily, read_tasks, task_from_record, write_tasks
+from tree_tasks import InputError, TaskFamily, read_tasks, task_from_record, task_record, write_tasks
 from tree_tasks.storage.files import atomic
 
 
@@ -113,3 +113,10 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         partial.write_text("new")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_rows_that_repeat_a_tree_share_it():
+    first, other = (TaskFamily(2).task(0, index) for index in range(2))
+    tasks = [first.with_goal(1, "a", "group"), first.with_goal(5), other]
+    read = list(read_tasks(map(task_record, tasks)))
+    assert (read, read[0].names is read[1].names) == (tasks, True)

@@ -109,21 +109,27 @@ def task_from_record(record: object) -> Task:
     return task
 
 
-def tree_from_record(record: object) -> Task:
-    """Validate a record as `task_from_record` does, but give `NO_GOAL` to one that names no goal."""
+def tree_from_record(record: object, previous: Task | None = None) -> Task:
+    """Validate a record as `task_from_record` does, but give `NO_GOAL` to one that names no goal.
+
+    A flat record that repeats the tree of the `previous` task shares it, so a large one is checked once.
+    """
     if not isinstance(record, Mapping):
         raise InputError('a task must be an object with "tree" and "goal".')
     check_version(record, "the task")
     _refuse_near_misses(record, _TASK_KEYS)
     goal, prior, query, group = map(record.get, ("goal", "goal_prior", "query", "task_group"))
-    tree = _bare_tree(record)
+    if previous and _tree_fields(record) == _tree_fields(task_record(previous)):
+        tree = previous.with_goal(NO_GOAL)
+    else:
+        tree = _bare_tree(record)
     if prior is not None:
         if not (isinstance(prior, list) and all(type(p) in (int, float) for p in prior)):
             raise InputError('"goal_prior" must be a list of numbers, one per child.')
         if tree.shape == RAGGED or goal is None:
             raise InputError('"goal_prior" needs a goal, and the same number of children everywhere.')
         tree = replace(tree, goal_prior=checked_prior(prior, tree.k))
-    if len(set(tree.labels)) < len(tree.names):
+    if len(tree.node_of) < len(tree.names):
         ((label, _),) = Counter(tree.labels).most_common(1)
         raise InputError(f"the path {_quoted(label)} is used twice; a node's children need different names.")
     query = None if query is None else checked_query(query)
@@ -137,6 +143,11 @@ def tree_from_record(record: object) -> Task:
     else:
         node = goal_named(tree, goal, has_query=bool(query))
     return tree.with_goal(node, query, group)
+
+
+def _tree_fields(record: Mapping[str, object]) -> list[object]:
+    """Return all that a record says about its tree."""
+    return [record.get(key) for key in ("tree", "names", "parents", "k", "shape", "goal_prior")]
 
 
 def _bare_tree(record: Mapping[str, Any]) -> Task:

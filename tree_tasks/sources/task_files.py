@@ -84,7 +84,7 @@ class TaskReader:
         tree = None
         for place, record in self._records():
             with errors_at(place):
-                tree = record if isinstance(record, Task) else tree_from_record(record)
+                tree = record if isinstance(record, Task) else tree_from_record(record, tree)
                 if check:
                     check(tree.with_goal(tree.leaves[0]) if tree.goal == NO_GOAL else tree)
             yield tree
