@@ -49,7 +49,7 @@ def test_tables_that_give_their_tree(tmp_path, text):
         (TABLE.replace("tools", '"tools'), "line 3: unexpected end of data"),
         (
             TABLE.replace("tools", '"tools').replace("saw", 'saw"'),
-            "line 3: a node's name must be .* printable",
+            "line 3: a node's name must be",
         ),
     ],
 )

@@ -9,14 +9,16 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from tree_tasks.errors import InputError, first_line, warn
 from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH
 from tree_tasks.sources.records import ROOT, NodePath, checked_name
 
-MAX_MODULE_BYTES, MAX_MODULE_TOKENS = 8_000_000, 1_000_000
+MAX_MODULE_TOKENS = 1_000_000
 """Python's parser needs several hundred bytes of memory for each word, mark and line break."""
+_TOKEN = re.compile(rb"\w+|[^ ]")
 _INSTALLED = ("__pycache__", "__pypackages__", "node_modules", "site-packages")
 _BUILT = ("build", "_build", "dist")
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
@@ -57,7 +59,7 @@ def read_python_source(folder: Path) -> dict[NodePath, str]:
 
 
 def python_files(folder: Path, ignored: set[Path] | None = None, depth: int = 0) -> Iterator[Path]:
-    """Yield the Python files under a folder that are its author's: not hidden, ignored, installed or built."""
+    """Yield the Python files under a folder, but for those that are hidden, ignored, installed or built."""
     if ignored is None or (folder / ".git").exists():
         ignored = _ignored_by_git(folder)
     for path in sorted(set(folder.glob("[!.]*")) - ignored):
@@ -101,10 +103,8 @@ def _ignored_by_git(folder: Path) -> set[Path]:
 
 def _parse(file: Path) -> ast.Module:
     """Parse a file, unless that would take too much memory."""
-    if file.stat().st_size > MAX_MODULE_BYTES:
-        raise InputError(f"it passes the limit of {MAX_MODULE_BYTES:,} bytes.")
     source = file.read_bytes()
-    if len(source) > MAX_MODULE_TOKENS and len(re.findall(rb"\w+|[^ ]", source)) > MAX_MODULE_TOKENS:
+    if len(source) > MAX_MODULE_TOKENS and any(islice(_TOKEN.finditer(source), MAX_MODULE_TOKENS, None)):
         raise InputError(f"it passes the limit of {MAX_MODULE_TOKENS:,} words and marks.")
     with warnings.catch_warnings(action="ignore"):  # Those are about the code, which is not ours.
         return ast.parse(source)
@@ -128,7 +128,7 @@ def _described(node: ast.Module | _Definition, path: NodePath) -> Iterator[tuple
 
 
 def _definitions(node: ast.Module | _Definition) -> Iterator[_Definition]:
-    """Yield the classes and functions of a module or class in order, also under `if`, `match` and the like."""
+    """Yield the classes and functions of a module or class in order, also under `if` or `match`."""
     waiting: list[ast.AST] = [*reversed(node.body)] if isinstance(node, ast.Module | ast.ClassDef) else []
     while waiting:
         part = waiting.pop()
@@ -139,6 +139,6 @@ def _definitions(node: ast.Module | _Definition) -> Iterator[_Definition]:
 
 
 def first_sentence(text: str) -> str:
-    """Return a text's first sentence. A heading counts, without its rules, only if no paragraph follows it."""
+    """Return a text's first sentence. A heading's words count only if no paragraph follows it."""
     text = _DECORATION.sub("\n\n", _HEADING.sub("", text.strip()))
     return _SENTENCE_END.split(text.strip(), maxsplit=1)[0]

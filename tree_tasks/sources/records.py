@@ -138,10 +138,7 @@ def tree_from_record(record: object, previous: Task | None = None) -> Task:
             raise InputError('a "query" needs a "goal"; give the name or the path of what it describes.')
         return tree
     group = None if group is None else checked_name(group, '"task_group"')
-    if record.get("format_version") and str(goal) in tree.node_of:  # We write a label, which has one reading.
-        node = _checked_goal(tree, tree.node_of[str(goal)], bool(query))
-    else:
-        node = goal_named(tree, goal, has_query=bool(query))
+    node = goal_named(tree, goal, has_query=bool(query), is_label=bool(record.get("format_version")))
     return tree.with_goal(node, query, group)
 
 
@@ -183,20 +180,19 @@ def _bare_tree(record: Mapping[str, Any]) -> Task:
     return tree
 
 
-def goal_named(tree: Task, goal: object, *, has_query: bool) -> int:
-    """Return the one node that a goal's name or path means. Only with a query may it have children."""
+def goal_named(tree: Task, goal: object, *, has_query: bool, is_label: bool = False) -> int:
+    """Return the one node that a goal's name or path means. Only with a query may it have children.
+
+    The records that we write hold a node's label, which then has no other reading.
+    """
     name = goal if isinstance(goal, str) and re.search(r"[/\\]", goal) else checked_name(goal, '"goal"')
-    nodes = _readings(tree, name)
+    nodes = [tree.node_of[name]] if is_label and name in tree.node_of else _readings(tree, name)
     if not nodes:
         raise InputError(f"goal {_quoted(name)} is not in the tree; the nearest are {_nearest(tree, name)}.")
     if len(nodes) > 1:
         paths = " or ".join(_clearest_path(tree, node) for node in nodes[:3])
         raise InputError(f"several nodes fit {_quoted(name)}; give the goal's path, as in {paths}.")
-    return _checked_goal(tree, nodes[0], has_query)
-
-
-def _checked_goal(tree: Task, node: int, has_query: bool) -> int:
-    """Return the node, and refuse one that cannot be a goal."""
+    (node,) = nodes
     if tree.first_child[node] and not has_query:
         raise InputError(f"goal {_quoted(tree.labels[node])} has children; the goal must be a leaf.")
     if node == 0:

@@ -166,14 +166,14 @@ def _open(source: TaskInput, config: str | None, revision: str | None) -> _Split
 
 
 def _is_python_source(folder: Path) -> bool:
-    """Say whether a folder is Python source. One whose splits hold tasks is a dataset, whatever its scripts."""
+    """Say whether a folder is Python source. One whose splits hold tasks is a dataset instead."""
     files = [file for pattern in ("*", "data/*", "*/*.parquet") for file in folder.glob(pattern)]
     return folder.is_dir() and not any(map(_is_part_of_dataset, files)) and any(python_files(folder))
 
 
 def _is_part_of_dataset(file: Path) -> bool:
     """Say whether `datasets` saved a file, or it is named after a split and begins with a task."""
-    if re.match(r"(train|test|validation|dev)[-_.]", file.name, re.IGNORECASE):
+    if re.match(r"(train|test|validation|dev)([-_.].*)?\.(json|parquet)", file.name, re.IGNORECASE):
         with suppress(InputError):
             for _, record in _file_records([file]):
                 return isinstance(record, dict) and not record.keys().isdisjoint(

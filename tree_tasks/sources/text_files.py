@@ -32,7 +32,7 @@ from tree_tasks.storage.files import JsonObject
 MAX_LINE_CHARACTERS = 64_000_000
 """Also the limit for a whole file that is not JSON Lines, since that is read at once."""
 FORMATS = (
-    "tasks are read from JSON or JSON Lines (plain, .gz, .bz2, .xz or .zip), Parquet, a list of paths "
+    "Tasks are read from JSON or JSON Lines (plain, .gz, .bz2, .xz or .zip), Parquet, a list of paths "
     "(.txt), a table of parents and children (.csv), or a dataset folder"
 )
 
@@ -45,24 +45,16 @@ def json_records(path: Path, name: str) -> Records:
 
     The suffix of `name` gives the compression.
     """
-    is_json = "json" in "".join(Path(name.lower()).suffixes)
     try:
         with LocalFileSystem().open(str(path), compression=infer_compression(name)) as raw:
             data = io.BufferedReader(raw)
             file = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]))
-            number = 0
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
-                number += 1
-                if not line.strip():
-                    continue
-                if not is_json and line.lstrip()[0] not in "{[":
-                    raise InputError(f"{name} is in another format; {FORMATS}.")
-                is_json = True
-                rest = "" if _is_one_object(line) else file.read(MAX_LINE_CHARACTERS)
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, 1):
+                rest = "" if line.isspace() or _is_one_object(line) else file.read(MAX_LINE_CHARACTERS)
                 yield from _document_records(name, number, line + rest)
     except UnicodeError:
-        cause = "not UTF-8 or UTF-16 text; save it as UTF-8" if is_json else f"in another format; {FORMATS}"
-        raise InputError(f"{name} is {cause}.") from None
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8. {FORMATS}.") from None
     except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {name}: {first_line(error)}.") from None
 
@@ -108,7 +100,8 @@ def _document_records(name: str, line: int, text: str) -> Records:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         except json.JSONDecodeError as error:
-            raise InputError(f"{where}: the task is not valid JSON ({error.msg}).") from None
+            advice = "" if token[0] == "{" else f". {FORMATS}"
+            raise InputError(f"{where}: the task is not valid JSON ({error.msg}){advice}.") from None
         except (RecursionError, ValueError):
             raise InputError(
                 f"{where}: a number is too long, or the tree passes the limit of depth {MAX_DEPTH}."
@@ -209,7 +202,8 @@ def tree_of_list(text: str, path: Path) -> Task:
             if len(paths) > MAX_OWN_NODES:
                 raise InputError(f"the tree passes the limit of {MAX_OWN_NODES:,} nodes.")
     inner = {parts[:-1] for parts in paths}
-    shared = tuple(os.path.commonprefix([parts[:-1] for parts in paths - inner]))
+    folders = [parts[:-1] for parts in paths - inner]
+    shared = os.path.commonprefix(folders)  # noqa: RUF071 - these are tuples of names
     below = (parts[len(shared) :] for parts in paths if len(parts) > len(shared))
     with errors_at(path):
         tree = tree_of_paths((shared[-1] if shared else ROOT, *parts) for parts in ((), *below))
