@@ -16,7 +16,7 @@ from tree_tasks.errors import InputError, first_line, warn
 from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH
 from tree_tasks.sources.records import ROOT, NodePath, checked_name
 
-MAX_MODULE_TOKENS = 1_000_000
+MAX_MODULE_TOKENS = 750_000
 """Python's parser needs several hundred bytes of memory for each word, mark and line break."""
 _TOKEN = re.compile(rb"\w+|[^ ]")
 _INSTALLED = ("__pycache__", "__pypackages__", "node_modules", "site-packages")

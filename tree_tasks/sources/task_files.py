@@ -306,7 +306,7 @@ def _parquet_records(path: Path) -> Records:
     with _dataset_errors(path), path.open("rb") as file:
         table = ParquetFile(file)
         features = datasets.Features.from_arrow_schema(table.schema_arrow)
-        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+        rows = (row for batch in table.iter_batches(32) for row in batch.to_pylist())
         yield from _numbered(map(features.decode_example, rows), f"{path} row")
 
 
