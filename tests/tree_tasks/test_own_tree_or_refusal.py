@@ -102,6 +102,11 @@ def test_a_goal_is_a_name_or_a_path(goal):
     assert task_from_record({"tree": tree, "goal": goal}).goal == 3
 
 
+def test_names_may_be_numbers(tmp_path):
+    table = "id,parent,name,owner_id\n1,,2026,1\n2,1,11,1\n3,1,12,1\n"
+    assert tasks_in(tmp_path, table, "tree.csv")[0].names == ("2026", "11", "12")
+
+
 def test_a_total_whose_sum_happens_to_be_an_id_is_no_node(tmp_path):
     (tmp_path / "tree.csv").write_text("id,parent,name\n1,,animal\n2,1,bird\n3,1,fish\n4,2,owl\nTotal,4,\n")
     with pytest.raises(InputError, match="line 6 looks like a total"):

@@ -75,7 +75,8 @@ def _is_header(titles: list[str]) -> bool:
 def _columns(rows: list[TableRow]) -> tuple[str, str, str]:
     """Return the titles of the columns with each node's parent, its key and its name.
 
-    The key column holds the most of the parents' values. Titles decide only between equals.
+    The key column holds the most of the parents' values. Between equals, the titles decide, and then
+    which has more different values. Names are words, or stand under a title that says so.
     """
     titles = list(filter(None, rows[0].cells))
     parent = max(filter(_PARENT.fullmatch, titles), key=lambda title: title.endswith("id"))
@@ -89,13 +90,14 @@ def _columns(rows: list[TableRow]) -> tuple[str, str, str]:
             parent == f"parent{title}",
             title.endswith(("id", "code", "key", *_EDGE_ENDS)),
             title == "name",
+            len(values[title]),
         ),
         "holds the parents' ids",
         "delete the others",
     )
     worded = [title for title in values if re.search(r"[^\W\d]", "".join(values[title]))]
     name = _best(
-        [key, *worded],
+        [key, *worded, *values.keys() & {"name", "title"}],
         lambda title: (
             title == "name",
             title in _EDGE_ENDS and title in worded,
