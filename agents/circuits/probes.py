@@ -11,7 +11,8 @@ from agents.rendering.base import Format, Rendering, Span
 from tree_tasks import UP, Episode, InputError, Interface, Move, Observation, Stream, View, task_from_record
 from tree_tasks.errors import require_one_of
 from tree_tasks.game.episode import Environment, Rules
-from tree_tasks.game.moves import OPEN, Situation, Step, situations_along
+from tree_tasks.game.mistakes import situations_along
+from tree_tasks.game.moves import OPEN, Situation, Step
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.storage.files import JsonObject
 

@@ -11,7 +11,7 @@ from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Table
 from tree_tasks import Outcome, Task
-from tree_tasks.game.searchers import horizon_text
+from tree_tasks.game.mistakes import horizon_text
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.storage.files import JsonObject
 

@@ -13,8 +13,9 @@ from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import Estimate, mean_of_shares, proportion, wilson
 from agents.rollouts import Description
 from tree_tasks.game.episode import STEPS_WITH_QUERY
-from tree_tasks.game.moves import UNREAD, UNSCORED, UP, Outcome, Situation, situations_along
-from tree_tasks.game.searchers import Horizon, dfs_actions, path_efficiency, survival
+from tree_tasks.game.mistakes import Horizon, situations_along, survival
+from tree_tasks.game.moves import UNREAD, UNSCORED, UP, Outcome, Situation
+from tree_tasks.game.searchers import dfs_actions, path_efficiency
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NotRequired, Self, TextIO, TypedDict, cast
 
 from tree_tasks import Episode, InputError, Interface, Move, Observation, Outcome, Task, View, task_record
+from tree_tasks.game.mistakes import Lifetime, lifetime
 from tree_tasks.game.moves import Step
-from tree_tasks.game.searchers import Lifetime, lifetime
 from tree_tasks.interfaces import INTERFACES, usual_interface
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.records import stored_tree

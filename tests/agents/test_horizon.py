@@ -15,7 +15,7 @@ from tests.support.scripted import ScriptedEndpoint, failure, in_game
 from tests.test_users_files import STORED
 from training.compare import compare
 from tree_tasks import UP, InputError, TaskFamily, randomized_dfs
-from tree_tasks.game.searchers import Lifetime, survival
+from tree_tasks.game.mistakes import Lifetime, survival
 
 HAZARDS = {str(rate): lambda _, rate=rate: rate for rate in (0.005, 0.02, 0.08, 0.15, 0.3)} | {
     "worsening": lambda action: action / 2000,

@@ -17,7 +17,7 @@ from training.studies.job import ranking, run_job, unevenness
 from training.studies.tables import TABLES, appears_at
 from tree_tasks import UP, Move
 from tree_tasks.cli import main
-from tree_tasks.game.searchers import lifetime
+from tree_tasks.game.mistakes import lifetime
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"^<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.S | re.M)

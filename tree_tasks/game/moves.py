@@ -1,11 +1,7 @@
 """What an agent sees and does in one step, the situations it decides in, and how an episode ends."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
-
-from tree_tasks.game.tasks import Task
 
 UP = 0
 """Actions are integers: 0 goes up, and i from 1 to k goes to the i-th child."""
@@ -85,19 +81,3 @@ class Situation(StrEnum):
     def goes_up(self) -> bool:
         """Whether depth-first search goes up here. Otherwise it enters an untried child."""
         return self in (Situation.DEAD_END, Situation.EXHAUSTED)
-
-
-def situations_along(task: Task, nodes: Sequence[int]) -> Iterator[Situation]:
-    """Yield the situation at the root, and then at each node that an episode's steps led to."""
-    tried = Counter[int]()
-    before = 0
-    for node in (0, *nodes):
-        if node > before:  # Nodes are numbered breadth first, so this move went down.
-            tried[before] += 1
-        if not task.count(node):
-            yield Situation.DEAD_END
-        elif not tried[node]:
-            yield Situation.NEW
-        else:
-            yield Situation.EXHAUSTED if tried[node] == task.count(node) else Situation.PARTLY_TRIED
-        before = node

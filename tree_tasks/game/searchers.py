@@ -1,13 +1,9 @@
-"""Reference searchers, and the measures that hold a player's episode against depth-first search."""
+"""Reference searchers, and the cost of depth-first search."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypedDict
-
-import scipy  # It loads `scipy.special`, which is slow, on first use.
+from collections.abc import Callable
 
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP, Outcome, Situation, Step, situations_along
+from tree_tasks.game.moves import UP, Outcome
 from tree_tasks.game.tasks import Task
 
 Searcher = Callable[[Episode], int]
@@ -52,112 +48,3 @@ def dfs_actions(task: Task, *, ranked: bool = False) -> float:
 def path_efficiency(task: Task, actions: int, outcome: str) -> float:
     """Return the shortest path over the path taken, or 0 if the goal was missed. SPL is its mean."""
     return (len(task.path_to(task.goal)) - 1) / actions if outcome == Outcome.GOAL else 0.0
-
-
-class Lifetime(NamedTuple):
-    """How long a player lasted in one episode before a move that no depth-first search would make."""
-
-    actions: int
-    """Up to and including the first mistake, or all of them."""
-    mistake: str | None
-    """None if the game ended without one: at the goal, at a limit, or in an outage."""
-
-
-class Horizon(TypedDict):
-    """The median lifetime of a player, with its interval."""
-
-    actions: int
-    """How many actions the player lasts in half its games."""
-    more_than: bool
-    """Whether it lasted for longer than the games could show."""
-    low: int
-    high: int | None
-    """The 95% interval. None is more than the games could show."""
-
-
-_EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up with children left"}
-
-
-def lifetime(task: Task, steps: Sequence[Step], outcome: str) -> Lifetime:
-    """Return how many actions an episode lasted until its first mistake, and what that was."""
-    situations = situations_along(task, [step.node for step in steps])
-    for number, (step, situation) in enumerate(zip(steps, situations, strict=False), 1):
-        if mistake := _mistake(step, situation):
-            return Lifetime(number, mistake)
-    if outcome == Outcome.CONTEXT_FULL:
-        return Lifetime(len(steps) + 1, str(outcome))
-    return Lifetime(len(steps), None)
-
-
-def _mistake(step: Step, situation: Situation) -> str | None:
-    """Name what is wrong with a step, or return None if a depth-first search might take it."""
-    if step.move.action == UP and not situation.goes_up:
-        return _EARLY_UPS[situation]
-    if step.error == Outcome.REPEATED_MOVE:
-        return "repeat at an exhausted node" if situation.goes_up else "repeat with children left"
-    if step.error == Outcome.DOWN_AT_LEAF:
-        return "down at a leaf"
-    return str(step.error) if step.error else None
-
-
-def survival(episodes: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Horizon]:
-    """Return the Kaplan-Meier curve of episodes without a mistake, and the length at which it passes a half.
-
-    The interval holds the lengths at which that share may be a half. Its bounds are those of Fay, Brittain
-    and Proschan's beta product procedure, which is Clopper and Pearson's where no episode ends early.
-    """
-    failed, ended = Counter[int](), Counter[int]()
-    for actions, mistake in episodes:
-        (failed if mistake else ended)[actions] += 1
-    longest = max(failed | ended)
-    playing = failed.total() + ended.total()
-    share = 1.0
-    product = _BetaProduct(1.0, 1.0)
-    curve: list[tuple[int, float]] = []
-    below_half: dict[str, int] = {}
-    for length in sorted({*failed, *ended, *(length + 1 for length in ended if length < longest)}):
-        if mistakes := failed[length]:
-            share *= 1 - mistakes / playing
-            product = product.times(playing - mistakes + 1, mistakes)
-            playing -= mistakes
-        if mistakes or length == longest:
-            curve.append((length, share))
-        low = product.times(playing, 1).quantile(0.025) if playing else 0.0
-        for name, value in {"actions": share, "low": low, "high": product.quantile(0.975)}.items():
-            if value < 0.5 - 1e-9:
-                below_half.setdefault(name, max(length - 1, 0))
-        playing -= ended[length]
-    return curve, Horizon(
-        actions=below_half.get("actions", longest),
-        more_than="actions" not in below_half,
-        low=below_half.get("low", longest),
-        high=below_half.get("high"),
-    )
-
-
-class _BetaProduct(NamedTuple):
-    """A product of independent beta variables, taken as the beta variable with the same two moments."""
-
-    mean: float
-    mean_square: float
-
-    def times(self, a: int, b: int) -> "_BetaProduct":
-        """Multiply by an independent Beta(a, b) variable."""
-        mean = a / (a + b)
-        return _BetaProduct(self.mean * mean, self.mean_square * mean * (a + 1) / (a + b + 1))
-
-    def quantile(self, share: float) -> float:
-        """Return the value below which that share of the distribution lies."""
-        if self.mean == 1:
-            return 1.0
-        size = (self.mean - self.mean_square) / (self.mean_square - self.mean**2)
-        return float(scipy.special.betaincinv(self.mean * size, (1 - self.mean) * size, share))
-
-
-def horizon_text(horizon: Horizon) -> str:
-    """Write a horizon with its interval, such as `12 [8, 20]` or `more than 128`."""
-    text = f"more than {horizon['actions']}" if horizon["more_than"] else str(horizon["actions"])
-    if horizon["more_than"] and horizon["low"] == horizon["actions"]:
-        return text
-    high = "more" if horizon["high"] is None else horizon["high"]
-    return f"{text} [{horizon['low']}, {high}]"

@@ -34,8 +34,9 @@ from inspect_ai.util import LimitExceededError
 from tree_tasks.cli.flags import Parser, as_list
 from tree_tasks.errors import first_line, require_at_most
 from tree_tasks.game.episode import Episode, load_environment
+from tree_tasks.game.mistakes import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, Move, Outcome
-from tree_tasks.game.searchers import Lifetime, lifetime, path_efficiency, survival
+from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import load_interface
