@@ -216,3 +216,8 @@ def test_comparisons_pair_the_same_tasks_and_join_seeds(cli, tmp_path):
     assert r"=SUM(1)\textbar{}\textless{}b\textgreater{}\&\_\%" in text[".tex"]
     assert "&lt;b&gt;&amp;" in text[".html"]
     assert "holds no results.json" in cli("compare", tmp_path)[2]
+
+
+def test_games_that_all_fail_alike_still_give_an_interval():
+    _, horizon = survival([Lifetime(56, "down at a leaf")] * 24)
+    assert (horizon["low"], horizon["actions"], horizon["high"]) == (55, 55, 56)

@@ -28,7 +28,7 @@ class Horizon(TypedDict):
     """Whether it lasted for longer than the games could show."""
     low: int
     high: int | None
-    """The 95% interval. None is more than the games could show."""
+    """The 95% interval. None is more than the games could show. It is at least one action wide."""
 
 
 _EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up with children left"}
@@ -99,11 +99,12 @@ def survival(episodes: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Hor
             if value < 0.5 - 1e-9:
                 below_half.setdefault(name, max(length - 1, 0))
         playing -= ended[length]
+    lowest, highest = below_half.get("low", longest), below_half.get("high")
     return curve, Horizon(
         actions=below_half.get("actions", longest),
         more_than="actions" not in below_half,
-        low=below_half.get("low", longest),
-        high=below_half.get("high"),
+        low=lowest,
+        high=None if highest is None else max(highest, lowest + 1),
     )
 
 
