@@ -193,6 +193,8 @@ def test_a_users_page_and_figure_are_kept(cli, docs, monkeypatch):
     (docs / "results" / "depth.png").write_text("mine")
     assert cli("study", "--only", "--docs_dir", docs)[0] == 2
     (docs / "results" / "depth.png").rename(docs / "results.md")
+    assert "marks a table" in cli("study", "--only", "--docs_dir", docs)[2]
+    (docs / "other.md").write_text("<!-- table: depth -->\n<!-- end of table -->\n")
     assert cli("study", "--only", "--docs_dir", docs)[0] == 0
     assert (docs / "results.md").read_text() == "mine"
 

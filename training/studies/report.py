@@ -32,6 +32,8 @@ def update_report(docs_dir: Path) -> None:
         write_text(docs_dir / "results.md", _bare_page())
     # Bytes that are not UTF-8, and the page's own line endings, must survive the round trip.
     pages = {path: path.read_bytes().decode(errors="surrogateescape") for path in docs_dir.rglob("*.md")}
+    if not any(map(_REGION.search, pages.values())):
+        raise InputError(f"no page in {docs_dir} marks a table; move results.md, or choose another docs_dir.")
     filled = {path: _fill_tables(path, text, results) for path, text in pages.items()}
 
     with OutputFolder(docs_dir, "study").writing() as staging:
