@@ -314,6 +314,9 @@ def _say_troubles(rows: list[Row], folder: Path) -> None:
         )
         for reason, count in reasons.most_common(5):
             say(f"  {count} of {reason}")
+    cut_off = [row["model"] for row in rows if 2 * row["outcomes"][Outcome.REPLY_CUT_OFF] > row["episodes"]]
+    for name in dict.fromkeys(cut_off):
+        say(f"{name} mostly ran out of tokens before it made a call; --max_new_tokens gives it more.")
     if cut_short := sum(row["outcomes"][Outcome.CUT_SHORT] for row in rows):
         say(
             f"{cut_short} episodes met a default limit on replies, and count towards no rate. "
