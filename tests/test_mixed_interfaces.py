@@ -146,7 +146,9 @@ def test_the_analysis_reads_listings_and_renders_counterfactuals_again(tiny_lm, 
     for row, probe in enumerate(pairs.probes.probes):
         trie = ActionTrie(probe.rendering.calls)
         plain = lab.model(torch.tensor([probe.ids + trie.stem])).logits[0, -1, trie.branches[-1].options]
-        torch.testing.assert_close(pairs.probes.logits[row, -1], plain, atol=1e-3, rtol=1e-4)
+        actions = [trie.action_after[len(trie.branches) - 1, option] for option in range(len(plain))]
+        cached = pairs.probes.log_probs[row, actions].log_softmax(-1)
+        torch.testing.assert_close(cached, plain.double().log_softmax(-1), atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(pairs.moved(lab.heads), pairs.gap.expand(2, -1), atol=1e-3, rtol=1e-3)
     circuit = analyze(
         model, tmp_path, interface="files", depth=1, probes=4, episodes=4, top_heads=1, quiet=True

@@ -21,7 +21,7 @@ from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
 from tree_tasks.errors import InputWarning
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import Fingerprints
-from tree_tasks.sources.find import PUBLIC, FindTasks
+from tree_tasks.sources.find import FOR_TRAINING, PUBLIC, FindTasks
 from tree_tasks.sources.picking import ShuffledQueries
 
 
@@ -112,7 +112,7 @@ def test_training_never_meets_a_test_goal_or_a_held_out_hierarchy():
         return {task.query for task in FindTasks(tiers=["cut2"], split=split).fixed(300, 0)}
 
     assert not goals("train") & goals("test")
-    assert [name for name, public in PUBLIC.items() if public.held_out] == ["icd", "cwe"]
+    assert [name for name in PUBLIC if name not in FOR_TRAINING] == ["icd", "cwe"]
     for split in ("train", "validation"):
         with pytest.raises(InputError, match="held out"):
             FindTasks(["cwe"], split=split)
