@@ -190,7 +190,11 @@ class PatchedPairs(Pairs):
         self._anatomy = self.probes.anatomy
         self._right = self.probes.action_mask([action] for action in right)
         self._rivals = self.probes.action_mask(rivals) if any(rivals) else ~self._right
-        self.gap = self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
+
+    @cached_property
+    def gap(self) -> Tensor:
+        """How much higher the log-odds are in each probe than in its counterfactual."""
+        return self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
 
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
         """Return how far the log-odds move by noising and by denoising these heads."""

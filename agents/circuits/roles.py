@@ -86,8 +86,10 @@ class Pairs(ABC):
     A decision is measured by the log-odds of the pair's right action, in nats.
     """
 
-    gap: Float[Tensor, " pair"]
-    """How much higher the log-odds are in each probe than in its counterfactual."""
+    @property
+    @abstractmethod
+    def gap(self) -> Float[Tensor, " pair"]:
+        """How much higher the log-odds are in each probe than in its counterfactual."""
 
     @abstractmethod
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:

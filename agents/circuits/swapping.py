@@ -160,7 +160,7 @@ class SwappedPairs(Pairs):
         return _rival(self.log_probs(heads)).exp()
 
     @cached_property
-    def gap(self) -> Tensor:  # type: ignore[override]  # mypy takes a cached property for read-only.
+    def gap(self) -> Tensor:
         """How far the log-odds fall when every head reads the counterfactual."""
         return self.moved(self._anatomy.heads)[0]
 
