@@ -13,7 +13,6 @@ from agents.decoding.decoder import Decoder, check_cache, decoder_class
 from agents.decoding.passes import blocks_of, chosen_states, modules_after_blocks
 from agents.families import fast_path
 from agents.families.config import PAPER, SMALL, AgentConfig, family_of_agent
-from agents.families.paper import PaperDecoder
 from agents.trajectory import Batch
 
 
@@ -32,7 +31,7 @@ class Backbone:
         """Return a new cached decoder that suits the model."""
         return decoder_class(self.model)(self.model)
 
-    def shortcut(self, rows: int) -> fast_path.FastDecoder | PaperDecoder | None:
+    def shortcut(self, rows: int) -> fast_path.FastDecoder | None:
         """Return a faster decoder for a batch of that many rows, if the model has one.
 
         It serves only while all sequences have one length, and it skips any hook on the model.
@@ -103,10 +102,6 @@ class SmallBackbone(Backbone):
 
 class PaperBackbone(Backbone):
     """The paper's model of two heads."""
-
-    def shortcut(self, rows: int) -> PaperDecoder:
-        """Return the paper's own decoder, which needs no cache."""
-        return PaperDecoder(self.model)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
         """Freeze nothing: it has no embeddings, and all four matrices train."""

@@ -9,7 +9,6 @@ At step h, over the steps j up to h:
 The last row of B and the last column of P are for the fillers in the first transition.
 """
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
@@ -18,7 +17,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreT
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
-from agents.decoding.decoder import Sequences
 from tree_tasks.game.moves import STATUSES, UP
 from tree_tasks.game.tasks import MAX_NODES
 
@@ -151,19 +149,6 @@ class PaperModel(PreTrainedModel, GenerationMixin):
     def matrices(self) -> dict[str, Tensor]:
         """Return B, C, P and Q, by name."""
         return {name[-1]: weight for name, weight in self.model.named_parameters()}
-
-
-class PaperDecoder:
-    """A faster `Decoder.hidden` for the paper's model. It computes only the last query, with no cache."""
-
-    def __init__(self, model: PaperModel) -> None:
-        self._model = model
-
-    def hidden(self, sequences: Sequences) -> Float[Tensor, "row action"]:
-        """Return the logits at the end of each sequence."""
-        ids = torch.from_numpy(np.array(list(sequences.values()))).to(self._model.device)
-        logits: Tensor = self._model.model.attention(ids, ids.new_ones(1, 1, 1, dtype=torch.bool))[0][:, 0]
-        return logits
 
 
 AutoConfig.register(PaperConfig.model_type, PaperConfig)
