@@ -49,7 +49,6 @@ class RunRecord(TypedDict, total=False):
     stages: list[StageRecord]
     steps: int
     episodes: int
-    first_moves: list[float] | None
     scored_on: str
     """The trees of the final evaluation, in words."""
     rounded: bool
@@ -63,7 +62,6 @@ class RunRecord(TypedDict, total=False):
     device: str
     processor: str | None
     training_seconds: int
-    resumed: bool
     versions: dict[str, str]
 
 

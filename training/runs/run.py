@@ -289,7 +289,6 @@ def _save(trainer: Trainer, settings: RunSettings, folder: RunFolder, interface:
         "stages": stages,
         "steps": trainer.state.global_step,
         "episodes": trainer.episodes,
-        "first_moves": None,
         "task_fingerprint": trainer.tasks.fingerprint,
         "environment": variant_name(settings.environment),
         "recipe": settings.recipe,
@@ -300,5 +299,4 @@ def _save(trainer: Trainer, settings: RunSettings, folder: RunFolder, interface:
         "training_seconds": seconds,
         "versions": library_versions(),
         "interface": interface.name,
-        "resumed": bool(folder.checkpoint),
     }

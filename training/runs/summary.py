@@ -2,7 +2,6 @@
 
 import gc
 import shlex
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from agents import evaluate, load_agent, run_folder
 from agents.circuits import analyze
 from agents.circuits.report import print_summary
 from agents.evaluation.report import success_label, trees_label
-from agents.evaluation.transcripts import read_episodes
 from agents.reporting.plotting import BLUE, GREEN, episode_axis, panels, save
 from agents.reporting.tables import Table
 from agents.run_folder import AGENT, RunRecord, StageRecord
@@ -76,7 +74,7 @@ def finish_run(
 ) -> None:
     """Evaluate and analyse the saved agent. Then write its card, and run.json, which marks a run as done."""
     if settings.run.eval_episodes:
-        record |= _evaluate_agent(folder.path, settings, interfaces, eval_depths)
+        record["scored_on"] = _evaluate_agent(folder.path, settings, interfaces, eval_depths)
     if settings.run.analyze and eval_depths:
         gc.collect()
         _analyze_agent(folder.path, settings, interfaces[0], max(eval_depths))
@@ -87,10 +85,10 @@ def finish_run(
 
 def _evaluate_agent(
     folder: Path, settings: RunSettings, interfaces: list[Interface], depths: list[int]
-) -> RunRecord:
+) -> str:
     """Evaluate the saved agent beside DFS and random, and then alone in any further interface.
 
-    It prints the results, and returns what they add to run.json.
+    It prints the results, and returns the trees that were scored, in words.
     """
     args, output_dir = settings.args, folder / run_folder.EVALUATION
     first, *others = interfaces
@@ -122,12 +120,7 @@ def _evaluate_agent(
                 lines.append([trees_label(row), row["episodes"], success_label(row)])
     say(f"Success on {scored_on} [95% interval]:")
     Table(["Trees", "Games", "Agent", "DFS", "Random"], lines).print()
-
-    games = (episode.record["actions"] for episode in read_episodes(output_dir) if episode.model == AGENT)
-    first_moves = Counter(actions[0] for actions in games if actions)
-    shares = [first_moves[child] / max(first_moves.total(), 1) for child in range(1, args.k + 1)]
-    say(f"Each child is tried first: {', '.join(f'{share:.1%}' for share in shares)}.")
-    return {"first_moves": shares, "scored_on": scored_on}
+    return scored_on
 
 
 def evaluation_shape(args: PPOConfig) -> str:
