@@ -8,7 +8,7 @@ import yaml
 from huggingface_hub import EvalResultEntry, eval_result_entries_to_yaml, hf_hub_download
 
 from agents import evaluate
-from tree_tasks.errors import InputError, first_line
+from tree_tasks.errors import library_errors
 from tree_tasks.storage.files import JsonObject
 
 BENCHMARK_FILE, SCORES_FILE = "eval.yaml", ".eval_results/tree-tasks.yaml"
@@ -43,14 +43,12 @@ def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
 
     A run's own results will not do, since they are on other tasks.
     """
-    try:
+    with library_errors(
+        f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id "
+        "until the Hub has approved its benchmark"
+    ):
         path = Path(hf_hub_download(dataset_id, BENCHMARK_FILE, repo_type="dataset", token=token))
         config = yaml.safe_load(path.read_bytes())["tasks"][0]["config"]
-    except Exception as error:  # The Hub client's errors share no base class.
-        raise InputError(
-            f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id "
-            f"until the Hub has approved its benchmark: {first_line(error)}"
-        ) from None
     commit = path.parent.name
     tasks = hf_hub_download(
         dataset_id, f"{config}/test.parquet", repo_type="dataset", revision=commit, token=token

@@ -16,7 +16,7 @@ from training.options import ModelRecipe, PPOOptions, RunOptions, Values, check_
 from training.tasks import Stage, TreeKind
 from tree_tasks import InputError, TaskFamily
 from tree_tasks.cli.flags import check_values
-from tree_tasks.errors import first_line, require_at_least, warn
+from tree_tasks.errors import library_errors, require_at_least, warn
 
 MINIBATCH_EPISODES = 64
 
@@ -99,11 +99,9 @@ class PPOConfig(PPOOptions, GRPOConfig):
             warn(f"accelerate's mixed_precision has no effect here; give --{self.mixed_precision} for that.")
         self.mixed_precision = precision
         self._n_gpu = min(self.n_gpu, 1)  # A process uses one GPU, however many it sees.
-        try:
+        with library_errors("report_to"):
             for reporter in get_reporting_integration_callbacks(self.report_to):
                 reporter()  # It raises if its library is missing.
-        except (ValueError, RuntimeError, ImportError) as error:
-            raise InputError(f"report_to: {first_line(error)}") from None
         check_limits(vars(self) | {"name_pool": None})  # That limit depends on the model.
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise InputError("steps_per_generation must be a multiple of gradient_accumulation_steps.")

@@ -29,6 +29,18 @@ def errors_at(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
+@contextmanager
+def library_errors(failure: str) -> Iterator[None]:
+    """Raise any error of the block as an `InputError`, after the words that say what failed.
+
+    The errors of the Hub's client, datasets, safetensors and transformers share no base class.
+    """
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{failure}: {first_line(error)}") from error
+
+
 def require_at_least(minimum: float, **values: float | None) -> None:
     """Refuse any of the named values that is below `minimum` or not finite. None is allowed."""
     for name, value in values.items():

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agents.run_folder import RUN_FILE
-from tree_tasks.errors import InputError, first_line
+from tree_tasks.errors import library_errors
 from tree_tasks.storage.files import FORMAT_VERSION, atomic, read_json, write_json
 from tree_tasks.storage.folders import cached, file_hashes
 
@@ -32,15 +32,10 @@ _COPIED = (
 
 def _base_weights(name: str, revision: str | None) -> dict[str, Tensor]:
     """Return the weights of the pretrained model under an overlay, in float32."""
-    try:
+    with library_errors(f"this agent is laid over {name}, which must be downloaded once, and cannot be now"):
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, use_safetensors=True, use_kernels=False
         )
-    except Exception as error:  # The Hub client, safetensors and transformers share no base class.
-        raise InputError(
-            f"this agent is laid over {name}, which must be downloaded once, and cannot be now: "
-            f"{first_line(error)}"
-        ) from error
     return dict(model.float().state_dict())
 
 

@@ -26,7 +26,7 @@ from agents.rendering.encoding import stop_tokens
 from agents.rendering.text import ChatFormat, CompactFormat
 from agents.rendering.words import TransitionFormat, WordFormat
 from agents.run_folder import folder_digest
-from tree_tasks.errors import InputError, did_you_mean, first_line
+from tree_tasks.errors import InputError, did_you_mean, first_line, library_errors
 from tree_tasks.storage.files import read_json
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def _load_whole_model(name: str, options: AgentOptions, **overrides: object) -> 
     shared = {"revision": commit, "trust_remote_code": options.trust_remote_code}
     agent = AgentConfig.saved_in(folder)
     needs_float32 = family_of_agent(agent).from_scratch or _device(options.device, agent).type == "cpu"
-    try:
+    with library_errors(f"cannot load the model {name}"):
         model, report = AutoModelForCausalLM.from_pretrained(
             place,
             # It is loaded in its precision, since a cast would round the rotary frequencies too.
@@ -142,8 +142,6 @@ def _load_whole_model(name: str, options: AgentOptions, **overrides: object) -> 
             **overrides,
         )
         tokenizer = AutoTokenizer.from_pretrained(place, **shared)
-    except Exception as error:  # The Hub client, safetensors and transformers share no base class.
-        raise InputError(f"cannot load the model {name}: {first_line(error)}") from error
     if missing := report["missing_keys"]:
         raise InputError(f"{name} lacks weights that a causal language model needs, such as {min(missing)}.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -159,10 +157,8 @@ def _device(name: str, agent: AgentConfig | None) -> torch.device:
         return torch.device("cpu")
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
+    with library_errors(f"device {name} is not available"):
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device {name} is not available: {first_line(error)}") from None
 
 
 class _Adapter(NamedTuple):
@@ -204,7 +200,7 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         raise InputError(f"{folder} has no {weights.name}; save the adapter as safetensors.")
     layers = {module: name for name, module in model.named_modules()}
     embeddings, head = layers[model.get_input_embeddings()], layers[model.get_output_embeddings()]
-    try:
+    with library_errors(f"cannot merge the adapter {folder} into its base model"):
         with safe_open(weights, "pt") as file:  # An adapter that added tokens holds larger tables.
             for key in file.keys():  # noqa: SIM118 - it is no dictionary
                 if embeddings in key and key.endswith(".weight"):
@@ -218,10 +214,6 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         if report.missing_keys:
             raise ValueError(f"it lacks the weight {min(report.missing_keys)}.")
         return merge_adapter(adapted).requires_grad_(True)
-    except Exception as error:  # PEFT and safetensors share no base class.
-        raise InputError(
-            f"cannot merge the adapter {folder} into its base model: {first_line(error)}"
-        ) from error
 
 
 def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:

@@ -9,12 +9,12 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tree_tasks.errors import InputError, errors_at, first_line, warn
+from tree_tasks.errors import InputError, errors_at, library_errors, warn
 from tree_tasks.game.tasks import MAX_OWN_NODES, SPLITS, Stream, Task
 from tree_tasks.sources import records
 from tree_tasks.sources.parent_tables import tree_of_table
@@ -251,7 +251,7 @@ def _open_dataset(name: str, config: str | None, revision: str | None) -> _Split
     import datasets
 
     folder = Path(name)
-    with _dataset_errors(name):
+    with library_errors(f"cannot open the dataset {name}"):
         if any((folder / marker).exists() for marker in ("dataset_dict.json", "state.json")):
             saved = datasets.load_from_disk(name)
         elif folder.is_dir():
@@ -303,7 +303,7 @@ def _parquet_records(path: Path) -> Records:
     import datasets
     from pyarrow.parquet import ParquetFile
 
-    with _dataset_errors(path), path.open("rb") as file:
+    with library_errors(f"cannot open the dataset {path}"), path.open("rb") as file:
         table = ParquetFile(file)
         features = datasets.Features.from_arrow_schema(table.schema_arrow)
         rows = (row for batch in table.iter_batches(32) for row in batch.to_pylist())
@@ -315,15 +315,6 @@ def _hub_json_records(urls: list[str]) -> Records:
     import datasets
 
     for url in urls:
-        with _dataset_errors(url):
+        with library_errors(f"cannot open the dataset {url}"):
             path = datasets.DownloadManager().download(url)
         yield from json_records(Path(path), url)
-
-
-@contextmanager
-def _dataset_errors(name: FilePath) -> Iterator[None]:
-    """Turn any error into an `InputError`, since `datasets` raises many types for what it cannot open."""
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"cannot open the dataset {name}: {first_line(error)}") from error

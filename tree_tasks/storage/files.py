@@ -17,7 +17,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from tree_tasks.errors import InputError
+from tree_tasks.errors import InputError, library_errors
 
 FORMAT_VERSION = 3
 """Every file is written in this format. `migrations` brings older ones up to it as they are opened."""
@@ -80,10 +80,8 @@ def write_json(path: Path, data: Mapping[str, object]) -> None:
 
 def read_json(path: Path) -> JsonObject:
     """Read a JSON object, and refuse one that is unreadable or of a newer format."""
-    try:
+    with library_errors(f"cannot read {path}"):
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path} was not written by tree-tasks; it should hold a JSON object.")
     check_version(data, str(path))
