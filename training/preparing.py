@@ -224,7 +224,7 @@ def turn_off_dropout(model: PreTrainedModel) -> None:
 
 def record_as_base(model: PreTrainedModel, k: int, name_pool: int) -> None:
     """Mark a small model as a recall base, with a hash of its present weights."""
-    AgentConfig(k, name_pool, "small", base=True, base_sha256=_weights_hash(model)).attach(model)
+    AgentConfig(k, name_pool, "small", base=True, base_sha256=weights_hash(model)).attach(model)
 
 
 def _is_untouched_base(model: PreTrainedModel) -> bool:
@@ -234,13 +234,13 @@ def _is_untouched_base(model: PreTrainedModel) -> bool:
         return False
     # Recall leaves the names' output rows at zero, and a language-model loss does not.
     predicts_names = model.lm_head.weight[len(keywords(agent.k)) :].any()
-    if not predicts_names and agent.base_sha256 in (None, _weights_hash(model)):
+    if not predicts_names and agent.base_sha256 in (None, weights_hash(model)):
         return True
     warn("this recall base has been trained since, so PPO starts from its output layer as it is.")
     return False
 
 
-def _weights_hash(model: PreTrainedModel) -> str:
+def weights_hash(model: PreTrainedModel) -> str:
     """Return the SHA-256 of all weights as float32, in the order of their names."""
     digest = hashlib.sha256()
     for _, weight in sorted(model.named_parameters()):
@@ -261,11 +261,6 @@ def add_to_history(
         "base_model": base_model,
     }
     agent.history = [*agent.history, training]
-
-
-def history_of(model: PreTrainedModel) -> list[TrainingStage]:
-    """Return each training that a model has had here, from the earliest."""
-    return getattr(AgentConfig.of(model), "history", [])
 
 
 def trained_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:

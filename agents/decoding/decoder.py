@@ -162,12 +162,8 @@ class Decoder:
         """Empty the cache."""
         self._cache = Cache(layer_class_to_replicate=_PreallocatedLayer)
         self._seen: dict[int, list[int]] = {}
-        self._mask = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
-
-    @property
-    def mask(self) -> Bool[Tensor, "row slot"]:
+        self.mask: Bool[Tensor, "row slot"] = torch.zeros(0, 0, dtype=torch.bool, device=self._device)
         """Which cache slots hold each row's tokens, in order."""
-        return self._mask
 
     def hidden(
         self, sequences: Sequences, counts: Sequence[int] | None = None
@@ -210,11 +206,11 @@ class Decoder:
             min(common_length(self._seen[row], tokens), len(tokens) - count)
             for (row, tokens), count in zip(sequences.items(), counts, strict=True)
         ]
-        self._mask &= self._mask.cumsum(1) <= torch.tensor(kept, device=self._device)[:, None]
+        self.mask &= self.mask.cumsum(1) <= torch.tensor(kept, device=self._device)[:, None]
         chunks = [tokens[length:] for tokens, length in zip(sequences.values(), kept, strict=True)]
         if max(kept) + max(map(len, chunks)) > self._context:
             self._reset()
-            self._mask = self._mask.new_zeros(len(sequences), 0)
+            self.mask = self.mask.new_zeros(len(sequences), 0)
             chunks = list(sequences.values())
         self._seen = {row: list(tokens) for row, tokens in sequences.items()}
         return self._prefill(chunks, counts)
@@ -222,7 +218,7 @@ class Decoder:
     def _prefill(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> list[Sequence[int]]:
         """Run the beginnings of long chunks in passes of `PREFILL_TOKENS`, and return the rest."""
         width = max(PREFILL_TOKENS // len(chunks), 2 * max(counts), 8)
-        while 2 * width < max(map(len, chunks)) <= self._context - self._mask.shape[1]:
+        while 2 * width < max(map(len, chunks)) <= self._context - self.mask.shape[1]:
             cuts = [min(width, len(chunk) - count) for chunk, count in zip(chunks, counts, strict=True)]
             self._run_trunk([chunk[:cut] for chunk, cut in zip(chunks, cuts, strict=True)], [0] * len(chunks))
             chunks = [chunk[cut:] for chunk, cut in zip(chunks, cuts, strict=True)]
@@ -233,7 +229,7 @@ class Decoder:
         self._reset()
         prefix = shared_prefix(sequences, counts)
         self._seen = dict.fromkeys(sequences, prefix)
-        self._mask = self._mask.new_zeros(1, 0)
+        self.mask = self.mask.new_zeros(1, 0)
         if prefix:
             self._run_trunk([prefix], [0])
         self._select_rows([0] * len(sequences))
@@ -241,24 +237,24 @@ class Decoder:
     def _select_rows(self, slots: list[int]) -> None:
         """Keep these rows of the cache, in this order."""
         index = torch.tensor(slots, device=self._device)
-        self._mask = self._mask[index]
+        self.mask = self.mask[index]
         for layer in self._cache.layers:
             layer.select_rows(index)
 
     def _squeeze(self, incoming: int) -> None:
         """Drop trailing holes, and all other holes where they would be wrong or wasteful."""
-        if not self._mask.numel():
+        if not self.mask.numel():
             return
-        used = self._mask.any(0).nonzero()
+        used = self.mask.any(0).nonzero()
         width = int(used[-1]) + 1 if len(used) else 0
-        self._mask = mask = self._mask[:, :width]
+        self.mask = mask = self.mask[:, :width]
         for layer in self._cache.layers:
             layer.truncate(width)
         longest = int(mask.sum(1).max())
         has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
         if (has_holes and self._needs_contiguous) or width > min(2 * longest, self._context - incoming):
             slots = mask.int().argsort(dim=1, stable=True)[:, width - longest :]
-            self._mask = mask.gather(1, slots)
+            self.mask = mask.gather(1, slots)
             for layer in self._cache.layers:
                 layer.select_slots(slots)
 
@@ -270,15 +266,15 @@ class Decoder:
         lengths = torch.tensor([len(chunk) for chunk in chunks], device=self._device)[:, None]
         columns = torch.arange(width, device=self._device)
         real = columns < lengths
-        positions = (self._mask.sum(1, keepdim=True) + columns) * real
-        self._mask = torch.cat([self._mask, real], dim=1)
+        positions = (self.mask.sum(1, keepdim=True) + columns) * real
+        self.mask = torch.cat([self.mask, real], dim=1)
         wanted = real & (columns >= lengths - torch.tensor(counts, device=self._device)[:, None])
         rows, read = wanted.nonzero(as_tuple=True)
         self.read = (rows, read)
         self.written = (list(self._seen), positions.masked_fill(~real, -1))
         return {
             "input_ids": ids,
-            "attention_mask": self._mask.long(),
+            "attention_mask": self.mask.long(),
             "position_ids": positions,
             "cache": self._cache,
             "use_cache": True,

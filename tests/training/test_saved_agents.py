@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import evaluate, load_agent
 from agents.bundled import BUNDLED_GPT2
+from agents.families.config import AgentConfig
 from agents.families.loading import load_model
 from agents.policies.writing import ReplyReader
 from hub_cards import push
@@ -19,7 +20,6 @@ from tests.agents.test_chat_templates import SHIPPED, tokenizer_with
 from tests.support.models import TEMPLATES, make_trainer, random_agent, save_tiny_lm
 from tests.training.test_pretrained import IDS, assert_saved_as_trained
 from training import extend_template
-from training.preparing import history_of
 from training.rl.checkpoints import checkpoints_in
 from tree_tasks import InputError, tool_schemas
 from tree_tasks.text.prompts import conversation, sample_episode
@@ -264,7 +264,7 @@ def test_a_run_from_a_released_agent_says_what_that_was(cli, tiny_lm, tmp_path):
     )  # In place of the weights, which need the Hub.
     model.config.tree_tasks = json.loads((BUNDLED_GPT2 / "config.json").read_text())["tree_tasks"]
     model.name_or_path = str(BUNDLED_GPT2)
-    model.config.tree_tasks["history"] = history_of(model)
+    model.config.tree_tasks["history"] = AgentConfig.of(model).history
     model.save_pretrained(tmp_path / "tuned")
     card = model_card(tmp_path / "tuned")
     assert ("base_model: distilbert/distilgpt2" in card, "lowest 4 layers were kept" in card) == (True, True)

@@ -27,7 +27,7 @@ from training.chat_warmup.sampler import FIRST_LENGTHS, OPENING_TOKENS, ExampleS
 from training.chat_warmup.switches import add_switches
 from training.config import PPOConfig
 from training.options import RunOptions
-from training.preparing import adopt_format, choose_trained_weights
+from training.preparing import adopt_format, choose_trained_weights, weights_hash
 from tree_tasks import Interface
 from tree_tasks.cli.terminal import progress_bar, usable_cores
 from tree_tasks.storage.files import atomic
@@ -144,11 +144,9 @@ def train_phase(
 
 def _checkpoint_path(model: PreTrainedModel, settings: object) -> Path:
     """Return a path under `HF_HOME/assets` that these weights, these settings and our code decide."""
-    digest = hashlib.sha256(repr((settings, torch.__version__)).encode())
+    digest = hashlib.sha256(repr((settings, weights_hash(model), torch.__version__)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
-    for weight in model.parameters():
-        digest.update(weight.detach().float().cpu().numpy().tobytes())
     return cached_assets_path("tree-tasks", "warm-ups") / f"{digest.hexdigest()[:16]}.pt"
 
 

@@ -70,15 +70,14 @@ class ExampleSampler:
     def example(self, step: int, length: int, number: int = 0) -> WarmUpExample:
         """Draw a step's `number`-th chat of this length. If PPO has queries, most short chats have one."""
         stream = Stream(self.phase, self.args.seed, step, length, number)
-        trained = [trees for stage in self.args.mixtures for trees in stage.trees]
         is_short = length <= SHORT_LENGTH
-        may_have_query = self.recall_tokens and any(trees.shape == FIND for trees in trained)
+        may_have_query = self.recall_tokens and any(trees.shape == FIND for trees in self.args.tree_kinds)
         has_query = may_have_query and stream.random() < (0.85 if is_short else 0.2)
         if has_query and stream.random() < 0.75:
             real_tasks = FindTasks(tiers=["cut1", "cut2"] if is_short else ["cut2"], split="train")
             task = real_tasks.draw(self.args.seed, stream.below(2**31))
         else:
-            is_deep = length >= DEEP_LENGTH and max(trees.depth for trees in trained) > 2
+            is_deep = length >= DEEP_LENGTH and max(self.args.depths) > 2
             task = self._random_tree(3 if is_deep else 2, stream)
             if has_query:
                 task = self._with_query(self._with_words_as_names(task, stream), stream)

@@ -16,7 +16,6 @@ from agents.decoding.decoder import context_length, trunk_of
 from agents.families.config import AgentConfig
 from agents.rendering.encoding import start_of_text
 from agents.rendering.words import SPECIAL_IDS, build_tokenizer
-from training.preparing import history_of
 from training.pretrain.recall import recall_batch
 from tree_tasks import InputError
 
@@ -58,7 +57,8 @@ def with_single_tokens(
     for name, weight in model.get_output_embeddings().named_parameters(names[model.get_output_embeddings()]):
         weights[name] = weight.new_zeros(len(words), *weight.shape[1:])
     adapted = _rebuilt(model, config, weights)
-    AgentConfig(k, name_pool, "pretrained", history=history_of(model)).attach(adapted)
+    earlier = AgentConfig.of(model)
+    AgentConfig(k, name_pool, history=earlier.history if earlier else []).attach(adapted)
     return adapted, words
 
 
