@@ -91,16 +91,16 @@ class Batch:
             pad_sequence(frozen, batch_first=True) if frozen else None,
         )
 
-    def trimmed(self, rows: slice = slice(None)) -> Self:
-        """Return these rows, without the columns that hold only padding in them."""
+    def trimmed(self) -> Self:
+        """Return the batch without the columns that hold only padding."""
         tokens, choices, steps = (
-            int(mask[rows].sum(1).max()) for mask in (self.token_mask, self.choice_mask, self.step_mask)
+            int(mask.sum(1).max()) for mask in (self.token_mask, self.choice_mask, self.step_mask)
         )
         widths = dict.fromkeys(("input_ids", "token_mask", "frozen_states"), tokens)
         widths |= dict.fromkeys(("steps", "positions", "branches", "options", "choice_mask"), choices)
         return type(self)(
             **{
-                name: tensor[rows, : widths.get(name, steps)]
+                name: tensor[:, : widths.get(name, steps)]
                 for name, tensor in vars(self).items()
                 if tensor is not None
             }

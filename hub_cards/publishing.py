@@ -78,10 +78,10 @@ class Repository(PushOptions):
                 f"{repo_id!r} is not a repository id; use USER/NAME, in letters, digits, '-', '_' and '.'."
             ) from None
 
-    def check_access(self, repo_type: str = "model") -> None:
-        """Refuse unless the token may write here. Only creating the repository proves that, so this does."""
+    def check_access(self) -> None:
+        """Refuse unless the token may write a model here. Only creating the repository proves that."""
         try:
-            self._create(repo_type)
+            self._create("model")
         except _FAILURES as error:
             raise InputError(f"cannot publish to {self.repo_id}: {_explain(error)}") from None
 

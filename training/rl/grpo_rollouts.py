@@ -29,17 +29,14 @@ def success(won: list[float], **_: object) -> list[float]:
 
 
 def chat_rollouts(
-    prompts: list[str],
-    trainer: GRPOTrainer,
-    environment: type[Episode] = Episode,
-    interface: Interface = UPDOWN,
+    prompts: list[str], trainer: GRPOTrainer, interface: Interface = UPDOWN
 ) -> dict[str, object]:
     """Play a game in the chat format for each prompt, and return what TRL wants of a `rollout_func`.
 
     The trainer's `max_completion_length` limits each turn.
     """
     model, tokenizer = trainer.model, trainer.processing_class
-    episodes = [environment(task_from_record(json.loads(prompt))).default_to(interface) for prompt in prompts]
+    episodes = [Episode(task_from_record(json.loads(prompt))).default_to(interface) for prompt in prompts]
     chat = ChatFormat(tokenizer, stop_tokens(model, tokenizer))
     longest = trainer.max_completion_length
     policy = WritingPolicy(model, chat, max_new_tokens=longest)  # It only reads the replies.
