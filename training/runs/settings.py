@@ -134,9 +134,8 @@ def _over_recipe(recipe: Values, chosen: Values, source: str) -> Values:
 
 def task_reader(values: Values, split: str = "train") -> TaskReader:
     """Return a reader of one split of the user's own tasks."""
-    return TaskReader(
-        values["tasks"], split, *map(values.get, ("dataset_config", "dataset_revision", "queries"))
-    )
+    config, revision = values.get("dataset_config"), values.get("dataset_revision")
+    return TaskReader(values["tasks"], split, config, revision, values.get("queries"))
 
 
 def with_task_defaults(chosen: Values) -> Values:
