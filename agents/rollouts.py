@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tree_tasks import Episode, Interface, Move, Task
+from tree_tasks import FORGET, Episode, Interface, Move, Task
 from tree_tasks.game.episode import Playable
-from tree_tasks.game.searchers import Searcher
+from tree_tasks.game.memory import ALL
+from tree_tasks.game.searchers import Searcher, should_forget
 from tree_tasks.interfaces import UPDOWN, usual_interface
 from tree_tasks.storage.files import JsonObject
 
@@ -49,12 +50,18 @@ class Agent(ABC):
     def check(self, task: Task) -> None:  # noqa: B027 - most agents can play any task
         """Raise `InputError` if this agent cannot play the task."""
 
+    def check_size(self, task: Task) -> None:  # noqa: B027 - most agents can play a tree of any size
+        """Raise `InputError` if this agent cannot be shown all of the task's tree in one game."""
+
     def check_interface(self, interface: Interface) -> None:  # noqa: B027 - most agents can read any
         """Raise `InputError` if this agent cannot play in the interface."""
 
 
 class SearcherAgent(Agent):
-    """An agent that plays by a function of the episode, such as a reference searcher."""
+    """An agent that plays by a function of the episode, such as a reference searcher.
+
+    Under the memory `own:N`, it first forgets whatever a search no longer needs.
+    """
 
     def __init__(self, name: str, searcher: Searcher) -> None:
         self.name = name
@@ -62,11 +69,23 @@ class SearcherAgent(Agent):
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
         """Return the function that asks the searcher for each running episode's move."""
-        return lambda live: [self.searcher(episodes[index]) for index in live]
+        return lambda live: [
+            FORGET if should_forget(episodes[row]) else self.searcher(episodes[row]) for row in live
+        ]
 
     def describe(self) -> Description:
         """Return what results record: only that it is a reference searcher."""
         return {"mode": "reference"}
+
+
+def check_playable(agent: Agent, episode: Episode) -> None:
+    """Raise `InputError` if the agent cannot play the episode.
+
+    A tree's size is no obstacle under a limited memory, or in a game that stops at the first mistake.
+    """
+    agent.check(episode.task)
+    if episode.memory.kind == ALL and not episode.ends_at_mistake:
+        agent.check_size(episode.task)
 
 
 def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
@@ -83,7 +102,7 @@ def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Play the episodes to their ends, in place, and return them."""
     for episode in episodes:
         episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
-        agent.check(episode.task)
+        check_playable(agent, episode)
     for start in range(0, len(episodes), agent.batch_size):
         batch = episodes[start : start + agent.batch_size]
         for _ in turns(agent.begin(batch), batch):

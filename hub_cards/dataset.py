@@ -185,6 +185,7 @@ class _Recorder(NamedTuple):
         """
         for task in tasks.values():
             self.agent.check(task)
+            self.agent.check_size(task)
         episodes = (
             (index, Episode(task, Stream("play", self.options.seed, index), interface=self.interface))
             for index, task in tasks.items()

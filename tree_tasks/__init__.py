@@ -2,7 +2,7 @@
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
-from tree_tasks.game.moves import UP, Move, Observation, Outcome
+from tree_tasks.game.moves import FORGET, UP, Move, Observation, Outcome
 from tree_tasks.game.searchers import dfs_actions, random_walk, randomized_dfs, ranked_dfs
 from tree_tasks.game.tasks import Stream, Task, TaskFamily
 from tree_tasks.integrations.gymnasium_env import TreeSearchEnv
@@ -13,6 +13,7 @@ from tree_tasks.sources.task_files import read_tasks, write_tasks
 from tree_tasks.text.prompts import chat_messages, compact_transcript, parse_reply, rules_text, tool_schemas
 
 __all__ = [
+    "FORGET",
     "UP",
     "Call",
     "Episode",

@@ -153,7 +153,7 @@ def decisions(format: Format, episode: Episode) -> list[Probe]:
     views = tuple(map(episode.view, range(len(nodes))))
     probes = [
         Probe(format, episode, views[: turn + 1], nodes[: turn + 1], actions[:turn], situation)
-        for turn, situation in enumerate(situations_along(episode.task, nodes[1:]))
+        for turn, situation in enumerate(situations_along(episode.task, episode.steps))
     ]
     return probes[:-1] if episode.outcome else probes
 

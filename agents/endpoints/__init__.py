@@ -15,9 +15,10 @@ import openai
 from agents.endpoints.client import ChatClient, EndpointReply, RequestError
 from agents.options import AgentOptions, without_secrets
 from agents.rollouts import Act, Agent, Description
-from tree_tasks import Episode, InputError, Move
+from tree_tasks import Episode, InputError, Move, Outcome
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import Rules
+from tree_tasks.game.memory import OWN
 from tree_tasks.interfaces.base import UPDOWN, quoted
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.storage.files import JsonObject
@@ -46,8 +47,8 @@ _NEEDS_REASONING = "The provider requires the model's reasoning, so it is sent b
 _UNTOLD = "The chat template drops the rules and the tools, but the model calls the tools without them."
 _UNCHECKED = "The endpoint does not count prompt tokens, so its template is unchecked."
 
-_Replies = list[EndpointReply | None]
-"""What the endpoint answered at each move of an episode. None stands for a request that failed."""
+_Replies = dict[int, EndpointReply]
+"""What the endpoint answered in an episode, by the turn of the reply's first move."""
 
 
 class EndpointAgent(Agent):
@@ -106,7 +107,7 @@ class EndpointAgent(Agent):
         return json.dumps(chat, indent=1, ensure_ascii=False) if self.prompt else None
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
-        replies: list[_Replies] = [[] for _ in episodes]
+        replies: list[_Replies] = [{} for _ in episodes]
         own = self._user_fields
         limit = self._options.max_new_tokens or own.get("max_tokens") or own.get("max_completion_tokens")
         return lambda live: [
@@ -116,34 +117,38 @@ class EndpointAgent(Agent):
     def _move(self, episode: Episode, replies: _Replies) -> Move:
         """Ask for the next move, add the reply to `replies`, and add its tokens to the episode's."""
         interface, view = episode.interface, episode.view()
+        if episode.memory.kind == OWN and _UNTOLD in self._notes:
+            return Move(None, Outcome.UNABLE, "It is never shown the tool forget().")
         seed = episode.stream.below(2**31)
         try:
             self._check_server()
             reply = self._next_reply(episode, replies, seed)
         except RequestError as error:
-            replies.append(None)
             return move_after_failure(error.cause, first_line(error), error.attempt, interface, view)
-        replies.append(reply)
+        replies[len(episode.steps)] = reply
         episode.prompt_tokens += reply.prompt_tokens
         episode.reply_tokens += reply.reply_tokens
         episode.cached_tokens += reply.cached_tokens
         episode.reasoning_tokens += reply.reasoning_tokens
         episode.served_by = tuple(dict.fromkeys([*episode.served_by, reply.served_by]))
-        if reply.call is None:
-            return read_answer(reply.endings, reply.text, None, interface, view)
-        name, arguments = map(reply.call["function"].get, ("name", "arguments"))
-        move = read_answer(reply.endings, reply.text, (name, arguments), interface, view)
-        written = f"{reply.text}\n{quoted({'name': name, 'arguments': arguments})}".strip()
-        return move._replace(reply=move.reply or written, content=reply.text)
+        calls = [(call["function"].get("name"), call["function"].get("arguments")) for call in reply.calls]
+        move = read_answer(reply.endings, reply.text, calls, interface, view)._replace(
+            reasoning=reply.reasoning
+        )
+        if not calls:
+            return move
+        written = [reply.text, *(quoted({"name": name, "arguments": arguments}) for name, arguments in calls)]
+        return move._replace(reply=move.reply or "\n".join(written).strip(), content=reply.text)
 
     def _next_reply(self, episode: Episode, replies: _Replies, seed: int) -> EndpointReply:
         """Send the episode's chat so far. Raise `RequestError` if the server dropped its early turns."""
         with_text = _NEEDS_REASONING in self._notes
         messages = self._messages(episode)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        for index, earlier in zip(reversed(turns), reversed(replies), strict=False):
-            if earlier:
-                _restore_reasoning(earlier, *messages[index : index + 2], with_text=with_text)
+        shown = episode.shown_turns
+        places = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index, turn in zip(places, shown, strict=True):
+            if turn in replies:
+                _restore_reasoning(replies[turn], *messages[index : index + 2], with_text=with_text)
         try:
             reply = self._send(self._chat(messages, episode.rules), self._fields, seed)
         except RequestError as error:
@@ -152,7 +157,10 @@ class EndpointAgent(Agent):
             self._notes.append(_NEEDS_REASONING)
             return self._next_reply(episode, replies, seed)
         size = reply.prompt_tokens
-        if size and _has_stalled([earlier.prompt_tokens for earlier in [*replies, reply] if earlier]):
+        is_whole = len(shown) == len(
+            episode.steps
+        )  # Under a limited memory, it soon stops growing by design.
+        if size and is_whole and _has_stalled([other.prompt_tokens for other in (*replies.values(), reply)]):
             # If a longer first observation changes nothing, the server dropped it.
             messages[0 if self.prompt == "plain" else 1]["content"] += MARKER
             longer = self._probe(messages, episode.rules).prompt_tokens
@@ -246,7 +254,7 @@ class EndpointAgent(Agent):
         try:
             dropped = dropped_parts(size, self.interface, plain=False)
             whole = replies[0]
-            needs_no_rules = "rules" in dropped and "results" not in dropped and whole.call
+            needs_no_rules = "rules" in dropped and "results" not in dropped and whole.calls
             if needs_no_rules and size(conversation(episode, plain=False), None) == whole.prompt_tokens:
                 if self.interface is not UPDOWN:  # It is an agent in the compact format.
                     raise InputError(
@@ -316,8 +324,9 @@ def _restore_reasoning(reply: EndpointReply, message: Message, result: Message, 
     keys = (*_SIGNATURES, "reasoning_content", "reasoning") if with_text else _SIGNATURES
     reasoning = {key: value for key in keys if (value := reply.message.get(key)) is not None}
     message.update(reasoning)  # type: ignore[typeddict-item]
-    if reply.call and "tool_calls" in message:
-        signed = {key: value for key in _SIGNATURES if (value := reply.call.get(key))}
-        if (signed or reasoning) and reply.call.get("id"):
-            signed["id"] = result["tool_call_id"] = reply.call["id"]
+    if reply.calls and "tool_calls" in message:
+        call = reply.calls[0]
+        signed = {key: value for key in _SIGNATURES if (value := call.get(key))}
+        if (signed or reasoning) and call.get("id"):
+            signed["id"] = result["tool_call_id"] = call["id"]
         message["tool_calls"][0].update(signed)

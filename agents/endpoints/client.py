@@ -13,6 +13,7 @@ import openai
 
 from agents.options import AgentOptions, secret_words
 from tree_tasks.errors import InputError, first_line
+from tree_tasks.interfaces.base import quoted
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.replies import FailureCause, failure_cause
 
@@ -51,10 +52,15 @@ class EndpointReply:
         self.endings = [self.choice.get("finish_reason"), self.choice.get("native_finish_reason")]
         self.text = self.message.get("content") or ""
         """Without any reasoning that the provider set apart."""
-        if not isinstance(self.text, str):
-            self.text = "".join(part.get("text") or "" for part in self.text if part.get("type") == "text")
-        call = (self.message.get("tool_calls") or [{"function": self.message.get("function_call")}])[0]
-        self.call: JsonObject | None = call if call.get("function") else None
+        thoughts = [self.message.get("reasoning_content") or self.message.get("reasoning")]
+        if not isinstance(parts := self.text, str):
+            self.text = "".join(part.get("text") or "" for part in parts if part.get("type") == "text")
+            thoughts += [part.get("thinking") for part in parts]
+        self.reasoning = "\n".join(
+            text if isinstance(text, str) else quoted(text) for text in thoughts if text
+        )
+        calls = self.message.get("tool_calls") or [{"function": self.message.get("function_call")}]
+        self.calls: list[JsonObject] = [call for call in calls if call.get("function")]
         names = [str(body[key])[:200] for key in ("model", "system_fingerprint") if body.get(key)]
         self.served_by = " ".join(names) or "unnamed"
 

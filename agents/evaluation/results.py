@@ -150,7 +150,7 @@ class EpisodeSummary:
 def _move_counts(episode: StoredEpisode) -> dict[str, int]:
     """Count an episode's moves at dead ends and its kinds of reply, and whether it left a node early."""
     record = episode.record
-    moves = list(zip(situations_along(episode.task, record["nodes"]), record["actions"], strict=False))
+    moves = list(zip(situations_along(episode.task, episode.steps), record["actions"], strict=False))
     at_dead_ends = [action for situation, action in moves if situation is Situation.DEAD_END]
     counts = {"dead_ends": len(at_dead_ends), "ups_at_dead_ends": at_dead_ends.count(UP)}
     if episode.outcome is Outcome.UP_AT_ROOT:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoding.decoder import Sequences, is_hooked
+from agents.decoding.decoder import Sequences, common_length, is_hooked
 
 if TYPE_CHECKING:  # Only `constructed.py` may import GPT-Neo's module, and says why.
     from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoBlock
@@ -131,6 +131,13 @@ class FastDecoder:
             )
         self._slots = list(range(rows))
         self._length = 0
+        self._seen: dict[int, list[int]] = {}
+
+    def rewind(self, sequences: Sequences) -> None:
+        """Crop the cache to what these sequences still begin with. Sequences that only grow need no call."""
+        shared = (common_length(self._seen.get(row, []), ids[:-1]) for row, ids in sequences.items())
+        self._length = min(shared)
+        self._seen = {row: list(ids) for row, ids in sequences.items()}
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
         """Cache the new tokens of each sequence, and return the final hidden state at its last."""

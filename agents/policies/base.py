@@ -17,8 +17,9 @@ from agents.policies.action_trie import IMPOSSIBLE, BranchTable, sample
 from agents.rendering.base import Calls, Format
 from agents.rollouts import Act, Agent, Description, turns
 from agents.trajectory import Choice, Trajectory
-from tree_tasks import Episode, Interface, Move, Outcome, Task
+from tree_tasks import FORGET, Episode, Interface, Move, Outcome, Task
 from tree_tasks.game.episode import Playable
+from tree_tasks.game.memory import ALL, OWN
 from tree_tasks.interfaces.base import UPDOWN, require_updown
 
 _move_of = cache(Move)
@@ -95,6 +96,10 @@ class Policy(Agent):
 
     def check(self, task: Task) -> None:
         """Refuse a task that the format cannot show."""
+        self.format.check(task, whole=False)
+
+    def check_size(self, task: Task) -> None:
+        """Refuse a tree with more nodes than the model has names."""
         self.format.check(task)
 
 
@@ -114,6 +119,11 @@ class Player:
         self.recorder = recorder
         self.shortcut = policy.backbone.shortcut(len(episodes))
         self.renderings = list(map(policy.format.render, episodes))
+        memories = [episode.memory.kind if isinstance(episode, Episode) else ALL for episode in episodes]
+        self.has_limited_memory = set(memories) != {ALL}
+        self._may_forget = {row for row, kind in enumerate(memories) if kind == OWN}
+        self._unable = set() if policy.backbone.family.reads_text else self._may_forget
+        """The rows that need the tool `forget`, if the model has no word for it."""
         self.prompts: dict[int, list[int]] = {}
         """What each row that moves in this turn has read."""
         self.calls: dict[int, Calls] = {}
@@ -131,10 +141,11 @@ class Player:
             if self.calls[row] is not calls:  # In a format of words, all rows have the same.
                 calls = self.calls[row]
                 room = self.policy.context - self.policy.room_needed(calls)
-            if len(prompt) <= room:
+            if len(prompt) <= room and row not in self._unable:
                 self.prompts[row] = prompt
                 self.episodes[row].prompt_tokens += len(prompt)
         moves = self.policy.choose(self) if self.prompts else {}
+        moves |= dict.fromkeys(self._unable, Move(None, Outcome.UNABLE, "It has no word for forget()."))
         return [moves.get(row) or Move(None, Outcome.CONTEXT_FULL) for row in live]
 
     def sample(self, rows: Collection[int], logits: Tensor) -> dict[int, int]:
@@ -145,7 +156,8 @@ class Player:
     def make_call(self, row: int, action: int) -> Move:
         """Return the move for one of the row's calls, and count that call's tokens as the reply."""
         self.episodes[row].reply_tokens += len(self.calls[row][action])
-        return _move_of(action)
+        forgets = row in self._may_forget and action == len(self.calls[row]) - 1
+        return _move_of(FORGET if forgets else action)
 
 
 class Recorder:

@@ -5,6 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from agents.decoding.decoder import Sequences, is_hooked
+from agents.families.fast_path import FastDecoder
 from agents.policies.base import Player, Policy
 from agents.rendering.base import Calls
 from tree_tasks import Move
@@ -56,6 +57,8 @@ class ConstrainedPolicy(Policy):
         """Return the logits of each sequence's branch, and its final hidden state. No hook is skipped."""
         if player.shortcut and (len(set(map(len, sequences.values()))) > 1 or is_hooked(*self.modules)):
             player.shortcut = None
+        if player.has_limited_memory and isinstance(player.shortcut, FastDecoder):
+            player.shortcut.rewind(sequences)
         if not player.shortcut and is_hooked(self.model, self.model.get_output_embeddings()):
             logits = player.decoder.logits(sequences, [1] * len(sequences))
             return self.table.options(logits, branches), player.decoder.states

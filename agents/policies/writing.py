@@ -17,8 +17,7 @@ from agents.rendering.encoding import response_template, stop_tokens
 from agents.rendering.text import ChatFormat
 from agents.rollouts import Description
 from tree_tasks import Episode, Move, Outcome
-from tree_tasks.storage.files import JsonObject
-from tree_tasks.text.calls import read_call
+from tree_tasks.text.calls import RawCall, read_calls
 from tree_tasks.text.replies import (
     THOUGHT_END,
     THOUGHT_START,
@@ -81,8 +80,9 @@ class WritingPolicy(Policy):
                             del sequences[row]
         if isinstance(self.format, ChatFormat):  # A trained agent goes on from the very tokens that it wrote.
             for row, reply in replies.items():
-                player.renderings[row].wrote(self.format.ended(reply))
                 episode = cast(Episode, player.episodes[row])
+                if not (moves[row].then and episode.lenient):  # Several moves are shown as one call each.
+                    player.renderings[row].wrote(self.format.ended(reply))
                 is_canonical = self.format.matches_server and reply in player.calls[row]
                 episode.canonical_replies = (episode.canonical_replies or 0) + is_canonical
         return moves
@@ -226,8 +226,8 @@ class ReplyReader:
         opened = THOUGHT_START.search(THOUGHT_END.split(prompt[-20:])[-1])  # Some prompts open a thought.
         whole = opened[0] + text if opened else text
         if ending is not None and (parsed := self._parse(prompt, text + ending)):
-            function, content = parsed
-            move = read_call(function.get("name"), function.get("arguments"), interface, view)
+            calls, content = parsed
+            move = read_calls(calls, interface, view)
             # A template may miss reasoning that was never opened, or never closed.
             prose = without_reasoning(content)
             is_outside_reasoning = prose == content or text.lstrip().startswith(content)
@@ -236,10 +236,12 @@ class ReplyReader:
         searched = "" if self._strict and self._template else f"{whole}\n{ending or ''}"
         return read_reply(searched, interface, view, cut_off=ending is None)._replace(reply=text)
 
-    def _parse(self, prompt: str, reply: str) -> tuple[JsonObject, str] | None:
-        """Return the first call that the template finds in the reply, and the text beside it."""
+    def _parse(self, prompt: str, reply: str) -> tuple[list[RawCall], str] | None:
+        """Return the calls that the template finds in the reply, and the text beside them."""
         if self._template:
             with suppress(ValueError, TypeError, LookupError, AttributeError):
                 message = self._tokenizer.parse_response(reply, self._template, prefix=prompt)
-                return dict(message["tool_calls"][0]["function"]), str(message.get("content") or "")
+                functions = [call["function"] for call in message["tool_calls"]]
+                calls: list[RawCall] = [(call.get("name"), call.get("arguments")) for call in functions]
+                return (calls, str(message.get("content") or "")) if calls else None
         return None

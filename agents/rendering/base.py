@@ -8,6 +8,7 @@ so one format serves a batch in which every episode has another. A format says w
 are, and `Rendering.latest` alone puts turns together.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -15,8 +16,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from agents.decoding.decoder import common_length
 from tree_tasks import Episode, Interface, Task, View
-from tree_tasks.game.episode import Transcript
+from tree_tasks.game.episode import ShownTurns, Transcript
 from tree_tasks.text.prompts import move_text
 
 Tokens = tuple[int, ...]
@@ -61,24 +63,36 @@ class Turn(NamedTuple):
 
 
 class Rendering:
-    """An episode's turns, which keep up with it as it is played. `make_turn` renders one by its number."""
+    """An episode's shown turns, which keep up with it as it is played. `make_turn` renders one of them."""
 
-    def __init__(self, episode: Transcript, make_turn: Callable[[int], Turn]) -> None:
-        self.episode = episode
+    def __init__(self, episode: Transcript, make_turn: Callable[[Transcript, int], Turn]) -> None:
+        self.episode = episode.shown if isinstance(episode, Episode) else episode
+        self._whole_episode = episode
         self._make_turn = make_turn
         self._turns: list[Turn] = []
         self._ids: list[int] = []
+        self._numbers: Sequence[int] = range(sys.maxsize)
+        """The number that each rendered turn has in the whole episode."""
         self._replies: dict[int, Tokens] = {}
 
     def latest(self) -> tuple[list[int], Calls]:
         """Return the tokens up to the coming move, as a list that grows in place, and its possible calls."""
-        for number in range(len(self._turns), len(self.episode.steps) + 1):
-            turn = self._make_turn(number)
-            if number in self._replies:
-                turn = turn._replace(move=self._replies[number])
+        if isinstance(self.episode, ShownTurns):
+            self._keep_only(self.episode.numbers)
+        for place in range(len(self._turns), len(self.episode.steps) + 1):
+            turn = self._make_turn(self.episode, place)
+            if self._replies and place:
+                turn = turn._replace(move=self._replies.get(self._numbers[place - 1], turn.move))
             self._turns.append(turn)
             self._ids += turn.move + turn.seen
         return self._ids, self._turns[-1].calls
+
+    def _keep_only(self, numbers: list[int]) -> None:
+        """Drop the rendered turns from the first one on that is no longer shown in its place."""
+        kept = common_length(list(self._numbers[: len(self._turns)]), numbers)
+        dropped = sum(len(turn.move) + len(turn.seen) for turn in self._turns[kept:])
+        self._ids = self._ids[: len(self._ids) - dropped]
+        self._turns, self._numbers = self._turns[:kept], numbers
 
     @property
     def turns(self) -> list[Turn]:
@@ -108,7 +122,7 @@ class Rendering:
 
     def wrote(self, reply: Sequence[int]) -> None:
         """Show the coming move as these tokens, which the model wrote, however the format would spell it."""
-        self._replies[len(self.turns)] = tuple(reply)
+        self._replies[len(self._whole_episode.steps)] = tuple(reply)
 
 
 class Format(ABC):
@@ -141,8 +155,8 @@ class Format(ABC):
             episode.step(min(episode.right_moves(), key=lambda action: (episode.node, action) in to_goal))
         return needed
 
-    def check(self, task: Task) -> None:  # noqa: B027 - text can show any task
-        """Raise `InputError` if the task cannot be shown."""
+    def check(self, task: Task, *, whole: bool = True) -> None:  # noqa: B027 - text can show any task
+        """Raise `InputError` if the task cannot be shown: `whole`, or a part at a time."""
 
 
 def opening_spans(tokens: Tokens) -> list[Span]:

@@ -42,7 +42,7 @@ class TextFormat(Format):
 
     def render(self, episode: Transcript) -> Rendering:
         """Return the episode's rendering, which grows by a turn with each move."""
-        return Rendering(episode, partial(self._turn, episode))
+        return Rendering(episode, self._turn)
 
     def _turn(self, episode: Transcript, number: int) -> Turn:
         """Render the episode's turn of that number."""

@@ -89,17 +89,16 @@ class Aliases(dict[str, str]):
     """Maps each of a tree's `names` to one in the model's `pool`. No two get the same.
 
     A name that the model knows stands for itself, and any other gets an unused one. If the tree has more
-    nodes than the pool has names, every name gets one when it is first seen, which suffices for a short game.
+    nodes than the pool has names, every name gets one when it is first seen. Once all are given out,
+    those that no shown turn has are used again.
     """
 
     def __init__(self, names: Sequence[str], pool: frozenset[str]) -> None:
         self._size = len(pool)
         self._taken: set[str] = set()
-        self._on_sight = False
-        if pool.issuperset(names):
-            return
-        if len(names) > len(pool):
-            self._on_sight = True
+        self._on_sight = len(names) > len(pool)
+        self.is_full = False
+        if self._on_sight or pool.issuperset(names):
             return
         self._taken.update(names)
         for name in names:
@@ -110,12 +109,19 @@ class Aliases(dict[str, str]):
         """Return the alias of a name that has none yet."""
         if not self._on_sight:
             return name
-        if len(self) == self._size:
+        if self.is_full:
             raise InputError(
                 f"the game has met all {self._size} names that the agent knows; lower step_limit."
             )
         self._assign(name, zlib.crc32(name.encode()))
+        self.is_full = len(self) == self._size
         return self[name]
+
+    def keep_only(self, shown: Transcript) -> None:
+        """Free the alias of every name that is not in these turns."""
+        for name in self.keys() - {seen.name for seen in shown.observations}:
+            self._taken.remove(self.pop(name))
+        self.is_full = len(self) == self._size
 
     def _assign(self, name: str, start: int) -> None:
         """Give the name the first free alias from the number `start` on."""
@@ -142,23 +148,26 @@ class WordFormat(Format):
     def render(self, episode: Transcript) -> Rendering:
         """Return the episode's rendering, with an alias for each name that the model lacks."""
         require_updown(episode.interface)
-        return Rendering(episode, partial(self._turn, episode, Aliases(episode.node_names, self.pool)))
+        return Rendering(episode, partial(self._turn, Aliases(episode.node_names, self.pool)))
 
     def calls(self, interface: Interface, view: View) -> Calls:
         """Return the token of each action. They are the same at every node."""
         return self.actions
 
-    def check(self, task: Task) -> None:
+    def check(self, task: Task, *, whole: bool = True) -> None:
         """Refuse a task that is not a plain tree of this k, or that has more nodes than there are names."""
         task.require_plain(self.k)
-        if (nodes := len(task.names)) > len(self.pool):
+        if whole and (nodes := len(task.names)) > len(self.pool):
             raise InputError(
-                f"the tree has {nodes:,} nodes but the agent knows only {len(self.pool):,} names."
+                f"the tree has {nodes:,} nodes but the agent knows only {len(self.pool):,} names; "
+                "to play it, limit the memory, as with --memory folded."
             )
 
-    def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
+    def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
         """Render one turn. There is no word for an error, so after a refused move the node just repeats."""
         status, name = episode.observations[number]
+        if aliases.is_full:
+            aliases.keep_only(episode)
         if number == 0:
             return self._cached_turn(self._start, None, status, aliases[name])
         return self._cached_turn((), episode.steps[number - 1].move.action, status, aliases[name])
@@ -200,9 +209,11 @@ class TransitionFormat(WordFormat):
         super().__init__(tokenizer, k, name_pool)
         self.actions = tuple((action,) for action in range(k + 1))
 
-    def _turn(self, episode: Transcript, aliases: Aliases, number: int) -> Turn:
+    def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
         """Render one turn as a single token, which also holds the move that led there."""
         status, name = seen = episode.observations[number]
+        if aliases.is_full:
+            aliases.keep_only(episode)
         if status not in STATUSES or aliases[name] not in self.pool:
             raise InputError(f"the paper's model reads a status and a name, so it cannot read {str(seen)!r}.")
         previous, action = len(self.pool), None

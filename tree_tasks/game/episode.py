@@ -7,16 +7,31 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol, Self
 
-from tree_tasks.game.moves import DEAD_END, GOAL, NO_MOVE, OPEN, UP, Move, Observation, Outcome, Step
-from tree_tasks.game.tasks import RAGGED, Stream, Task
+from tree_tasks.game.memory import ALL, OWN, Memory
+from tree_tasks.game.moves import (
+    DEAD_END,
+    FORGET,
+    GOAL,
+    NO_MOVE,
+    OPEN,
+    UP,
+    WON,
+    Move,
+    Observation,
+    Outcome,
+    Step,
+)
+from tree_tasks.game.tasks import GOAL_LEFT_OUT, RAGGED, Stream, Task
 from tree_tasks.interfaces import built_in, usual_interface
-from tree_tasks.interfaces.base import Interface, View
+from tree_tasks.interfaces.base import Interface, View, with_forget
 from tree_tasks.user_code import load_class
 
 STEPS_PER_NODE = 4
 """The default step limit. Legal play needs fewer than two steps a node."""
 STEPS_WITH_QUERY = 100
 """The default where a query says what is sought. Any tree can be exhausted, so the budget is the test."""
+MOST_SLIPS = 5
+"""A lenient episode ends after so many replies in a row that are no move."""
 
 
 _observation = lru_cache(maxsize=1 << 15)(Observation)
@@ -33,12 +48,16 @@ class Rules:
     ragged: bool
     environment: type["Episode"]
     has_query: bool = False
+    memory: Memory = Memory.of(ALL)
 
 
 class Episode:
     """One attempt at a task.
 
-    An illegal or unreadable move ends it. If `lenient`, such a move only costs a step.
+    Under the paper's rules, a reply is one move, and an illegal or unreadable one ends the episode. If
+    `lenient`, a reply may hold several moves, one that holds none gets a reminder, an illegal move only
+    costs an action, and with a query a node may be entered again.
+    `memory` says which past turns the agent is shown, which `shown` gives.
     `stream` is the agent's source of randomness for this episode alone.
     `interface` puts it into words. Without one, it takes that of the agent which plays it.
 
@@ -66,16 +85,22 @@ class Episode:
         lenient: bool = False,
         step_limit: int | None = None,
         interface: Interface | str | None = None,
+        memory: Memory | str = ALL,
     ) -> None:
         self.task = task
         self.stream = stream or Stream("episode")
         self.lenient = lenient
         self.step_limit = step_limit or (STEPS_WITH_QUERY if task.query else STEPS_PER_NODE * len(task.names))
+        self.memory = Memory.of(memory)
         self.node = 0
+        self.actions = 0
         self.steps: list[Step] = []
         self.outcome: Outcome | None = None
         self.detail: str | None = None
         self.left_early = False
+        self._held: list[int] = []
+        self._slips_in_a_row = 0
+        self._may_revisit = lenient and bool(task.query)
         self._ancestors: list[int] = []
         self._untried: dict[int, list[int]] = {}
         self._interface: Interface | None = None
@@ -83,9 +108,14 @@ class Episode:
         self._observations: list[Observation] = []
 
     @property
-    def interface(self) -> Interface:
-        """The interface that it is played in: its own, or else the usual one for its task."""
+    def plain_interface(self) -> Interface:
+        """Its own interface, or else the usual one for its task."""
         return self._interface or usual_interface(has_query=bool(self.task.query))
+
+    @property
+    def interface(self) -> Interface:
+        """The interface that it is played in. Under the memory `own:N`, that has the tool `forget()` too."""
+        return with_forget(self.plain_interface) if self.memory.kind == OWN else self.plain_interface
 
     def default_to(self, interface: Interface | None) -> Self:
         """Take this interface, unless the episode has its own."""
@@ -103,13 +133,29 @@ class Episode:
     def rules(self) -> Rules:
         """All that decides what a model is told before this episode."""
         task = self.task
-        return Rules(self.interface, task.k, self.lenient, task.shape == RAGGED, type(self), bool(task.query))
+        forgives = self.lenient and not self.ends_at_mistake
+        ragged = task.shape == RAGGED
+        return Rules(self.interface, task.k, forgives, ragged, type(self), bool(task.query), self.memory)
+
+    @property
+    def shown_turns(self) -> Sequence[int]:
+        """The numbers of the past turns that the agent is shown. A slip is shown until the next move."""
+        now = len(self.steps)
+        if self.memory.kind == ALL:
+            return range(now)
+        return [*self._held, *range(now - self._slips_in_a_row, now)]
+
+    @property
+    def shown(self) -> "Transcript":
+        """The episode with only its shown turns. Every format, endpoint and integration reads this."""
+        return self if self.memory.kind == ALL else ShownTurns(self)
 
     def view(self, turn: int = -1) -> View:
         """Return the view from which that turn's move was made. By default, where the agent stands now."""
         turn %= len(self.steps) + 1
         node = self.steps[turn - 1].node if turn else 0
-        return View.at(self.task, node, self.observations[turn], is_first=not turn)
+        view = View.at(self.task, node, self.observations[turn], is_first=not turn)
+        return view._replace(lenient=True) if self.lenient else view
 
     def status(self, node: int) -> str:
         """Say whether a node is the goal, open or a dead end."""
@@ -145,8 +191,8 @@ class Episode:
 
     @property
     def reward(self) -> float:
-        """1 if the goal was reached, and otherwise 0."""
-        return float(self.outcome is Outcome.GOAL)
+        """1 if the goal was reached, or a tree without one was searched whole, and otherwise 0."""
+        return float(self.outcome in WON)
 
     def untried(self) -> list[int]:
         """Return the legal `down` actions here. They follow from the transcript; models never get them."""
@@ -163,26 +209,50 @@ class Episode:
         return self._untried[self.node]
 
     def step(self, move: Move | int) -> None:
-        """Make a move, record it, and end the episode if the rules say so."""
+        """Make a move and record it, and then any further moves of its reply, until one is refused."""
         if self.outcome is not None:
             raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
         if not isinstance(move, Move):
             move = Move(int(move))
         if move.error in NO_MOVE:
-            self.outcome, self.detail = move.error, move.reply
+            self.outcome = move.error
+            self.detail = f"{move.reasoning}\n{move.reply}" if move.reasoning else move.reply
             return
         if len(self._observations) <= len(self.steps):  # What was seen here is recorded before it changes.
             self._observations.append(self.observe(self.node))
-        error = move.error or self._walk(move.action)
+        forgets = move.action == FORGET and self.memory.kind == OWN
+        if forgets and not self._held:
+            move = move._replace(action=None, error=Outcome.NO_SUCH_ACTION)
+        error = move.error if forgets else move.error or self._walk(move.action)
         self.steps.append(Step(move, self.node, error))
+        self._slips_in_a_row = self._slips_in_a_row + 1 if move.action is None else 0
+        if self.memory.kind != ALL:
+            self.memory.update(self._held, self.steps, len(self.steps) - 1)
+        if not (forgets or self._slips_in_a_row):
+            self.actions += 1
+        self.outcome = self._ending(error)
+        if move.then and self.lenient and not (error or self.outcome):
+            self.step(move.then(self.view()))
+
+    def _ending(self, error: Outcome | None) -> Outcome | None:
+        """Return how the last step ends the episode, or None. `error` is what was wrong with that step."""
         if self.node == self.task.goal:
-            self.outcome = Outcome.GOAL
-        elif error and not self.lenient:
-            self.outcome = error
-        elif self.left_early and self.ends_at_mistake:
-            self.outcome = Outcome.LEFT_EARLY
-        elif len(self.steps) >= self.step_limit:
-            self.outcome = Outcome.STEP_LIMIT
+            return Outcome.GOAL
+        if self.lenient and self._slips_in_a_row:
+            return Outcome.UNABLE if self._slips_in_a_row >= MOST_SLIPS else None
+        if error and (self.ends_at_mistake or not self.lenient):
+            return error
+        if self.left_early and self.ends_at_mistake:
+            return Outcome.LEFT_EARLY
+        if len(self._held) > self.memory.limit and self.memory.kind == OWN:
+            return Outcome.MEMORY_FULL
+        if (
+            not self.node
+            and self.task.goal == GOAL_LEFT_OUT
+            and not (self.left_early or self._untried_here())
+        ):
+            return Outcome.SEARCHED_ALL
+        return Outcome.STEP_LIMIT if self.actions >= self.step_limit else None
 
     def _walk(self, action: int | None) -> Outcome | None:
         """Take the action and return None, or return why it is illegal."""
@@ -193,6 +263,8 @@ class Episode:
                 return Outcome.UP_AT_ROOT
             if first_child and self._untried_here():
                 self.left_early = True
+            if not self._may_revisit:
+                self._untried.pop(self.node, None)
             self.node = self._ancestors.pop()
             return None
         if action is None or not 0 < action <= (task.count(self.node) or task.k):
@@ -201,12 +273,43 @@ class Episode:
             return Outcome.DOWN_AT_LEAF
         untried = self._untried_here()
         place = bisect_left(untried, action)
-        if place == len(untried) or untried[place] != action:
+        if place < len(untried) and untried[place] == action:
+            del untried[place]
+        elif not self._may_revisit:
             return Outcome.REPEATED_MOVE
-        del untried[place]
         self._ancestors.append(self.node)
         self.node = first_child + action - 1
         return None
+
+
+class ShownTurns:
+    """An episode under a limited memory, as if its shown turns were its only ones. It follows the episode."""
+
+    def __init__(self, episode: Episode) -> None:
+        self.episode = episode
+        self.rules = episode.rules
+        self.interface = episode.interface
+        self.node_names = episode.node_names
+
+    @property
+    def numbers(self) -> list[int]:
+        """The number that each shown turn, and then the coming one, has in the episode."""
+        return [*self.episode.shown_turns, len(self.episode.steps)]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.episode.steps[turn] for turn in self.episode.shown_turns]
+
+    @property
+    def observations(self) -> list[Observation]:
+        return list(map(self.episode.observations.__getitem__, self.numbers))
+
+    def view(self, turn: int = -1) -> View:
+        """Return the view at that shown turn. The first has the query, whichever turn it is."""
+        numbers = self.numbers
+        is_first = numbers[turn] == numbers[0]
+        view = self.episode.view(numbers[turn])
+        return view._replace(query=self.episode.task.query or "") if is_first else view
 
 
 class Transcript(Protocol):

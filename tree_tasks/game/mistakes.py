@@ -2,12 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, TypedDict
 
 import scipy  # It loads `scipy.special`, which is slow, on first use.
 
+from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.moves import UP, Outcome, Situation, Step
 from tree_tasks.game.tasks import Task
+
+NOT_SHOWN, IGNORED = "fact no longer shown", "fact shown and ignored"
+"""The two causes of a mistake of search."""
 
 
 class Lifetime(NamedTuple):
@@ -34,31 +39,67 @@ class Horizon(TypedDict):
 _EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up with children left"}
 
 
-def situations_along(task: Task, nodes: Sequence[int]) -> Iterator[Situation]:
-    """Yield the situation at the root, and then at each node that an episode's steps led to."""
-    tried = Counter[int]()
-    before = 0
-    for node in (0, *nodes):
-        if node > before:  # Nodes are numbered breadth first, so this move went down.
-            tried[before] += 1
-        if not task.count(node):
+def situations_along(task: Task, steps: Sequence[Step]) -> Iterator[Situation]:
+    """Yield the situation in which each step was made, and then the one after the last."""
+    tried: dict[int, set[int]] = {}
+    node = 0
+    for step in (*steps, None):
+        children, entered = task.count(node), len(tried.get(node, ()))
+        if not children:
             yield Situation.DEAD_END
-        elif not tried[node]:
+        elif not entered:
             yield Situation.NEW
         else:
-            yield Situation.EXHAUSTED if tried[node] == task.count(node) else Situation.PARTLY_TRIED
-        before = node
+            yield Situation.EXHAUSTED if entered == children else Situation.PARTLY_TRIED
+        if step and step.node > node:  # Nodes are numbered breadth first, so this move went down.
+            tried.setdefault(node, set()).add(step.node)
+        node = step.node if step else node
 
 
-def lifetime(task: Task, steps: Sequence[Step], outcome: str) -> Lifetime:
+def mistakes(task: Task, steps: Sequence[Step], *, lenient: bool = False) -> Iterator[tuple[int, str]]:
+    """Yield the turn and the kind of each mistake.
+
+    Under lenient rules a slip is none, and with a query neither is leaving a node early.
+    """
+    may_leave = lenient and task.query
+    for turn, (step, situation) in enumerate(zip(steps, situations_along(task, steps), strict=False)):
+        is_excused = not step.is_action(lenient) or (may_leave and not step.error)
+        if not is_excused and (mistake := _mistake(step, situation)):
+            yield turn, mistake
+
+
+def lifetime(task: Task, steps: Sequence[Step], outcome: str, *, lenient: bool = False) -> Lifetime:
     """Return how many actions an episode lasted until its first mistake, and what that was."""
-    situations = situations_along(task, [step.node for step in steps])
-    for number, (step, situation) in enumerate(zip(steps, situations, strict=False), 1):
-        if mistake := _mistake(step, situation):
-            return Lifetime(number, mistake)
-    if outcome == Outcome.CONTEXT_FULL:
-        return Lifetime(len(steps) + 1, str(outcome))
-    return Lifetime(len(steps), None)
+    turn, mistake = next(mistakes(task, steps, lenient=lenient), (len(steps), None))
+    actions = sum(step.is_action(lenient) for step in steps[: turn + 1])
+    if not mistake and outcome == Outcome.CONTEXT_FULL:
+        return Lifetime(actions + 1, str(outcome))
+    if not mistake and outcome == Outcome.MEMORY_FULL:
+        return Lifetime(actions, str(outcome))
+    return Lifetime(actions, mistake)
+
+
+def cause_of_loss(task: Task, steps: Sequence[Step], memory: Memory, *, lenient: bool = False) -> str | None:
+    """Say whether the fact that would have prevented the first mistake was shown. None if no move was one.
+
+    A repeat needs an earlier turn with that move at that node. Going up early needs all the moves down from
+    the node. Any other mistake needs only the current observation.
+    """
+    turn, mistake = next(mistakes(task, steps, lenient=lenient), (0, None))
+    if not mistake or (step := steps[turn]).is_slip:
+        return None
+    if memory.kind == ALL:
+        return IGNORED
+    nodes = [0, *(earlier.node for earlier in steps[:turn])]
+    downs_here = [
+        number for number in range(turn) if nodes[number] == nodes[turn] and steps[number].went_down
+    ]
+    held = next(islice(memory.held_along(steps), turn, None))
+    if step.error == Outcome.REPEATED_MOVE:
+        downs_here = [number for number in downs_here if steps[number].move.action == step.move.action]
+    elif step.move.action != UP:
+        return IGNORED
+    return IGNORED if set(held).issuperset(downs_here) else NOT_SHOWN
 
 
 def _mistake(step: Step, situation: Situation) -> str | None:

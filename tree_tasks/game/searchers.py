@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from tree_tasks.game.episode import Episode
+from tree_tasks.game.memory import OWN
 from tree_tasks.game.moves import UP, Outcome
-from tree_tasks.game.tasks import Task
+from tree_tasks.game.tasks import GOAL_LEFT_OUT, Task
 
 Searcher = Callable[[Episode], int]
 
@@ -27,11 +28,43 @@ def random_walk(episode: Episode) -> int:
     return episode.stream.below((task.count(node) or task.count(task.parents[node])) + 1)
 
 
-SEARCHERS: dict[str, Searcher] = {"dfs": randomized_dfs, "ranked-dfs": ranked_dfs, "random": random_walk}
+def shown_dfs(episode: Episode) -> int:
+    """Try children in order, knowing only what the episode shows. That makes it the ceiling of a memory.
+
+    Back at a node of which no turn is shown, it finds the child that it has just left in the listing. If the
+    interface lists no names, it guesses that this was the first.
+    """
+    shown, view = episode.shown, episode.view()
+    steps, (*earlier, here) = shown.steps, shown.observations
+    tried = [step.move.action for step, seen in zip(steps, earlier, strict=True) if seen.name == here.name]
+    last = max(filter(None, tried), default=0)
+    if not last and steps and steps[-1].went_up:
+        show = episode.interface.show
+        lists_names = show(view) != show(view._replace(children=view.children[::-1]))
+        last = view.children.index(shown.view(-2).name) + 1 if lists_names else 1
+    return last + 1 if last < len(view.children) else UP
+
+
+def should_forget(episode: Episode) -> bool:
+    """Whether the latest remembered turn was made at a node that is finished, as the shown turns tell."""
+    if episode.memory.kind != OWN:
+        return False
+    *earlier, here = (seen.name for seen in episode.shown.observations)
+    return here in earlier and earlier[-1] != here
+
+
+SEARCHERS: dict[str, Searcher] = {
+    "dfs": randomized_dfs,
+    "shown-dfs": shown_dfs,
+    "ranked-dfs": ranked_dfs,
+    "random": random_walk,
+}
 
 
 def dfs_actions(task: Task, *, ranked: bool = False) -> float:
     """Return the exact expected number of actions that randomized, or ranked, DFS takes on this task."""
+    if task.goal == GOAL_LEFT_OUT:
+        return 2.0 * (len(task.names) - 1)
     sizes, total = task.subtree_sizes, 0.0
     for node in task.path_to(task.goal)[1:]:
         parent = task.parents[node]

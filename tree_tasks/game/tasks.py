@@ -80,7 +80,10 @@ SHAPES = ("perfect", "full", RAGGED)
 SPLITS = ("train", "validation", "test")
 NAME_POOL = 2048
 MAX_NAME_POOL = 100_000_000
-MAX_NODES = 100_000
+MAX_NODES, MAX_DEEP_NODES = 100_000, 10**12
+"""For a drawn tree that is listed, and for a perfect one that is computed as it is entered."""
+GOAL_LEFT_OUT = -1
+"""The `goal` of a task that has none, and is won by searching its whole tree."""
 MAX_OWN_NODES, MAX_CHILDREN = 250_000, 10_000
 """For the trees that users bring."""
 MAX_DEPTH = 100
@@ -108,8 +111,8 @@ class Task:
     entry is 0. Get tasks from `TaskFamily`, `read_tasks` or `task_from_record`, which validate them.
     """
 
-    names: tuple[str, ...]
-    first_child: tuple[int, ...]
+    names: Sequence[str]
+    first_child: Sequence[int]
     goal: int
     k: int
     shape: str
@@ -144,7 +147,7 @@ class Task:
         return counts
 
     @_TreeProperty
-    def labels(self) -> tuple[str, ...]:
+    def labels(self) -> Sequence[str]:
         """Each node's unique label: its name, or its path from the root if another node has that name."""
         if len(set(self.names)) == len(self.names):
             return self.names
@@ -198,7 +201,7 @@ class Task:
 
     def child_names(self, node: int) -> tuple[str, ...]:
         children = self.children(node)
-        return self.names[children.start : children.stop]
+        return tuple(self.names[children.start : children.stop])
 
     def require_plain(self, k: int) -> None:
         """Refuse a task that an agent with one token a word, built for this `k`, cannot play."""
@@ -285,9 +288,11 @@ class TaskFamily:
         if self.goal_prior and self.shape == RAGGED:
             raise InputError("goal_prior needs the same number of children everywhere, unlike shape ragged.")
         tree = f"a tree of depth {self.depth} with k = {self.k}"
-        if self.depth > MAX_DEPTH or self.max_nodes > MAX_NODES:
-            raise InputError(f"{tree} can pass the limit of {MAX_NODES:,} nodes; lower depth or k.")
-        if self.max_nodes > self.name_pool:
+        limit = MAX_DEEP_NODES if self.shape == "perfect" else MAX_NODES
+        if self.depth > MAX_DEPTH or self.max_nodes > limit:
+            raise InputError(f"{tree} can pass the limit of {limit:,} nodes; lower depth or k.")
+        require_at_most(MAX_CHILDREN if self.is_deep else MAX_NODES, k=self.k)
+        if self.max_nodes > self.name_pool and not self.is_deep:
             raise InputError(
                 f"{tree} has up to {self.max_nodes:,} nodes but the name pool holds "
                 f"{self.name_pool:,}; lower the depth or raise name_pool."
@@ -297,6 +302,11 @@ class TaskFamily:
     def max_nodes(self) -> int:
         """The size of the family's perfect tree, which no other exceeds."""
         return (self.k ** (self.depth + 1) - 1) // (self.k - 1)
+
+    @cached_property
+    def is_deep(self) -> bool:
+        """Whether its trees are perfect and too large to list, or to name from the pool. See `DeepTask`."""
+        return self.shape == "perfect" and self.max_nodes > min(max(self.name_pool, NAME_POOL), MAX_NODES)
 
     def task(self, seed: int, index: int, split: str | None = None) -> Task:
         """Draw one task, from that split if one is given."""
@@ -312,12 +322,14 @@ class TaskFamily:
 
     def _draw(self, stream: Stream) -> Task:
         """Draw a tree's shape, then its goal, and then its names."""
-        first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
         prior = None if self.goal_prior is None else tuple(self.goal_prior)
-        goal = 0
-        tree = Task(("",) * len(first_child), first_child, 0, self.k, self.shape)
-        while first_child[goal]:
-            goal = first_child[goal] + (stream.weighted(prior) if prior else stream.below(tree.count(goal)))
+        if self.is_deep:
+            from tree_tasks.game.deep_trees import DeepTask  # That module builds on this one.
+
+            tree: Task = DeepTask.of(stream.below(2**32), self.depth, self.k, 0, prior)
+            return tree.with_goal(_drawn_goal(tree, stream))
+        first_child = self._perfect if self.shape == "perfect" else self._irregular(stream)
+        goal = _drawn_goal(Task(("",) * len(first_child), first_child, 0, self.k, self.shape, prior), stream)
         names = tuple([f"n{number}" for number in stream.distinct(len(first_child), self.name_pool)])
         return Task(names, first_child, goal, self.k, self.shape, prior)
 
@@ -342,3 +354,11 @@ class TaskFamily:
                     first_child.append(0)
             spine = first_child[spine] + stream.below(counts[spine])
         return (*first_child, *[0] * (size - len(first_child)))
+
+
+def _drawn_goal(tree: Task, stream: Stream) -> int:
+    """Draw a leaf, by choosing a child at each level: by the tree's prior, or else uniformly."""
+    goal, prior = 0, tree.goal_prior
+    while first := tree.first_child[goal]:
+        goal = first + (stream.weighted(prior) if prior else stream.below(tree.count(goal)))
+    return goal

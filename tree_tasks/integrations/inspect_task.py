@@ -181,7 +181,9 @@ def _read_output(output: ModelOutput, episode: Episode) -> Move:
     if calls := output.message.tool_calls:  # Inspect guesses at arguments that are not plain JSON.
         call = calls[0].function, _response_field("arguments") or calls[0].arguments
     endings = [finish, _response_field("native_finish_reason")]
-    return replies.read_answer(endings, output.message.text, call, episode.interface, episode.view())
+    return replies.read_answer(
+        endings, output.message.text, [call] if call else [], episode.interface, episode.view()
+    )
 
 
 def _response_field(key: str) -> object:

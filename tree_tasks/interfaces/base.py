@@ -4,11 +4,12 @@ import json
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, TypedDict, cast
 
 from tree_tasks.errors import InputError
-from tree_tasks.game.moves import OPEN, UP, Observation, Outcome
+from tree_tasks.game.moves import FORGET, OPEN, UP, Observation, Outcome
 from tree_tasks.game.tasks import RAGGED, Task
 
 Schema = dict[str, Any]
@@ -64,6 +65,8 @@ class View(NamedTuple):
     """From the root, if another node has the same name."""
     query: str = ""
     """What is sought. Only the first view of an episode has it."""
+    lenient: bool = False
+    """Whether a reply may hold several moves."""
 
     @property
     def label(self) -> str:
@@ -175,6 +178,13 @@ class Interface(ABC):
         """
         return None
 
+    def split(self, call: Call, view: View) -> list[Call]:
+        """Return the single moves of a call that goes several levels at once, or none if it does not.
+
+        It is asked only under lenient rules, about a call that is no action.
+        """
+        return []
+
     @staticmethod
     def tool(name: str, description: str, /, **parameters: Schema) -> Tool:
         """Return the schema of a tool whose parameters are all required."""
@@ -235,7 +245,7 @@ UPDOWN = UpDown()
 
 def require_updown(interface: Interface) -> None:
     """Refuse any interface but `updown`, for an agent with one token a word."""
-    if interface is not UPDOWN:
+    if interface.name != UPDOWN.name:
         raise InputError(
             f"an agent with one token a word reads only the interface {UPDOWN.name}, not {interface.name}; "
             "use a model that reads text."
@@ -296,6 +306,20 @@ class FileSystem(Interface):
                 return paths.index(path)
         return UP if view.ancestors and tidied == above and above != "." else None
 
+    def split(self, call: Call, view: View) -> list[Call]:
+        """Return a `cd` for each level of a path, which may start here or at the root."""
+        here = (*view.ancestors, view.name)
+        parts = [part for part in call.arguments["path"].strip().split("/") if part not in ("", ".")]
+        if parts[:1] == [here[0]] and here[0] not in view.children:
+            shared = shared_levels(here, parts)
+            parts = [PARENT] * (len(here) - shared) + parts[shared:]
+        return [Call("cd", {"path": part}) for part in parts] if len(parts) > 1 else []
+
+
+def shared_levels(path: Sequence[str], other: Sequence[str]) -> int:
+    """Return how many names two paths from the root begin with alike."""
+    return len(posixpath.commonprefix([list(path), list(other)]))
+
 
 def _entry_name(name: str) -> str:
     """Return the name to enter a node by. One that is called `..` gets a name that no node can have."""
@@ -308,3 +332,31 @@ def _listed(name: str) -> str:
 
 
 FILES = FileSystem()
+FORGET_CALL = Call("forget", {})
+
+
+class _WithForget:
+    """Another interface, with the tool `forget()` added as the last of its calls. All else is that one's."""
+
+    def __init__(self, inner: Interface) -> None:
+        if any(tool["function"]["name"].lower() == FORGET_CALL.name for tool in inner.tools(3)):
+            raise InputError(f"the memory own:N adds the tool forget, but {inner.name} has one; rename that.")
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def tools(self, k: int) -> list[Tool]:
+        return [*self._inner.tools(k), Interface.tool("forget", "Erase the latest turn that you remember.")]
+
+    def write(self, action: int, view: View) -> Call:
+        return FORGET_CALL if action == FORGET else self._inner.write(action, view)
+
+    def calls(self, view: View) -> list[Call]:
+        return [*self._inner.calls(view), FORGET_CALL]
+
+
+@lru_cache(maxsize=1024)
+def with_forget(interface: Interface) -> Interface:
+    """Return the interface with the tool `forget()` added."""
+    return cast(Interface, _WithForget(interface))

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from tree_tasks.game.moves import DEAD_END, GOAL, UP
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View, quoted
+from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View, quoted, shared_levels
 
 
 class ToolText(NamedTuple):
@@ -116,6 +116,18 @@ class TemplateInterface(Interface):
             above = (*view.ancestors, view.name) if self.child_by == "path" else ()
             value = self._path(*above, view.children[action - 1])
         return Call(self.enter.name, {self.enter.parameter: value})
+
+    def split(self, call: Call, view: View) -> list[Call]:
+        """Return the calls that lead to a path from the root, where calls name children by such paths."""
+        if self.child_by != "path":
+            return []
+        here = [self._path(name) for name in (*view.ancestors, view.name)]
+        parts = str(call.arguments.get(self.enter.parameter)).split(self.step)
+        shared = shared_levels(here, parts)
+        paths = [self.step.join(parts[: level + 1]) for level in range(shared, len(parts))]
+        calls = [self.call(UP, view)] * (len(here) - shared)
+        calls += [Call(self.enter.name, {self.enter.parameter: path}) for path in paths]
+        return calls if shared and (len(calls) > 1 or not paths) else []
 
     def _path(self, *names: str) -> str:
         """Join names into a path, with each alias in place of its name."""

@@ -11,6 +11,7 @@ as likely.
 
 from dataclasses import dataclass, replace
 
+from tree_tasks.game.deep_trees import DeepTask
 from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces.scripted import TemplateInterface, ToolText
 from tree_tasks.interfaces.vocabulary import LINKS, distinct_names, is_drawn_name, words
@@ -102,10 +103,10 @@ class Varied(TemplateInterface):
     """The family of drawn interfaces. Its own fields are one draw, which stands in where there is no task."""
 
     def for_task(self, task: Task) -> TemplateInterface:  # type: ignore[override]
-        """Draw the task's interface. The names of a drawn tree become words; a user's own names stay."""
+        """Draw the task's interface. Drawn names become words, but for those of a deep tree."""
         stream = Stream("varied", task.digest.hex())
         interface = drawn_interface(stream, lists_names=bool(task.query))
-        if all(map(is_drawn_name, task.names)):
+        if not isinstance(task, DeepTask) and all(map(is_drawn_name, task.names)):
             names = [name for name in distinct_names(len(task.names) + 1, stream) if name != interface.leave]
             interface = replace(interface, aliases=dict(zip(task.names, names, strict=False)))
         return interface.for_task(task)

@@ -11,12 +11,13 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 
 from jsonschema import Draft202012Validator
 
-from tree_tasks.game.moves import Move, Outcome
-from tree_tasks.interfaces.base import Call, Interface, Schema, View
+from tree_tasks.game.moves import FORGET, Move, Outcome
+from tree_tasks.interfaces.base import FORGET_CALL, Call, Interface, Schema, View
 
 MAX_CHARACTERS = 8000
 """Of a call's arguments."""
@@ -26,6 +27,11 @@ _JSON = json.JSONDecoder(strict=False, parse_float=str)
 """A number with a point keeps its spelling, since `1.10` may be a name."""
 warnings.filterwarnings("ignore", module="<reply>")  # About escapes that Python does not know.
 
+MOST_MOVES = 200
+"""Of one reply. Any more are not played."""
+
+RawCall = tuple[object, object]
+"""A tool's name and arguments, not yet checked. A call that breaks off has None for its name."""
 Arguments = tuple[list[object], dict[str, object]]
 
 
@@ -178,10 +184,24 @@ _PLAIN_MARKS = str.maketrans(
 )
 
 
-def read_call(
-    name: object, arguments: object, interface: Interface, view: View, *, cut_off: bool = False
-) -> Move:
+def read_call(name: object, arguments: object, interface: Interface, view: View) -> Move:
     """Return the move in a call that a parser has taken apart, or a `Move` with an `error`."""
+    return read_calls([(name, arguments)], interface, view)
+
+
+def read_calls(
+    calls: Sequence[RawCall],
+    interface: Interface,
+    view: View,
+    *,
+    cut_off: bool = False,
+    room: int = MOST_MOVES,
+) -> Move:
+    """Return the move in the first of a reply's calls, or a `Move` with an `error`.
+
+    Under lenient rules, its `then` reads the next of up to `room` moves, and a path is a move for each level.
+    """
+    (name, arguments), *later = calls or [(None, None)]
     unreadable = Move(None, Outcome.REPLY_CUT_OFF if cut_off else Outcome.UNREADABLE_REPLY)
     if not name:
         return unreadable
@@ -192,8 +212,18 @@ def read_call(
     typed = typed_arguments(written[2] or arguments, tool["parameters"])
     if isinstance(typed, Outcome):
         return unreadable if typed is Outcome.UNREADABLE_REPLY else Move(None, typed)
-    action = _matching_action(Call(tool["name"], typed), interface, view)
-    return Move(action) if action in range(view.k + 1) else Move(None, Outcome.NO_SUCH_ACTION)
+    call = Call(tool["name"], typed)
+    action = _matching_action(call, interface, view)
+    if action is None and view.lenient and (levels := interface.split(call, view)):
+        call, later = levels[0], [*levels[1:], *later]
+        action = _matching_action(call, interface, view)
+    if call == FORGET_CALL == interface.write(FORGET, view):
+        action = FORGET
+    elif action not in range(view.k + 1):
+        return Move(None, Outcome.NO_SUCH_ACTION)
+    if later and view.lenient and room > 1:
+        return Move(action, then=partial(read_calls, later, interface, cut_off=cut_off, room=room - 1))
+    return Move(action)
 
 
 def _matching_action(call: Call, interface: Interface, view: View) -> int | None:

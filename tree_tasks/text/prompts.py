@@ -9,6 +9,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode, Rules, Transcript
+from tree_tasks.game.memory import OWN
 from tree_tasks.game.moves import DEAD_END, GOAL, UP, Move
 from tree_tasks.game.searchers import randomized_dfs
 from tree_tasks.game.tasks import NAME_POOL, RAGGED, Stream, TaskFamily
@@ -64,9 +65,15 @@ def result_text(episode: Transcript, turn: int, view: View | None = None) -> str
     `view` is shown in place of the node that the move led to.
     """
     interface = episode.interface
-    error = episode.steps[turn].error
-    seen = interface.show(view or episode.view(turn % len(episode.steps) + 1))
-    return f"error: {interface.refusals[error]}. {seen}" if error else seen
+    step = episode.steps[turn]
+    view = view or episode.view(turn % len(episode.steps) + 1)
+    if not step.error:
+        return interface.show(view)
+    reason = interface.refusals[step.error]
+    if step.is_slip and view.lenient:
+        tools = (tool["function"]["name"] for tool in interface.tools(view.k))
+        reason += f"; reply with a call of {' or '.join(tools)}"
+    return f"error: {reason}. {interface.show(view)}"
 
 
 def turn_messages(turn: int, call: Call | None, content: str, result: str) -> list[Message]:
@@ -88,13 +95,14 @@ def turn_messages(turn: int, call: Call | None, content: str, result: str) -> li
 def chat_messages(
     episode: Episode, *, plain: bool = False, interface: InterfaceInput = None
 ) -> list[Message]:
-    """Return the episode as a Hugging Face chat with tool calls, or as `plain` user and assistant turns."""
-    episode = episode.shown_in(load_interface(interface)) if interface else episode
-    messages: list[Message] = [{"role": "user", "content": observation_text(episode, 0)}]
-    for turn, (move, _, _) in enumerate(episode.steps):
-        call = None if plain else call_at(episode, turn)
-        content = move.content if call else (move.reply or move_text(episode, turn))
-        messages += turn_messages(turn, call, content, result_text(episode, turn))
+    """Return the episode's shown turns as a Hugging Face chat with tool calls, or as `plain` turns."""
+    shown = (episode.shown_in(load_interface(interface)) if interface else episode).shown
+    messages: list[Message] = [{"role": "user", "content": observation_text(shown, 0)}]
+    for turn, (move, _, _) in enumerate(shown.steps):
+        call = None if plain else call_at(shown, turn)
+        said = None if move.then else move.reply  # Each of a reply's several moves is a turn of its own.
+        content = move.content if call else (said or move_text(shown, turn))
+        messages += turn_messages(turn, call, content, result_text(shown, turn))
     return messages
 
 
@@ -108,11 +116,11 @@ def with_json_arguments(messages: list[Message]) -> list[Message]:
 
 
 def compact_transcript(episode: Episode, *, interface: InterfaceInput = None) -> str:
-    """Write the episode as one line, such as `open n17 down(2) dead_end n42 up() open n17`."""
-    episode = episode.shown_in(load_interface(interface)) if interface else episode
-    parts = [observation_text(episode, 0)]
-    for turn in range(len(episode.steps)):
-        parts += [move_text(episode, turn), result_text(episode, turn)]
+    """Write the episode's shown turns as one line, such as `open n17 down(2) dead_end n42 up() open n17`."""
+    shown = (episode.shown_in(load_interface(interface)) if interface else episode).shown
+    parts = [observation_text(shown, 0)]
+    for turn in range(len(shown.steps)):
+        parts += [move_text(shown, turn), result_text(shown, turn)]
     return " ".join(parts)
 
 
@@ -120,7 +128,18 @@ MARKER = " ".join(map(str, range(40)))
 """Text that lengthens a message by enough to show in a token count."""
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
 _TAG_START = re.compile(r"(?=(<[^<>]+>|\[/?g?[A-Z_]{3,}\])).")
-"""Matches a tag's first character, so that a tag within another is match too. Its group is the whole tag."""
+"""Matches a tag's first character, so that a tag within another is found too. Its group is the whole tag."""
+
+
+REVISIT_RULES = (
+    "You may leave a node at any time, and may enter one again. You need not try everything. Each move "
+    "costs an action, so take as few as you can."
+)
+FORGET_RULES = (
+    "Your memory holds at most {limit} turns, where a turn is an observation and the move that you made "
+    "there. Holding more loses the game. In place of a move, you can call the tool forget(). It erases the "
+    "latest turn that you remember, leaves you where you are, and is not remembered itself."
+)
 
 
 class Briefing(NamedTuple):
@@ -148,10 +167,24 @@ def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
         text = briefing.rules.replace("{k}", str(rules.k))
     else:
         text = rules.interface.rules(rules.k, rules.lenient, rules.ragged)
+        if rules.has_query and rules.lenient:
+            text = f"{_without_ban(text, rules)} {REVISIT_RULES}"
         if rules.has_query:
             text = f"{text} {rules.interface.query_rules}".rstrip()
+    if rules.memory.kind == OWN:
+        text = f"{text}\n{FORGET_RULES.format(limit=rules.memory.limit)}"
     examples = [f"Example game: {_example_game(index, rules)}" for index in range(briefing.examples)]
     return "\n\n".join([f"{text} {rules.environment.extra_rules}".strip(), *examples])
+
+
+def _without_ban(text: str, rules: Rules) -> str:
+    """Return lenient rules without their ban on entering a node again, or the advice that follows from it.
+
+    The ban is the sentence that names the penalty, and so is not in the strict rules.
+    """
+    strict = rules.interface.rules(rules.k, False, rules.ragged)
+    sentences = re.split(r"(?<=\.\s)", text)
+    return "".join(part for part in sentences if part in strict and not part.startswith("So ")).rstrip()
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,8 @@
 """Reading a move out of a model's reply, or out of an endpoint's failure. A reply is never executed.
 
 The reader drops the reasoning, then takes the first structured call, or else the last bare one: structured
-calls are meant to be run, while bare ones also appear in passing.
+calls are meant to be run, while bare ones also appear in passing. Under lenient rules it takes all the
+structured calls, or else the last bare ones that stand together.
 """
 
 import json
@@ -16,17 +17,18 @@ from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.interfaces import Interface, View
 from tree_tasks.text.calls import (
     MAX_CHARACTERS,
+    MOST_MOVES,
     WRAPPER_KEYS,
     ZERO_WIDTH_SPACE,
+    RawCall,
     in_brackets,
     leading_value,
-    read_call,
+    read_calls,
     written_arguments,
 )
 
 _MASK, _MASKS_TRIED = "entry3141", 64
-RawCall = tuple[object, object]
-"""A tool's name and arguments, not yet checked. A call that breaks off has None for its name."""
+_BETWEEN_CALLS = re.compile(r"[\s,;&`]*(?:(?:and )?then\s)?[\s`]*")
 
 MAX_REPLY_CHARACTERS = 200_000
 
@@ -110,17 +112,20 @@ def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = 
 
 
 def _read_unmasked(reply: str, interface: Interface, view: View, cut_off: bool) -> Move:
-    """Return the move in a reply's first structured call, or else in its last bare one."""
+    """Return the move in a reply's structured calls, or else in its last bare ones."""
     text = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip()
     patterns = _call_patterns(interface, view.k)
-    call = _first_structured_call(text, patterns)
+    calls = list(islice(_structured_calls(text, patterns), MOST_MOVES if view.lenient else 1))
     begun = patterns.begun.search(text)  # Prose in front of a broken call is not the call.
-    if call is None and (bare := list(_bare_calls(text, patterns, begun.start() if begun else 0))):
-        last, start, end = bare[-1]
-        if not cut_off or start == 0 or end == len(text):
-            call = last
-    name, arguments = call or (None, None)
-    return read_call(name, arguments, interface, view, cut_off=cut_off)
+    if not calls and (bare := list(_bare_calls(text, patterns, begun.start() if begun else 0))):
+        call, start, end = bare.pop()
+        calls = [call]
+        while view.lenient and bare and _BETWEEN_CALLS.fullmatch(text, bare[-1][2], start):
+            call, start, _ = bare.pop()
+            calls.insert(0, call)
+        if cut_off and start > 0 and end < len(text):
+            calls = []
+    return read_calls(calls, interface, view, cut_off=cut_off)
 
 
 def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
@@ -164,22 +169,24 @@ def through_first_call(text: str, interface: Interface, view: View) -> str | Non
     return None
 
 
-def _first_structured_call(text: str, patterns: _CallPatterns) -> RawCall | None:
-    """Return the first call in JSON or in a model family's own syntax, or None."""
+def _structured_calls(text: str, patterns: _CallPatterns) -> Iterator[RawCall]:
+    """Yield each call in JSON or in a model family's own syntax."""
     for match in patterns.structured.finditer(text):
         rest = text[match.end() : match.end() + MAX_CHARACTERS]
         if match["json"]:
             if call := _json_call(leading_value(match[0] + rest), patterns.names):
-                return call
+                yield call
         elif match["python"]:
-            if (inside := in_brackets(rest)) is not None:
-                return match["python"], inside
+            name: str | None = match["python"]
+            while name and (inside := in_brackets(rest)) is not None:  # As in `[up(), down(2)]`.
+                yield name, inside
+                following = re.match(r"(?s)[\s,]+(\w+)\((.*)", rest[len(inside) + 1 :])
+                name, rest = following.groups() if following else (None, "")
         elif match["react"]:
             argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{(?s:.*)|[^\n`]*)", rest)
-            return match["react"], argument[1] if argument else None
+            yield match["react"], argument[1] if argument else None
         else:
-            return _named_call(match["named"], rest, patterns)
-    return None
+            yield _named_call(match["named"], rest, patterns)
 
 
 def _named_call(name: str, rest: str, patterns: _CallPatterns) -> RawCall:
@@ -275,9 +282,9 @@ def move_after_failure(
 
 
 def read_answer(
-    endings: Sequence[object], text: str, call: RawCall | None, interface: Interface, view: View
+    endings: Sequence[object], text: str, calls: Sequence[RawCall], interface: Interface, view: View
 ) -> Move:
-    """Return the move in an endpoint's answer: in its `call` if it parsed one, and otherwise in its `text`.
+    """Return the move in an endpoint's answer: in its `calls` if it parsed any, and otherwise in its `text`.
 
     `endings` are the reasons that it gives for the end of the reply, some of which may be None. Any but the
     model's own stop or a limit on tokens is a failure. Without a reason, a reply that cannot be read may have
@@ -288,8 +295,8 @@ def read_answer(
         said = f"the reply ended with {' and '.join(stated)}"
         return move_after_failure(failure_cause(400, said), said, "", interface, view)
     cut_off = any(map(_AT_LIMIT.fullmatch, stated))
-    if call:
-        move = read_call(*call, interface, view, cut_off=cut_off)
+    if calls:
+        move = read_calls(calls, interface, view, cut_off=cut_off)
     else:
         move = read_reply(text, interface, view, cut_off=cut_off)
     if move.error is Outcome.UNREADABLE_REPLY and not stated:

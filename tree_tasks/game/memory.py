@@ -1,0 +1,96 @@
+"""Which past turns an agent is shown. A *turn* is an observation and the move that was made there.
+
+The rules, the query and the current observation are always shown.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypedDict
+
+from tree_tasks.errors import InputError
+from tree_tasks.game.moves import Step
+
+ALL, LAST, FOLDED, OWN = "all", "last", "folded", "own"
+MEMORY_HELP = "which past turns are shown: all, last:N, folded, or own:N with the tool forget()"
+
+
+class Memory(NamedTuple):
+    """A rule for which past turns are shown: `all`, `last:N`, `folded` or `own:N`."""
+
+    kind: str = ALL
+    limit: int = 0
+
+    @classmethod
+    @lru_cache(maxsize=64)
+    def of(cls, text: "str | Memory") -> "Memory":
+        """Read a memory as a user writes it."""
+        if not re.fullmatch(r"all|folded|last:\d{1,6}|own:[1-9]\d{0,5}", str(text)):
+            raise InputError(
+                f"memory is {text!r}; give all, folded, last:N or own:N, where N is a number of turns "
+                "below a million, and at least 1 for own."
+            )
+        kind, _, limit = str(text).partition(":")
+        return cls(kind, int(limit or 0))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.limit}" if self.kind in (LAST, OWN) else self.kind
+
+    def update(self, held: list[int], steps: Sequence[Step], turn: int) -> None:
+        """Change the numbers of the turns that are `held`, now that the step of this `turn` is made.
+
+        A reply that was no move takes up no memory.
+        """
+        step = steps[turn]
+        if step.is_slip:
+            return
+        if step.is_forget:
+            held.pop()
+            return
+        if self.kind == FOLDED and step.went_up:
+            left = steps[turn - 1].node
+            while not (steps[held[-1]].went_down and steps[held[-1]].node == left):
+                held.pop()
+        held.append(turn)
+        if self.kind == LAST and len(held) > self.limit:
+            del held[0]
+
+    def held_along(self, steps: Sequence[Step]) -> Iterator[list[int]]:
+        """Yield the turns that are held before each step, and after the last, as one list that changes."""
+        held: list[int] = []
+        for turn in range(len(steps)):
+            yield held
+            self.update(held, steps, turn)
+        yield held
+
+
+class MemoryUse(TypedDict):
+    """How an agent that does its own forgetting used its memory in one episode."""
+
+    needed_erased: int
+    """How many turns it erased that a depth-first search still needed."""
+    most_held: int
+    fewest_possible: int
+    """The most turns that the same moves would have held with the best forgetting."""
+
+
+def memory_use(memory: Memory, steps: Sequence[Step]) -> MemoryUse:
+    """Measure an episode's forgetting. A search needs the moves down from each node on its way from the root.
+
+    The turn that goes up is needed by nothing, but is held until it can be erased.
+    """
+    use = MemoryUse(needed_erased=0, most_held=0, fewest_possible=0)
+    needed: list[int] = []
+    for turn, held in enumerate(memory.held_along(steps)):
+        use["most_held"] = max(use["most_held"], len(held))
+        if turn == len(steps) or steps[turn].is_slip:
+            continue
+        if steps[turn].is_forget:
+            use["needed_erased"] += held[-1] in needed
+            continue
+        use["fewest_possible"] = max(use["fewest_possible"], len(needed) + 1)
+        if not steps[turn].error:
+            Memory(FOLDED).update(needed, steps, turn)
+        if steps[turn].went_up:
+            needed.pop()
+    return use
