@@ -29,14 +29,15 @@ from training.options import ModelRecipe, PPOOptions, RunOptions, defaults_of
 from tree_tasks import InputError
 from tree_tasks.cli.flags import Parser
 from tree_tasks.cli.terminal import say
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import usual_interface
-from tree_tasks.sources.benchmark import HORIZON, HORIZON_STEPS
+from tree_tasks.sources.benchmark import HORIZON, HORIZON_STEPS, RULES_VERSION
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.storage.folders import OutputFolder
 
 SUCCESS, SPL = "success", "SPL"
-COLUMNS = ("Model", "Trees", "Result", "Games", "Difference [95%]", "Settings", "Folders")
+COLUMNS = ("Model", "Trees", "Result", "Games", "Tokens a game", "Difference [95%]", "Settings", "Folders")
 CAPTION = (
     "One run has its 95% interval in brackets. Runs that differ only in seed have their median and range. "
     "A difference is from the first line on the same trees. In horizon, it is the share of games in which "
@@ -44,7 +45,9 @@ CAPTION = (
 )
 NOT_SETTINGS = "rows models seed task_fingerprint unfinished versions tasks first_prompt notes".split()
 """All else that results say of an evaluation or a model is a setting. A first prompt shows a seed's task."""
-ALWAYS_SHOWN = "interface environment lenient step_limit name_pool own_trees its_training_trees".split()
+ALWAYS_SHOWN = (
+    "interface environment lenient rules_version memory step_limit name_pool own_trees its_training_trees"
+).split()
 """The settings that a line names unless they are the usual ones. Others only tell a model's lines apart."""
 
 
@@ -81,8 +84,12 @@ class ComparisonLine:
         self.low, self.high = lows[0], highs[0]
         if values and len(runs) > 1:
             self.low, self.high = min(values), None if outlasted else max(values)
+        self.unable = any(row.get("unable") for row in rows)
         self.games = sum(row["episodes"] for row in rows)
         self.scored_games = sum(row["scored_episodes"] for row in rows)
+        self.tokens_a_game = round(
+            sum(row["prompt_tokens"] + row["reply_tokens"] for row in rows) / self.games
+        )
         self.unscored = "" if measure == HORIZON else unscored_label(rows, rates)
         self.settings = _settings_label(runs[0].settings, [other[0].settings for other in group])
         self.folders = ", ".join(str(run.folder) for run in runs)
@@ -96,7 +103,7 @@ class ComparisonLine:
         )
         result = f"{value} [{low}, {high}]" if self.runs == 1 else f"{value} ({low} to {high})"
         if self.value is None:
-            result = "-"
+            result = "unable to play" if self.unable else "-"
         elif self.more_than:
             result = f"more than {result}"
         return [
@@ -104,6 +111,7 @@ class ComparisonLine:
             self.trees,
             f"{self.measure} {result}{self.unscored}",
             games_label(self.scored_games, self.games),
+            f"{self.tokens_a_game:,}",
             f"{show(self.difference, 3)} {self.note}" if self.difference else self.note,
             self.settings,
             self.folders,
@@ -151,7 +159,9 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[ComparisonLine]:
     paths = (Path(folder).expanduser() for folder in folders)
     for run in chain.from_iterable(map(_rows_in, {path.resolve(): path for path in paths}.values())):
         # An interface is a setting of the model's line, unless the benchmark chose it.
-        trees = trees_label(run.row, with_interface=run.row.get("task_group") == run.row["interface"])
+        trees = trees_label(
+            run.row, with_interface=run.row.get("task_group") == run.row["interface"], with_memory=False
+        )
         group = groups[_measure_of(run.row), trees]
         for runs in group:  # A seed that comes again is no further sample, so it gets a line of its own.
             if all(other.settings == run.settings and other.seed != run.seed for other in runs):
@@ -208,7 +218,9 @@ def _settings_of(results: Results, row: Row, run: run_folder.RunRecord | None) -
         }
     usual = {
         "interface": usual_interface(has_query="finding" in row).name,
-        "lenient": False,
+        "lenient": "horizon" in row or "finding" in row,
+        "rules_version": RULES_VERSION,
+        "memory": ALL,
         "name_pool": NAME_POOL,
         "step_limit": HORIZON_STEPS if "horizon" in row else None,
     }

@@ -8,9 +8,12 @@ from agents.evaluation.playing import RequestedEpisodes
 from agents.evaluation.transcripts import StoredEpisode, read_episodes, write_episodes
 from agents.options import PROMPT, without_secrets
 from agents.rollouts import Description
-from tree_tasks import InputError, Interface, Outcome, task_record
+from tree_tasks import InputError, Interface, Outcome, Task, TaskFamily, task_record
+from tree_tasks.game.deep_trees import DeepTask
 from tree_tasks.game.episode import variant_name
-from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
+from tree_tasks.game.memory import ALL
+from tree_tasks.game.tasks import GOAL_LEFT_OUT, MAX_NODES
+from tree_tasks.sources.benchmark import HORIZON, RULES_VERSION, Cell, Fingerprints
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder
@@ -32,6 +35,7 @@ class EvaluationFolder:
         self.rules: JsonObject = {
             "seed": options.seed,
             "lenient": options.lenient,
+            "rules_version": RULES_VERSION if options.lenient else None,
             "step_limit": None if requested.is_horizon else options.step_limit,
             "environment": variant_name(requested.environment),
             "benchmark": HORIZON if requested.is_horizon else None,
@@ -49,7 +53,7 @@ class EvaluationFolder:
         """For each model and kind of tree, the numbers of episodes that commands have asked for."""
         self.origins: dict[str, JsonObject] = stored.get("origins", {})
         """For each model and kind of tree, the source of its tasks, its step limit and the libraries."""
-        self.first_task = stored.get("first_task") or task_record(next(requested.tasks())[1])
+        self.first_task = stored.get("first_task") or task_record(_storable(next(requested.tasks())[1]))
         """Every first prompt is made from it, so that prompts can be compared when tasks are added."""
         self._stored_code = stored.get("code")
         self._code = {"environment": code_digest(requested.environment)}
@@ -113,8 +117,8 @@ class EvaluationFolder:
             known["step_limit"] = max(known["step_limit"] or 0, options.step_limit or 0) or None
             if count == max(self.asked[name][cell.key]):  # The largest command makes the row.
                 known |= origin
-                if cell in with_seed_0.counts:
-                    known["seed_0_fingerprint"] = with_seed_0.of(cell)
+                if (tasks := cell._replace(memory=ALL)) in with_seed_0.counts:
+                    known["seed_0_fingerprint"] = with_seed_0.of(tasks)
 
     def update_model(self, name: str, new: Description) -> None:
         """Take a model's new description, and refuse one that contradicts the stored one.
@@ -153,7 +157,7 @@ class EvaluationFolder:
     def _needs_replay(self, episode: StoredEpisode) -> bool:
         """Return whether an outage ended the episode, or in the horizon a lower limit than today's."""
         if self.requested.is_horizon and episode.outcome is Outcome.STEP_LIMIT:
-            return len(episode.steps) < (self.requested.options.step_limit or 0)
+            return episode.actions < (self.requested.options.step_limit or 0)
         return episode.outcome is Outcome.ENDPOINT_ERROR
 
     def begin(self, names: Container[str]) -> None:
@@ -189,3 +193,10 @@ class EvaluationFolder:
             "origins": self.origins,
             "first_task": self.first_task,
         }
+
+
+def _storable(task: Task) -> Task:
+    """Return a task that any file can hold, and whose first prompt is like that of this one."""
+    if isinstance(task, DeepTask):
+        return TaskFamily(1, task.k, name_pool=MAX_NODES).task(0, 0)
+    return task.with_goal(task.leaves[0]) if task.goal == GOAL_LEFT_OUT else task

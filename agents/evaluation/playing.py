@@ -3,23 +3,26 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import TypeVar
 
 from agents.rollouts import Agent, turns
-from tree_tasks import Episode, InputError, Interface, Stream, Task, randomized_dfs
+from tree_tasks import FORGET, Episode, InputError, Interface, Stream, Task, randomized_dfs
 from tree_tasks.game.episode import load_environment
+from tree_tasks.game.memory import ALL, Memory
+from tree_tasks.game.searchers import should_forget
 from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.sources.benchmark import HORIZON, Cell
+from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.task_files import Check
 from tree_tasks.text.prompts import Briefing, conversation, move_text, result_text
 
 BATCH_NODES = 60_000
 """A batch of large trees is cut at this many nodes, which bounds the memory of its cache."""
+PROGRESS_TURNS = 250
 CHARACTERS_PER_TOKEN = 3.5
 CALL_MARKUP, RESULT_MARKUP = 22, 14
 """The tokens that a template puts around a call in JSON, and around its result."""
@@ -33,7 +36,7 @@ class RequestedEpisodes:
         self.options = options
         self.source = options.source(has_interface=has_interface, held_out=held_out)
         self.environment = load_environment(options.environment)
-        self.is_horizon = options.benchmark == HORIZON
+        self.is_horizon = options.is_horizon
         self.counts: dict[Cell, int] = {}
         """The number of episodes for each kind of tree."""
         self.interfaces: list[Interface] = []
@@ -52,10 +55,19 @@ class RequestedEpisodes:
     def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
         """Yield each task after its place, which is its kind of tree and its number there."""
         taken = Counter[Cell]()
-        for task in self.source.fixed(self.options.episodes, self.options.seed, check):
-            cell = Cell.of(task)
-            yield (cell, taken[cell]), task
-            taken[cell] += 1
+        for memory in self.options.memories:
+            for task in self.source.fixed(self.options.episodes, self.options.seed, check):
+                cell = Cell.of(task, memory)
+                yield (cell, taken[cell]), task
+                taken[cell] += 1
+
+    def new_episode(self, task: Task, memory: str = ALL, stream: Stream | None = None) -> Episode:
+        """Return an episode of this task under the command's rules."""
+        options = self.options
+        episode = self.environment(task, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
+        episode.memory = Memory.of(memory)  # A user's variant may have an `__init__` without it.
+        episode.ends_at_mistake |= self.is_horizon
+        return episode
 
     def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
         """Yield a new episode for each place that is not `finished`, after its index and its number.
@@ -64,28 +76,34 @@ class RequestedEpisodes:
         own. A repeated task gets another stream.
         """
         options = self.options
-        repeats = Counter[bytes]()
+        repeats = Counter[tuple[bytes, str]]()
         for index, ((cell, number), task) in enumerate(self.tasks()):
             if self.source.origin["drawn"]:
                 stream = Stream("play", options.seed, number)
             else:
-                stream = Stream("play", options.seed, task.digest[:12].hex(), repeats[task.digest])
-                repeats[task.digest] += 1
-            if (cell, number) not in finished:
-                episode = self.environment(
-                    task, stream, lenient=options.lenient, step_limit=options.step_limit
+                stream = Stream(
+                    "play", options.seed, task.digest[:12].hex(), repeats[task.digest, cell.memory]
                 )
-                episode.ends_at_mistake |= self.is_horizon
+                repeats[task.digest, cell.memory] += 1
+            if (cell, number) not in finished:
+                episode = self.new_episode(task, cell.memory, stream)
                 yield (index, number), episode.default_to(self.source.interface_of(task))
 
 
-def play_episodes(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[tuple[Key, Episode]]:
-    """Play the episodes, and yield each with its key as soon as it ends."""
+def play_episodes(
+    agent: Agent, episodes: Iterable[tuple[Key, Episode]], on_progress: Callable[[int], object] = int
+) -> Iterator[tuple[Key, Episode]]:
+    """Play the episodes, and yield each with its key as soon as it ends.
+
+    `on_progress` is told the length of a long game from time to time.
+    """
     stop = threading.Event()
 
     def play(keys: dict[Episode, Key]) -> Iterator[tuple[Key, Episode]]:
         batch = list(keys)
-        for ended in turns(agent.begin(batch), batch):
+        for turn, ended in enumerate(turns(agent.begin(batch), batch), 1):
+            if turn % PROGRESS_TURNS == 0:
+                on_progress(turn)
             yield from ((keys[episode], episode) for episode in ended)
             if stop.is_set():
                 return
@@ -120,7 +138,8 @@ def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[
         kind = (replace(episode.rules, interface=UPDOWN), episode.interface.name)  # A family's members mix.
         batch = waiting.setdefault(kind, {})
         batch[episode] = key
-        if len(batch) >= min(agent.batch_size, BATCH_NODES // len(episode.task.names)):
+        nodes_shown = len(episode.task.names) if episode.memory.kind == ALL else 1
+        if len(batch) >= min(agent.batch_size, BATCH_NODES // nodes_shown):
             yield waiting.pop(kind)
     yield from waiting.values()
 
@@ -128,7 +147,7 @@ def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[
 def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, int]:
     """Estimate the requests and tokens of a model that searches perfectly. Nothing is loaded or sent.
 
-    Every request holds the whole chat so far, so an episode's cost grows with the square of its length.
+    Every request holds all shown turns, so under the memory `all` the cost grows with the square of a length.
     """
     cost = dict.fromkeys(["games", "requests", "prompt_tokens", "reply_tokens", "dearest_game"], 0)
     for _, on_one_tree in groupby(episodes, key=lambda episode: episode.task.tree_id):
@@ -139,10 +158,11 @@ def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, i
                 message["content"] for message in conversation(episode, plain=False, briefing=briefing)
             ]
             chat = _estimate_tokens(json.dumps([opening, episode.interface.tools(episode.task.k)]))
-            read = written = 0
+            read = written = held = 0
+            sizes: list[int] = []
             while episode.outcome is None:
                 start = episode.node
-                episode.step(randomized_dfs(episode))
+                episode.step(FORGET if should_forget(episode) else randomized_dfs(episode))
                 edge = start, episode.node
                 if edge not in tokens:
                     tokens[edge] = (
@@ -150,9 +170,11 @@ def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, i
                         _estimate_tokens(result_text(episode, -1)),
                     )
                 call, result = tokens[edge]
-                read += chat
+                read += chat + held
                 written += CALL_MARKUP + call
-                chat += CALL_MARKUP + call + RESULT_MARKUP + result
+                sizes.append(CALL_MARKUP + call + RESULT_MARKUP + result)
+                is_whole = episode.memory.kind == ALL
+                held = held + sizes[-1] if is_whole else sum(sizes[turn] for turn in episode.shown_turns)
             cost["games"] += 1
             cost["requests"] += len(episode.steps)
             cost["prompt_tokens"] += read

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from agents.evaluation.results import Results, Row, cell_of
@@ -10,8 +11,11 @@ from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Table
-from tree_tasks import Outcome, Task
-from tree_tasks.game.mistakes import horizon_text
+from tree_tasks import Task
+from tree_tasks.game.memory import ALL
+from tree_tasks.game.mistakes import horizon_text, mistakes
+from tree_tasks.game.moves import WON
+from tree_tasks.game.tasks import GOAL_LEFT_OUT
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.storage.files import JsonObject
 
@@ -25,7 +29,7 @@ MOST_LISTED = 8
 """Of a node with more children, an outline lists only those on the way to the agent or the goal."""
 
 
-def trees_label(row: Row, *, with_interface: bool = True) -> str:
+def trees_label(row: Row, *, with_interface: bool = True, with_memory: bool = True) -> str:
     """Return a row's kind of tree in words, which leave out whatever is the default."""
     parts = [f"depth {row['depth']}"]
     if row["shape"] != "perfect":
@@ -40,14 +44,21 @@ def trees_label(row: Row, *, with_interface: bool = True) -> str:
         parts.append(f"{row['tasks']['split']} split".replace("all split", "all goals"))
     if with_interface and row["interface"] != usual_interface(has_query="finding" in row).name:
         parts.append(f"in {row['interface']}")
+    if with_memory and row["memory"] != ALL:
+        parts.append(f"memory {row['memory']}")
     return ", ".join(parts)
 
 
 def success_label(row: Row) -> str:
     """Return a row's success rate in words, with its interval and any unscored games."""
     rate, interval = row["success_rate"], row["success_interval"]
-    text = "{:.3f} [{:.3f}, {:.3f}]".format(rate or 0, *interval) if interval else "-"
+    text = "{:.3f} [{:.3f}, {:.3f}]".format(rate or 0, *interval) if interval else _no_rate(row)
     return text + unscored_label([row], [rate])
+
+
+def _no_rate(row: Row) -> str:
+    """Return what stands in place of a measure that a row lacks."""
+    return "unable to play" if row.get("unable") else "-"
 
 
 def unscored_label(rows: Sequence[Row], rates: Sequence[float | None]) -> str:
@@ -70,9 +81,7 @@ def games_label(scored: int, games: int) -> str:
 
 def _counts_label(counts: Mapping[str, int]) -> str:
     """Return the counts of endings or mistakes in words, the commonest first. The goal is left out."""
-    others = (
-        f"{kind} {count}" for kind, count in Counter(counts).most_common() if count and kind != Outcome.GOAL
-    )
+    others = (f"{kind} {count}" for kind, count in Counter(counts).most_common() if count and kind not in WON)
     return ", ".join(others).replace("_", " ") or "-"
 
 
@@ -83,15 +92,17 @@ def _cells(row: Row) -> dict[str, object]:
     if "horizon" in row:
         return cells | {
             "Step limit": row["step_limit"],
-            "Horizon [95%]": horizon_text(row["horizon"]) if row["horizon"] else "-",
+            "Horizon [95%]": horizon_text(row["horizon"]) if row["horizon"] else _no_rate(row),
             "First mistakes": _counts_label(row["first_mistakes"]),
+            "Slips": row.get("slips", "-"),
+            "Tokens": f"{row['prompt_tokens'] + row['reply_tokens']:,}",
         }
     if "finding" in row:
         finding: JsonObject = dict(row["finding"] or {})
         spl, within = finding.get("spl"), finding.get("success_within", {})
         budgets = [budget for budget in within if budget in ("10", list(within)[-1])]
         cells |= {
-            "SPL [95%]": show(spl) + unscored_label([row], [spl["mean"] if spl else None]),
+            "SPL [95%]": (show(spl) if spl else _no_rate(row)) + unscored_label([row], [spl and spl["mean"]]),
             "Found within actions": "; ".join(f"{budget}: {show(within[budget])}" for budget in budgets)
             or "-",
             "First choice right": show(finding.get("first_choice")),
@@ -104,6 +115,8 @@ def _cells(row: Row) -> dict[str, object]:
             "Actions / DFS": "-" if actions is None else f"{actions:.1f} / {row['mean_dfs_actions']:.1f}",
             "Dead end → up": "-" if went_up is None else f"{went_up:.3f}",
         }
+    if "slips" in row:
+        cells["Slips"] = row["slips"]
     return cells | {"Other endings": _counts_label(row["outcomes"])}
 
 
@@ -119,8 +132,23 @@ def results_table(results: Results) -> Table:
             "wrong first choice that still found the goal."
         )
     rows = list(map(_cells, results["rows"]))
-    columns = list(rows[0]) if rows else ["Model"]
-    return Table(columns, [list(cells.values()) for cells in rows], caption)
+    columns = list(dict.fromkeys(column for cells in rows for column in cells)) or ["Model"]
+    return Table(columns, [[cells.get(column, "-") for column in columns] for cells in rows], caption)
+
+
+def mistakes_table(rows: list[Row]) -> Table:
+    """Return the table of each row's first mistakes and their causes, and of how it used its own memory."""
+    table = []
+    for row in rows:
+        held = row.get("held_over_fewest")
+        own = (
+            f"{row['needed_turns_erased']} needed turns erased; held {held:.2f} of the fewest"
+            if held
+            else "-"
+        )
+        counts = row.get("first_mistakes", {}), row.get("causes", {})
+        table.append([row["model"], trees_label(row), *map(_counts_label, counts), own])
+    return Table(["Model", "Trees", "First mistakes", "Causes", "Own memory"], table)
 
 
 def _write_charts(folder: Path, rows: list[Row]) -> None:
@@ -143,7 +171,8 @@ def _write_charts(folder: Path, rows: list[Row]) -> None:
             model += f" ({unscored[model]} games unscored)"
         name = model + trees.removeprefix(f"depth {row['depth']}")
         if finding := row.get("finding"):
-            by_budget[f"budget of actions: {row['task_group']}"][model] = [(1, 0), *finding["found_after"]]
+            line = model if row["memory"] == ALL else f"{model}, memory {row['memory']}"
+            by_budget[f"budget of actions: {row['task_group']}"][line] = [(1, 0), *finding["found_after"]]
         elif curve := row.get("without_mistake"):
             deepest[name] = f"{model}, {trees}", [(1, 1), *curve]
         if row["success_interval"] and "task_group" not in row:
@@ -169,10 +198,7 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
         "evaluation.html",
         results=results,
         results_table=results_table(results),
-        mistakes_table=Table(
-            ["Model", "Trees", "First mistakes"],
-            [[row["model"], trees_label(row), _counts_label(row.get("first_mistakes", {}))] for row in rows],
-        ),
+        mistakes_table=mistakes_table(rows),
         charts={file.stem: b64encode(file.read_bytes()).decode() for file in path.parent.glob("*.svg")},
         replays=[
             _replay(episode, labels.get((episode.model, episode.place[0]), "an unfinished row"))
@@ -199,9 +225,8 @@ def _replay(episode: StoredEpisode, trees: str) -> JsonObject:
     path = [0, *record["nodes"]][start:]
     task, numbers = _part_of_tree(episode.task, path)
     errors: list[str | None] = [step.error for step in episode.steps]
-    moves_to_mistake, mistake = episode.lifetime
-    if mistake and moves_to_mistake <= count:
-        errors[moves_to_mistake - 1] = errors[moves_to_mistake - 1] or mistake
+    for turn, mistake in islice(mistakes(episode.task, episode.steps, lenient=episode.lenient), 1):
+        errors[turn] = errors[turn] or mistake
     wording = episode.wording(start)
     outcome = episode.outcome.replace("_", " ")
     return {
@@ -214,15 +239,34 @@ def _replay(episode: StoredEpisode, trees: str) -> JsonObject:
         "actions": record["actions"][start:],
         "errors": errors[start:],
         "replies": [_shortened(reply) if reply else reply for reply in episode.replies[start:]],
+        "reasoning": list(map(_shortened, record.get("reasoning", [])[start:])),
+        "shownUntil": None if episode.memory.kind == ALL else _shown_until(episode, start),
         "ending": f"{outcome}. {record['detail'] or ''}",
     }
+
+
+def _shown_until(episode: StoredEpisode, start: int) -> list[int]:
+    """Return for each turn from `start` on the last turn, counted from `start`, at which it was still shown.
+
+    A slip is in no memory, but is shown until the next move.
+    """
+    steps = episode.steps
+    until = list(range(len(steps) - start))
+    slips: list[int] = []
+    for now, held in enumerate(islice(episode.memory.held_along(steps), start, None)):
+        slips = [*slips, start + now - 1] if now and steps[start + now - 1].is_slip else []
+        for turn in (*held, *slips):
+            if turn >= start:
+                until[turn - start] = now
+    return until
 
 
 def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int, int]]:
     """Return the nodes that the page may show along this path, and the number that each has there."""
     is_drawn = len(task.names) <= DRAWN_NODES and max(map(len, task.labels)) <= DRAWN_NAME
     kept = set(range(len(task.names))) if is_drawn else set()
-    for node in set().union(*map(task.path_to, {*path, task.goal})):
+    goal = None if task.goal == GOAL_LEFT_OUT else task.goal
+    for node in set().union(*map(task.path_to, {*path, goal or 0})):
         kept.update([node, *task.children(node)[:MOST_LISTED]])
     numbers = {node: number for number, node in enumerate(sorted(kept))}
     names = task.labels if is_drawn else task.names
@@ -233,9 +277,9 @@ def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int
         "parents": [numbers.get(task.parents[node], -1) for node in numbers],
         "mostListed": MOST_LISTED,
         "counts": list(map(task.count, numbers)),
-        "goal": names[task.goal],
+        "goal": goal and names[goal],
         "query": task.query,
-        "goalNode": numbers[task.goal],
+        "goalNode": goal and numbers[goal],
     }
     return shown, numbers
 

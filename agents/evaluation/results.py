@@ -13,12 +13,13 @@ from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import Estimate, mean_of_shares, proportion, wilson
 from agents.rollouts import Description
 from tree_tasks.game.episode import STEPS_WITH_QUERY
-from tree_tasks.game.mistakes import Horizon, situations_along, survival
-from tree_tasks.game.moves import UNREAD, UNSCORED, UP, Outcome, Situation
+from tree_tasks.game.memory import ALL, OWN, Memory, memory_use
+from tree_tasks.game.mistakes import Horizon, cause_of_loss, situations_along, survival
+from tree_tasks.game.moves import UNREAD, UNSCORED, UP, WON, Outcome, Situation
 from tree_tasks.game.searchers import dfs_actions, path_efficiency
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import INTERFACES
-from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
+from tree_tasks.sources.benchmark import HORIZON, LENIENT_TAGS, MEMORY, Cell, Fingerprints
 from tree_tasks.sources.picking import Origin
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import JsonObject, library_versions, read_json
@@ -26,6 +27,8 @@ from tree_tasks.storage.files import JsonObject, library_versions, read_json
 RESULTS_FILE = "results.json"
 BUDGETS = (5, 10, 20, 40, 100, 1000)
 """The numbers of actions within which the share of goals found is reported."""
+_RARE = (Outcome.MEMORY_FULL, Outcome.UNABLE, Outcome.SEARCHED_ALL)
+"""A row lists these endings only if they occur."""
 T = TypeVar("T")
 
 
@@ -45,6 +48,7 @@ class RowSettings(TypedDict):
     """The fields of a row that its own commands chose. `compare` keeps rows apart that differ in any."""
 
     interface: str
+    memory: str
     episodes: int
     goal_prior: Sequence[float] | None
     tasks: Origin | None
@@ -75,6 +79,15 @@ class Row(RowSettings):
     prompt_tokens: int
     reply_tokens: int
     first_mistakes: dict[str, int]
+    causes: NotRequired[dict[str, int]]
+    """How many first mistakes lacked a fact that was no longer shown, and how many ignored a shown one."""
+    slips: NotRequired[int]
+    """Under lenient rules, the replies that were no move."""
+    unable: NotRequired[bool]
+    """Whether half its games or more ended for want of a move. It then has no rate and no horizon."""
+    needed_turns_erased: NotRequired[int]
+    held_over_fewest: NotRequired[float | None]
+    """Under `own:N`, the most turns held in a game over the fewest possible, both summed over the games."""
     without_mistake: list[tuple[int, float]] | None
     horizon: NotRequired[Horizon | None]
     finding: NotRequired[QueryMeasures | None]
@@ -98,6 +111,7 @@ class Results(TypedDict):
     rows: list[Row]
     seed: int
     lenient: bool
+    rules_version: NotRequired[int | None]
     environment: str | None
     benchmark: str | None
     """`horizon`, if episodes ended at their first mistake."""
@@ -120,8 +134,10 @@ def read_results(folder: Path) -> Results:
 def cell_of(row: Row) -> Cell:
     """Return the kind of tree that a row covers."""
     if "task_group" in row:
-        return Cell.of_group(row["task_group"])
-    return Cell(row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None)
+        return Cell.of_group(row["task_group"], row["memory"])
+    return Cell(
+        row["depth"], row["shape"], row["k"], tuple(row["goal_prior"] or ()) or None, None, row["memory"]
+    )
 
 
 class EpisodeSummary:
@@ -135,9 +151,10 @@ class EpisodeSummary:
         self.served_by = record.get("served_by", [])
         self.outcome = episode.outcome
         self.is_scored = self.outcome not in UNSCORED
-        self.is_won = self.outcome is Outcome.GOAL
+        self.is_won = self.outcome in WON
         self.lifetime = episode.lifetime
-        self.actions = len(episode.steps)
+        self.cause = cause_of_loss(task, episode.steps, episode.memory, lenient=episode.lenient)
+        self.actions = episode.actions
         self.dfs_actions = dfs_actions(task) if self.is_won else 0
         self.efficiency = path_efficiency(task, self.actions, self.outcome)
         self.first_choices = _first_choices(episode) if task.query else []
@@ -150,13 +167,21 @@ class EpisodeSummary:
 def _move_counts(episode: StoredEpisode) -> dict[str, int]:
     """Count an episode's moves at dead ends and its kinds of reply, and whether it left a node early."""
     record = episode.record
-    moves = list(zip(situations_along(episode.task, episode.steps), record["actions"], strict=False))
+    moves = [
+        (situation, step.move.action)
+        for situation, step in zip(situations_along(episode.task, episode.steps), episode.steps, strict=False)
+        if step.is_action(episode.lenient)
+    ]
     at_dead_ends = [action for situation, action in moves if situation is Situation.DEAD_END]
     counts = {"dead_ends": len(at_dead_ends), "ups_at_dead_ends": at_dead_ends.count(UP)}
     if episode.outcome is Outcome.UP_AT_ROOT:
         counts["left_early"] = any(action == UP and not situation.goes_up for situation, action in moves[:-1])
+    if episode.lenient:
+        counts["slips"] = sum(step.is_slip for step in episode.steps)
+    if episode.memory.kind == OWN:
+        counts |= cast(dict[str, int], memory_use(episode.memory, episode.steps))
     if "canonical_replies" in record:  # Only an agent in the chat format has canonical ones.
-        counts["replies"] = len(moves)
+        counts["replies"] = sum(reply is not None for reply in episode.replies) or len(episode.steps)
         counts["canonical"] = record["canonical_replies"]
         counts["unreadable"] = sum(step.error in UNREAD for step in episode.steps)
     return counts
@@ -166,7 +191,7 @@ def _first_choices(episode: StoredEpisode) -> list[bool]:
     """Return whether the first move was right, for each fork on the way to the goal that was moved from."""
     task = episode.task
     onward = {node: child for node, child in pairwise(task.path_to(task.goal)) if task.count(node) > 1}
-    moves = pairwise([0, *episode.record["nodes"]])
+    moves = pairwise([0, *(step.node for step in episode.steps if step.is_action(episode.lenient))])
     return [onward.pop(node) == reached for node, reached in moves if node in onward]
 
 
@@ -174,7 +199,7 @@ def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell]
     """Return the episodes' summaries by model and kind of tree, in the order of their tasks."""
     rows = defaultdict(list)
     for episode in episodes:
-        rows[episode.model, Cell.of(episode.task)].append(EpisodeSummary(episode))
+        rows[episode.model, episode.place[0]].append(EpisodeSummary(episode))
     for games in rows.values():
         games.sort(key=lambda game: game.number)
     return rows
@@ -195,8 +220,9 @@ def compute_results(folder: EvaluationFolder) -> JsonObject:
         size = max(asked for asked in (0, *folder.asked[name][cell.key]) if asked <= first_gap)
         if games := [game for game in summaries[name, cell] if game.number < size]:
             rows.append(_row(folder, name, cell, games))
-        for game in games[overall.counts.get(cell, 0) :]:
-            overall.add_digest(cell, game.digest)
+        tasks = cell._replace(memory=ALL)
+        for game in games[overall.counts.get(tasks, 0) :]:
+            overall.add_digest(tasks, game.digest)
     return {
         "rows": rows,
         **folder.rules,
@@ -218,15 +244,19 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
         fingerprints.add_digest(cell, game.digest)
     trees = " ".join(sorted({game.tree for game in games}))
     # A benchmark's tasks earn its tag only under its own rules and measure, in our own words.
-    tag = fingerprints.benchmark(cell)
-    other_rules = rules["lenient"] or rules["step_limit"] or rules["environment"]
+    tag = fingerprints.benchmark(cell) or ""
+    has_own_memory = tag.startswith(MEMORY)
+    other_rules = rules["step_limit"] or rules["environment"] or not (has_own_memory or cell.memory == ALL)
     other_words = model.get("rules_file") or model.get("examples") or model["interface"] not in INTERFACES
-    if other_rules or other_words or is_horizon != str(tag).startswith(HORIZON):
-        tag = None
+    if other_rules or other_words or is_horizon != tag.startswith((HORIZON, MEMORY)):
+        tag = ""
+    elif rules["lenient"] or has_own_memory:
+        tag = LENIENT_TAGS.get(tag, "") if rules["lenient"] else ""
     unknown_origin: JsonObject = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
     row = {
         "model": name,
         "interface": games[0].interface if cell.group else model["interface"],
+        "memory": cell.memory,
         "depth": max(game.depth for game in games),
         "shape": _common_value([game.shape for game in games]) or RAGGED,
         "k": max(game.k for game in games),
@@ -235,7 +265,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
         **folder.origins.get(name, {}).get(cell.key, unknown_origin),
         "task_fingerprint": fingerprints.of(cell),
         "trees_fingerprint": hashlib.sha256(trees.encode()).hexdigest()[:16],
-        "benchmark": tag,
+        "benchmark": tag or None,
     }
     if cell.group:
         row["task_group"] = cell.group
@@ -245,7 +275,7 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
         limits_met = [game.actions for game in games if game.outcome is Outcome.STEP_LIMIT]
         row["step_limit"] = min(limits_met, default=row["step_limit"])
     if rules["queries"]:
-        scored = [game for game in games if game.is_scored]
+        scored = [game for game in games if game.is_scored and not row.get("unable")]
         row["finding"] = _query_measures(scored, row["step_limit"] or STEPS_WITH_QUERY) if scored else None
     return row
 
@@ -260,8 +290,9 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
     won = [game for game in games if game.is_won]
     scored = sum(game.is_scored for game in games)
     unscored = len(games) - scored
-    success = proportion(len(won), scored) if scored and not is_horizon else None
-    curve, horizon = survival(game.lifetime for game in games) if scored else (None, None)
+    is_able = 2 * outcomes[Outcome.UNABLE] < scored
+    success = proportion(len(won), scored) if is_able and not is_horizon else None
+    curve, horizon = survival(game.lifetime for game in games) if is_able else (None, None)
     measures: JsonObject = {
         "episodes": len(games),
         "scored_episodes": scored,
@@ -272,13 +303,25 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
         "mean_dfs_actions": _share(sum(game.dfs_actions for game in won), len(won)),
         "dead_ends": totals["dead_ends"],
         "up_after_dead_end": _share(totals["ups_at_dead_ends"], totals["dead_ends"]),
-        "outcomes": {outcome.value: outcomes[outcome] for outcome in Outcome},
+        "outcomes": {
+            outcome.value: outcomes[outcome]
+            for outcome in Outcome
+            if outcomes[outcome] or outcome not in _RARE
+        },
         "up_at_root_after_leaving_early": int(totals["left_early"]),
         "prompt_tokens": totals["prompt_tokens"],
         "reply_tokens": totals["reply_tokens"],
         "first_mistakes": dict(sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))),
+        "causes": dict(Counter(game.cause for game in games if game.cause).most_common()),
         "without_mistake": curve,
     }
+    if scored and not is_able:
+        measures["unable"] = True
+    if "slips" in totals:
+        measures["slips"] = totals["slips"]
+    if "most_held" in totals:
+        measures["needed_turns_erased"] = totals["needed_erased"]
+        measures["held_over_fewest"] = _share(totals["most_held"], totals["fewest_possible"])
     if is_horizon:
         measures |= {"horizon": horizon, "success_bounds": None}
     else:
@@ -326,4 +369,5 @@ def _common_value(values: list[T]) -> T | None:
 
 def _row_order(cell: Cell) -> tuple[object, ...]:
     """Return the key by which a model's rows are sorted."""
-    return cell.group or "", cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth
+    trees = cell.group or "", cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth
+    return *trees, Memory.of(cell.memory)

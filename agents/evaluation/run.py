@@ -15,6 +15,7 @@ from agents.evaluation.report import (
     MISTAKES_FILE,
     PLOT_FILE,
     REPORT_FILE,
+    mistakes_table,
     results_table,
     write_report,
 )
@@ -23,11 +24,12 @@ from agents.evaluation.transcripts import EPISODE_FILES, StoredEpisode, read_epi
 from agents.families.config import AgentConfig, warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import MODEL_HELP, AgentOptions
-from agents.rollouts import Agent, Description
-from tree_tasks import Episode, InputError, Outcome, TaskFamily, task_from_record
+from agents.rollouts import Agent, Description, check_playable
+from tree_tasks import Episode, InputError, Outcome, Task, task_from_record
 from tree_tasks.cli.flags import Options, Parser, as_list, flag
 from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import errors_at
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces.loading import load_interface, require_counts
 from tree_tasks.sources.benchmark import Cell
@@ -102,22 +104,25 @@ class EvaluatedModel:
     def _check(self, agent: Agent) -> None:
         """Raise `InputError` if the agent cannot play every requested task in its interface."""
         requested = self._requested
+
+        def check(task: Task) -> None:
+            for memory in requested.options.memories:
+                check_playable(agent, requested.new_episode(task, memory))
+
         if any(cell.shape == RAGGED for cell in requested.counts) and not requested.interfaces:
             require_counts(self.interface)
         with errors_at(agent.name):
             for interface in requested.interfaces:
                 agent.check_interface(interface)
-            if requested.is_horizon:  # Such an episode sees little of its tree, so the size is no obstacle.
-                agent.check(TaskFamily(1).task(0, 0))
-            elif type(agent).check is not Agent.check:
-                for _ in requested.tasks(agent.check):
+            if type(agent).check is not Agent.check:
+                for _ in requested.tasks(check):
                     pass
 
     def describe(self) -> Description:
         """Return what the results record about it, as that will be read back from JSON."""
         agent = self.agent()
         description = {**agent.describe(), "interface": self.interface.name}
-        episode = self._requested.environment(self._first_task, lenient=self._requested.options.lenient)
+        episode = self._requested.new_episode(self._first_task)
         if prompt := agent.first_prompt(episode.default_to(self.interface)):
             description["first_prompt"] = prompt
         if self.name != agent.name:
@@ -257,8 +262,8 @@ def _play(
 
     def episodes_within_budget() -> Iterator[tuple[tuple[int, int], Episode]]:
         for (index, number), episode in folder.requested.episodes(finished):
-            if is_over_budget():
-                folder.note_asked(name, Cell.of(episode.task), number)  # Those before this one make a row.
+            if is_over_budget():  # Those before this one make a row.
+                folder.note_asked(name, Cell.of(episode.task, str(episode.memory)), number)
                 folder.save_settings()
                 return
             yield (index, number), episode.default_to(model.interface)
@@ -266,7 +271,11 @@ def _play(
     agent = model.agent()
     with progress_bar(quiet=quiet) as bar:
         line = bar.add_task(name, total=sum(folder.requested.counts.values()), completed=len(finished))
-        for (index, number), episode in play_episodes(agent, episodes_within_budget()):
+
+        def show_length(moves: int) -> None:
+            bar.update(line, description=f"{name}, move {moves:,} of a game")
+
+        for (index, number), episode in play_episodes(agent, episodes_within_budget(), show_length):
             if model.is_endpoint:  # It learns about its server as it plays.
                 known = folder.models[name]
                 folder.update_model(name, model.describe())
@@ -291,6 +300,8 @@ def main(argv: list[str]) -> int:
         return 0
     folder = Path(keywords["output_dir"]).expanduser()
     results_table(results).print()
+    if any(row["memory"] != ALL and row.get("first_mistakes") for row in results["rows"]):
+        mistakes_table(results["rows"]).print()
     say(f"Task fingerprint {results['task_fingerprint']}. Open {folder / REPORT_FILE} to replay episodes.")
     for name, model in results["models"].items():
         for note in model.get("notes") or ():

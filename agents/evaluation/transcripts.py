@@ -14,19 +14,23 @@ from pathlib import Path
 from typing import NotRequired, Self, TextIO, TypedDict, cast
 
 from tree_tasks import Episode, InputError, Interface, Move, Observation, Outcome, Task, View, task_record
+from tree_tasks.game.deep_trees import DeepTask
+from tree_tasks.game.memory import ALL, OWN, Memory
 from tree_tasks.game.mistakes import Lifetime, lifetime
-from tree_tasks.game.moves import Step
+from tree_tasks.game.moves import FORGET, UP, Step
 from tree_tasks.interfaces import INTERFACES, usual_interface
+from tree_tasks.interfaces.base import with_forget
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.records import stored_tree
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version, well_formed
 
 TRANSCRIPTS_FILE, TREES_FILE = EPISODE_FILES = ("transcripts.jsonl", "trees.jsonl")
-OF_EPISODE = ("goal", "query", "task_group")
-"""The parts of a task that differ between the episodes on one tree."""
+LONG_GAME = 10_000
+"""The line of a game with more steps leaves out `nodes`, and has only the `errors` that occur, by step."""
 MAX_WORDED_NODES = 1500
 """In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
+_move_of = cache(Move)
 
 
 class EpisodeRecord(TypedDict):
@@ -44,12 +48,15 @@ class EpisodeRecord(TypedDict):
     goal: int
     query: NotRequired[str]
     task_group: NotRequired[str]
+    memory: NotRequired[str]
+    lenient: NotRequired[bool]
     outcome: str
     detail: str | None
     actions: list[int | None]
     nodes: list[int]
     errors: list[str | None] | None
     replies: list[str | None] | None
+    reasoning: NotRequired[list[str]]
     texts: NotRequired[list[str]]
     observations: NotRequired[list[int]]
     calls: NotRequired[list[int | None]]
@@ -104,13 +111,19 @@ class StoredEpisode:
             record["query"] = task.query
         if task.group:
             record["task_group"] = task.group
+        if episode.memory.kind != ALL:
+            record["memory"] = str(episode.memory)
+        if episode.lenient:
+            record["lenient"] = True
+        if any(step.move.reasoning for step in steps):
+            record["reasoning"] = [step.move.reasoning for step in steps]
         if episode.served_by:
             record["served_by"] = list(episode.served_by)
             record["cached_tokens"] = episode.cached_tokens
             record["reasoning_tokens"] = episode.reasoning_tokens
         if episode.canonical_replies is not None:
             record["canonical_replies"] = episode.canonical_replies
-        is_built_in = type(episode) is Episode and episode.interface in INTERFACES.values()
+        is_built_in = type(episode) is Episode and episode.plain_interface in INTERFACES.values()
         if not is_built_in and len(task.names) <= MAX_WORDED_NODES:  # A later report may lack that code.
             record.update(_wording(task, steps, episode.observations, episode.interface, 0))
         return cls(record, task)
@@ -126,7 +139,21 @@ class StoredEpisode:
     @property
     def place(self) -> tuple[Cell, int]:
         """Its kind of tree and its number there, which identify it whatever command asks for it."""
-        return Cell.of(self.task), self.record["number"]
+        return Cell.of(self.task, str(self.memory)), self.record["number"]
+
+    @property
+    def memory(self) -> Memory:
+        return Memory.of(self.record.get("memory", ALL))
+
+    @property
+    def lenient(self) -> bool:
+        """Whether it was played under today's lenient rules."""
+        return self.record.get("lenient", False)
+
+    @property
+    def actions(self) -> int:
+        """How many of its steps count as actions."""
+        return sum(step.is_action(self.lenient) for step in self.steps)
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -134,7 +161,7 @@ class StoredEpisode:
         record = self.record
         errors = record["errors"] or [None] * len(record["nodes"])
         return [
-            Step(Move(action), node, Outcome(error) if error else None)
+            Step(_move_of(action), node, Outcome(error) if error else None)
             for action, node, error in zip(record["actions"], record["nodes"], errors, strict=True)
         ]
 
@@ -146,7 +173,7 @@ class StoredEpisode:
     @property
     def lifetime(self) -> Lifetime:
         """The number of actions up to its first mistake, and that mistake."""
-        return lifetime(self.task, self.steps, self.outcome)
+        return lifetime(self.task, self.steps, self.outcome, lenient=self.lenient)
 
     @property
     def transcript(self) -> str:
@@ -172,9 +199,11 @@ class StoredEpisode:
                 observations=record["observations"][start:],
                 calls=record["calls"][start:],
             )
-        seen = list(map(Episode(task).observe, [0, *record["nodes"]]))
+        seen = list(map(Episode(task).observe, [0, *record["nodes"]][start:]))
         interface = INTERFACES.get(record["interface"], usual_interface(has_query=bool(task.query)))
-        return _wording(task, self.steps, seen, interface.for_task(task), start)
+        interface = interface.for_task(task)
+        interface = with_forget(interface) if self.memory.kind == OWN else interface
+        return _wording(task, self.steps, seen, interface, start)
 
 
 def _wording(
@@ -188,7 +217,7 @@ def _wording(
         return places.setdefault(text, len(places))
 
     nodes = [0, *(step.node for step in steps)]
-    views = [view_at(nodes[turn], seen[turn], turn == 0) for turn in range(start, len(nodes))]
+    views = [view_at(nodes[turn], seen[turn - start], turn == 0) for turn in range(start, len(nodes))]
     observations = [place_of(observation(view)) for view in views]
     calls = [
         None if step.move.action is None else place_of(str(interface.write(step.move.action, view)))
@@ -207,11 +236,45 @@ def write_episodes(folder: Path, episodes: Iterable[StoredEpisode]) -> None:
         for episode in episodes:
             if (tree := episode.record["tree"]) not in known_trees:
                 known_trees.add(tree)
-                record = {
-                    key: value for key, value in task_record(episode.task).items() if key not in OF_EPISODE
-                }
-                _write_line(trees, {"id": tree, **record})
-            _write_line(transcripts, episode.record)
+                _write_line(trees, {"id": tree, **_tree_line(episode.task)})
+            _write_line(transcripts, _packed(episode.record))
+
+
+def _tree_line(task: Task) -> JsonObject:
+    """Return what trees.jsonl holds of a task's tree. Of a deep one, that is the seed of its names."""
+    if isinstance(task, DeepTask):
+        return {"name_seed": task.name_seed, "depth": task.depth, "k": task.k, "goal_prior": task.goal_prior}
+    return {key: value for key, value in task_record(task.with_goal(0)).items() if key != "goal"}
+
+
+def _tree_of_line(line: JsonObject) -> Task:
+    """Return the tree that `_tree_line` stored."""
+    if "name_seed" in line:
+        return DeepTask.of(
+            line["name_seed"], line["depth"], line["k"], 0, tuple(line["goal_prior"] or ()) or None
+        )
+    return stored_tree(line)
+
+
+def _packed(record: EpisodeRecord) -> Mapping[str, object]:
+    """Return an episode's line, which for a long game holds no more than `_unpacked` needs."""
+    if len(record["actions"]) <= LONG_GAME or "texts" in record:
+        return record
+    errors = {turn: error for turn, error in enumerate(record["errors"] or ()) if error}
+    return {**record, "nodes": None, "errors": errors}
+
+
+def _unpacked(line: JsonObject, task: Task) -> EpisodeRecord:
+    """Return the record in a line. Where a long game's nodes were left out, walk its moves again."""
+    if line["nodes"] is None:
+        errors = [line["errors"].get(str(turn)) for turn in range(len(line["actions"]))]
+        node, nodes = 0, []
+        for action, error in zip(line["actions"], errors, strict=True):
+            if not error and action != FORGET:
+                node = task.parents[node] if action == UP else task.first_child[node] + action - 1
+            nodes.append(node)
+        line |= {"nodes": nodes, "errors": errors if any(errors) else None}
+    return cast(EpisodeRecord, line)
 
 
 def read_episodes(
@@ -235,7 +298,7 @@ def read_episodes(
             raise InputError(f"{folder / TREES_FILE} lacks a tree; the command that played it restores it.")
         with (folder / TREES_FILE).open("rb") as file:
             file.seek(offsets[tree])
-            return stored_tree(json.loads(file.readline()))
+            return _tree_of_line(json.loads(file.readline()))
 
     interfaces = migrations.interfaces(folder)
 
@@ -253,7 +316,7 @@ def read_episodes(
         if "number" not in record:
             record["number"] = numbers()[record["index"]]
         task = tree.with_goal(record["goal"], record.get("query"), record.get("task_group"))
-        yield StoredEpisode(cast(EpisodeRecord, record), task)
+        yield StoredEpisode(_unpacked(record, task), task)
 
 
 def _tree_offsets(folder: Path) -> dict[str, int]:

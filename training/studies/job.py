@@ -45,7 +45,7 @@ FURTHER_TREES = {
 """The shape, depth and number of the trees that a recipe's agents play beyond their run's evaluation."""
 
 _CHAT = f"--model {CHAT_AGENT} --dtype bfloat16"
-_FIND = "--benchmark find --tiers cut2 --episodes 100"
+_FIND = "--benchmark find --no-lenient --tiers cut2 --episodes 100"
 CHAT_TESTS = {
     "transfer": f"--model {CHAT_AGENT} --benchmark transfer",
     "updown": f"{_CHAT} --interface updown --depths 2 3 --episodes 200",
@@ -65,7 +65,7 @@ def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
     folder = output_dir / run.name
     result: JsonObject
     if run.recipe in FIND_FLAGS:
-        flags = f"--benchmark find {FIND_FLAGS[run.recipe]}"
+        flags = f"--benchmark find --no-lenient {FIND_FLAGS[run.recipe]}"
         result = {"evaluation": flags, "rows": _evaluate(folder, flags)}
     elif run.recipe.startswith("bundled"):
         result = _measure_bundled(run, folder)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import RAGGED, Task
 
 VERSION = "v1"
@@ -25,6 +26,10 @@ HORIZON = "horizon"
 HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
 """The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
 
+MEMORY = "memory"
+MEMORY_GAMES, MEMORIES = 24, ("all", "last:24", "folded", "own:24")
+"""The benchmark of memory is the horizon on its first so many trees, under each of these."""
+
 FIND = "find"
 
 TRANSFER = "transfer"
@@ -42,6 +47,7 @@ _CELL_FINGERPRINTS = {
         "2158dd0cf1d1dee3",
     ),
     f"{HORIZON}-{VERSION}": ("0c6a03937302f88b",),
+    f"{MEMORY}-{VERSION}": ("9c45a35038ad3297",),
     f"{FIND}-{VERSION}": (
         "86979d8c9fb12f1d",
         "f6129c7f15e50ebb",
@@ -68,6 +74,11 @@ _CELL_FINGERPRINTS = {
 }
 """Those of each benchmark's test cells. They never change: other tasks would be another version."""
 
+LENIENT_TAGS = {"horizon-v1": "horizon-v2", "find-v1": "find-v2", "memory-v1": "memory-v1"}
+"""What the same tasks are called under lenient rules. The others are a benchmark only under the paper's."""
+RULES_VERSION = 2
+"""Of the lenient rules. In version 1, a slip cost an action, a reply was one move, and no node came twice."""
+
 
 class Cell(NamedTuple):
     """The kind of task that one row of results covers. A group may hold trees of any depth and width."""
@@ -77,28 +88,29 @@ class Cell(NamedTuple):
     k: int
     goal_prior: tuple[float, ...] | None
     group: str | None = None
+    memory: str = ALL
 
     @classmethod
-    def of(cls, task: Task) -> "Cell":
-        """Return the cell whose row a task counts towards."""
+    def of(cls, task: Task, memory: str = ALL) -> "Cell":
+        """Return the cell whose row a task counts towards, when it is played with that memory."""
         if task.group or task.query:
-            return cls.of_group(task.group or "queries")
-        return cls(task.depth, task.shape, task.k, task.goal_prior)
+            return cls.of_group(task.group or "queries", memory)
+        return cls(task.depth, task.shape, task.k, task.goal_prior, None, memory)
 
     @classmethod
-    def of_group(cls, group: str) -> "Cell":
+    def of_group(cls, group: str, memory: str = ALL) -> "Cell":
         """Return the cell of a named group of tasks."""
-        return cls(0, RAGGED, 0, None, group)
+        return cls(0, RAGGED, 0, None, group, memory)
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The fields that fingerprints and keys are made of. A missing group is left out."""
-        return tuple(self) if self.group else self[:-1]
+        """The fields that say which tasks it holds, of which fingerprints are made."""
+        return self[:5] if self.group else self[:4]
 
     @property
     def key(self) -> str:
         """The cell as an evaluation's settings store it."""
-        return json.dumps(self.identity)
+        return json.dumps(self.identity if self.memory == ALL else self)
 
 
 class Fingerprints:

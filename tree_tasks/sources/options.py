@@ -1,11 +1,13 @@
 """The flags and keywords that choose tasks, for every command and integration."""
 
+from argparse import BooleanOptionalAction
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tree_tasks.cli.flags import Options, as_list, flag
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
+from tree_tasks.game.memory import ALL, MEMORY_HELP, Memory
 from tree_tasks.game.tasks import NAME_POOL, SHAPES, Task, TaskFamily
 from tree_tasks.sources.benchmark import (
     FIND,
@@ -14,6 +16,9 @@ from tree_tasks.sources.benchmark import (
     HORIZON_GAMES,
     HORIZON_STEPS,
     MAX_TASKS,
+    MEMORIES,
+    MEMORY,
+    MEMORY_GAMES,
     TRANSFER,
     Cell,
 )
@@ -26,13 +31,14 @@ from tree_tasks.sources.picking import (
     ShuffledQueries,
     TaskSource,
     TransferTasks,
+    WithoutGoals,
 )
 from tree_tasks.sources.task_files import FilePath, TaskInput, TaskReader
 
 DEFAULT_DEPTHS = (1, 2, 3)
 MAX_STEPS = 10_000_000
 _SHAPE_HELP = "perfect trees, irregular full ones, or ragged ones with up to k children"
-_LENIENT_HELP = "a bad move gets an error message and costs a step"
+_LENIENT_HELP = "the rules for real agents: several moves a reply, and no loss for a bad one"
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,7 @@ class GameOptions(TreeOptions):
     shape: str | None = flag(None, _SHAPE_HELP, choices=SHAPES)
     depth: int = flag(2, "of the tree")
     lenient: bool = flag(False, _LENIENT_HELP)
+    memory: str = flag(ALL, MEMORY_HELP)
     environment: str | None = flag(None, ENVIRONMENT_HELP)
 
     def family(self) -> TaskFamily:
@@ -125,14 +132,18 @@ class TaskOptions(TreeOptions):
     shuffle_queries: bool = flag(False, "the control: each task gets another's query")
     benchmark: str | None = flag(
         None,
-        "lasting without a mistake, finding by a query, or playing with new tools",
-        choices=(HORIZON, FIND, TRANSFER),
+        "lasting without a mistake, that under each memory, finding by a query, or new tools",
+        choices=(HORIZON, MEMORY, FIND, TRANSFER),
     )
     hierarchies: Sequence[str] | None = flag(
         None, f"of find: {', '.join(PUBLIC)}", choices=PUBLIC, metavar="H"
     )
     tiers: Sequence[str] | None = flag(None, f"of find: {', '.join(TIERS)}", metavar="T")
-    lenient: bool = flag(False, _LENIENT_HELP)
+    lenient: bool | None = flag(
+        None, f"{_LENIENT_HELP} (default in horizon, memory and find)", action=BooleanOptionalAction
+    )
+    memory: str | Sequence[str] | None = flag(None, f"{MEMORY_HELP}; each gets a row", metavar="M")
+    no_goal: bool = flag(False, "leave the goal out, so that the whole tree must be searched")
     step_limit: int | None = flag(
         None, "default: four for each node; 100 with a query; 128 for the horizon", 1, MAX_STEPS
     )
@@ -142,9 +153,23 @@ class TaskOptions(TreeOptions):
         super().__post_init__()
         if isinstance(self.shape, str):
             object.__setattr__(self, "shape", [self.shape])
-        if self.benchmark == HORIZON:
-            object.__setattr__(self, "episodes", self.episodes or HORIZON_GAMES)
+        if self.lenient is None:
+            object.__setattr__(self, "lenient", self.benchmark in (HORIZON, MEMORY, FIND))
+        if self.is_horizon:
+            games = HORIZON_GAMES if self.benchmark == HORIZON else MEMORY_GAMES
+            object.__setattr__(self, "episodes", self.episodes or games)
             object.__setattr__(self, "step_limit", self.step_limit or HORIZON_STEPS)
+
+    @property
+    def is_horizon(self) -> bool:
+        """Whether games end at their first mistake."""
+        return self.benchmark in (HORIZON, MEMORY)
+
+    @property
+    def memories(self) -> list[str]:
+        """The memories to play each task with, each spelled in one way."""
+        given = as_list(self.memory or (MEMORIES if self.benchmark == MEMORY else ALL))
+        return list(dict.fromkeys(str(Memory.of(memory)) for memory in given))
 
     def source(self, *, has_interface: bool = False, held_out: bool = False) -> TaskSource:
         """Return the tasks that the settings choose.
@@ -162,10 +187,11 @@ class TaskOptions(TreeOptions):
             source = TransferTasks()
         elif self.tasks is None:
             self.warn_unused("drawn tasks", "dataset_config", "dataset_revision")
-            depths = [HORIZON_DEPTH] if self.benchmark == HORIZON else (self.depths or DEFAULT_DEPTHS)
+            depths = [HORIZON_DEPTH] if self.is_horizon else (self.depths or DEFAULT_DEPTHS)
             source = self._drawn_tasks(self.families(depths), self.split or "test")
         else:
             source = self._cut_if_asked(self._own_tasks(self.tasks, held_out))
+        source = WithoutGoals(source) if self.no_goal else source
         return ShuffledQueries(source) if self.shuffle_queries else source
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
@@ -183,11 +209,9 @@ class TaskOptions(TreeOptions):
 
     def _refuse_changes_to_benchmark(self, has_interface: bool) -> None:
         """Refuse settings that would change the named benchmark's trees or rules."""
-        names = ["depths", "k", "goal_prior", "tasks", "queries", "cut", "shape"]
+        names = ["depths", "k", "goal_prior", "tasks", "queries", "cut", "shape", "no_goal"]
         if self.benchmark != FIND:
             names.append("split")
-        if self.benchmark == HORIZON:
-            names.append("lenient")
         conflicts = [name for name in names if getattr(self, name)]
         if self.benchmark == TRANSFER and has_interface:
             conflicts.append("interface")

@@ -8,7 +8,7 @@ from itertools import chain, groupby, islice, product
 from typing import NamedTuple, Self, TypedDict
 
 from tree_tasks.errors import InputError, warn
-from tree_tasks.game.tasks import MAX_CHILDREN, MAX_DEPTH, RAGGED, Stream, Task, TaskFamily
+from tree_tasks.game.tasks import GOAL_LEFT_OUT, MAX_CHILDREN, MAX_DEPTH, RAGGED, Stream, Task, TaskFamily
 from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.interfaces.base import Interface
 from tree_tasks.interfaces.vocabulary import distinct_names
@@ -148,7 +148,7 @@ class OwnTasks(TaskSource):
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
         """Yield the tasks as given. Trees without a goal take turns, in an order that is not the file's."""
         taken = Counter[Cell]()
-        without_goal = defaultdict[Cell, list[Task]](list)
+        open_trees = defaultdict[Cell, list[Task]](list)
 
         def has_room(tree: Task) -> bool:
             """Say whether a tree is wanted, and its row is not yet full."""
@@ -166,8 +166,8 @@ class OwnTasks(TaskSource):
             elif count is None:
                 yield from with_goals(tree, None, seed)
             else:
-                without_goal[Cell.of(tree)].append(tree)
-        for cell, trees in without_goal.items():
+                open_trees[Cell.of(tree)].append(tree)
+        for cell, trees in open_trees.items():
             room = (count or 0) - taken[cell]
             if room < len(trees):
                 warn(
@@ -229,6 +229,26 @@ class ShuffledQueries(TaskSource):
                 if not (task.query and wrong):
                     raise InputError("shuffle_queries needs queries for two or more goals in each row.")
                 yield task.with_goal(task.goal, wrong, f"{cell.group}, shuffled")
+
+
+class WithoutGoals(TaskSource):
+    """Another source's trees with their goals left out, so that each must be searched whole."""
+
+    def __init__(self, source: TaskSource) -> None:
+        self._source = source
+        self.origin = source.origin
+
+    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+        """Yield the other source's tasks, each without its goal."""
+        return map(without_goal, self._source.fixed(count, seed, check))
+
+
+def without_goal(task: Task) -> Task:
+    """Return the task's tree with its goal left out, in a group that says so."""
+    if task.query:
+        raise InputError("no_goal does not apply to tasks with a query.")
+    kind = f"depth {task.depth}" if task.shape == "perfect" else f"depth {task.depth}, {task.shape}"
+    return task.with_goal(GOAL_LEFT_OUT, group=f"{task.group or kind}, k = {task.k}, no goal")
 
 
 class TransferTasks(DrawnTasks):

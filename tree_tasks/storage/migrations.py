@@ -1,4 +1,4 @@
-"""Files of formats 1 and 2, as they would be written today. No other code knows an older format.
+"""Files of earlier releases, as they would be written today. No other code knows an older format.
 
 Each function takes what was read from a file, and leaves the file as it is. tests/released holds a sample
 of everything that a release has stored.
@@ -23,8 +23,14 @@ def _models(stored: JsonObject) -> dict[str, JsonObject]:
     return {name: {"interface": "updown", **model} for name, model in stored.get("models", {}).items()}
 
 
+def _with_rules_version(stored: JsonObject) -> JsonObject:
+    """Return an evaluation's settings or results with the version of its lenient rules, if it had those."""
+    return {"rules_version": 1, **stored} if stored.get("lenient") else stored
+
+
 def settings(stored: JsonObject, folder: Path) -> JsonObject:
     """Upgrade an evaluation's settings.json. Where its tasks came from is taken from its results.json."""
+    stored = _with_rules_version(stored)
     if stored.get("format_version") == FORMAT_VERSION:
         return stored
     models = _models(stored)
@@ -48,6 +54,7 @@ def settings(stored: JsonObject, folder: Path) -> JsonObject:
 
 def results(stored: JsonObject) -> JsonObject:
     """Upgrade an evaluation's results.json."""
+    stored = _with_rules_version(stored) | {"rows": [{"memory": "all", **row} for row in stored["rows"]]}
     if stored.get("format_version") == FORMAT_VERSION:
         return stored
     shared = {"interface": "updown", **{key: stored[key] for key in ("tasks", "step_limit", "versions")}}

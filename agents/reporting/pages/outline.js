@@ -3,7 +3,7 @@
 function drawOutline(task, { path, mistakes }) {
   const outline = byId("outline"), children = childrenOf(task), current = path.at(-1);
   const lineage = (node) => (node < 0 ? [] : [...lineage(task.parents[node]), node]);
-  const open = [...lineage(current), ...lineage(task.goalNode)], visited = [...path, ...lineage(current)];
+  const open = [...lineage(current), ...lineage(task.goalNode ?? 0)], visited = [...path, ...lineage(current)];
   outline.replaceChildren();
 
   function addRow(depth, text, className) {

@@ -62,7 +62,7 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
   const { x, y, gap, height } = layOut(children, width), lettering = new Lettering(width);
   const visited = new Set(path), current = path.at(-1), goal = hidden ? -1 : task.names.indexOf(task.goal);
   const radiusOf = (node) => Math.min(10, Math.max(gap / 2.7, node === goal || node === current ? 6 : children[node].length ? 3.5 : 1.5));
-  const goalText = hidden ? "The goal is hidden." : `The goal is ${task.goal}, at child ${wayTo(task, goal).join(", then ")}.`;
+  const goalText = hidden ? "The goal is hidden." : goal < 0 ? "There is no goal." : `The goal is ${task.goal}, at child ${wayTo(task, goal).join(", then ")}.`;
   svg.replaceChildren();
   svg.setAttribute("width", width);
   svg.setAttribute("height", height);
