@@ -22,6 +22,7 @@ from benchmarks.jobs import (
     flat_folder,
     playing_speed,
     ppo_speed,
+    speeds_along_a_game,
     training_speed,
 )
 from benchmarks.peers import StockGenerate, stock_grpo
@@ -66,6 +67,16 @@ def uncut_dataset() -> Speeds:
     job = partial(evaluation_speed, "dfs", episodes=200, split="test")
     evaluation_speed("dfs", episodes=1)  # Libraries load here.
     return job(tasks=dataset), job(tasks=source)
+
+
+def long_game() -> Speeds:
+    """Time the last tenth of a folded game of 10,000 moves by bundled, beside its first tenth."""
+    return speeds_along_a_game(cpu_agent("bundled"), 10_000, "folded")
+
+
+def long_gpt2_game() -> Speeds:
+    """Time the same for bundled-gpt2, which runs on the decoder that all other models use."""
+    return speeds_along_a_game(cpu_agent("bundled-gpt2"), 10_000, "folded")
 
 
 def fast_path() -> Speeds:
@@ -124,7 +135,7 @@ def _with_and_without(job: Callable[[], float], shortcut: str, replacement: obje
 
 
 PEERS = (training, evaluation, playing)
-SIZES = (tenfold, width, uncut_dataset)
+SIZES = (tenfold, width, uncut_dataset, long_game, long_gpt2_game)
 SHORTCUTS = (fast_path, frozen_blocks, length_groups, shared_prefix, guessing)
 PARTS = {part.__name__: part for part in (*PEERS, *SIZES, *SHORTCUTS)}
 

@@ -15,10 +15,11 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from agents import Agent, evaluate, load_agent, read_episodes, rollout
 from agents.families.loading import load_model
+from agents.rollouts import turns
 from hub_cards import build_dataset
 from training import PPOConfig, PPOTrainer
 from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
-from tree_tasks.sources.picking import with_words
+from tree_tasks.sources.picking import with_words, without_goal
 
 SCRATCH = tempfile.TemporaryDirectory()
 TRAINING_SETTINGS: dict[str, Any] = {
@@ -92,6 +93,15 @@ def playing_speed(agent: Agent, depth: int, count: int, interface: str = "updown
     start = time.process_time()
     rollout(agent, games)
     return sum(len(game.steps) for game in games) / (time.process_time() - start)
+
+
+def speeds_along_a_game(agent: Agent, moves: int, memory: str) -> tuple[float, float]:
+    """Return the agent's speed in the last tenth and in the first tenth of one long game without a goal."""
+    game = GuidedEpisode(without_goal(TaskFamily(12).task(0, 0, "test")), memory=memory, step_limit=moves)
+    agent.begin([Episode(game.task, memory=memory)])([0])  # Libraries load here.
+    times = [time.process_time(), *(time.process_time() for _ in turns(agent.begin([game]), [game]))]
+    tenth = moves // 10
+    return tenth / (times[-1] - times[-1 - tenth]), tenth / (times[tenth] - times[0])
 
 
 def evaluation_speed(name: str, episodes: int, **settings: Any) -> float:
