@@ -10,7 +10,10 @@ from pathlib import Path
 from tree_tasks.cli import COMMANDS, main
 
 PACKAGES = ("tree_tasks", "agents", "agents.circuits", "training", "hub_cards")
-OF_CONSTANTS = {"UP": "The action that goes to the parent, which is 0. Action i goes to the i-th child."}
+OF_CONSTANTS = {
+    "UP": "The action that goes to the parent, which is 0. Action i goes to the i-th child.",
+    "FORGET": "The action that erases the latest remembered turn, under the memory `own:N`. It is -1.",
+}
 
 
 def lines() -> Iterator[str]:
