@@ -24,14 +24,16 @@ from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
 _TEXT, _INTEGER = pa.string(), pa.int64()
 TRANSCRIPT_FEATURES = {
-    **dict.fromkeys("model interface outcome detail tree query task_group".split(), _TEXT),
+    **dict.fromkeys("model interface outcome detail tree query task_group memory".split(), _TEXT),
     **dict.fromkeys("format_version index number goal prompt_tokens reply_tokens".split(), _INTEGER),
     **dict.fromkeys("canonical_replies cached_tokens reasoning_tokens".split(), _INTEGER),
     **dict.fromkeys("actions nodes observations calls".split(), pa.list_(_INTEGER)),
-    **dict.fromkeys("errors replies texts served_by".split(), pa.list_(_TEXT)),
+    **dict.fromkeys("errors replies reasoning texts served_by".split(), pa.list_(_TEXT)),
+    "lenient": pa.bool_(),
 }
-_TREE_FEATURES = {"id": _TEXT} | {
-    name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in transcripts.OF_EPISODE
+_OF_EPISODE = ("goal", "query", "task_group")
+_TREE_FEATURES = {"id": _TEXT, "name_seed": _INTEGER} | {
+    name: feature for name, feature in dataset.TASK_FEATURES.items() if name not in _OF_EPISODE
 }
 
 
