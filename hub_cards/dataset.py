@@ -31,7 +31,7 @@ from tree_tasks.game.tasks import SPLITS
 from tree_tasks.sources import benchmark
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.picking import DrawnTasks, TaskSource
-from tree_tasks.sources.records import split_of_goal
+from tree_tasks.sources.records import require_listed, split_of_goal
 from tree_tasks.sources.task_files import FilePath
 from tree_tasks.storage.files import (
     JsonObject,
@@ -83,6 +83,8 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
         raise InputError("only_solved selects trajectories, so it needs a model.")
     depths = options.depths or (benchmark.DEPTHS if options.model is None else (1, 2))
     families = replace(options, shape=options.shape or benchmark.SHAPES).families(depths)
+    for family in families:
+        require_listed(family)
     is_own = (options.tasks, options.queries, options.cut) != (None, None, None)
     sources = _own_splits(options) if is_own else {split: DrawnTasks(families, split) for split in SPLITS}
     recorder = _load_recorder(options, settings, families[0].k, has_queries=is_own)

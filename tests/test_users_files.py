@@ -232,7 +232,7 @@ def test_a_narrow_terminal_encoding_and_a_tilde(tmp_path, monkeypatch):
 
 def test_advice_can_be_followed(cli):
     assert "did you mean bundled?" in cli("play", "--model", "bundeld")[2]
-    assert "raise name_pool" in cli("play", "--model", "dfs", "--depth", 7)[2]
+    assert "raise name_pool" in cli("play", "--model", "dfs", "--depth", 7, "--shape", "full")[2]
     assert cli("play", "--model", "dfs", "--depth", 7, "--name_pool", 4000, "--seed", 1)[0] == 0
 
 

@@ -17,6 +17,7 @@ from training.tasks import Stage, TreeKind
 from tree_tasks import InputError, TaskFamily
 from tree_tasks.cli.flags import check_values
 from tree_tasks.errors import library_errors, require_at_least, warn
+from tree_tasks.sources.records import require_listed
 
 MINIBATCH_EPISODES = 64
 
@@ -168,9 +169,11 @@ class PPOConfig(PPOOptions, GRPOConfig):
 
     def family(self, depth: int, shape: str | None = None) -> TaskFamily:
         """Return this run's family of drawn trees at a depth, in its own shape unless another is given."""
-        return TaskFamily(
+        family = TaskFamily(
             depth, self.k, shape or self.shape, self.goal_prior, self.branch_probability, self.name_pool
         )
+        require_listed(family)
+        return family
 
 
 GROUPS = (PPOConfig, ModelRecipe, ModelConfig, RunOptions)

@@ -44,6 +44,7 @@ from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, VARIED
 from tree_tasks.interfaces.loading import load_interface
+from tree_tasks.sources.records import require_listed
 from tree_tasks.text.prompts import Briefing
 
 BLOCK = 1_000_000
@@ -80,6 +81,7 @@ class BaseLab(ABC):
         depth = options.depth or self.loaded.family.analysis.depth
         try:
             self.family = TaskFamily(depth, k if options.k is None else options.k, name_pool=pool)
+            require_listed(self.family)
         except InputError as error:  # The analysis has no such setting.
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
 

@@ -28,6 +28,7 @@ from hub_cards.local_paths import public_name
 from tree_tasks import Episode, InputError, View
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.interfaces.base import UPDOWN
+from tree_tasks.sources.records import require_listed
 from tree_tasks.storage.files import read_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.prompts import move_text
@@ -123,6 +124,7 @@ def _deepest_game(lab: Lab) -> tuple[int, int]:
     with suppress(InputError):  # There are too few names for this depth.
         for depth in range(1, MAX_DEPTH + 1):
             task = replace(lab.family, depth=depth, name_pool=min(pool, MAX_NAMES)).task(0, 0)
+            require_listed(task)
             if (length := lab.format.longest_episode(Episode(task), context)) <= context:
                 fitting.append((depth, length))
     return max(fitting)

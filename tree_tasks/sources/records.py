@@ -13,14 +13,17 @@ from pathlib import PureWindowsPath
 from typing import Any, NotRequired, TypedDict
 
 from tree_tasks.errors import InputError
+from tree_tasks.game.deep_trees import DeepTask
 from tree_tasks.game.tasks import (
     MAX_CHILDREN,
     MAX_DEPTH,
+    MAX_NODES,
     MAX_OWN_NODES,
     RAGGED,
     SPLITS,
     Stream,
     Task,
+    TaskFamily,
     checked_prior,
 )
 from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version
@@ -71,8 +74,18 @@ class TaskRecord(TypedDict):
     task_group: NotRequired[str]
 
 
+def require_listed(trees: Task | TaskFamily) -> None:
+    """Refuse deep trees, whose nodes are computed as they are entered, where all nodes must be listed."""
+    if isinstance(trees, DeepTask) or (isinstance(trees, TaskFamily) and trees.is_deep):
+        raise InputError(
+            f"a tree of depth {trees.depth} with k = {trees.k} has more nodes than the name pool or than "
+            f"{MAX_NODES:,}, so it can only be played or evaluated; lower the depth or raise name_pool."
+        )
+
+
 def task_record(task: Task) -> TaskRecord:
     """Return the task as a dictionary, in the flat form that datasets store."""
+    require_listed(task)
     record: TaskRecord = {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),
