@@ -33,10 +33,14 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
         agent = SearcherAgent(name, SEARCHERS[name])
         agent.interface = load_interface(options.interface)
     elif ranker in RANKERS:
-        from agents.policies.encoder import DEFAULT_ENCODER, EncoderSearcher, SentenceEncoder
+        from agents.policies.encoder import DEFAULT_ENCODER, EncoderRanker, EncoderSearcher, SentenceEncoder
 
         model = SentenceEncoder(encoder or DEFAULT_ENCODER, trust_remote_code=options.trust_remote_code)
-        agent, used = EncoderSearcher(name, model, backtracks=ranker == "encoder-dfs"), {"trust_remote_code"}
+        if ranker == "encoder-rank":
+            agent = EncoderRanker(name, model)
+        else:
+            agent = EncoderSearcher(name, model, backtracks=ranker == "encoder-dfs")
+        used = {"trust_remote_code"}
         agent.interface = load_interface(options.interface)
     elif options.base_url and name not in BUILT_IN:
         from agents.endpoints import EndpointAgent

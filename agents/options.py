@@ -15,7 +15,7 @@ from tree_tasks.interfaces.loading import INTERFACE_HELP, InterfaceInput
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
-RANKERS = ("encoder-dfs", "encoder-greedy")
+RANKERS = ("encoder-dfs", "encoder-greedy", "encoder-rank")
 """Each may be followed by a colon and the name of a sentence encoder."""
 BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"

@@ -1,9 +1,10 @@
-"""Baselines for tasks with queries: a sentence encoder ranks each node's children by their names."""
+"""Baselines for tasks with queries: a sentence encoder ranks a node's children, or all paths of a tree."""
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,8 +13,10 @@ from transformers.utils import logging
 
 from agents.families.loading import locate
 from agents.rollouts import Act, Agent, Description
-from tree_tasks import UP, Episode, InputError, Move, Outcome, Task, View
+from tree_tasks import FORGET, UP, Episode, InputError, Move, Outcome, Task, View
 from tree_tasks.errors import first_line, warn
+from tree_tasks.game.episode import Rules
+from tree_tasks.game.searchers import should_forget
 from tree_tasks.storage.files import file_hash, read_json
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -83,7 +86,10 @@ def _digest(folder: Path) -> str:
 
 
 class EncoderSearcher(Agent):
-    """An agent that enters the untried child whose name is most like the query. It sees only names."""
+    """An agent that enters the untried child whose name is most like the query. It sees only names.
+
+    Like `dfs`, it knows from the episode which children it has tried, whichever turns a memory shows.
+    """
 
     def __init__(self, name: str, encoder: SentenceEncoder, *, backtracks: bool) -> None:
         self.name = name
@@ -102,6 +108,8 @@ class EncoderSearcher(Agent):
 
     def _move(self, episode: Episode, likeness: list[float]) -> Move | int:
         """Return the untried child that is most like the query or, if none is left, go up or give up."""
+        if should_forget(episode):
+            return FORGET
         moves = episode.right_moves()
         if moves[0] == UP:
             return UP if self._backtracks else Move(None, Outcome.GAVE_UP)
@@ -117,6 +125,54 @@ class EncoderSearcher(Agent):
     def describe(self) -> Description:
         """Return what results record: the encoder and its revision."""
         return {"mode": "reference", **self._encoder.identity}
+
+
+class EncoderRanker(EncoderSearcher):
+    """An agent that reads the whole tree, ranks all its paths by the query, and walks to each in turn."""
+
+    def __init__(self, name: str, encoder: SentenceEncoder) -> None:
+        super().__init__(name, encoder, backtracks=True)
+        self._paths: dict[str, list[str]] = {}
+
+    def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Rank each episode's paths, and return the function that walks along them."""
+        for episode in episodes:
+            self.check_rules(episode.rules)
+        choices = [(game.task.query or "", self._paths_of(game.task)) for game in episodes]
+        walks = list(map(_walk_in_order, episodes, self._encoder.likeness(choices)))
+        return lambda live: [FORGET if should_forget(episodes[row]) else next(walks[row]) for row in live]
+
+    def _paths_of(self, task: Task) -> list[str]:
+        """Return each node's path below the root, in words. The encoder embeds each text only once."""
+        if task.tree_id not in self._paths:
+            self._paths[task.tree_id] = [
+                " / ".join(_as_words(task.names[above]) for above in task.path_to(node)[1:])
+                for node in range(len(task.names))
+            ]
+        return self._paths[task.tree_id]
+
+    def check_rules(self, rules: Rules) -> None:
+        """Refuse the paper's rules, under which no node can be entered twice."""
+        if not rules.lenient:
+            raise InputError(
+                "encoder-rank enters nodes again, so it needs the lenient rules; give --lenient."
+            )
+
+    def describe(self) -> Description:
+        """Return what results record, with a note on what it is allowed to see."""
+        return super().describe() | {"notes": ["It reads the whole tree, which other players cannot."]}
+
+
+def _walk_in_order(episode: Episode, likeness: list[float]) -> Iterator[Move | int]:
+    """Yield the moves of the shortest way to each node not yet seen, the one most like the query first."""
+    task, seen = episode.task, {0}
+    for target in sorted(range(len(likeness)), key=lambda node: -round(likeness[node], 5)):
+        onward = dict(pairwise(task.path_to(target)))
+        while target not in seen:
+            here = episode.node
+            yield task.children(here).index(onward[here]) + 1 if here in onward else UP
+            seen.add(episode.node)
+    yield Move(None, Outcome.GAVE_UP)
 
 
 def _listed_names(episode: Episode) -> Sequence[str]:

@@ -12,12 +12,12 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from agents import evaluate, load_agent, read_episodes, rollout
-from agents.policies.encoder import EncoderSearcher, SentenceEncoder
+from agents.policies.encoder import EncoderRanker, EncoderSearcher, SentenceEncoder
 from agents.reporting.intervals import mean_of_shares
 from agents.rollouts import SearcherAgent
 from hub_cards import build_dataset, push
 from training.compare import compare
-from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks
+from tree_tasks import UP, Episode, InputError, Stream, TaskFamily, read_tasks, task_from_record
 from tree_tasks.errors import InputWarning
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import Fingerprints
@@ -251,6 +251,34 @@ def test_an_encoder_reads_no_name_that_the_interface_hides(own):
     with pytest.warns(InputWarning, match="updown lists no names"):
         rollout(RANKED, games)
     assert {step.move.action for game in games for step in game.steps[:2]} == {1}
+
+
+@pytest.mark.parametrize("memory", ["all", "last:0", "own:9"])
+def test_the_ranker_walks_to_the_best_paths_in_turn(memory):
+    names = ["shop", "coats", "hats", "green wool", "black", "green", "white"]
+    record = {"names": names, "parents": [-1, 0, 0, 1, 1, 2, 2], "goal": "black"}
+    task = task_from_record(record | {"query": "green wool coats, or green hats"})
+    (game,) = rollout(EncoderRanker("rank", SharedWords()), [Episode(task, lenient=True, memory=memory)])
+    walk = [task.names[step.node] for step in game.steps if not step.is_forget]
+    assert walk == "coats,green wool,coats,shop,hats,green,hats,shop,coats,black".split(",")
+    assert (game.outcome, game.actions) == ("goal", 10)
+
+
+def test_the_ranker_needs_the_lenient_rules_and_says_what_it_reads(cli, tiny_encoder, own, tmp_path):
+    flags = ["--model", f"encoder-rank:{tiny_encoder}", "--tasks", own["tasks"], "--queries", own["queries"]]
+    status, _, error = cli("evaluate", *flags, "--output_dir", tmp_path / "strict")
+    assert (status, "give --lenient" in error) == (2, True)
+    status, out, error = cli("evaluate", *flags, "--lenient", "--output_dir", tmp_path / "out")
+    assert (status, "reads the whole tree" in out + error) == (0, True)
+
+
+@pytest.mark.parametrize("memory", ["last:0", "folded", "own:8"])
+def test_an_encoder_searches_alike_under_any_memory(own, memory):
+    tasks = [task.with_goal(task.goal, "hats") for task in read_tasks(own["tasks"], queries=own["queries"])]
+    whole, limited = (
+        rollout(RANKED, [Episode(task, memory=kind) for task in tasks]) for kind in ("all", memory)
+    )
+    assert [(game.outcome, game.actions) for game in limited] == [("goal", game.actions) for game in whole]
 
 
 def test_a_chat_model_trains_on_new_cuts_and_is_scored_on_unseen_goals(cli, caller, own, tmp_path):
