@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from tree_tasks.sources import benchmark
 from tree_tasks.text.prompts import instructions, sample_episode
 
 inspect_ai = pytest.importorskip("inspect_ai")
-from inspect_ai.model import ModelOutput, ModelUsage, get_model  # noqa: E402
+from inspect_ai.model import ContentReasoning, ModelOutput, ModelUsage, get_model  # noqa: E402
 
 from tree_tasks.integrations.inspect_task import search  # noqa: E402
 
@@ -193,3 +195,75 @@ def test_a_bad_setting_is_an_error_and_outages_give_no_horizon(tmp_path, monkeyp
     server.close()
     assert log.status == result
     assert result == "error" or log.results.scores[0].scored_samples == 0
+
+
+def with_habits(request):
+    """Search by the turns in the request. Now and then, answer in prose or make two moves at once."""
+    text = " ".join(message["content"] or "" for message in request["messages"][1:])
+    if "error:" not in text and text.endswith("7"):
+        return completion({"content": "Let me think."})
+    seen = re.findall(r"(?:open|dead_end) n\d+", text)
+    if len(request.get("tools", ())) == 3 and seen[-1] in seen[:-1] and seen[-2] != seen[-1]:
+        calls = [("forget", {})]
+    else:
+        calls = [perfect_call(text), *[("down", {"child": 1})] * (len(seen) == 1)]
+    functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+    listed = [{"id": str(n), "type": "function", "function": call} for n, call in enumerate(functions)]
+    return completion({"content": None, "tool_calls": listed})
+
+
+def test_each_memory_sends_the_chats_and_gives_the_numbers_of_evaluate(run, tmp_path, monkeypatch):
+    def chats():
+        """Return the results in each request of a game, and clear the requests."""
+        games = [request["messages"] for request in server.requests if "wastes" in str(request["messages"])]
+        server.requests.clear()
+        return sorted(
+            [message["content"] for message in chat if message["role"] != "assistant"] for chat in games
+        )
+
+    server = ScriptedEndpoint()
+    server.fault = lambda request: with_habits(request) if "tools" in request else None
+    monkeypatch.setenv("LOCAL_API_KEY", "none")
+    flags = {
+        "benchmark": "memory",
+        "memory": ["all", "last:2", "folded", "own:7"],
+        "episodes": 2,
+        "step_limit": 14,
+    }
+    rows = evaluate("scripted", tmp_path / "ours", base_url=server.base_url, quiet=True, **flags)["rows"]
+    ours = chats()
+    options = {"model_base_url": server.base_url, "log_dir": str(tmp_path), "display": "none"}
+    (log,) = inspect_ai.eval(search(**flags), "openai-api/local/scripted", **options)
+    server.close()
+    assert chats() == ours
+    assert metrics_of(log) == {
+        f"{row['memory']} {name}".removeprefix("all "): value
+        for row in rows
+        for name, value in row["horizon"].items()
+        if value is not None
+    }
+    assert (
+        sum(sample.scores["slips"].value for sample in log.samples) == sum(row["slips"] for row in rows) > 0
+    )
+    assert (metrics_of(log)["folded more_than"], metrics_of(log)["last:2 more_than"]) == (1, 0)
+
+
+def test_the_log_keeps_the_turns_and_the_reasoning_that_are_not_shown(run):
+    def answer(*call):
+        output = perfect(*call)
+        output.message.content = [ContentReasoning(reasoning="Hm.")]
+        return output
+
+    (sample,) = run(answer, depths=2, episodes=1, memory="folded", no_goal=True).samples
+    assert (sample.scores["reached_goal"].value, sample.metadata["outcome"]) == (1, "searched_all")
+    assert [message.content[0].reasoning for message in sample.messages[2::2]] == ["Hm."] * 24
+
+
+@pytest.mark.parametrize(("lenient", "numbers"), [(None, {"unable": 1}), (False, {"actions": 0})])
+def test_a_model_that_calls_no_tool_has_no_horizon_but_under_the_papers_rules(run, lenient, numbers):
+    log = run(
+        lambda *_: ModelOutput.from_content("", "Hm."), benchmark="horizon", episodes=1, lenient=lenient
+    )
+    assert {
+        name: value for name, value in metrics_of(log).items() if name in ("unable", "actions")
+    } == numbers

@@ -1,11 +1,16 @@
 """The game as a task of Inspect AI, with the extra `inspect`: `inspect eval tree_tasks/search`."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import product
 
 import inspect_ai
 from inspect_ai.dataset import Sample
 from inspect_ai.log import transcript
 from inspect_ai.model import (
+    ChatMessage,
+    ChatMessageAssistant,
     ChatMessageSystem,
     ChatMessageTool,
     ChatMessageUser,
@@ -28,19 +33,20 @@ from inspect_ai.scorer import (
     stderr,
 )
 from inspect_ai.solver import Generate, Solver, TaskState, solver
-from inspect_ai.tool import ToolInfo
+from inspect_ai.tool import ToolCall, ToolInfo
 from inspect_ai.util import LimitExceededError
 
 from tree_tasks.cli.flags import Parser, as_list
 from tree_tasks.errors import first_line, require_at_most
 from tree_tasks.game.episode import Episode, load_environment
+from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.mistakes import Lifetime, lifetime, survival
-from tree_tasks.game.moves import UNSCORED, Move, Outcome
+from tree_tasks.game.moves import UNSCORED, WON, Move, Outcome
 from tree_tasks.game.searchers import path_efficiency
-from tree_tasks.game.tasks import Stream, Task
+from tree_tasks.game.tasks import GOAL_LEFT_OUT, Stream, Task
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import load_interface
-from tree_tasks.sources.benchmark import HORIZON, Cell, Fingerprints
+from tree_tasks.sources.benchmark import Cell, Fingerprints
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_record
 from tree_tasks.storage.files import JsonObject
@@ -69,6 +75,8 @@ def search(
     for name, value in task_flags.items():  # Inspect leaves the numbers of a list as text.
         if value is True:
             argv.append(f"--{name}")
+        elif value is False and name == "lenient":
+            argv.append("--no-lenient")
         elif value is not None and value is not False:
             argv += [f"--{name}", *map(str, as_list(value))]
     options = TaskOptions(**Parser("tree-tasks evaluate").add_flags(TaskOptions).keywords(argv))
@@ -80,20 +88,25 @@ def search(
     shown = load_interface(interface or usual_interface(has_query=has_query).name)
     environment = load_environment(options.environment)
 
+    games = list(product(options.memories, trees))
+
     def new_episode(number: int) -> Episode:
         """Return a new game of the sample with this id."""
-        tree, stream = trees[number - 1], Stream("play", options.seed, number)
-        episode = environment(tree, stream, lenient=options.lenient, step_limit=options.step_limit)
-        episode.ends_at_mistake |= options.benchmark == HORIZON
+        (memory, tree), stream = games[number - 1], Stream("play", options.seed, number)
+        episode = environment(tree, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
+        episode.memory = Memory.of(memory)
+        episode.ends_at_mistake |= options.is_horizon
         return episode.default_to(source.interface_of(tree) or shown)
 
     samples = [
-        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(tree))
-        for number, tree in enumerate(trees, 1)
+        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(tree, memory))
+        for number, (memory, tree) in enumerate(games, 1)
     ]
-    scorers = [lasted() if options.benchmark == HORIZON else reached_goal()]
+    scorers = [lasted() if options.is_horizon else reached_goal()]
     if has_query:
         scorers.append(spl())
+    if options.lenient:
+        scorers.append(slips())
     rules = prompts.read_rules(rules_file) if rules_file else None
     return inspect_ai.Task(
         samples,
@@ -104,12 +117,15 @@ def search(
     )
 
 
-def _metadata(tree: Task) -> JsonObject:
-    """Return a sample's metadata: its row, and its task unless the tree is large."""
+def _metadata(tree: Task, memory: str) -> JsonObject:
+    """Return a sample's metadata: its row, and its task unless the tree is large or has no goal."""
+    trees = Cell.of(tree).group or f"depth {tree.depth}"
+    is_logged = len(tree.names) <= MAX_LOGGED_NODES and tree.goal != GOAL_LEFT_OUT
     return {
         "depth": tree.depth,
-        "trees": Cell.of(tree).group or f"depth {tree.depth}",
-        "task": task_record(tree) if len(tree.names) <= MAX_LOGGED_NODES else None,
+        "trees": trees if memory == ALL else f"{trees}, {memory}",
+        "memory": memory,
+        "task": task_record(tree) if is_logged else None,
     }
 
 
@@ -125,9 +141,10 @@ def play(new_episode: Callable[[int], Episode], briefing: prompts.Briefing, plai
         finally:  # One of Inspect's limits may end the sample here. What was played until then counts.
             outcome = episode.outcome or Outcome.CUT_SHORT
             state.metadata.update(
-                lifetime=list(lifetime(episode.task, episode.steps, outcome)),
+                lifetime=list(lifetime(episode.task, episode.steps, outcome, lenient=episode.lenient)),
+                slips=sum(step.is_slip for step in episode.steps),
                 outcome=str(outcome),
-                efficiency=path_efficiency(episode.task, len(episode.steps), outcome),
+                efficiency=path_efficiency(episode.task, episode.actions, outcome),
                 transcript=prompts.compact_transcript(episode),
             )
         return state
@@ -138,24 +155,24 @@ def play(new_episode: Callable[[int], Episode], briefing: prompts.Briefing, plai
 async def _play_episode(
     episode: Episode, state: TaskState, briefing: prompts.Briefing, *, plain: bool
 ) -> None:
-    """Have Inspect's model play the episode to its end, with the chat kept in `state`."""
+    """Have Inspect's model play the episode to its end. `state` keeps the whole chat, whatever is shown."""
     model = get_model()
     tools = (
         [] if plain else [ToolInfo(**tool["function"]) for tool in episode.interface.tools(episode.task.k)]
     )
     users_limit = active_generate_config().max_tokens or model.config.max_tokens
 
-    def shown() -> list[prompts.Message]:
-        """Return the chat so far, as a server gets it."""
-        return prompts.without_markup(
-            prompts.conversation(episode, plain=plain, briefing=briefing), episode.rules
-        )
+    kept: dict[int, ChatMessageAssistant] = {}
 
-    roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
-    state.messages = [roles[message["role"]](content=message["content"]) for message in shown()]
+    def shown() -> list[ChatMessage]:
+        """Return the chat of the shown turns, with the `kept` reply of each turn that has one."""
+        chat = prompts.conversation(episode, plain=plain, briefing=briefing)
+        return _inspect_chat(prompts.without_markup(chat, episode.rules), episode, kept)
+
+    state.messages = shown()
     while episode.outcome is None:
         try:
-            state.output = await model.generate(state.messages, tools)
+            state.output = await model.generate(shown(), tools)
             move = _read_output(state.output, episode)
         except Exception as error:  # Each provider has its own.
             cause, said, attempt = _classify_failure(error)
@@ -163,39 +180,67 @@ async def _play_episode(
                 await model.generate("Say yes.", tools)
             move = replies.move_after_failure(cause, said, attempt, episode.interface, episode.view())
             state.output = ModelOutput.from_content(str(state.model), move.reply or "")
+        first, reply = len(episode.steps), state.output.message
         episode.step(replies.excuse_default_limit(move, users_limit=users_limit))
-        # The reply goes back as it came, with any reasoning, but only its first call is run.
-        calls, result = (state.output.message.tool_calls or [])[:1], shown()[-1]["content"]
-        state.messages.append(state.output.message.model_copy(update={"tool_calls": calls or None}))
-        state.messages.append(
-            ChatMessageTool(content=result, tool_call_id=calls[0].id, function=calls[0].function)
-            if calls
-            else ChatMessageUser(content=result)
-        )
+        calls = reply.tool_calls or []
+        state.messages.append(reply)
+        for turn in range(first, len(episode.steps)):
+            state.messages.append(_result(prompts.result_text(episode, turn), calls[turn - first :] or calls))
+        # A reply goes back with any reasoning, but with its first move alone. Each further move is a turn.
+        if not move.then:
+            kept[first] = reply.model_copy(update={"tool_calls": calls[:1] or None})
+        elif calls and (call := prompts.call_at(episode, first)):
+            kept[first] = reply.model_copy(
+                update={"tool_calls": [replace(calls[0], arguments=call.arguments)]}
+            )
+
+
+def _inspect_chat(
+    chat: list[prompts.Message], episode: Episode, kept: Mapping[int, ChatMessageAssistant]
+) -> list[ChatMessage]:
+    """Return an episode's chat as Inspect's messages. The reply `kept` for a turn takes the place of ours."""
+    roles = {"system": ChatMessageSystem, "user": ChatMessageUser}
+    start = len(chat) - 2 * len(episode.shown_turns)
+    messages = [roles[message["role"]](content=message["content"]) for message in chat[:start]]
+    for turn, said, result in zip(episode.shown_turns, chat[start::2], chat[start + 1 :: 2], strict=True):
+        calls = [
+            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+            for call in said.get("tool_calls", ())
+        ]
+        reply = kept.get(turn) or ChatMessageAssistant(content=said["content"], tool_calls=calls or None)
+        messages += [reply, _result(result["content"], reply.tool_calls)]
+    return messages
+
+
+def _result(text: str, calls: list[ToolCall] | None) -> ChatMessage:
+    """Return a move's result as the answer to the first of the calls, or else as a user's message."""
+    if not calls:
+        return ChatMessageUser(content=text)
+    return ChatMessageTool(content=text, tool_call_id=calls[0].id, function=calls[0].function)
 
 
 def _read_output(output: ModelOutput, episode: Episode) -> Move:
     """Return the move in a model's output, or the failure that its stop reason shows."""
-    finish = output.stop_reason if output.stop_reason != "unknown" else _response_field("finish_reason")
-    call = None
-    if calls := output.message.tool_calls:  # Inspect guesses at arguments that are not plain JSON.
-        call = calls[0].function, _response_field("arguments") or calls[0].arguments
-    endings = [finish, _response_field("native_finish_reason")]
-    return replies.read_answer(
-        endings, output.message.text, [call] if call else [], episode.interface, episode.view()
-    )
+    finish = output.stop_reason
+    if finish == "unknown":
+        finish = next(_response_fields("finish_reason"), None)
+    written = _response_fields("arguments")  # Inspect guesses at arguments that are not plain JSON.
+    calls = [
+        (call.function, next(written, None) or call.arguments) for call in output.message.tool_calls or ()
+    ]
+    endings = [finish, next(_response_fields("native_finish_reason"), None)]
+    return replies.read_answer(endings, output.message.text, calls, episode.interface, episode.view())
 
 
-def _response_field(key: str) -> object:
-    """Search the provider's last raw response for a field that Inspect does not pass on."""
+def _response_fields(key: str) -> Iterator[object]:
+    """Yield each value of a field in the provider's last raw response, which Inspect does not pass on."""
     call = next(event.call for event in reversed(transcript().events) if event.event == "model")
     waiting = [call.response if call else None]
     for value in waiting:
         if isinstance(value, dict) and key in value:
-            return value[key]
-        if isinstance(value, dict | list):
+            yield value[key]
+        elif isinstance(value, dict | list):
             waiting += value.values() if isinstance(value, dict) else value
-    return None
 
 
 def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
@@ -232,8 +277,8 @@ def _scorer_of(measure: Callable[[JsonObject], float]) -> Scorer:
 
 @scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
 def reached_goal() -> Scorer:
-    """Return the scorer that gives 1 for reaching the goal."""
-    return _scorer_of(lambda game: float(game["outcome"] == Outcome.GOAL))
+    """Return the scorer that gives 1 for reaching the goal, or for searching all of a tree without one."""
+    return _scorer_of(lambda game: float(game["outcome"] in WON))
 
 
 @scorer(metrics=[mean(), stderr(), grouped(mean(), "trees", all=False)])
@@ -242,17 +287,36 @@ def spl() -> Scorer:
     return _scorer_of(lambda game: game["efficiency"])
 
 
+@scorer(metrics=[mean()])
+def slips() -> Scorer:
+    """Return the scorer that counts a game's replies that were no move."""
+    return _scorer_of(lambda game: game["slips"])
+
+
 @metric(scores="unreduced")  # Each epoch is an episode of its own.
 def horizon() -> Metric:
     """Return the metric of the median number of actions before a mistake, with its interval.
 
     `more_than` is 1 if the model outlasted the games. An interval without an upper end has no `high`.
+    A model that was unable to play half its games or more has only `unable`. A limited memory's name stands
+    in front of each of its numbers.
     """
 
-    def estimate(scores: list[SampleScore]) -> dict[str, object]:
-        """Return the horizon of these samples, and the bounds of its interval."""
-        _, median = survival(Lifetime(*sample.sample_metadata["lifetime"]) for sample in scores)
-        return {name: int(value) for name, value in median.items() if isinstance(value, int)}
+    def estimate(scores: list[SampleScore]) -> dict[str, int]:
+        """Return the horizon of these samples under each memory, and the bounds of its interval."""
+        by_memory = defaultdict(list)
+        for sample in scores:
+            by_memory[sample.sample_metadata["memory"]].append(sample.sample_metadata)
+        numbers = {}
+        for memory, games in by_memory.items():
+            endings = [game["outcome"] for game in games if game["outcome"] not in UNSCORED]
+            prefix = "" if memory == ALL else f"{memory} "
+            if endings and 2 * endings.count(Outcome.UNABLE) >= len(endings):
+                numbers[f"{prefix}unable"] = 1
+                continue
+            _, median = survival(Lifetime(*game["lifetime"]) for game in games)
+            numbers |= {prefix + name: int(value) for name, value in median.items() if isinstance(value, int)}
+        return numbers
 
     return estimate
 
@@ -262,10 +326,11 @@ def lasted() -> Scorer:
     """Return the scorer that counts the actions up to the first mistake."""
 
     async def score(state: TaskState, target: Target) -> Score:
-        """Score the sample by its actions up to the first mistake. A game without a move is unscored."""
+        """Score the sample by its actions up to the first mistake. An outage before any is unscored."""
         actions, mistake = state.metadata.get("lifetime", (0, None))
-        if not (actions or mistake):
-            return Score.unscored(answer=state.metadata.get("outcome", Outcome.CUT_SHORT))
-        return Score(value=actions, answer=mistake or state.metadata["outcome"])
+        outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
+        if outcome in UNSCORED and not actions:
+            return Score.unscored(answer=outcome)
+        return Score(value=actions, answer=mistake or outcome)
 
     return score
