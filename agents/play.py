@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from agents.loading import load_agent
 from agents.options import MODEL_HELP, AgentOptions
-from agents.rollouts import Act, turns
-from tree_tasks import UP, Episode, InputError, Move, Outcome, Stream, Task, dfs_actions
+from agents.rollouts import Act, check_playable, turns
+from tree_tasks import FORGET, UP, Episode, InputError, Move, Outcome, Stream, Task, dfs_actions
 from tree_tasks.cli.flags import Parser, flag
-from tree_tasks.cli.terminal import say
-from tree_tasks.game.episode import load_environment
+from tree_tasks.cli.terminal import console, say
+from tree_tasks.game.episode import Transcript, load_environment
+from tree_tasks.game.memory import ALL, OWN, Memory
+from tree_tasks.game.tasks import GOAL_LEFT_OUT
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.options import GameOptions, TaskOptions
 from tree_tasks.sources.picking import Cut, Cutter
@@ -19,7 +21,6 @@ from tree_tasks.sources.task_files import read_tree
 from tree_tasks.text.prompts import instructions, move_text, observation_text, result_text
 from tree_tasks.text.replies import read_reply
 
-UNKNOWN_GOAL = -1
 STEPS_WITHOUT_GOAL = 12
 
 
@@ -41,7 +42,7 @@ class PlayOptions(GameOptions):
                     "query needs --tasks, and takes the place of --queries; --cut also needs its --goal."
                 )
             tree = read_tree(self.tasks)
-            goal = goal_named(tree, self.goal, has_query=True) if self.goal else UNKNOWN_GOAL
+            goal = goal_named(tree, self.goal, has_query=True) if self.goal else GOAL_LEFT_OUT
             task = tree.with_goal(goal, checked_query(self.query))
             return Cutter(Cut.of(self.cut)).around_goal(task, Stream("cut", self.seed)) if self.cut else task
         if self.goal:
@@ -63,37 +64,55 @@ def main(argv: list[str]) -> int:
     keywords = parser.add_flags(PlayOptions).add_flags(AgentOptions, "model").keywords(argv)
     options = PlayOptions.take(keywords)
     task = options.task()
-    limit = options.step_limit or (STEPS_WITHOUT_GOAL if task.goal == UNKNOWN_GOAL else None)
+    limit = options.step_limit or (STEPS_WITHOUT_GOAL if task.goal == GOAL_LEFT_OUT else None)
     environment = load_environment(options.environment)
     episode = environment(task, Stream("play", options.seed, 0), lenient=options.lenient, step_limit=limit)
+    episode.memory = Memory.of(options.memory)
     if keywords["interface"]:
         episode.default_to(load_interface(keywords["interface"]))
     if options.model:
         agent = load_agent(options.model, k=task.k, **keywords)
-        agent.check(episode.task)
+        check_playable(agent, episode)
         act = agent.begin([episode.default_to(agent.interface_for(queries=bool(task.query)))])
     else:
         AgentOptions(**keywords).warn_unused(["interface"], "a game that you play yourself")
-        say(instructions(episode.rules))
-        say("Type a call, a child's number, u to go up, or q to quit.\n")
+        _say_rules(episode)
         act = _keyboard_player(episode)
     say(observation_text(episode, 0))
     shown = 0
     try:
         for _ in turns(act, [episode]):
-            for number, step in enumerate(episode.steps[shown:], shown):
-                say(f"  {step.move.reply or move_text(episode, number)} -> {result_text(episode, number)}")
+            if options.model or episode.memory.kind == ALL or episode.outcome:
+                _say_turns(episode, shown)
+            else:
+                console().clear()
+                _say_rules(episode)
+                say(observation_text(episode.shown, 0))
+                _say_turns(episode.shown, 0)
             shown = len(episode.steps)
             if options.model and sys.stdout.isatty():
                 time.sleep(options.delay)
     except EOFError:
         say("\nGame left unfinished.")
         return 0
-    if task.goal == UNKNOWN_GOAL:
+    if task.goal == GOAL_LEFT_OUT:
         _list_leaves(episode)
     else:
         _say_ending(episode, options.seed)
     return int(episode.outcome is Outcome.ENDPOINT_ERROR)
+
+
+def _say_rules(episode: Episode) -> None:
+    """Print the rules, and the keys that a person plays with."""
+    say(instructions(episode.rules))
+    forget = " f to forget," if episode.memory.kind == OWN else ""
+    say(f"Type a call, a child's number, u to go up,{forget} or q to quit.\n")
+
+
+def _say_turns(episode: Transcript, first: int) -> None:
+    """Print each move and its result, from the turn `first` on."""
+    for turn, step in enumerate(episode.steps[first:], first):
+        say(f"  {step.move.reply or move_text(episode, turn)} -> {result_text(episode, turn)}")
 
 
 def _say_ending(episode: Episode, seed: int) -> None:
@@ -102,7 +121,7 @@ def _say_ending(episode: Episode, seed: int) -> None:
     ending = "Found the goal"
     if episode.outcome is not Outcome.GOAL:
         ending = f"Lost ({str(episode.outcome).replace('_', ' ')})"
-    moves = "1 move" if len(episode.steps) == 1 else f"{len(episode.steps)} moves"
+    moves = "1 move" if episode.actions == 1 else f"{episode.actions} moves"
     say(
         f"{ending} after {moves}. DFS takes {dfs_actions(task):g} on average here. "
         f"Another tree: --seed {seed + 1}"
@@ -124,7 +143,7 @@ def _list_leaves(episode: Episode) -> None:
     say("Leaves reached, in order:" if leaves else "No leaf was reached.")
     for leaf in dict.fromkeys(leaves):
         say(f"  {_path_text(task, leaf)}")
-    if episode.outcome is not Outcome.STEP_LIMIT:
+    if episode.outcome not in (Outcome.STEP_LIMIT, Outcome.SEARCHED_ALL):
         say(f"The search ended early: {str(episode.outcome).replace('_', ' ')}. {episode.detail or ''}")
 
 
@@ -132,12 +151,14 @@ def _keyboard_player(episode: Episode) -> Act:
     """Return a player that reads each move from the terminal. It raises `EOFError` to quit."""
     k = episode.task.k
     short = {"u": UP, "up": UP} | {str(child): child for child in range(1, k + 1)}
+    if episode.memory.kind == OWN:
+        short["f"] = FORGET
 
     def read_move(_: list[int]) -> list[Move]:
         while (typed := input("> ").strip()).lower() not in ("q", "quit"):
-            called = read_reply(typed, episode.interface, episode.view()).action
-            if (action := short.get(typed.lower().removeprefix("down").strip(), called)) is not None:
-                return [Move(action)]
+            called = read_reply(typed, episode.interface, episode.view())
+            if (action := short.get(typed.lower().removeprefix("down").strip(), called.action)) is not None:
+                return [Move(action, then=called.then)]
             say(f"Type 1 to {k}, u or q.")
         raise EOFError
 

@@ -1,4 +1,6 @@
 import ast
+import io
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +10,11 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from agents.circuits.lab import Lab
 from tests.support.scripted import perfect_call
 from tree_tasks import (
     Episode,
+    InputError,
     TaskFamily,
     TreeSearchEnv,
     TreeToolEnvironment,
@@ -169,3 +173,86 @@ def test_openenv_plays_over_http_and_takes_a_bare_reply():
                 str(games[key].observation),
                 games[key].reward,
             )
+
+
+LETTERS = task_from_record(
+    {"names": list("rabcdef"), "parents": [-1, 0, 0, 1, 1, 2, 2], "goal": "f"},
+)
+
+
+@pytest.mark.parametrize(
+    ("memory", "actions", "seen"),
+    [
+        ("all", [1, 1, 0, 0], "open r"),
+        ("last:1", [1, 1, 0], "dead_end c up() open a"),
+        ("folded", [1, 1, 0, 0], "open r down(1) open a up() open r"),
+        ("own:3", [1, 1, 0, 3, 3], "open r down(1) open a"),
+    ],
+)
+def test_gymnasium_shows_just_what_the_memory_holds(memory, actions, seen):
+    env = gymnasium.make("tree_tasks:TreeSearch-v0", family=TaskFamily(2, k=2), memory=memory)
+    env.reset(options={"task": LETTERS})
+    assert [env.step(action) for action in actions][-1] == (seen, 0, False, False, {})
+    assert env.action_space.n == (4 if memory == "own:3" else 3)
+
+
+def test_gymnasium_plays_every_move_of_a_lenient_reply():
+    env = TreeSearchEnv(lenient=True)
+    env.reset(options={"task": LETTERS})
+    assert env.step("Hm.")[0].startswith("error: the reply held no tool call")
+    assert env.step("down(1) up() down(2) down(2)")[:3] == ("open a\nopen r\nopen b\ngoal f", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("memory", "seen"),
+    [
+        ("all", "open r/a: c, d\ndead_end r/a/c"),
+        ("last:1", 'open r/a: c, d cd("c") dead_end r/a/c'),
+        ("own:5", 'open r: a, b cd("a") open r/a: c, d cd("c") dead_end r/a/c'),
+    ],
+)
+def test_serve_plays_a_path_under_its_memory(cli, monkeypatch, tmp_path, memory, seen):
+    pytest.importorskip("openenv")
+    from fastapi.testclient import TestClient
+
+    apps = []
+    monkeypatch.setattr("uvicorn.run", lambda app, **_: apps.append(app))
+    (tmp_path / "tree.jsonl").write_text(json.dumps(task_record(LETTERS)))
+    cli("serve", "--tasks", tmp_path / "tree.jsonl", "--interface", "files", "--lenient", "--memory", memory)
+    client = TestClient(apps[0])
+    tools = client.post("/reset", json={"seed": 0}).json()["observation"]["tools"]
+    assert (tools[-1]["function"]["name"] == "forget") == (memory == "own:5")
+    action = {"name": "cd", "arguments": {"path": "a/c"}}
+    assert client.post("/step", json={"action": action}).json()["observation"]["text"] == seen
+
+
+def test_a_lenient_variant_in_trl_is_paid_for_several_moves_a_reply():
+    class Lenient(Episode):
+        def __init__(self, task):
+            super().__init__(task, lenient=True)
+
+    environment = TreeToolEnvironment.of("files", 2, environment=Lenient)()
+    environment.reset(**task_record(LETTERS))
+    paths = ["a", "../b/f"]
+    assert [environment.cd(path=path) for path in paths][-1] == "open r: a, b\nopen r/b: e, f\ngoal r/b/f"
+    calls = [{"function": {"name": "cd", "arguments": {"path": path}}} for path in paths]
+    assert rule_penalty([[{"role": "assistant", "tool_calls": calls}]], [environment]) == [0]
+
+
+def test_a_person_sees_only_the_shown_turns_and_can_forget(cli, monkeypatch):
+    names = TaskFamily(12).task(0, 0).names
+    monkeypatch.setattr("sys.stdin", io.StringIO("1\n1\nu\nf\nf\nq\n"))
+    out = cli("play", "--depth", 12, "--memory", "own:3")[1]
+    assert out.rpartition("to quit.\n\n")[2].startswith(f"open {names[0]}\n  down(1) -> open {names[1]}\n>")
+
+
+@pytest.mark.parametrize("depth", [7, 12, 20])
+def test_a_deep_tree_is_never_listed(cli, tmp_path, depth):
+    with pytest.raises(InputError, match="only be played or evaluated"):
+        task_record(TaskFamily(depth).task(0, 0))
+    with pytest.raises(InputError, match="only be played or evaluated"):
+        Lab("constructed", depth=4, k=7)
+    for command in ("dataset --shape perfect --depths", "train --stages"):
+        status, _, error = cli(*command.split(), depth, "--output_dir", tmp_path / "out")
+        assert (status, "only be played or evaluated" in error) == (2, True), error
+        assert not (tmp_path / "out").exists()

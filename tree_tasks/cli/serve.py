@@ -7,6 +7,7 @@ from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode, load_environment
+from tree_tasks.game.memory import Memory
 from tree_tasks.game.tasks import Stream
 from tree_tasks.interfaces.loading import INTERFACE_HELP, load_interface
 from tree_tasks.sources.options import GameOptions
@@ -37,10 +38,12 @@ def main(argv: list[str]) -> None:
     source = options.training_source(options.family())
     interface = load_interface(options.interface) if options.interface else None
     environment = load_environment(options.environment)
+    memory = Memory.of(options.memory)
 
     def new_episode(seed: int, index: int) -> Episode:
         """Begin the episode that `TreeSearchEnv` would play with this seed and index."""
         episode = environment(source.draw(seed, index), Stream("gym", seed, index), lenient=options.lenient)
+        episode.memory = memory
         return episode.default_to(interface)
 
     import uvicorn

@@ -13,14 +13,19 @@ from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Environment, Episode, load_environment
-from tree_tasks.game.moves import Outcome
+from tree_tasks.game.memory import ALL, OWN, Memory
+from tree_tasks.game.moves import FORGET, Outcome
 from tree_tasks.game.tasks import MAX_DEPTH, Stream, Task, TaskFamily
+from tree_tasks.integrations.stepping import step_and_observe
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.options import TreeOptions
 from tree_tasks.sources.records import MAX_NAME_LENGTH, MAX_QUERY_LENGTH, task_from_record
 from tree_tasks.sources.task_files import FilePath, TaskInput
-from tree_tasks.text.prompts import compact_transcript, observation_text, result_text
+from tree_tasks.text.prompts import compact_transcript, observation_text, parse_reply
+
+ROOM_FOR_TURNS = 32
+"""An observation of several turns may be so many times as long as the longest of one."""
 
 
 class AnyText(spaces.Text):
@@ -70,6 +75,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
 
     After `reset(seed=s)`, episodes play `family.task(s, 0)`, `family.task(s, 1)` and so on, or draws
     from your own `tasks`. `reset(options={"task": task})` plays that one.
+    Under a limited `memory`, an observation holds all the shown turns. With `own:N`, the last action forgets.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 - as Gymnasium declares it
@@ -85,6 +91,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         environment: Environment | str | None = None,
         queries: FilePath | None = None,
         cut: Sequence[int] | None = None,
+        memory: Memory | str = ALL,
     ) -> None:
         if family and tasks is not None:
             raise InputError("give a family or tasks, not both.")
@@ -92,14 +99,18 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         self._source = TreeOptions(tasks, queries, cut).training_source(self.family)
         self.environment = load_environment(environment)
         self.lenient = lenient
+        self.memory = Memory.of(memory)
         self.render_mode = render_mode
         own = [kind for kind in self._source.kinds if isinstance(kind, Task)]
         has_query = any(task.query for task in own)
         self.interface = load_interface(interface) if interface else usual_interface(has_query=has_query)
         self._k = k = max(kind.k for kind in self._source.kinds)
-        self.action_space = cast(spaces.Space[int], spaces.Discrete(k + 1))
+        actions = k + 2 if self.memory.kind == OWN else k + 1
+        self.action_space = cast(spaces.Space[int], spaces.Discrete(actions))
         names = set[str]().union(*{task.tree_id: task.names for task in own}.values())
         longest = 1000 + (MAX_NAME_LENGTH + 4) * (k + MAX_DEPTH) + 2 * MAX_QUERY_LENGTH
+        if lenient or self.memory.kind != ALL:
+            longest *= ROOM_FOR_TURNS
         letters = "".join(sorted(set(string.printable).union(*names)))
         self.observation_space = AnyText(longest, min_length=0, charset=letters)
         self._index = 0
@@ -120,22 +131,25 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         if task.k > self._k:
             raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
         self._episode = self.environment(task, Stream("gym", seed, index), lenient=self.lenient)
+        self._episode.memory = self.memory
         self._index = index + 1
         return observation_text(self._episode.default_to(self.interface), 0), {}
 
-    def step(self, action: int) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """Take an action. Return the observation, the reward, terminated, truncated and any outcome."""
+    def step(self, action: int | str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        """Play an action or a model's reply. Return the observation, reward, terminated, truncated, info."""
         episode = self._episode
         if episode is None:
             raise gymnasium.error.ResetNeeded("call reset before step.")
-        episode.step(action)
+        if self.memory.kind == OWN and action == self._k + 1:
+            action = FORGET
+        text = step_and_observe(episode, parse_reply(action, episode) if isinstance(action, str) else action)
         truncated = episode.outcome is Outcome.STEP_LIMIT
         terminated = episode.outcome is not None and not truncated
         info = {"outcome": episode.outcome.value} if episode.outcome else {}
-        return result_text(episode, -1), episode.reward, terminated, truncated, info
+        return text, episode.reward, terminated, truncated, info
 
     def render(self) -> str | None:
-        """Return the episode so far as one line, if there is a render mode."""
+        """Return the episode's shown turns as one line, if there is a render mode."""
         return compact_transcript(self._episode) if self.render_mode and self._episode else None
 
 

@@ -14,8 +14,9 @@ from pydantic import ConfigDict, JsonValue
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.moves import Move
+from tree_tasks.integrations.stepping import step_and_observe
 from tree_tasks.text.calls import read_call
-from tree_tasks.text.prompts import instructions, observation_text, result_text
+from tree_tasks.text.prompts import instructions, observation_text
 from tree_tasks.text.replies import read_reply
 
 NewEpisode = Callable[[int, int], Episode]
@@ -78,10 +79,10 @@ class TreeEnvironment(Environment):
         episode = self._episode
         if episode is None or episode.outcome is not None:
             raise InputError("no game is under way in this session; call reset.")
-        episode.step(action.move(episode))
+        text = step_and_observe(episode, action.move(episode))
         done = episode.outcome is not None
         return TreeObservation(
-            text=result_text(episode, -1),
+            text=text,
             done=done,
             reward=episode.reward if done else 0.0,
             outcome=episode.outcome,

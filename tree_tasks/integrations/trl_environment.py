@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Environment, Episode, load_environment
+from tree_tasks.integrations.stepping import step_and_observe
 from tree_tasks.interfaces.base import UPDOWN, Interface, Tool
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.records import task_from_record
-from tree_tasks.text.calls import read_call
-from tree_tasks.text.prompts import Message, instructions, observation_text, result_text
+from tree_tasks.text.calls import read_call, read_calls
+from tree_tasks.text.prompts import Message, instructions, observation_text
 
 
 class TreeToolEnvironment:
@@ -65,8 +66,7 @@ class TreeToolEnvironment:
         episode = self._episode
         if episode.outcome is not None:
             return "error: the game is over."
-        episode.step(read_call(name, arguments, self._interface, episode.view()))
-        return result_text(episode, -1)
+        return step_and_observe(episode, read_call(name, arguments, self._interface, episode.view()))
 
 
 def _as_method(tool: Tool) -> Callable[..., str]:
@@ -106,9 +106,9 @@ def rule_penalty(
         episode = environment._environment(environment._episode.task)
         for message in chat:
             if message["role"] == "assistant" and episode.outcome is None:
-                calls = message.get("tool_calls") or []
-                function = calls[0].get("function", {}) if len(calls) == 1 else {}
-                name, arguments = function.get("name"), function.get("arguments")
-                episode.step(read_call(name, arguments, environment._interface, episode.view()))
+                functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
+                calls = [(function.get("name"), function.get("arguments")) for function in functions]
+                allowed = calls if episode.lenient or len(calls) == 1 else []
+                episode.step(read_calls(allowed, environment._interface, episode.view()))
         penalties.append(min(episode.reward - environment.get_reward(), 0.0))
     return penalties
