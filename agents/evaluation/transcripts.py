@@ -27,7 +27,7 @@ from tree_tasks.storage.files import FORMAT_VERSION, JsonObject, check_version, 
 
 TRANSCRIPTS_FILE, TREES_FILE = EPISODE_FILES = ("transcripts.jsonl", "trees.jsonl")
 LONG_GAME = 10_000
-"""The line of a game with more steps leaves out `nodes`, and has only the `errors` that occur, by step."""
+"""The line of a game with more steps leaves out `nodes`, and its `errors` read like "7 up_at_root"."""
 MAX_WORDED_NODES = 1500
 """In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
 _move_of = cache(Move)
@@ -260,14 +260,15 @@ def _packed(record: EpisodeRecord) -> Mapping[str, object]:
     """Return an episode's line, which for a long game holds no more than `_unpacked` needs."""
     if len(record["actions"]) <= LONG_GAME or "texts" in record:
         return record
-    errors = {turn: error for turn, error in enumerate(record["errors"] or ()) if error}
+    errors = [f"{turn} {error}" for turn, error in enumerate(record["errors"] or ()) if error]
     return {**record, "nodes": None, "errors": errors}
 
 
 def _unpacked(line: JsonObject, task: Task) -> EpisodeRecord:
     """Return the record in a line. Where a long game's nodes were left out, walk its moves again."""
     if line["nodes"] is None:
-        errors = [line["errors"].get(str(turn)) for turn in range(len(line["actions"]))]
+        error_at = dict(map(str.split, line["errors"]))
+        errors = [error_at.get(str(turn)) for turn in range(len(line["actions"]))]
         node, nodes = 0, []
         for action, error in zip(line["actions"], errors, strict=True):
             if not error and action != FORGET:
