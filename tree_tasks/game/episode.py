@@ -228,8 +228,7 @@ class Episode:
         self._slips_in_a_row = self._slips_in_a_row + 1 if move.action is None else 0
         if self.memory.kind != ALL:
             self.memory.update(self._held, self.steps, len(self.steps) - 1)
-        if not (forgets or self._slips_in_a_row):
-            self.actions += 1
+        self.actions += self.steps[-1].is_action(self.lenient)
         self.outcome = self._ending(error)
         if move.then and self.lenient and not (error or self.outcome):
             self.step(move.then(self.view()))
