@@ -83,7 +83,7 @@ def cause_of_loss(task: Task, steps: Sequence[Step], memory: Memory, *, lenient:
     """Say whether the fact that would have prevented the first mistake was shown. None if no move was one.
 
     A repeat needs an earlier turn with that move at that node. Going up early needs all the moves down from
-    the node. Any other mistake needs only the current observation.
+    the node or, if there were none, the move into it. Any other mistake needs only the current observation.
     """
     turn, mistake = next(mistakes(task, steps, lenient=lenient), (0, None))
     if not mistake or (step := steps[turn]).is_slip:
@@ -91,15 +91,15 @@ def cause_of_loss(task: Task, steps: Sequence[Step], memory: Memory, *, lenient:
     if memory.kind == ALL:
         return IGNORED
     nodes = [0, *(earlier.node for earlier in steps[:turn])]
-    downs_here = [
-        number for number in range(turn) if nodes[number] == nodes[turn] and steps[number].went_down
-    ]
+    needed = [number for number in range(turn) if nodes[number] == nodes[turn] and steps[number].went_down]
     held = next(islice(memory.held_along(steps), turn, None))
     if step.error == Outcome.REPEATED_MOVE:
-        downs_here = [number for number in downs_here if steps[number].move.action == step.move.action]
+        needed = [number for number in needed if steps[number].move.action == step.move.action]
     elif step.move.action != UP:
         return IGNORED
-    return IGNORED if set(held).issuperset(downs_here) else NOT_SHOWN
+    elif nodes[turn] and not needed:
+        needed = [nodes.index(nodes[turn]) - 1]
+    return IGNORED if set(held).issuperset(needed) else NOT_SHOWN
 
 
 def _mistake(step: Step, situation: Situation) -> str | None:
