@@ -58,6 +58,7 @@ class EvaluationFolder:
         self._stored_code = stored.get("code")
         self._code = {"environment": code_digest(requested.environment)}
         if stored:
+            self._require_same_leniency(stored)
             for key, value in self.rules.items():
                 self._require_same(key, stored.get(key), value)
             require_same_code(self._stored_code, self._code, output.path)
@@ -70,6 +71,14 @@ class EvaluationFolder:
                 f"{self.output.path} holds a run with {what} {old}, not {new}; repeat its command to "
                 "continue it, give a model another --name, choose another output_dir, or pass --overwrite."
             )
+
+    def _require_same_leniency(self, stored: JsonObject) -> None:
+        """Refuse other rules where repeating the stored run's command would not help."""
+        start = f"{self.output.path} holds a run under"
+        if stored.get("rules_version") not in (None, RULES_VERSION):
+            raise InputError(f"{start} an earlier version of the lenient rules; choose another output_dir.")
+        if self.rules["lenient"] and not stored.get("lenient"):
+            raise InputError(f"{start} the paper's rules; pass --no-lenient, or choose another output_dir.")
 
     def _require_same_tasks(self) -> None:
         """Refuse stored episodes of other tasks, and count those of an older format as asked for."""
