@@ -253,6 +253,7 @@ def require_updown(interface: Interface) -> None:
 
 
 PARENT = ".."
+_PATH_PART = re.compile(r'"(?:\\.|[^"\\])*"|[^/]+')
 
 
 class FileSystem(Interface):
@@ -307,12 +308,18 @@ class FileSystem(Interface):
         return UP if view.ancestors and tidied == above and above != "." else None
 
     def split(self, call: Call, view: View) -> list[Call]:
-        """Return a `cd` for each level of a path, which may start here or at the root."""
+        """Return a `cd` for each level of a path, which may start here or at the root.
+
+        A list of paths may have `.` for its root, so `./NAME` starts here only if that is an entry.
+        """
         here = (*view.ancestors, view.name)
-        parts = [part for part in call.arguments["path"].strip().split("/") if part not in ("", ".")]
-        if parts[:1] == [here[0]] and here[0] not in view.children:
+        names = {_listed(name): name for name in here}
+        parts = [names.get(part, part) for part in _PATH_PART.findall(call.arguments["path"].strip())]
+        starts_here = here[0] == "." and not {PARENT, *view.children}.isdisjoint(parts[1:2])
+        if parts[:1] == [here[0]] and here[0] not in view.children and not starts_here:
             shared = shared_levels(here, parts)
             parts = [PARENT] * (len(here) - shared) + parts[shared:]
+        parts = [part for part in parts if part != "."]
         return [Call("cd", {"path": part}) for part in parts] if len(parts) > 1 else []
 
 
