@@ -28,7 +28,7 @@ from tree_tasks.text.calls import (
 )
 
 _MASK, _MASKS_TRIED = "entry3141", 64
-_BETWEEN_CALLS = re.compile(r"[\s,;&`]*(?:(?:and )?then\s)?[\s`]*")
+_BETWEEN_CALLS = re.compile(r"[\s,;&`]*(?:and\s)?(?:then\s|[-*]\s|\d+[.)]\s)?[\s`]*")
 
 MAX_REPLY_CHARACTERS = 200_000
 
@@ -121,11 +121,18 @@ def _read_unmasked(reply: str, interface: Interface, view: View, cut_off: bool) 
         call, start, end = bare.pop()
         calls = [call]
         while view.lenient and bare and _BETWEEN_CALLS.fullmatch(text, bare[-1][2], start):
+            if "\n" in text[bare[-1][2] : start] and _opens_with_prose(text[: bare[-1][2]], patterns):
+                break
             call, start, _ = bare.pop()
             calls.insert(0, call)
         if cut_off and start > 0 and end < len(text):
             calls = []
     return read_calls(calls, interface, view, cut_off=cut_off)
+
+
+def _opens_with_prose(text: str, patterns: _CallPatterns) -> bool:
+    """Return whether the last line has words before its first call, as a note of what was tried does."""
+    return any(map(str.isalpha, patterns.bare.split(text.rpartition("\n")[2])[0]))
 
 
 def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
