@@ -17,7 +17,7 @@ from itertools import chain, islice
 from jsonschema import Draft202012Validator
 
 from tree_tasks.game.moves import FORGET, Move, Outcome
-from tree_tasks.interfaces.base import FORGET_CALL, Call, Interface, Schema, View
+from tree_tasks.interfaces.base import FORGET_CALL, Call, Interface, Schema, View, quoted
 
 MAX_CHARACTERS = 8000
 """Of a call's arguments."""
@@ -222,8 +222,15 @@ def read_calls(
     elif action not in range(view.k + 1):
         return Move(None, Outcome.NO_SUCH_ACTION)
     if later and view.lenient and room > 1:
-        return Move(action, then=partial(read_calls, later, interface, cut_off=cut_off, room=room - 1))
+        return Move(action, then=partial(_read_later, later, interface, cut_off, room - 1))
     return Move(action)
+
+
+def _read_later(calls: Sequence[RawCall], interface: Interface, cut_off: bool, room: int, view: View) -> Move:
+    """Return a reply's next move. A slip gets its call as its text, since providers refuse an empty turn."""
+    move = read_calls(calls, interface, view, cut_off=cut_off, room=room)
+    name, arguments = calls[0]
+    return move._replace(reply=quoted({"name": name, "arguments": arguments})) if move.error else move
 
 
 def _matching_action(call: Call, interface: Interface, view: View) -> int | None:
