@@ -157,10 +157,8 @@ class EndpointAgent(Agent):
             self._notes.append(_NEEDS_REASONING)
             return self._next_reply(episode, replies, seed)
         size = reply.prompt_tokens
-        is_whole = len(shown) == len(
-            episode.steps
-        )  # Under a limited memory, it soon stops growing by design.
-        if size and is_whole and _has_stalled([other.prompt_tokens for other in (*replies.values(), reply)]):
+        is_whole = len(shown) == len(episode.steps)  # Under a limited memory, it stops growing by design.
+        if size and is_whole and _has_stalled(replies | {len(shown): reply}):
             # If a longer first observation changes nothing, the server dropped it.
             messages[0 if self.prompt == "plain" else 1]["content"] += MARKER
             longer = self._probe(messages, episode.rules).prompt_tokens
@@ -310,9 +308,12 @@ def _without_refused(fields: JsonObject, error: str, *, guess: bool) -> JsonObje
     return fields
 
 
-def _has_stalled(sizes: list[int]) -> bool:
-    """Return whether the last prompt grew by at most half as much as any before it did."""
-    growth = [later - size for size, later in pairwise(sizes)]
+def _has_stalled(replies: _Replies) -> bool:
+    """Return whether the last prompt grew by at most half as much a turn as any before it did."""
+    growth = [
+        (replies[later].prompt_tokens - replies[turn].prompt_tokens) / (later - turn)
+        for turn, later in pairwise(replies)
+    ]
     return bool(growth) and 2 * growth[-1] <= max(min(growth[:-1], default=0), 0)
 
 
