@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tree_tasks import FORGET, Episode, Interface, Move, Task
-from tree_tasks.game.episode import Playable
+from tree_tasks.game.episode import Playable, Rules
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.searchers import Searcher, should_forget
 from tree_tasks.interfaces import UPDOWN, usual_interface
@@ -53,6 +53,9 @@ class Agent(ABC):
     def check_size(self, task: Task) -> None:  # noqa: B027 - most agents can play a tree of any size
         """Raise `InputError` if this agent cannot be shown all of the task's tree in one game."""
 
+    def check_rules(self, rules: Rules) -> None:  # noqa: B027 - most agents can play by any
+        """Raise `InputError` if this agent cannot play by these rules."""
+
     def check_interface(self, interface: Interface) -> None:  # noqa: B027 - most agents can read any
         """Raise `InputError` if this agent cannot play in the interface."""
 
@@ -84,6 +87,7 @@ def check_playable(agent: Agent, episode: Episode) -> None:
     A tree's size is no obstacle under a limited memory, or in a game that stops at the first mistake.
     """
     agent.check(episode.task)
+    agent.check_rules(episode.rules)
     if episode.memory.kind == ALL and not episode.ends_at_mistake:
         agent.check_size(episode.task)
 
