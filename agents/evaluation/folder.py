@@ -74,7 +74,7 @@ class EvaluationFolder:
 
     def _require_same_leniency(self, stored: JsonObject) -> None:
         """Refuse other rules where repeating the stored run's command would not help."""
-        start = f"{self.output.path} holds a run under"
+        start = f"{self.output.path} holds a run with"
         if stored.get("rules_version") not in (None, RULES_VERSION):
             raise InputError(f"{start} an earlier version of the lenient rules; choose another output_dir.")
         if self.rules["lenient"] and not stored.get("lenient"):
