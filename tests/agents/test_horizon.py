@@ -72,11 +72,11 @@ def test_a_perfect_player_outlasts_the_benchmark_and_the_limit_can_be_raised(cli
     assert "more than 200" in cli(*command, "--model", "dfs", "random", "--step_limit", 200)[1]
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert ([row["benchmark"] for row in rows], rows[1]) == (
-        ["horizon-v1"] * 2,
+        ["horizon-v2"] * 2,
         before[1] | {"step_limit": 200},
     )
     assert "stopped after 200 actions" in (tmp_path / "report.html").read_text()
-    assert "leave out lenient" in cli(*command, "--model", "dfs", "--lenient")[2]
+    assert "lenient True, not False" in cli(*command, "--model", "dfs", "--no-lenient")[2]
 
 
 def test_an_agent_with_few_names_plays_it(paper_run, tmp_path):

@@ -34,7 +34,7 @@ def test_an_evaluation_grows_and_replays_nothing():
 
 def test_a_horizon_continues_compares_and_can_be_published(cli):
     before = list(read_episodes("horizon"))
-    (row,) = evaluate("random", "horizon", benchmark="horizon", episodes=1, quiet=True)["rows"]
+    (row,) = evaluate("random", "horizon", benchmark="horizon", episodes=1, lenient=False, quiet=True)["rows"]
     assert (list(read_episodes("horizon")), row["horizon"]["more_than"]) == (before, False)
     assert cli("compare", "horizon", "evaluation", "--output_dir", "both")[0] == 0
     assert "results.json" in push("horizon", "user/old", dry_run=True).files

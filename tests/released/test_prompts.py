@@ -26,4 +26,8 @@ def test_a_game_is_shown_as_it_always_was():
             for name, options in models.items()
         },
     }
-    assert shown == json.loads(Path(__file__).with_name("prompts.json").read_text())
+    released = Path(__file__).with_name("prompts.json").read_text()
+    # A slip's reminder names the tools. It is part of the lenient rules, under which no agent was trained.
+    assert shown == json.loads(
+        released.replace("no tool call.", "no tool call; reply with a call of down or up.")
+    )

@@ -182,7 +182,7 @@ def test_text_forms():
     [
         ({"k": 1}, "k is 1"),
         ({"depth": 0}, "depth is 0"),
-        ({"depth": 7}, "name pool"),
+        ({"depth": 7, "shape": "full"}, "name pool"),
         ({"depth": 10**9}, "limit"),
         ({"goal_prior": [0.5, 0.5]}, "2 entries"),
         ({"goal_prior": [1, 1, 1]}, "sum to 1"),
