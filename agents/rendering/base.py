@@ -12,11 +12,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from os.path import commonprefix
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from agents.decoding.decoder import common_length
 from tree_tasks import Episode, Interface, Task, View
 from tree_tasks.game.episode import ShownTurns, Transcript
 from tree_tasks.text.prompts import move_text
@@ -89,7 +89,7 @@ class Rendering:
 
     def _keep_only(self, numbers: list[int]) -> None:
         """Drop the rendered turns from the first one on that is no longer shown in its place."""
-        kept = common_length(list(self._numbers[: len(self._turns)]), numbers)
+        kept = shared_length(list(self._numbers[: len(self._turns)]), numbers)
         dropped = sum(len(turn.move) + len(turn.seen) for turn in self._turns[kept:])
         self._ids = self._ids[: len(self._ids) - dropped]
         self._turns, self._numbers = self._turns[:kept], numbers
@@ -157,6 +157,11 @@ class Format(ABC):
 
     def check(self, task: Task, *, whole: bool = True) -> None:  # noqa: B027 - text can show any task
         """Raise `InputError` if the task cannot be shown: `whole`, or a part at a time."""
+
+
+def shared_length(*sequences: Sequence[int]) -> int:
+    """Return how many tokens all the sequences have in common at their start."""
+    return len(commonprefix(sequences))  # type: ignore[arg-type]  # noqa: RUF071 - it takes any sequence
 
 
 def opening_spans(tokens: Tokens) -> list[Span]:

@@ -5,12 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
-from os.path import commonprefix
 
 from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls
+from agents.rendering.base import Calls, shared_length
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import Episode, Rules
 from tree_tasks.interfaces import UPDOWN, Interface
@@ -180,8 +179,3 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> s
     """Return the tokens with which the model ends a reply."""
     ends = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-
-
-def shared_length(*sequences: Sequence[int]) -> int:
-    """Return how many tokens all the sequences have in common at their start."""
-    return len(commonprefix(sequences))  # type: ignore[arg-type]  # noqa: RUF071 - it takes any sequence

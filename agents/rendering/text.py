@@ -12,8 +12,8 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans
-from agents.rendering.encoding import ChatTemplate, TextEncoder, shared_length, start_of_text
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, shared_length
+from agents.rendering.encoding import ChatTemplate, TextEncoder, start_of_text
 from tree_tasks import UP, Call, InputError, Interface, View
 from tree_tasks.game.episode import Rules, Transcript
 from tree_tasks.game.moves import OPEN, STATUSES
