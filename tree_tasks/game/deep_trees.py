@@ -53,7 +53,7 @@ class DeepTask(Task):
         return cast(_Computed[str], self.names).key
 
     @cached_property
-    def labels(self) -> Sequence[str]:  # type: ignore[override]
+    def labels(self) -> Sequence[str]:
         return self.names
 
     @cached_property
@@ -61,18 +61,18 @@ class DeepTask(Task):
         return _Computed(len(self.names), self.k, lambda node: (node - 1) // self.k)
 
     @cached_property
-    def leaves(self) -> Sequence[int]:  # type: ignore[override]
+    def leaves(self) -> Sequence[int]:
         return range((len(self.names) - 1) // self.k, len(self.names))
 
     @cached_property
-    def subtree_sizes(self) -> Sequence[int]:  # type: ignore[override]
+    def subtree_sizes(self) -> Sequence[int]:
         def size_below(node: int) -> int:
             return 1 + self.k * size_below(self.first_child[node]) if self.first_child[node] else 1
 
         return _Computed(len(self.names), self.k, size_below)
 
     @cached_property
-    def _unclosed_json(self) -> bytes:  # type: ignore[override]
+    def _unclosed_json(self) -> bytes:
         return json.dumps([self.name_seed, len(self.names), self.k]).encode()[:-1]
 
 
