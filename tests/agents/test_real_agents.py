@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -256,3 +257,11 @@ def test_a_whole_path_is_read_as_it_was_shown(root, first):
     shown = game.interface.show(game.view()).removeprefix("open ").rpartition(":")[0]
     assert moves_of(bare("cd", {"path": f"{shown}/a/c"}), game) == [1, 2]
     assert moves_of(bare("cd", {"path": f"{shown}/d/e"}), game) == [UP, UP, 2, 1]
+
+
+def test_an_interface_of_paths_goes_to_any_path_in_one_call():
+    task = TaskFamily(3).task(0, 0)
+    game = Episode(task, lenient=True, interface=replace(INTERFACES["dungeon"], child_by="path"))
+    for node, moves in [(5, [1, 2]), (9, [UP, UP, 2, 3]), (2, [UP]), (0, [UP])]:
+        path = "/".join(task.names[above] for above in task.path_to(node))
+        assert moves_of(bare("walk", {"room": path}), game) == moves
