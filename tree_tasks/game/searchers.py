@@ -32,7 +32,7 @@ def shown_dfs(episode: Episode) -> int:
     """Try children in order, knowing only what the episode shows. That makes it the ceiling of a memory.
 
     Back at a node of which no turn is shown, it finds the child that it has just left in the listing. If the
-    interface lists no names, it guesses that this was the first.
+    interface lists no names, it guesses that this was the first, and a luckier guesser can outlast it.
     """
     shown, view = episode.shown, episode.view()
     steps, (*earlier, here) = shown.steps, shown.observations
