@@ -265,8 +265,8 @@ def _difference(
     Each run is paired with at most one that played the same tasks, in the order of the seeds.
     Seeds can differ by more than their games suggest, so the interval also covers that over the pairs.
     """
-    if any(run.row.get("unable") for run in (*ours, *theirs)):
-        return "not paired, since one was unable to play", None
+    if any(run.row.get("unable") for run in ours + theirs):
+        return "one was unable to play", None
     unpaired = sorted(theirs, key=attrgetter("seed"))
     gains = []
     for run in sorted(ours, key=attrgetter("seed")):
