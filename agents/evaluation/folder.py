@@ -78,7 +78,7 @@ class EvaluationFolder:
         if stored.get("rules_version") not in (None, RULES_VERSION):
             raise InputError(f"{start} an earlier version of the lenient rules; choose another output_dir.")
         if self.rules["lenient"] and not stored.get("lenient"):
-            raise InputError(f"{start} the paper's rules; pass --no-lenient, or choose another output_dir.")
+            raise InputError(f"{start} the paper's rules; --no-lenient continues it.")
 
     def _require_same_tasks(self) -> None:
         """Refuse stored episodes of other tasks, and count those of an older format as asked for."""
