@@ -4,6 +4,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from rich.tree import Tree
+
 from agents.loading import load_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Act, check_playable, turns
@@ -22,6 +24,7 @@ from tree_tasks.text.prompts import instructions, move_text, observation_text, r
 from tree_tasks.text.replies import read_reply
 
 STEPS_WITHOUT_GOAL = 12
+MAX_DRAWN_NODES = 150
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,19 @@ def _say_ending(episode: Episode, seed: int) -> None:
     if episode.detail:
         say(episode.detail)
     say(f"The goal was {_path_text(task, task.goal)}.")
+    if len(task.names) <= MAX_DRAWN_NODES:
+        console().print(_drawing(episode))
+
+
+def _drawing(episode: Episode) -> Tree:
+    """Return the episode's tree for the terminal, with its goal and the visited nodes marked."""
+    task = episode.task
+    visited = {step.node for step in episode.steps}
+    branches = [Tree(f"{task.names[0]} *    * visited")]
+    for node in range(1, len(task.names)):
+        marks = (" (goal)" if node == task.goal else "") + (" *" if node in visited else "")
+        branches.append(branches[task.parents[node]].add(task.names[node] + marks))
+    return branches[0]
 
 
 def _path_text(task: Task, node: int) -> str:

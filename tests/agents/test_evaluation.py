@@ -178,5 +178,6 @@ def test_a_person_can_play_and_watch(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"what\n{goal % 3 + 1}\nu\ndown({goal})\n"))
     status, out, _ = cli("play", "--depth", 1)
     assert (status, "Type 1 to 3" in out, "Found the goal after 3 moves" in out) == (0, True, True)
+    assert (out.count(" *\n"), out.count(" (goal) *\n")) == (2, 1)
     assert "unfinished" in cli("play")[1]
     assert "Found the goal" in cli("play", "--model", "bundled")[1]
