@@ -154,7 +154,10 @@ def main(argv: list[str]) -> int:
 
 
 def compare(folders: Sequence[str | os.PathLike[str]]) -> list[ComparisonLine]:
-    """Return a line for each kind of tree and set of like runs, compared with the first on those trees."""
+    """Return a line for each kind of tree and set of like runs, compared with the first on those trees.
+
+    It refuses folders that hold no finished row.
+    """
     groups: dict[tuple[str, str], list[list[ComparedRow]]] = defaultdict(list)
     paths = (Path(folder).expanduser() for folder in folders)
     for run in chain.from_iterable(map(_rows_in, {path.resolve(): path for path in paths}.values())):
@@ -179,7 +182,10 @@ def compare(folders: Sequence[str | os.PathLike[str]]) -> list[ComparisonLine]:
 
 
 def _rows_in(folder: Path) -> Iterator[ComparedRow]:
-    """Yield each row of an evaluation, or each of a training run's own agent."""
+    """Yield each row of an evaluation, or each of a training run's own agent.
+
+    It refuses a folder without results, and a run whose evaluation is about other weights than its own.
+    """
     run = run_folder.read_run(folder) if (folder / run_folder.RUN_FILE).is_file() else None
     where = folder / run_folder.EVALUATION if run else folder
     if not (where / RESULTS_FILE).is_file():
@@ -242,7 +248,7 @@ def _settings_label(settings: JsonObject, neighbours: list[JsonObject]) -> str:
 
 
 def _measure_of(row: Row) -> str:
-    """Return the name of the measure by which a row is compared."""
+    """Return the measure by which a row is compared: horizon or SPL if it has one, and else success."""
     if "horizon" in row:
         return HORIZON
     return SPL if "finding" in row else SUCCESS

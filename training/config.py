@@ -124,7 +124,10 @@ class PPOConfig(PPOOptions, GRPOConfig):
         require_at_least(1, **{name: getattr(self, name) for name in counts.split()})
 
     def _settle_stages(self) -> None:
-        """Give each stage its depth, which is that of its deepest trees, and a threshold."""
+        """Set `depths` to the depth of each stage's deepest trees, and `thresholds` to one for each stage.
+
+        The default threshold is 0.85. It refuses no stages at all, and lists that do not match their number.
+        """
         self.depths = [max(kind.depth for kind in stage.trees) for stage in self.mixtures]
         count = len(self.depths)
         if not count:
@@ -168,7 +171,10 @@ class PPOConfig(PPOOptions, GRPOConfig):
         return int(self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps)
 
     def family(self, depth: int, shape: str | None = None) -> TaskFamily:
-        """Return this run's family of drawn trees at a depth, in its own shape unless another is given."""
+        """Return this run's family of drawn trees at a depth, in its own shape unless another is given.
+
+        It refuses a family whose trees are too large to list.
+        """
         family = TaskFamily(
             depth, self.k, shape or self.shape, self.goal_prior, self.branch_probability, self.name_pool
         )

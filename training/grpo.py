@@ -50,7 +50,10 @@ class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
     """Loads the model that training began with."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the agent as a stock model. An adapter is merged in, and is also saved beside it."""
+        """Save the agent as a stock model. An adapter is merged in, and is also saved beside it.
+
+        A checkpoint is saved as TRL does, without merging. With `push_to_hub`, the final agent is uploaded.
+        """
         folder = Path(output_dir or self.args.output_dir)
         if _internal_call or not isinstance(self.model, PeftModel):
             super().save_model(str(folder), _internal_call)
@@ -89,7 +92,10 @@ def check_flags(argv: list[str]) -> tuple[StageOptions, GRPOConfig, ModelConfig]
 
 
 def build_trainer(argv: list[str]) -> GRPOTrainer:
-    """Return the trainer that a command line describes, with its model and tasks."""
+    """Load the chat model, draw the tasks, and return the GRPO trainer that a command line describes.
+
+    The model is marked as an agent, with dropout off. An agent of another format or k is refused.
+    """
     options, args, config = check_flags(argv)
     k, stage = options.k, Stage.parse(str(options.stage))
     sources = {

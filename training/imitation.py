@@ -76,7 +76,10 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
     def compute_loss(
         self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
     ) -> Tensor:
-        """Return the cross-entropy among the k + 1 actions, which is the distribution that PPO trains."""
+        """Return the cross-entropy among the k + 1 actions, which is the distribution that PPO trains.
+
+        Only the tokens of moves count, and the loss is divided by `gradient_accumulation_steps`.
+        """
         ids = inputs["input_ids"]
         at_move = inputs["labels"][:, 1:] >= 0
         # A batch names the positions whose states are wanted, first in each row, and masks the rest.

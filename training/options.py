@@ -35,7 +35,10 @@ MAX_MODEL_BYTES = 8 * 10**9
 
 
 def check_limits(values: Values) -> None:
-    """Refuse any size that is past its limit. Names are free where a model spells them in its own tokens."""
+    """Refuse any size that is past its limit in `LIMITS`.
+
+    `name_pool` has no limit for a pretrained model that keeps its own vocabulary.
+    """
     keeps_vocabulary = values.get("model_name_or_path") and not values.get("single_tokens")
     for name, limit in LIMITS.items():
         if name != "name_pool" or not keeps_vocabulary:

@@ -45,7 +45,10 @@ Example: tree-tasks train --config ranked --seed 1 --output_dir runs/ranked"""
 
 
 def main(argv: list[str]) -> int:
-    """Run `tree-tasks train` with these flags, and return its exit status."""
+    """Run `tree-tasks train` with these flags, and return its exit status.
+
+    With `--help` or `-h`, it prints the help and exits, without importing torch.
+    """
     if "--help" in argv or "-h" in argv:
         print(HELP.format(*map(_flag_help, (RunOptions, PPOOptions, ModelRecipe))))
         raise SystemExit(0)

@@ -49,7 +49,10 @@ def load_named_model(config: ModelConfig, trust_remote_code: bool) -> LoadedMode
 def interfaces_to_train_in(
     model: PreTrainedModel, chosen: InterfaceInput | Sequence[InterfaceInput]
 ) -> list[Interface]:
-    """Return the chosen interfaces, or else those that the model was trained in, or else `updown`."""
+    """Return the chosen interfaces, or else those that the model was trained in, or else `updown`.
+
+    It refuses two chosen interfaces of the same name.
+    """
     agent = AgentConfig.of(model)
     if agent and not chosen:
         return [load_interface(None, name) for name in agent.interface_names]
@@ -68,9 +71,10 @@ def prepare_agent(
     peft_config: PeftConfig | None,
     interfaces: Sequence[Interface] = (UPDOWN,),
 ) -> tuple[Format, AgentConfig]:
-    """Check that the model can be trained on such tasks, and set it up for that in place.
+    """Check that the model can train on such tasks, set it up in place, and return its format and config.
 
-    It returns the model's format, and the config that the trainer completes and attaches to the model.
+    It casts the model to float32, freezes what does not train, turns dropout off, and zeroes the output layer
+    of a recall base. The trainer completes the config and attaches it to the model.
     """
     has_adapter = isinstance(model, PeftModel)
     if has_adapter:
@@ -98,7 +102,10 @@ def prepare_agent(
 
 
 def _unwrap_adapted(model: PeftModel) -> PreTrainedModel:
-    """Return the model inside a `PeftModel`, whose layers still hold the adapter. That must be trainable."""
+    """Return the model inside a `PeftModel`, whose layers still hold the adapter.
+
+    It refuses an adapter that is frozen, or that is made of prompt tokens.
+    """
     if model.active_peft_config.is_prompt_learning:
         raise InputError("an adapter of prompt tokens cannot be merged into a saved agent; use LoRA.")
     if not any(weight.requires_grad for weight in model.parameters()):
@@ -107,7 +114,10 @@ def _unwrap_adapted(model: PeftModel) -> PreTrainedModel:
 
 
 def check_model(model: PreTrainedModel, args: PPOConfig) -> None:
-    """Refuse a model built for another k, or one whose policy we would compute wrongly."""
+    """Refuse a model built for another k, or one whose policy we would compute wrongly.
+
+    A chat agent may play any k. The model is left in evaluation mode.
+    """
     agent = AgentConfig.of(model.eval())
     if agent and agent.k != args.k and not agent.family.writes_calls:
         raise InputError(f"k is {args.k} but the model was built for k = {agent.k}.")
@@ -122,9 +132,10 @@ def adopt_format(
     interfaces: Sequence[Interface],
     words: Sequence[str] = (),
 ) -> tuple[Format, AgentConfig]:
-    """Settle how the model is shown the game, and give it what stock tools need to play in that format.
+    """Return the format in which the model is shown the game, and the agent's config.
 
-    `words` are those that a variant of the game adds. It returns the format and the agent's config.
+    It changes the model and tokenizer so that stock tools can play in that format, and refuses settings that
+    do not suit it. `words` are those that a variant of the game adds.
     """
     if args.interface_shares and len(args.interface_shares) != len(interfaces):
         raise InputError(f"interface_shares needs an entry for each of the {len(interfaces)} interfaces.")
@@ -228,7 +239,10 @@ def record_as_base(model: PreTrainedModel, k: int, name_pool: int) -> None:
 
 
 def _is_untouched_base(model: PreTrainedModel) -> bool:
-    """Return whether it is a recall base that has not been trained since. Other trainers keep the mark."""
+    """Return whether the model is a recall base that has not been trained since.
+
+    Other trainers keep the mark of a base, so it checks the weights too, and warns if they have changed.
+    """
     agent = AgentConfig.of(model)
     if not (agent and agent.base):
         return False
@@ -292,7 +306,10 @@ def _copy_to_cpu(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def copy_processor(model: PreTrainedModel, folder: Path) -> None:
-    """Copy into `folder` the files by which `AutoProcessor` opens a multimodal model, from its source."""
+    """Copy into `folder` the files by which `AutoProcessor` opens a multimodal model, from its source.
+
+    It does nothing for a model of text alone.
+    """
     if model.config.get_text_config() is model.config or not model.name_or_path:
         return
     commit = getattr(model.config, "_commit_hash", None)

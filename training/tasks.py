@@ -67,7 +67,11 @@ class StageTasks:
 
     @classmethod
     def of(cls, args: "PPOConfig", tasks: Iterable[Task] | None = None) -> Self:
-        """Return the tasks of a run: fresh ones, or those of the user's own `tasks` that suit a stage."""
+        """Return the tasks of a run: fresh ones, or those of the user's own `tasks` that suit a stage.
+
+        With `cut`, the user's tasks are cut down to each stage's depth. Trees of the shape `find` always come
+        from the benchmark's hierarchies.
+        """
         kinds = [kind for kind in args.tree_kinds if kind.shape != FIND]
         sources: dict[TreeKind, TaskSource] = {
             kind: FindTasks(tiers=[f"cut{kind.depth}"], split="train")

@@ -47,7 +47,11 @@ class Analysis(ABC):
     """Whether the model wins enough of its games to count as able to play. `find_roles` sets it."""
 
     def run(self, model: str) -> JsonObject:
-        """Return the contents of circuit.json. `model` is the name or the folder that the user gave."""
+        """Run the whole analysis, and return the contents of circuit.json, without writing the file.
+
+        That is the verdict, each role's heads and evidence, the further experiments and a summary. `model` is
+        the name or the folder that the user gave.
+        """
         lab = self.lab
         circuit = {
             "model": model,
@@ -67,7 +71,10 @@ class Analysis(ABC):
         }
 
     def find_roles(self) -> JsonObject:
-        """Return the verdict, each role's heads if it is established, and the evidence for that."""
+        """Play games and examine each role. Return the verdict, the established heads and the evidence.
+
+        It also sets `plays`, which says whether the model wins enough of its games.
+        """
         self.stage("Playing")
         play = play_summary(rollout(self.lab.policy, self.lab.games(self.episodes)))
         self.plays = play["success"]["mean"] >= self.thresholds.plays
@@ -108,14 +115,20 @@ class PatchingAnalysis(Analysis):
     lab: Lab
 
     def _examine_roles(self) -> dict[str, Evidence]:
-        """Examine each role: on the model's own games if it can play, and otherwise on those of DFS."""
+        """Return each role's evidence: from the model's own games if it can play, and else from DFS's.
+
+        It also sets the lab's `transcripts` accordingly, and draws the outputs that ablated heads give.
+        """
         if self.plays:
             self.lab.transcripts = self.lab.policy
         self._donors = self.lab.sample(half_of(self.probes)).donors(max(DONORS, self.probes))
         return {role: self._examine(role) for role in ROLES}
 
     def _examine(self, role: str) -> Evidence:
-        """Pick a role's heads among those that look at its fact, and measure them on other games."""
+        """Pick a role's heads among those that look at its fact, and measure them on other games.
+
+        If the decision does not clearly follow the fact, the evidence has only the gap and candidates.
+        """
         self.stage(f"Picking the {role} heads")
         pairs = self.lab.pairs(role, self.probes)
         heads, ranking = list[Head](), pairs.attending_heads(ROLES[role])
@@ -157,7 +170,11 @@ class PatchingAnalysis(Analysis):
         return widened(ratio(changed.gap, pairs.gap[rows]))
 
     def _add_experiments(self, circuit: JsonObject) -> None:
-        """Add ablations, removals, exhausted nodes, the whole circuit, and a training run's timeline."""
+        """Add to `circuit` the attention table, ablations, fact removals and the test of exhausted nodes.
+
+        Ablations and removals need a model that can play. It also adds the whole circuit if the verdict is
+        `found`, and a timeline if the model is a training run with snapshots.
+        """
         lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
         self.stage("Ablating, and removing each fact")
         experiments = Experiments(lab, roles, lab.sample(size, "confirmation"), self._donors, circuit["play"])
@@ -173,7 +190,10 @@ class PatchingAnalysis(Analysis):
         circuit["timeline"] = timeline(run, lab, roles) if is_followed else None
 
     def example(self, circuit: JsonObject) -> JsonObject:
-        """Return a game no deeper than 2, with each head's attention and the model's probabilities."""
+        """Return a game no deeper than 2, with each head's attention and the model's probabilities.
+
+        It is the longest win of eight games, which DFS plays if the model cannot.
+        """
         lab = self.lab.replacing(family=replace(self.lab.family, depth=min(circuit["depth"], 2)))
         run = lab.run(decisions(lab.format, longest_win(lab.transcripts, lab.games(8, "example"))))
         groups = {}

@@ -78,7 +78,10 @@ class ChatLab(BaseLab):
         return [self._first_usable(count, self._blinded_pairs(failed), RANKING) for failed in (False, True)]
 
     def _first_usable(self, count: int, pairs: Iterator[Pair], role: str) -> SwappedPairs:
-        """Return the first `count` pairs whose calls part at one token. Refuse if there are too few."""
+        """Return up to `count` pairs whose calls part at one token, the first among `TRIES * count`.
+
+        It refuses if it finds fewer than both `count` and `MIN_PROBES`.
+        """
         contrasts = list(islice(filter(None, map(contrast_of, islice(pairs, TRIES * count))), count))
         if len(contrasts) < min(count, MIN_PROBES):
             raise InputError(
@@ -106,7 +109,10 @@ class ChatLab(BaseLab):
             yield Pair(probe, probe.with_query(second_query), first, [second])
 
     def _blinded_pairs(self, failed: bool) -> Iterator[Pair]:
-        """Yield choices by a query, perhaps after the right one has `failed`, beside an unrelated start."""
+        """Yield pairs of a choice by a query, and the start of the same game under an unrelated query.
+
+        With `failed`, the choice comes after the fitting child was entered and left again.
+        """
         for tree, (fitting, _), _, unrelated_query in self._queried_nodes("plays"):
             start = self._probe_after(tree)
             probe = self._probe_after(tree, fitting, UP) if failed else start
@@ -165,7 +171,10 @@ class ChatAnalysis(Analysis):
     lab: ChatLab
 
     def _examine_roles(self) -> dict[str, Evidence]:
-        """Choose each role's heads in the lab's interface, and those of ranking where names are listed."""
+        """Choose each role's heads in the lab's interface, and return the evidence for them.
+
+        If there are queries, it adds ranking, in an interface that lists names, and keeps its blinded pairs.
+        """
         labs = dict.fromkeys(ROLES, self.lab)
         if self.lab.queried:
             labs[RANKING] = self.lab.with_listing()
@@ -176,7 +185,8 @@ class ChatAnalysis(Analysis):
     def examine(self, lab: ChatLab, role: str, chosen: Sequence[Head] | None = None) -> Evidence:
         """Rank the heads for a role in a lab's interface, and test the `chosen` ones there on other games.
 
-        Unless heads were chosen elsewhere, they are the smallest complete set of the best ones here.
+        Unless heads were chosen elsewhere, they are the smallest complete set of the best ones here. Without
+        a clear gap, the evidence that it returns has the gap alone.
         """
         self.stage(f"Testing the {role} heads in {lab.interface.name}")
         pairs = lab.pairs(role, self.probes, "confirmation")
@@ -207,7 +217,10 @@ class ChatAnalysis(Analysis):
         return evidence
 
     def _add_experiments(self, circuit: JsonObject) -> None:
-        """Add the tests of the chosen heads in other interfaces, and those that tell ranking from history."""
+        """Add to `circuit` the heads' tests in other interfaces, and those that tell ranking from history.
+
+        Its `roles` move into the first entry of `interfaces`.
+        """
         lab, roles = self.lab, circuit.pop("roles")
         others = [interface for interface in INTERFACES.values() if interface is not lab.interface]
         trained = list(filter(lab.config.was_trained_in, others))
@@ -254,7 +267,10 @@ class ChatAnalysis(Analysis):
 
 
 def _curve_until_complete(pairs: SwappedPairs, ranking: Sequence[Head]) -> list[JsonObject]:
-    """Return the share that growing sets of the best heads carry, up to the first that is complete."""
+    """Return the share that growing sets of the best heads carry, up to the first that is complete.
+
+    A set is complete if its share reaches `SWAPPING.completeness`. If none does, the last has all heads.
+    """
     curve = []
     for size in (*SIZES, len(ranking)):
         share = pairs.share(ranking[:size])
@@ -265,7 +281,10 @@ def _curve_until_complete(pairs: SwappedPairs, ranking: Sequence[Head]) -> list[
 
 
 def layer_matched_random_heads(heads: Sequence[Head], width: int, stream: Stream) -> list[Head]:
-    """Return as many random heads in each layer of `width` as `heads` has there, and others if it can."""
+    """Return random heads as a control for `heads`, with as many in each layer of `width` heads.
+
+    It draws one of `heads` itself only where a layer has too few others.
+    """
     drawn = []
     for layer in sorted({layer for layer, _ in heads}):
         shuffled = [(layer, head) for head in stream.distinct(width, width)]
@@ -274,7 +293,10 @@ def layer_matched_random_heads(heads: Sequence[Head], width: int, stream: Stream
 
 
 def blinding(blinded_pairs: Sequence[SwappedPairs], heads: Sequence[Head]) -> JsonObject:
-    """Return how the agent chooses among entries when these heads read no history and an unrelated query."""
+    """Return how the agent chooses among entries when these heads read no history and an unrelated query.
+
+    It gives three probabilities: of a right first choice, of naming any entry, and of repeating a failure.
+    """
     first, again = (pairs.log_probs(heads) for pairs in blinded_pairs)
     return {
         "first_choice_right": mean_probability(first.softmax(-1)[:, 0]),
@@ -284,7 +306,10 @@ def blinding(blinded_pairs: Sequence[SwappedPairs], heads: Sequence[Head]) -> Js
 
 
 def _peak_attention_by_span(contexts: ContextCache, probe: Probe) -> Float[Tensor, "layer head span"]:
-    """Return the most attention that each span gets from the last result and the start of the reply."""
+    """Return the most attention that each span gets from the last result and the start of the reply.
+
+    Attention on the first token is left out.
+    """
     lengths = [len(span.tokens) for span in probe.spans]
     now = len(probe.actions)
     last_earlier = max(

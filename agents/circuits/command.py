@@ -55,8 +55,8 @@ class AnalysisOptions(Options):
 def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObject:
     """Look for the history and failure heads, and return what is written to `circuit.json`.
 
-    The keywords are the flags of `tree-tasks analyze`, and `quiet`. A chat agent is also searched for heads
-    that rank by the queries of `tasks`, or else by the benchmark's.
+    The keywords are the flags of `tree-tasks analyze`, and `quiet`. It writes a report to `output_dir`, and
+    replaces one only with `overwrite`. A chat agent is also searched for heads that rank by queries.
     """
     keywords |= {"model": model, "output_dir": output_dir}
     options, games = AnalysisOptions.take(keywords), LabOptions.take(keywords)
@@ -114,7 +114,7 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
 
 
 def main(argv: list[str]) -> None:
-    """Run `tree-tasks analyze`."""
+    """Run `tree-tasks analyze` with these flags, which writes the report and prints the verdict."""
     parser = Parser(
         "tree-tasks analyze",
         description="Does this model search with a history head and a failure head?",

@@ -44,7 +44,7 @@ REPORTED_LABELS = {
 
 
 def play_summary(episodes: Sequence[Episode]) -> Play:
-    """Count how finished games ended."""
+    """Return the number of finished games, their success with its interval, and each outcome's count."""
     outcomes = Counter(str(episode.outcome) for episode in episodes)
     return Play(
         episodes=len(episodes), success=proportion(outcomes["goal"], len(episodes)), outcomes=outcomes
@@ -94,7 +94,10 @@ class Experiments:
         ]
 
     def fact_removal(self, role: str) -> JsonObject:
-        """Return how games are lost when a role's heads give what they gave where its fact is absent."""
+        """Return how games are lost when a role's heads give what they gave where its fact is absent.
+
+        It also says whether that is as the paper predicts, and gives the success with random heads instead.
+        """
         heads, source = self.roles[role]["heads"], self.lab.without_fact(role)
         play = self._play(heads, source)
         controls = [self._play(control, source)["success"]["mean"] for control in self._control_sets(role)]
@@ -181,7 +184,10 @@ class Experiments:
         return jobs
 
     def _play(self, heads: Sequence[Head], source: Outputs) -> Play:
-        """Return how the games end when these heads take their outputs from `source`."""
+        """Return how the games end when these heads take their outputs from `source`.
+
+        With no heads, it plays nothing and returns the intact model's result.
+        """
         return play_summary(self.lab.play(self.intact["episodes"], heads, source)) if heads else self.intact
 
     def _heads_outside(self) -> list[Head]:
@@ -190,7 +196,10 @@ class Experiments:
         return [head for head in self.lab.heads if head not in picked]
 
     def _control_sets(self, role: str) -> list[tuple[Head, ...]]:
-        """Return different random sets of as many heads as the role has, from those with no part in any."""
+        """Return up to `RANDOM_SETS` different sets of random heads, as large as the role's if possible.
+
+        They are drawn from the heads that have no role and are no candidates for history.
+        """
         # History's candidates are left out too, since patching misses what they do at exhausted nodes.
         others = [head for head in self._heads_outside() if head not in self.roles[HISTORY]["candidates"]]
         size = min(len(self.roles[role]["heads"]), len(others))
@@ -244,7 +253,10 @@ def timeline(run: Path, final: Lab, roles: Mapping[str, Evidence]) -> JsonObject
 
 
 def _measure_snapshot(lab: Lab, heads: Mapping[str, list[Head]]) -> dict[str, float]:
-    """Return a model's success, its three skills, and each role's attention and patching effect."""
+    """Return a model's success, its three skills, and each role's attention and patching effect.
+
+    The skills are going up at dead ends, avoiding repeats, and leaving exhausted nodes.
+    """
     sample = lab.sample(TIMELINE_PROBES, "timeline")
     chances = sample.log_probs.exp()
     measures = {

@@ -88,7 +88,10 @@ def heads_by_interface(circuit: JsonObject) -> Figure:
 
 
 def interface_tests(circuit: JsonObject, role: str) -> list[tuple[JsonObject, Evidence]]:
-    """Return each interface in which a role of a chat agent was tested, with the evidence from it."""
+    """Return each interface in which a role of a chat agent was tested, with the evidence from it.
+
+    Ranking has only one interface.
+    """
     if role == "ranking":
         return [(circuit["ranked_in"], roles_of(circuit)[role])]
     return [(interface, interface["roles"][role]) for interface in circuit["interfaces"]]

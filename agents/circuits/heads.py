@@ -64,7 +64,7 @@ class Anatomy:
         return outputs.unflatten(-1, (self.heads_per_layer, -1))
 
     def mask(self, heads: Iterable[Head]) -> Gates:
-        """Return gates that are 1 for these heads, and 0 for all others."""
+        """Return gates that are 1 for these heads and 0 for all others. Refuse an unknown head."""
         gates = torch.zeros(self.layers, self.heads_per_layer)
         for head in map(tuple, heads):
             if head not in self.heads:

@@ -92,7 +92,10 @@ class BaseLab(ABC):
         return other
 
     def games(self, count: int, purpose: str = "plays", first: int = 0) -> list[Episode]:
-        """Return `count` of that purpose's games, not yet played, from the index `first` on."""
+        """Return `count` of that purpose's games, not yet played, from the index `first` on.
+
+        They are validation tasks that the seed fixes, and no two purposes share one.
+        """
         require_one_of(self.purposes, purpose=purpose)
         require_at_most(MAX_GAMES, count=count)
         first += BLOCK * (1 + self.purposes.index(purpose))
@@ -164,7 +167,11 @@ class Lab(BaseLab):
     def probes(
         self, count: int, situations: Sequence[str] = SITUATIONS, purpose: str = "selection"
     ) -> list[Probe]:
-        """Return as many probes of each situation, up to `count`. Those of one come from different games."""
+        """Return equally many probes of each situation, up to `count` each, no two of a kind from one game.
+
+        It plays more games as needed, and refuses if they hold too few probes. Where exhausted nodes are too
+        rare, as at depth 1, it leaves them out unless they are the first situation.
+        """
         require_at_least(1, count=count)
         situations = [situations] if isinstance(situations, str) else situations
         for situation in situations:
@@ -185,7 +192,10 @@ class Lab(BaseLab):
         return [probe for probes in drawn.values() for probe in probes[:size]]
 
     def probe(self, transcript: Probe | str | Episode) -> Probe:
-        """Return the last decision of an episode, or of text such as `open n17 down(2) dead_end n42`."""
+        """Return the last decision of an episode, or of text such as `open n17 down(2) dead_end n42`.
+
+        A `Probe` is returned as it is. An episode that went on after an illegal move is refused.
+        """
         if isinstance(transcript, Probe):
             return transcript
         if isinstance(transcript, str):
@@ -224,7 +234,7 @@ class Lab(BaseLab):
         return PatchedPairs(self.policy, [ROLES[role].make_pair(probe, stream) for probe in probes])
 
     def sample(self, count: int, purpose: str = "selection") -> MixedSample:
-        """Return `count` probes of every situation, run and ready for ablation."""
+        """Return up to `count` probes of every situation, run and ready for ablation."""
         probes = self.probes(count, SITUATIONS, purpose)
         games = self._played[self.transcripts, purpose]
         frequency = Counter[str](probe.situation for game in games for probe in game)
@@ -276,7 +286,10 @@ def draw_probes(games: Iterable[Sequence[Probe]], situation: str, stream: Stream
 
 
 def load_to_analyze(model: str | os.PathLike[str], k: int | None, keywords: Mapping[str, Any]) -> LoadedModel:
-    """Load a model that has attention heads. `keywords` are those of `load_agent` that load a model."""
+    """Load a model that has attention heads. `keywords` are those of `load_agent` that load a model.
+
+    It refuses a scripted searcher, such as `dfs`, and any unknown keyword.
+    """
     name = os.fspath(model)
     if name in SEARCHERS:
         raise InputError(f"{name} has no attention heads; try constructed, which is DFS as a transformer.")

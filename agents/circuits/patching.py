@@ -70,7 +70,7 @@ class ProbeSet:
         self.attention: Float[Tensor, "layer probe branch head span"] = torch.stack(attention)
 
     def gated(self, gates: Gates, source: Outputs) -> LogProbs:
-        """Return the decisions when the gated heads' outputs move towards `source`.
+        """Return each action's log-probability when the gated heads' outputs move towards `source`.
 
         A source with a single probe stands for every probe.
         """
@@ -82,7 +82,7 @@ class ProbeSet:
             return self._decide()
 
     def patched(self, heads: Iterable[Head], source: Outputs) -> LogProbs:
-        """Return the decisions when these heads' outputs come from `source`."""
+        """Return each action's log-probability at each probe when these heads' outputs come from `source`."""
         return self.gated(self.anatomy.mask(heads), source)
 
     def attention_on(self, label: str, branch: int = -1) -> Float[Tensor, "layer head probe"]:
@@ -167,7 +167,7 @@ class MixedSample(ProbeSet):
         return self.outputs[:, torch.multinomial(self._weights, count, True, generator=generator)]
 
     def ablated(self, heads: Iterable[Head]) -> LogProbs:
-        """Return the decisions when these heads give what they gave at a random decision."""
+        """Return each action's log-probability when these heads give what they gave at a random decision."""
         return self.patched(heads, self.donors(len(self.probes)))
 
     def right_move(self, log_probs: LogProbs) -> Float[Tensor, " probe"]:
@@ -219,7 +219,8 @@ class PatchedPairs(Pairs):
     def smallest_set(self, among: Sequence[Head]) -> tuple[list[Head], list[Head]]:
         """Return the fewest of these heads that carry nearly what they all do, and all of them by rank.
 
-        Attribution only ranks them: real patching decides.
+        Attribution only ranks them: real patching decides. Heads that nearly tie with the weakest member join
+        the set, and it is empty if no heads help.
         """
         scores = self.attributions(among)
         ranking = sorted(among, key=lambda head: -scores[head])

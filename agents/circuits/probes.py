@@ -91,7 +91,7 @@ class Probe:
         return [turn for turn in turns if here or self.actions[turn] != UP]
 
     def labelled(self, label: str) -> list[int]:
-        """Return the indices of the spans with that label, such as `earlier_moves`."""
+        """Return the indices of the spans with that label, such as `earlier_moves`. Refuse an unknown one."""
         now = len(self.actions)
         same_status = [turn for turn, view in enumerate(self.views) if view.status == self.view().status]
         kinds_and_turns = {
@@ -168,7 +168,10 @@ def random_listings(view: View, taken: Collection[str] = ()) -> Iterator[View]:
 
 
 def with_new_children(view: View, fits: Callable[[View], bool], taken: Collection[str]) -> View:
-    """Return the view with the first newly drawn names for its children that `fits` accepts."""
+    """Return the view with the first newly drawn names for its children that `fits` accepts.
+
+    The names avoid those that are `taken`. It raises `InputError` if none of 2,000 draws fits.
+    """
     if listing := next(filter(fits, islice(random_listings(view, taken), 2000)), None):
         return listing
     raise InputError(
@@ -179,7 +182,8 @@ def with_new_children(view: View, fits: Callable[[View], bool], taken: Collectio
 def parse_transcript(text: str, calls: Sequence[str], environment: Environment) -> Episode:
     """Return the episode that a user's transcript shows, such as `open n17 down(2) dead_end n42`.
 
-    `calls` has the text of each action. Nodes that the transcript never shows become leaves.
+    `calls` has the text of each action. Nodes that it never shows become leaves, and one of them the goal. It
+    refuses a transcript that is malformed, contradicts itself, or has a losing move.
     """
     parts = re.split(f"({'|'.join(map(re.escape, calls))})", text)
     observations = [part.split() for part in parts[::2]]

@@ -76,14 +76,20 @@ def print_summary(circuit: JsonObject, folder: Path) -> None:
 
 
 def table_of(rows: Rows) -> Table:
-    """Return the rows as a table of text, with the columns of the first."""
+    """Return the rows as a table of text, with the columns of the first.
+
+    With no rows, the table has the single heading "Not run".
+    """
     rows = list(rows)
     titles = list(rows[0]) if rows else ["Not run"]
     return Table(titles, [[_cell(row.get(title)) for title in titles] for row in rows])
 
 
 def _cell(value: Any) -> str:
-    """Return a value as the text of a cell. A dict is an estimate with its interval, and a list has heads."""
+    """Return a value as the text of a table's cell, which is a dash for None or an empty list.
+
+    A dict is shown as an estimate with its interval, a list as names of heads, and a bool as yes or no.
+    """
     match value:
         case None | []:
             return "-"
@@ -101,7 +107,10 @@ def _cell(value: Any) -> str:
 
 
 def titled(values: JsonObject | None, **titles: str) -> JsonObject:
-    """Return the named values under their columns' titles. What was not measured is None."""
+    """Return a table's cells: for each keyword `key=title`, the title with that key's entry in `values`.
+
+    A cell is None if the key is missing, or if `values` is None.
+    """
     return {title: (values or {}).get(key) for key, title in titles.items()}
 
 

@@ -104,7 +104,10 @@ class Pairs(ABC):
         return float((self.moved(heads).mean(1) / self.gap.mean()).min())
 
     def share(self, heads: Iterable[Head]) -> Estimate:
-        """Return the share of a positive gap that these heads carry, with its interval."""
+        """Return the share of a positive gap that these heads carry, with its interval.
+
+        It is measured in the direction in which they carry less.
+        """
         return widened(ratio(min(self.moved(heads), key=Tensor.mean), self.gap))
 
 

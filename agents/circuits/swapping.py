@@ -72,7 +72,10 @@ class ContextCache:
         self._read: dict[Tokens, DynamicCache] = {(): DynamicCache()}
 
     def read(self, context: Tokens, tail: Tokens) -> DynamicCache:
-        """Return a context's keys and values. Refuse it if it leaves no room for the tail."""
+        """Return a context's keys and values, running the model on what is not cached yet, and keep them.
+
+        It refuses a context that leaves no room for the tail.
+        """
         if len(context + tail) > self._longest:
             raise InputError(f"a transcript has more than the {self._longest} tokens that the model sees.")
         if context not in self._read:

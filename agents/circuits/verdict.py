@@ -40,7 +40,11 @@ JOBS = {
 
 
 def shortfall(evidence: Evidence, rule: Thresholds, head_count: float) -> str | None:
-    """Return why a role is not established in a model with so many heads, or None if it is."""
+    """Return why a role is not established in a model with so many heads, or None if it is.
+
+    The reason is the first test that fails: of the gap, of moves at other nodes, of the heads' share, of
+    random heads as a control, or of the number of heads.
+    """
     if evidence["gap"]["low"] < rule.gap:
         return f"the gap's interval reaches below {rule.gap:g} nat"
     if "elsewhere" in evidence:
@@ -69,7 +73,10 @@ def holds(evidence: Evidence) -> bool:
 
 
 def verdict(established: Sequence[bool], plays: bool) -> str:
-    """Return `found`, `partial` or `absent`, from whether each role is established and the model can play."""
+    """Return `found`, `partial` or `absent`, from whether each role is established and the model can play.
+
+    `found` needs every role and a model that can play. Short of that, one role is enough for `partial`.
+    """
     if plays and all(established):
         return "found"
     return "partial" if any(established) else "absent"
@@ -110,7 +117,7 @@ def summary(circuit: JsonObject, head_count: int) -> list[str]:
 
 
 def _role_sentence(role: str, evidence: Evidence, head_count: int) -> str:
-    """Say whether a role is established, how large its gap is, and which heads carry that."""
+    """Return sentences on whether a role is established, how large its gap is, and which heads carry that."""
     heads, reason = evidence["heads"], evidence.get("shortfall")
     status = f"not established, since {reason}" if reason else "established"
     text = (
@@ -124,7 +131,7 @@ def _role_sentence(role: str, evidence: Evidence, head_count: int) -> str:
 
 
 def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]:
-    """Say what removing each fact does, which heads the circuit lacks, and why it leaves exhausted nodes."""
+    """Yield sentences on removing each fact, on the heads that the circuit lacks, and on exhausted nodes."""
     for role, removal in circuit["removals"].items():
         yield (
             f"With the {role} heads' fact removed, its games end by {endings(removal['play'])}. "
@@ -152,7 +159,7 @@ def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]
 
 
 def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
-    """Say what a chat agent's heads do in other interfaces, and what blinding them does."""
+    """Yield sentences on what a chat agent's heads do in other interfaces, and what blinding them does."""
     yield SAMENESS[circuit["sameness"]]
     tested = [] if circuit["sameness"] == "untested" else circuit["interfaces"][1:]
     for interface in tested:

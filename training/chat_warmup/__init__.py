@@ -51,7 +51,11 @@ def warm_up(
     peft_config: PeftConfig | None,
     interfaces: Sequence[Interface],
 ) -> PreTrainedModel:
-    """Teach a chat model syntax and recall. An adapter is merged, so a KL penalty refers to the result."""
+    """Teach a chat model the syntax of calls and then recall, and return it on the CPU, marked as an agent.
+
+    After recall, it adds the switch neurons and sharpens the logits. The model is changed in place, and an
+    adapter is merged, so a KL penalty refers to the result.
+    """
     args, peft_config = copy.copy(args), copy.deepcopy(peft_config)
     if run.warm_up_seed is not None:
         args.seed = run.warm_up_seed
@@ -83,9 +87,10 @@ def warm_up(
 def train_phase(
     model: PreTrainedModel, sampler: ExampleSampler, rate: float, *, checkpoints: bool
 ) -> AuxiliaryHeads:
-    """Train the weights that require a gradient on the sampler's examples, with new auxiliary heads.
+    """Train the weights that require a gradient on the sampler's examples, and return new auxiliary heads.
 
-    With `checkpoints`, a phase that was stopped goes on, and runs that share it do it once.
+    The heads train along with them. With `checkpoints`, progress is saved under `HF_HOME/assets`, so a phase
+    that was stopped goes on, and runs that share it do it once.
     """
     args, steps = sampler.args, sampler.steps
     weights = nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad)
@@ -162,6 +167,7 @@ def _batches(sampler: ExampleSampler, model: PreTrainedModel, steps: range) -> I
         workers = min(usable_cores() - 1, len(steps)) if sys.platform == "linux" else 0
 
     def batches_of(step: int) -> StepBatches:
+        """Draw a step's chats, and return them as batches, each with its share of the loss."""
         groups, batches = sampler.groups(step), []
         for length, count in groups:
             examples = [sampler.example(step, length, number) for number in range(count)]

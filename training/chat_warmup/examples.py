@@ -107,11 +107,15 @@ class RandomWalk(Episode):
     """An episode that has no rule against repeating a move, and so never ends."""
 
     def _walk(self, action: int | None) -> Outcome | None:
+        """Move to the chosen child, or else to the parent, and return None, since no move ends the walk."""
         self.node = self.task.children(self.node)[action - 1] if action else self.task.parents[self.node]
         return None
 
     def random_move(self, up_chance: float) -> int:
-        """Draw a move that stays inside the tree."""
+        """Draw a move: up at a leaf, down at the root, and elsewhere up with `up_chance`.
+
+        A move down goes to a uniformly random child, whether or not it was visited before.
+        """
         children = self.task.count(self.node)
         goes_up = not children or (self.node > 0 and self.stream.random() < up_chance)
         return UP if goes_up else 1 + self.stream.below(children)
@@ -120,7 +124,11 @@ class RandomWalk(Episode):
 def walk_example(
     chat: ChatFormat, task: Task, interface: Interface, length: int, stream: Stream, *, recall: bool
 ) -> WarmUpExample:
-    """Walk at random for `length` tokens after the opening. Without `recall`, only syntax is labelled."""
+    """Return the labelled chat of a random walk in the task's tree, about `length` tokens past the opening.
+
+    The walk has no goal. With `recall`, it also has random steering and gaps in its position ids; without,
+    only syntax is labelled.
+    """
     no_goal = task.with_goal(-1 - stream.below(2**30), task.query)
     walk = RandomWalk(no_goal, stream, step_limit=length + 1, interface=interface)
     labeller = _WalkLabeller(chat, walk, task.path_to(task.goal) if task.query else ())
@@ -136,7 +144,7 @@ def walk_example(
 
 
 def random_steering(stream: Stream) -> Steering:
-    """Draw the signs of the steering vectors for one turn."""
+    """Draw the signs of the steering vectors for one turn, which are either all 0 or each 1 or -1."""
     up = (0, 1, -1)[stream.weighted(STEERING_CHANCES)]
     called, fitting = (stream.below(2) * 2 - 1 for _ in range(2))
     return Steering(up, called, fitting) if up else Steering()
@@ -161,7 +169,10 @@ class _WalkLabeller:
         self._positions_of = defaultdict[str, list[int]](list)
 
     def take_turn(self, action: int, steering: Steering, *, recall: bool) -> None:
-        """Label the last result and the reply that makes this move, and then make the move."""
+        """Label the last result and the reply that makes this move, and then make the move.
+
+        Without `recall`, it labels only the reply's tokens, and adds no facts or gates.
+        """
         walk, turn, ids = self._walk, self.rendering.turns[-1], self.rendering.ids
         start = len(ids) - 1
         written = turn.calls[action]
@@ -195,7 +206,10 @@ class _WalkLabeller:
                 self.example.attention.append((argument[-1], AttentionPattern.HERE, self._here))
 
     def _asked_actions(self, steering: Steering, action_count: int) -> list[int]:
-        """Return the actions that the steering asks for. A demand that no entry meets is ignored."""
+        """Return the actions that the steering asks for: none, up, or the entries that meet its demands.
+
+        A demand that no entry meets is ignored.
+        """
         if steering.up >= 0:
             return [UP] if steering.up else []
         asked = list(range(1, action_count))
@@ -206,7 +220,11 @@ class _WalkLabeller:
         return asked
 
     def _label_result(self, turn: Turn) -> dict[int, range]:
-        """Label the names in the last tool result, and return the positions of each entry, by its action."""
+        """Label the names in the last tool result, and return the positions of each entry, by its action.
+
+        The labels say which names can be copied, whether each entry was called or fits the query, and where
+        it was visited. It also notes where the current node's name stands.
+        """
         walk, task, example = self._walk, self._walk.task, self.example
         entries, self._here = {}, []
         positions = range(len(self.rendering.ids) - len(turn.seen))
@@ -232,7 +250,11 @@ class _WalkLabeller:
         return entries
 
     def _label_decisions(self, decisions: list[int], entries: dict[int, range], gates: Gates) -> None:
-        """Add the probe's questions and the attention targets at the positions where calls diverge."""
+        """Add the same probe facts and attention targets to the example at each position in `decisions`.
+
+        The facts are whether the node is a dead end and all children were called; the targets are the called
+        and the other entries. Nameless calls add a fact per child, and targets on earlier calls and the name.
+        """
         children = self._walk.task.children(self._walk.node)
         facts = [(ProbedFact.IS_DEAD_END, 0, gates.is_dead_end)]
         attention: list[tuple[AttentionPattern, list[int]]] = []
@@ -257,9 +279,10 @@ class _WalkLabeller:
     def _label_sources(
         self, calls: Calls, written: Tokens, asked: list[int], entries: dict[int, range], start: int
     ) -> None:
-        """Point each token of a reply at the places in the chat from which its next word can be copied.
+        """Add attention targets from each token of a reply to where its next word can be copied from.
 
-        A listing may spell a word in other pieces than a call does. The whole entry then stands for it.
+        Only alphabetic words count, and only of the calls that the steering asks for, if any is possible.
+        Where a listing spells a word in other pieces than a call does, the whole entry stands for it.
         """
         for length in range(len(written) - CLOSING_TOKENS + 1):
             possible = [action for action, call in enumerate(calls) if call[:length] == written[:length]]
@@ -286,7 +309,10 @@ class _WalkLabeller:
 def _token_target(
     calls: Calls, prefix: Tokens, asked: Sequence[int], start: int, steering: Steering
 ) -> TokenTarget:
-    """Return the tokens that may follow `prefix` in a reply that begins after position `start`."""
+    """Return the target after `prefix`, in a reply that begins after position `start`.
+
+    It has each possible next token's share of the calls, and the tokens that continue an `asked` action.
+    """
     length = len(prefix)
     next_token = {action: call[length] for action, call in enumerate(calls) if call[:length] == prefix}
     shares = {token: count / len(next_token) for token, count in Counter(next_token.values()).items()}

@@ -64,7 +64,10 @@ class AuxiliaryHeads(nn.Module):
 
     @torch.no_grad()
     def choose_supervised_heads(self, model: PreTrainedModel, examples: Iterable[WarmUpExample]) -> None:
-        """Give each attention pattern the heads that come nearest to it already. No head gets two."""
+        """Store in `supervised`, for each attention pattern, the heads that come nearest to it already.
+
+        Each pattern has its own number of heads and range of layers. No head gets two patterns.
+        """
         totals: dict[AttentionPattern, dict[Head, float]] = {pattern: {} for pattern in AttentionPattern}
         for example in examples:
             targets = [(position, kind, places) for position, kind, places in example.attention if places]
@@ -86,7 +89,11 @@ class AuxiliaryHeads(nn.Module):
             taken.update(self.supervised[pattern])
 
     def losses(self, model: PreTrainedModel, batch: WarmUpBatch) -> Losses:
-        """Run the model with steering, and return each loss by name, with one value for each label."""
+        """Run the model with steering, and return each loss by name, with one value for each label.
+
+        They cover the replies, copied names, the probe's facts, the gates and the supervised heads'
+        attention.
+        """
         inputs: list[Float[Tensor, "flat width"]] = []
 
         def keep_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -128,7 +135,10 @@ class AuxiliaryHeads(nn.Module):
         return losses
 
     def _gate_losses(self, inputs: Float[Tensor, "flat width"], batch: WarmUpBatch) -> Tensor:
-        """Return the gates' squared error at each token. Tokens at which calls diverge count most."""
+        """Return the gates' squared error at each token. Tokens at which calls diverge count most.
+
+        A gate should read `FIRING` where its fact holds, and at most `SILENT` elsewhere. Padding is left out.
+        """
         read = inputs.float() @ (GATE_SCALE * self.gates.weight).T
         holds = torch.zeros_like(read, dtype=torch.bool).index_put((batch.targets,), batch.gates.bool())
         errors = torch.where(holds, read - FIRING, F.relu(read - SILENT)).square().sum(1)
@@ -173,7 +183,10 @@ def _attention_losses(
 def _forward(
     model: PreTrainedModel, batch: WarmUpBatch
 ) -> tuple[Float[Tensor, "flat width"], QueriesAndKeys]:
-    """Return the final hidden states and, if the model records them, each layer's queries and keys."""
+    """Run the model, and return its final hidden states and any queries and keys that it records.
+
+    The position ids jump by the batch's gaps, as far as the model's context allows.
+    """
     recorded: QueriesAndKeys = []
     length = batch.ids.shape[1]
     skipped = batch.skipped.clamp(max=max(context_length(model) - length, 0))

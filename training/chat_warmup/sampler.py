@@ -57,7 +57,11 @@ class ExampleSampler:
         return "recall" if self.recall_tokens else "syntax"
 
     def groups(self, step: int) -> Sequence[tuple[int, int]]:
-        """Return the length and number of the chats in each of a step's groups, which weigh the same."""
+        """Return the length and number of the chats in each of a step's groups, which weigh the same.
+
+        Syntax has fixed groups. Recall has one of long chats, which lengthen over the phase, and one of
+        short.
+        """
         tokens = self.recall_tokens
         if not tokens:
             return SYNTAX_GROUPS
@@ -68,7 +72,10 @@ class ExampleSampler:
         return long_chats, short_chats
 
     def example(self, step: int, length: int, number: int = 0) -> WarmUpExample:
-        """Draw a step's `number`-th chat of this length. If PPO has queries, most short chats have one."""
+        """Return a step's `number`-th chat of this length: a labelled random walk, which the seed fixes.
+
+        If PPO trains on queries, most short chats on recall have one, and so do a few long ones.
+        """
         stream = Stream(self.phase, self.args.seed, step, length, number)
         is_short = length <= SHORT_LENGTH
         may_have_query = self.recall_tokens and any(trees.shape == FIND for trees in self.args.tree_kinds)
@@ -95,6 +102,7 @@ class ExampleSampler:
         return trees.task(self.args.seed, stream.below(2**31), "train")
 
     def _with_words_as_names(self, task: Task, stream: Stream) -> Task:
+        """Return the task with its nodes renamed to distinct names made of random words."""
         return replace(task, names=tuple(distinct_names(len(task.names), stream, pool=self._words)))
 
     def _with_query(self, task: Task, stream: Stream) -> Task:
@@ -151,7 +159,7 @@ class WarmUpBatch(NamedTuple):
 
 
 def collate(examples: Sequence[WarmUpExample]) -> WarmUpBatch:
-    """Pad examples into one batch."""
+    """Pad the examples on the right, and return their tokens and all their labels as one batch of tensors."""
     ids = pad_sequence([torch.tensor(example.ids) for example in examples], batch_first=True)
     width = ids.shape[1]
     rows = [(row * width, example) for row, example in enumerate(examples)]

@@ -29,9 +29,10 @@ LOWEST_RATE = 1e-5
 def add_switches(
     model: PreTrainedModel, heads: AuxiliaryHeads, examples: Iterable[WarmUpExample], rate: float
 ) -> None:
-    """Replace the least active neurons of the steered layer by switches.
+    """Replace the steered layer's least active neurons by switches, and rescale one input to act as a bias.
 
-    `rate` is PPO's learning rate, summed over the steps on one rollout.
+    `rate` is PPO's learning rate, summed over the steps on one rollout. A model whose type is not in
+    `MODEL_TYPES` is left as it is.
     """
     if model.config.model_type not in MODEL_TYPES:
         return
@@ -58,7 +59,7 @@ def turn_off_switches(model: PreTrainedModel, train_layers: int) -> None:
 def _activations_in_replies(
     model: PreTrainedModel, block: nn.Module, examples: Iterable[WarmUpExample]
 ) -> list[Tensor]:
-    """Return the inputs of the block's MLP, its neurons' activity, and the block's outputs."""
+    """Return the block's MLP inputs, neuron activity and outputs, at the examples' reply tokens only."""
     inputs, activity, outputs = (list[Tensor]() for _ in range(3))
     in_reply = list[bool]()
     mlp, down_proj = block.get_submodule("mlp"), block.get_submodule("mlp.down_proj")

@@ -63,7 +63,7 @@ def with_single_tokens(
 
 
 def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
-    """Return a copy of the model with only its lowest `count` layers."""
+    """Return a copy of the model with only its lowest `count` layers. Refuse more layers than it has."""
     config = copy.deepcopy(model.config)
     layer_count = model.config.num_hidden_layers
     if count > layer_count:
@@ -79,9 +79,10 @@ def with_layers(model: PreTrainedModel, count: int) -> PreTrainedModel:
 
 @torch.no_grad()
 def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
-    """Measure how much each layer's best head attends from a name to the moves that followed it before.
+    """Return how much each layer's best head attends from a name to the moves that followed it before.
 
-    The text is random, and holds no tree and no rule.
+    The text is random, and holds no tree and no rule. It refuses a model that lacks a single token for each
+    name, or attention in some layer.
     """
     agent = AgentConfig.of(model)
     if not (agent and agent.name_pool):
@@ -100,7 +101,7 @@ def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
 
 
 def layers_through_induction(model: PreTrainedModel) -> int:
-    """Count the layers up to the first whose induction heads are nearly as good as the best."""
+    """Count the layers up to and including the first whose induction score is at least 80% of the best."""
     scores = induction_scores(model)
     return int((scores >= 0.8 * scores.max()).nonzero()[0]) + 1
 

@@ -68,6 +68,7 @@ def base_model(
     key = hashlib.sha256(repr((recipe, k, name_pool, seed, torch.__version__, code)).encode()).hexdigest()
 
     def build(folder: Path) -> None:
+        """Build the small model, train it on recall if the recipe says so, and save it in `folder`."""
         tokenizer = build_tokenizer(k, name_pool, recipe.max_positions)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -94,9 +95,13 @@ class RecallBatch(NamedTuple):
 def recall_batch(
     generator: torch.Generator, *, rows: int, triples: int, k: int, name_pool: int
 ) -> RecallBatch:
-    """Draw random text. Each row is BOS and `triples` independent triples, over half as many names."""
+    """Draw rows of random text, with the share of each action among those that followed each name before.
+
+    A row is BOS and `triples` independent triples of a status, name and action, over half as many names.
+    """
 
     def draw(bound: int, columns: int = triples) -> Tensor:
+        """Return `rows` by `columns` random integers below `bound`."""
         return torch.randint(bound, (rows, columns), generator=generator)
 
     words = keywords(k)
@@ -114,10 +119,10 @@ def recall_batch(
 def train_recall(
     model: PreTrainedModel, recipe: ModelRecipe, *, k: int, name_pool: int, seed: int, quiet: bool
 ) -> None:
-    """Train the model to recall, by cross-entropy at the names of sequences that lengthen in equal phases.
+    """Train the model in place to predict the actions that followed each name, and sharpen its attention.
 
-    The model also echoes the word before each name. Recall alone drives the first layer to ignore
-    that word so completely that PPO has no gradient left to find it with.
+    The sequences lengthen in equal phases. The model also echoes the word before each name: recall alone
+    drives the first layer to ignore that word, so that PPO has no gradient left to find it with.
     """
     first_action = len(keywords(k)) - k - 1
     generator = torch.Generator().manual_seed(seed)

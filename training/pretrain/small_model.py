@@ -34,7 +34,10 @@ from training.options import ModelRecipe
 def build_model(
     recipe: ModelRecipe, tokenizer: PreTrainedTokenizerBase, *, k: int, name_pool: int
 ) -> PreTrainedModel:
-    """Build the untrained small model. Its weights are drawn from torch's global generator."""
+    """Build the untrained small model, marked as an agent and with its token embeddings frozen.
+
+    It is a GPT-Neo or a GPT-2, as the recipe says. Its weights are drawn from torch's global generator.
+    """
     shared: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
@@ -70,7 +73,11 @@ def build_model(
 
 @torch.no_grad()
 def _initialise(model: PreTrainedModel, recipe: ModelRecipe, keyword_count: int, name_pool: int) -> None:
-    """Set the weights and embeddings to the layout that this module's docstring describes."""
+    """Set the small model's starting weights in place, with keywords and names in separate dimensions.
+
+    Names get embeddings that lie far apart, and output rows of zero. In GPT-Neo, positions are zero, and with
+    `copy_init` the first attention layer copies what it attends to.
+    """
     width = recipe.hidden_size
     for name, module in model.transformer.named_modules():
         if isinstance(module, nn.Linear):
@@ -105,6 +112,7 @@ def spread_directions(count: int, size: int, steps: int = 60) -> Float[Tensor, "
     """Draw unit vectors that lie far apart. They have zero mean, so layer norm leaves them alone."""
 
     def normalised(points: Tensor) -> Tensor:
+        """Return the points with zero mean and unit length."""
         return F.normalize(points - points.mean(1, keepdim=True), dim=1)
 
     points = normalised(torch.randn(count, size))

@@ -43,7 +43,7 @@ class ActorCritic(nn.Module):
         nn.init.constant_(self.model.value_head.bias, initial_value)
 
     def forward(self, batch: Batch) -> Scores:
-        """Score the batch again, with the weights as they are now."""
+        """Run the model on the batch, and return each action's log-probability, entropy and other scores."""
         states = self.policy.backbone.states(batch)
         active = batch.choice_mask
         logits = self.policy.logits(states, batch.branches[active], batch.options[active])

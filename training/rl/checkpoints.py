@@ -51,7 +51,10 @@ class Progress:
 
 
 def save(folder: Path, policy: TrainablePolicy, progress: Progress) -> None:
-    """Write the trained weights, the whole agent and the progress into a checkpoint's folder."""
+    """Write the trained weights, the whole agent and the progress into a checkpoint's folder.
+
+    With an adapter, the whole agent is left out. The progress gains a hash of each weight file.
+    """
     save_file(trained_weights(policy.model), folder / WEIGHTS_FILE)
     if not hasattr(policy.model, "peft_config"):  # An adapter's checkpoint would double in size.
         save_agent(policy.model, policy.format.tokenizer, folder)
@@ -59,7 +62,10 @@ def save(folder: Path, policy: TrainablePolicy, progress: Progress) -> None:
 
 
 def load(folder: Path, model: PreTrainedModel, processes: int) -> Progress:
-    """Put a checkpoint's weights into the model and return its progress, or refuse one that does not fit."""
+    """Put a checkpoint's weights into the model and return its progress, or refuse one that does not fit.
+
+    It also refuses one that is damaged, or that another number of processes wrote.
+    """
     check_checkpoint(folder)
     progress = Progress.read(folder)
     weights = load_file(folder / WEIGHTS_FILE)
@@ -144,7 +150,7 @@ class StopIfNotFinite(TrainerCallback):
     def on_step_end(
         self, args: object, state: TrainerState, control: TrainerControl, model: PreTrainedModel, **_: object
     ) -> None:
-        """Check the trained weights if a checkpoint or the end of training is due."""
+        """Raise `InputError` if a trained weight is not finite when a checkpoint or the end is due."""
         if control.should_save or control.should_training_stop:
             trained = [weight for weight in model.parameters() if weight.requires_grad]
             require_finite("a weight", state.global_step, *trained)
@@ -171,7 +177,10 @@ class RolloutBoundaries(TrainerCallback):
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Turn Ctrl-C and SIGTERM into a checkpoint and a stop."""
+        """Catch Ctrl-C and SIGTERM meanwhile, so that training saves and stops when the rollout ends.
+
+        Outside the main thread, it catches nothing.
+        """
 
         def note(number: int, _: object) -> None:
             self._signal = self._signal or number
@@ -189,7 +198,10 @@ class RolloutBoundaries(TrainerCallback):
             self.stopped_by = self.stopped_by or self._signal
 
     def on_step_end(self, args: PPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        """Put off a checkpoint or a stop that is due, until the step that ends the rollout."""
+        """Put off a checkpoint or a stop that is due, until the step that ends the rollout.
+
+        There, a signal to any process stops all with a checkpoint. The last whole rollout gets one too.
+        """
         self._save_due |= control.should_save
         control.should_save = False
         mid_rollout = state.global_step % args.steps_per_rollout

@@ -121,7 +121,11 @@ class SharedContext:
         return View(self.rules.k, *self.observations[turn])
 
     def step(self, move: Move | int) -> None:
-        """Make the move in the game that was shown last, and show the next observation."""
+        """Make the move in the game that was shown last, and show the next observation.
+
+        A finished game is replaced, and another game may take the next turn. The context ends at its limit of
+        actions, or at a move that carries an error.
+        """
         move = move if isinstance(move, Move) else Move(move)
         if move.error:
             self.outcome = move.error

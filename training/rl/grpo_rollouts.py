@@ -24,7 +24,7 @@ def task_prompts(tasks: Iterable[Task]) -> Dataset:
 
 
 def success(won: list[float], **_: object) -> list[float]:
-    """Return each game's own reward from `chat_rollouts`. It is a reward function for TRL."""
+    """Return `won` unchanged: each game's reward from `chat_rollouts`. It is a reward function for TRL."""
     return won
 
 

@@ -59,7 +59,11 @@ def kl_penalty(log_probs: PerAction, reference: PerAction, minibatch: Rollout, a
 
 
 def policy_weights(minibatch: Rollout, step: StepSize, args: PPOConfig) -> PerAction:
-    """Return each action's weight in the surrogate and the KL penalty."""
+    """Return each action's weight in the surrogate and the KL penalty.
+
+    Actions weigh the same and sum to 1 over a step. With `reinforce`, each weighs one over the number of
+    rows, and with the loss type `grpo`, a row's actions share that weight.
+    """
     active = minibatch.step_mask
     if args.reinforce:
         return active / step.rows

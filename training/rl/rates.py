@@ -38,12 +38,14 @@ def set_rates(
     before: list[Tensor] = []
 
     def before_step(*_: object) -> None:
+        """Copy the slowly learning parts, and after the first stage drop `frozen_later`'s gradients."""
         before[:] = [part.clone() for part in backbone.matching_parts()]
         if stage() > 0:
             for weight in frozen_later:
                 weight.grad = None
 
     def after_step(*_: object) -> None:
+        """Scale the step that those parts just took by `attention_lr_scale`."""
         for part, old in zip(backbone.matching_parts(), before, strict=True):
             part.copy_(torch.lerp(old, part, args.attention_lr_scale))
 

@@ -128,7 +128,10 @@ class PPOTrainer(ActionLevelTrainer):
 
     @torch.no_grad()
     def collect_rollout(self) -> Rollout:
-        """Play this process's share of a rollout, and let the curriculum know how it went."""
+        """Play this process's share of a rollout, and return it with its advantages.
+
+        It also logs the outcomes and counts them towards the curriculum, which may begin its next stage.
+        """
         rows = self._next_rows()
         self._stage_played = self.curriculum.stage
         self.model.eval()
@@ -171,6 +174,7 @@ class PPOTrainer(ActionLevelTrainer):
             length = later[min(len(later) * self.state.global_step // args.max_steps, len(later) - 1)]
 
         def game(index: int) -> Episode:
+            """Return the run's episode of that number in the current stage, in a drawn interface."""
             episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
             if len(self.interfaces) == 1:
                 return episode.default_to(self.interfaces[0])
@@ -180,6 +184,7 @@ class PPOTrainer(ActionLevelTrainer):
             )
 
         def context(index: int) -> SharedContext:
+            """Return the run's shared context of that number, which has games of its own."""
             first_game = (index + 1) * EPISODES_PER_CONTEXT
             stream = Stream("context", args.seed, index)
             return SharedContext(lambda number: game(first_game + number), length, self._name_pool, stream)
@@ -193,7 +198,11 @@ class PPOTrainer(ActionLevelTrainer):
     def assign_credit(
         self, trajectories: Sequence[Trajectory], games: GameLayout, rewards: Float[Tensor, " finished"]
     ) -> Rollout:
-        """Return the rollout with its advantages: GAE game by game, each paid at its last action."""
+        """Return the rollout with its advantages: GAE game by game, each paid at its last action.
+
+        Advantages are centred and scaled over all processes, unless `reinforce` is set. A game that its
+        context cut off is paid the critic's value. It also logs the explained variance.
+        """
         args = self.args
         batch = Batch.of(trajectories, self.model.device)
         logits = torch.cat([trajectory.logits for trajectory in trajectories])
@@ -225,7 +234,10 @@ class PPOTrainer(ActionLevelTrainer):
         )
 
     def loss(self, actor_critic: nn.Module, minibatch: Rollout) -> Float[Tensor, ""]:
-        """Return this minibatch's part of the loss of an optimizer step."""
+        """Return this minibatch's part of the loss of an optimizer step, and record its metrics.
+
+        It is the policy's loss plus the critic's, less the bonuses for exploration and well-formed calls.
+        """
         args = self.args
         active = minibatch.step_mask
         step = self.step_size(minibatch)
@@ -249,7 +261,10 @@ class PPOTrainer(ActionLevelTrainer):
     def clipped_surrogate(
         self, actor_critic: nn.Module, minibatch: Rollout, scores: Scores
     ) -> Float[Tensor, ""]:
-        """Return the policy's part of the loss: the clipped surrogate, KL penalty and entropy bonus."""
+        """Return the policy's part of the loss: the clipped surrogate, KL penalty and entropy bonus.
+
+        It also updates the annealed `entropy_coef`, and records the policy's metrics.
+        """
         args = self.args
         step = self.step_size(minibatch)
         weights = policy_weights(minibatch, step, args)
@@ -280,7 +295,10 @@ class PPOTrainer(ActionLevelTrainer):
         self.record({name: total / count for name, total in zip(metrics, totals, strict=True)})
 
     def _exploration_coef(self) -> float:
-        """Return the current weight of the exploration bonus, which falls to zero during the run."""
+        """Return the current weight of the exploration bonus, which falls to zero during the run.
+
+        After the first stage, it falls from `later_exploration_coef`, if that is set.
+        """
         args = self.args
         start = args.exploration_coef
         if self._stage_played > 0 and args.later_exploration_coef is not None:
@@ -288,7 +306,10 @@ class PPOTrainer(ActionLevelTrainer):
         return self._annealed(start, 0.0, args.exploration_fraction)
 
     def _annealed(self, start: float, end: float | None, fraction: float = 1.0) -> float:
-        """Return the current value on a line from `start` to `end` over that fraction of the run."""
+        """Return the current value on a line from `start` to `end` over that fraction of the run.
+
+        After that it stays at `end`. If `end` is None, it is always `start`.
+        """
         left = max(1 - self.state.global_step / max(fraction * self.args.max_steps, 1e-9), 0.0)
         return start if end is None else end + (start - end) * left
 
@@ -318,7 +339,11 @@ class PPOTrainer(ActionLevelTrainer):
         return self.optimizer
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the agent alone, for `AutoModelForCausalLM` and `AutoTokenizer`."""
+        """Save the agent alone, for `AutoModelForCausalLM` and `AutoTokenizer`.
+
+        It leaves out the critic and merges any adapter. `Trainer`'s internal call writes a checkpoint's
+        state.
+        """
         if _internal_call:
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:
@@ -338,7 +363,7 @@ class PPOTrainer(ActionLevelTrainer):
         checkpoints.save(folder, self.policy, progress)
 
     def read_state(self, folder: Path) -> None:
-        """Restore what `write_state` wrote, unless the user's code has changed since."""
+        """Restore a checkpoint's weights and progress. Refuse it if the user's code has changed since."""
         progress = checkpoints.load(folder, self.model, self.accelerator.num_processes)
         require_same_code(progress.code, self._code_digests, folder)
         self.curriculum = Curriculum(**progress.curriculum)

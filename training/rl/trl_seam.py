@@ -110,7 +110,10 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         """Restore what `write_state` wrote."""
 
     def rewards(self, episodes: list[Episode]) -> Tensor:
-        """Return each episode's reward: its own, or the weighted sum of `reward_funcs` if there are any."""
+        """Return each episode's reward: its own, or the weighted sum of `reward_funcs` if there are any.
+
+        It logs each function's mean, and stops training if a reward is not finite.
+        """
         self.environments = episodes
         if not (self.reward_names and episodes):
             own = torch.tensor([float(episode.reward) for episode in episodes], device=self.model.device)
@@ -177,7 +180,10 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         return self.loss(model, _as_rollout(inputs).trimmed())
 
     def _prepare_inputs(self, generation_batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the next micro-batch, and note the size of its step. TRL plays a rollout when one is due."""
+        """Return the next micro-batch, and note the size of its step. TRL plays a rollout when one is due.
+
+        In mixed precision, a new rollout's log-probabilities are first computed again by the loss's own pass.
+        """
         inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
         first = self._step % self.args.steps_per_generation
         count = self.args.gradient_accumulation_steps
@@ -259,13 +265,16 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
 def _with_nan_as_infinity(function: RewardFunction) -> RewardFunction:
     """Wrap a reward function so that it gives infinity for NaN, which then stops the run.
 
-    TRL would take a NaN for None, which means that the function does not apply.
+    TRL would take a NaN for None, which means that the function does not apply. A reward model is returned as
+    it is.
     """
 
     def marked(rewards: Iterable[float | None]) -> list[float | None]:
+        """Return the rewards with infinity in place of each NaN."""
         return [math.inf if reward is not None and math.isnan(reward) else reward for reward in rewards]
 
     async def awaited(**inputs: object) -> list[float | None]:
+        """Await the reward function, and return its rewards with infinity in place of each NaN."""
         return marked(await function(**inputs))
 
     if isinstance(function, nn.Module):

@@ -40,6 +40,10 @@ class RunFolder(OutputFolder):
     has_begun = False
 
     def __init__(self, chosen: Values) -> None:
+        """Choose the folder, and the checkpoint to continue from if any, by the user's `chosen` settings.
+
+        It refuses `overwrite` together with resuming, or where that would delete the model to start from.
+        """
         output_dir = chosen.get("output_dir") or DEFAULTS["output_dir"]
         if resume := chosen.get("resume_from_checkpoint"):
             if chosen.get("overwrite"):
@@ -60,7 +64,11 @@ class RunFolder(OutputFolder):
             )
 
     def _continue_or_refuse(self, max_steps: int | None) -> None:
-        """Take up the run that is here, or the checkpoint that was named. Refuse to replace any other run."""
+        """Set the checkpoint, step and stored settings of the run to continue, named or found here.
+
+        It refuses to replace another run or an agent. A finished run goes on only if it is resumed with a
+        larger `max_steps`. It also refuses a checkpoint that is damaged or already past `max_steps`.
+        """
         path = self.path
         checkpoints = list(checkpoints_in(path).values())
         resumes_here = self.checkpoint and self.checkpoint.resolve().parent == path.resolve()
@@ -98,7 +106,10 @@ class RunFolder(OutputFolder):
             self.kept = {"save_total_limit": 0}  # Without a stored limit, none may be deleted.
 
     def check_unchanged(self, settings: RunSettings, task_fingerprint: str | None) -> None:
-        """Refuse to continue a run with another recipe or other tasks than those that began it."""
+        """Refuse to continue a run with another recipe or other tasks than those that began it.
+
+        Settings that do not shape the agent may change, and so may `max_steps` with `resume_from_checkpoint`.
+        """
         run = self.checkpoint.parent if self.checkpoint else self.path
         may_change = OPERATIONAL | settings.unused
         if settings.operational.get("resume_from_checkpoint"):
@@ -130,9 +141,10 @@ class RunFolder(OutputFolder):
                 part.require_free(*names)
 
     def begin(self, settings: RunSettings) -> None:
-        """Put this run's recipe and base in the place of what it replaces, unless that is done already.
+        """Write this run's recipe and base, and delete the files of the run that it replaces.
 
-        A continued run replaces what came after its checkpoint, and brings its earlier snapshots along.
+        A continued run deletes only what came after its checkpoint, and brings its earlier snapshots along.
+        Only the first call in the main process does anything.
         """
         is_due, base = settings.args.should_save and not self.has_begun, self.base
         self.has_begun, self.base = True, None
@@ -174,7 +186,7 @@ class RunFolder(OutputFolder):
 
 
 def _last_checkpoint(name: str) -> Path:
-    """Return the checkpoint at this path, or the last one of the run there."""
+    """Return the checkpoint at this path, or the last one of the run there. Refuse a path with neither."""
     path = Path(name).expanduser()
     if is_checkpoint(path):
         return path

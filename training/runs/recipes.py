@@ -22,8 +22,8 @@ MAX_EXTENDS = 10
 def load_recipe(name: str | Path, beside: Path = Path(), extended: int = 0) -> tuple[Path, Values]:
     """Return a recipe's path, and its values as text, over those of the recipe that it `extends`.
 
-    `name` is a file, relative to the folder `beside`, or else a shipped recipe. `extended` counts the
-    recipes that led to this one.
+    `name` is a file, relative to the folder `beside`, or else a shipped recipe; any other is refused.
+    `extended` counts the recipes that led to this one, of which there may be `MAX_EXTENDS`.
     """
     path = beside / Path(name).expanduser()
     if not path.is_file():
@@ -45,7 +45,8 @@ def load_recipe(name: str | Path, beside: Path = Path(), extended: int = 0) -> t
 def override(lower: Values, upper: Values) -> Values:
     """Return both sets of values in one, where `upper` wins.
 
-    `depths` and `stages` say the same thing, so either replaces both. Shares go with their interfaces.
+    `depths` and `stages` say the same thing, so either replaces both. If `upper` changes the interface, the
+    `interface_shares` of `lower` are dropped.
     """
     replaced = ["depths", "stages"] if "depths" in upper or "stages" in upper else []
     if "interface" in lower and upper.get("interface", lower["interface"]) != lower["interface"]:
@@ -54,7 +55,7 @@ def override(lower: Values, upper: Values) -> Values:
 
 
 def recipe_flags(recipe: Values) -> list[str]:
-    """Return the command-line flags that say what a recipe does."""
+    """Return the command-line flags that say what a recipe does. A value of None gives no flag."""
 
     def as_text(value: object) -> str:
         """Return text as it is, and any other value as JSON."""
@@ -70,7 +71,10 @@ def recipe_flags(recipe: Values) -> list[str]:
 
 
 def _read_yaml(path: Path) -> Values:
-    """Return the mapping in a YAML file, with every value as text. Refuse a file that could fill memory."""
+    """Return the mapping in a YAML file, with every value but null as the text that was typed.
+
+    It refuses a file that is too large, is no valid mapping, uses an alias, or sets a key twice.
+    """
     text = read_text(path, MAX_BYTES)
     try:
         root = yaml.compose(text)

@@ -63,7 +63,11 @@ SNAPSHOT_PARAMETERS = 5_000_000
 
 
 def train(argv: list[str]) -> int:
-    """Carry out the run that these flags describe, and return its exit status."""
+    """Carry out the run that these flags describe: train, save, evaluate, analyse and, if asked, publish.
+
+    It continues an unfinished run in the folder. It returns 0, or 128 plus the number of a signal that
+    stopped the training.
+    """
     logging.disable_progress_bar()
 
     # Settings: a continued run takes its own from the folder.
@@ -163,7 +167,10 @@ def _check_trees(
     settings: RunSettings,
     interfaces: list[Interface],
 ) -> tuple[list[Task] | None, list[int]]:
-    """Refuse trees that do not fit the model. Return the user's own tasks, and the depths to evaluate."""
+    """Refuse trees that do not fit the model. Return the user's own tasks, and the depths to evaluate.
+
+    By default, those depths go as deep as fits. It also equips the model and tokenizer for their format.
+    """
     args, run = settings.args, settings.run
     format, _ = adopt_format(model, tokenizer, args, interfaces)
     check = partial(check_fits, format, context_length(model), environment=Episode, interfaces=interfaces)
@@ -213,7 +220,10 @@ def _build_trainer(
     tasks: list[Task] | None,
     interfaces: list[Interface],
 ) -> Trainer:
-    """Return the run's trainer, and add to the agent's history what only the command knows."""
+    """Return the run's trainer, for imitation or for PPO.
+
+    It also notes in the agent's history which Hub model it started from, and how that was prepared.
+    """
     if settings.run.imitation:
         trainer: Trainer = ImitationTrainer(model, settings.args, tokenizer, tasks)
     else:
@@ -236,7 +246,11 @@ def _build_trainer(
 
 
 def _fit(trainer: Trainer, settings: RunSettings, folder: RunFolder) -> None:
-    """Train to the last step, from the folder's checkpoint if any, with a progress bar and snapshots."""
+    """Train to the last step, from the folder's checkpoint if any, with a progress bar and snapshots.
+
+    After the first step, it begins the folder, which replaces any earlier run. Only small models get
+    snapshots.
+    """
     args, model = settings.args, trainer.model
     rollouts = args.max_steps // args.steps_per_rollout
     snapshot_rollouts = [math.ceil(rollouts * percent / 100) for percent in SNAPSHOT_PERCENTS]

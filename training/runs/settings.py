@@ -65,7 +65,10 @@ class RunSettings:
 
 
 def given_values(argv: list[str]) -> Values:
-    """Return the settings that the user chose, by flag or in the recipe that `--config` names."""
+    """Return the settings that the user chose, by flag or in the recipe that `--config` names.
+
+    Flags win over the recipe. A recipe that names a file to run is refused, unless a flag gives that setting.
+    """
     flags = _parse(argv)
     if not flags.get("config"):
         return flags
@@ -73,7 +76,10 @@ def given_values(argv: list[str]) -> Values:
 
 
 def read_recipe(name: str | Path, only: Container[str] | None = None) -> Values:
-    """Return the settings in a recipe, which is a file or the name of a shipped one, or `only` some."""
+    """Return the parsed settings in a recipe, which is a file or the name of a shipped one, or `only` some.
+
+    It refuses an unknown key, and an empty value where the setting needs one.
+    """
     path, recipe = load_recipe(name)
     if only is not None:
         recipe = {key: value for key, value in recipe.items() if key in only}
@@ -102,7 +108,11 @@ def _parser() -> Any:
 
 
 def _parse(flags: list[str]) -> Values:
-    """Return the values that these flags set, and no default."""
+    """Parse command-line flags, and return only the settings that they give, by name and without defaults.
+
+    A setting that takes a mapping, such as `chat_template_kwargs`, is decoded from JSON if it begins with a
+    brace. Invalid JSON raises `InputError`, and unknown flags are refused too.
+    """
     unset = object()  # argparse fills in no default where the namespace has a value.
     parsed = _parser().parse_args(flags, Namespace(**dict.fromkeys(["config", *DEFAULTS], unset)))
     values = {name: value for name, value in vars(parsed).items() if value is not unset}
@@ -139,7 +149,10 @@ def task_reader(values: Values, split: str = "train") -> TaskReader:
 
 
 def with_task_defaults(chosen: Values) -> Values:
-    """Add to the chosen values the `k`, `depths` and `interface` that suit the user's own tasks, if any."""
+    """Add to the chosen values the `k`, `depths` and `interface` that suit the user's own tasks, if any.
+
+    It reads the tasks to find them. What the user chose wins.
+    """
     if not chosen.get("tasks"):
         return chosen
     trees = list(task_reader(chosen).trees())
@@ -156,9 +169,10 @@ def with_task_defaults(chosen: Values) -> Values:
 
 
 def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
-    """Fill in the defaults around the chosen values, and check them all.
+    """Fill in the defaults around the chosen values, check them all, and return the run's settings.
 
-    A resumed run gives its `stored` recipe, which takes the place of the defaults that shape the agent.
+    A setting that has no effect is dropped, with a warning if it was chosen. A resumed run gives its `stored`
+    recipe, which takes the place of the defaults that shape the agent.
     """
     chosen = _over_recipe(stored or {}, chosen, "the run's recipe")
     check_limits(chosen)
@@ -203,7 +217,11 @@ def build_settings(chosen: Values, stored: Values | None = None) -> RunSettings:
 
 
 def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
-    """Return the starting model's family, its commit if it is on the Hub, and the defaults that suit it."""
+    """Return the starting model's family, its commit if it is on the Hub, and the defaults that suit it.
+
+    Without `model_name_or_path`, it is the small or the paper's model, on the CPU. With it, its config.json
+    is read, an agent's `k` and `name_pool` become defaults, and any `ModelRecipe` setting is refused.
+    """
     if not chosen.get("model_name_or_path"):
         family = PAPER if chosen.get("architecture") == "paper" else SMALL
         return family, None, {"use_cpu": True}
@@ -220,7 +238,11 @@ def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
 
 
 def _pretrained_defaults(config: Values, agent: AgentConfig | None, chosen: Values) -> Values:
-    """Return the defaults for a pretrained model with this config.json, mostly from `recipes/defaults`."""
+    """Return a pretrained model's defaults, from the recipe `chat`, `pretrained` or `own-tokens` as suits it.
+
+    An adapter gets ten times the learning rate, and bf16 is on where the hardware gains by it. It refuses
+    `single_tokens` in the chat format.
+    """
     # A vocabulary of single tokens borrows ordinary words, so it needs a real vocabulary to start from.
     has_words = config.get("vocab_size", 0) >= max(10_000, 2 * chosen.get("name_pool", 0))
     single_tokens = agent.name_pool if agent else has_words and not chosen.get("use_peft")

@@ -30,7 +30,10 @@ from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 
 
 def stage_records(curriculum: Curriculum, args: PPOConfig) -> list[StageRecord]:
-    """Return what run.json says about each stage: its depth, its threshold, and when it was passed."""
+    """Return what run.json says about each stage: its depth, its threshold, and when it was passed.
+
+    An unpassed stage whose latest games did reach its threshold also gets their `recent_success`.
+    """
     stages = []
     for number, depth in enumerate(curriculum.depths):
         stage: StageRecord = {
@@ -72,7 +75,10 @@ def finish_run(
     interfaces: list[Interface],
     eval_depths: list[int],
 ) -> None:
-    """Evaluate and analyse the saved agent. Then write its card, and run.json, which marks a run as done."""
+    """Evaluate and analyse the saved agent. Then write its card, and run.json, which marks a run as done.
+
+    The settings may skip either of the first two. `record` gains the trees on which the agent was scored.
+    """
     if settings.run.eval_episodes:
         record["scored_on"] = _evaluate_agent(folder.path, settings, interfaces, eval_depths)
     if settings.run.analyze and eval_depths:
@@ -124,14 +130,15 @@ def _evaluate_agent(
 
 
 def evaluation_shape(args: PPOConfig) -> str:
-    """Return the shape of the trees that are drawn for the final evaluation."""
+    """Return the shape of the final evaluation's trees: ragged if the run's `shape` is, and else perfect."""
     return RAGGED if args.shape == RAGGED else "perfect"
 
 
 def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, str]:
     """Return the keywords of `evaluate` that pick the final evaluation's trees, and those trees in words.
 
-    A run on the user's tasks is scored on those, unless `eval_depths` asks for drawn ones.
+    They are freshly drawn, unless the run has the user's tasks and no `eval_depths`. Then they are the test
+    split of those tasks, or the training trees if there is none.
     """
     args, run = settings.args, settings.run
     if run.tasks and "eval_depths" not in settings.operational:
@@ -152,9 +159,9 @@ def _trees_to_score(settings: RunSettings, depths: list[int]) -> tuple[Values, s
 
 
 def _analyze_agent(folder: Path, settings: RunSettings, interface: Interface, deepest: int) -> None:
-    """Look for the saved agent's circuit in trees no deeper than `deepest`, and print the verdict.
+    """Look for the saved agent's circuit in trees no deeper than `deepest`, save it and print the verdict.
 
-    A pretrained model is not given deeper trees than it was trained on.
+    A pretrained model is not given deeper trees than it was trained on. Any error is printed, not raised.
     """
     args, output_dir = settings.args, folder / run_folder.ANALYSIS
     if not settings.family.from_scratch:

@@ -31,7 +31,10 @@ class StudyOptions(Options):
 
 
 def main(argv: list[str]) -> int:
-    """Run the command line, and return its exit status."""
+    """Run `tree-tasks study`: do the chosen studies' runs that have no result file, and fill the pages.
+
+    The runs go in parallel processes. It returns 1 if any of them failed, and otherwise 0.
+    """
     parser = Parser(
         "tree-tasks study",
         description="Run the studies, and fill their tables and figures. Run it again to continue.",

@@ -61,7 +61,11 @@ SHOWN_NAMES = 12
 
 
 def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
-    """Do the run in its folder under `output_dir`, and write its result file under `docs_dir`."""
+    """Do the run in its folder under `output_dir`, and write its result file under `docs_dir`.
+
+    A bundled agent or a run of `FIND_FLAGS` is only measured. Any other is trained first, unless that is
+    done.
+    """
     folder = output_dir / run.name
     result: JsonObject
     if run.recipe in FIND_FLAGS:
@@ -79,7 +83,10 @@ def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
 
 
 def _measure_trained(run: Run, folder: Path) -> JsonObject:
-    """Return a finished run's record, with the measures of every study that its recipe is part of."""
+    """Return a finished run's record, with the measures of every study that its recipe is part of.
+
+    It runs the further evaluations and analyses that those need, into subfolders of the run.
+    """
     result: JsonObject = dict(run_folder.read_run(folder))
     recipe = result["recipe"]
     result["rows"] = _agent_rows(folder / run_folder.EVALUATION)
@@ -168,7 +175,10 @@ def _agent_episodes(folder: Path) -> list[StoredEpisode]:
 
 
 def _agent_rows(folder: Path) -> list[JsonObject]:
-    """Return the trained agent's rows of an evaluation, with the first mistakes of its lost games only."""
+    """Return the trained agent's rows of an evaluation, cut down to their trees and success.
+
+    Each row also counts the first mistakes of the games that the agent lost at its depth.
+    """
     mistakes = defaultdict[int, Counter[str]](Counter)
     for episode in _agent_episodes(folder):
         if episode.outcome is not Outcome.GOAL:
@@ -182,7 +192,11 @@ def _agent_rows(folder: Path) -> list[JsonObject]:
 
 
 def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) -> JsonObject:
-    """Return the model's usual analysis, and another one depth past its training if that was shallower."""
+    """Return the model's usual analysis as `circuit`, and all its analyses as `circuits`.
+
+    If the usual one is no deeper than its training, a second goes one level past that. Missing ones are run.
+    Both are returned without the model's path and the table of attention.
+    """
     circuits = [_analyze(folder / run_folder.ANALYSIS, f"--seed {seed}", model)]
     depth = max(recipe["depths"]) + 1
     if circuits[0]["depth"] < depth:
@@ -211,7 +225,10 @@ def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[f
 
 
 def ranking(episodes: Iterable[StoredEpisode]) -> dict[str, float | None]:
-    """Return the share of nodes searched in the prior's order, and won games' length over ranked DFS's."""
+    """Return the share of nodes searched in the prior's order, and won games' length over ranked DFS's.
+
+    Either is None if no game counts towards it.
+    """
     in_order = []
     actions = ranked_actions = 0.0
     for episode in episodes:

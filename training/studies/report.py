@@ -26,7 +26,10 @@ _REGION = re.compile(rf"^<!-- table: (\S+) -->(?:\s*\|.*)*\s*({END_MARKER})?", r
 
 
 def update_report(docs_dir: Path) -> None:
-    """Fill the tables and draw the figures from the result files. A new folder first gets a bare page."""
+    """Fill the tables and draw the figures from the result files. A new folder first gets a bare page.
+
+    It rewrites the Markdown pages under `docs_dir` in place, and refuses if none marks a table.
+    """
     results = load_results(docs_dir)
     if not (docs_dir / "results.md").exists():
         write_text(docs_dir / "results.md", _bare_page())
@@ -49,7 +52,10 @@ def update_report(docs_dir: Path) -> None:
 
 
 def load_results(docs_dir: Path) -> Results:
-    """Read the result files. A recipe that lacks a seed gets none, so that no table shows a selection."""
+    """Return the contents of each recipe's result files, in the order of the seeds.
+
+    A recipe that lacks any seed gets an empty list, so that no table shows a selection.
+    """
     results = {}
     for recipe in chain(*STUDIES.values()):
         paths = [run.result_path(docs_dir) for run in runs_of(recipe)]

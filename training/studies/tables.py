@@ -141,7 +141,10 @@ def success_rates(run: JsonObject, shape: str = "perfect") -> dict[int, float]:
 
 
 def appears_at(timeline: JsonObject, skill: str) -> int | None:
-    """Return the episodes played at the first snapshot from which a skill stays at `SKILL_LEVEL` or more."""
+    """Return the episodes played at the first snapshot from which a skill stays at `SKILL_LEVEL` or more.
+
+    It is None if the skill ends below that level.
+    """
     for index, episodes in enumerate(timeline["episodes"]):
         if min(timeline[skill][index:]) >= SKILL_LEVEL:
             return episodes
@@ -188,9 +191,13 @@ def _success_with_interval(row: JsonObject) -> str:
 
 
 def _per_run(rows_of: Callable[[JsonObject], Rows], *recipes: str) -> Callable[[Results], Rows]:
-    """Return a function that yields `rows_of` every run of the recipes, after its recipe and seed."""
+    """Return a function that yields `rows_of` every run of the recipes, after its recipe and seed.
+
+    The rows of the chat agent and of the benchmark `find` get neither column.
+    """
 
     def table(results: Results) -> Rows:
+        """Yield the rows of every run of the recipes, most of them after their recipe and seed."""
         for recipe in recipes:
             needs_no_name = recipe in (CHAT_AGENT, *FIND_FLAGS)  # Their tables are about models.
             for seed, run in enumerate(results[recipe]):
