@@ -25,7 +25,11 @@ def load_agent(name: str | os.PathLike[str], *, k: int = 3, **options: Any) -> A
 
 
 def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str]]:
-    """Return the agent of that name, and the names of the options that have an effect on it."""
+    """Load the agent of that name, and return it with the names of the options that have an effect on it.
+
+    It is a reference searcher, an encoder baseline, an endpoint's model if `base_url` is set and the name is
+    not built in, or else a local model. `k` is only used to build `constructed`.
+    """
     agent: Agent
     used: set[str] = set()
     ranker, _, encoder = name.partition(":")
@@ -57,9 +61,10 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
 
 
 def _with_saved_defaults(folder: Path, options: AgentOptions) -> AgentOptions:
-    """Return the options with the interface and the limit on replies of the agent in that folder, if any.
+    """Return the options with an unset interface and limit on replies taken from the agent in the folder.
 
-    A server's model may be named by the folder of an agent that was trained here.
+    A server's model may be named by such a folder. If it holds no agent, the options are returned as they
+    are.
     """
     agent = AgentConfig.saved_in(folder) if (folder / "config.json").is_file() else None
     if not agent:

@@ -31,6 +31,7 @@ _PLAIN_TEXT = re.compile(r"[A-Za-z]?[a-z_ -]{0,15}|\(not stored; \w{6}\)")
 
 
 def _parse_json_flag(text: str) -> object:
+    """Return a flag's text parsed as JSON, or raise argparse's error with advice on quoting."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -71,6 +72,7 @@ class AgentOptions(Options):
     interface: InterfaceInput = flag(None, INTERFACE_HELP)
 
     def __post_init__(self) -> None:
+        """Refuse malformed JSON options, reserved request fields, and modes that an endpoint lacks."""
         super().__post_init__()
         for name in _JSON_OPTIONS:
             if not isinstance(value := getattr(self, name), dict | None):
@@ -104,7 +106,7 @@ class AgentOptions(Options):
 
 
 def loading_options(identity: Mapping[str, object]) -> set[str]:
-    """Return the names of the options that had an effect on loading the model with this identity."""
+    """Return the names of the options that affect loading. `revision` is among them only for a Hub model."""
     return set(LOADING) if identity.get("source") == "hub" else set(LOADING) - {"revision"}
 
 

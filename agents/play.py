@@ -38,7 +38,10 @@ class PlayOptions(GameOptions):
     delay: float = flag(0.3, "seconds between a model's moves", 0)
 
     def task(self) -> Task:
-        """Return the one task that the flags describe."""
+        """Return the task to play: `query` on the tree in `tasks`, one drawn from files, or a random one.
+
+        A query without `goal` gives a task with no goal. Flags that do not go together raise `InputError`.
+        """
         if self.query:
             if not self.tasks or self.queries or (self.cut and not self.goal):
                 raise InputError(
@@ -58,7 +61,7 @@ class PlayOptions(GameOptions):
 
 
 def main(argv: list[str]) -> int:
-    """Run `tree-tasks play`, and return its exit status."""
+    """Run `tree-tasks play`. Return 1 if an endpoint error ended the game, and else 0, even for a loss."""
     parser = Parser(
         "tree-tasks play",
         description="Play one game, or watch a model play it.",
@@ -119,7 +122,7 @@ def _say_turns(episode: Transcript, first: int) -> None:
 
 
 def _say_ending(episode: Episode, seed: int) -> None:
-    """Print how the game ended and how DFS compares, and where the goal was."""
+    """Print how the game ended, how DFS compares, the next seed, the goal's path, and the tree if small."""
     task = episode.task
     ending = "Found the goal"
     if episode.outcome is not Outcome.GOAL:
@@ -153,7 +156,7 @@ def _path_text(task: Task, node: int) -> str:
 
 
 def _list_leaves(episode: Episode) -> None:
-    """Print the leaves that a search without a known goal has reached."""
+    """Print the leaves that a search without a known goal has reached, and why it ended if that was early."""
     task = episode.task
     leaves = [step.node for step in episode.steps if not task.count(step.node)]
     say("Leaves reached, in order:" if leaves else "No leaf was reached.")

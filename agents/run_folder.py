@@ -80,7 +80,10 @@ def folder_digest(folder: Path) -> str:
 
 
 def is_current(run: Path, part: str) -> bool:
-    """Return whether a run has an `EVALUATION` or `ANALYSIS` that is about its present weights."""
+    """Return whether a run has an `EVALUATION` or `ANALYSIS` that is about its present weights.
+
+    Only one that a separate command wrote is compared with the weights' hash. Any other that exists counts.
+    """
     command, name = ("evaluate", "results.json") if part == EVALUATION else ("analyze", CIRCUIT_FILE)
     if not (run / part / name).is_file():
         return False

@@ -16,7 +16,10 @@ REVISIONS = {
 
 
 def folder_of(name: str | os.PathLike[str]) -> Path:
-    """Return the folder that a model's name stands for. A bundled overlay is assembled first."""
+    """Return the folder of a bundled agent's name, or any other name as a path, which need not exist.
+
+    A bundled overlay is assembled first, which may download its base model.
+    """
     if overlay := OVERLAYS.get(str(name)):
         from agents.bundled.overlay import assembled  # It imports torch.
 

@@ -31,7 +31,7 @@ _COPIED = (
 
 
 def _base_weights(name: str, revision: str | None) -> dict[str, Tensor]:
-    """Return the weights of the pretrained model under an overlay, in float32."""
+    """Load the pretrained model under an overlay, downloading it if need be, and return float32 weights."""
     with library_errors(f"this agent is laid over {name}, which must be downloaded once, and cannot be now"):
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, use_safetensors=True, use_kernels=False
@@ -90,7 +90,10 @@ def _laid_over(base: dict[str, Tensor], stored: dict[str, Tensor]) -> dict[str, 
 
 
 def assembled(overlay: Path) -> Path:
-    """Return the folder of the whole, stock model. It is built once, under `HF_HOME/assets`."""
+    """Return the folder of the whole, stock model that the overlay and its pretrained base make together.
+
+    It is built on first use, which may download the base, and is then kept under `HF_HOME/assets`.
+    """
 
     def build(folder: Path) -> None:
         """Save the base with the overlay laid over it, and copy the overlay's other files beside it."""

@@ -179,7 +179,10 @@ class Decoder:
         return logits.float()
 
     def _run_with_head(self, inputs: dict[str, object]) -> ModelOutput:
-        """Run the whole model, but give its output layer only the states at `read`."""
+        """Run the whole model and return its output, with logits only for the positions in `read`.
+
+        The hidden states at those positions are kept in `states`.
+        """
 
         def only_read(_: object, hidden: tuple[Tensor]) -> tuple[Tensor]:
             self.states = hidden[0][self.read]
@@ -197,7 +200,11 @@ class Decoder:
         return hidden[self.read]
 
     def _unseen_tokens(self, sequences: Sequences, counts: Sequence[int]) -> list[Sequence[int]]:
-        """Bring the cache in line with the sequences, and return what is left to run."""
+        """Cut the cache to what the sequences still begin with, and return each row's tokens left to run.
+
+        Those include its last `counts[i]`. Absent rows are dropped, a new row restarts the whole cache, and
+        the start of a long remainder is run here already.
+        """
         if sequences.keys() - self._seen.keys():
             self._start_anew(sequences, counts)
         elif list(sequences) != list(self._seen):
@@ -242,7 +249,10 @@ class Decoder:
             layer.select_rows(index)
 
     def _squeeze(self, incoming: int) -> None:
-        """Drop trailing holes, and all other holes where they would be wrong or wasteful."""
+        """Drop the cache's trailing masked slots, and close its other holes if they are wrong or costly.
+
+        That is under windowed attention, if most slots are holes, or if `incoming` more tokens would not fit.
+        """
         if not self.mask.numel():
             return
         used = self.mask.any(0).nonzero()
@@ -259,7 +269,10 @@ class Decoder:
                 layer.select_slots(slots)
 
     def _model_inputs(self, chunks: list[Sequence[int]], counts: Sequence[int]) -> dict[str, object]:
-        """Return the model's arguments for appending these chunks, and update `mask` and `read` to match."""
+        """Return the model's padded arguments for appending these chunks to the cache.
+
+        It squeezes the cache first, and updates `mask`, `read` and `written` to match.
+        """
         width = max(map(len, chunks))
         self._squeeze(width)
         ids = torch.tensor([[*chunk, *[0] * (width - len(chunk))] for chunk in chunks], device=self._device)
@@ -331,9 +344,10 @@ _CHECKED: WeakKeyDictionary[PreTrainedModel, type[Decoder]] = WeakKeyDictionary(
 
 
 def decoder_class(model: PreTrainedModel) -> type[Decoder]:
-    """Return the class of decoder that suits the model.
+    """Return the decoder class that `check_cache` settled on, or else the one that the config suggests.
 
-    The config rules out models that would pass the short test of `check_cache`, and go wrong on a long text.
+    That is `RowDecoder` for unusual layers, LongRoPE or tuned attention temperatures, and otherwise
+    `Decoder`. Such models would pass the short test of `check_cache`, and go wrong on a long text.
     """
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -343,7 +357,10 @@ def decoder_class(model: PreTrainedModel) -> type[Decoder]:
 
 @torch.no_grad()
 def check_cache(model: PreTrainedModel) -> None:
-    """Settle on a decoder that gives the logits of a plain forward pass, or refuse the model."""
+    """Find a decoder that gives the logits of a plain forward pass, and remember it for `decoder_class`.
+
+    It tries the usual one and then `RowDecoder` on a few tokens, and raises `InputError` if both fail.
+    """
     ids = torch.tensor([[1, 5, 4, 3, 2]], device=model.device)
     plain = model(ids, attention_mask=torch.ones_like(ids)).logits[0, -1].float().softmax(-1)
     cause = "give other logits with a cache"

@@ -28,7 +28,11 @@ _PLAIN_STACKS = ("gpt2", "gpt_neox", "llama")
 def chosen_states(
     model: PreTrainedModel, batch: Batch, *, one_pass: bool = False
 ) -> Float[Tensor, "choice width"]:
-    """Return the final hidden state behind each of the batch's choices, with gradients."""
+    """Run the batch, and return the final hidden state behind each of its choices, with gradients.
+
+    Rows of similar length share a pass, unless `one_pass` puts all in one. If the batch has `frozen_states`,
+    the frozen blocks are skipped, except under activation checkpointing.
+    """
     lengths = batch.token_mask.sum(1).tolist()
     pass_tokens = PASS_TOKENS if model.device.type == "cpu" else GPU_PASS_TOKENS
     groups = [list(range(len(lengths)))] if one_pass else length_groups(lengths, pass_tokens)
@@ -116,7 +120,11 @@ def _skipping_frozen_blocks(
 
 
 def frozen_blocks(model: PreTrainedModel) -> int:
-    """Return how many blocks at the bottom give the same output throughout training, and can be skipped."""
+    """Return how many blocks at the bottom are frozen, and so can be skipped in the loss.
+
+    It is 0 if the embeddings train, if no block trains, with a PEFT adapter, or for any model but a plain
+    GPT-2, GPT-NeoX or Llama.
+    """
     plain = model.config.model_type in _PLAIN_STACKS and decoder_class(model) is not RowDecoder
     if not plain or hasattr(model, "peft_config"):
         return 0
@@ -142,7 +150,7 @@ def modules_after_blocks(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def _find_blocks(model: PreTrainedModel) -> tuple[nn.Module, str]:
-    """Return the module that holds the list of blocks, and the name of that attribute."""
+    """Return the module that holds the list of blocks and that attribute's name, or raise `InputError`."""
     count = model.config.get_text_config().num_hidden_layers
     trunk = trunk_of(model)
     for owner in getattr(trunk, "language_model", trunk).modules():  # A vision tower may have as many.

@@ -57,6 +57,10 @@ class EndpointAgent(Agent):
     batch_size = 1
 
     def __init__(self, name: str, options: AgentOptions) -> None:
+        """Make a client and probe the server. Raise `InputError` if it is unreachable or rejects a chat.
+
+        After any other outage, the first episode probes it again.
+        """
         self.name = name
         self.concurrency = options.concurrency
         self.interface = load_interface(options.interface)
@@ -83,6 +87,10 @@ class EndpointAgent(Agent):
         return self._client.billed
 
     def describe(self) -> Description:
+        """Return what results record about the endpoint and its settings, without secrets.
+
+        What is learned from the server, such as the fields that it takes, is None until it has answered.
+        """
         sent = self._fields | self._user_fields
         learned = {
             "prompt": self.prompt,
@@ -103,10 +111,15 @@ class EndpointAgent(Agent):
         )
 
     def first_prompt(self, episode: Episode) -> str | None:
+        """Return the first request's messages and tools as JSON, or None until the server is checked."""
         chat = self._chat(self._messages(episode.default_to(self.interface)), episode.rules)
         return json.dumps(chat, indent=1, ensure_ascii=False) if self.prompt else None
 
     def begin(self, episodes: Sequence[Episode]) -> Act:
+        """Return the function that asks the endpoint for each running episode's move.
+
+        A reply that is cut off by a limit which the user did not set leaves its episode unscored.
+        """
         replies: list[_Replies] = [{} for _ in episodes]
         own = self._user_fields
         limit = self._options.max_new_tokens or own.get("max_tokens") or own.get("max_completion_tokens")
@@ -115,7 +128,11 @@ class EndpointAgent(Agent):
         ]
 
     def _move(self, episode: Episode, replies: _Replies) -> Move:
-        """Ask for the next move, add the reply to `replies`, and add its tokens to the episode's."""
+        """Request the next move, add the reply to `replies`, and add its tokens to the episode's.
+
+        A `RequestError` becomes a move that carries the failure. A model that needs `forget` and is never
+        shown it gets the outcome `UNABLE`, with no request.
+        """
         interface, view = episode.interface, episode.view()
         if episode.memory.kind == OWN and _UNTOLD in self._notes:
             return Move(None, Outcome.UNABLE, "It is never shown the tool forget().")
@@ -141,7 +158,11 @@ class EndpointAgent(Agent):
         return move._replace(reply=move.reply or "\n".join(written).strip(), content=reply.text)
 
     def _next_reply(self, episode: Episode, replies: _Replies, seed: int) -> EndpointReply:
-        """Send the episode's chat so far. Raise `RequestError` if the server dropped its early turns."""
+        """Send the episode's chat and return the reply. Raise `RequestError` if early turns were dropped.
+
+        If the provider demands the model's earlier reasoning, the chat is sent again with it, as are all
+        later ones.
+        """
         with_text = _NEEDS_REASONING in self._notes
         messages = self._messages(episode)
         shown = episode.shown_turns
@@ -194,9 +215,10 @@ class EndpointAgent(Agent):
         return self._client.send({"model": self.name} | chat | seeded | self._user_fields)
 
     def _probe(self, messages: list[Message], rules: Rules | None) -> EndpointReply:
-        """Send a chat that is no move. A reply that the model spoils is returned as an empty one.
+        """Send a chat that only tests the server. Return the reply, which is empty if the model spoils it.
 
-        Until the check is over, a field that the server refuses is left out from then on.
+        Until the check is over, a field that the server refuses is left out from then on, and the chat is
+        sent again.
         """
         fields = self._fields
         while True:
@@ -236,9 +258,10 @@ class EndpointAgent(Agent):
             raise InputError(f"{problem} {first_line(error)}") from None
 
     def _choose_prompt(self, *, is_retry: bool = False) -> tuple[str, list[str]]:
-        """Return `tools` if the model is shown all of a chat with tools, or else `plain`, and notes.
+        """Probe the server, and return `tools` or `plain` as the way to play, with notes for the results.
 
-        A 500 is the template's fault, and no outage, if tools get it twice while a plain chat works.
+        It is `plain` if the server refuses tools, gives them a 500 twice, or is seen to drop a part of the
+        chat that the model needs. It raises `InputError` if the model cannot play at all.
         """
         self._require_plain_chat()
         episode = sample_episode(2, self.interface)
@@ -277,7 +300,10 @@ class EndpointAgent(Agent):
 
 
 def _sampling_fields(options: AgentOptions) -> JsonObject:
-    """Return the fields that leave the temperature as the only sampling setting, the least needed first."""
+    """Return a request's sampling fields: the temperature, a seed, any limit on replies, and all filters off.
+
+    The least needed come first. Those that the user's `request_fields` set are left out.
+    """
     config = {"do_sample": options.temperature > 0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
     fields = {
         "generation_config": json.dumps(config),
@@ -309,7 +335,10 @@ def _without_refused(fields: JsonObject, error: str, *, guess: bool) -> JsonObje
 
 
 def _has_stalled(replies: _Replies) -> bool:
-    """Return whether the last prompt grew by at most half as much a turn as any before it did."""
+    """Return whether the last prompt grew by at most half as many tokens a turn as the slowest before it.
+
+    With only two replies, it must not have grown at all. With fewer, the answer is False.
+    """
     growth = [
         (replies[later].prompt_tokens - replies[turn].prompt_tokens) / (later - turn)
         for turn, later in pairwise(replies)

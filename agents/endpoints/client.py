@@ -79,7 +79,11 @@ class EndpointReply:
         self.reply_tokens: int = max(total - prompt, written)
 
     def true_status(self) -> int:
-        """Return the HTTP status that the reply deserves, since one that came with a 200 may be a failure."""
+        """Return the HTTP status that the reply deserves, since one that came with a 200 may be a failure.
+
+        That is the 4xx or 5xx code of an error in its body, 502 for any other error or an empty or aborted
+        reply, and otherwise 200.
+        """
         if self.error:
             code = str(self.error.get("code"))
             return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
@@ -91,6 +95,7 @@ class ChatClient:
     """Sends chats to one endpoint. The `openai` client does the retrying."""
 
     def __init__(self, options: AgentOptions) -> None:
+        """Make a client for `base_url`, with the key in `api_key_env`. Refuse a URL that is not HTTP(S)."""
         url = urlsplit(options.base_url or "")
         if url.scheme not in ("http", "https") or not url.hostname:
             raise InputError("base_url must be a URL such as http://localhost:8000/v1.")
@@ -111,7 +116,10 @@ class ChatClient:
         )
 
     def send(self, body: JsonObject) -> EndpointReply:
-        """Return the reply or raise `RequestError`. A wrong key, no credit or a long wait ends the run."""
+        """Post a chat request, after any wait that the provider asked for, and return the reply.
+
+        A failure raises `RequestError`. A wrong key, no credit or too long a wait raises `InputError`.
+        """
         time.sleep(self._seconds_to_wait())
         try:
             answer = self._client.post("/chat/completions", body=body, cast_to=object)
@@ -123,7 +131,10 @@ class ChatClient:
         return EndpointReply(cast(JsonObject, answer))
 
     def _error_for(self, error: openai.APIStatusError) -> InputError | RequestError:
-        """Return our error for a refused request, without any secret that the server quoted."""
+        """Return `InputError` for a wrong key or no credit, and `RequestError` for any other refused request.
+
+        Any secret that the server quoted is masked.
+        """
         status = error.status_code
         text = " ".join(error.response.text.split())
         for secret in filter(None, self._secrets):
@@ -175,7 +186,7 @@ class ChatClient:
             response.headers["retry-after-ms"] = str(1000 * wait)
 
     def _seconds_to_wait(self) -> float:
-        """Return how long the provider wants no request, and end the run if that is too long."""
+        """Return the seconds left of the provider's wait. Raise `InputError` above `MAX_WAIT`."""
         seconds = max(self._not_before - time.time(), 0)
         if seconds > MAX_WAIT:
             raise InputError(
@@ -186,7 +197,11 @@ class ChatClient:
 
 
 def _retry_time(response: "Response") -> float:
-    """Return when the provider wants the next request: the latest time that it states anywhere."""
+    """Return the Unix time at which the provider wants the next request, or 0 if it states none.
+
+    A date in `retry-after` decides. Otherwise it is the latest wait in that header or, for a 429 or 503, in
+    any header or the body.
+    """
     retry_after = response.headers.get("retry-after", "")
     with suppress(ValueError):
         return parsedate_to_datetime(retry_after).timestamp()

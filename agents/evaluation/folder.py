@@ -28,6 +28,7 @@ class EvaluationFolder:
     """The settings and episodes in a folder. Making one writes nothing, and refuses other rules or tasks."""
 
     def __init__(self, output: OutputFolder, requested: RequestedEpisodes, *, overwrite: bool) -> None:
+        """Unless `overwrite` is set, read the stored settings, and refuse other rules, code or tasks."""
         self.output = output
         self.requested = requested
         self._overwrite = overwrite
@@ -73,7 +74,11 @@ class EvaluationFolder:
             )
 
     def _require_same_leniency(self, stored: JsonObject) -> None:
-        """Refuse other rules where repeating the stored run's command would not help."""
+        """Raise `InputError` if the stored run has another version of the lenient rules than today's.
+
+        Raise it too if this command is lenient and the stored run is not. The reverse is left to
+        `_require_same`.
+        """
         start = f"{self.output.path} holds a run with"
         if stored.get("rules_version") not in (None, RULES_VERSION):
             raise InputError(f"{start} an earlier version of the lenient rules; choose another output_dir.")
@@ -81,7 +86,10 @@ class EvaluationFolder:
             raise InputError(f"{start} the paper's rules; --no-lenient continues it.")
 
     def _require_same_tasks(self) -> None:
-        """Refuse stored episodes of other tasks, and count those of an older format as asked for."""
+        """Raise `InputError` if a stored episode's model is unknown, or its task is not the requested one.
+
+        Episodes of an older format, which `asked` does not cover, are added to it.
+        """
         digests = {place: task.digest for place, task in self.requested.tasks()}
         not_asked = Counter[tuple[str, Cell]]()
         for episode in self.episodes():
@@ -103,9 +111,10 @@ class EvaluationFolder:
         return () if self._overwrite else read_episodes(self.output.path, self.requested.tasks)
 
     def add_model(self, name: str, description: Description, interface: Interface, rules: str | None) -> None:
-        """Note that a model is to play the requested episodes. A known one must have the settings it had.
+        """Note in memory that a model is to play the requested episodes, and where their tasks come from.
 
-        `rules` is the text of the user's own, if there is one.
+        A known model is refused if its settings or its interface's code have changed. `rules` is the text of
+        the user's own rules, if there is one.
         """
         code = {f"interface of {name}": code_digest(interface)}
         if name in self.models:
@@ -130,9 +139,10 @@ class EvaluationFolder:
                     known["seed_0_fingerprint"] = with_seed_0.of(tasks)
 
     def update_model(self, name: str, new: Description) -> None:
-        """Take a model's new description, and refuse one that contradicts the stored one.
+        """Keep `new` as a model's description, and raise `InputError` if it contradicts the stored one.
 
-        What an endpoint has not told one run is taken from the other.
+        `new` is changed in place: it gains the stored notes, and whatever only the earlier run learned of an
+        endpoint.
         """
         old = self.models.get(name, new)
         for key in [*old, *(key for key in (*PROMPT, "model") if key in new)]:
@@ -147,7 +157,10 @@ class EvaluationFolder:
         self.models[name] = new
 
     def note_asked(self, name: str, cell: Cell, count: int) -> None:
-        """Note that a model's first `count` episodes on a kind of tree may make a row."""
+        """Add `count` to the numbers of episodes that were asked of a model on a kind of tree.
+
+        A row of the results covers the largest such number that is complete.
+        """
         asked = self.asked.setdefault(name, {})
         asked[cell.key] = sorted({*asked.get(cell.key, ()), count})
 
@@ -160,17 +173,24 @@ class EvaluationFolder:
         }
 
     def _is_requested(self, episode: StoredEpisode) -> bool:
+        """Return whether this command asks for the episode's kind of tree and number, whatever its model."""
         cell, number = episode.place
         return number < self.requested.counts.get(cell, 0)
 
     def _needs_replay(self, episode: StoredEpisode) -> bool:
-        """Return whether an outage ended the episode, or in the horizon a lower limit than today's."""
+        """Return whether the episode must be played again, because an endpoint error ended it.
+
+        In the horizon benchmark, so must one that met a lower step limit than this command's.
+        """
         if self.requested.is_horizon and episode.outcome is Outcome.STEP_LIMIT:
             return episode.actions < (self.requested.options.step_limit or 0)
         return episode.outcome is Outcome.ENDPOINT_ERROR
 
     def begin(self, names: Container[str]) -> None:
-        """Store the settings, and drop a torn line and the episodes that these models will play again."""
+        """Write the settings, and rewrite the stored episodes without those that these models will replay.
+
+        Duplicates and a torn last line go too. With `overwrite`, all of the earlier results are deleted.
+        """
 
         def kept_episodes() -> Iterator[StoredEpisode]:
             seen = set()
@@ -190,11 +210,12 @@ class EvaluationFolder:
         self._overwrite = False
 
     def save_settings(self) -> None:
+        """Write settings.json anew, and leave the episodes as they are."""
         with self.output.writing() as staging:
             write_json(staging / SETTINGS_FILE, self._settings())
 
     def _settings(self) -> JsonObject:
-        """Return the content of settings.json."""
+        """Return settings.json: the rules, models, code hashes, counts asked for, origins and first task."""
         return self.rules | {
             "models": self.models,
             "code": (self._stored_code or {}) | self._code,
@@ -205,7 +226,10 @@ class EvaluationFolder:
 
 
 def _storable(task: Task) -> Task:
-    """Return a task that any file can hold, and whose first prompt is like that of this one."""
+    """Return the task, or a stand-in with a like first prompt if a file could not hold it.
+
+    A `DeepTask` becomes a tree of depth 1, and a task without a goal gets its first leaf as one.
+    """
     if isinstance(task, DeepTask):
         return TaskFamily(1, task.k, name_pool=MAX_NODES).task(0, 0)
     return task.with_goal(task.leaves[0]) if task.goal == GOAL_LEFT_OUT else task

@@ -33,6 +33,7 @@ class RequestedEpisodes:
     """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
 
     def __init__(self, options: TaskOptions, *, has_interface: bool, held_out: bool) -> None:
+        """Go through the tasks once to count them by kind of tree. Refuse a mix with and without queries."""
         self.options = options
         self.source = options.source(has_interface=has_interface, held_out=held_out)
         self.environment = load_environment(options.environment)
@@ -53,7 +54,10 @@ class RequestedEpisodes:
         options.check_found(self.counts)
 
     def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
-        """Yield each task after its place, which is its kind of tree and its number there."""
+        """Yield `(place, task)` for each task under each requested memory.
+
+        A place is the task's kind of tree, and its number among those of that kind.
+        """
         taken = Counter[Cell]()
         for memory in self.options.memories:
             for task in self.source.fixed(self.options.episodes, self.options.seed, check):
@@ -62,7 +66,7 @@ class RequestedEpisodes:
                 taken[cell] += 1
 
     def new_episode(self, task: Task, memory: str = ALL, stream: Stream | None = None) -> Episode:
-        """Return an episode of this task under the command's rules."""
+        """Return a new episode of the task under the command's rules. In the horizon, a mistake ends it."""
         options = self.options
         episode = self.environment(task, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
         episode.memory = Memory.of(memory)  # A user's variant may have an `__init__` without it.
@@ -70,10 +74,10 @@ class RequestedEpisodes:
         return episode
 
     def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
-        """Yield a new episode for each place that is not `finished`, after its index and its number.
+        """Yield `((index, number), episode)` with a new episode for each place that is not `finished`.
 
-        Its random stream follows from the seed, and from a drawn task's number or the content of a user's
-        own. A repeated task gets another stream.
+        `index` counts all tasks, and `number` those of one kind of tree. The random stream follows from the
+        seed, and from a drawn task's number or a user's task's content and repeats.
         """
         options = self.options
         repeats = Counter[tuple[bytes, str]]()
@@ -93,9 +97,10 @@ class RequestedEpisodes:
 def play_episodes(
     agent: Agent, episodes: Iterable[tuple[Key, Episode]], on_progress: Callable[[int], object] = int
 ) -> Iterator[tuple[Key, Episode]]:
-    """Play the episodes, and yield each with its key as soon as it ends.
+    """Play the episodes in batches, and yield each with its key as it ends, so not in the order given.
 
-    `on_progress` is told the length of a long game from time to time.
+    With a `concurrency` above 1, batches run in threads, and each is yielded when all of it has ended.
+    `on_progress` is given a batch's number of turns every `PROGRESS_TURNS`.
     """
     stop = threading.Event()
 
@@ -131,7 +136,11 @@ def play_episodes(
 
 
 def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[dict[Episode, Key]]:
-    """Group episodes with the same rules into batches, since a decoder runs their common start once."""
+    """Yield batches of episodes with the same rules, each as a dictionary from episode to key.
+
+    A batch is cut at the agent's `batch_size` or at `BATCH_NODES`. An episode without an interface is given
+    the agent's.
+    """
     waiting: dict[Hashable, dict[Episode, Key]] = {}
     for key, episode in episodes:
         episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
@@ -145,9 +154,10 @@ def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[
 
 
 def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, int]:
-    """Estimate the requests and tokens of a model that searches perfectly. Nothing is loaded or sent.
+    """Play the episodes in place by DFS, and return a model's games, requests and estimated tokens for that.
 
-    Every request holds all shown turns, so under the memory `all` the cost grows with the square of a length.
+    `dearest_game` is the most tokens of one game. Nothing is loaded or sent. Every request holds all shown
+    turns, so under the memory `all` the cost grows with the square of a game's length.
     """
     cost = dict.fromkeys(["games", "requests", "prompt_tokens", "reply_tokens", "dearest_game"], 0)
     for _, on_one_tree in groupby(episodes, key=lambda episode: episode.task.tree_id):

@@ -30,7 +30,10 @@ MOST_LISTED = 8
 
 
 def trees_label(row: Row, *, with_interface: bool = True, with_memory: bool = True) -> str:
-    """Return a row's kind of tree in words, which leave out whatever is the default."""
+    """Return a row's kind of tree in words, such as `depth 3, k = 4`, without whatever is the default.
+
+    A task group's name replaces the depth and shape. An unusual split, interface or memory follows.
+    """
     parts = [f"depth {row['depth']}"]
     if row["shape"] != "perfect":
         parts.append(row["shape"])
@@ -57,12 +60,12 @@ def success_label(row: Row) -> str:
 
 
 def _no_rate(row: Row) -> str:
-    """Return what stands in place of a measure that a row lacks."""
+    """Return the text for a measure that a row lacks: `unable to play` if the model was, and else a dash."""
     return "unable to play" if row.get("unable") else "-"
 
 
 def unscored_label(rows: Sequence[Row], rates: Sequence[float | None]) -> str:
-    """Return the words that follow a rate if some games were not scored: how far those could move it.
+    """Return a suffix with the range of a rate if unscored games were lost or won, or "" if there are none.
 
     `rates` has each row's rate over its scored games. Several rows are taken together.
     """
@@ -75,12 +78,12 @@ def unscored_label(rows: Sequence[Row], rates: Sequence[float | None]) -> str:
 
 
 def games_label(scored: int, games: int) -> str:
-    """Return the number of games, and how many of them were scored if not all were."""
+    """Return the number of games as text: `100` if all were scored, and else such as `97 of 100`."""
     return str(games) if scored == games else f"{scored} of {games}"
 
 
 def _counts_label(counts: Mapping[str, int]) -> str:
-    """Return the counts of endings or mistakes in words, the commonest first. The goal is left out."""
+    """Return counts as text, such as `gave up 3`, the commonest first, without wins and zeros, or a dash."""
     others = (f"{kind} {count}" for kind, count in Counter(counts).most_common() if count and kind not in WON)
     return ", ".join(others).replace("_", " ") or "-"
 
@@ -121,7 +124,10 @@ def _cells(row: Row) -> dict[str, object]:
 
 
 def results_table(results: Results) -> Table:
-    """Return the table of an evaluation's rows."""
+    """Return a table with a line for each row of the results, and a caption that explains its measures.
+
+    Its columns are those of success, of the horizon or of queries, whichever the evaluation measured.
+    """
     caption = "Actions are the mean over solved tasks, beside DFS's expectation on those same tasks."
     if results["benchmark"]:
         caption = "The horizon is how many actions a model lasts without a mistake in half its games."
@@ -152,10 +158,10 @@ def mistakes_table(rows: list[Row]) -> Table:
 
 
 def _write_charts(folder: Path, rows: list[Row]) -> None:
-    """Write the charts that apply to these rows.
+    """Write to the folder those of success.svg and mistakes.svg for which the rows have data.
 
-    With queries, that is one of the goals found for each kind of tree. Otherwise there is one of success
-    against depth, and one of the games without a mistake on each model's deepest trees.
+    The first shows success against depth or, with queries, goals found against actions. The second shows the
+    share of games without a mistake on each model's deepest trees, and is left out with queries.
     """
     from agents.reporting.plotting import write_curves  # matplotlib is slow to import.
 
@@ -208,7 +214,7 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
 
 
 def _episodes_to_replay(episodes: Iterable[StoredEpisode], models: list[str]) -> list[StoredEpisode]:
-    """Return the first few episodes of each row and outcome, in the order of the models."""
+    """Return the first `REPLAYS_PER_OUTCOME` episodes of each row and outcome, sorted by model and task."""
     kept, counts = [], Counter[object]()
     for episode in episodes:
         key = episode.model, episode.place[0], episode.outcome
@@ -219,7 +225,10 @@ def _episodes_to_replay(episodes: Iterable[StoredEpisode], models: list[str]) ->
 
 
 def _replay(episode: StoredEpisode, trees: str) -> JsonObject:
-    """Return what the page needs to replay the end of an episode. `trees` is what its row is called."""
+    """Return the page's data to replay an episode's last `MOST_MOVES` moves, with its first mistake marked.
+
+    Long texts are shortened. `trees` is what its row is called.
+    """
     record, count = episode.record, len(episode.steps)
     start = max(count - MOST_MOVES, 0)
     path = [0, *record["nodes"]][start:]
@@ -262,7 +271,11 @@ def _shown_until(episode: StoredEpisode, start: int) -> list[int]:
 
 
 def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int, int]]:
-    """Return the nodes that the page may show along this path, and the number that each has there."""
+    """Return the page's data for the tree, and a map from each kept node to its number in that data.
+
+    A small tree with short names is kept whole. Of any other, only the ways to the `path` and the goal are
+    kept, with the first `MOST_LISTED` children of each node on them.
+    """
     is_drawn = len(task.names) <= DRAWN_NODES and max(map(len, task.labels)) <= DRAWN_NAME
     kept = set(range(len(task.names))) if is_drawn else set()
     goal = None if task.goal == GOAL_LEFT_OUT else task.goal

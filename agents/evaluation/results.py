@@ -165,7 +165,11 @@ class EpisodeSummary:
 
 
 def _move_counts(episode: StoredEpisode) -> dict[str, int]:
-    """Count an episode's moves at dead ends and its kinds of reply, and whether it left a node early."""
+    """Count an episode's moves at dead ends, and how many of them went up.
+
+    Where they apply, it adds its slips, its use of its own memory, its kinds of reply and, if it ended by
+    going up at the root, whether it had left a node early.
+    """
     record = episode.record
     moves = [
         (situation, step.move.action)
@@ -188,7 +192,7 @@ def _move_counts(episode: StoredEpisode) -> dict[str, int]:
 
 
 def _first_choices(episode: StoredEpisode) -> list[bool]:
-    """Return whether the first move was right, for each fork on the way to the goal that was moved from."""
+    """Return whether the first move was right, at each fork on the way to the goal that the agent left."""
     task = episode.task
     onward = {node: child for node, child in pairwise(task.path_to(task.goal)) if task.count(node) > 1}
     moves = pairwise([0, *(step.node for step in episode.steps if step.is_action(episode.lenient))])
@@ -206,7 +210,11 @@ def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell]
 
 
 def compute_results(folder: EvaluationFolder) -> JsonObject:
-    """Return the content of results.json for all that the folder holds."""
+    """Compute results.json from all stored episodes: a row of measures for each model and kind of tree.
+
+    A row covers the largest number of episodes that was asked for and is complete, and is absent if none is.
+    Beside the rows are the rules, the models, a task fingerprint and the counts of unplayed episodes.
+    """
     summaries = summaries_by_row(folder.episodes())
     names = list(folder.models)
     unfinished = Counter({name: sum(map(max, asked.values())) for name, asked in folder.asked.items()})
@@ -236,7 +244,11 @@ def compute_results(folder: EvaluationFolder) -> JsonObject:
 
 
 def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSummary]) -> JsonObject:
-    """Return the row of one model on one kind of tree: what it covers, its measures and its origin."""
+    """Return the row of one model on one kind of tree: what it covers, its measures and its origin.
+
+    It has a benchmark's tag only if the games are that benchmark's tasks, under its rules and in our own
+    words. Tasks with queries add their measures as `finding`.
+    """
     model, rules = folder.models[name], folder.rules
     is_horizon = rules["benchmark"] == HORIZON
     fingerprints = Fingerprints()
@@ -281,7 +293,11 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
 
 
 def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
-    """Return a row's counts and rates. The horizon's episodes end early, so it has no success rate."""
+    """Return the statistics of games: success, actions, endings, first mistakes, survival and tokens.
+
+    Rates leave out unscored games. If half the scored games or more ended as `UNABLE`, success and survival
+    are None. With `is_horizon`, success is None too, and the horizon is added.
+    """
     totals = Counter[str]()
     for game in games:
         totals.update(game.counts)
@@ -337,7 +353,11 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
 
 
 def _query_measures(games: list[EpisodeSummary], step_limit: int) -> QueryMeasures:
-    """Return the measures for tasks with queries, which ask how directly the goal was found."""
+    """Return how directly the games found their goals: SPL, success by budget, first choices and recovery.
+
+    SPL is success weighted by path length. Recovery is the success after a wrong first choice at a fork.
+    First choices and recovery are None if no game has a choice that counts for them.
+    """
     actions = sorted(game.actions for game in games if game.is_won)
     budgets = [*(budget for budget in BUDGETS if budget < step_limit), step_limit]
     choices = [choice for game in games for choice in game.first_choices]
@@ -363,11 +383,11 @@ def _share(part: float, whole: float) -> float | None:
 
 
 def _common_value(values: list[T]) -> T | None:
-    """Return the value that all have, or None if they differ."""
+    """Return the value that all have, or None if they differ or there are none."""
     return values[0] if values and values.count(values[0]) == len(values) else None
 
 
 def _row_order(cell: Cell) -> tuple[object, ...]:
-    """Return the key by which a model's rows are sorted."""
+    """Return a row's sort key: group, k, goal prior, shape with perfect trees first, depth, and memory."""
     trees = cell.group or "", cell.k, cell.goal_prior or (), cell.shape != "perfect", cell.shape, cell.depth
     return *trees, Memory.of(cell.memory)

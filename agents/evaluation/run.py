@@ -54,7 +54,10 @@ class EvaluationOptions(Options):
     quiet: bool = False
 
     def models_by_name(self) -> dict[str, ModelInput]:
-        """Return each model under the name that it has in the results."""
+        """Return each model under its name from `names`, or else its own name or path.
+
+        Raise `InputError` if there is no model, if a name repeats, or if the two lists differ in length.
+        """
         models = [self.models] if isinstance(self.models, str | os.PathLike | Agent) else list(self.models)
         own_names = [model.name if isinstance(model, Agent) else os.fspath(model) for model in models]
         names = as_list(self.names) or own_names
@@ -97,7 +100,7 @@ class EvaluatedModel:
         return self._agent
 
     def unload(self) -> None:
-        """Free the memory of a local model. An endpoint keeps what it has learned about its server."""
+        """Drop a model that was loaded by name, to free its memory. An endpoint keeps what it has learned."""
         if not self.is_endpoint:
             self._agent = None
 
@@ -119,7 +122,10 @@ class EvaluatedModel:
                     pass
 
     def describe(self) -> Description:
-        """Return what the results record about it, as that will be read back from JSON."""
+        """Return the agent's description, with its interface and first prompt, as JSON would give it back.
+
+        If the results give it another name, `model` holds its own.
+        """
         agent = self.agent()
         description = {**agent.describe(), "interface": self.interface.name}
         episode = self._requested.new_episode(self._first_task)
@@ -130,7 +136,10 @@ class EvaluatedModel:
         return dict(json.loads(json.dumps(description)))
 
     def tokens_spent(self) -> int:
-        """Return its tokens so far. For an endpoint that is all it has billed, and it must have said so."""
+        """Return the tokens of its episodes in this command or, for an endpoint, all that it has billed.
+
+        Raise `InputError` if the endpoint does not count them.
+        """
         spent = self.agent().billed_tokens if self.is_endpoint else self.tokens
         if spent is None:
             raise InputError(
@@ -202,7 +211,8 @@ def evaluate(
 def _is_trained(model: ModelInput, options: AgentOptions) -> bool:
     """Return whether a model is an adapter or was trained by this package, so that it may know some goals.
 
-    No weights are read. A served model is known by its name, if that is a folder or in the Hub's cache.
+    It reads no weights, but may download a Hub model's config. A served model is known by its name, if that
+    is a folder or in the Hub's cache.
     """
     if isinstance(model, Agent):
         return getattr(model, "is_trained", False)
@@ -225,7 +235,10 @@ def _is_trained(model: ModelInput, options: AgentOptions) -> bool:
 def _check_models(
     sources: dict[str, ModelInput], options: AgentOptions, folder: EvaluationFolder
 ) -> list[EvaluatedModel]:
-    """Check all models before any plays, with only one in memory at a time, and warn of unused options."""
+    """Load and check each model, with only one in memory at a time, and return them in the order given.
+
+    It raises `InputError` if one cannot play the tasks, and warns of options that none of them uses.
+    """
     models: list[EvaluatedModel] = []
     for name, source in reversed(sources.items()):  # The first is then still loaded when it plays.
         if models:
@@ -257,10 +270,15 @@ def _play(
     is_over_budget: Callable[[], bool],
     quiet: bool,
 ) -> Generator[StoredEpisode, None, None]:
-    """Play the episodes that are not `finished`, and yield each as it ends. None begins over the budget."""
+    """Play the episodes that are not `finished`, with a progress bar, and yield each one's record as it ends.
+
+    Over the budget none begins, and those before it are noted as a row. That note, and whatever an endpoint
+    learns about its server, is saved in the folder's settings.
+    """
     name = model.name
 
     def episodes_within_budget() -> Iterator[tuple[tuple[int, int], Episode]]:
+        """Yield the episodes to play until the budget is spent, and then save how many were begun."""
         for (index, number), episode in folder.requested.episodes(finished):
             if is_over_budget():  # Those before this one make a row.
                 folder.note_asked(name, Cell.of(episode.task, str(episode.memory)), number)
@@ -287,7 +305,10 @@ def _play(
 
 
 def main(argv: list[str]) -> int:
-    """Run `tree-tasks evaluate`. Its status is 1 if a model has no episode that could be scored."""
+    """Run `tree-tasks evaluate`, and print its tables and notes.
+
+    Return 1 if one of the command's models has rows but no scored episode in them, and otherwise 0.
+    """
     parser = Parser(
         "tree-tasks evaluate",
         description="Put models through the same tasks. Run it again to continue, or to add more.",

@@ -191,7 +191,11 @@ class StoredEpisode:
         return " ".join(parts)
 
     def wording(self, start: int = 0) -> Wording:
-        """Return the texts of its observations and calls from step `start` on."""
+        """Return its observations and calls from step `start` on, as places in a list of texts.
+
+        Stored texts are used if there are any. Otherwise they are made anew in its interface or, if that is
+        not built in, in the usual one.
+        """
         record, task = self.record, self.task
         if "texts" in record:
             return Wording(
@@ -241,7 +245,7 @@ def write_episodes(folder: Path, episodes: Iterable[StoredEpisode]) -> None:
 
 
 def _tree_line(task: Task) -> JsonObject:
-    """Return what trees.jsonl holds of a task's tree. Of a deep one, that is the seed of its names."""
+    """Return a task's tree for trees.jsonl, without its goal. A deep one is only its seed and settings."""
     if isinstance(task, DeepTask):
         return {"name_seed": task.name_seed, "depth": task.depth, "k": task.k, "goal_prior": task.goal_prior}
     return {key: value for key, value in task_record(task.with_goal(0)).items() if key != "goal"}
@@ -257,7 +261,10 @@ def _tree_of_line(line: JsonObject) -> Task:
 
 
 def _packed(record: EpisodeRecord) -> Mapping[str, object]:
-    """Return an episode's line, which for a long game holds no more than `_unpacked` needs."""
+    """Return the record as it is stored: unchanged, unless it has over `LONG_GAME` steps and no `texts`.
+
+    Then `nodes` is None, and `errors` lists only those that occurred, each after its turn.
+    """
     if len(record["actions"]) <= LONG_GAME or "texts" in record:
         return record
     errors = [f"{turn} {error}" for turn, error in enumerate(record["errors"] or ()) if error]
@@ -326,7 +333,11 @@ def _tree_offsets(folder: Path) -> dict[str, int]:
 
 
 def _lines(path: Path, *keys: str) -> Iterator[tuple[int, JsonObject]]:
-    """Yield the offset and content of each line, which must have the `keys`. A torn last line is skipped."""
+    """Yield the byte offset and content of each line of a JSONL file, or nothing if there is no such file.
+
+    A line that is no JSON or lacks one of the `keys` raises `InputError`, unless it is the last, which is
+    skipped as torn. Each line's format version is checked too.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:

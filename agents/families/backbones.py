@@ -24,7 +24,7 @@ class Backbone:
         self.family = family_of_agent(AgentConfig.of(model))
 
     def check(self) -> None:
-        """Refuse a model that cached decoding would get wrong."""
+        """Find and remember a cached decoder that gives the model's true logits, or raise `InputError`."""
         check_cache(self.model)
 
     def decoder(self) -> Decoder:
@@ -32,9 +32,10 @@ class Backbone:
         return decoder_class(self.model)(self.model)
 
     def shortcut(self, rows: int) -> fast_path.FastDecoder | None:
-        """Return a faster decoder for a batch of that many rows, if the model has one.
+        """Return None, since a stock model has no faster decoder for a batch of that many rows.
 
-        It serves only while all sequences have one length, and it skips any hook on the model.
+        One that a subclass returns serves only while all sequences have one length, and skips any hook on the
+        model.
         """
         return None
 
@@ -43,7 +44,11 @@ class Backbone:
         return chosen_states(self.model, batch, one_pass=self.family.from_scratch)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """Freeze all but the top `train_layers` blocks, and the embeddings unless they are to train."""
+        """Freeze all but the top `train_layers` blocks and the final norm or, if that is None, no block.
+
+        The embeddings and the output layer train only with `train_embeddings`, but the output layer always
+        does in a model with one token a word.
+        """
         model = self.model
         if train_layers:
             model.requires_grad_(False)
@@ -54,11 +59,11 @@ class Backbone:
         model.get_output_embeddings().requires_grad_(train_embeddings or head_is_new)
 
     def matching_weights(self) -> list[Tensor]:
-        """Return the weights that decide where heads look. Unless slowed, short games would blur them."""
+        """Return the weights that decide where heads look, which training slows. A stock model lists none."""
         return []
 
     def matching_parts(self) -> list[Tensor]:
-        """Return views of the other such weights, which cannot have a parameter group of their own."""
+        """Return views of slowed weights that cannot have a parameter group. A stock model has none."""
         return []
 
 
@@ -79,7 +84,7 @@ class SmallBackbone(Backbone):
         return fast_path.hidden_states(self.model, batch.input_ids, batch.positions, batch.choice_mask)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """Freeze the token embeddings, and the positions unless they are learned. All blocks train."""
+        """Freeze the token embeddings, and the positions unless they are learned, whatever the arguments."""
         config, trunk = self.model.config, self.model.transformer
         trunk.wte.requires_grad_(False)
         trunk.wpe.requires_grad_(getattr(config, "learned_positions", config.model_type == "gpt2"))
@@ -112,6 +117,6 @@ class PaperBackbone(Backbone):
 
 
 def backbone_of(model: PreTrainedModel) -> Backbone:
-    """Return the `Backbone` for the model's family."""
+    """Return a new `SmallBackbone` or `PaperBackbone` for a model of that family, or else a `Backbone`."""
     backbones = {SMALL: SmallBackbone, PAPER: PaperBackbone}
     return backbones.get(family_of_agent(AgentConfig.of(model)), Backbone)(model)

@@ -119,7 +119,10 @@ class AgentConfig:
 
     @classmethod
     def read(cls, stored: JsonObject | None, folder: Path | None = None) -> "AgentConfig | None":
-        """Return the config from a `tree_tasks` entry of any release. `folder` is where it was saved."""
+        """Return the config from a `tree_tasks` entry of any release, or None if there is no entry.
+
+        `folder` is where it was saved. An unknown kind or format is refused.
+        """
         if stored is None:
             return None
         stored = migrations.agent_config(stored, folder)
@@ -140,13 +143,13 @@ class AgentConfig:
         return cls.read(read_json(folder / "config.json").get("tree_tasks"), folder)
 
     def attach(self, model: "PreTrainedModel") -> None:
-        """Put this into the model's config, so that it is saved with it."""
+        """Store the fields that are set as `model.config.tree_tasks`, so that they are saved with it."""
         filled = {name: value for name, value in vars(self).items() if value or name == "name_pool"}
         model.config.tree_tasks = {"format_version": FORMAT_VERSION, **filled}
 
     @property
     def family(self) -> Family:
-        """The agent's row in the table of families."""
+        """The `Family` that follows from its kind or, if it is pretrained, from its format and vocabulary."""
         if self.kind != "pretrained":
             return PAPER if self.kind == "paper" else SMALL
         if self.format == "chat":
@@ -187,7 +190,11 @@ class AgentConfig:
         return is_own or interface.name in self.other_interfaces
 
     def departures(self) -> JsonObject:
-        """Return how its training differed from the standard experiment, which results and cards state."""
+        """Return how its training differed from the standard experiment, as a dictionary that may be empty.
+
+        The keys are `trained_in` (a variant), `reward_funcs`, `imitation` and `earlier_training`, each only
+        if set.
+        """
         departures = {
             "trained_in": self.environment,
             "reward_funcs": self.reward_funcs,
@@ -199,7 +206,7 @@ class AgentConfig:
         return {name: value for name, value in departures.items() if value}
 
     def _prompt_in(self, interface: Interface, ragged: bool) -> dict[str, str]:
-        """Return what the field `prompt` holds for an agent that was trained in the interface."""
+        """Return the field `prompt` for the interface: its rules, tools as JSON and a first observation."""
         trees = TaskFamily(1, self.k, RAGGED if ragged else "perfect", name_pool=max(NAME_POOL, self.k + 1))
         return {
             "rules": interface.rules(self.k, False, ragged),
@@ -209,7 +216,7 @@ class AgentConfig:
 
 
 def family_of_agent(config: AgentConfig | None) -> Family:
-    """Return the family of a model with this config, or with none."""
+    """Return `config.family`, or `PRETRAINED` if the config is None, as for a model not trained here."""
     return config.family if config else PRETRAINED
 
 

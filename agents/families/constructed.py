@@ -46,7 +46,10 @@ MARGIN = 20.0
 
 @torch.no_grad()
 def constructed_model(k: int = 3) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Return a model that plays randomized DFS without any training, and its tokenizer."""
+    """Return a two-layer GPT-Neo whose weights are set by formula to play randomized DFS, and its tokenizer.
+
+    Raise `InputError` unless k is from 2 to `MAX_K`.
+    """
     if not 2 <= k <= MAX_K:
         raise InputError(f"k is {k}; the constructed model has room for k from 2 to {MAX_K}.")
     tokenizer = build_tokenizer(k, NAME_POOL, POSITIONS)

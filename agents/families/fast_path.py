@@ -140,7 +140,10 @@ class FastDecoder:
         self._seen = {row: list(ids) for row, ids in sequences.items()}
 
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
-        """Cache the new tokens of each sequence, and return the final hidden state at its last."""
+        """Cache the new tokens of each sequence, and return the final hidden state at its last.
+
+        All sequences must have one length. A row that is left out is dropped for good.
+        """
         self._drop_finished(sequences)
         trunk = self._trunk
         start = self._length

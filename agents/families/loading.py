@@ -58,8 +58,9 @@ class LoadedModel(NamedTuple):
 def load_model(
     name: str, options: AgentOptions | None = None, *, k: int = 3, **overrides: object
 ) -> LoadedModel:
-    """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id.
+    """Load a bundled agent, `constructed` (built for `k`), a folder or a Hub id, with its tokenizer.
 
+    The model is on the options' device and in evaluation mode. A PEFT adapter is merged into its base model.
     `overrides` go to `from_pretrained`.
     """
     options = options or AgentOptions()
@@ -97,7 +98,11 @@ def format_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, agent:
 
 
 def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
-    """Return the folder that holds a model's config.json, and the model's commit if it is on the Hub."""
+    """Return the folder that holds a model's config.json, and the model's commit if it is on the Hub.
+
+    A Hub model's config is downloaded. For an adapter, the folder is its base model's, and the commit its
+    own. Raise `InputError` if there is no such model.
+    """
     if adapter := _find_adapter(name, revision):
         return locate(adapter.base, adapter.base_revision)[0], adapter.commit
     folder = folder_of(name)
@@ -116,15 +121,18 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
 
 
 def kernels_asked_for() -> bool:
-    """Return whether the user lets transformers fetch kernels from the Hub and run them.
+    """Return whether `USE_HUB_KERNELS` is switched on, which lets transformers fetch kernels and run them.
 
-    On a GPU, it does so unless it is told not to.
+    Unset, it counts as off here, although on a GPU transformers would do so unless it is told not to.
     """
     return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _load_whole_model(name: str, options: AgentOptions, **overrides: object) -> LoadedModel:
-    """Load a model that is no adapter, and refuse one that lacks weights or a tokenizer."""
+    """Load a model that is no adapter, from safetensors, and refuse one that lacks weights or a tokenizer.
+
+    The dtype `auto` means float32 on a CPU, and for the models that this package builds.
+    """
     folder, commit = locate(name, options.revision)
     place = name if commit else str(folder)
     shared = {"revision": commit, "trust_remote_code": options.trust_remote_code}
@@ -152,7 +160,10 @@ def _load_whole_model(name: str, options: AgentOptions, **overrides: object) -> 
 
 
 def _device(name: str, agent: AgentConfig | None) -> torch.device:
-    """Return the device of that name or, for `auto`, the one on which such an agent is fastest."""
+    """Return the device of that name, or raise `InputError` if it is not available.
+
+    `auto` is the CPU for a model that this package builds, and for any other an accelerator if there is one.
+    """
     if name == "auto" and family_of_agent(agent).from_scratch:
         return torch.device("cpu")
     if name == "auto":
@@ -171,7 +182,11 @@ class _Adapter(NamedTuple):
 
 
 def _find_adapter(name: str, revision: str | None) -> _Adapter | None:
-    """Return the PEFT adapter in that folder or Hub repository, or None if it holds anything else."""
+    """Return the PEFT adapter in that folder or Hub repository, or None if it holds anything else.
+
+    One on the Hub is downloaded. Raise `InputError` if it names no base model, or another adapter as its
+    base.
+    """
     folder = folder_of(name)
     commit = None
     if not folder.exists() and "/" in name and _HUB_ID.fullmatch(name):
@@ -192,7 +207,10 @@ def _find_adapter(name: str, revision: str | None) -> _Adapter | None:
 
 
 def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    """Return the model with the adapter in that folder merged in. Refuse one whose weights do not all fit."""
+    """Merge the adapter in that folder into the model, in place, and return it with all weights trainable.
+
+    The embeddings are resized if the adapter added tokens. One whose weights do not all fit is refused.
+    """
     from peft import PeftModel  # Only now, since peft is slow to import.
 
     weights = folder / "adapter_model.safetensors"
@@ -219,7 +237,7 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
 def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:
     """Merge a PEFT model's adapter into its weights, in place, and return the stock model.
 
-    An adapter may have changed only one of two tied layers, so they are merged apart.
+    Tied embeddings and output layer are merged apart, and are tied again only if they are still equal.
     """
     head = adapted.get_output_embeddings()
     head = getattr(head, "base_layer", head)

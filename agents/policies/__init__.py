@@ -38,13 +38,20 @@ _BY_MODE: dict[str, type[Policy]] = {
 def trained_policy(
     model: PreTrainedModel, format: Format, interface: Interface, temperature: float, max_new_tokens: int
 ) -> TrainablePolicy:
-    """Return the policy by which a model is trained in this format, and plays afterwards."""
+    """Return a `WritingPolicy` for the chat format, and a `ConstrainedPolicy` for any other.
+
+    It is the policy by which a model is trained, and plays afterwards.
+    """
     policy_class = WritingPolicy if isinstance(format, ChatFormat) else ConstrainedPolicy
     return policy_class(model, format, interface, temperature, max_new_tokens)
 
 
 def local_agent(name: str, loaded: LoadedModel, options: AgentOptions) -> tuple[Policy, set[str]]:
-    """Return the policy that plays a loaded model, and the names of the options that have an effect on it."""
+    """Return the policy that plays a loaded model, and the names of the options that have an effect on it.
+
+    An agent that was trained here acts as in training, and any other model is told the rules. A model that
+    cached decoding would get wrong is refused.
+    """
     if config := loaded.config:
         policy = _policy_as_trained(loaded, config, options)
         used = policy.describe().keys() & {"temperature", "max_new_tokens"}
@@ -57,7 +64,10 @@ def local_agent(name: str, loaded: LoadedModel, options: AgentOptions) -> tuple[
 
 
 def _policy_as_trained(loaded: LoadedModel, config: AgentConfig, options: AgentOptions) -> Policy:
-    """Return the policy of an agent that was trained here, which acts as it did in training."""
+    """Return the policy of an agent that was trained here, which acts as it did in training.
+
+    The options' mode and examples are ignored. Its notes say so, and whether the interface is new to it.
+    """
     model, tokenizer, identity = loaded
     interface = config.interface_to_play(options.interface)
     notes = []
@@ -74,7 +84,10 @@ def _policy_as_trained(loaded: LoadedModel, config: AgentConfig, options: AgentO
 
 
 def _prompted_policy(name: str, loaded: LoadedModel, options: AgentOptions) -> Policy:
-    """Return the policy of a model that was not trained here, and so is told the rules."""
+    """Return the policy of a model that was not trained here, and so is told the rules.
+
+    The mode `auto` means `generate` for a chat model and `likelihood` for a base model.
+    """
     model, tokenizer, identity = loaded
     interface = load_interface(options.interface)
     is_chat_model = options.mode != "constrained" and _is_chat_model(loaded)
@@ -119,7 +132,8 @@ def _chat_prompt(
 ) -> tuple[Format, list[str]]:
     """Return the format of a chat model, and a note if its template made it fall back to plain turns.
 
-    Calls that are to be `scored` are bare text, so they always come in plain turns.
+    Calls that are to be `scored` always come in plain turns. It raises `InputError` if even those fail, and
+    warns of `chat_template_kwargs` that the template does not use.
     """
     notes = []
     for plain in [True] if scored else [False, True]:
@@ -138,7 +152,10 @@ def _chat_prompt(
 
 
 def _is_chat_model(loaded: LoadedModel) -> bool:
-    """Return whether the model has a chat template and stops where its turns end. Some base models do not."""
+    """Return whether the model has a chat template and stops where its turns end. Some base models do not.
+
+    A template in which no end of a turn can be found counts as a chat model's.
+    """
     if not loaded.tokenizer.chat_template:
         return False
     template = ChatTemplate(loaded.tokenizer, plain=True)

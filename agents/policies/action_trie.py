@@ -46,6 +46,7 @@ class ActionTrie:
     """The branches of one turn's calls. A choice is the index of a branch and that of an option."""
 
     def __init__(self, calls: Sequence[Tokens]) -> None:
+        """Find where the calls part. Raise `InputError` if one equals another or is a prefix of it."""
         following = next_tokens(tuple(calls))
         if len(set(calls) - following.keys()) < len(calls):
             raise InputError("this tokenizer cannot tell the actions apart; use another model.")
@@ -150,7 +151,10 @@ def check_linear_head(model: PreTrainedModel) -> None:
 def sample(
     logits: Float[Tensor, "row option"], draws: Sequence[float], temperature: float
 ) -> Int[Tensor, " row"]:
-    """Sample an option for each row by inverting its CDF, so that only its own uniform draw decides."""
+    """Return an option for each row, on the CPU, by inverting the softmax's CDF at that row's uniform draw.
+
+    At temperature 0 it is the likeliest option. A row whose greatest logit is not finite raises `InputError`.
+    """
     if not torch.isfinite(logits.amax(-1)).all():
         raise InputError("the model's logits are not finite; its weights or its precision are at fault.")
     if temperature == 0:

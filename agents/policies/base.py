@@ -80,7 +80,10 @@ class Policy(Agent):
         return self.details | {"mode": self.mode, "prompt": self.format.name, "temperature": self.temperature}
 
     def first_prompt(self, episode: Episode) -> str | None:
-        """Return the text that the model reads before its first move, if it is told the rules."""
+        """Return the text that the model reads before its first move, or None if it is told no rules.
+
+        That is so for every agent that was trained here, except in the chat format.
+        """
         if self.is_trained and not self.backbone.family.writes_calls:  # It is told no rules.
             return None
         return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
@@ -133,7 +136,11 @@ class Player:
 
     @torch.no_grad()
     def __call__(self, live: list[int]) -> list[Move]:
-        """Return a move for each of these rows. One whose context is full gets a move that ends its game."""
+        """Return the policy's move for each of these rows. Each prompt's tokens count in its episode.
+
+        A row whose context is full, or that needs `forget` and has no word for it, gets a move that ends its
+        game.
+        """
         self.prompts = {}
         calls, room = None, 0
         for row in live:
@@ -154,7 +161,10 @@ class Player:
         return dict(zip(rows, sample(logits, draws, self.policy.temperature).tolist(), strict=True))
 
     def make_call(self, row: int, action: int) -> Move:
-        """Return the move for one of the row's calls, and count that call's tokens as the reply."""
+        """Return the move for the row's call of that index, and add its tokens to `reply_tokens`.
+
+        Under the memory `own:N`, the last call is `FORGET`.
+        """
         self.episodes[row].reply_tokens += len(self.calls[row][action])
         forgets = row in self._may_forget and action == len(self.calls[row]) - 1
         return _move_of(FORGET if forgets else action)

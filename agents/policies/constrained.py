@@ -24,7 +24,10 @@ class ConstrainedPolicy(Policy):
         return len(self.table.trie_of(calls)[0].stem)
 
     def choose(self, player: Player) -> dict[int, Move]:
-        """Return a move for each of the player's prompts, with one pass for each branch on the way to it."""
+        """Sample a move for each of the player's prompts, with one pass for each branch on the way to it.
+
+        Each choice goes to the player's recorder, if it has one.
+        """
         tries = {row: self.table.trie_of(player.calls[row]) for row in player.prompts}
         player.branches = dict.fromkeys(player.prompts, 0)
         moves: dict[int, Move] = {}
@@ -54,7 +57,11 @@ class ConstrainedPolicy(Policy):
         return moves
 
     def _forward(self, player: Player, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the logits of each sequence's branch, and its final hidden state. No hook is skipped."""
+        """Return the logits of each sequence's branch, and its final hidden state.
+
+        The player loses its fast decoder for good once the sequences differ in length or the model has a
+        hook.
+        """
         if player.shortcut and (len(set(map(len, sequences.values()))) > 1 or is_hooked(*self.modules)):
             player.shortcut = None
         if player.has_limited_memory and isinstance(player.shortcut, FastDecoder):
@@ -72,10 +79,10 @@ class ConstrainedPolicy(Policy):
         return self.table.logits(self.model, states, branches)
 
     def log_probs(self, logits: Tensor, options: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log-probability of each chosen option, and those of all the options of its branch."""
+        """Return the log-probabilities of the chosen options and of all options, at `self.temperature`."""
         log_probs = (logits / self.temperature).log_softmax(-1)
         return log_probs.gather(1, options[:, None])[:, 0], log_probs
 
     def well_formed(self, logits: Tensor) -> Tensor:
-        """Return the log-probability that each choice keeps to some call. Here it always does."""
+        """Return zeros: the log-probability that each choice keeps to some call, as it always does here."""
         return logits.new_zeros(len(logits))

@@ -26,6 +26,7 @@ class SentenceEncoder:
     """A model of `sentence-transformers`, with its own prompts, limits and measure of similarity."""
 
     def __init__(self, name: str, *, trust_remote_code: bool = False) -> None:
+        """Load the encoder from a folder or the Hub onto the CPU. Refuse pickles and other kinds of model."""
         if not find_spec("sentence_transformers"):
             raise InputError(
                 "an encoder needs the extra find; install it with pip install 'tree-tasks[find]'."
@@ -69,7 +70,7 @@ class SentenceEncoder:
 
 
 def _other_kind(folder: Path) -> str | None:
-    """Return what a model is if it is no sentence encoder. The library would take it for one all the same."""
+    """Return None for a sentence encoder, or the other kind that its files name, such as `CrossEncoder`."""
     settings = folder / "config_sentence_transformers.json"
     if settings.is_file() and (kind := read_json(settings).get("model_type")):
         return None if kind == "SentenceTransformer" else kind
@@ -107,7 +108,10 @@ class EncoderSearcher(Agent):
         return act
 
     def _move(self, episode: Episode, likeness: list[float]) -> Move | int:
-        """Return the untried child that is most like the query or, if none is left, go up or give up."""
+        """Return the untried child that is most like the query. If none is left, go up, or give up if greedy.
+
+        Under the memory `own:N`, it first forgets whatever a search no longer needs.
+        """
         if should_forget(episode):
             return FORGET
         moves = episode.right_moves()
@@ -164,7 +168,10 @@ class EncoderRanker(EncoderSearcher):
 
 
 def _walk_in_order(episode: Episode, likeness: list[float]) -> Iterator[Move | int]:
-    """Yield the moves of the shortest way to each node not yet seen, the one most like the query first."""
+    """Yield the moves of the shortest way to each node not yet seen, the one most like the query first.
+
+    Each move must be played before the next is taken. After the last node it gives up.
+    """
     task, seen = episode.task, {0}
     for target in sorted(range(len(likeness)), key=lambda node: -round(likeness[node], 5)):
         onward = dict(pairwise(task.path_to(target)))
@@ -176,7 +183,7 @@ def _walk_in_order(episode: Episode, likeness: list[float]) -> Iterator[Move | i
 
 
 def _listed_names(episode: Episode) -> Sequence[str]:
-    """Return the names of the current node's children, or blanks if the interface lists none."""
+    """Return the current node's children's names. If the interface lists none, warn and give blanks."""
     names, sample = episode.task.child_names(episode.node), View.sample(episode.task.k)
     if sample.children[0] in episode.interface.show(sample):
         return names
@@ -185,5 +192,5 @@ def _listed_names(episode: Episode) -> Sequence[str]:
 
 
 def _as_words(name: str) -> str:
-    """Return a name as words: `parseDate` and `parse_date.py` both become two."""
+    """Return a name split at underscores and camel case, without `.py`: `get_date.py` gives `get date`."""
     return re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name.removesuffix(".py")).strip()

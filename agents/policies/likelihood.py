@@ -28,9 +28,10 @@ class LikelihoodPolicy(Policy):
 def action_log_likelihoods(
     decoder: Decoder, prompts: Sequences, calls: Mapping[int, Calls]
 ) -> Float[torch.Tensor, "row action"]:
-    """Return the log-probability of each of a row's calls after its prompt.
+    """Return the log-probability of each of a row's calls after its prompt, padded with `IMPOSSIBLE`.
 
-    Each action takes a forward pass, unless an earlier one has read all of its call but the last token.
+    It is the sum over the call's tokens. Each action takes a forward pass, unless an earlier one has read all
+    of its call but the last token.
     """
     log_probs: dict[tuple[int, Tokens], torch.Tensor] = {}  # Of the token after a row's beginning of a call.
     width = max(len(calls[row]) for row in prompts)

@@ -59,7 +59,11 @@ class WritingPolicy(Policy):
         return super().room_needed(calls) if self._is_base_model else 1
 
     def choose(self, player: Player) -> dict[int, Move]:
-        """Write a reply to each of the player's prompts, and return the moves that they make."""
+        """Sample a reply to each of the player's prompts, token by token, and return the moves they make.
+
+        The tokens are counted in the episode and go to any recorder. In the chat format, the reply also stays
+        in the rendering as it was written, and is counted if it is canonical.
+        """
         replies: dict[int, Tokens] = dict.fromkeys(player.prompts, ())
         sequences = dict(player.prompts)  # Rows that have moved stay, or the decoder would drop their cache.
         moves: dict[int, Move] = {}
@@ -110,7 +114,11 @@ class WritingPolicy(Policy):
         return player.decoder.logits(sequences, list(counts.values())), slots
 
     def read_move(self, prompt: list[int], reply: list[int], episode: Episode) -> Move | None:
-        """Return the move that a reply makes, or None if the reply is not complete and can go on."""
+        """Return the move that a reply makes, or None if the reply is not complete and can go on.
+
+        It is complete at a stop token, at the limit on replies, when the context is full or, for a base
+        model, after its first call. A reply that the context cut off gives `CONTEXT_FULL`.
+        """
         decode = self.format.tokenizer.decode
         if self._is_base_model:  # It would go on to invent results.
             interface, view = episode.interface, episode.view()
@@ -136,7 +144,10 @@ class WritingPolicy(Policy):
         logits: Tensor,
         states: Tensor,
     ) -> None:
-        """Record, as a choice, the token that was sampled in each of some rows after its reply so far."""
+        """Give the player's recorder each row's sampled token as a choice, with its scores and hidden state.
+
+        With `decisions_only`, tokens of syntax that were all but certain are left out.
+        """
         choices = []
         for row, token in tokens.items():
             options = next_tokens(player.calls[row]).get(replies[row])
@@ -155,9 +166,10 @@ class WritingPolicy(Policy):
         cast(Recorder, player.recorder).add(choices, scores, states)
 
     def _scores(self, logits: Tensor, branches: Tensor, tokens: Tensor) -> Tensor:
-        """Return what a trajectory keeps in place of the whole vocabulary's logits.
+        """Return each row's log-probability of its sampled token, and then those of its branch's options.
 
-        Each row has the log-probability of the sampled token, and then those of its branch's options.
+        They are taken at the policy's temperature. A trajectory keeps them in place of the whole vocabulary's
+        logits.
         """
         log_probs = (logits / self.temperature).log_softmax(-1)
         return torch.cat([log_probs.gather(1, tokens[:, None]), self.table.options(log_probs, branches)], 1)
@@ -188,7 +200,10 @@ def is_syntax(calls: Calls, reply: Tokens, token: int) -> bool:
 
 
 def likely_tokens(calls: Calls, reply: Tokens) -> Tokens:
-    """Return how most of the calls that begin with `reply` go on, up to but not with their last token."""
+    """Return a guess of the tokens after `reply`, for as long as over half of the remaining calls agree.
+
+    It never includes a call's last token, and is empty if no call begins with `reply`.
+    """
     following = next_tokens(calls)
     guess = reply
     while options := following.get(guess):
@@ -221,7 +236,11 @@ class ReplyReader:
             self._template = None
 
     def read(self, prompt: str, text: str, ending: str | None, episode: Episode) -> Move:
-        """Return the move in `text`. `ending` is the model's stop token, or None if it was cut off."""
+        """Return the move in the reply `text`, or one with an error if no call is outside its reasoning.
+
+        The response template is tried first and then, unless it is `strict`, our own patterns. `ending` is
+        the model's stop token, or None if the reply was cut off.
+        """
         interface, view = episode.interface, episode.view()
         opened = THOUGHT_START.search(THOUGHT_END.split(prompt[-20:])[-1])  # Some prompts open a thought.
         whole = opened[0] + text if opened else text
@@ -237,7 +256,10 @@ class ReplyReader:
         return read_reply(searched, interface, view, cut_off=ending is None)._replace(reply=text)
 
     def _parse(self, prompt: str, reply: str) -> tuple[list[RawCall], str] | None:
-        """Return the calls that the template finds in the reply, and the text beside them."""
+        """Return the calls that the response template finds in the reply, and the text beside them.
+
+        Return None if there is no template, if it fails, or if it finds no call.
+        """
         if self._template:
             with suppress(ValueError, TypeError, LookupError, AttributeError):
                 message = self._tokenizer.parse_response(reply, self._template, prefix=prompt)

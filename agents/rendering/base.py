@@ -76,7 +76,10 @@ class Rendering:
         self._replies: dict[int, Tokens] = {}
 
     def latest(self) -> tuple[list[int], Calls]:
-        """Return the tokens up to the coming move, as a list that grows in place, and its possible calls."""
+        """Render any new turns, and return the tokens up to the coming move and that move's possible calls.
+
+        Turns that a limited memory no longer shows are dropped. The list of tokens may later grow in place.
+        """
         if isinstance(self.episode, ShownTurns):
             self._keep_only(self.episode.numbers)
         for place in range(len(self._turns), len(self.episode.steps) + 1):

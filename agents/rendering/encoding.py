@@ -99,7 +99,11 @@ class ChatTemplate(TextEncoder):
         return self.apply(conversation(episode, plain=self.plain, briefing=briefing), episode.rules)
 
     def apply(self, messages: list[Message], rules: Rules, *, prompt: bool = True) -> str:
-        """Return the messages as text, with the tools of these `rules`. `prompt` also opens a reply."""
+        """Return the messages as the template writes them, with the tools of the `rules` unless `plain`.
+
+        `prompt` also opens a reply. If the template raises `TypeError`, calls' arguments are given as JSON
+        text from then on.
+        """
         shown = list(map(self._literal_message, messages))
         try:
             return str(
@@ -156,9 +160,10 @@ def with_fixed_date(template: str) -> str:
 def response_template(
     tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig | None
 ) -> dict[str, object] | None:
-    """Return the template by which `parse_response` reads the model's replies, if one is known.
+    """Return the template by which `parse_response` reads the model's replies, or None if none is known.
 
-    It is the tokenizer's own, or TRL's for its chat template, or that of transformers for its architecture.
+    It is the tokenizer's own, or TRL's for its chat template, which is then set on the tokenizer, or that of
+    transformers for its architecture.
     """
     from transformers.cli.serving.utils import get_response_template
     from trl.chat_template_utils import add_response_schema
@@ -170,12 +175,12 @@ def response_template(
 
 
 def start_of_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Return the token that a text begins with, as a list that is empty if there is none."""
+    """Return a list with the tokenizer's start token, or else with its end token, or else an empty list."""
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     return [] if start is None else [start]
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """Return the tokens with which the model ends a reply."""
+    """Return the ids that end a reply: the tokenizer's end token and those of the generation config."""
     ends = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}

@@ -122,9 +122,10 @@ def equip_compact(
     actions: Sequence[Sequence[int]],
     temperature: float = 1.0,
 ) -> None:
-    """Set up an agent in the compact format for stock tools. `actions` has the tokens of each call.
+    """Set the tokenizer's chat and response templates, and the model's sampling, for the compact format.
 
-    `generate` then stops after one action. Where each action is one token, it is exactly the policy.
+    `actions` has the tokens of each call. `generate` then stops after one action. Where each action is one
+    token, it is exactly the policy.
     """
     tokenizer.chat_template = COMPACT_TEMPLATE
     tokenizer.response_template = COMPACT_RESPONSES
@@ -149,7 +150,10 @@ def equip_chat(
     max_new_tokens: int,
     arguments: Mapping[str, object] | None = None,
 ) -> None:
-    """Set up an agent in the chat format for stock tools. `arguments` are those of its chat template."""
+    """Extend the tokenizer's chat template for tool calls, and set how `generate` samples and stops.
+
+    `arguments` become the template's defaults. A template that cannot be extended raises `InputError`.
+    """
     extend_template(tokenizer, model.config, arguments=arguments)
     ends = sorted(stop_tokens(model, tokenizer))
     _set_generation_config(
@@ -160,7 +164,11 @@ def equip_chat(
 def _set_generation_config(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **settings: object
 ) -> None:
-    """Make `generate` sample with these settings and no top-k, and give it a padding token that it knows."""
+    """Replace the model's generation config with one that samples with these settings and no top-k.
+
+    The tokenizer pads with its end token if the model knows no other, and its special ids go into the model's
+    config.
+    """
     if tokenizer.pad_token is None or tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
         tokenizer.pad_token = tokenizer.eos_token
     special = {name: getattr(tokenizer, name) for name in SPECIAL_IDS}
@@ -174,9 +182,10 @@ def extend_template(
     *,
     arguments: Mapping[str, object] | None = None,
 ) -> None:
-    """Make a tokenizer show tools, calls and results, and parse calls. `config` is its model's.
+    """Change a tokenizer's templates in place, minimally, to show tools, calls and results and parse calls.
 
-    The template's `arguments` become its defaults, so that stock tools render the prompts of training.
+    `config` is its model's, and `arguments` become the chat template's defaults. Raise `InputError` if it has
+    no chat template, or if no extension of it suits training.
     """
     from trl.chat_template_utils import get_training_chat_template
 
@@ -209,7 +218,7 @@ def extend_template(
 
 
 def _default_argument(name: str, value: object, template: str) -> str:
-    """Return Jinja that gives the template's argument this default, or warn that it has no such argument."""
+    """Return Jinja that sets this default for a template's argument, or "" and a warning if it is unused."""
     if not name.isidentifier() or name not in template:
         warn(f"the chat template does not use {name}.")
         return ""

@@ -153,7 +153,8 @@ class ChatFormat(TextFormat):
     def _encode_exchange(self, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
         """Return the tokens of a call's canonical reply, and of all that lies between it and the next reply.
 
-        The call comes as JSON, so that the answer can be cached.
+        The call comes as JSON, so that the answer can be cached. Raise `InputError` if the template rewrites
+        earlier turns, or ends the reply with no stop token.
         """
         parts = json.loads(call_as_json)
         exchange = (

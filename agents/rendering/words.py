@@ -74,9 +74,9 @@ def build_tokenizer(k: int, name_pool: int, positions: int) -> PreTrainedTokeniz
 
 
 def accept_any_text(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Make a tokenizer of words read an unknown one as padding, for stock tools. `WordFormat` refuses it.
+    """Change a tokenizer of words in place, so that it reads an unknown word as padding, for stock tools.
 
-    A text that begins with an action is decoded after a space, since `pipeline` joins it to the prompt.
+    A text that begins with an action is then decoded after a space, since `pipeline` joins it to the prompt.
     """
     backend = tokenizer.backend_tokenizer
     backend.model.unk_token = tokenizer.unk_token = tokenizer.unk_token or tokenizer.pad_token
@@ -106,7 +106,10 @@ class Aliases(dict[str, str]):
                 self._assign(name, int(name[1:]) if re.fullmatch(r"n[0-9]+", name) else 0)
 
     def __missing__(self, name: str) -> str:
-        """Return the alias of a name that has none yet."""
+        """Return the name itself or, if the tree outgrows the pool, give it a free alias and return that.
+
+        Raise `InputError` if no alias is free.
+        """
         if not self._on_sight:
             return name
         if self.is_full:
@@ -146,7 +149,7 @@ class WordFormat(Format):
         self.actions: Calls = tuple(self._encode(str(call)) for call in UPDOWN.calls(View(k)))
 
     def render(self, episode: Transcript) -> Rendering:
-        """Return the episode's rendering, with an alias for each name that the model lacks."""
+        """Return the episode's rendering, with aliases for unknown names. It takes only `updown`."""
         require_updown(episode.interface)
         return Rendering(episode, partial(self._turn, Aliases(episode.node_names, self.pool)))
 
@@ -155,7 +158,7 @@ class WordFormat(Format):
         return self.actions
 
     def check(self, task: Task, *, whole: bool = True) -> None:
-        """Refuse a task that is not a plain tree of this k, or that has more nodes than there are names."""
+        """Refuse a task that is no plain tree of this k or, with `whole`, outgrows the pool of names."""
         task.require_plain(self.k)
         if whole and (nodes := len(task.names)) > len(self.pool):
             raise InputError(
@@ -164,7 +167,10 @@ class WordFormat(Format):
             )
 
     def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
-        """Render one turn. There is no word for an error, so after a refused move the node just repeats."""
+        """Render one turn as its move, status and aliased name. If aliases have run out, free unshown ones.
+
+        There is no word for an error, so after a refused move the node just repeats.
+        """
         status, name = episode.observations[number]
         if aliases.is_full:
             aliases.keep_only(episode)
@@ -210,7 +216,10 @@ class TransitionFormat(WordFormat):
         self.actions = tuple((action,) for action in range(k + 1))
 
     def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
-        """Render one turn as a single token, which also holds the move that led there."""
+        """Render one turn as a single token that packs the previous node, the move, the node and its status.
+
+        Raise `InputError` for an observation that is not a known status and name.
+        """
         status, name = seen = episode.observations[number]
         if aliases.is_full:
             aliases.keep_only(episode)

@@ -28,9 +28,9 @@ def panels(rows: int, columns: int, size: tuple[float, float], **options: Any) -
 
 
 def episode_axis(axis: Axes, stages: list[StageRecord]) -> None:
-    """Label the x axis in episodes, and shade every second stage of the curriculum.
+    """Put the x axis in episodes on a square-root scale, and mark the curriculum's stages on it.
 
-    The scale is a square root, since most is learned in the first tenth of a run.
+    Each stage is labelled with its depth, and every second one is shaded. Call it after the curves are drawn.
     """
     end = max(axis.dataLim.x1, 1) if axis.lines else 1
     axis.set_xscale("function", functions=(lambda x: np.sqrt(np.abs(x)), np.square))
@@ -92,5 +92,5 @@ def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, step
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Write a figure at the resolution that all of ours have."""
+    """Write a figure to `path` at 130 dots an inch."""
     figure.savefig(path, dpi=130)

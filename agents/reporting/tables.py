@@ -75,4 +75,5 @@ def _escape_formula(cell: object) -> object:
 
 
 def _one_line(value: object) -> str:
+    """Return the value as text, with each run of whitespace made one space and none at the ends."""
     return " ".join(str(value).split())
