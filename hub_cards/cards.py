@@ -35,7 +35,10 @@ _TRAINER_TAGS = {"imitation": "sft", "PPO": "ppo", "GRPO": "grpo"}
 
 
 def render_card(template: str, header: CardData, **values: object) -> str:
-    """Return a card with this YAML header, from a file in `templates/`, where `text()` escapes Markdown."""
+    """Fill in a Jinja template from `templates/` with a YAML header and `values`, and return the card.
+
+    In the template, `text()` escapes Markdown.
+    """
     card = _TEMPLATES.get_template(template).render(values, card_data=header, here=HERE, text=escape_markdown)
     return re.sub(r"\n{3,}", "\n\n", card).rstrip() + "\n"
 
@@ -60,7 +63,10 @@ def card_configs(card: str) -> list[JsonObject]:
 
 
 def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
-    """Return the card of the agent in a folder. `run` stands in for a run.json that is yet to be written."""
+    """Return the text of a model card for the agent in a folder, with its recipe and any current results.
+
+    `run` stands in for a run.json that is yet to be written.
+    """
     agent = AgentConfig.saved_in(folder)
     assert agent is not None
     if run is None and (folder / run_folder.RUN_FILE).is_file():
@@ -102,7 +108,10 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
 
 
 def _model_header(agent: AgentConfig, recipe: JsonObject) -> CardData:
-    """Return a model card's metadata: its base model, library, licence and tags."""
+    """Return a model card's metadata: its base model, library, licence and tags.
+
+    A family that states no licence gets "other", with a link to the original model.
+    """
     parent = recipe.get("model_name_or_path") if "model_revision" in recipe else None
     original = next(filter(None, (stage["base_model"] for stage in agent.history)), parent)
     trainers = {stage["trainer"] for stage in agent.history}

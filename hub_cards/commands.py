@@ -39,7 +39,7 @@ class DatasetOptions(TreeOptions):
 
 
 def dataset_command(argv: list[str]) -> None:
-    """Run `tree-tasks dataset`."""
+    """Run `tree-tasks dataset`: build a dataset, and print its splits and how to open or publish it."""
     parser = Parser(
         "tree-tasks dataset",
         description="Build tasks or trajectories. The default is the fixed benchmark.",
@@ -69,7 +69,7 @@ class DemoOptions:
 
 
 def demo_command(argv: list[str]) -> None:
-    """Run `tree-tasks demo`."""
+    """Run `tree-tasks demo`: write the playground, and print how to open or publish it."""
     parser = Parser(
         "tree-tasks demo",
         description="Write a page in which a small agent runs, and an animation of one game.",
@@ -84,7 +84,7 @@ def demo_command(argv: list[str]) -> None:
 
 
 def export_command(argv: list[str]) -> None:
-    """Run `tree-tasks export`."""
+    """Run `tree-tasks export`: write an agent and its card to a folder, and print where they are."""
     parser = Parser(
         "tree-tasks export",
         description="Write an agent as a stock model with its card: the files that push would publish.",
@@ -113,7 +113,10 @@ class PushOptions:
 
 
 def push_command(argv: list[str]) -> None:
-    """Run `tree-tasks push`."""
+    """Run `tree-tasks push`: publish a folder on the Hub, and print its files and the commit's URL.
+
+    A dry run uploads nothing, and prints the card too.
+    """
     parser = Parser(
         "tree-tasks push",
         description="Publish an agent, a dataset, evaluation results or a playground on the Hub.",

@@ -49,7 +49,10 @@ class Contents(NamedTuple):
 
 
 def gather(folder: Path, scratch: Path) -> Contents:
-    """Tell what kind of folder this is, and return what goes up. Rewritten large files go into `scratch`."""
+    """Return what to publish of a folder that holds an agent, a dataset, results or a playground.
+
+    Any other folder is refused. Large files that must be rewritten go into `scratch`.
+    """
     page = folder / PAGE_FILE
     if (folder / "config.json").is_file():
         return Contents("agent", "model", agent_files(folder), (*AGENT_FILES, SCORES_FILE))
@@ -82,7 +85,10 @@ def _data_files(folder: Path, manifests: dataset.Manifests) -> Files:
 def dataset_descriptions(
     folder: Path, remote_configs: list[JsonObject], remote_manifests: dataset.Manifests
 ) -> Files:
-    """Return the eval.yaml and the card for a dataset's configurations and those already on the Hub."""
+    """Return the eval.yaml and the card for a dataset's configurations and those already on the Hub.
+
+    A local configuration replaces a remote one of its name. With no leaderboards, there is no eval.yaml.
+    """
     local = OutputFolder(folder, "dataset")
     manifests = remote_manifests | dataset.read_manifests(local)
     card = dataset.dataset_card(manifests, remote_configs, dataset.edited_card(local))
@@ -90,7 +96,10 @@ def dataset_descriptions(
 
 
 def _playground_files(folder: Path) -> Files:
-    """Return a playground's page, animation and card. Where README.md is the user's, ours lies beside it."""
+    """Return a playground's page, animation and card.
+
+    The card is README.md, or else README.new.md. It is an error if neither has `sdk: static`.
+    """
     for path in filter(Path.is_file, (folder / CARD_FILE, folder / SPARE_CARD_FILE)):
         card = cards.read_card(path)
         if RepoCard(card).data.get("sdk") == "static":
@@ -102,7 +111,10 @@ def _playground_files(folder: Path) -> Files:
 
 
 def _results_files(folder: Path, scratch: Path) -> Files:
-    """Return an evaluation's files, written anew in `scratch` with the models' public names."""
+    """Return an evaluation's files to publish: results, report, episodes, card and any third-party notices.
+
+    Models get their public names, and servers' error texts are dropped. Large files are written in `scratch`.
+    """
     stored = read_results(folder)
     results, names = public_results(stored), public_names(stored["models"])
     episodes = (  # The detail is a server's error text, which can hold its paths.

@@ -138,7 +138,10 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
 
 
 def _own_splits(options: DatasetOptions) -> dict[str, TaskSource]:
-    """Divide the user's tasks among the splits by their goals, and cut them if asked."""
+    """Divide the user's tasks among the splits by their goals, cut them if asked, and return the sources.
+
+    A task without a query is refused. A split that gets no task is left out.
+    """
     whole = TaskOptions(options.tasks, options.queries, cut=None if options.tasks else options.cut)
     splits = defaultdict(list)
     for task in whole.source().kinds:
@@ -153,7 +156,10 @@ def _own_splits(options: DatasetOptions) -> dict[str, TaskSource]:
 
 
 def _config_name(name: str | None, played_by: JsonObject | None) -> str:
-    """Return the configuration's name: the user's if it is valid, or else one after the model."""
+    """Return the configuration's name: `name` if given, or else `trajectories-MODEL`, or else `tasks`.
+
+    A name that is too long or has unusual characters is refused.
+    """
     if not name and played_by:
         name = "trajectories-" + re.sub(r"[^\w.-]+", "-", played_by["name"], flags=re.ASCII)[:60]
     if name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
@@ -183,7 +189,8 @@ class _Recorder(NamedTuple):
     def rows(self, tasks: dict[int, Task], outcomes: Counter[str]) -> Iterator[tuple[Task, JsonObject]]:
         """Play tasks, given by their index, and yield each that is kept with its trajectory's columns.
 
-        Every outcome is counted, but an episode that an outage or a limit ended is not kept.
+        Every episode is counted in `outcomes`. Unscored ones, such as outages, are not kept, nor are lost
+        ones with `only_solved`.
         """
         for task in tasks.values():
             self.agent.check(task)
@@ -227,9 +234,9 @@ def _json_texts(items: Iterable[object]) -> list[str]:
 def _write_split(
     path: Path, tasks: Iterable[Task], recorder: _Recorder | None, advance: Callable[[int], None]
 ) -> JsonObject | None:
-    """Write a Parquet file, and return its summary for the manifest, or None if it would have no rows.
+    """Write tasks, or the recorder's trajectories on them, to a Parquet file, and return its summary.
 
-    `advance` is told how many more tasks are done.
+    With no rows, it leaves no file and returns None. `advance` is told how many more tasks are done.
     """
     schema = pa.schema(_TRAJECTORY_FEATURES if recorder else TASK_FEATURES)
     fingerprints = benchmark.Fingerprints()
@@ -288,7 +295,10 @@ def needs_notices(manifests: Manifests) -> bool:
 
 
 def edited_card(folder: OutputFolder) -> str | None:
-    """Return a dataset folder's card if the user has changed it, and otherwise None."""
+    """Return a dataset folder's card if the user has changed it, and otherwise None.
+
+    A README.md in a folder that holds no dataset of ours is refused.
+    """
     card = folder.path / CARD_FILE
     if not card.exists() or folder.ours(CARD_FILE):
         return None
@@ -298,7 +308,7 @@ def edited_card(folder: OutputFolder) -> str | None:
 
 
 def dataset_card(manifests: Manifests, existing: Sequence[JsonObject] = (), edited: str | None = None) -> str:
-    """Return the card of these configurations.
+    """Return the text of a dataset's card, whose header lists these configurations, the first as default.
 
     The `existing` ones of an earlier card keep their places. Of an `edited` card, only that list changes.
     """

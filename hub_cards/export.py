@@ -49,7 +49,10 @@ AGENT_FILES = (
 
 
 def export(model: str, folder: str, overwrite: bool = False) -> Path:
-    """Write the files that would be published of an agent to a folder, and return its path."""
+    """Write the files that would be published of an agent to a folder, and return its path.
+
+    Without `overwrite`, a folder that holds other weights is refused.
+    """
     source, output = folder_of(model), OutputFolder(folder, "export")
     if not (source / "config.json").is_file():
         raise InputError(f"{model} holds no config.json; give a finished run, or a bundled agent.")
@@ -75,7 +78,10 @@ def _weight_hashes(folder: Path) -> set[str]:
 
 
 def agent_files(folder: Path) -> Files:
-    """Return what is published of an agent: its weights, card and records, cleaned of local paths."""
+    """Return what is published of an agent: its weights, card and records, cleaned of local paths.
+
+    It first checks the weights, which may load the model, and refuses damaged or non-finite ones.
+    """
     paths = [
         path
         for pattern in AGENT_FILES
@@ -91,12 +97,12 @@ def agent_files(folder: Path) -> Files:
 
 
 def json_bytes(data: Mapping[str, object]) -> bytes:
-    """Return the content of a JSON file."""
+    """Serialize the data as indented JSON with a final newline, and return it as bytes."""
     return (json.dumps(data, indent=1) + "\n").encode()
 
 
 def _without_local_paths(folder: Path, name: str) -> Path | bytes:
-    """Return the cleaned content of a run's file if it may hold local paths, and otherwise the file."""
+    """Return a run's config, recipe or record as bytes, cleaned of local paths, and any other file's path."""
     path = folder / name
     if name == RECIPE_FILE:
         return run_folder.recipe_yaml(public_recipe(yaml.safe_load(path.read_bytes()))).encode()
@@ -114,7 +120,10 @@ def _without_local_paths(folder: Path, name: str) -> Path | bytes:
 
 
 def _card(folder: Path) -> str:
-    """Return the folder's card if the user has edited it, and otherwise a new one."""
+    """Return the text of the agent's README.md if the user has edited it, and otherwise of a new card.
+
+    An edited card is refused if later training has left a README.new.md beside it.
+    """
     run = OutputFolder(folder, "train")
     if run.ours(CARD_FILE) or not (folder / CARD_FILE).is_file():
         return model_card(folder)
@@ -127,7 +136,7 @@ def _card(folder: Path) -> str:
 
 
 def _remote_code(folder: Path) -> list[str]:
-    """Return the modules that a model or tokenizer with its own code needs. No other Python file goes up."""
+    """Return the names of the files that a model's or tokenizer's `auto_map` needs, with their imports."""
     configs = [folder / "config.json", *folder.glob("tokenizer_config.json")]
     classes = json.dumps([read_json(path).get("auto_map") for path in configs])
     modules = {folder / f"{name}.py" for name in re.findall(r'"(\w+)\.\w+"', classes)}
@@ -139,7 +148,10 @@ def _remote_code(folder: Path) -> list[str]:
 
 
 def _check_weights(folder: Path, weight_files: list[Path]) -> None:
-    """Refuse a folder unless it holds an agent of ours whose weights load and are finite."""
+    """Refuse a folder unless it holds an agent of ours whose weights load and are finite.
+
+    The bundled agent and a model with its own code are not loaded, but only checked for damaged files.
+    """
     config = read_json(folder / "config.json")
     if "tree_tasks" not in config or not weight_files:
         raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")

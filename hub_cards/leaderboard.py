@@ -20,7 +20,10 @@ def _task_id(config: str, shape: str, depth: int) -> str:
 
 
 def benchmark_files(manifests: Mapping[str, JsonObject]) -> dict[str, bytes]:
-    """Return an eval.yaml with a leaderboard for each depth and shape of the test tasks, if there are any."""
+    """Return an eval.yaml, by its file name, with a leaderboard for each depth and shape of the test tasks.
+
+    Configurations of trajectories do not count. With no leaderboard, the dictionary is empty.
+    """
     tasks = [
         {"id": _task_id(name, shape, depth), "config": name, "split": "test"}
         for name, manifest in manifests.items()
@@ -39,9 +42,9 @@ def benchmark_files(manifests: Mapping[str, JsonObject]) -> dict[str, bytes]:
 
 
 def scores_file(agent: Path, dataset_id: str, token: str | None) -> bytes:
-    """Have an agent play a Hub dataset's first leaderboards, and return the file of its scores.
+    """Evaluate an agent on a Hub dataset's test split, and return its leaderboard scores as YAML.
 
-    A run's own results will not do, since they are on other tasks.
+    It plays the first configuration in the dataset's eval.yaml. An unscored game counts as lost.
     """
     with library_errors(
         f"cannot read {BENCHMARK_FILE} in {dataset_id}; push that dataset first, and omit dataset_id "

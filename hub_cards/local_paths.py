@@ -55,7 +55,10 @@ def public_results(results: Results) -> Results:
 
 
 def without_paths(value: Any) -> Any:
-    """Return JSON data with every string that is a path of several parts cut to its last."""
+    """Return JSON data in which each string that is a path of several parts is cut to its last part.
+
+    A path must begin as `/`, `~`, `./`, `../` or `C:/` does, so a Hub id stays whole. Keys are unchanged.
+    """
     if isinstance(value, dict):
         return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list):

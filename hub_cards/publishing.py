@@ -79,14 +79,17 @@ class Repository(PushOptions):
             ) from None
 
     def check_access(self) -> None:
-        """Refuse unless the token may write a model here. Only creating the repository proves that."""
+        """Create the model repository if it is missing, and refuse unless the token may write to it."""
         try:
             self._create("model")
         except _FAILURES as error:
             raise InputError(f"cannot publish to {self.repo_id}: {_explain(error)}") from None
 
     def publish(self, folder: Path, contents: Contents) -> str:
-        """Commit what was gathered from a folder, and return its URL. A failure says how to retry."""
+        """Create the repository if need be, commit the folder's contents, and return the commit's URL.
+
+        A failure is raised as an `InputError` that says how to retry.
+        """
         try:
             self._create(contents.repo_type)
             return self._commit(folder, contents)
@@ -101,7 +104,10 @@ class Repository(PushOptions):
             ) from None
 
     def _create(self, repo_type: str) -> None:
-        """Create the repository and its branch if they are missing, and complete `repo_id` with the user."""
+        """Create the repository and its branch if they are missing, and complete `repo_id` with the user.
+
+        It refuses a missing or read-only token, and a public repository where a private one was asked for.
+        """
         if not (self.token or get_token()):
             raise InputError("no Hugging Face token was found; run `hf auth login`, or set HF_TOKEN.")
         api = self._api
@@ -122,7 +128,11 @@ class Repository(PushOptions):
             api.create_branch(**where, branch=self.revision, exist_ok=True)
 
     def _commit(self, folder: Path, contents: Contents) -> str:
-        """Fit the files in `contents` to what the repository holds now, commit them, and return the URL."""
+        """Commit the files in `contents`, delete those that they replace, and return the commit's URL.
+
+        A dataset's card keeps the Hub's other configurations, and an eval.yaml that the Hub rejects is left
+        out. A repository that holds another kind of data or app is refused.
+        """
         kind, repo_type, files, replaces = contents
         where: JsonObject = {"repo_id": self.repo_id, "repo_type": repo_type}
         info: Any = self._api.repo_info(**where, revision=self.revision)

@@ -16,7 +16,7 @@ class InputWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Tell the user that some input is not used as given."""
+    """Issue an `InputWarning`, which tells the user that some input is not used as given."""
     warnings.warn(message, InputWarning, stacklevel=2)
 
 
@@ -76,7 +76,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Shorten a library's error to fit into one of ours. A line that ends in a colon brings the next."""
+    """Return the first line of an error's message, cut to 300 characters, or its type's name if it has none.
+
+    If that line ends in a colon, the next one is added.
+    """
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__

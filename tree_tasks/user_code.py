@@ -44,7 +44,7 @@ def load_class(spec: type[T] | str, base: type[T], what: str) -> type[T]:
 
 
 def _run_file(path: Path) -> dict[str, object]:
-    """Run a file, and return its globals. As for a script, the files beside it can be imported.
+    """Run a Python file, and return its globals. Its folder is added to `sys.path`, and stays there.
 
     Its module is named by its path, since a class keeps no other trace of its file.
     """
@@ -69,7 +69,10 @@ def is_users_file(file: str) -> bool:
 
 
 def place_of(error: BaseException) -> str:
-    """Return `FILE line N: ` for the last line of the user's that an error passed through, or else ""."""
+    """Return `FILE line N: ` for the last line of the user's that an error passed through, or else "".
+
+    A `SyntaxError` gives its own file and line.
+    """
     if isinstance(error, SyntaxError):
         return f"{error.filename} line {error.lineno}: "
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
@@ -88,7 +91,10 @@ def code_digest(*things: object) -> str | None:
 def require_same_code(
     old: Mapping[str, str | None] | None, new: Mapping[str, str | None], where: Path
 ) -> None:
-    """Refuse to continue what other code began. `old` is None where a release recorded no digests."""
+    """Refuse to continue the work in `where` if any digest of the user's code in `new` differs from `old`.
+
+    It only warns where an earlier release recorded no digests (`old` is None), or digests of another kind.
+    """
     for what, digest in new.items():
         before = (old or {}).get(what)
         if digest and (old is None or (before and not before.startswith(_SCHEME))):

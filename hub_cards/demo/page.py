@@ -47,7 +47,11 @@ _HERE = Path(__file__).parent
 
 @torch.no_grad()
 def build_demo(options: DemoOptions) -> Path:
-    """Write the playground, and return the path of its page. The analysis finds the heads to switch off."""
+    """Write the playground's page, animation and card, and return the path of the page.
+
+    It analyses the model to find the heads that a visitor can switch off. It refuses a model that the page
+    cannot run or hold, and an existing playground without `overwrite`.
+    """
     model = options.model
     folder = OutputFolder(options.output_dir, "demo")
     if folder.finished(PAGE_FILE) and not options.overwrite:
@@ -107,7 +111,10 @@ def build_demo(options: DemoOptions) -> Path:
 
 
 def _require_runnable(model: str, revision: str | None) -> None:
-    """Refuse a model that the page cannot run. Only its config is read, so nothing large is downloaded."""
+    """Refuse a model that the page cannot run: a pretrained one, a GPT-2, or one trained in a variant.
+
+    Only its config is read, so nothing large is downloaded.
+    """
     config = {} if model in OVERLAYS else read_json(locate(model, revision)[0] / "config.json")
     agent = AgentConfig.read(config.get("tree_tasks"))
     if not (agent and agent.family.from_scratch):
@@ -118,7 +125,10 @@ def _require_runnable(model: str, revision: str | None) -> None:
 
 
 def _deepest_game(lab: Lab) -> tuple[int, int]:
-    """Return the greatest depth that the model has names and context for, and its longest game in tokens."""
+    """Return the greatest depth, up to `MAX_DEPTH`, that the model has names and context for.
+
+    The second number is the length in tokens of the longest game at that depth.
+    """
     fitting = []
     pool, context = lab.family.name_pool, context_length(lab.model)
     with suppress(InputError):  # There are too few names for this depth.

@@ -91,7 +91,10 @@ class Parser(argparse.ArgumentParser):
     def add_flags(
         self, options: type, title: str = "", *, only: Collection[str] = (), skip: Collection[str] = ()
     ) -> Self:
-        """Add a flag for each field of a dataclass that has help, in a group of that `title` if given."""
+        """Add a flag for each field of a dataclass that has help, in a group of that `title` if given.
+
+        `only` and `skip` choose fields by name. It returns the parser.
+        """
         group = self.add_argument_group(title) if title else self
         for spec in fields(options):
             if spec.metadata and spec.name not in skip and (not only or spec.name in only):

@@ -24,7 +24,7 @@ class ServeOptions(GameOptions):
 
 
 def main(argv: list[str]) -> None:
-    """Serve the game until the user stops it."""
+    """Run `tree-tasks serve`: serve the game as an OpenEnv environment until the user stops it."""
     parser = Parser(
         "tree-tasks serve",
         description="Serve the game as an OpenEnv environment, for other trainers.",

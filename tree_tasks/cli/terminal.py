@@ -21,7 +21,11 @@ from tree_tasks.user_code import place_of
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """Run a command and return its status. A failure is one line, with status 2 if the user can mend it."""
+    """Run a command and return its exit status. It prints an error or an `InputWarning` as one line.
+
+    Bad input or an `OSError` gives 2, Ctrl-C 130, and any other error 1. TREE_TASKS_DEBUG lets errors rise.
+    It also sets defaults for the Hub's progress bars and kernels in the environment.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers fetches code from the Hub on a GPU.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -56,7 +60,10 @@ def exit_status(command: Callable[[], int | None]) -> int:
 
 
 def _error_line(error: Exception) -> str:
-    """Describe an exception in one line for the user."""
+    """Describe an exception in one line for the user.
+
+    An unexpected one gets its type, any place in the user's code, and how to see the traceback.
+    """
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, OSError) and error.errno:
@@ -72,7 +79,7 @@ def _error_line(error: Exception) -> str:
 
 
 def program() -> str:
-    """Return how to type `tree-tasks`. After `make train`, its environment is not on the PATH."""
+    """Return how to type `tree-tasks` in a shell: its name, or its script's path if it is not on the PATH."""
     script = Path(sys.executable).with_name("tree-tasks")
     if shutil.which("tree-tasks") or not script.exists():
         return "tree-tasks"
@@ -94,7 +101,7 @@ def console(*, quiet: bool = False) -> Console:
 
 
 def say(text: str, *, quiet: bool = False) -> None:
-    """Print unwrapped, so that commands can be copied, and without a terminal's control codes."""
+    """Print text unless `quiet`, with control characters escaped, and unwrapped so that it can be copied."""
     console(quiet=quiet).print("\n".join(map(_printable, text.split("\n"))), soft_wrap=True)
 
 
@@ -109,7 +116,7 @@ class _LoggingProgress(Progress):
     _logged_at = 0.0
 
     def get_renderable(self) -> RenderableType:
-        """Log each task's progress if that is due. rich calls this at every refresh."""
+        """Return the bar to draw. Outside a terminal, also print a line of progress every `LOG_SECONDS`."""
         for task in self.tasks:
             seconds = task.elapsed or 0
             if seconds >= self._logged_at + LOG_SECONDS and not self.console.is_terminal:
@@ -120,7 +127,10 @@ class _LoggingProgress(Progress):
 
 
 def progress_bar(*, quiet: bool = False) -> Progress:
-    """Return a progress display, to use in a `with` statement."""
+    """Return a progress display, to use in a `with` statement.
+
+    Outside a terminal, it prints a line every `LOG_SECONDS`. If `quiet`, it shows nothing.
+    """
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

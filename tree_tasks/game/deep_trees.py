@@ -50,29 +50,37 @@ class DeepTask(Task):
 
     @property
     def name_seed(self) -> int:
+        """The seed from which the nodes' names follow."""
         return cast(_Computed[str], self.names).key
 
     @cached_property
     def labels(self) -> Sequence[str]:
+        """Each node's label, which is its name, since no two nodes share one."""
         return self.names
 
     @cached_property
     def parents(self) -> Sequence[int]:  # type: ignore[override]
+        """Each node's parent, and -1 for the root, computed when it is asked for."""
         return _Computed(len(self.names), self.k, lambda node: (node - 1) // self.k)
 
     @cached_property
     def leaves(self) -> Sequence[int]:
+        """The range of the numbers of the nodes without children."""
         return range((len(self.names) - 1) // self.k, len(self.names))
 
     @cached_property
     def subtree_sizes(self) -> Sequence[int]:
+        """How many nodes each node's subtree has, itself included, computed when it is asked for."""
+
         def size_below(node: int) -> int:
+            """Return how many nodes the subtree of `node` has, itself included."""
             return 1 + self.k * size_below(self.first_child[node]) if self.first_child[node] else 1
 
         return _Computed(len(self.names), self.k, size_below)
 
     @cached_property
     def _unclosed_json(self) -> bytes:
+        """The name seed, size and k as an unclosed JSON array, so that a hash can add the goal."""
         return json.dumps([self.name_seed, len(self.names), self.k]).encode()[:-1]
 
 

@@ -109,7 +109,7 @@ class Episode:
 
     @property
     def plain_interface(self) -> Interface:
-        """Its own interface, or else the usual one for its task."""
+        """The episode's interface without `forget()`: its own, or else the usual one for its task."""
         return self._interface or usual_interface(has_query=bool(self.task.query))
 
     @property
@@ -118,7 +118,7 @@ class Episode:
         return with_forget(self.plain_interface) if self.memory.kind == OWN else self.plain_interface
 
     def default_to(self, interface: Interface | None) -> Self:
-        """Take this interface, unless the episode has its own."""
+        """Give the episode this interface, unless it already has one, and return the episode."""
         if interface and not self._interface:
             self._interface = interface.for_task(self.task)
         return self
@@ -139,7 +139,10 @@ class Episode:
 
     @property
     def shown_turns(self) -> Sequence[int]:
-        """The numbers of the past turns that the agent is shown. A slip is shown until the next move."""
+        """The numbers of the past turns that the memory shows the agent.
+
+        Under a limited memory, a reply that was no move is shown only until the next move.
+        """
         now = len(self.steps)
         if self.memory.kind == ALL:
             return range(now)
@@ -147,7 +150,7 @@ class Episode:
 
     @property
     def shown(self) -> "Transcript":
-        """The episode with only its shown turns. Every format, endpoint and integration reads this."""
+        """What the agent is shown of the episode: all, or under a limited memory only the shown turns."""
         return self if self.memory.kind == ALL else ShownTurns(self)
 
     def view(self, turn: int = -1) -> View:
@@ -195,11 +198,14 @@ class Episode:
         return float(self.outcome in WON)
 
     def untried(self) -> list[int]:
-        """Return the legal `down` actions here. They follow from the transcript; models never get them."""
+        """Return the `down` actions, from 1, of the current node's children that were not yet entered."""
         return list(self._untried_here())
 
     def right_moves(self) -> Sequence[int]:
-        """Return the actions that a depth-first search might take here. The next step changes the list."""
+        """Return the actions that a depth-first search might take here: the untried children, or else `UP`.
+
+        The list is not a copy, so the next step changes it.
+        """
         return self._untried_here() or (UP,)
 
     def _untried_here(self) -> list[int]:
@@ -209,7 +215,11 @@ class Episode:
         return self._untried[self.node]
 
     def step(self, move: Move | int) -> None:
-        """Make a move and record it, and then any further moves of its reply, until one is refused."""
+        """Make a move, record it, and set `outcome` if the episode ends. It raises if that has already ended.
+
+        Under lenient rules, the reply's further moves follow, until one is refused. A move whose error is in
+        `NO_MOVE`, such as an outage, ends the episode with no step recorded.
+        """
         if self.outcome is not None:
             raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
         if not isinstance(move, Move):
@@ -254,7 +264,10 @@ class Episode:
         return Outcome.STEP_LIMIT if self.actions >= self.step_limit else None
 
     def _walk(self, action: int | None) -> Outcome | None:
-        """Take the action and return None, or return why it is illegal."""
+        """Move up or to a child and return None, or stay and return why the action is illegal.
+
+        Going up with a child untried is legal, but sets `left_early`.
+        """
         task = self.task
         first_child = task.first_child[self.node]
         if action == UP:
@@ -297,10 +310,12 @@ class ShownTurns:
 
     @property
     def steps(self) -> list[Step]:
+        """The steps of the shown turns."""
         return [self.episode.steps[turn] for turn in self.episode.shown_turns]
 
     @property
     def observations(self) -> list[Observation]:
+        """The observation before each shown turn's move, and then the current one."""
         return list(map(self.episode.observations.__getitem__, self.numbers))
 
     def view(self, turn: int = -1) -> View:
@@ -351,10 +366,13 @@ ENVIRONMENT_HELP = "a variant: FILE.py:CLASS, a subclass of Episode. The file is
 
 
 def load_environment(variant: Environment | str | None) -> Environment:
-    """Return the subclass of `Episode` that is given, or named as FILE.py:CLASS, or else `Episode`."""
+    """Return the subclass of `Episode` that is given, or named as FILE.py:CLASS, or else `Episode`.
+
+    A file that is named is run.
+    """
     return load_class(variant or Episode, Episode, "environment")
 
 
 def variant_name(environment: Environment) -> str | None:
-    """Return what records call a variant of `Episode`, or None for the standard one."""
+    """Return the class name of a variant of `Episode`, or None for `Episode` itself."""
     return None if environment is Episode else environment.__name__

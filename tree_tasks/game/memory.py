@@ -24,7 +24,7 @@ class Memory(NamedTuple):
     @classmethod
     @lru_cache(maxsize=64)
     def of(cls, text: "str | Memory") -> "Memory":
-        """Read a memory as a user writes it."""
+        """Parse `all`, `folded`, `last:N` or `own:N` into a `Memory`, and refuse any other text."""
         if not re.fullmatch(r"all|folded|last:\d{1,6}|own:[1-9]\d{0,5}", str(text)):
             raise InputError(
                 f"memory is {text!r}; give all, folded, last:N or own:N, where N is a number of turns "
@@ -37,9 +37,10 @@ class Memory(NamedTuple):
         return f"{self.kind}:{self.limit}" if self.kind in (LAST, OWN) else self.kind
 
     def update(self, held: list[int], steps: Sequence[Step], turn: int) -> None:
-        """Change the numbers of the turns that are `held`, now that the step of this `turn` is made.
+        """Add this `turn` to the list of `held` turns, in place, and drop those that the memory loses.
 
-        A reply that was no move takes up no memory.
+        `last` drops the oldest beyond its limit, and `folded` the turns inside a subtree that was just left.
+        A `forget()` only drops the latest turn, and a reply that was no move changes nothing.
         """
         step = steps[turn]
         if step.is_slip:
@@ -75,9 +76,10 @@ class MemoryUse(TypedDict):
 
 
 def memory_use(memory: Memory, steps: Sequence[Step]) -> MemoryUse:
-    """Measure an episode's forgetting. A search needs the moves down from each node on its way from the root.
+    """Count the needed turns that an episode erased, the most that it held, and the fewest that would do.
 
-    The turn that goes up is needed by nothing, but is held until it can be erased.
+    A search needs the moves down from each node on its way from the root. The turn that goes up is needed by
+    nothing, but is held until it can be erased.
     """
     use = MemoryUse(needed_erased=0, most_held=0, fewest_possible=0)
     needed: list[int] = []

@@ -57,9 +57,9 @@ def situations_along(task: Task, steps: Sequence[Step]) -> Iterator[Situation]:
 
 
 def mistakes(task: Task, steps: Sequence[Step], *, lenient: bool = False) -> Iterator[tuple[int, str]]:
-    """Yield the turn and the kind of each mistake.
+    """Yield the turn and the kind of each mistake, which is a move that no depth-first search would make.
 
-    Under lenient rules a slip is none, and with a query neither is leaving a node early.
+    Under lenient rules, a reply without a move is no mistake, and with a query neither is any legal move.
     """
     may_leave = lenient and task.query
     for turn, (step, situation) in enumerate(zip(steps, situations_along(task, steps), strict=False)):
@@ -69,7 +69,11 @@ def mistakes(task: Task, steps: Sequence[Step], *, lenient: bool = False) -> Ite
 
 
 def lifetime(task: Task, steps: Sequence[Step], outcome: str, *, lenient: bool = False) -> Lifetime:
-    """Return how many actions an episode lasted until its first mistake, and what that was."""
+    """Return how many actions an episode lasted, up to and including its first mistake, and what that was.
+
+    With no mistake, all its actions count. A full memory is a mistake, and so is a full context, which counts
+    as one more action.
+    """
     turn, mistake = next(mistakes(task, steps, lenient=lenient), (len(steps), None))
     actions = sum(step.is_action(lenient) for step in steps[: turn + 1])
     if not mistake and outcome == Outcome.CONTEXT_FULL:
@@ -80,10 +84,10 @@ def lifetime(task: Task, steps: Sequence[Step], outcome: str, *, lenient: bool =
 
 
 def cause_of_loss(task: Task, steps: Sequence[Step], memory: Memory, *, lenient: bool = False) -> str | None:
-    """Say whether the fact that would have prevented the first mistake was shown. None if no move was one.
+    """Return `IGNORED` if the fact that would have prevented the first mistake was shown, else `NOT_SHOWN`.
 
-    A repeat needs an earlier turn with that move at that node. Going up early needs all the moves down from
-    the node or, if there were none, the move into it. Any other mistake needs only the current observation.
+    It is None if there was no mistake, or the first was a reply without a move. A repeat needs the earlier
+    turn with that move, and an early up the moves down from the node or, if none, the move into it.
     """
     turn, mistake = next(mistakes(task, steps, lenient=lenient), (0, None))
     if not mistake or (step := steps[turn]).is_slip:
@@ -156,7 +160,7 @@ class _BetaProduct(NamedTuple):
     mean_square: float
 
     def times(self, a: int, b: int) -> "_BetaProduct":
-        """Multiply by an independent Beta(a, b) variable."""
+        """Return this product multiplied by an independent Beta(a, b) variable."""
         mean = a / (a + b)
         return _BetaProduct(self.mean * mean, self.mean_square * mean * (a + 1) / (a + b + 1))
 

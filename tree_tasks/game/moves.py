@@ -92,14 +92,17 @@ class Step(NamedTuple):
 
     @property
     def is_forget(self) -> bool:
+        """Whether the step was a `forget()` that was not refused."""
         return self.move.action == FORGET and not self.error
 
     @property
     def went_up(self) -> bool:
+        """Whether the step was a legal move to the parent."""
         return self.move.action == UP and not self.error
 
     @property
     def went_down(self) -> bool:
+        """Whether the step was a legal move to a child."""
         return not self.error and self.move.action not in (UP, FORGET)
 
     def is_action(self, lenient: bool) -> bool:

@@ -29,10 +29,10 @@ def random_walk(episode: Episode) -> int:
 
 
 def shown_dfs(episode: Episode) -> int:
-    """Try children in order, knowing only what the episode shows. That makes it the ceiling of a memory.
+    """Return the next action of a depth-first search that tries children in order and sees only shown turns.
 
     Back at a node of which no turn is shown, it finds the child that it has just left in the listing. If the
-    interface lists no names, it guesses that this was the first, and a luckier guesser can outlast it.
+    interface lists no names, it guesses that this was the first.
     """
     shown, view = episode.shown, episode.view()
     steps, (*earlier, here) = shown.steps, shown.observations
@@ -46,7 +46,10 @@ def shown_dfs(episode: Episode) -> int:
 
 
 def should_forget(episode: Episode) -> bool:
-    """Whether the latest remembered turn was made at a node that is finished, as the shown turns tell."""
+    """Whether the latest remembered turn was made at a node that is finished, as the shown turns tell.
+
+    It is always False unless the memory is `own:N`.
+    """
     if episode.memory.kind != OWN:
         return False
     *earlier, here = (seen.name for seen in episode.shown.observations)
@@ -62,7 +65,10 @@ SEARCHERS: dict[str, Searcher] = {
 
 
 def dfs_actions(task: Task, *, ranked: bool = False) -> float:
-    """Return the exact expected number of actions that randomized, or ranked, DFS takes on this task."""
+    """Return the exact expected number of actions that randomized, or ranked, DFS takes on this task.
+
+    Without a goal, that is the cost of searching the whole tree and returning to the root.
+    """
     if task.goal == GOAL_LEFT_OUT:
         return 2.0 * (len(task.names) - 1)
     sizes, total = task.subtree_sizes, 0.0

@@ -168,7 +168,10 @@ class Task:
         return frozenset(self.names)
 
     def with_goal(self, goal: int, query: str | None = None, group: str | None = None) -> "Task":
-        """Return a task on the same tree. The two share all that is computed about the tree, also later."""
+        """Return a copy of the task with this goal, query and group. Its old query and group are not kept.
+
+        The two share all that is computed about the tree, also later.
+        """
         other = copy.copy(self)
         vars(other).update(goal=goal, query=query, group=group)
         return other
@@ -200,11 +203,12 @@ class Task:
         return [node for node, first in enumerate(self.first_child) if not first]
 
     def child_names(self, node: int) -> tuple[str, ...]:
+        """Return the names of a node's children, in order."""
         children = self.children(node)
         return tuple(self.names[children.start : children.stop])
 
     def require_plain(self, k: int) -> None:
-        """Refuse a task that an agent with one token a word, built for this `k`, cannot play."""
+        """Refuse a task with a query, a ragged tree or another `k`, for an agent with one token a word."""
         if self.query:
             raise InputError(
                 "an agent with one token a word cannot read a query; use a model that reads text."
@@ -256,7 +260,10 @@ class Task:
 
 
 def checked_prior(prior: Sequence[float] | None, k: int) -> tuple[float, ...] | None:
-    """Validate a goal prior, and return it as a tuple that sums to 1, or None if it is balanced."""
+    """Validate a goal prior of k probabilities, and return it as a tuple that sums to 1.
+
+    A prior that is None or uniform gives None.
+    """
     if prior is None:
         return None
     if len(prior) != k:
@@ -309,7 +316,7 @@ class TaskFamily:
         return self.shape == "perfect" and self.max_nodes > min(max(self.name_pool, NAME_POOL), MAX_NODES)
 
     def task(self, seed: int, index: int, split: str | None = None) -> Task:
-        """Draw one task, from that split if one is given."""
+        """Return the task that this seed and index always give, from that split if one is given."""
         stream = Stream("task", seed, index, split or "any", self.k, self.depth, self.shape)
         if split is None:
             return self._draw(stream)
@@ -321,7 +328,10 @@ class TaskFamily:
         raise InputError(f"{self.name_pool} names are too few for a {split} split; raise name_pool.")
 
     def _draw(self, stream: Stream) -> Task:
-        """Draw a tree's shape, then its goal, and then its names."""
+        """Draw a task from the stream: first its tree's shape, then its goal, and then its names.
+
+        A tree that is too large to list gives a `DeepTask`.
+        """
         prior = None if self.goal_prior is None else tuple(self.goal_prior)
         if self.is_deep:
             from tree_tasks.game.deep_trees import DeepTask  # That module builds on this one.

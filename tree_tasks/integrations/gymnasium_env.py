@@ -119,7 +119,11 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        """Begin an episode on the next task, or on `options["task"]`, and return its first observation."""
+        """Begin an episode on the next task, or on `options["task"]`. Return its first observation, and `{}`.
+
+        A `seed` starts its sequence of tasks anew. A task with more children than there are actions is
+        refused.
+        """
         super().reset(seed=seed)
         index = self._index if seed is None else 0
         seed = self.np_random_seed
@@ -136,7 +140,10 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         return observation_text(self._episode.default_to(self.interface), 0), {}
 
     def step(self, action: int | str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """Play an action or a model's reply. Return the observation, reward, terminated, truncated, info."""
+        """Play an action or a model's reply. Return the observation, reward, terminated, truncated, info.
+
+        Only the step limit truncates. At the end, `info` has the `outcome`.
+        """
         episode = self._episode
         if episode is None:
             raise gymnasium.error.ResetNeeded("call reset before step.")

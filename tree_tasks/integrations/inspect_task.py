@@ -155,7 +155,10 @@ def play(new_episode: Callable[[int], Episode], briefing: prompts.Briefing, plai
 async def _play_episode(
     episode: Episode, state: TaskState, briefing: prompts.Briefing, *, plain: bool
 ) -> None:
-    """Have Inspect's model play the episode to its end. `state` keeps the whole chat, whatever is shown."""
+    """Have Inspect's model play the episode to its end. `state` keeps the whole chat, whatever is shown.
+
+    A failed request counts as a move or an ending. A wrong key or setting, or a lack of credit, is raised.
+    """
     model = get_model()
     tools = (
         [] if plain else [ToolInfo(**tool["function"]) for tool in episode.interface.tools(episode.task.k)]
@@ -246,7 +249,7 @@ def _response_fields(key: str) -> Iterator[object]:
 def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
     """Return an error's cause, its message, and what the model wrote.
 
-    A wrong key, a lack of credit or one of Inspect's limits is raised again.
+    A wrong key, an unknown model, a lack of credit or one of Inspect's limits is raised again.
     """
     if isinstance(error, LimitExceededError):
         raise error
@@ -326,7 +329,7 @@ def lasted() -> Scorer:
     """Return the scorer that counts the actions up to the first mistake."""
 
     async def score(state: TaskState, target: Target) -> Score:
-        """Score the sample by its actions up to the first mistake. An outage before any is unscored."""
+        """Score the sample by its actions up to the first mistake. An outage at the start is unscored."""
         actions, mistake = state.metadata.get("lifetime", (0, None))
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         if outcome in UNSCORED and not actions:

@@ -35,7 +35,10 @@ class TreeAction(Action):
     arguments: JsonValue = None
 
     def move(self, episode: Episode) -> Move:
-        """Read this action as a move in the episode."""
+        """Return this action as a move, without playing it: its tool call, or else the call in its `reply`.
+
+        With neither, or a call with unknown fields and no reply, the action's own JSON is read as the reply.
+        """
         if self.name and not self.model_extra:
             return read_call(self.name, self.arguments, episode.interface, episode.view())
         text = self.model_dump_json(exclude_unset=True) if self.reply is None else str(self.reply)
@@ -64,7 +67,10 @@ class TreeEnvironment(Environment):
         self._id: str | None = None
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **_: object) -> TreeObservation:
-        """Begin the session's next game. As in `TreeSearchEnv`, a seed fixes it and those that follow."""
+        """Begin the session's next game, and return its first observation with the rules and the tools.
+
+        As in `TreeSearchEnv`, a seed fixes this game and those that follow.
+        """
         self._seed, self._index = (self._seed, self._index + 1) if seed is None else (seed, 0)
         self._episode = episode = self._new_episode(self._seed, self._index)
         self._id = episode_id or str(uuid4())
@@ -75,7 +81,10 @@ class TreeEnvironment(Environment):
         )
 
     def step(self, action: TreeAction, timeout_s: float | None = None, **_: object) -> TreeObservation:
-        """Play an action in the session's game, and return what follows."""
+        """Play an action, and return the next observation, whose reward is 0 until the game ends.
+
+        It raises `InputError` if no game is under way.
+        """
         episode = self._episode
         if episode is None or episode.outcome is not None:
             raise InputError("no game is under way in this session; call reset.")
@@ -114,7 +123,10 @@ def build_app(new_episode: NewEpisode, max_sessions: int) -> FastAPI:
 
     @app.post("/reset")
     async def reset(request: ResetRequest | None = None) -> ResetResponse:
-        """Begin a game. If sessions run out, a finished one makes room, or else the oldest."""
+        """Begin a game in the session that the request names, and return its first observation.
+
+        If sessions run out, a finished one is dropped, or else the oldest.
+        """
         request = request or ResetRequest()
         environment = sessions.pop(request.episode_id, None) or session()
         if len(sessions) >= max_sessions:
@@ -125,7 +137,10 @@ def build_app(new_episode: NewEpisode, max_sessions: int) -> FastAPI:
 
     @app.post("/step")
     async def step(request: StepRequest) -> StepResponse:
-        """Play an action in the session that the request names."""
+        """Play an action in the session that the request names, and return the next observation.
+
+        The status is 409 if no game is under way, and 422 if the action is malformed.
+        """
         environment = sessions.get(getattr(request, "episode_id", None)) or session()
         try:
             return StepResponse(**serialize_observation(environment.step(TreeAction(**request.action))))

@@ -62,7 +62,10 @@ class TreeToolEnvironment:
         return self._call("up", None)
 
     def _call(self, name: str, arguments: object) -> str:
-        """Play a call of the tool with that name, and return the tool's result."""
+        """Play a call of the tool with that name, and return the tool's result.
+
+        Once the game has ended, it plays nothing and returns an error text.
+        """
         episode = self._episode
         if episode.outcome is not None:
             return "error: the game is over."

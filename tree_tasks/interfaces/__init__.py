@@ -15,7 +15,7 @@ HELD_OUT = (*PRODUCTS, FILES)
 
 
 def built_in(name: str) -> Interface:
-    """Return the built-in interface of that name."""
+    """Return the built-in interface of that name, or raise an `InputError` that lists them."""
     if name not in INTERFACES:
         raise InputError(f"interface is {name!r}; choose from {', '.join(INTERFACES)}, or FILE.py:CLASS.")
     return INTERFACES[name]

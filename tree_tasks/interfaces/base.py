@@ -75,7 +75,7 @@ class View(NamedTuple):
 
     @property
     def entries(self) -> tuple[str, ...]:
-        """The names that were listed last. At a leaf, to go down is to ask for one of those."""
+        """The names of the node's children or, at a leaf, of its parent's children."""
         return self.children or self.siblings
 
     def with_room_for(self, action: int) -> "View":
@@ -89,7 +89,10 @@ class View(NamedTuple):
 
     @classmethod
     def at(cls, task: Task, node: int, seen: Observation, is_first: bool = False) -> "View":
-        """Return the view of a node whose observation is `seen`. Only the first has the query."""
+        """Return the view of a node whose observation is `seen`. It has the query only if `is_first`.
+
+        The goal is shown without children, even if it has some.
+        """
         shows_path = seen.name == task.labels[node] and seen.name != task.names[node]
         return cls(
             task.k,
@@ -138,7 +141,7 @@ class Interface(ABC):
         return type(self).__name__
 
     def for_task(self, task: Task) -> "Interface":
-        """Return the interface that this task is played in. A family of interfaces draws a member."""
+        """Return the interface that this task is played in: this one, unless a family draws a member."""
         return self
 
     @abstractmethod
@@ -153,7 +156,10 @@ class Interface(ABC):
         """Return the tools' schemas. `tool` makes one."""
 
     def show(self, view: View) -> str:
-        """Write an observation, as text with no blank line."""
+        """Return a node's observation, with no blank line. By default, it is the node's status and label.
+
+        In a ragged tree, the number of children follows.
+        """
         text, count = f"{view.status} {view.label}", len(view.children)
         if view.ragged and count:
             text += " (1 child)" if count == 1 else f" ({count} children)"
@@ -174,14 +180,15 @@ class Interface(ABC):
     def action(self, call: Call, view: View) -> int | None:
         """Return the action of a call that is spelled otherwise than `call` writes it, or None.
 
-        The call already fits the schema of one of the tools.
+        It is always None unless a subclass overrides it. The call already fits the schema of one of the
+        tools.
         """
         return None
 
     def split(self, call: Call, view: View) -> list[Call]:
-        """Return the single moves of a call that goes several levels at once, or none if it does not.
+        """Return the single moves of a call that goes several levels at once. By default, the list is empty.
 
-        It is asked only under lenient rules, about a call that is no action.
+        Subclasses override it. It is asked only under lenient rules, about a call that is no action.
         """
         return []
 
@@ -232,7 +239,7 @@ class UpDown(Interface):
         ]
 
     def action(self, call: Call, view: View) -> int | None:
-        """Return the child that a call asks for, whether or not this node has it."""
+        """Return the child that a call asks for, even if this node lacks it. `up()` and child 0 give None."""
         return call.arguments.get("child") or None
 
     def call(self, action: int, view: View) -> Call:
@@ -295,7 +302,10 @@ class FileSystem(Interface):
         return Call("cd", {"path": _entry_name(view.children[action - 1]) if action > 0 else str(action)})
 
     def action(self, call: Call, view: View) -> int | None:
-        """Read `./NAME`, `NAME/` or a whole path as an action, since people type paths so."""
+        """Return the action of a path to the parent or an entry, such as `./NAME`, `NAME/` or a whole path.
+
+        Any other path gives None.
+        """
         paths = [PARENT, *map(_entry_name, view.entries)]
         typed = call.arguments["path"]
         shown = "/".join((*view.ancestors, view.name))
@@ -308,7 +318,7 @@ class FileSystem(Interface):
         return UP if view.ancestors and tidied == above and above != "." else None
 
     def split(self, call: Call, view: View) -> list[Call]:
-        """Return a `cd` for each level of a path, which may start here or at the root.
+        """Return a `cd` for each level of a path, which may start here or at the root, or [] for one move.
 
         A list of paths may have `.` for its root, so `./NAME` starts here only if that is an entry.
         """
@@ -329,7 +339,7 @@ def shared_levels(path: Sequence[str], other: Sequence[str]) -> int:
 
 
 def _entry_name(name: str) -> str:
-    """Return the name to enter a node by. One that is called `..` gets a name that no node can have."""
+    """Return the name to enter a node by: its own, but with a space added if that is `..`."""
     return f"{name} " if name == PARENT else name
 
 
@@ -354,16 +364,19 @@ class _WithForget:
         return getattr(object.__getattribute__(self, "_inner"), name)
 
     def tools(self, k: int) -> list[Tool]:
+        """Return the schemas of the other interface's tools, and then that of `forget`."""
         return [*self._inner.tools(k), Interface.tool("forget", "Erase the latest turn that you remember.")]
 
     def write(self, action: int, view: View) -> Call:
+        """Return `forget()` for the action `FORGET`, and otherwise the other interface's call."""
         return FORGET_CALL if action == FORGET else self._inner.write(action, view)
 
     def calls(self, view: View) -> list[Call]:
+        """Return the other interface's calls for this view, and then `forget()`."""
         return [*self._inner.calls(view), FORGET_CALL]
 
 
 @lru_cache(maxsize=1024)
 def with_forget(interface: Interface) -> Interface:
-    """Return the interface with the tool `forget()` added."""
+    """Return the interface with the tool `forget()` added, and refuse one that already has such a tool."""
     return cast(Interface, _WithForget(interface))

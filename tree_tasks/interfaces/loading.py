@@ -24,9 +24,10 @@ InterfaceInput = Interface | type[Interface] | str | None
 
 
 def load_interface(interface: InterfaceInput, trained_in: str | None = None) -> Interface:
-    """Return the interface that the user chose, or else the one that an agent was `trained_in`.
+    """Return the chosen interface, or else the built-in one that an agent was `trained_in`, or else `updown`.
 
-    Only the user's choice may name a file. An interface that is not built in is checked once.
+    A choice of FILE.py:CLASS runs the file, and any interface that is not built in is checked once. With no
+    choice, an agent that was trained in such an interface is refused.
     """
     if interface is None:
         if trained_in not in (None, *INTERFACES):

@@ -62,7 +62,7 @@ class TemplateInterface(Interface):
         return self
 
     def rules(self, k: int, lenient: bool, ragged: bool) -> str:
-        """Fill in the template of the rules."""
+        """Return the rules, with k and the penalty for an illegal move filled in. `ragged` is unused."""
         return Template(self.rules_text).substitute(
             k=k, penalty="wastes a turn" if lenient else "ends the game"
         )
@@ -118,7 +118,11 @@ class TemplateInterface(Interface):
         return Call(self.enter.name, {self.enter.parameter: value})
 
     def split(self, call: Call, view: View) -> list[Call]:
-        """Return the calls that lead to a path from the root, where calls name children by such paths."""
+        """Return one call for each level on the way from here to the path from the root that `call` names.
+
+        The list is empty unless calls name children by such paths, and for a path that is just one level
+        down.
+        """
         if self.child_by != "path":
             return []
         here = [self._path(name) for name in (*view.ancestors, view.name)]

@@ -46,11 +46,11 @@ class _Wording:
         return self.stream.random() < share
 
     def word(self, *usual: str) -> str:
-        """Draw one of the usual words, or as often any other word."""
+        """Draw one of the `usual` words half of the time if there are any, and else any training word."""
         return self(*usual) if usual and self.chance(0.5) else self.stream.choice(words())
 
     def around(self, text: str, pairs: tuple[str, ...]) -> str:
-        """Put the text between a drawn pair of marks."""
+        """Put the text between a pair of marks that is drawn from `pairs`. A pair of spaces adds nothing."""
         pair = self(*pairs)
         return f"{pair[0]}{text}{pair[1]}".strip(" ")
 
@@ -103,7 +103,10 @@ class Varied(TemplateInterface):
     """The family of drawn interfaces. Its own fields are one draw, which stands in where there is no task."""
 
     def for_task(self, task: Task) -> TemplateInterface:  # type: ignore[override]
-        """Draw the task's interface. Drawn names become words, but for those of a deep tree."""
+        """Return the interface that this task draws, which is always the same one.
+
+        It shows drawn names such as `n17` as words, except in a deep tree.
+        """
         stream = Stream("varied", task.digest.hex())
         interface = drawn_interface(stream, lists_names=bool(task.query))
         if not isinstance(task, DeepTask) and all(map(is_drawn_name, task.names)):
@@ -196,7 +199,10 @@ def _draw_up_tool(draw: _Wording, enter_name: str, upward: str) -> tuple[ToolTex
 
 
 def _draw_up_value(draw: _Wording, takes_integers: bool) -> tuple[str | int, str]:
-    """Draw the argument that makes the entering tool go up, and how the rules quote it."""
+    """Draw the argument that makes the entering tool go up, and how the rules quote it.
+
+    It is 0 or a negative number if the tool `takes_integers`, and otherwise a word or a mark.
+    """
     word = draw(draw(*_UP_MARKS), draw(*"<>|=:;*~@!^+%&?")) if draw.chance(0.2) else draw.word(*_LEAVE_VERBS)
     if word.isalpha():
         mark, title = draw(*":!@-.*~/"), word.title()

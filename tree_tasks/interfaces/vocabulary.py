@@ -51,7 +51,7 @@ def is_drawn_name(name: str) -> bool:
 
 
 def phrase(pool: Sequence[str], stream: Stream, most: int) -> str:
-    """Draw up to `most` words of the pool, some with a mark or a small word between them."""
+    """Draw a phrase of 1 to `most` words of the pool, some with a mark or a small word between them."""
     text = stream.choice(pool)
     for _ in range(stream.below(most)):
         word, link = stream.choice(pool), stream.choice(LINKS)
@@ -62,7 +62,10 @@ def phrase(pool: Sequence[str], stream: Stream, most: int) -> str:
 def distinct_names(
     count: int, stream: Stream, *, held_out: bool = False, pool: Sequence[str] = ()
 ) -> list[str]:
-    """Draw `count` different node names: words, file names or phrases, mostly of one style."""
+    """Draw `count` different node names: words, file names or phrases, mostly of one style.
+
+    Their words come from `pool`, or else from those for training or, if `held_out`, those for the benchmark.
+    """
     pool = pool or words(held_out=held_out)
     styles = _STYLES if held_out else _STYLES + _MORE_STYLES
     chosen = styles if stream.random() < 0.25 else [stream.choice(styles)]

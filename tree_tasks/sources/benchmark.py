@@ -109,7 +109,7 @@ class Cell(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The cell as an evaluation's settings store it."""
+        """The cell as JSON text, by which an evaluation's settings store it. The memory `all` is left out."""
         return json.dumps(self.identity if self.memory == ALL else self)
 
 
@@ -140,6 +140,6 @@ class Fingerprints:
         return hashlib.sha256(" ".join(sorted(map(self.of, self._hashes))).encode()).hexdigest()[:16]
 
     def benchmark(self, cell: Cell) -> str | None:
-        """Return the benchmark's name and version if the cell's tasks are exactly one of its test cells."""
+        """Return the name and version of the benchmark that has exactly this cell's tasks, or else None."""
         fingerprint = self.of(cell)  # It covers the cell's identity, so it matches in no other cell.
         return next((name for name, known in _CELL_FINGERPRINTS.items() if fingerprint in known), None)

@@ -61,7 +61,7 @@ class TreeOptions(Options):
     seed: int = flag(0, "fixes tasks and samples")
 
     def families(self, depths: Sequence[int]) -> list[TaskFamily]:
-        """Return one family of trees for each chosen shape and each of the `depths`.
+        """Return one family of trees for each chosen shape, by default `perfect`, and each of the `depths`.
 
         Without `k`, the prior's length gives it, or else it is 3.
         """
@@ -75,7 +75,10 @@ class TreeOptions(Options):
         ]
 
     def training_source(self, family: TaskFamily) -> TaskSource:
-        """Return what an environment draws from: the train split of `tasks` if given, or else the family."""
+        """Return what an environment draws from: the train split of `tasks` if given, or else the family.
+
+        The user's tasks are cut down if `cut` is set. Without them, `cut` and `queries` are refused.
+        """
         if self.tasks is None:
             return self._drawn_tasks([family], None)
         return self._cut_if_asked(OwnTasks(TaskReader(self.tasks, "train", queries=self.queries)))
@@ -167,14 +170,15 @@ class TaskOptions(TreeOptions):
 
     @property
     def memories(self) -> list[str]:
-        """The memories to play each task with, each spelled in one way."""
+        """The distinct memories to play with: those given, or the benchmark `memory`'s, or `all`."""
         given = as_list(self.memory or (MEMORIES if self.benchmark == MEMORY else ALL))
         return list(dict.fromkeys(str(Memory.of(memory)) for memory in given))
 
     def source(self, *, has_interface: bool = False, held_out: bool = False) -> TaskSource:
-        """Return the tasks that the settings choose.
+        """Return the source of the chosen tasks: a benchmark's, the user's own, or else drawn ones.
 
-        `has_interface` says that the user named one. With `held_out`, queries default to their test split.
+        Settings that conflict with a benchmark are refused. `has_interface` says that the user named one.
+        With `held_out`, queries default to their test split.
         """
         if self.benchmark != FIND and (self.hierarchies or self.tiers):
             raise InputError(f"hierarchies and tiers choose among the tasks of the benchmark {FIND}.")
@@ -221,7 +225,11 @@ class TaskOptions(TreeOptions):
             )
 
     def _own_tasks(self, tasks: TaskInput, held_out: bool) -> TaskSource:
-        """Return those of the user's tasks that have the chosen depth, shape and k."""
+        """Return those of the user's tasks that have the chosen depth, shape and k.
+
+        It refuses `goal_prior`, and warns of settings that have no effect. With `held_out`, queries default
+        to their test split.
+        """
         if self.goal_prior is not None:
             raise InputError("goal_prior does not apply to given tasks, which have their goals already.")
         tasks = list(tasks) if isinstance(tasks, Iterator) else tasks

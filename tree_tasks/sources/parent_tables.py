@@ -29,7 +29,7 @@ class NodeRow(NamedTuple):
 
 
 def path_of(key: str, nodes: Mapping[str, NodeRow]) -> NodePath:
-    """Return the path of the node with this key."""
+    """Return the names from the root down to this key's node, and refuse a cycle or too deep a tree."""
     path: NodePath = ()
     while key:
         key, name, _ = nodes[key]
@@ -42,7 +42,11 @@ def path_of(key: str, nodes: Mapping[str, NodeRow]) -> NodePath:
 
 
 def tree_of_table(text: str, path: Path) -> Task:
-    """Return the tree of a table's text. If several nodes have an empty parent, they get a common root."""
+    """Return the tree, without a goal, of a table whose rows name a node and its parent.
+
+    Several nodes with an empty parent get a common root. A parent without a row is refused, and so is a row
+    that looks like a total or a note.
+    """
     rows = read_table(text, path, _is_header, "parent,child")
     nodes, lines = _read_nodes(rows, path)
     parents = {node.parent for node in nodes.values()}
@@ -119,7 +123,10 @@ def _best(titles: Collection[str], rank: Callable[[str], tuple[int, ...]], role:
 
 
 def _read_nodes(rows: list[TableRow], path: Path) -> tuple[dict[str, NodeRow], dict[str, int]]:
-    """Return the nodes and their lines by their keys."""
+    """Return a table's nodes by their keys, and the line of each. A list of edges gets its unlisted root.
+
+    A row without a key is refused, and so is a key with two parents or two names.
+    """
     with errors_at(path):
         parent_column, key_column, name_column = _columns(rows)
     keys = {row.cells[key_column] for row in rows}
@@ -148,7 +155,10 @@ def _read_nodes(rows: list[TableRow], path: Path) -> tuple[dict[str, NodeRow], d
 
 
 def _add_unlisted_root(nodes: dict[str, NodeRow]) -> None:
-    """Add the root of a list of edges, which is nobody's child. A second such name could be a typo."""
+    """Add to `nodes` the first parent that has no row of its own, as the root of a list of edges.
+
+    Nothing is added if a node has an empty parent, or if that name is a placeholder such as "none" used once.
+    """
     unlisted = Counter(node.parent for node in nodes.values() if node.parent not in nodes)
     root = next(iter(unlisted), "")
     is_placeholder = root.lower() in _NOTHING and unlisted[root] == 1

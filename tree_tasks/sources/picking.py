@@ -94,7 +94,7 @@ class TaskSource:
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
         """Yield tasks to score on, `count` of each kind of tree. A larger count only adds to them.
 
-        `check` sees every tree that is among them.
+        None means the source's default. `check` is called on every task, and may raise to refuse it.
         """
         for task in self._generate(count, seed):
             if check:
@@ -102,11 +102,11 @@ class TaskSource:
             yield task
 
     def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
-        """Yield the tasks of `fixed`, unchecked. A source that reads files overrides `fixed` instead."""
+        """Yield the tasks of `fixed`, unchecked. A subclass implements this, or else overrides `fixed`."""
         raise NotImplementedError
 
     def draw(self, seed: int, index: int) -> Task:
-        """Return a task to train on. There is one for every index, unless the source is only for scoring."""
+        """Return the task to train on for this seed and index. A source only for scoring has none."""
         raise NotImplementedError
 
     @cached_property
@@ -146,7 +146,11 @@ class OwnTasks(TaskSource):
         self.origin = Origin(drawn=False, split=reader.split, name_pool=None)
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Yield the tasks as given. Trees without a goal take turns, in an order that is not the file's."""
+        """Yield the wanted tasks, up to `count` for each row of results, or all of them if it is None.
+
+        Trees that name no goal get drawn ones. With a `count`, they take turns to fill what room is left, and
+        a warning says if some are not played.
+        """
         taken = Counter[Cell]()
         open_trees = defaultdict[Cell, list[Task]](list)
 
@@ -216,7 +220,10 @@ class ShuffledQueries(TaskSource):
         self.origin = source.origin
 
     def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Yield the other source's tasks, each with the nearest query in its row that is not its goal's."""
+        """Yield the other source's tasks, each with the nearest query in its row that is not its goal's.
+
+        They get a group that ends in "shuffled". A row needs queries for two or more goals, or it is refused.
+        """
         for cell, row in groupby(self._source.fixed(count, seed, check), Cell.of):
             tasks = list(row)
             right = defaultdict(set)
@@ -244,7 +251,7 @@ class WithoutGoals(TaskSource):
 
 
 def without_goal(task: Task) -> Task:
-    """Return the task's tree with its goal left out, in a group that says so."""
+    """Return the task's tree with its goal left out, in a group that says so. A query is refused."""
     if task.query:
         raise InputError("no_goal does not apply to tasks with a query.")
     kind = f"depth {task.depth}" if task.shape == "perfect" else f"depth {task.depth}, {task.shape}"
@@ -269,6 +276,6 @@ class TransferTasks(DrawnTasks):
 
 
 def with_words(task: Task) -> Task:
-    """Return the task with real words as its names, which no training uses."""
+    """Return the task with its nodes renamed, always alike, after words that are held out of training."""
     names = distinct_names(len(task.names), Stream("transfer", task.digest.hex()), held_out=True)
     return replace(task, names=tuple(names))

@@ -32,7 +32,11 @@ _SENTENCE_END = re.compile(
 
 
 def read_python_source(folder: Path) -> dict[NodePath, str]:
-    """Return the first sentence of each node's docstring. A package has that of its `__init__.py`."""
+    """Return the first docstring sentence of each package, module, class and function in a folder, by path.
+
+    A package has that of its `__init__.py`. A file that cannot be parsed gives a warning, and a folder
+    without modules is refused.
+    """
     descriptions: dict[NodePath, str] = {}
     links_first = sorted(python_files(folder), key=Path.is_symlink, reverse=True)
     for file in {file.resolve(): file for file in links_first}.values():  # A file replaces links to it.
@@ -79,10 +83,10 @@ def _is_generated(folder: Path) -> bool:
 
 
 def _ignored_by_git(folder: Path) -> set[Path]:
-    """Return the files and folders under this one that git ignores.
+    """Return the files and folders under this one that git ignores. Without git, it warns and returns none.
 
-    Where git tracks nothing, as in a download or an installed package, only the `.gitignore` files within
-    the folder count. An empty repository elsewhere then stands in for its own.
+    Where git tracks nothing, as in a download or an installed package, only the `.gitignore` files within the
+    folder count.
     """
     if not shutil.which("git"):
         warn(f"git is not installed, so the files in {folder} that it would ignore are read too.")
@@ -102,7 +106,7 @@ def _ignored_by_git(folder: Path) -> set[Path]:
 
 
 def _parse(file: Path) -> ast.Module:
-    """Parse a file, unless that would take too much memory."""
+    """Return the syntax tree of a Python file, and refuse one of more than `MAX_MODULE_TOKENS` tokens."""
     source = file.read_bytes()
     if len(source) > MAX_MODULE_TOKENS and any(islice(_TOKEN.finditer(source), MAX_MODULE_TOKENS, None)):
         raise InputError(f"it passes the limit of {MAX_MODULE_TOKENS:,} words and marks.")
@@ -128,7 +132,10 @@ def _described(node: ast.Module | _Definition, path: NodePath) -> Iterator[tuple
 
 
 def _definitions(node: ast.Module | _Definition) -> Iterator[_Definition]:
-    """Yield the classes and functions of a module or class in order, also under `if` or `match`."""
+    """Yield the classes and functions of a module or class in order, also under `if` or `match`.
+
+    It does not look inside them, and a function yields nothing.
+    """
     waiting: list[ast.AST] = [*reversed(node.body)] if isinstance(node, ast.Module | ast.ClassDef) else []
     while waiting:
         part = waiting.pop()

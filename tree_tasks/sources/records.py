@@ -84,7 +84,10 @@ def require_listed(trees: Task | TaskFamily) -> None:
 
 
 def task_record(task: Task) -> TaskRecord:
-    """Return the task as a dictionary, in the flat form that datasets store."""
+    """Return the task as a dictionary, in the flat form that datasets store.
+
+    A `DeepTask`, whose nodes are too many to list, is refused.
+    """
     require_listed(task)
     record: TaskRecord = {
         "format_version": FORMAT_VERSION,
@@ -104,7 +107,7 @@ def task_record(task: Task) -> TaskRecord:
 
 
 def stored_tree(record: JsonObject) -> Task:
-    """Return the tree of a flat record that we wrote ourselves, without validating it again."""
+    """Return the tree, without goal or query, of a flat record that we wrote. It is not validated."""
     first_child = [0] * len(record["names"])
     for node in reversed(range(1, len(first_child))):
         first_child[record["parents"][node]] = node
@@ -161,7 +164,7 @@ def _tree_fields(record: Mapping[str, object]) -> list[object]:
 
 
 def _bare_tree(record: Mapping[str, Any]) -> Task:
-    """Return a record's tree without goal or prior. Its k and shape follow from its nodes.
+    """Validate a record's tree, and return it without goal or prior. Its k and shape follow from its nodes.
 
     A stated shape counts only where the nodes fit it too: a full or ragged tree may happen to be perfect.
     """
@@ -194,9 +197,9 @@ def _bare_tree(record: Mapping[str, Any]) -> Task:
 
 
 def goal_named(tree: Task, goal: object, *, has_query: bool, is_label: bool = False) -> int:
-    """Return the one node that a goal's name or path means. Only with a query may it have children.
+    """Return the node that a goal's name or path means, and refuse if none or several fit, or only the root.
 
-    The records that we write hold a node's label, which then has no other reading.
+    Only with a query may it have children. With `is_label`, a node with exactly that label is taken at once.
     """
     name = goal if isinstance(goal, str) and re.search(r"[/\\]", goal) else checked_name(goal, '"goal"')
     nodes = [tree.node_of[name]] if is_label and name in tree.node_of else _readings(tree, name)
@@ -294,7 +297,10 @@ def _flat_nodes(record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _flatten(root: object) -> tuple[list[Any], list[int]]:
-    """Return the names of nested nodes and their parents' indices, up to just past the limit of nodes."""
+    """Return the names of nested nodes and their parents' indices, breadth first, or refuse a bad node.
+
+    A node without a `name` goes by its `id`. It stops just past the limit of nodes.
+    """
     nodes, names, parents = [root], [], [-1]
     for number, node in enumerate(islice(nodes, MAX_OWN_NODES + 1)):  # The list grows as it is read.
         if not isinstance(node, Mapping) or (node.get("name") is None and node.get("id") is None):
@@ -332,7 +338,7 @@ def checked_name(value: object, what: str) -> str:
 
 
 def _quoted(name: str) -> str:
-    """Shorten and quote a name for an error message."""
+    """Return the first 40 characters of a name in double quotes, for an error message."""
     return json.dumps(name[:40], ensure_ascii=not name.isprintable())
 
 

@@ -70,7 +70,10 @@ class TaskReader:
         self._records = opened[self.split]
 
     def _choose(self, wanted: str) -> str:
-        """Return the wanted split, or else the only one. Held-out tasks never stand in for training's."""
+        """Return the wanted split, or else with a warning the only one, and refuse if there are several.
+
+        A lone test or validation split is refused in place of `train`.
+        """
         splits = self.splits
         if wanted in splits:
             return wanted
@@ -80,7 +83,10 @@ class TaskReader:
         return splits[0]
 
     def trees(self, check: Check | None = None) -> Iterator[Task]:
-        """Yield each task as it is given, with `NO_GOAL` if it names none. Every error names its place."""
+        """Yield each task as it is given, with `NO_GOAL` if it names none. Every error names its place.
+
+        `check` is called on each, and may raise to refuse it. A source with no tasks is refused.
+        """
         tree = None
         for place, record in self._records():
             with errors_at(place):
@@ -95,7 +101,10 @@ class TaskReader:
 
 
 def with_goals(tree: Task, draws: int | None, seed: int) -> Iterator[Task]:
-    """Yield tasks on a tree that names no goal, each with a drawn leaf as its goal."""
+    """Yield `draws` tasks on a tree that names no goal, each with a leaf drawn with replacement as its goal.
+
+    By default there are `DRAWS` of them, or fewer on a large tree.
+    """
     stream = Stream("goals", seed, tree.digest.hex())
     for _ in range(draws or min(DRAWS, max(DRAWN_NODES // len(tree.names), 1))):
         yield tree.with_goal(stream.choice(tree.leaves))
@@ -128,7 +137,7 @@ def write_tasks(path: FilePath, tasks: Iterable[Task]) -> None:
 
 
 def read_tree(source: TaskInput) -> Task:
-    """Return the one tree of a source, without any goal that it names."""
+    """Return the one tree of a source, without any goal that it names, and refuse several trees."""
     path = _path_of(source)
     if path and _is_python_source(path):
         return records.tree_of_paths(read_python_source(path))
@@ -145,7 +154,10 @@ def _path_of(source: TaskInput) -> Path | None:
 
 
 def _open(source: TaskInput, config: str | None, revision: str | None) -> _Splits | list[Task]:
-    """Open a source of any kind. Return a reader for each split, or for Python source its tasks."""
+    """Open a file, folder, Hub id or iterable. Return a reader for each split, or Python source's tasks.
+
+    It refuses a path that does not exist, and warns of a `config` or `revision` that has no effect.
+    """
     path = _path_of(source)
     if revision and (path is None or path.exists()):
         warn("dataset_revision has no effect, since the tasks are not on the Hub.")
@@ -183,7 +195,10 @@ def _is_part_of_dataset(file: Path) -> bool:
 
 
 def _docstring_tasks(folder: Path) -> list[Task]:
-    """Return a task for each docstring of Python source, and warn of those that give none."""
+    """Return a task for each docstring in a folder of Python source, with its first sentence as the query.
+
+    Sentences that several nodes share are dropped with a warning. It is an error if no task is left.
+    """
     descriptions = read_python_source(folder)
     _, tasks = records.described_tasks(descriptions)
     total = sum(bool(text) for path, text in descriptions.items() if len(path) > 1)
@@ -204,19 +219,22 @@ def _splits_of(rows: Any, label: str) -> _Splits:
 
 
 def _numbered(rows: Iterable[object], label: str) -> Records:
-    """Yield each row after the label and its number."""
+    """Yield each row in a pair after its place, which is the label and its number from 1, such as "row 3"."""
     return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _with_goal_in(split: str, tasks: list[Task]) -> Records:
-    """Yield the tasks whose goal belongs to this split."""
+    """Yield the tasks whose goal belongs to this split, or all for `all`, each after its goal's name."""
     for task in tasks:
         if split == ALL_GOALS or records.split_of_goal(task) == split:
             yield f"the goal {task.labels[task.goal]}", task
 
 
 def _read_queries(path: Path, tree: Task) -> list[Task]:
-    """Return a task on the tree for each row of a table with the columns `query` and `goal`."""
+    """Return a task on the tree for each row of a table with the columns `query` and `goal`.
+
+    The tasks are sorted by their hash, not by row. A bad row is refused with its line.
+    """
     try:
         text = read_text(path, MAX_BYTES)
     except OSError as error:
@@ -237,7 +255,10 @@ def _is_hierarchy(path: Path) -> bool:
 
 
 def _read_hierarchy(path: Path) -> Task:
-    """Return the tree, without a goal, of a list of paths or a table of parents and children."""
+    """Return the tree, without a goal, of a list of paths or a table of parents and children.
+
+    The suffix tells which it is. An empty or overlarge file is refused.
+    """
     text = read_text(path, MAX_BYTES)
     if text.count("\n") > 2 * MAX_OWN_NODES:
         raise InputError(f"{path} passes the limit of {MAX_OWN_NODES:,} nodes.")
@@ -290,7 +311,7 @@ def _open_folder(folder: Path, config: str | None) -> _Splits:
 
 
 def _file_records(paths: list[Path]) -> Records:
-    """Yield the records of Parquet, JSON and JSON Lines files."""
+    """Yield the records of Parquet, JSON and JSON Lines files, each in a pair after its place in them."""
     for path in paths:
         if path.suffix.lower() == ".parquet":
             yield from _parquet_records(path)
@@ -299,7 +320,7 @@ def _file_records(paths: list[Path]) -> Records:
 
 
 def _parquet_records(path: Path) -> Records:
-    """Yield the rows of a Parquet file, decoded as `datasets` would."""
+    """Yield the rows of a Parquet file, decoded as `datasets` would, each in a pair after its place."""
     import datasets
     from pyarrow.parquet import ParquetFile
 
@@ -311,7 +332,7 @@ def _parquet_records(path: Path) -> Records:
 
 
 def _hub_json_records(urls: list[str]) -> Records:
-    """Download JSON files from the Hub, and yield their records."""
+    """Download JSON files from the Hub, and yield their records, each in a pair after its URL and line."""
     import datasets
 
     for url in urls:

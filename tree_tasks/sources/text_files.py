@@ -41,9 +41,9 @@ Records = Iterator[tuple[str, Any]]
 
 
 def json_records(path: Path, name: str) -> Records:
-    """Yield the records of a JSON or JSON Lines file. `name` is what the user calls it.
+    """Yield the records of a JSON or JSON Lines file, each in a pair after the file's `name` and its line.
 
-    The suffix of `name` gives the compression.
+    The suffix of `name` gives the compression. An unreadable file is refused with an `InputError`.
     """
     try:
         with LocalFileSystem().open(str(path), compression=infer_compression(name)) as raw:
@@ -79,7 +79,10 @@ def _without_doubled_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
 
 
 def _document_records(name: str, line: int, text: str) -> Records:
-    """Yield the objects in JSON text that starts at `line`: one after another, or in arrays."""
+    """Yield the place and value of each record in JSON text that starts at `line` of the file `name`.
+
+    Records stand one after another, or in arrays. Text that is invalid or too long is refused.
+    """
     if len(text) > MAX_LINE_CHARACTERS:
         raise InputError(
             f"{name} line {line}: over {MAX_LINE_CHARACTERS:,} characters; write one task a line."
@@ -124,9 +127,10 @@ class TableRow(NamedTuple):
 
 
 def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool], example: str) -> list[TableRow]:
-    """Return the rows of a .csv or .tsv file below the first line whose titles satisfy `is_header`.
+    """Return the rows of a .csv or .tsv text below the first line whose titles satisfy `is_header`.
 
-    The header decides the delimiter. `example` is a header, for the message that there is none.
+    The header decides the delimiter. A table without a header or rows is refused, and `example` is the header
+    that the error suggests.
     """
     lines = io.StringIO(text, newline="").readlines()
     for start, line in enumerate(lines[:HEADER_WITHIN]):
@@ -144,7 +148,10 @@ def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool], ex
 def _table_rows(
     lines: list[str], first: int, delimiter: str, titles: list[str], path: Path
 ) -> Iterator[TableRow]:
-    """Yield the rows from the line with index `first` on, and refuse any that do not fit the titles."""
+    """Yield the rows that are not blank, from the line with index `first` on. Missing cells are empty.
+
+    A repeated title, a row with too many cells, or bad quoting is refused.
+    """
     if doubled := _repeated(filter(None, titles)):
         raise InputError(f"{path} has two columns called {doubled[0]}; keep one.")
     trimmed = (re.sub(r'" +(\r?\n?)$', r'"\1', line) for line in lines[first:])
@@ -186,7 +193,10 @@ _GIT_QUOTED = re.compile(r'"([^\\]|\\["\\abfnrtv]|\\[0-3][0-7]{2})*"')
 
 
 def tree_of_list(text: str, path: Path) -> Task:
-    """Return the tree of a list of paths. Its root is the deepest folder that holds everything."""
+    """Return the tree, without a goal, of a text with one path a line, and refuse any other kind of text.
+
+    Its root is the deepest folder that holds everything.
+    """
     numbered = enumerate(textwrap.dedent(re.sub(r"\r\n?|\0", "\n", text)).split("\n"), 1)
     lines = {number: line.rstrip() for number, line in numbered if line.strip()}
     _require_path_list(lines, path)
@@ -237,7 +247,11 @@ def _require_path_list(lines: dict[int, str], path: Path) -> None:
 
 
 def _is_table(lines: Collection[str]) -> bool:
-    """Say whether all lines have cells: without any slash, or with the same names in two columns."""
+    """Say whether lines look like a table's rows, and not like paths.
+
+    All must hold one delimiter, and either the first two columns share a name, or no line has a slash and the
+    delimiter is no space.
+    """
     for delimiter in ",;| ":
         if all(delimiter in line for line in lines):
             rows = [[cell.strip() for cell in line.split(delimiter)] for line in lines]
@@ -257,7 +271,10 @@ def _separators(texts: list[str]) -> str:
 
 
 def _path_parts(line: str, separators: str) -> NodePath:
-    """Split a path, which may be quoted, into its names."""
+    """Split a path, which may be quoted, into its names, without empty ones and `.`.
+
+    A path that is too deep is refused.
+    """
     # git quotes an unusual name, and escapes its bytes.
     if separators == "/" and _GIT_QUOTED.fullmatch(line):
         line = unicodedata.normalize("NFC", codecs.escape_decode(line[1:-1].encode())[0].decode())

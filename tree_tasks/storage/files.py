@@ -28,7 +28,11 @@ _hashes: dict[tuple[object, ...], str] = {}
 
 @contextmanager
 def naming_full_disk(folder: Path) -> Iterator[None]:
-    """Raise a full disk as an `OSError`. torch, safetensors and tokenizers each disguise it as another."""
+    """Raise any error of the block as an `OSError` for a full disk, if that seems to be its cause.
+
+    It does if the message says so, or `folder` has under 1 MB free. torch, safetensors and tokenizers each
+    disguise that error as another.
+    """
     try:
         yield
     except Exception as error:
@@ -40,7 +44,10 @@ def naming_full_disk(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, scratch: str = ".partial-") -> Iterator[Path]:
-    """Yield a path to write a file, or a new folder, to. It becomes `path` only on success."""
+    """Yield a path to write a file, or a new folder, to. It becomes `path` only on success.
+
+    Missing parent folders are created. `scratch` is the prefix of the temporary folder beside `path`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=scratch) as folder:
         with naming_full_disk(path.parent):
@@ -55,7 +62,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Read a user's text file of up to `limit` bytes, and normalise the differences that an editor hides."""
+    """Return a user's UTF-8 or UTF-16 file as text, and refuse another encoding or more than `limit` bytes.
+
+    The text is normalized to NFC, and no-break spaces become plain ones.
+    """
     with path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
@@ -68,7 +78,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def well_formed(text: str) -> str:
-    """Return the text without lone surrogates, which JSON can carry but UTF-8 and Arrow cannot."""
+    """Return the text with `?` for each lone surrogate, which JSON can carry but UTF-8 and Arrow cannot."""
     return text.encode(errors="replace").decode()
 
 
@@ -89,7 +99,10 @@ def read_json(path: Path) -> JsonObject:
 
 
 def check_version(data: Mapping[str, object], source: str) -> None:
-    """Refuse data whose `format_version` this release cannot read. `source` names it in the error."""
+    """Refuse data whose `format_version` this release cannot read. `source` names it in the error.
+
+    Data without a version passes.
+    """
     stored = data.get("format_version")
     if stored is not None and stored not in range(1, FORMAT_VERSION + 1):
         raise InputError(

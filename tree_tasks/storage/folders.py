@@ -66,7 +66,7 @@ class OutputFolder:
         return sorted(filter(self._holds, names))
 
     def finished(self, pattern: str) -> set[str]:
-        """Return the matching files that we wrote, but for those of a command that was killed as it wrote."""
+        """Return the matching files that we wrote, except those of a command that was killed as it wrote."""
         return set(self.written(pattern)).difference(self._cut_short)
 
     def ours(self, *patterns: str) -> list[str]:
@@ -76,9 +76,9 @@ class OutputFolder:
         return sorted(name for name in names if hashes[name] in (None, _manifest_hash(self.path / name)))
 
     def contents(self) -> dict[str, str | None]:
-        """Return the hashes of our files and their manifest, by the names that the folder above gives them.
+        """Return the hashes of our unchanged files and their manifest, by their paths from the folder above.
 
-        They are empty unless the manifest says that the run above wrote the files.
+        Each hash is "" unless the manifest says that the run above wrote the files.
         """
         names = filter(self._holds, (*self.ours(), self._manifest.name))
         return {
@@ -103,7 +103,10 @@ class OutputFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Create the folder, keep other processes out meanwhile, and clear what a kill left."""
+        """Create the folder, lock it for this command during the block, and delete what a killed write left.
+
+        If another process holds the lock, it raises `InputError` and does not wait.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / f"{self._prefix}.lock").acquire(blocking=False)
@@ -169,14 +172,14 @@ class OutputFolder:
                 self._complete_change()
 
     def _keep_copy(self, name: str, staging: Path) -> None:
-        """Add to a change a copy of a file that the user may have edited. The copy is the user's."""
+        """Copy a file that the user may have edited to `replaced-DATE-TIME` in `staging`, and warn."""
         copy = staging / self._copies / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(self.path / name, copy)
         warn(f"you may have changed the files that are replaced, so {self.path / self._copies} has copies.")
 
     def append(self, name: str) -> TextIO:
-        """Open a log of ours for appending, and create it if need be."""
+        """Open a log of ours for appending, and create it if need be. A user's file there is refused."""
         assert name.endswith(_LOGS)
         if not self.ours(name):
             with self.writing() as staging:
@@ -184,12 +187,15 @@ class OutputFolder:
         return (self.path / name).open("a", encoding="utf-8")
 
     def remove(self, pattern: str = "*") -> None:
-        """Remove our files that match, and the folders that this leaves empty."""
+        """Remove our unchanged files that match, and the folders that this leaves empty."""
         with self.writing(pattern):
             pass
 
     def _hashes(self) -> dict[str, str | None]:
-        """Return the manifest's hash of each file, by its relative path. None matches any content."""
+        """Return the manifest's hash of each file, by its relative path. None matches any content.
+
+        Without a manifest, our files are told by their content, and each has None. A damaged one is refused.
+        """
         if not self._manifest.exists():
             return dict.fromkeys(migrations.written_files(self.path, self._command))
         files = read_json(self._manifest).get("files")
@@ -230,7 +236,10 @@ class OutputFolder:
 
 
 def _move_into(source: Path, target: Path) -> None:
-    """Move all that `source` holds into `target`. A new subfolder appears whole."""
+    """Move all that `source` holds into `target`, replacing files and merging subfolders of the same name.
+
+    A new subfolder appears whole.
+    """
     for path in list(source.iterdir()):
         place = target / path.name
         if path.is_dir() and place.is_dir() and not place.is_symlink():

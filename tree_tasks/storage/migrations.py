@@ -19,17 +19,20 @@ _DERIVED = ("task", "transcript", "left_early", "dead_ends", "ups_at_dead_ends",
 
 
 def _models(stored: JsonObject) -> dict[str, JsonObject]:
-    """Return the models in an evaluation's settings or results, each with its interface named."""
+    """Return the models in an evaluation's settings or results, with `updown` as the default interface."""
     return {name: {"interface": "updown", **model} for name, model in stored.get("models", {}).items()}
 
 
 def _with_rules_version(stored: JsonObject) -> JsonObject:
-    """Return an evaluation's settings or results with the version of its lenient rules, if it had those."""
+    """Return an evaluation's settings or results, with `rules_version` 1 if it is lenient and states none."""
     return {"rules_version": 1, **stored} if stored.get("lenient") else stored
 
 
 def settings(stored: JsonObject, folder: Path) -> JsonObject:
-    """Upgrade an evaluation's settings.json. Where its tasks came from is taken from its results.json."""
+    """Return an evaluation's stored settings in today's format, with defaults for the fields that they lack.
+
+    Where an older one's tasks came from is read from the results.json in `folder`.
+    """
     stored = _with_rules_version(stored)
     if stored.get("format_version") == FORMAT_VERSION:
         return stored
@@ -53,7 +56,7 @@ def settings(stored: JsonObject, folder: Path) -> JsonObject:
 
 
 def results(stored: JsonObject) -> JsonObject:
-    """Upgrade an evaluation's results.json."""
+    """Return an evaluation's stored results in today's format, with defaults for missing fields."""
     stored = _with_rules_version(stored) | {"rows": [{"memory": "all", **row} for row in stored["rows"]]}
     if stored.get("format_version") == FORMAT_VERSION:
         return stored
@@ -72,7 +75,10 @@ def results(stored: JsonObject) -> JsonObject:
 
 
 def interfaces(folder: Path) -> dict[str, str]:
-    """Return the interface of each model in an evaluation, which transcripts before format 3 did not name."""
+    """Return the interface of each model in an evaluation, which transcripts before format 3 did not name.
+
+    They are read from the folder's settings.json, or else its results.json. With neither, there are none.
+    """
     for path in (folder / "settings.json", folder / "results.json"):
         if path.is_file():
             return {name: model["interface"] for name, model in _models(read_json(path)).items()}
@@ -80,7 +86,10 @@ def interfaces(folder: Path) -> dict[str, str]:
 
 
 def episode(stored: JsonObject, interfaces: Mapping[str, str]) -> tuple[JsonObject, JsonObject | None]:
-    """Upgrade a line of transcripts.jsonl. Also return its task, which each line held before format 3."""
+    """Return a line of transcripts.jsonl in today's format, and the task that it held before format 3.
+
+    A line that holds no task comes back unchanged, with None.
+    """
     if "task" not in stored:
         return stored, None
     record = {key: value for key, value in stored.items() if key not in _DERIVED}
@@ -96,8 +105,8 @@ def episode(stored: JsonObject, interfaces: Mapping[str, str]) -> tuple[JsonObje
 def episode_numbers(lines: Iterable[JsonObject], planned: Mapping[int, tuple[object, int]]) -> dict[int, int]:
     """Map each episode's `index` among all tasks to its number within its row, which format 1 left out.
 
-    `planned` has the names and the number of each task of the command that continues the folder. Without
-    it, the episodes that a killed run never played could not be counted.
+    `planned` has the names and the number of each task of the command that continues the folder. Those
+    numbers are used if every line matches its task, and otherwise each episode's rank within its row.
     """
     indices = defaultdict(set)
     known = {}
@@ -118,7 +127,10 @@ PREPARATION = "architecture base_steps keep_layers train_layers single_tokens ca
 
 
 def agent_config(stored: JsonObject, folder: Path | None) -> JsonObject:
-    """Upgrade the `tree_tasks` part of a config.json. A missing `history` is made from the run.json."""
+    """Return the `tree_tasks` part of a config.json with its `kind` and `history`, and refuse a newer format.
+
+    An older one's missing `history` is made from the run.json in `folder`, or is empty for a base model.
+    """
     check_version(stored, "the agent's config.json")
     config = {"kind": "small" if stored.get("name_pool") else "pretrained", **stored}
     if config.get("history") is not None or config.get("format_version") == FORMAT_VERSION:
@@ -140,13 +152,13 @@ def agent_config(stored: JsonObject, folder: Path | None) -> JsonObject:
 
 
 def checkpoint_state(stored: JsonObject) -> JsonObject:
-    """Upgrade a checkpoint's ppo_state.json."""
+    """Return a checkpoint's stored ppo_state.json with defaults for any fields that it lacks."""
     added: JsonObject = {"seconds": 0.0, "code": None, "unlogged": {}, "sha256": {}}
     return added | stored | {"curriculum": {"weight": 1.0, **stored["curriculum"]}}
 
 
 def run_record(stored: JsonObject) -> JsonObject:
-    """Upgrade a run.json. Its recipe held mappings as JSON text, and one interface in place of a list."""
+    """Return a stored run.json with its recipe's `_kwargs` parsed as JSON, and its interface as a list."""
     recipe = {
         key: json.loads(value) if key.endswith("_kwargs") and isinstance(value, str) else value
         for key, value in stored["recipe"].items()

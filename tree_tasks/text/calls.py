@@ -109,7 +109,10 @@ _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def typed_arguments(raw: object, parameters: Schema) -> dict[str, object] | Outcome:
-    """Return the arguments by name and in their schema's types, or else why they do not fit it."""
+    """Return the arguments by name and in their schema's types, or else the `Outcome` of their misfit.
+
+    That is `UNREADABLE_REPLY` for a missing argument or a wrong type, and otherwise `NO_SUCH_ACTION`.
+    """
     schemas = parameters.get("properties", {})
     named = _named_arguments(raw, list(schemas)) if schemas else {}
     arguments = {
@@ -122,7 +125,10 @@ def typed_arguments(raw: object, parameters: Schema) -> dict[str, object] | Outc
 
 
 def _named_arguments(raw: object, names: Sequence[str]) -> dict[str, object]:
-    """Return arguments by name, without the strings, lists and objects that servers wrap them in."""
+    """Return arguments by name, without the strings, lists and objects that servers wrap them in.
+
+    Values without a name are matched to `names` in order. What cannot be read gives an empty dictionary.
+    """
     for _ in range(8):
         if isinstance(raw, dict) and raw.keys() & set(names):
             return raw
@@ -140,7 +146,10 @@ def _named_arguments(raw: object, names: Sequence[str]) -> dict[str, object]:
 
 
 def _arguments_in_text(text: str, names: Sequence[str]) -> object:
-    """Parse arguments from an object in braces, perhaps quoted or fenced, or from a call's brackets."""
+    """Parse arguments from an object in braces, perhaps quoted or fenced, or from a call's brackets.
+
+    Any other text is the value of the only parameter, or gives None if there are several.
+    """
     text = re.sub(r"^```\w*", "", text.strip()).strip()[:MAX_CHARACTERS]
     value = leading_value(text)
     if isinstance(value, dict):
@@ -160,7 +169,10 @@ def _arguments_in_text(text: str, names: Sequence[str]) -> object:
 
 
 def _as_type(value: object, schema: Schema) -> object:
-    """Convert a value to its schema's type. Text may stand for a number or truth value, and vice versa."""
+    """Convert a value to its schema's type. Text may stand for a number or truth value, and vice versa.
+
+    A value that cannot be converted is returned without an error.
+    """
     validator = Draft202012Validator(schema)
     if isinstance(value, str) and schema.get("type") != "string" and not validator.is_valid(value):
         text = value.strip().strip("\"'")
@@ -227,7 +239,10 @@ def read_calls(
 
 
 def _read_later(calls: Sequence[RawCall], interface: Interface, cut_off: bool, room: int, view: View) -> Move:
-    """Return a reply's next move. A slip gets its call as its text, since providers refuse an empty turn."""
+    """Return the move in the first of a reply's remaining calls, read from `view`.
+
+    One with an error gets its call as its `reply`, since providers refuse an empty turn.
+    """
     move = read_calls(calls, interface, view, cut_off=cut_off, room=room)
     name, arguments = calls[0]
     return move._replace(reply=quoted({"name": name, "arguments": arguments})) if move.error else move
@@ -261,7 +276,7 @@ def _map_strings(call: Call, change: Callable[[str], str]) -> Call:
 
 
 def _unmarked(text: str) -> str:
-    """Remove the zero-width spaces that `without_markup` puts into a name."""
+    """Remove each zero-width space after `<` or `[`, where `without_markup` puts them."""
     return re.sub(f"(?<=[<[]){ZERO_WIDTH_SPACE}", "", text)
 
 
@@ -271,7 +286,7 @@ def _unquoted(text: str) -> str:
 
 
 def _unwrapped(text: str) -> str:
-    """Remove one pair of quotation marks around the whole text."""
+    """Remove one pair of quotation marks around the whole text, and the spaces that `without_markup` adds."""
     return re.sub(r"""^(["'`])(.*)\1$""", r"\2", _unmarked(text))
 
 

@@ -151,7 +151,7 @@ class Briefing(NamedTuple):
 
 
 def read_rules(name: str) -> str:
-    """Read a user's own rules from the text file of that name."""
+    """Return a user's own rules from the text file of that name, and refuse an unreadable or empty file."""
     try:
         text = read_text(Path(name).expanduser(), MAX_RULES_BYTES)
     except OSError as error:
@@ -162,7 +162,10 @@ def read_rules(name: str) -> str:
 
 
 def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
-    """Write the rules, followed by as many example games as the briefing asks for."""
+    """Return what a model is told before a game: the interface's or the briefing's rules, and any examples.
+
+    The interface's rules gain advice where there is a query. Both gain the rules of `own:N` and of a variant.
+    """
     if briefing.rules:
         text = briefing.rules.replace("{k}", str(rules.k))
     else:
@@ -189,7 +192,10 @@ def _without_ban(text: str, rules: Rules) -> str:
 
 @lru_cache(maxsize=1024)
 def _example_game(index: int, rules: Rules) -> str:
-    """Write a game of randomized DFS on a train task. It shows a dead end and an up."""
+    """Return the compact transcript of a fixed game of randomized DFS on a train task, with an up in it.
+
+    The tree has depth 2 for an even `index`, and otherwise depth 1.
+    """
     k, shape = (min(rules.k, 3), RAGGED) if rules.ragged else (rules.k, "full")
     family = TaskFamily(2 - index % 2, k, shape, name_pool=max(NAME_POOL, k * k + k + 1))
     for attempt in range(index, 1000 * MAX_EXAMPLES, MAX_EXAMPLES):
@@ -202,12 +208,15 @@ def _example_game(index: int, rules: Rules) -> str:
 
 
 def base_preamble(rules: Rules, briefing: Briefing = Briefing()) -> str:
-    """Write what stands before the compact transcript, for a model with no chat template."""
+    """Return the instructions and then "Game:", to stand before the compact transcript for a base model."""
     return f"{instructions(rules, briefing)}\n\nGame:"
 
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
-    """Return the chat with the rules in front: as a system message or, for `plain` turns, in the first."""
+    """Return the episode's chat with its instructions in front, as a system message.
+
+    For `plain` turns they open the first user message, with how to reply unless the briefing has rules.
+    """
     rules = instructions(episode.rules, briefing)
     first, *rest = chat_messages(episode, plain=plain)
     if not plain:
@@ -226,7 +235,7 @@ def without_markup(messages: list[Message], rules: Rules | None) -> list[Message
     own = _own_tags(rules) if rules else set()
 
     def broken(text: str) -> str:
-        """Break the foreign tags in the text's last paragraph."""
+        """Put a zero-width space into each tag of the last paragraph that is not the interface's own."""
         before, newline, last = text.rpartition("\n\n")
         marked = _TAG_START.sub(
             lambda match: match[0] if match[1] in own else match[0] + ZERO_WIDTH_SPACE, last

@@ -112,7 +112,10 @@ def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = 
 
 
 def _read_unmasked(reply: str, interface: Interface, view: View, cut_off: bool) -> Move:
-    """Return the move in a reply's structured calls, or else in its last bare ones."""
+    """Return the move in a reply's structured calls, or else in its last bare ones, or an error move.
+
+    Reasoning is ignored. If the reply was `cut_off`, a bare call counts only if it opens or ends it.
+    """
     text = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip()
     patterns = _call_patterns(interface, view.k)
     calls = list(islice(_structured_calls(text, patterns), MOST_MOVES if view.lenient else 1))
@@ -136,9 +139,9 @@ def _opens_with_prose(text: str, patterns: _CallPatterns) -> bool:
 
 
 def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
-    """Yield an action and the reply with one mention of that child's name replaced by a plain word.
+    """Yield a child's action and the reply with its name replaced by a plain word, once for each mention.
 
-    A name may look like syntax, as `</think>` or `1) a` do.
+    Only names with unusual marks are masked, since they may look like syntax, as `</think>` or `1) a` do.
     """
     text = reply.replace(ZERO_WIDTH_SPACE, "")
     for action, name in sorted(enumerate(view.entries, 1), key=lambda entry: -len(entry[1])):
@@ -165,9 +168,9 @@ def without_reasoning(reply: str) -> str:
 
 
 def through_first_call(text: str, interface: Interface, view: View) -> str | None:
-    """Return the text up to the end of its first bare call, or None if there is none yet.
+    """Return the text up to the end of its first bare call, after which a base model would invent results.
 
-    A base model would go on to invent results.
+    It is None if there is no such call yet, or if the first stands in reasoning or has an unclosed quote.
     """
     for (_, inside), start, end in islice(_bare_calls(text, _call_patterns(interface, view.k)), 1):
         is_open_quote = str(inside).lstrip().startswith('"') and not written_arguments(str(inside))
@@ -197,7 +200,10 @@ def _structured_calls(text: str, patterns: _CallPatterns) -> Iterator[RawCall]:
 
 
 def _named_call(name: str, rest: str, patterns: _CallPatterns) -> RawCall:
-    """Return the call of the tool `name`, whose arguments follow in brackets, tags or braces in `rest`."""
+    """Return the call of the tool `name`, whose arguments follow in brackets, tags or braces in `rest`.
+
+    If the call breaks off before its arguments can be read, it returns `(None, None)`.
+    """
     if rest.startswith("(") and (inside := in_brackets(rest[1:])) is not None:
         return name, inside
     tagged: dict[str, str] = {}
@@ -260,7 +266,10 @@ _BY_MODEL = re.compile(
 
 
 def failure_cause(status: int | None, text: str) -> FailureCause:
-    """Classify an endpoint's failure by its HTTP status and its message."""
+    """Classify an endpoint's failure by its HTTP status and its message.
+
+    Most causes are read from the message only with status 400, 404, 413 or 422. Otherwise it is an `OUTAGE`.
+    """
     if status == 402:
         return FailureCause.NO_CREDIT
     cause = next(cause for cause in FailureCause if re.search(cause.value, text[:4000], re.I))
@@ -279,7 +288,8 @@ def move_after_failure(
 ) -> Move:
     """Return the move that a failed request counts as.
 
-    `said` is the provider's message, and `attempt` is what the model wrote, where the provider says.
+    After a bad call or too long a reply, it is read from `attempt`, which is what the model wrote. Otherwise
+    it is the error `CONTEXT_FULL` or `ENDPOINT_ERROR`, with the provider's message `said`.
     """
     if cause in (FailureCause.BAD_CALL, FailureCause.REPLY_TOO_LONG):
         return read_reply(attempt, interface, view, cut_off=cause is FailureCause.REPLY_TOO_LONG)
@@ -312,6 +322,6 @@ def read_answer(
 
 
 def excuse_default_limit(move: Move, *, users_limit: int | None) -> Move:
-    """Mark a cut-off reply as unscored, unless the user chose the limit that cut it."""
+    """Return the move, with `REPLY_CUT_OFF` changed to the unscored `CUT_SHORT` if the user set no limit."""
     is_ours = move.error is Outcome.REPLY_CUT_OFF and users_limit is None
     return move._replace(error=Outcome.CUT_SHORT) if is_ours else move
