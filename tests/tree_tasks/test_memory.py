@@ -4,7 +4,18 @@ import tracemalloc
 
 import pytest
 
-from tree_tasks import FORGET, UP, Episode, Move, Outcome, Stream, TaskFamily, compact_transcript
+from tree_tasks import (
+    FORGET,
+    UP,
+    Episode,
+    InputError,
+    Move,
+    Outcome,
+    Stream,
+    TaskFamily,
+    compact_transcript,
+    task_record,
+)
 from tree_tasks.game.memory import Memory, memory_use
 from tree_tasks.game.mistakes import IGNORED, NOT_SHOWN, cause_of_loss, lifetime
 from tree_tasks.game.searchers import should_forget, shown_dfs
@@ -160,3 +171,8 @@ def test_a_deep_tree_takes_no_memory_for_its_nodes():
     tracemalloc.stop()
     assert (len(task.names), game.actions) == (797_161, 200)
     assert peak < len(task.names)
+
+
+def test_a_task_without_a_goal_is_not_stored_with_an_invented_one():
+    with pytest.raises(InputError, match="without a goal"):
+        task_record(without_goal(TaskFamily(2).task(0, 0)))

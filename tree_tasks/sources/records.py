@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict
 from tree_tasks.errors import InputError
 from tree_tasks.game.deep_trees import DeepTask
 from tree_tasks.game.tasks import (
+    GOAL_LEFT_OUT,
     MAX_CHILDREN,
     MAX_DEPTH,
     MAX_NODES,
@@ -86,9 +87,11 @@ def require_listed(trees: Task | TaskFamily) -> None:
 def task_record(task: Task) -> TaskRecord:
     """Return the task as a dictionary, in the flat form that datasets store.
 
-    A `DeepTask`, whose nodes are too many to list, is refused.
+    A `DeepTask`, whose nodes are too many to list, is refused, and so is a task whose goal is left out.
     """
     require_listed(task)
+    if task.goal == GOAL_LEFT_OUT:
+        raise InputError("a task without a goal has no record; store it with one, and give no_goal.")
     record: TaskRecord = {
         "format_version": FORMAT_VERSION,
         "names": list(task.names),
