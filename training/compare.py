@@ -72,6 +72,11 @@ class ComparisonLine:
     """
 
     def __init__(self, measure: str, trees: str, runs: list[ComparedRow], group: list[list[ComparedRow]]):
+        """Work out the runs' median result, its interval or range, their games and tokens, and their labels.
+
+        `measure` is success, SPL or horizon. Each line but the group's first gets its paired difference from
+        it.
+        """
         rows = [run.row for run in runs]
         rates, lows, highs = zip(*map(_estimate_of, rows), strict=True)
         values = [rate for rate in rates if rate is not None]
@@ -248,14 +253,21 @@ def _settings_label(settings: JsonObject, neighbours: list[JsonObject]) -> str:
 
 
 def _measure_of(row: Row) -> str:
-    """Return the measure by which a row is compared: horizon or SPL if it has one, and else success."""
+    """Return the name of a row's main score: `horizon` or `SPL` if the row has that, and else `success`.
+
+    The horizon counts actions before a first mistake, and SPL is success weighted by path length.
+    """
     if "horizon" in row:
         return HORIZON
     return SPL if "finding" in row else SUCCESS
 
 
 def _estimate_of(row: Row) -> Sequence[float | None]:
-    """Return the value of a row's measure, and the two ends of its interval."""
+    """Return an evaluation row's main score, and the low and high ends of its interval. Any may be None.
+
+    The score is SPL (success weighted by path length) for tasks with queries, the number of actions before a
+    mistake in the benchmark `horizon`, and otherwise the success rate.
+    """
     if finding := row.get("finding"):
         return finding["spl"]["mean"], finding["spl"]["low"], finding["spl"]["high"]
     if horizon := row.get("horizon"):

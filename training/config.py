@@ -72,7 +72,11 @@ class PPOConfig(PPOOptions, GRPOConfig):
     dataloader_pin_memory: bool = field(default=False, init=False)  # Episodes come from rollouts.
 
     def __post_init__(self: Any) -> None:
-        """Check the settings, and fill in those defaults that depend on others."""
+        """Check the settings, and fill in the stages, batch sizes, decay of the rate, device and precision.
+
+        It refuses values out of range and TRL's options that PPO does not support. A process uses one GPU at
+        most.
+        """
         self.activation_checkpointing = self.activation_checkpointing or bool(self.gradient_checkpointing)
         self.chosen = set(changed_from_defaults(vars(self), PPOConfig))
         """The settings that were given another value than their default."""

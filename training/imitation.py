@@ -40,6 +40,10 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         tokenizer: PreTrainedTokenizerBase,
         tasks: list[Task] | None,
     ) -> None:
+        """Prepare the model in place as an agent, and set up `SFTTrainer` on endless games of DFS.
+
+        The games are on the user's `tasks`, or else on fresh trees. It writes no checkpoints.
+        """
         self.tasks = StageTasks.of(args, tasks)
         self.settings = args
         self.format, agent = prepare_agent(model, tokenizer, args, self.tasks.kinds, Episode, None)

@@ -135,7 +135,7 @@ def adopt_format(
     """Return the format in which the model is shown the game, and the agent's config.
 
     It changes the model and tokenizer so that stock tools can play in that format, and refuses settings that
-    do not suit it. `words` are those that a variant of the game adds.
+    do not suit it. A chat agent takes on `args.k`. `words` are those that a variant of the game adds.
     """
     if args.interface_shares and len(args.interface_shares) != len(interfaces):
         raise InputError(f"interface_shares needs an entry for each of the {len(interfaces)} interfaces.")
@@ -216,7 +216,10 @@ def check_fits(
 
 
 def choose_trained_weights(model: PreTrainedModel, args: PPOConfig, peft_config: PeftConfig | None) -> None:
-    """Freeze all weights but those that the settings train. Embeddings that train join the `peft_config`."""
+    """Freeze all weights but those that `train_layers` and `train_embeddings` leave to train.
+
+    With a `peft_config`, input and output embeddings that train are appended to its `modules_to_save`.
+    """
     backbone_of(model).freeze(args.train_layers, args.train_embeddings)
     if peft_config:  # PEFT freezes all but its own weights, and the modules that it is told to save.
         ends = (model.get_input_embeddings(), model.get_output_embeddings())

@@ -125,7 +125,7 @@ class PatchingAnalysis(Analysis):
         return {role: self._examine(role) for role in ROLES}
 
     def _examine(self, role: str) -> Evidence:
-        """Pick a role's heads among those that look at its fact, and measure them on other games.
+        """Return a role's evidence: pick heads that attend to its fact, and patch them on other games.
 
         If the decision does not clearly follow the fact, the evidence has only the gap and candidates.
         """

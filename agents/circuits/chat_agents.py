@@ -50,6 +50,7 @@ class ChatLab(BaseLab):
     purposes = ("selection", "confirmation", "plays", "example")
 
     def __init__(self, loaded: LoadedModel, queried: Sequence[Task] | None, **keywords: Any) -> None:
+        """Set up the lab and the agent's policy. Without `queried`, load the benchmark's held-out queries."""
         super().__init__(loaded, **keywords)
         self.config = cast(AgentConfig, loaded.config)
         self.policy, _ = local_agent("agent", loaded, AgentOptions(interface=self.interface))

@@ -210,7 +210,8 @@ class Experiments:
 def judge_removal(role: str, removed: Play, intact: Play) -> JsonObject:
     """Return the shares of games lost by a role's mistake and by the other's, and whether that is predicted.
 
-    It is if the role's mistake is the one commonest ending, clearly rises, and brings little of the other.
+    The paper's prediction holds if the role's mistake is the one commonest ending, is clearly commoner than
+    in the intact model, and brings little of the other role's mistake.
     """
     mistake = ROLES[role].outcome
     (other_mistake,) = (ROLES[other].outcome for other in ROLES if other != role)

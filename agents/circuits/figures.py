@@ -143,7 +143,10 @@ def ablation_bars(circuit: JsonObject) -> Figure:
 def over_training(
     measures: JsonObject, heads: Mapping[str, Sequence[Head]], stages: list[StageRecord]
 ) -> Figure:
-    """Draw behaviour, and each role's attention and patching effect, from the columns of a timeline."""
+    """Draw success and skills, and each role's attention and patching effect, against episodes of training.
+
+    `measures` maps the name of each quantity to its values at the snapshots.
+    """
     roles = {role: (f"{role} ({head_names(heads[role], 3)})", COLOURS[role]) for role in heads}
     plots = {
         "Behaviour (probability)": BEHAVIOURS,

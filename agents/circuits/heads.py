@@ -38,6 +38,7 @@ class Anatomy:
     """A model's attention modules, their output projections and its heads, whatever its architecture."""
 
     def __init__(self, model: PreTrainedModel) -> None:
+        """Find each layer's attention and output projection, and list the heads. Refuse an unknown model."""
         kind = model.config.model_type
         if kind not in LAYOUTS:
             raise InputError(f"the analysis does not support {kind} models, only {', '.join(LAYOUTS)}.")
@@ -115,9 +116,9 @@ def intervening(
 
 @torch.enable_grad()
 def integrated_gradients(measure: Callable[[Gates], Tensor], gates: Gates) -> Float[Tensor, "layer head"]:
-    """Return each head's part in what the gates do to the mean of a measure, as they open together.
+    """Return each head's part in how `measure(gates).mean()` changes as the gates go from 0 to `gates`.
 
-    The parts sum to the whole effect, also where heads stand in for each other or only work together.
+    The parts sum to about the whole change, also where heads stand in for each other or only work together.
     """
     total = torch.zeros_like(gates)
     if gates.any():

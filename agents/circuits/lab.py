@@ -62,6 +62,11 @@ class BaseLab(ABC):
     policy: Agent
 
     def __init__(self, model: str | os.PathLike[str] | LoadedModel, **keywords: Any) -> None:
+        """Load the model if need be, freeze its weights, and choose the games' variant, interface and trees.
+
+        The interface and k default to the agent's own, and the depth to what is usual for its kind of model.
+        It warns if the model was trained in another variant of the game.
+        """
         self.options = options = LabOptions.take(keywords)
         self.loaded = model if isinstance(model, LoadedModel) else load_to_analyze(model, options.k, keywords)
         self.model = self.loaded.model.requires_grad_(False)
@@ -123,6 +128,10 @@ class Lab(BaseLab):
     policy: ConstrainedPolicy
 
     def __init__(self, model: str | os.PathLike[str] | LoadedModel, **keywords: Any) -> None:
+        """Load and freeze the model, build its policy, and choose one way for all calls to split into tokens.
+
+        It refuses the interface `varied`, and trees that the model's format cannot spell.
+        """
         super().__init__(model, **keywords)
         if self.interface is VARIED:
             raise InputError("a lab needs one interface for all its games; give an interface, such as files.")

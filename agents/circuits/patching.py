@@ -34,6 +34,10 @@ class ProbeSet:
     """
 
     def __init__(self, policy: ConstrainedPolicy, probes: Sequence[Probe]) -> None:
+        """Run the model on the probes, and store its decisions with each head's outputs and attention.
+
+        It refuses probes that do not fit in the context, or whose calls do not branch at the same tokens.
+        """
         self.policy, self.probes = policy, list(probes)
         self.anatomy, self.device = Anatomy(policy.model), policy.model.device
         tries, numbers = zip(*(policy.table.trie_of(probe.rendering.calls) for probe in probes), strict=True)
@@ -157,6 +161,7 @@ class MixedSample(ProbeSet):
     def __init__(
         self, policy: ConstrainedPolicy, probes: Sequence[Probe], frequency: Counter[str], seed: int
     ) -> None:
+        """Run the model on the probes, and weight each by how often its situation arises, for `donors`."""
         super().__init__(policy, probes)
         counts = torch.tensor([frequency[probe.situation] for probe in probes], dtype=torch.double)
         self._weights, self._seed = (counts / counts.sum()).float(), seed
@@ -185,6 +190,10 @@ class PatchedPairs(Pairs):
     """
 
     def __init__(self, policy: ConstrainedPolicy, pairs: Iterable[Pair]) -> None:
+        """Run the model on the probes and their counterfactuals, and note which actions each pair compares.
+
+        If no pair names rivals, the right action is compared with all the others.
+        """
         probes, counterfactuals, right, rivals = zip(*pairs, strict=True)
         self.probes, self.counterfactuals = ProbeSet(policy, probes), ProbeSet(policy, counterfactuals)
         self._anatomy = self.probes.anatomy

@@ -108,7 +108,10 @@ class Probe:
         return [index for index, span in enumerate(self.spans) if span.holds(*kinds_and_turns[label])]
 
     def with_status_flipped(self) -> "Probe":
-        """Return the probe with its new inner node as a dead end, or the other way round."""
+        """Return a copy in which the current node is a dead end if it was a new inner node, and the reverse.
+
+        A dead end that becomes an inner node gets children with newly drawn names.
+        """
         task, view = self.episode.task, self.view()
         fresh = type(self.episode)(task)
         if self.situation is NEW:

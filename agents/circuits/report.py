@@ -153,7 +153,7 @@ def interface_rows(circuit: JsonObject) -> Rows:
 
 
 def blinding_rows(circuit: JsonObject) -> Rows:
-    """Yield how a chat agent chooses an entry when each set of heads is blinded."""
+    """Yield a row on a chat agent's choices for each set of heads denied the history and the query."""
     for blinding in circuit["blindings"]:
         yield titled(
             blinding,

@@ -66,6 +66,7 @@ class ContextCache:
     """The keys and values of the contexts that a model has read. A shared prefix is run only once."""
 
     def __init__(self, anatomy: Anatomy) -> None:
+        """Start an empty cache, limited in length by the model's context or narrowest attention window."""
         self._anatomy, self._trunk = anatomy, trunk_of(anatomy.model)
         windows = filter(None, map(anatomy.window, range(anatomy.layers)))
         self._longest = min([context_length(anatomy.model), *windows])
@@ -145,6 +146,7 @@ class SwappedPairs(Pairs):
     """Pairs in which chosen heads read the counterfactual's context. That is the only direction."""
 
     def __init__(self, anatomy: Anatomy, contrasts: Sequence[Contrast]) -> None:
+        """Split the pairs into batches whose tails have about `TOKENS_A_PASS` tokens. Run nothing yet."""
         self.contrasts, self._anatomy, self._contexts = contrasts, anatomy, ContextCache(anatomy)
         size = max(TOKENS_A_PASS // max(len(contrast.tail) for contrast in contrasts), 1)
         self._batches = [contrasts[start : start + size] for start in range(0, len(contrasts), size)]

@@ -154,6 +154,7 @@ class _WalkLabeller:
     """Follows a walk, and labels its chat. `described` are the nodes on the way to what the query seeks."""
 
     def __init__(self, chat: ChatFormat, walk: RandomWalk, described: Sequence[int]) -> None:
+        """Render the walk's opening, and start an empty example and records of positions."""
         self.example = WarmUpExample()
         self.rendering = chat.render(walk)
         self._walk, self._described = walk, described

@@ -55,6 +55,7 @@ class AuxiliaryHeads(nn.Module):
     """The probe on one layer's input, the gates on its MLP's input, and the steering of its output."""
 
     def __init__(self, width: int, layer: int) -> None:
+        """Create the probe, the steering vectors and the gates with random weights."""
         super().__init__()
         self.probe = nn.Linear(width, ProbedFact.NUMBER_WAS_CALLED + PROBED_CHILDREN)
         self.steering = nn.Parameter(0.15 * torch.randn(len(Steering._fields), width))

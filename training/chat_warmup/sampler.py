@@ -74,7 +74,8 @@ class ExampleSampler:
     def example(self, step: int, length: int, number: int = 0) -> WarmUpExample:
         """Return a step's `number`-th chat of this length: a labelled random walk, which the seed fixes.
 
-        If PPO trains on queries, most short chats on recall have one, and so do a few long ones.
+        It draws the tree, its names, the interface and whether there is a query. If PPO trains on queries,
+        most short chats on recall have one, and so do a few long ones, mostly in real hierarchies.
         """
         stream = Stream(self.phase, self.args.seed, step, length, number)
         is_short = length <= SHORT_LENGTH

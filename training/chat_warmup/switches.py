@@ -31,8 +31,8 @@ def add_switches(
 ) -> None:
     """Replace the steered layer's least active neurons by switches, and rescale one input to act as a bias.
 
-    `rate` is PPO's learning rate, summed over the steps on one rollout. A model whose type is not in
-    `MODEL_TYPES` is left as it is.
+    A switch is an MLP neuron that fires on a gate's fact and adds a steering vector, at first with weight 0.
+    `rate` is PPO's learning rate summed over one rollout. Types outside `MODEL_TYPES` are left as they are.
     """
     if model.config.model_type not in MODEL_TYPES:
         return

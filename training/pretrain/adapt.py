@@ -101,7 +101,10 @@ def induction_scores(model: PreTrainedModel) -> Float[Tensor, " layer"]:
 
 
 def layers_through_induction(model: PreTrainedModel) -> int:
-    """Count the layers up to and including the first whose induction score is at least 80% of the best."""
+    """Count the layers up to and including the first whose induction score is at least 80% of the best.
+
+    A layer's induction score is how much its best head attends from a name to the moves that followed it.
+    """
     scores = induction_scores(model)
     return int((scores >= 0.8 * scores.max()).nonzero()[0]) + 1
 
@@ -124,7 +127,11 @@ def _far_apart(
 def _rebuilt(
     model: PreTrainedModel, config: PreTrainedConfig, replaced: dict[str, Tensor]
 ) -> PreTrainedModel:
-    """Build a model of the new config from the old one's weights, of which some are `replaced`."""
+    """Return a new model of `config` in evaluation mode, with the old one's weights except those `replaced`.
+
+    Weights that it has no place for are dropped. It changes `config` in place if its activation is
+    `gelu_new`, to the equal but faster `gelu_pytorch_tanh`.
+    """
     if getattr(config, "activation_function", None) == "gelu_new":  # The same function, in one kernel.
         config.activation_function = "gelu_pytorch_tanh"
     with torch.random.fork_rng(devices=[]):

@@ -31,6 +31,10 @@ class ActorCritic(nn.Module):
     def __init__(
         self, policy: TrainablePolicy, *, detach_critic: bool = False, initial_value: float = 0.0
     ) -> None:
+        """Add a `value_head` to the policy's model in place, which at first always predicts `initial_value`.
+
+        With `detach_critic`, the value loss trains that head alone, and not the model.
+        """
         super().__init__()
         self.policy = policy
         self.model = policy.model
@@ -99,6 +103,7 @@ class StartingWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        """Copy the present values of the model's weights that require a gradient."""
         self._other_values = {
             weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad
         }

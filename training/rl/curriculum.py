@@ -96,6 +96,11 @@ class SharedContext:
     def __init__(
         self, new_game: Callable[[int], Episode], actions: int, name_pool: int, stream: Stream
     ) -> None:
+        """Start a random number of games by `new_game`, and show the first one's opening observation.
+
+        The context lasts for `actions` moves, or for `name_pool` if that is fewer, since each may need a new
+        name.
+        """
         self._new_game = new_game
         self._actions = min(actions, name_pool)
         self.stream = stream

@@ -65,7 +65,11 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         peft_config: PeftConfig | None,
         reward_funcs: RewardFunction | Sequence[RewardFunction] | None,
     ) -> None:
-        """Set up `GRPOTrainer` without the dataset, reference model and fused head that it would want."""
+        """Set up `GRPOTrainer` without the dataset, reference model and fused head that it would want.
+
+        It also seeds the global generators, and adds callbacks that save only at the end of a rollout and
+        stop on weights that are not finite. It refuses `reward_weights` without `reward_funcs`.
+        """
         functions = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
         functions = [function for function in functions if function is not None]
         if args.reward_weights is not None and not functions:

@@ -140,10 +140,10 @@ def train(argv: list[str]) -> int:
 
 
 def _load_model(settings: RunSettings) -> ModelAndTokenizer:
-    """Return the model that `model_name_or_path` names, cut down as the settings ask.
+    """Return the model that `model_name_or_path` names, with `single_tokens` and `keep_layers` applied.
 
-    Without one, it returns an untrained model of ours. That stands in for the base, which takes minutes to
-    make, while the input is checked.
+    The number of layers kept is written into `settings.recipe`. Without a name, it returns an untrained small
+    model, which stands in for the slowly made base while the input is checked.
     """
     args, run, config = settings.args, settings.run, settings.model
     if not config.model_name_or_path:

@@ -240,8 +240,8 @@ def _look_up_model(chosen: Values) -> tuple[Family, str | None, Values]:
 def _pretrained_defaults(config: Values, agent: AgentConfig | None, chosen: Values) -> Values:
     """Return a pretrained model's defaults, from the recipe `chat`, `pretrained` or `own-tokens` as suits it.
 
-    An adapter gets ten times the learning rate, and bf16 is on where the hardware gains by it. It refuses
-    `single_tokens` in the chat format.
+    An adapter gets ten times the learning rate, and bf16 is on where it pays. Chosen stages drop the
+    thresholds, and an agent keeps all its layers. It refuses `single_tokens` in the chat format.
     """
     # A vocabulary of single tokens borrows ordinary words, so it needs a real vocabulary to start from.
     has_words = config.get("vocab_size", 0) >= max(10_000, 2 * chosen.get("name_pool", 0))

@@ -104,7 +104,10 @@ def chat_by_interface(results: Results) -> Figure:
 
 
 def goals_by_budget(results: Results) -> Figure:
-    """Plot the share of goals that each model finds against its budget, with a panel for each tier."""
+    """Plot the share of goals that each model finds against the number of actions that it is allowed.
+
+    There is a panel for hierarchies cut to depth 2, one for depth 3, and one for whole hierarchies.
+    """
     figure, axes = panels(1, 3, (11, 3.3))
     axis_of = dict(zip(("cut to depth 2", "cut to depth 3", "whole"), axes, strict=True))
     budgets = range(1, 101)

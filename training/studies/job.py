@@ -83,9 +83,10 @@ def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
 
 
 def _measure_trained(run: Run, folder: Path) -> JsonObject:
-    """Return a finished run's record, with the measures of every study that its recipe is part of.
+    """Return a finished run's run.json and evaluation rows, with the further results that its studies need.
 
-    It runs the further evaluations and analyses that those need, into subfolders of the run.
+    By recipe, those are deeper trees, circuits, evenness of choice, the paper's matrices, order of search,
+    the learning curve or held-out interfaces. Their evaluations and analyses are written into its subfolders.
     """
     result: JsonObject = dict(run_folder.read_run(folder))
     recipe = result["recipe"]

@@ -59,20 +59,20 @@ def whole_circuit_rows(circuit: JsonObject) -> Rows:
 
 
 def variant_rows(run: JsonObject) -> Rows:
-    """Yield the success and the circuit of a run that changes one thing in the default recipe."""
+    """Yield one row: a run's success, verdict, roles' gaps, unevenness of choice and commonest mistake."""
     unevenness = {"Unevenness": run["randomness"]["mean"]}
     yield depth_row(run) | _by_role(run, "gap") | unevenness | _commonest_mistake(run["rows"])
 
 
 def curriculum_rows(run: JsonObject) -> Rows:
-    """Yield after how many episodes each skill appears in a run, and the run's final success."""
+    """Yield one row: the episodes until the first stage and each skill, and success at depths 2 and 4."""
     skills = {title: appears_at(run["circuit"]["timeline"], skill) for skill, title in SKILLS.items()}
     success = {f"Depth {depth}": success_rates(run)[depth] for depth in (2, 4)}
     yield {"First stage passed": run["stages"][0]["passed_at"]} | skills | success
 
 
 def ranked_rows(run: JsonObject) -> Rows:
-    """Yield how closely a run with a goal prior follows ranked DFS."""
+    """Yield one row: a run's goal prior, discount and success, and how closely it follows ranked DFS."""
     yield {
         "Prior": ", ".join(map(str, run["recipe"]["goal_prior"])),
         "Discount": run["recipe"]["gamma"],
@@ -81,7 +81,7 @@ def ranked_rows(run: JsonObject) -> Rows:
 
 
 def fine_tuning_rows(run: JsonObject) -> Rows:
-    """Yield the cost and the success of a run that starts from a pretrained model."""
+    """Yield one row: a run's layers, episodes, minutes, success by depth and commonest mistake."""
     size = {"Layers": run["recipe"].get("keep_layers", "all"), "Episodes": run["episodes"]}
     success = {f"Depth {row['depth']}": _success_with_interval(row) for row in run["rows"]}
     yield size | _minutes(run) | success | _commonest_mistake(run["rows"])
@@ -117,14 +117,20 @@ def chat_control_rows(results: Results) -> Rows:
 
 
 def spl_rows(evaluation: list[JsonObject]) -> Rows:
-    """Yield each model's SPL in each tier of the benchmark `find`, with a column for each hierarchy."""
+    """Yield a row for each model and tree size in the benchmark `find`, with its SPL in each hierarchy.
+
+    SPL is success weighted by path length.
+    """
     for (tier, model), rows in by_tier_and_model(evaluation).items():
         scores = {row["task_group"].partition(",")[0]: row["finding"]["spl"] for row in rows}
         yield {"Trees": tier, "Model": model, "Tasks": rows[0]["episodes"]} | scores
 
 
 def finding_rows(evaluation: list[JsonObject], model: str) -> Rows:
-    """Yield one model's measures on the benchmark `find`, other than its SPL."""
+    """Yield a row for each set of trees that one model played in the benchmark `find`.
+
+    It has the goals found in all and within 10 and 100 actions, right first choices, and recoveries.
+    """
     for row in evaluation:
         if row["model"] == model:
             finding = row["finding"]
@@ -152,7 +158,10 @@ def appears_at(timeline: JsonObject, skill: str) -> int | None:
 
 
 def by_tier_and_model(evaluation: list[JsonObject]) -> dict[tuple[str, str], list[JsonObject]]:
-    """Group the rows of an evaluation on the benchmark `find`. Each group has a row for each hierarchy."""
+    """Group the rows of the benchmark `find` by tier (the depth to which trees are cut) and by model.
+
+    A group has a row for each hierarchy. A model's name loses its owner, and notes any shuffling of queries.
+    """
     groups: dict[tuple[str, str], list[JsonObject]] = {}
     for row in evaluation:
         _, tier, *shuffled = row["task_group"].split(", ")
