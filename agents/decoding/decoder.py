@@ -144,6 +144,7 @@ class Decoder:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
+        """Start an empty cache, and note the model's context length and if its cache may have holes."""
         self._model, self._device = model, model.device
         config = model.config.get_text_config()
         kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}

@@ -210,7 +210,7 @@ class EndpointAgent(Agent):
         return chat
 
     def _send(self, chat: JsonObject, fields: JsonObject, seed: int = 0) -> EndpointReply:
-        """Send a chat with these sampling fields and the user's own, and with the seed if they have one."""
+        """Send a chat with `fields` and the user's own, and return the reply. `seed` fills a seed field."""
         seeded = fields | {"seed": seed} if "seed" in fields else fields
         return self._client.send({"model": self.name} | chat | seeded | self._user_fields)
 

@@ -36,6 +36,7 @@ class RequestError(Exception):
     """A request that got no plain answer. `attempt` is what the model wrote, where the provider says."""
 
     def __init__(self, text: str, status: int | None = None, attempt: str = "") -> None:
+        """Keep the status and the attempt, and work out the `cause` from the status and the text."""
         super().__init__(text)
         self.status = status
         self.cause = failure_cause(status, text)
@@ -46,6 +47,10 @@ class EndpointReply:
     """The first choice in a response's body, and the tokens that the endpoint counted."""
 
     def __init__(self, body: JsonObject) -> None:
+        """Read the first choice's text, reasoning, calls and finish reasons, and the body's error and usage.
+
+        Missing parts are empty or 0. `reply_tokens` includes reasoning that the provider counts apart.
+        """
         self.choice: JsonObject = (body.get("choices") or [{}])[0]
         self.message: JsonObject = self.choice.get("message") or {}
         self.error = body.get("error") or self.choice.get("error")

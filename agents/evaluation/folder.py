@@ -165,7 +165,7 @@ class EvaluationFolder:
         asked[cell.key] = sorted({*asked.get(cell.key, ()), count})
 
     def finished(self, name: str) -> set[tuple[Cell, int]]:
-        """Return the places of the requested episodes that a model need not play again."""
+        """Return the kind of tree and number of each requested episode that a model need not play again."""
         return {
             episode.place
             for episode in self.episodes()

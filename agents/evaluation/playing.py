@@ -33,7 +33,10 @@ class RequestedEpisodes:
     """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
 
     def __init__(self, options: TaskOptions, *, has_interface: bool, held_out: bool) -> None:
-        """Go through the tasks once to count them by kind of tree. Refuse a mix with and without queries."""
+        """Open the tasks and the environment, count the tasks by kind of tree, and list their own interfaces.
+
+        A mix of tasks with and without queries is refused.
+        """
         self.options = options
         self.source = options.source(has_interface=has_interface, held_out=held_out)
         self.environment = load_environment(options.environment)
@@ -66,7 +69,10 @@ class RequestedEpisodes:
                 taken[cell] += 1
 
     def new_episode(self, task: Task, memory: str = ALL, stream: Stream | None = None) -> Episode:
-        """Return a new episode of the task under the command's rules. In the horizon, a mistake ends it."""
+        """Return a new episode of the task under the command's rules, with the given memory.
+
+        In the horizon benchmark, it ends at the first mistake.
+        """
         options = self.options
         episode = self.environment(task, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
         episode.memory = Memory.of(memory)  # A user's variant may have an `__init__` without it.
@@ -194,4 +200,5 @@ def perfect_cost(episodes: Iterable[Episode], briefing: Briefing) -> dict[str, i
 
 
 def _estimate_tokens(text: str) -> int:
+    """Estimate a text's number of tokens from its length, at `CHARACTERS_PER_TOKEN`."""
     return round(len(text) / CHARACTERS_PER_TOKEN)

@@ -60,7 +60,7 @@ def success_label(row: Row) -> str:
 
 
 def _no_rate(row: Row) -> str:
-    """Return the text for a measure that a row lacks: `unable to play` if the model was, and else a dash."""
+    """Return the text for a missing rate: `unable to play` if the row is marked so, and else a dash."""
     return "unable to play" if row.get("unable") else "-"
 
 
@@ -89,7 +89,10 @@ def _counts_label(counts: Mapping[str, int]) -> str:
 
 
 def _cells(row: Row) -> dict[str, object]:
-    """Return a row's cells by column. The horizon and tasks with queries have columns of their own."""
+    """Return a result row's table cells by column: its model, trees and episodes, and then its statistics.
+
+    Those are of the horizon benchmark, of tasks with queries, or else of success and actions.
+    """
     episodes = games_label(row["scored_episodes"], row["episodes"])
     cells: dict[str, object] = {"Model": row["model"], "Trees": trees_label(row), "Episodes": episodes}
     if "horizon" in row:

@@ -144,6 +144,10 @@ class EpisodeSummary:
     """What a row needs of one episode. It keeps neither the tree nor the replies, which can be large."""
 
     def __init__(self, episode: StoredEpisode) -> None:
+        """Work out the episode's outcome, first mistake and its cause, path efficiency and move counts.
+
+        DFS's expected actions are 0 unless it was won. An unscored episode counts only its tokens.
+        """
         record, task = episode.record, episode.task
         self.digest, self.tree, self.split = task.digest, record["tree"], task.split
         self.depth, self.k, self.shape = task.depth, task.k, task.shape

@@ -74,6 +74,10 @@ class EvaluatedModel:
     def __init__(
         self, name: str, source: ModelInput, options: AgentOptions, folder: EvaluationFolder
     ) -> None:
+        """Load the model, choose its interface and describe it. Refuse one that cannot play the tasks.
+
+        It warns if the model was trained in a variant of the environment that it will not play in.
+        """
         self.name = name
         self.used_options = {"interface"}
         self.tokens = 0

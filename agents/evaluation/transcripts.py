@@ -86,7 +86,10 @@ class StoredEpisode:
 
     @classmethod
     def of(cls, episode: Episode, model: str, index: int, number: int) -> Self:
-        """Record an episode that has ended. `index` and `number` are those of `EpisodeRecord`."""
+        """Return the record of an episode that has ended, with its texts too if the user's code made them.
+
+        `index` is its task's position in the command, and `number` that among the tasks of its kind of tree.
+        """
         steps, task = episode.steps, episode.task
         replies = [step.move.reply for step in steps]
         errors: list[str | None] = [step.error for step in steps]

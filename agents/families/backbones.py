@@ -84,7 +84,7 @@ class SmallBackbone(Backbone):
         return fast_path.hidden_states(self.model, batch.input_ids, batch.positions, batch.choice_mask)
 
     def freeze(self, train_layers: int | None = None, train_embeddings: bool = False) -> None:
-        """Freeze the token embeddings, and the positions unless they are learned, whatever the arguments."""
+        """Freeze the token embeddings, and the positions unless they are learned. Ignore both arguments."""
         config, trunk = self.model.config, self.model.transformer
         trunk.wte.requires_grad_(False)
         trunk.wpe.requires_grad_(getattr(config, "learned_positions", config.model_type == "gpt2"))

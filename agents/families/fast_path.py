@@ -122,6 +122,7 @@ class FastDecoder:
     """The small model's cached decoder, for transcripts that all grow by the same number of tokens."""
 
     def __init__(self, model: PreTrainedModel, rows: int) -> None:
+        """Allocate a cache for `rows` sequences and, if positions are unused, project each word once."""
         self._trunk, self._device = model.transformer, model.device
         heads = model.config.num_heads
         self._cache = torch.empty(2, rows, heads, 96, model.config.hidden_size // heads, device=self._device)

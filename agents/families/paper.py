@@ -38,6 +38,7 @@ class PaperAttention(nn.Module):
     """The history head, whose scores are in B, and the failure head, whose scores are in C."""
 
     def __init__(self, config: PaperConfig) -> None:
+        """Make the score matrices B and C and the output projection, all zero."""
         super().__init__()
         self.config = config
         self.B = nn.Parameter(torch.zeros(config.name_pool + 1, config.name_pool + 1))

@@ -84,9 +84,10 @@ def _policy_as_trained(loaded: LoadedModel, config: AgentConfig, options: AgentO
 
 
 def _prompted_policy(name: str, loaded: LoadedModel, options: AgentOptions) -> Policy:
-    """Return the policy of a model that was not trained here, and so is told the rules.
+    """Choose the mode and prompt format of a model that was not trained here, and return its policy.
 
-    The mode `auto` means `generate` for a chat model and `likelihood` for a base model.
+    `auto` means `generate` for a chat model, else `likelihood`. The rules come in a chat for a chat model, or
+    to generate with a chat template; otherwise, and always if `constrained`, in the compact format.
     """
     model, tokenizer, identity = loaded
     interface = load_interface(options.interface)

@@ -75,6 +75,7 @@ class BranchTable:
     """The branches that a policy has met, as padded tensors. A trajectory refers to them by number."""
 
     def __init__(self) -> None:
+        """Start an empty table. `trie_of` caches the trie and branch numbers of each set of calls."""
         self.tokens: Int[Tensor, "branch option"] = torch.zeros(0, 0, dtype=torch.long)
         self.leaves: Float[Tensor, "branch option"] = torch.zeros(0, 0)
         """How many actions each option leads to. It is zero in the padding."""

@@ -46,6 +46,7 @@ class Policy(Agent):
     """Whether written tokens that are syntax, and all but certain, are left out of trajectories."""
 
     def __post_init__(self) -> None:
+        """Derive the backbone, batch size and context length, and note if the model was trained here."""
         self.backbone = backbone_of(self.model)
         self.batch_size = self.backbone.family.batch_size
         self.context = context_length(self.model)
@@ -116,6 +117,7 @@ class Player:
         decoder: Decoder,
         recorder: "Recorder | None" = None,
     ) -> None:
+        """Start each episode's rendering, take any fast decoder, and note which rows limit their memory."""
         self.policy = policy
         self.episodes = episodes
         self.decoder = decoder

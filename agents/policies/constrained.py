@@ -15,6 +15,7 @@ class ConstrainedPolicy(Policy):
     """Samples a token wherever the calls part, among those that lead to a call. See `ActionTrie`."""
 
     def __post_init__(self) -> None:
+        """Set up the policy, and name its mode `constrained`, or `likelihood` if each call is one token."""
         super().__post_init__()
         # With one token a call, the two modes are the same.
         self.mode = "constrained" if self.backbone.family.reads_text else "likelihood"

@@ -42,6 +42,7 @@ class WritingPolicy(Policy):
     mode = "generate"
 
     def __post_init__(self) -> None:
+        """Set up the policy, find its stop tokens, and make a reply reader that suits its format."""
         super().__post_init__()
         tokenizer, name = self.format.tokenizer, self.format.name
         self.ends = stop_tokens(self.model, tokenizer)
@@ -229,6 +230,7 @@ class ReplyReader:
         tools: bool,
         strict: bool = False,
     ) -> None:
+        """With `tools`, find the model's response template, but drop one that takes prose for a call."""
         self._tokenizer = tokenizer
         self._strict = strict
         self._template = response_template(tokenizer, config) if tools else None

@@ -66,6 +66,7 @@ class Rendering:
     """An episode's shown turns, which keep up with it as it is played. `make_turn` renders one of them."""
 
     def __init__(self, episode: Transcript, make_turn: Callable[[Transcript, int], Turn]) -> None:
+        """Start with nothing rendered. Of an `Episode`, it follows only the turns that its memory shows."""
         self.episode = episode.shown if isinstance(episode, Episode) else episode
         self._whole_episode = episode
         self._make_turn = make_turn

@@ -38,6 +38,7 @@ class TextEncoder:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Find the tokenizer's control tokens: the added ones that are special or begin like a tag."""
         self.tokenizer = tokenizer
         self.controls: dict[int, str] = {
             index: token.content
@@ -89,6 +90,7 @@ class ChatTemplate(TextEncoder):
         plain: bool = False,
         arguments: Mapping[str, object] | None = None,
     ) -> None:
+        """Take the chat template, the one for tools unless `plain`, and fix its date at `TODAY`."""
         super().__init__(tokenizer)
         self.plain = plain
         template = with_fixed_date(tokenizer.get_chat_template(tools=None if plain else tool_schemas(3)))

@@ -26,6 +26,7 @@ class PromptFormat(Format):
     """What stands between the text and a call."""
 
     def __init__(self, encoder: TextEncoder, briefing: Briefing = Briefing()) -> None:
+        """Keep the encoder and briefing, and render the sample prompt after which calls are tokenized."""
         self.tokenizer = encoder.tokenizer
         self._encoder = encoder
         self._briefing = briefing

@@ -226,7 +226,7 @@ def _default_argument(name: str, value: object, template: str) -> str:
 
 
 def _leave_thought_to_model(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Stop the chat template from opening a thought in its prompt, and return whether it did that.
+    """Change the chat template so that its prompt leaves no thought open, and return whether it was changed.
 
     The history drops such a thought. Without it, a chat only ever grows at its end.
     """

@@ -108,6 +108,10 @@ class ChatFormat(TextFormat):
     name = "chat"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: Collection[int]) -> None:
+        """Render a sample chat, and set `matches_server` if turn by turn it gets the same tokens as whole.
+
+        Raise `InputError` if the template rewrites earlier turns, or ends a reply with none of `ends`.
+        """
         self.tokenizer = tokenizer
         self.ends = ends
         self._template = ChatTemplate(tokenizer)

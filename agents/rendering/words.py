@@ -94,6 +94,10 @@ class Aliases(dict[str, str]):
     """
 
     def __init__(self, names: Sequence[str], pool: frozenset[str]) -> None:
+        """Give each name outside the pool an unused alias now, unless there are more names than the pool has.
+
+        In that case, aliases are given only as names are looked up.
+        """
         self._size = len(pool)
         self._taken: set[str] = set()
         self._on_sight = len(names) > len(pool)
@@ -139,6 +143,7 @@ class WordFormat(Format):
     name = "compact"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, name_pool: int) -> None:
+        """Build the pool of names n0, n1 and so on, and encode the k + 1 calls, which must have tokens."""
         self.tokenizer = tokenizer
         self.k = k
         self.pool = frozenset(f"n{number}" for number in range(name_pool))
@@ -212,6 +217,7 @@ class TransitionFormat(WordFormat):
     name = "transition"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, k: int, name_pool: int) -> None:
+        """Set up as `WordFormat` does, but with each action's own number as its token."""
         super().__init__(tokenizer, k, name_pool)
         self.actions = tuple((action,) for action in range(k + 1))
 
