@@ -108,9 +108,9 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
 
 
 def _model_header(agent: AgentConfig, recipe: JsonObject) -> CardData:
-    """Return a model card's metadata: its base model, library, licence and tags.
+    """Return a model card's metadata: its base model, library, licence, pipeline and tags.
 
-    A family that states no licence gets "other", with a link to the original model.
+    A kind of model that states no licence gets "other", with a link to the original model.
     """
     parent = recipe.get("model_name_or_path") if "model_revision" in recipe else None
     original = next(filter(None, (stage["base_model"] for stage in agent.history)), parent)

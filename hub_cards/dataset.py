@@ -214,7 +214,10 @@ class _Recorder(NamedTuple):
 def _load_recorder(
     options: DatasetOptions, settings: JsonObject, k: int, has_queries: bool
 ) -> _Recorder | None:
-    """Load the model with `settings`, and return its recorder. Return None for a dataset of tasks alone."""
+    """Return the recorder of `options.model`, loaded with `settings` if need be, or None without a model.
+
+    Unless `settings` name an interface, the agent chooses one by whether the tasks have queries.
+    """
     agent = options.model
     if agent is None or isinstance(agent, Agent):
         AgentOptions(**settings).warn_unused((), "a dataset that loads no model")

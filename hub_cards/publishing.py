@@ -69,6 +69,7 @@ class Repository(PushOptions):
     """A repository on the Hub to publish to."""
 
     def __init__(self, repo_id: str, **settings: Any) -> None:
+        """Keep the settings of `push`, and refuse a malformed `repo_id`. The Hub is not yet contacted."""
         super().__init__(repo_id, **settings)
         self._api = HfApi(token=self.token)
         try:

@@ -85,6 +85,7 @@ class Parser(argparse.ArgumentParser):
     """The parser of every command. It raises `InputError`, and ends its help with an `example`."""
 
     def __init__(self, prog: str = "", *, example: str = "", **options: Any) -> None:
+        """Make a parser with our own help format, which replaces any `formatter_class` in `options`."""
         options = {"usage": "%(prog)s [flags]", **options, "formatter_class": _HelpFormatter}
         super().__init__(prog, epilog=f"Example: {prog} {example}" if example else None, **options)
 

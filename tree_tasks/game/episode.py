@@ -87,6 +87,10 @@ class Episode:
         interface: Interface | str | None = None,
         memory: Memory | str = ALL,
     ) -> None:
+        """Begin an episode at the root. Without a `stream`, it gets a fixed one.
+
+        The default `step_limit` is 100 actions with a query, and otherwise four for each node.
+        """
         self.task = task
         self.stream = stream or Stream("episode")
         self.lenient = lenient

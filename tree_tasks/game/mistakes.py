@@ -40,7 +40,10 @@ _EARLY_UPS = {Situation.NEW: "up at a new node", Situation.PARTLY_TRIED: "up wit
 
 
 def situations_along(task: Task, steps: Sequence[Step]) -> Iterator[Situation]:
-    """Yield the situation in which each step was made, and then the one after the last."""
+    """Yield the situation in which each step was made, and then the one after the last.
+
+    A situation says whether the node is a dead end, or has none, some or all of its children tried.
+    """
     tried: dict[int, set[int]] = {}
     node = 0
     for step in (*steps, None):

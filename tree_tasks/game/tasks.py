@@ -286,6 +286,7 @@ class TaskFamily:
     name_pool: int = NAME_POOL
 
     def __post_init__(self) -> None:
+        """Refuse invalid settings and overlarge trees, and normalize `goal_prior`, to None if uniform."""
         require_at_least(2, k=self.k)
         require_at_least(1, depth=self.depth)
         require_at_most(MAX_NAME_POOL, name_pool=self.name_pool)

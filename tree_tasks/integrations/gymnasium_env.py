@@ -93,6 +93,10 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         cut: Sequence[int] | None = None,
         memory: Memory | str = ALL,
     ) -> None:
+        """Load the tasks, interface and variant, and size the action and observation spaces to fit them.
+
+        Giving both a `family` and `tasks` is refused. With neither, it plays perfect trees of depth 2.
+        """
         if family and tasks is not None:
             raise InputError("give a family or tasks, not both.")
         self.family = family or TaskFamily(depth=2)

@@ -118,7 +118,10 @@ def search(
 
 
 def _metadata(tree: Task, memory: str) -> JsonObject:
-    """Return a sample's metadata: its row, and its task unless the tree is large or has no goal."""
+    """Return a sample's metadata: its depth, its memory, the label that groups its scores, and its task.
+
+    The task is None if the tree is large or has no goal.
+    """
     trees = Cell.of(tree).group or f"depth {tree.depth}"
     is_logged = len(tree.names) <= MAX_LOGGED_NODES and tree.goal != GOAL_LEFT_OUT
     return {
@@ -134,7 +137,10 @@ def play(new_episode: Callable[[int], Episode], briefing: prompts.Briefing, plai
     """Return the solver that has Inspect's model play a sample's game, and records how it went."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        """Play the sample's game, and put its outcome and measures into the sample's metadata."""
+        """Play the sample's game, and put its outcome, transcript and statistics into its metadata.
+
+        Those are its actions up to the first mistake, its replies without a move, and its path efficiency.
+        """
         episode = new_episode(state.sample_id)
         try:
             await _play_episode(episode, state, briefing, plain=plain)
@@ -267,7 +273,10 @@ def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
 
 
 def _scorer_of(measure: Callable[[JsonObject], float]) -> Scorer:
-    """Return a scorer that applies a measure to a sample's metadata. Outages and limits are left unscored."""
+    """Return a scorer whose value is `measure` of a sample's metadata.
+
+    A game that an endpoint's error ended, or that was cut short, is left unscored.
+    """
 
     async def score(state: TaskState, target: Target) -> Score:
         """Score the sample's game, with its ending as the answer and its transcript as the explanation."""
@@ -306,7 +315,7 @@ def horizon() -> Metric:
     """
 
     def estimate(scores: list[SampleScore]) -> dict[str, int]:
-        """Return the horizon of these samples under each memory, and the bounds of its interval."""
+        """Return the median number of actions before a mistake under each memory, with its interval."""
         by_memory = defaultdict(list)
         for sample in scores:
             by_memory[sample.sample_metadata["memory"]].append(sample.sample_metadata)

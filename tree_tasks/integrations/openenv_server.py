@@ -60,6 +60,7 @@ class TreeEnvironment(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def __init__(self, new_episode: NewEpisode) -> None:
+        """Make a session with a random seed and no game yet. `reset` begins one with `new_episode`."""
         super().__init__()
         self._new_episode = new_episode
         self._seed, self._index = SystemRandom().getrandbits(63), 0

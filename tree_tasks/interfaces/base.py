@@ -79,7 +79,7 @@ class View(NamedTuple):
         return self.children or self.siblings
 
     def with_room_for(self, action: int) -> "View":
-        """Return this view with stand-ins for the parent or child that an illegal action asks for."""
+        """Return this view, with made-up names for the parent or child that `action` needs but lacks."""
         if action == UP:
             return self if self.ancestors else self._replace(ancestors=("..",))
         if 0 < action <= len(self.children):
@@ -356,6 +356,7 @@ class _WithForget:
     """Another interface, with the tool `forget()` added as the last of its calls. All else is that one's."""
 
     def __init__(self, inner: Interface) -> None:
+        """Wrap an interface, and refuse one that already has a tool called `forget`."""
         if any(tool["function"]["name"].lower() == FORGET_CALL.name for tool in inner.tools(3)):
             raise InputError(f"the memory own:N adds the tool forget, but {inner.name} has one; rename that.")
         self._inner = inner

@@ -60,7 +60,7 @@ class _Wording:
         return self(first, first, 2 * first, first + second)
 
     def tag(self) -> str:
-        """Draw a word that may be capitalized or shortened."""
+        """Draw a random word, which may be capitalized, in upper case or shortened."""
         word = self.word()
         return self(word, word, word.title(), word.upper(), word[:3].upper(), word[:2])
 

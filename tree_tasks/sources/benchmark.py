@@ -92,7 +92,10 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, memory: str = ALL) -> "Cell":
-        """Return the cell whose row a task counts towards, when it is played with that memory."""
+        """Return the cell, or row of results, that a task counts towards when played with that memory.
+
+        A task with a group goes by that alone, and any other with a query goes to the group "queries".
+        """
         if task.group or task.query:
             return cls.of_group(task.group or "queries", memory)
         return cls(task.depth, task.shape, task.k, task.goal_prior, None, memory)
@@ -117,6 +120,7 @@ class Fingerprints:
     """Hashes and counts tasks as they stream by, cell by cell."""
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
+        """Begin by hashing and counting these tasks."""
         self._hashes: dict[Cell, hashlib._Hash] = {}
         self.counts = Counter[Cell]()
         for task in tasks:

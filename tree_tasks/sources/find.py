@@ -159,6 +159,11 @@ class FindTasks(TaskSource):
         tiers: Sequence[str] | None = None,
         split: str = "test",
     ) -> None:
+        """Choose the hierarchies and the tiers (tree sizes), by default all that the benchmark has.
+
+        An unknown split or tier is refused. Held-out hierarchies have only a test split: in any other they
+        are left out by default, and refused if named.
+        """
         require_one_of(SPLITS, split=split)
         names = hierarchies or (PUBLIC if split == "test" else FOR_TRAINING)
         for name in names:
@@ -173,17 +178,21 @@ class FindTasks(TaskSource):
         self.origin = Origin(drawn=True, split=split, name_pool=None)
 
     def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
-        """Yield the first `count` tasks of each tier in each hierarchy, by default the benchmark's."""
+        """Yield `count` tasks, by default 200, for each pair of a hierarchy and a tier (a tree size)."""
         for tier, name in self._rows:
             for index in range(SPLIT_SIZES["test"] if count is None else count):
                 yield self._task(tier, name, seed, index)
 
     def draw(self, seed: int, index: int) -> Task:
-        """Draw a tier and a hierarchy, and return their task of that index."""
+        """Draw a hierarchy and a tier (a tree size), and return their task of that index."""
         return self._task(*Stream("row", seed, index).choice(self._rows), seed, index)
 
     def _task(self, tier: str, name: str, seed: int, index: int) -> Task:
-        """Draw the task of that index in one tier of one hierarchy."""
+        """Return the task with a query that this seed and index always give in the hierarchy `name`.
+
+        The tier `whole` draws a goal in the whole hierarchy. `cutN` draws subtrees of N levels, each with a
+        random leaf, until that leaf is a goal of the split. The task's group names the hierarchy and tier.
+        """
         stream = Stream("find", tier, name, self._split, seed, index)
         goals = _tasks_by_goal(name, self._split)
         if tier == WHOLE:
@@ -209,7 +218,10 @@ def _tasks_by_goal(name: str, split: str) -> dict[int, Task]:
 
 @cache
 def _branching(name: str, levels: int) -> dict[int, list[int]]:
-    """Return the nodes under which a cut of that many levels fits, each with the children it may keep."""
+    """Map each node that can root a subtree of that many levels to the children that it may keep.
+
+    Such a subtree has at least `FEWEST_CHILDREN` children at each inner node, and a query for each leaf.
+    """
     tree, tasks = public_hierarchy(name)
     usable = _branching(name, levels - 1) if levels > 1 else {task.goal for task in tasks}
     children: dict[int, list[int]] = {}

@@ -153,6 +153,10 @@ class TaskOptions(TreeOptions):
     environment: Environment | str | None = flag(None, ENVIRONMENT_HELP)
 
     def __post_init__(self) -> None:
+        """Check the values, make a lone `shape` a list, and fill in the benchmark's defaults.
+
+        Those are for `lenient` and, in the benchmarks `horizon` and `memory`, `episodes` and `step_limit`.
+        """
         super().__post_init__()
         if isinstance(self.shape, str):
             object.__setattr__(self, "shape", [self.shape])

@@ -55,7 +55,10 @@ class Cutter(NamedTuple):
     cut: Cut
 
     def around_goal(self, task: Task, stream: Stream) -> Task:
-        """Return the task on a small random part of its tree, which holds the way to the goal."""
+        """Return the task on a small random part of its tree, in which the goal is a leaf.
+
+        The new root is up to `cut.levels` above the goal. The query is kept, and the group names the cut.
+        """
         levels, siblings = self.cut
         path = task.path_to(task.goal)[-levels - 1 :]
         kept: dict[int, list[int]] = {}

@@ -162,7 +162,7 @@ def tree_from_record(record: object, previous: Task | None = None) -> Task:
 
 
 def _tree_fields(record: Mapping[str, object]) -> list[object]:
-    """Return all that a record says about its tree."""
+    """Return a record's `tree`, `names`, `parents`, `k`, `shape` and `goal_prior`, with None if absent."""
     return [record.get(key) for key in ("tree", "names", "parents", "k", "shape", "goal_prior")]
 
 

@@ -57,6 +57,10 @@ class TaskReader:
         queries: FilePath | None = None,
         held_out: bool = False,
     ) -> None:
+        """Open the source, which may download it, and choose the split to read.
+
+        With `queries`, that table is read now, and the source must hold just one tree.
+        """
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
         if queries is None:
             opened = _open(source, config, revision)

@@ -56,7 +56,7 @@ def atomic(path: Path, scratch: str = ".partial-") -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a UTF-8 file atomically."""
+    """Write a UTF-8 file atomically, and create its folder if need be. Lone surrogates become escapes."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 

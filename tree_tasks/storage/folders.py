@@ -41,6 +41,10 @@ class OutputFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str], command: str) -> None:
+        """Open the folder without creating it, and finish any write that a kill cut short.
+
+        A path that is a file is refused.
+        """
         self.path = Path(path).expanduser()
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output_dir {self.path} is a file; give a folder.")

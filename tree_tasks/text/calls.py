@@ -111,7 +111,8 @@ _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 def typed_arguments(raw: object, parameters: Schema) -> dict[str, object] | Outcome:
     """Return the arguments by name and in their schema's types, or else the `Outcome` of their misfit.
 
-    That is `UNREADABLE_REPLY` for a missing argument or a wrong type, and otherwise `NO_SUCH_ACTION`.
+    That is `UNREADABLE_REPLY` for a missing argument or a wrong type, and otherwise `NO_SUCH_ACTION`. Null
+    arguments, and those that the schema does not name, are dropped.
     """
     schemas = parameters.get("properties", {})
     named = _named_arguments(raw, list(schemas)) if schemas else {}

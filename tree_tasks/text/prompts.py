@@ -181,9 +181,9 @@ def instructions(rules: Rules, briefing: Briefing = Briefing()) -> str:
 
 
 def _without_ban(text: str, rules: Rules) -> str:
-    """Return lenient rules without their ban on entering a node again, or the advice that follows from it.
+    """Return the text of lenient rules without their ban on entering a node again.
 
-    The ban is the sentence that names the penalty, and so is not in the strict rules.
+    It drops each sentence that the strict rules lack, as they do the ban, or that begins with "So".
     """
     strict = rules.interface.rules(rules.k, False, rules.ragged)
     sentences = re.split(r"(?<=\.\s)", text)
