@@ -82,6 +82,7 @@ class Probe:
         return [self.actions[turn] for turn in self.move_turns(here=True)]
 
     def __repr__(self) -> str:
+        """Show its text, without the start, the rules and the template."""
         words = (span.text for span in self.spans if span.kind not in ("start", "rules", "template"))
         return f"Probe({' '.join(words)})"
 

@@ -158,6 +158,7 @@ def evaluate(
 ) -> Results:
     """Play every model on the same tasks, and return what is written to `results.json`.
 
+    If any model was trained here, all play only the test goals of a user's queries, unless `split` is given.
     Calling it again continues the run, or adds to it. With `dry_run`, it returns only `cost`, by model.
     The keywords are the fields of `EvaluationOptions`, `TaskOptions` and `AgentOptions`, which are also the
     command's flags. docs/evaluation.md describes them and the results.
