@@ -227,9 +227,9 @@ def test_a_large_evaluation_opens_though_its_first_rows_hold_no_lists(hub, tmp_p
     evaluate("dfs", tmp_path, depths=[1], episodes=1, quiet=True)
     plain = json.loads((tmp_path / "transcripts.jsonl").read_text())
     task = next(read_episodes(tmp_path)).task
-    game = Variant(task.with_goal(task.goal, "a query", "a group"))
-    game.step(Move(None, "unreadable_reply", "Hello \ud83d"))
-    game.canonical_replies, game.served_by = 0, ("model",)
+    game = Variant(task.with_goal(task.goal, "a query", "a group"), memory="folded")
+    game.step(Move(None, "unreadable_reply", "Hello \ud83d", reasoning="Hm."))
+    game.canonical_replies, game.served_by, game.lenient = 0, ("model",), True
     fullest = StoredEpisode.of(game, "dfs", 1, 1).record
     assert fullest.keys() == TRANSCRIPT_FEATURES.keys()
     records = [plain | {"served_by": ["x" * 2**19], "actions": [], "nodes": []}] * 22 + [fullest]
