@@ -222,7 +222,7 @@ def test_no_secret_is_stored(tmp_path, fields):
     rewrite_as_released(tmp_path / "settings.json", stored)
     evaluate("scripted", tmp_path, request_fields=fields, **options)
     server.close()
-    assert KEY not in (tmp_path / "settings.json").read_text()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 
 from agents.evaluation.playing import RequestedEpisodes
 from agents.evaluation.transcripts import StoredEpisode, read_episodes, write_episodes
@@ -204,10 +205,19 @@ class EvaluationFolder:
                     yield episode
 
         replaced = ["*"] if self._overwrite else []
-        with self.output.writing(*replaced) as staging:
+        with self.output.writing(*replaced, also=self._files_with_secrets()) as staging:
             write_json(staging / SETTINGS_FILE, self._settings())
             write_episodes(staging, kept_episodes())
         self._overwrite = False
+
+    def _files_with_secrets(self) -> dict[str, str | None]:
+        """Return the hashes of the files in which an earlier release stored a key, so that none is copied."""
+        models = {}
+        with suppress(InputError):  # The settings are missing or, with `overwrite`, may be damaged.
+            models = read_json(self.output.path / SETTINGS_FILE).get("models", {})
+        if all(model == without_secrets(model) for model in models.values()):
+            return {}
+        return self.output.present_hashes(SETTINGS_FILE, "results.json", "report.html")
 
     def save_settings(self) -> None:
         """Write settings.json anew, and leave the episodes as they are."""

@@ -79,6 +79,10 @@ class OutputFolder:
         names = {name for pattern in patterns or ["*"] for name in self.written(pattern)}
         return sorted(name for name in names if hashes[name] in (None, _manifest_hash(self.path / name)))
 
+    def present_hashes(self, *patterns: str) -> dict[str, str | None]:
+        """Return the hashes that our matching files have now. Given to `writing`, they go without a copy."""
+        return {name: _manifest_hash(self.path / name) for name in self.ours(*patterns)}
+
     def contents(self) -> dict[str, str | None]:
         """Return the hashes of our unchanged files and their manifest, by their paths from the folder above.
 
