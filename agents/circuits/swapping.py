@@ -21,8 +21,8 @@ from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotar
 from agents.circuits.heads import Anatomy, Gates, integrated_gradients
 from agents.circuits.roles import Pair, Pairs
 from agents.circuits.schema import Head
-from agents.decoding.decoder import common_length, context_length, quickest_attention, trunk_of
-from agents.rendering.base import Tokens
+from agents.decoding.decoder import context_length, quickest_attention, trunk_of
+from agents.rendering.base import Tokens, common_length
 from tree_tasks import InputError
 
 TOKENS_A_PASS = 400

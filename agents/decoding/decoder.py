@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.utils import ModelOutput
 
+from agents.rendering.base import common_length
 from tree_tasks.errors import InputError, first_line
 
 Sequences = Mapping[int, Sequence[int]]
@@ -48,13 +49,6 @@ def is_hooked(*modules: torch.nn.Module) -> bool:
         or "forward" in vars(module)
         for module in modules
     )
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Return the number of tokens that both sequences begin with."""
-    if second[: len(first)] == first:  # The usual case, which this finds far more quickly.
-        return len(first)
-    return len(os.path.commonprefix([list(first), list(second)]))  # noqa: RUF071 - these are no paths
 
 
 def shared_prefix(sequences: Sequences, counts: Sequence[int]) -> list[int]:

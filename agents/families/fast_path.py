@@ -15,7 +15,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from agents.decoding.decoder import Sequences, common_length, is_hooked
+from agents.decoding.decoder import Sequences, is_hooked
+from agents.rendering.base import common_length
 
 if TYPE_CHECKING:  # Only `constructed.py` may import GPT-Neo's module, and says why.
     from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoBlock

@@ -93,7 +93,7 @@ class Rendering:
 
     def _keep_only(self, numbers: list[int]) -> None:
         """Drop the rendered turns from the first one on that is no longer shown in its place."""
-        kept = shared_length(list(self._numbers[: len(self._turns)]), numbers)
+        kept = common_length(list(self._numbers[: len(self._turns)]), numbers)
         dropped = sum(len(turn.move) + len(turn.seen) for turn in self._turns[kept:])
         self._ids = self._ids[: len(self._ids) - dropped]
         self._turns, self._numbers = self._turns[:kept], numbers
@@ -163,9 +163,11 @@ class Format(ABC):
         """Raise `InputError` if the task cannot be shown: `whole`, or a part at a time."""
 
 
-def shared_length(*sequences: Sequence[int]) -> int:
-    """Return how many tokens all the sequences have in common at their start."""
-    return len(commonprefix(sequences))  # type: ignore[arg-type]  # noqa: RUF071 - it takes any sequence
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the number of tokens that both sequences begin with."""
+    if second[: len(first)] == first:  # The usual case, which this finds far more quickly.
+        return len(first)
+    return len(commonprefix([list(first), list(second)]))  # noqa: RUF071 - these are no paths
 
 
 def opening_spans(tokens: Tokens) -> list[Span]:

@@ -9,7 +9,7 @@ from datetime import date
 from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls, shared_length
+from agents.rendering.base import Calls, common_length
 from tree_tasks.errors import first_line
 from tree_tasks.game.episode import Episode, Rules
 from tree_tasks.interfaces import UPDOWN, Interface
@@ -69,7 +69,8 @@ class TextEncoder:
     def continuations(self, prompt: str, texts: Sequence[str]) -> Calls:
         """Return the tokens that each text has after the prompt, from the first that any of them changes."""
         wholes = [self.encode(prompt + text) for text in texts]
-        shared = shared_length(self.encode(prompt), *wholes)
+        start = self.encode(prompt)
+        shared = min(common_length(start, whole) for whole in wholes)
         return tuple(tuple(whole[shared:]) for whole in wholes)
 
 

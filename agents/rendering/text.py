@@ -12,7 +12,7 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, opening_spans, shared_length
+from agents.rendering.base import Calls, Format, Rendering, Span, Tokens, Turn, common_length, opening_spans
 from agents.rendering.encoding import ChatTemplate, TextEncoder, start_of_text
 from tree_tasks import UP, Call, InputError, Interface, View
 from tree_tasks.game.episode import Rules, Transcript
@@ -210,8 +210,8 @@ def _changed_range(tokens: Tokens, others: Iterable[Tokens]) -> range:
     start, stop = len(tokens), 0
     for other in others:
         if other != tokens:
-            head = shared_length(tokens, other)
-            tail = shared_length(tokens[head:][::-1], other[head:][::-1])
+            head = common_length(tokens, other)
+            tail = common_length(tokens[head:][::-1], other[head:][::-1])
             start = min(start, head)
             stop = max(stop, len(tokens) - tail)
     return range(start, max(start, stop))
