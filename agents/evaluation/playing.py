@@ -101,7 +101,7 @@ class RequestedEpisodes:
 
 
 def play_episodes(
-    agent: Agent, episodes: Iterable[tuple[Key, Episode]], on_progress: Callable[[int], object] = int
+    agent: Agent, episodes: Iterable[tuple[Key, Episode]], on_progress: Callable[[int], None] = lambda _: None
 ) -> Iterator[tuple[Key, Episode]]:
     """Play the episodes in batches, and yield each with its key as it ends, so not in the order given.
 

@@ -261,12 +261,14 @@ def _row(folder: EvaluationFolder, name: str, cell: Cell, games: list[EpisodeSum
     trees = " ".join(sorted({game.tree for game in games}))
     # A benchmark's tasks earn its tag only under its own rules and measure, in our own words.
     tag = fingerprints.benchmark(cell) or ""
-    has_own_memory = tag.startswith(MEMORY)
-    other_rules = rules["step_limit"] or rules["environment"] or not (has_own_memory or cell.memory == ALL)
+    is_memory_benchmark = tag.startswith(MEMORY)
+    other_rules = (
+        rules["step_limit"] or rules["environment"] or not (is_memory_benchmark or cell.memory == ALL)
+    )
     other_words = model.get("rules_file") or model.get("examples") or model["interface"] not in INTERFACES
     if other_rules or other_words or is_horizon != tag.startswith((HORIZON, MEMORY)):
         tag = ""
-    elif rules["lenient"] or has_own_memory:
+    elif rules["lenient"] or is_memory_benchmark:
         tag = LENIENT_TAGS.get(tag, "") if rules["lenient"] else ""
     unknown_origin: JsonObject = {"tasks": None, "step_limit": rules["step_limit"], "versions": {}}
     row = {
