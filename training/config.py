@@ -236,12 +236,13 @@ def unused_settings(values: Values) -> dict[str, str]:
         (True, "here: dropout is always off, and nothing is quantized", "lora_dropout *bnb*"),
         # Chat models.
         (not run.call_steps, "without call_steps", "call_layers"),
-        (not run.recall_steps, "without recall_steps", "recall_layers recall_tokens"),
+        (not run.recall_steps, "without recall_steps", "recall_layers recall_tokens switches"),
         (not (run.call_steps or run.recall_steps), "without call_steps or recall_steps", "warm_up_seed"),
         (
             run.format != "chat",
             "unless format is chat",
-            "max_new_tokens decisions_only syntax_coef chat_template_kwargs call_* recall_* warm_up_seed",
+            "max_new_tokens decisions_only syntax_coef chat_template_kwargs call_* recall_* warm_up_seed "
+            "switches",
         ),
         # The end of a run.
         (not (run.eval_episodes or run.analyze), "without eval_episodes or analyze", "eval_depths"),

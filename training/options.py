@@ -218,6 +218,7 @@ class RunOptions:
     recall_steps: int = flag(0, "Steps of warm-up on recalling which calls followed a name.", 0)
     recall_layers: int | None = flag(None, "The top layers that this trains. Default: train_layers.", 1)
     recall_tokens: int = flag(800, "About how many tokens the long chats of each such step have.", 1)
+    switches: bool = flag(True, "Let it teach steering vectors, and add neurons by which PPO turns them on.")
     warm_up_seed: int | None = flag(None, "Fixes a chat model's warm-up. Default: seed.", 0)
 
     eval_depths: list[int] | None = flag(

@@ -33,7 +33,9 @@ def walks(request, caller):
     chat.render = lambda walk: seen.append(walk) or render(walk)
     for seed in range(4):
         task = TaskFamily(2, shape="full", branch_probability=0.2).task(seed, 0)
-        example = walk_example(chat, task, INTERFACES[request.param], 1200, Stream(seed), recall=True)
+        example = walk_example(
+            chat, task, INTERFACES[request.param], 1200, Stream(seed), recall=True, steered=True
+        )
         replies = []
         for target in example.targets:
             if not replies or target.position > replies[-1][-1].position + 1:
@@ -173,7 +175,7 @@ def test_gates_hold_throughout_each_reply_and_nowhere_else(walks):
 def test_switches_change_nothing_until_one_is_turned_and_it_then_adds_its_steering_vector(caller):
     agent = load_agent(caller)
     model, task = agent.model, TaskFamily(2).task(0, 0)
-    example = walk_example(agent.format, task, INTERFACES["files"], 300, Stream(0), recall=True)
+    example = walk_example(agent.format, task, INTERFACES["files"], 300, Stream(0), recall=True, steered=True)
     block, ids, outputs = model.model.layers[-1], torch.tensor([example.ids]), []
     heads = AuxiliaryHeads(model.config.hidden_size, model.config.num_hidden_layers - 1)
     block.mlp.down_proj.weight[:, :12] = 0  # The neurons that they replace do nothing.

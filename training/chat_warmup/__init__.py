@@ -53,8 +53,8 @@ def warm_up(
 ) -> PreTrainedModel:
     """Teach a chat model the syntax of calls and then recall, and return it on the CPU, marked as an agent.
 
-    After recall, it doubles the logits and adds neurons by which PPO can turn a recalled fact into a move.
-    The model is changed in place, and an adapter is merged, so a KL penalty refers to the result.
+    After recall, it doubles the logits. With `switches`, it adds neurons by which PPO can turn a recalled fact
+    into a move. The model is changed in place, and an adapter is merged, so a KL penalty refers to the result.
     """
     args, peft_config = copy.copy(args), copy.deepcopy(peft_config)
     if run.warm_up_seed is not None:
@@ -74,10 +74,11 @@ def warm_up(
     if run.recall_steps:
         torch.manual_seed(args.seed)
         backbone_of(model).freeze(run.recall_layers or args.train_layers)
-        sampler = ExampleSampler(chat, interfaces, args, run.recall_steps, run.recall_tokens)
+        sampler = ExampleSampler(chat, interfaces, args, run.recall_steps, run.recall_tokens, run.switches)
         heads = train_phase(model.to(args.device), sampler, RATE, checkpoints=is_long)
-        examples = [sampler.example(-1, length, number) for length in FIRST_LENGTHS for number in range(3)]
-        add_switches(model, heads, examples, args.learning_rate * args.steps_per_rollout)
+        if run.switches:
+            examples = [sampler.example(-1, length, n) for length in FIRST_LENGTHS for n in range(3)]
+            add_switches(model, heads, examples, args.learning_rate * args.steps_per_rollout)
         for weight in nn.ModuleList(modules_after_blocks(model)).parameters():
             weight.data.mul_(SHARPENING)
     agent.attach(model.cpu().requires_grad_(True))

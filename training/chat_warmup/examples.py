@@ -122,12 +122,19 @@ class RandomWalk(Episode):
 
 
 def walk_example(
-    chat: ChatFormat, task: Task, interface: Interface, length: int, stream: Stream, *, recall: bool
+    chat: ChatFormat,
+    task: Task,
+    interface: Interface,
+    length: int,
+    stream: Stream,
+    *,
+    recall: bool,
+    steered: bool,
 ) -> WarmUpExample:
     """Return the labelled chat of a random walk in the task's tree, about `length` tokens past the opening.
 
-    The walk has no goal. With `recall`, it also has random steering and gaps in its position ids; without,
-    only syntax is labelled.
+    The walk has no goal. With `recall`, it also has facts and gaps in its position ids; without, only syntax
+    is labelled. Only a `steered` walk has random steering and gates.
     """
     no_goal = task.with_goal(-1 - stream.below(2**30), task.query)
     walk = RandomWalk(no_goal, stream, step_limit=length + 1, interface=interface)
@@ -136,9 +143,11 @@ def walk_example(
     end = len(labeller.rendering.ids) + length
     while len(labeller.rendering.ids) < end:
         move = walk.random_move(up_chance)
-        labeller.take_turn(move, random_steering(stream) if recall else Steering(), recall=recall)
+        labeller.take_turn(move, random_steering(stream) if steered else Steering(), recall=recall)
         if recall and move == UP and stream.random() < GAP_CHANCE:
             example.gaps[example.targets[-1].position + 2] = stream.below(LONGEST_GAP)
+    if not steered:
+        example.gates.clear()
     example.ids = labeller.rendering.ids[: example.targets[-1].position + 1]
     return example
 

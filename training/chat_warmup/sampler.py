@@ -51,6 +51,8 @@ class ExampleSampler:
     steps: int
     recall_tokens: int = 0
     """About how many tokens a step's long chats have in all. With 0, the phase teaches syntax alone."""
+    steered: bool = False
+    """Whether recall also teaches the steering vectors and gates that switches need."""
 
     @property
     def phase(self) -> str:
@@ -92,7 +94,8 @@ class ExampleSampler:
         interface = draw_interface(task, self.interfaces, self.args.interface_shares, stream)
         if interface is VARIED and not task.query and stream.random() < 0.7:
             task = self._with_words_as_names(task, stream)
-        return walk_example(self.chat, task, interface, length, stream, recall=bool(self.recall_tokens))
+        recall = bool(self.recall_tokens)
+        return walk_example(self.chat, task, interface, length, stream, recall=recall, steered=self.steered)
 
     def _random_tree(self, depth: int, stream: Stream) -> Task:
         """Draw an irregular tree, whose k is near that of PPO."""
