@@ -91,7 +91,8 @@ def is_current(run: Path, part: str) -> bool:
         return True
     stored = read_json(run / part / name)
     models = stored["models"].values() if part == EVALUATION else [stored]
-    return folder_digest(run) in (model.get("revision") for model in models)
+    digest = folder_digest(run)  # An adapter's revision goes on to name its base.
+    return any(str(model.get("revision")).startswith(digest) for model in models)
 
 
 def snapshots(run: Path) -> list[tuple[int, Path]]:

@@ -63,13 +63,14 @@ def card_configs(card: str) -> list[JsonObject]:
 
 
 def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
-    """Return the text of a model card for the agent in a folder, with its recipe and any current results.
+    """Return the text of a model card for the model in a folder, with its recipe and any current results.
 
-    `run` stands in for a run.json that is yet to be written.
+    `run` stands in for a run.json that is yet to be written. Of a model that was trained elsewhere, the card
+    has only the results.
     """
-    agent = AgentConfig.saved_in(folder)
-    assert agent is not None
-    if run is None and (folder / run_folder.RUN_FILE).is_file():
+    saved = AgentConfig.saved_in(folder)
+    agent = saved or AgentConfig(k=3)
+    if saved and run is None and (folder / run_folder.RUN_FILE).is_file():
         run = run_folder.read_run(folder)
     recipe = public_recipe(run["recipe"]) if run else {}
     results = circuit = None
@@ -80,7 +81,7 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
     stages = agent.history
     tokenizer = folder / "tokenizer_config.json"
     return render_card(
-        "model.md",
+        "model.md" if saved else "other-model.md",
         _model_header(agent, recipe),
         agent=agent,
         earlier=stages[:-1] if run else stages,

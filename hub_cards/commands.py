@@ -91,13 +91,13 @@ def export_command(argv: list[str]) -> None:
         usage="%(prog)s MODEL FOLDER [flags]",
         example="bundled-chat runs/chat-agent",
     )
-    parser.add_argument("model", metavar="MODEL", help="the output_dir of train, or a bundled agent")
+    parser.add_argument("model", metavar="MODEL", help="a run, a saved model or adapter, or a bundled agent")
     parser.add_argument("folder", metavar="FOLDER", help="where it goes")
     parser.add_argument("--overwrite", action="store_true", help="replace the export of another agent")
     settings = parser.keywords(argv)
     from hub_cards.export import export
 
-    say(f"Wrote {export(**settings)}. Its README.md shows how to use it without tree-tasks.")
+    say(f"Wrote {export(**settings)}. Its README.md shows how to use it.")
 
 
 @dataclass
@@ -124,7 +124,7 @@ def push_command(argv: list[str]) -> None:
         example="runs/default --repo_id USER/NAME --dry_run",
     )
     parser.add_argument(
-        "folder", metavar="DIR", help="the output_dir of train, dataset, evaluate or demo; or bundled"
+        "folder", metavar="DIR", help="a saved model or adapter, a bundled agent, or a command's output_dir"
     )
     settings = parser.add_flags(PushOptions).keywords(argv)
     pushed = hub_cards.push(**settings)

@@ -14,7 +14,7 @@ from agents.evaluation.report import REPORT_FILE, results_table, write_report
 from agents.evaluation.results import RESULTS_FILE, Results, read_results
 from hub_cards import cards, dataset
 from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
-from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes
+from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes, merged
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_names, public_results
 from tree_tasks import InputError
@@ -53,6 +53,7 @@ def gather(folder: Path, scratch: Path) -> Contents:
 
     Any other folder is refused. Large files that must be rewritten go into `scratch`.
     """
+    folder = merged(folder, scratch)
     page = folder / PAGE_FILE
     if (folder / "config.json").is_file():
         return Contents("agent", "model", agent_files(folder), (*AGENT_FILES, SCORES_FILE))

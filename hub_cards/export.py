@@ -6,6 +6,7 @@ It imports torch and transformers only where it needs them, since that takes sec
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
@@ -26,6 +27,8 @@ from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 Files = dict[str, Path | bytes]
 """Files by their path in a repository. Each is a local file, or else its content."""
 _RESULTS, _CIRCUIT = f"{EVALUATION}/{RESULTS_FILE}", f"{ANALYSIS}/{run_folder.CIRCUIT_FILE}"
+_RUN_FILES = (RUN_FILE, RECIPE_FILE, run_folder.METRICS_FILE, run_folder.CURVE_FILE)
+"""Beside a model that was trained elsewhere, files of these names are the user's."""
 AGENT_FILES = (
     "model.safetensors",
     "model-[0-9]*-of-[0-9]*.safetensors",
@@ -35,12 +38,13 @@ AGENT_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
     "chat_template.jinja",
     *run_folder.PROCESSOR_FILES,
-    RUN_FILE,
-    RECIPE_FILE,
-    run_folder.METRICS_FILE,
-    run_folder.CURVE_FILE,
+    *_RUN_FILES,
     _RESULTS,
     _CIRCUIT,
     *(f"{ANALYSIS}/{name}" for name in run_folder.CIRCUIT_FIGURES),
@@ -53,23 +57,43 @@ def export(model: str, folder: str, overwrite: bool = False) -> Path:
 
     Without `overwrite`, a folder that holds other weights is refused.
     """
-    source, output = folder_of(model), OutputFolder(folder, "export")
-    if not (source / "config.json").is_file():
-        raise InputError(f"{model} holds no config.json; give a finished run, or a bundled agent.")
-    if not overwrite and _weight_hashes(output.path) not in (set(), _weight_hashes(source)):
-        raise InputError(
-            f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are "
-            "those of an earlier export."
-        )
-    files = agent_files(source)
-    with output.claim(), output.writing("*") as staging:
-        for name, data in files.items():
-            (staging / name).parent.mkdir(exist_ok=True)
-            if isinstance(data, Path):
-                shutil.copyfile(data, staging / name)
-            else:
-                (staging / name).write_bytes(data)
+    output = OutputFolder(folder, "export")
+    with tempfile.TemporaryDirectory() as scratch:
+        source = merged(folder_of(model), Path(scratch))
+        if not (source / "config.json").is_file():
+            raise InputError(f"{model} holds no config.json; give a model's folder, or a bundled agent.")
+        if not overwrite and _weight_hashes(output.path) not in (set(), _weight_hashes(source)):
+            raise InputError(
+                f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are "
+                "those of an earlier export."
+            )
+        files = agent_files(source)
+        with output.claim(), output.writing("*") as staging:
+            for name, data in files.items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                if isinstance(data, Path):
+                    shutil.copyfile(data, staging / name)
+                else:
+                    (staging / name).write_bytes(data)
     return output.path
+
+
+def merged(folder: Path, scratch: Path) -> Path:
+    """Return `scratch` with the whole model that a PEFT adapter makes, or else the folder as it is.
+
+    The adapter's current results and analysis are copied too. Its card is not, since that is of an adapter.
+    """
+    if not (folder / "adapter_config.json").is_file() or any(folder.glob("model*.safetensors")):
+        return folder
+    from agents.families.loading import load_model
+
+    model, tokenizer, _ = load_model(str(folder), AgentOptions(device="cpu"))
+    model.save_pretrained(scratch)
+    tokenizer.save_pretrained(scratch)
+    for part in (EVALUATION, ANALYSIS):
+        if run_folder.is_current(folder, part):
+            shutil.copytree(folder / part, scratch / part, ignore=shutil.ignore_patterns(".*"))
+    return scratch
 
 
 def _weight_hashes(folder: Path) -> set[str]:
@@ -82,16 +106,18 @@ def agent_files(folder: Path) -> Files:
 
     It first checks the weights, which may load the model, and refuses damaged or non-finite ones.
     """
+    agent = AgentConfig.saved_in(folder)
     paths = [
         path
         for pattern in AGENT_FILES
+        if agent or pattern not in _RUN_FILES
         for path in sorted(folder.glob(pattern))
         if path.parent == folder or run_folder.is_current(folder, path.parent.name)
     ]
     _check_weights(folder, [path for path in paths if path.suffix == ".safetensors"])
     names = [path.relative_to(folder).as_posix() for path in paths] + _remote_code(folder)
     files = {name: _without_local_paths(folder, name) for name in names}
-    if family_of_agent(AgentConfig.saved_in(folder)).reads_text:
+    if family_of_agent(agent).reads_text:
         files[NOTICES.name] = NOTICES
     return files | {CARD_FILE: _card(folder).encode()}
 
@@ -120,19 +146,23 @@ def _without_local_paths(folder: Path, name: str) -> Path | bytes:
 
 
 def _card(folder: Path) -> str:
-    """Return the text of the agent's README.md if the user has edited it, and otherwise of a new card.
+    """Return the text of the agent's README.md if it is the user's, and otherwise of a new card.
 
-    An edited card is refused if later training has left a README.new.md beside it.
+    A stock trainer's card is known by its tag. The user's is refused if later training has left a
+    README.new.md beside it.
     """
-    run = OutputFolder(folder, "train")
-    if run.ours(CARD_FILE) or not (folder / CARD_FILE).is_file():
+    path = folder / CARD_FILE
+    if not path.is_file() or OutputFolder(folder, "train").ours(CARD_FILE):
+        return model_card(folder)
+    card = read_card(path)
+    if "\n- generated_from_trainer" in card:
         return model_card(folder)
     if (folder / SPARE_CARD_FILE).is_file():
         raise InputError(
             f"{folder} was trained again after its {CARD_FILE} was written, and {SPARE_CARD_FILE} has "
             "the new figures; delete the one of them that should not go up."
         )
-    return read_card(folder / CARD_FILE)
+    return card
 
 
 def _remote_code(folder: Path) -> list[str]:
@@ -148,18 +178,17 @@ def _remote_code(folder: Path) -> list[str]:
 
 
 def _check_weights(folder: Path, weight_files: list[Path]) -> None:
-    """Refuse a folder unless it holds an agent of ours whose weights load and are finite.
+    """Refuse a folder unless it holds a language model whose weights load and are finite.
 
     The bundled agent and a model with its own code are not loaded, but only checked for damaged files.
     """
-    config = read_json(folder / "config.json")
-    if "tree_tasks" not in config or not weight_files:
-        raise InputError(f"{folder} holds no agent trained by tree-tasks, saved as safetensors.")
+    if not weight_files:
+        raise InputError(f"{folder} holds no weights; save the model there as safetensors.")
     for path in weight_files:
         if damage(path):
             raise InputError(f"{path} is damaged; restore it, or train again.")
-    if "auto_map" in config or folder == BUNDLED:  # A model's own code is not run unasked; ours is tested.
-        return
+    if "auto_map" in read_json(folder / "config.json") or folder == BUNDLED:
+        return  # A model's own code is not run unasked, and our agent is tested.
     from agents.families.loading import load_model
 
     for name, weight in load_model(str(folder), AgentOptions(device="cpu")).model.named_parameters():

@@ -173,7 +173,7 @@ def test_a_chat_model_trains_on_them_and_is_scored_on_them(cli, caller, tmp_path
         [3],
         True,
     )
-    assert "The trees that it was trained on with sampled" in (run / "README.md").read_text()
+    assert "The trees that it was trained on with seed" in (run / "README.md").read_text()
 
 
 class Generous(Episode):
