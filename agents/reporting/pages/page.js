@@ -12,13 +12,13 @@ function addAttended(parent, text, weight = 0) {
   return span;
 }
 
-// Returns the function that changes the state. `keys` maps a key to what it does, whichever control has the focus.
+// Returns the function that changes the state. `keys` maps a key to what it does, unless a table or figure that scrolls has the focus.
 function drawnFrom(state, draw, keys) {
   // A browser puts old values back into the controls after Back or a reload.
   for (const event of ["resize", "pageshow"]) addEventListener(event, () => setTimeout(draw));
   addEventListener("keydown", (event) => {
     const act = keys[event.key.length === 1 ? event.key.toLowerCase() : event.key];
-    if (!act || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!act || event.ctrlKey || event.metaKey || event.altKey || event.target.matches(".scroll")) return;
     event.preventDefault();
     act();
   });
