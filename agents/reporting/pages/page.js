@@ -33,6 +33,11 @@ function drawSlider(step, last) {
   byId("position").textContent = `move ${step} of ${last}`;
 }
 
+function drawHeld(count, limit) {
+  byId("held").textContent = `Turns in the context: ${count}${limit ? ` of ${limit}` : ""}`;
+  Object.assign(byId("meter"), { max: limit, value: count, hidden: !limit });
+}
+
 // A report's replay: a list to choose from, and steps back and forth. `draw(choice, step)` draws the rest.
 function replay(list, choice, lastStep, draw, stepAfterChoosing) {
   const state = { choice, step: 0 };
