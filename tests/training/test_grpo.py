@@ -21,13 +21,16 @@ LAUNCH = Path(grpo.__file__).with_name("launch")
 
 
 class StandInForVLLM:
-    """Has the two methods of TRL's `VLLMGeneration` that a trainer calls, and generates with its model."""
+    """Has the methods of TRL's `VLLMGeneration` that a trainer calls, and generates with its model."""
 
     def __init__(self, model, max_completion_length, **_):
         self.model, self.longest, self.syncs, self.prompts = model, max_completion_length, 0, []
 
     def sync_weights(self):
         self.syncs += 1
+
+    def sleep(self):
+        pass
 
     def generate(self, prompts, images, num_generations, profiler=None):
         assert num_generations == 1

@@ -304,5 +304,5 @@ def generate_turn(
     trainer: GRPOTrainer, prompts: list[list[int]]
 ) -> tuple[list[list[int]], list[list[float]] | None]:
     """Return a reply to each prompt from the trainer's own engine, with log-probabilities if it is vLLM."""
-    replies, log_probs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
+    replies, log_probs, *_ = trainer._generate_single_turn(prompts, images=None, num_generations=1)
     return replies, log_probs
