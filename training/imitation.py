@@ -110,9 +110,6 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
             set_rates(super().create_optimizer(model), self.backbone, self.settings, lambda: 0)
         return self.optimizer
 
-    def _send_telemetry(self) -> None:
-        """Send nothing, since training needs no network."""
-
 
 def games_of_dfs(tasks: StageTasks, format: Format) -> Iterator[dict[str, list[int]]]:
     """Yield the tokens of one game of randomized DFS after another. Only the moves have labels."""

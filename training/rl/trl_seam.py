@@ -40,7 +40,7 @@ RewardFunction = Callable[..., Any]
 
 
 class FiniteLoss(Trainer):
-    """A `Trainer` that stops before the optimizer steps on a loss that is not finite."""
+    """A `Trainer` that stops before the optimizer steps on a loss that is not finite, and stays offline."""
 
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         """Run `Trainer`'s forward and backward pass, and refuse a loss that is not finite."""
@@ -48,12 +48,14 @@ class FiniteLoss(Trainer):
         require_finite("the loss", self.state.global_step + 1, loss)
         return loss
 
+    def _send_telemetry(self) -> None:
+        """Send nothing: training needs no network, and this is not one of TRL's own trainers."""
+
 
 class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     """`GRPOTrainer` with its rollouts, loss and weight files left to a subclass."""
 
     actor_critic: ActorCritic
-    _staging: Path | None = None
     _step_size: StepSize | None = None
 
     def __init__(
@@ -180,15 +182,10 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
     def compute_loss(
         self, model: PreTrainedModel, inputs: dict[str, Tensor], *_: object, **__: object
     ) -> Tensor:
-        """Return `loss` of the micro-batch that TRL hands over as a dictionary."""
-        return self.loss(model, _as_rollout(inputs).trimmed())
-
-    def _prepare_inputs(self, generation_batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the next micro-batch, and note the size of its step. TRL plays a rollout when one is due.
+        """Return `loss` of the micro-batch that TRL hands over, and first note the size of its step.
 
         In mixed precision, a new rollout's log-probabilities are first computed again by the loss's own pass.
         """
-        inputs: dict[str, Tensor] = super()._prepare_inputs(generation_batch)
         first = self._step % self.args.steps_per_generation
         count = self.args.gradient_accumulation_steps
         is_new_rollout = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
@@ -198,7 +195,7 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         if first % count == 0:
             parts = self._buffered_inputs[first : first + count]
             self._step_size = self._size_of(list(map(_as_rollout, parts)))
-        return inputs
+        return self.loss(model, _as_rollout(inputs).trimmed())
 
     @torch.no_grad()
     def _score_again(self, inputs: dict[str, Tensor]) -> None:
@@ -227,15 +224,8 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         ticks = range(self.args.max_steps * self.args.gradient_accumulation_steps)
         return torch.utils.data.DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
 
-    def _send_telemetry(self) -> None:
-        """Send nothing: training needs no network, and this is not one of TRL's own trainers."""
-
     def create_model_card(self, *args: object, **kwargs: object) -> None:
         """Write no card. TRL would rewrite README.md at every checkpoint, and `hub_cards` writes ours."""
-
-    def _get_output_dir(self, trial: object) -> str:
-        """Return the hidden folder while a checkpoint is being written, and otherwise the run's."""
-        return str(self._staging or self.args.output_dir)
 
     def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         """Write a checkpoint atomically, and remove the oldest beyond `save_total_limit`.
@@ -245,18 +235,16 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         folder = OutputFolder(self.args.output_dir, "train")
         main = self.args.should_save
         with folder.writing() if main else nullcontext() as staging:
-            (self._staging,) = broadcast_object_list([staging])
-            Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").mkdir(exist_ok=True)
-            try:
+            (hidden,) = broadcast_object_list([staging])
+            (hidden / f"checkpoint-{self.state.global_step}").mkdir(exist_ok=True)
+            with patch.object(self.args, "output_dir", str(hidden)):
                 super()._save_checkpoint(model, trial)
-            finally:
-                self._staging = None
             self.accelerator.wait_for_everyone()
         if main and (keep := self.args.save_total_limit or 0) > 0:
             for old in list(checkpoints_in(folder.path).values())[:-keep]:
                 folder.remove(f"{old.name}/*")
 
-    def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Call `write_state`. `Trainer` would add training_args.bin, a pickle that may hold a token."""
         if self.args.should_save:
             self.write_state(Path(output_dir or self.args.output_dir))
