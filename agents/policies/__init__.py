@@ -91,7 +91,7 @@ def _prompted_policy(name: str, loaded: LoadedModel, options: AgentOptions) -> P
     """
     model, tokenizer, identity = loaded
     interface = load_interface(options.interface)
-    is_chat_model = options.mode != "constrained" and _is_chat_model(loaded)
+    is_chat_model = options.mode != "constrained" and ends_its_turns(loaded)
     mode = options.mode
     if mode == "auto":
         mode = "generate" if is_chat_model else "likelihood"
@@ -152,7 +152,7 @@ def _chat_prompt(
     return prompt_class(template, options.briefing()), notes
 
 
-def _is_chat_model(loaded: LoadedModel) -> bool:
+def ends_its_turns(loaded: LoadedModel) -> bool:
     """Return whether the model has a chat template and stops where its turns end. Some base models do not.
 
     A template in which no end of a turn can be found counts as a chat model's.

@@ -10,6 +10,7 @@ from typing import cast
 
 from agents.rendering.base import Calls, Format, Rendering
 from agents.rendering.encoding import SAMPLE_REPLY, ChatTemplate, TextEncoder, start_of_text
+from agents.rendering.text import PromptedChatFormat
 from tree_tasks import UP, Episode, Interface, View, compact_transcript
 from tree_tasks.game.episode import Transcript
 from tree_tasks.text.prompts import Briefing, Message, base_preamble, conversation, sample_episode
@@ -93,6 +94,10 @@ class ChatPrompt(PromptFormat):
     def _text(self, episode: Episode) -> str:
         """Return the chat so far, as the template writes it before a reply."""
         return self._encoder.text(episode, self._briefing)
+
+    def by_turns(self, ends: set[int]) -> Format:
+        """Return a format that shows the same chat turn by turn, with replies that stop at one of `ends`."""
+        return PromptedChatFormat(self.tokenizer, ends, self._encoder, self._briefing)
 
 
 class ScoredChatPrompt(ChatPrompt):

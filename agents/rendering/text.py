@@ -20,12 +20,11 @@ from tree_tasks.game.moves import OPEN, STATUSES
 from tree_tasks.interfaces import UPDOWN
 from tree_tasks.text.prompts import (
     Briefing,
-    Message,
     base_preamble,
     call_at,
     conversation,
-    instructions,
     move_text,
+    opening_messages,
     result_text,
     sample_episode,
     turn_messages,
@@ -106,18 +105,28 @@ class ChatFormat(TextFormat):
     """
 
     name = "chat"
+    _opens_reply = True
+    """Whether each turn ends with what the template writes to open a reply."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        ends: Collection[int],
+        template: ChatTemplate | None = None,
+        briefing: Briefing = Briefing(),
+    ) -> None:
         """Render a sample chat, and set `matches_server` if turn by turn it gets the same tokens as whole.
 
         Raise `InputError` if the template rewrites earlier turns, or ends a reply with none of `ends`.
         """
         self.tokenizer = tokenizer
         self.ends = ends
-        self._template = ChatTemplate(tokenizer)
+        self._template = template or ChatTemplate(tokenizer)
+        self._briefing = briefing
         self._exchange = lru_cache(1 << 14)(self._encode_exchange)
         start = sample_episode(0)
-        self._head = conversation(start, plain=False), start.rules, self._template.text(start)
+        head = conversation(start, plain=self._template.plain)
+        self._head = head, start.rules, self._template.apply(head, start.rules, prompt=self._opens_reply)
         """A chat's beginning, after which each exchange is rendered as if it were the first."""
 
         episode = sample_episode()
@@ -148,24 +157,26 @@ class ChatFormat(TextFormat):
         if number:
             call = json.dumps(call_at(episode, number - 1))
             return self._exchange(call, result_text(episode, number - 1, view))[1]
-        messages = [
-            Message(role="system", content=instructions(episode.rules)),
-            Message(role="user", content=episode.interface.observation(view)),
-        ]
-        return tuple(self._template.encode(self._template.apply(messages, episode.rules)))
+        template, rules = self._template, episode.rules
+        messages = opening_messages(rules, rules.interface.observation(view), template.plain, self._briefing)
+        return tuple(template.encode(template.apply(messages, rules, prompt=self._opens_reply)))
 
-    def _encode_exchange(self, call_as_json: str, result: str) -> tuple[Tokens, Tokens]:
+    def _encode_exchange(self, call_as_json: str, result: str | None) -> tuple[Tokens, Tokens]:
         """Return the tokens of a call's canonical reply, and of all that lies between it and the next reply.
 
-        The call comes as JSON, so that the answer can be cached. Raise `InputError` if the template rewrites
-        earlier turns, or ends the reply with no stop token.
+        The call comes as JSON, so that the answer can be cached. Without a result, the reply ends the chat.
+        Raise `InputError` if the template rewrites earlier turns, or ends the reply with no stop token.
         """
         parts = json.loads(call_as_json)
-        exchange = (
-            turn_messages(0, Call(*parts), "", result) if parts else turn_messages(0, None, "?", result)
-        )
+        call = Call(*parts) if parts else None
+        if call and not self._template.plain:
+            exchange = turn_messages(0, call, "", result or "")
+        else:
+            exchange = turn_messages(0, None, str(call or "?"), result or "")
+        if result is None:
+            exchange.pop()
         head, rules, before = self._head
-        whole = self._template.apply(head + exchange, rules)
+        whole = self._template.apply(head + exchange, rules, prompt=self._opens_reply)
         if not whole.startswith(before):
             raise InputError("the chat template rewrites earlier turns, so a game cannot grow at its end.")
         ids = tuple(self._template.encode_after(before[-LEAD_CHARACTERS:], whole[len(before) :]))
@@ -173,6 +184,20 @@ class ChatFormat(TextFormat):
             if token in self.ends:
                 return ids[:length], ids[length:]
         raise InputError("the model does not stop where its chat template ends a turn; use a chat model.")
+
+
+class PromptedChatFormat(ChatFormat):
+    """The chat of a model that was not trained here, cut into turns so that the analysis can label them.
+
+    What opens a reply counts as part of each call, since a template such as Qwen3's writes the last reply
+    differently from earlier ones.
+    """
+
+    _opens_reply = False
+
+    def calls(self, interface: Interface, view: View) -> Calls:
+        """Return each call that can be made at that view, as the template writes it at the end of a chat."""
+        return tuple(self._exchange(json.dumps(call), None)[0] for call in interface.calls(view))
 
 
 def _label(view: View, show: Callable[[View], Tokens], tokens: Tokens, turn: int) -> list[Span]:

@@ -213,17 +213,22 @@ def base_preamble(rules: Rules, briefing: Briefing = Briefing()) -> str:
 
 
 def conversation(episode: Episode, *, plain: bool, briefing: Briefing = Briefing()) -> list[Message]:
-    """Return the episode's chat with its instructions in front, as a system message.
-
-    For `plain` turns they open the first user message, with how to reply unless the briefing has rules.
-    """
-    rules = instructions(episode.rules, briefing)
+    """Return the episode's chat with its instructions in front."""
     first, *rest = chat_messages(episode, plain=plain)
+    return opening_messages(episode.rules, first["content"], plain, briefing) + rest
+
+
+def opening_messages(rules: Rules, observation: str, plain: bool, briefing: Briefing) -> list[Message]:
+    """Return the instructions as a system message, and the first observation as the user's.
+
+    For `plain` turns both are in the user's message, with how to reply unless the briefing has rules.
+    """
+    text = instructions(rules, briefing)
     if not plain:
-        return [{"role": "system", "content": rules}, first, *rest]
-    up, down, *_ = episode.interface.calls(View.sample(episode.task.k))
+        return [{"role": "system", "content": text}, {"role": "user", "content": observation}]
+    up, down, *_ = rules.interface.calls(View.sample(rules.k))
     how = "" if briefing.rules else f"\nReply with just your call, such as {down} or {up}."
-    return [{"role": "user", "content": f"{rules}{how}\n\n{first['content']}"}, *rest]
+    return [{"role": "user", "content": f"{text}{how}\n\n{observation}"}]
 
 
 def without_markup(messages: list[Message], rules: Rules | None) -> list[Message]:
