@@ -61,6 +61,8 @@ class Analysis(ABC):
             "k": lab.family.k,
             "environment": variant_name(lab.environment),
             "interface": lab.interface.name,
+            "prompt": lab.evaluated.format.name,
+            "chat_template_kwargs": lab.evaluated.details.get("chat_template_kwargs"),
             **self.find_roles(),
         }
         self._add_experiments(circuit)

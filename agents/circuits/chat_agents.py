@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -17,13 +17,10 @@ from agents.circuits.roles import HISTORY, RANKING, ROLES, Pair, Role
 from agents.circuits.schema import SWAPPING, Evidence, Head, roles_of
 from agents.circuits.swapping import ContextCache, SwappedPairs, contrast_of
 from agents.circuits.verdict import sameness
-from agents.families.config import AgentConfig
 from agents.families.loading import LoadedModel
-from agents.options import AgentOptions
-from agents.policies import local_agent
 from agents.policies.action_trie import ActionTrie
 from agents.reporting.intervals import mean_of_shares
-from tree_tasks import UP, Episode, InputError, Stream, Task, randomized_dfs
+from tree_tasks import UP, Episode, InputError, Interface, Stream, Task, randomized_dfs
 from tree_tasks.errors import warn
 from tree_tasks.interfaces import FILES, INTERFACES, UPDOWN, VARIED
 from tree_tasks.sources.find import FOR_TRAINING, public_hierarchy
@@ -52,8 +49,7 @@ class ChatLab(BaseLab):
     def __init__(self, loaded: LoadedModel, queried: Sequence[Task] | None, **keywords: Any) -> None:
         """Set up the lab and the agent's policy. Without `queried`, load the benchmark's held-out queries."""
         super().__init__(loaded, **keywords)
-        self.config = cast(AgentConfig, loaded.config)
-        self.policy, _ = local_agent("agent", loaded, AgentOptions(interface=self.interface))
+        self.policy = self.evaluated
         self.queried = queried or _benchmark_queries()
 
     def _renamed(self, task: Task) -> Task:
@@ -156,13 +152,13 @@ class ChatLab(BaseLab):
         cut = Cutter(Cut(2, self.family.k)).around_goal(stream.choice(self.queried), stream)
         return self.environment(cut, stream).default_to(self.interface)
 
+    def was_trained_in(self, interface: Interface) -> bool | None:
+        """Return whether the agent was trained in the interface, or None if it was not trained here."""
+        return self.loaded.config.was_trained_in(interface) if self.loaded.config else None
+
     def interface_record(self, roles: dict[str, Evidence]) -> JsonObject:
         """Return the interface's name, whether the agent was trained in it, and the evidence from it."""
-        return {
-            "name": self.interface.name,
-            "trained": self.config.was_trained_in(self.interface),
-            "roles": roles,
-        }
+        return {"name": self.interface.name, "trained": self.was_trained_in(self.interface), "roles": roles}
 
 
 class ChatAnalysis(Analysis):
@@ -224,7 +220,7 @@ class ChatAnalysis(Analysis):
         """
         lab, roles = self.lab, circuit.pop("roles")
         others = [interface for interface in INTERFACES.values() if interface is not lab.interface]
-        trained = list(filter(lab.config.was_trained_in, others))
+        trained = list(filter(lab.was_trained_in, others))
         untrained = [interface for interface in others if interface not in trained]
         records = []
         for interface in (trained[:1] + untrained)[:OTHER_INTERFACES]:

@@ -29,6 +29,7 @@ class LabOptions(Options):
     seed: int = flag(0, "fixes the games and probes")
     environment: Environment | str | None = flag(None, ENVIRONMENT_HELP)
     interface: InterfaceInput = flag(None, INTERFACE_HELP)
+    chat_template_kwargs: JsonObject | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
     from agents.circuits.heads import ROTARY
     from agents.circuits.lab import Lab, load_to_analyze
     from agents.circuits.report import write_report
+    from agents.policies import ends_its_turns
 
     figures = CIRCUIT_FIGURES if has_timeline(Path(model).expanduser()) else CIRCUIT_FIGURES[:-1]
     folder.require_free(CIRCUIT_FILE, REPORT_FILE, *figures)
@@ -97,12 +99,14 @@ def analyze(model: FilePath, output_dir: FilePath, **keywords: Any) -> JsonObjec
         announce,
     )
     analysis: Analysis
-    if loaded.family.writes_calls and loaded.model.config.model_type in ROTARY:
+    is_chat = loaded.family.writes_calls if loaded.config else ends_its_turns(loaded)
+    if is_chat and loaded.model.config.model_type in ROTARY:
         analysis = ChatAnalysis(ChatLab(loaded, queried, **vars(games)), *settings)
     elif queried:
         raise InputError(f"queries are analysed only in chat agents of the families {', '.join(ROTARY)}.")
     else:
         analysis = PatchingAnalysis(Lab(loaded, **vars(games)), *settings)
+    analysis.lab.require_bare_calls()
 
     with folder.claim():
         circuit = analysis.run(os.fspath(model))
@@ -121,7 +125,7 @@ def main(argv: list[str]) -> None:
         example="--model bundled --output_dir runs/circuit",
     )
     parser.add_flags(AnalysisOptions).add_flags(LabOptions, "games")
-    keywords = parser.add_flags(AgentOptions, "model", only=LOADING).keywords(argv)
+    keywords = parser.add_flags(AgentOptions, "model", only=(*LOADING, "chat_template_kwargs")).keywords(argv)
     circuit = analyze(**keywords)
     from agents.circuits.report import print_summary  # Only now, since matplotlib is slow to import.
 

@@ -22,6 +22,7 @@ from agents.circuits.schema import Evidence, Head, Play, head_names
 from agents.reporting.intervals import Estimate, mean, mean_of_shares, proportion
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks import UP, Episode, Stream
+from tree_tasks.game.moves import UNSCORED
 from tree_tasks.storage.files import JsonObject, read_json
 
 RANDOM_SETS = 3
@@ -44,11 +45,13 @@ REPORTED_LABELS = {
 
 
 def play_summary(episodes: Sequence[Episode]) -> Play:
-    """Return the number of finished games, their success with its interval, and each outcome's count."""
-    outcomes = Counter(str(episode.outcome) for episode in episodes)
-    return Play(
-        episodes=len(episodes), success=proportion(outcomes["goal"], len(episodes)), outcomes=outcomes
-    )
+    """Return the number of finished games, their success with its interval, and each outcome's count.
+
+    As in `evaluate`, games that met our own limit on a reply do not count, unless all did.
+    """
+    scored = [episode for episode in episodes if episode.outcome not in UNSCORED] or episodes
+    outcomes = Counter(str(episode.outcome) for episode in scored)
+    return Play(episodes=len(scored), success=proportion(outcomes["goal"], len(scored)), outcomes=outcomes)
 
 
 def mean_probability(probabilities: Tensor) -> Estimate:

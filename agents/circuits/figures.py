@@ -67,7 +67,9 @@ def heads_by_interface(circuit: JsonObject) -> Figure:
     for axis, role in zip(axes, roles, strict=True):
         axis.set_title(role.capitalize(), fontsize=11)
         interfaces, tests = zip(*interface_tests(circuit, role), strict=True)
-        names = [interface["name"] + ("" if interface["trained"] else "*") for interface in interfaces]
+        names = [
+            interface["name"] + ("*" if interface["trained"] is False else "") for interface in interfaces
+        ]
         heads = sorted({tuple(head) for evidence in tests for head in evidence["heads"][:MOST_SHOWN]})
         if not heads:
             axis.text(0.5, 0.5, "The decision does not\nfollow this fact.", ha="center")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -29,29 +29,32 @@ from agents.circuits.roles import FAILURE, ROLES
 from agents.circuits.schema import Head
 from agents.decoding.decoder import decoder_class
 from agents.families.config import warn_of_other_environment
-from agents.families.loading import LoadedModel, format_of, load_model
+from agents.families.loading import LoadedModel, load_model
 from agents.options import AgentOptions, loading_options
+from agents.policies import local_agent
 from agents.policies.action_trie import ActionTrie
 from agents.policies.base import Player
 from agents.policies.constrained import ConstrainedPolicy
+from agents.rendering.encoding import stop_tokens
+from agents.rendering.prompts import ChatPrompt, CompactPrompt
 from agents.rendering.text import CompactFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
-from tree_tasks import Episode, InputError, Observation, Stream, Task, TaskFamily, View, randomized_dfs
+from tree_tasks import Episode, InputError, Move, Observation, Stream, Task, TaskFamily, View, randomized_dfs
 from tree_tasks.errors import require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import load_environment, variant_name
-from tree_tasks.game.moves import OPEN
+from tree_tasks.game.moves import OPEN, UNSCORED
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, VARIED
-from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.records import require_listed
-from tree_tasks.text.prompts import Briefing
+from tree_tasks.text.prompts import Briefing, sample_episode
 
 BLOCK = 1_000_000
 """Each purpose has so many validation tasks of its own, so that no two purposes share a game."""
 MOST_GAMES = 8
 """For each probe that is asked for."""
 FACT_FREE_PROBES = 24
+TRIAL_REPLIES = 9
 
 
 class BaseLab(ABC):
@@ -73,14 +76,18 @@ class BaseLab(ABC):
         self.anatomy = Anatomy(self.model)
         self.heads, self.seed = self.anatomy.heads, options.seed
         self.environment = load_environment(options.environment)
+        played = AgentOptions(interface=options.interface, chat_template_kwargs=options.chat_template_kwargs)
+        self.evaluated, used = local_agent(self.model.name_or_path, self.loaded, played)
+        """The policy by which `evaluate` plays the model."""
+        played.warn_unused({"interface", *used}, self.evaluated.name)
+        self.interface, self.format = self.evaluated.interface, self.evaluated.format
+        if isinstance(self.format, ChatPrompt):
+            self.format = self.format.by_turns(stop_tokens(self.model, self.loaded.tokenizer))
+        elif isinstance(self.format, CompactPrompt):
+            self.format = CompactFormat(self.loaded.tokenizer, Briefing())
         k, pool = 3, NAME_POOL
         if agent := self.loaded.config:
             k, pool = agent.k, agent.name_pool or pool
-            self.interface = agent.interface_to_play(options.interface)
-            self.format = format_of(self.model, self.loaded.tokenizer, agent)
-        else:
-            self.interface = load_interface(options.interface)
-            self.format = CompactFormat(self.loaded.tokenizer, Briefing())
         trained_in = agent.environment if agent else None
         warn_of_other_environment(self.model.name_or_path, trained_in, variant_name(self.environment))
         depth = options.depth or self.loaded.family.analysis.depth
@@ -89,6 +96,42 @@ class BaseLab(ABC):
             require_listed(self.family)
         except InputError as error:  # The analysis has no such setting.
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
+
+    def require_bare_calls(self) -> None:
+        """Refuse a chat model from elsewhere if probes would not show what it reads and writes in a game.
+
+        Its prompt must be the same turn by turn as whole, and most of its moves must be nothing but a call.
+        """
+        policy = self.evaluated
+        if not isinstance(policy.format, ChatPrompt):
+            return
+        games = [sample_episode(number % 3, self.interface) for number in range(TRIAL_REPLIES)]
+        for number, game in enumerate(games):
+            game.stream = Stream("trial", number)
+        moves = cast(list[Move], policy.begin(games)(list(range(len(games)))))
+        others = []
+        for game, move in zip(games, moves, strict=True):
+            if move.reply in self._bare_calls(game):
+                game.step(move)
+                self._bare_calls(game)
+            elif move.action is not None or move.error in UNSCORED:
+                others.append(move.reply)
+        if len(others) > len(games) / 2:
+            raise InputError(
+                f"the analysis reads replies that are only a call, but {policy.name} mostly writes others, "
+                f"such as {others[0]!r:.80}; fine-tune it on calls alone, or switch its reasoning off with "
+                "chat_template_kwargs."
+            )
+
+    def _bare_calls(self, game: Episode) -> list[str]:
+        """Return each call as the reply that a probe has. Refuse a probe that is not `evaluate`'s prompt."""
+        prompt, (ids, calls) = self.evaluated.format.render(game).ids, self.format.render(game).latest()
+        if [*ids, *calls[0]][: len(prompt)] != prompt:
+            raise InputError(
+                f"the chat template of {self.evaluated.name} writes a turn differently by its place in the "
+                "chat, so the analysis cannot change one turn alone."
+            )
+        return self.format.tokenizer.batch_decode([[*ids, *call][len(prompt) : -1] for call in calls])
 
     def replacing(self, **attributes: object) -> Self:
         """Return a shallow copy of the lab with other values for some attributes."""

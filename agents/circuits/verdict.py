@@ -23,6 +23,7 @@ SAMENESS = {
     "different": "These heads are not shown to do either job in another interface.",
     "untested": "No other interface could test these heads.",
 }
+TRAINED = {True: "trained", False: "not trained", None: "also tested"}
 FACTS = {HISTORY: "which child was tried", FAILURE: "whether the node is a dead end", RANKING: "the query"}
 ENDINGS = {
     "goal": "reaching the goal",
@@ -163,7 +164,7 @@ def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
     yield SAMENESS[circuit["sameness"]]
     tested = [] if circuit["sameness"] == "untested" else circuit["interfaces"][1:]
     for interface in tested:
-        text = f"It was {'' if interface['trained'] else 'not '}trained in {interface['name']}."
+        text = f"It was {TRAINED[interface['trained']]} in {interface['name']}."
         for role, evidence in interface["roles"].items():
             if removal := evidence["removal"]:
                 doubt = "" if holds(evidence) else ", which does not meet the rule"
