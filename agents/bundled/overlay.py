@@ -101,8 +101,7 @@ def assembled(overlay: Path) -> Path:
             origin = file.metadata()
         base = origin["base"]
         revision = origin["revision"] or None
-        stored = load_file(overlay / OVERLAY_FILE)
-        weights = _laid_over(_base_weights(base, revision), stored)
+        weights = _laid_over(_base_weights(base, revision), load_file(overlay / OVERLAY_FILE))
         with torch.random.fork_rng(devices=[]):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(overlay))
         model.load_state_dict({name: weights[name] for name in model.state_dict()})
@@ -110,8 +109,7 @@ def assembled(overlay: Path) -> Path:
         if not (overlay / "tokenizer.json").exists():
             AutoTokenizer.from_pretrained(base, revision=revision).save_pretrained(folder)
         shutil.copytree(overlay, folder, ignore=shutil.ignore_patterns(OVERLAY_FILE), dirs_exist_ok=True)
-        if any(name.endswith(".units") for name in stored):
-            write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rounded": True})
+        write_json(folder / RUN_FILE, read_json(folder / RUN_FILE) | {"rounded": True})
 
     key = hashlib.sha256(repr([FORMAT_VERSION, file_hashes(overlay)]).encode()).hexdigest()[:16]
     return cached(cached_assets_path("tree-tasks", "agents") / key, build)
