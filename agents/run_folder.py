@@ -52,7 +52,9 @@ class RunRecord(TypedDict, total=False):
     scored_on: str
     """The trees of the final evaluation, in words."""
     rounded: bool
-    """If the change to its weights was rounded after training."""
+    """Whether its trained weights were rounded afterwards."""
+    notes: dict[str, str]
+    """What the run could not record, for the card's `summary`, `circuit`, `training` and `limits`."""
     task_fingerprint: str | None
     environment: str | None
     interface: str

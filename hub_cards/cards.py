@@ -78,14 +78,13 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
         results = public_results(read_results(folder / EVALUATION))
     if run_folder.is_current(folder, ANALYSIS):
         circuit = read_json(folder / ANALYSIS / run_folder.CIRCUIT_FILE)
-    stages = agent.history
     tokenizer = folder / "tokenizer_config.json"
     return render_card(
         "model.md" if saved else "other-model.md",
-        _model_header(agent, recipe),
+        _model_header(agent),
         agent=agent,
-        earlier=stages[:-1] if run else stages,
-        imitating=stages[-1]["trainer"] == "imitation" if stages else agent.imitation,
+        config=read_json(folder / "config.json"),
+        from_reward_alone=_is_from_reward_alone(agent, recipe),
         run=run,
         recipe=recipe,
         recipe_yaml=run_folder.recipe_yaml(recipe).replace("```", "'''"),
@@ -100,7 +99,6 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
         built_in=agent.interface in INTERFACES,
         depth=min(max(recipe.get("depths", [1])), 2),
         pool=agent.name_pool or recipe.get("name_pool", NAME_POOL),
-        remote_code="auto_map" in read_json(folder / "config.json"),
         served=agent.family.stock_architecture
         and tokenizer.is_file()
         and "response_template" in read_json(tokenizer),
@@ -108,19 +106,27 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
     )
 
 
-def _model_header(agent: AgentConfig, recipe: JsonObject) -> CardData:
+def _is_from_reward_alone(agent: AgentConfig, recipe: JsonObject) -> bool:
+    """Return whether this one run made the model from nothing, by PPO with the usual reward and no base.
+
+    A model that a run loaded never counts, since other tools may have trained it and left no record.
+    """
+    return "architecture" in recipe and not (recipe.get("base_steps") or agent.departures())
+
+
+def _model_header(agent: AgentConfig) -> CardData:
     """Return a model card's metadata: its base model, library, licence, pipeline and tags.
 
     A kind of model that states no licence gets "other", with a link to the original model.
     """
-    parent = recipe.get("model_name_or_path") if "model_revision" in recipe else None
-    original = next(filter(None, (stage["base_model"] for stage in agent.history)), parent)
+    bases = [stage["base_model"] for stage in agent.history if stage["base_model"]] or [None]
+    original = bases[0]
     trainers = {stage["trainer"] for stage in agent.history}
     tags = TAGS if trainers & {"PPO", "GRPO"} else TAGS_WITHOUT_RL
     methods = [tag for trainer, tag in _TRAINER_TAGS.items() if trainer in trainers]
     family = agent.family
     return CardData(
-        base_model=parent or original,
+        base_model=bases[-1],
         library_name="transformers" if family.stock_architecture else None,
         license=family.license or "other",
         license_name=None if family.license else "that-of-the-base-model",

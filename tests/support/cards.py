@@ -24,6 +24,7 @@ def play_card(card, folder):
         exec(code, {})
     lines = output.getvalue().splitlines()
     assert all(
-        re.fullmatch(r"(up\(\)|down\(\d\)) (open|dead_end|goal) n\d+|Lost: .*", line) for line in lines
+        re.fullmatch(r"(up\(\)|down\(\d\)) (open|dead_end|goal) n\d+|forget\(\)|Lost: .*", line)
+        for line in lines
     )
     return CardGame("goal" if " goal " in lines[-1] else lines[-1][:4].lower(), lines)

@@ -60,7 +60,7 @@ def test_a_run_with_recall_trains_its_layers_says_so_and_fits_a_rounded_overlay(
     other = ["--seed", 1, "--warm_up_seed", 0, "--output_dir", tmp_path / "other"]
     assert cli("train", "--model_name_or_path", start, *RECALL, *other)[0] == 0
     assert not changed_layers(base, load_file(tmp_path / "other" / "base" / "model.safetensors"))
-    assert "earlier calls, and to write any kind of call on a cue" in (run / "README.md").read_text()
+    assert "Twelve switches were then prepared" in (run / "README.md").read_text()
 
     errors = []
     for step in (1.5, 0.1):

@@ -123,7 +123,7 @@ def test_the_kl_starts_at_zero_and_the_agent_is_saved_as_trained(tiny_lm, tmp_pa
     results = evaluate(tmp_path, tmp_path / "played", depths=[1], episodes=1, quiet=True)
     assert results["models"][str(tmp_path)]["first_prompt"].endswith("</think>\n\n")
     build(tmp_path, tmp_path / "next", *BRIEF, "--stage", "2").save_model()
-    assert "1. GRPO, on trees of depth 1.\n2. GRPO, on trees of depth 2." in model_card(tmp_path / "next")
+    assert model_card(tmp_path / "next").count("GRPO then trained it on trees of depth") == 2
 
 
 def test_the_reference_is_loaded_as_the_policy_is(tiny_lm, tmp_path, hub):

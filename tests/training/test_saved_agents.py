@@ -240,13 +240,9 @@ def test_a_card_describes_every_stage(cli, tmp_path):
         == 0
     )
     card = (tmp_path / "third" / "README.md").read_text()
-    assert "1. Imitation of depth-first search, on trees of depth 1 and 2.\n" in card
-    assert "2. PPO, on trees of depth 2. **It was paid by brevity.**" in card
-    assert ("last trained with PPO" in card, "no reward" in card, "reward alone" in card) == (
-        True,
-        False,
-        False,
-    )
+    assert "it was shown games of depth-first search on trees of depth up to 2.\n" in card
+    assert "on trees of depth 2.\n**It was paid by custom reward functions**" in card
+    assert (card.count("PPO then trained"), "no reward" in card, "reward alone" in card) == (2, False, False)
     (described,) = evaluate(
         tmp_path / "third", tmp_path / "e", depths=[1], episodes=1, name_pool=16, quiet=True
     )["models"].values()
@@ -257,7 +253,7 @@ def test_a_run_from_a_released_agent_says_what_that_was(cli, tiny_lm, tmp_path):
     status, out, _ = cli("train", "--model_name_or_path", "bundled", *QUICK, "--output_dir", tmp_path)
     card = (tmp_path / "README.md").read_text()
     assert (status, "won 1.000 of its recent games" in out, "Depth 1: won 1.00" in card) == (0, True, True)
-    assert "1. PPO, on trees of depth 1 and 2. The model first learned in-context recall" in card
+    assert ("*recall base*" in card, card.count("PPO then trained")) == (True, 2)
 
     model = AutoModelForCausalLM.from_pretrained(
         tiny_lm("gpt2")

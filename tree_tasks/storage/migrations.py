@@ -122,8 +122,11 @@ def episode_numbers(lines: Iterable[JsonObject], planned: Mapping[int, tuple[obj
 
 # Agents and runs.
 
-PREPARATION = "architecture base_steps keep_layers train_layers single_tokens call_steps recall_steps".split()
-"""The settings that say what was done to a model before PPO. The agent's config records them."""
+PREPARATION = (
+    "architecture copy_init window base_steps base_echo base_same_name keep_layers train_layers "
+    "single_tokens call_steps recall_steps switches syntax_coef stages context_actions name_pool draw_memory"
+).split()
+"""The settings that say what help a model had in a run. Its config keeps them for later cards."""
 
 
 def agent_config(stored: JsonObject, folder: Path | None) -> JsonObject:
