@@ -48,7 +48,7 @@ def commands(tmp_path, monkeypatch):
         return main([*words, *SMALLER[words[0]].split(), *one_hierarchy.split()])
 
     monkeypatch.setattr("tree_tasks.cli.main", smaller)
-    monkeypatch.setattr("training.studies.SEED_COUNTS", {})
+    monkeypatch.setattr("training.studies.SEEDS", {})
     monkeypatch.setattr(job, "STUDY_RECIPES", tmp_path)
     monkeypatch.setattr(report, "save", lambda figure, path: path.touch())
     return ran

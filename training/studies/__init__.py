@@ -29,6 +29,8 @@ SHORT_PRETRAINED = [
 ANALYSED = ["paper", "default", "bundled-gpt2", "distilgpt2"]
 CHAT_AGENT = "bundled-chat"
 CHAT_CONTROL = "smollm2-search-depth2"
+SWITCHES = [CHAT_CONTROL, "smollm2-no-switches"]
+FORGETTING = ["forget", "forget-no-limit", "forget-window", "forget-folded", "forget-no-same-name"]
 
 _UNTRAINED = "--tiers cut2 --episodes 50 --mode likelihood --dtype bfloat16 --model HuggingFaceTB/SmolLM2"
 FIND_FLAGS = {
@@ -40,7 +42,7 @@ FIND_FLAGS = {
 """The runs that train nothing, with their flags for `tree-tasks evaluate --benchmark find`."""
 
 STUDIES = {
-    "depth": ["default"],
+    "depth": ["default", "replication"],
     "paper": ["paper"],
     "circuits": ANALYSED,
     "model": ["default", *VARIANTS],
@@ -48,14 +50,19 @@ STUDIES = {
     "randomized": ["paper", "default"],
     "ranked": RANKED,
     "pretrained": ["distilgpt2", *SHORT_PRETRAINED],
-    "chat": [CHAT_AGENT, CHAT_CONTROL],
+    "chat": [CHAT_AGENT, *SWITCHES],
     "chat_circuit": [CHAT_AGENT],
     "find": list(FIND_FLAGS),
+    "forget": FORGETTING,
 }
 """The recipes that each study needs. A bundled agent or a key of `FIND_FLAGS` counts as a recipe too."""
 
-SEED_COUNTS = dict.fromkeys([*CONTROLS, *CURRICULA, *RANKED, "distilgpt2"], 3) | {"default": 5, "paper": 5}
-"""These were fixed before any run. Every other recipe has one seed."""
+SEEDS = (
+    dict.fromkeys([*CONTROLS, *CURRICULA, *RANKED, *FORGETTING, "distilgpt2"], range(3))
+    | dict.fromkeys(["default", "paper", "forget"], range(5))
+    | {"replication": range(5, 17)}
+)
+"""Each recipe's seeds were fixed before it was run. Every other recipe has only seed 0."""
 
 
 class Run(NamedTuple):
@@ -76,4 +83,4 @@ class Run(NamedTuple):
 
 def runs_of(recipe: str) -> list[Run]:
     """Return a run for each seed of the recipe that is reported."""
-    return [Run(recipe, seed) for seed in range(SEED_COUNTS.get(recipe, 1))]
+    return [Run(recipe, seed) for seed in SEEDS.get(recipe, [0])]

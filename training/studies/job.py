@@ -35,14 +35,28 @@ from training.studies import (
     Run,
 )
 from tree_tasks import UP, Episode, Outcome, Stream, TaskFamily, cli, dfs_actions
+from tree_tasks.game.memory import memory_use
+from tree_tasks.game.mistakes import survival
 from tree_tasks.game.moves import DEAD_END, OPEN, STATUSES
 from tree_tasks.storage.files import JsonObject, atomic, read_json, write_json
 
-FURTHER_TREES = {
-    "default": [("perfect", 6, 200), ("full", 4, 500), ("full", 5, 500), ("full", 6, 200)],
-    "paper": [("full", 4, 500)],
+FURTHER_GAMES = {
+    "default": [
+        "--depths 6 --episodes 200",
+        "--shape full --depths 4 5 --episodes 500",
+        "--shape full --depths 6 --episodes 200",
+    ],
+    "paper": ["--shape full --depths 4 --episodes 500"],
+    "forget-no-limit": ["--depths 4 --episodes 500 --memory own:16"],
 }
-"""The shape, depth and number of the trees that a recipe's agents play beyond their run's evaluation."""
+"""The flags of `tree-tasks evaluate` for the games that a recipe's agents play after their run's own."""
+
+_DEEP = "--depths 12 --no_goal --memory own:48"
+LONG_GAMES = {
+    "sampled": f"{_DEEP} --episodes 8 --step_limit 20000",
+    "greedy": f"{_DEEP} --episodes 1 --temperature 0 --step_limit 1000000",
+}
+"""The flags for the long games of an agent that forgets."""
 
 _CHAT = f"--model {CHAT_AGENT} --dtype bfloat16"
 _FIND = "--benchmark find --no-lenient --tiers cut2 --episodes 100"
@@ -56,6 +70,11 @@ CHAT_TESTS = {
 }
 """The flags of `tree-tasks evaluate` for each test of the chat agent."""
 CONTROL_TEST = "--benchmark transfer --episodes 30 --dtype bfloat16"
+_AGENT = f"--name {run_folder.AGENT} --model"
+ROW_FIELDS = (
+    "depth shape memory episodes success_rate success_interval held_over_fewest causes task_fingerprint"
+).split()
+"""What is kept of each row of a trained agent's evaluation."""
 SHOWN_NAMES = 12
 """How many of the names in the matrix B are kept for the figure."""
 
@@ -86,17 +105,16 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
     """Return a finished run's run.json and evaluation rows, with the further results that its studies need.
 
     By recipe, those are deeper trees, circuits, evenness of choice, the paper's matrices, order of search,
-    the learning curve or held-out interfaces. Their evaluations and analyses are written into its subfolders.
+    the learning curve, held-out interfaces or long games. Each has a subfolder, and is skipped if it is done.
     """
     result: JsonObject = dict(run_folder.read_run(folder))
     recipe = result["recipe"]
     result["rows"] = _agent_rows(folder / run_folder.EVALUATION)
-    for shape, depth, games in FURTHER_TREES.get(run.recipe, []):
-        further = folder / f"evaluation-{shape}{depth}"
-        trees = f"--shape {shape} --depths {depth} --episodes {games} --name_pool {recipe['name_pool']}"
-        _evaluate(further, f"{trees} --seed {run.seed} --name agent --model", folder)
+    for number, flags in enumerate(FURTHER_GAMES.get(run.recipe, []), 1):
+        further = folder / f"evaluation-{number}"
+        _evaluate(further, f"{flags} --name_pool {recipe['name_pool']} --seed {run.seed} {_AGENT}", folder)
         result["rows"] += _agent_rows(further)
-    if run.recipe in ANALYSED + VARIANTS + CURRICULA:
+    if run.recipe in [*ANALYSED, *VARIANTS, *CURRICULA, "forget", "forget-no-limit"]:
         result |= _circuits(folder, folder, run.seed, recipe)
     if run.recipe in ["paper", "default", *VARIANTS]:
         family = TaskFamily(4, recipe["k"], name_pool=recipe["name_pool"])
@@ -115,8 +133,12 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
         log = read_json(folder / run_folder.METRICS_FILE)["history"]
         result["history"] = columns(log, ["episodes", "success"])
     if run.recipe == CHAT_CONTROL:
-        rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} --name agent --model", folder)
+        rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} {_AGENT}", folder)
         result["tests"] = {"transfer": rows}
+    if run.recipe == "forget":
+        for name, flags in LONG_GAMES.items():
+            _evaluate(folder / name, f"{flags} {_AGENT}", folder)
+            result[name] = long_game_summary(_agent_episodes(folder / name))
     return result
 
 
@@ -155,8 +177,9 @@ def _run_command(folder: Path, words: str, *paths: str | Path) -> None:
 
 
 def _evaluate(folder: Path, flags: str, *paths: Path) -> list[JsonObject]:
-    """Run or continue `tree-tasks evaluate` in the folder, and return its rows without their long curves."""
-    _run_command(folder, f"evaluate {flags}", *paths)
+    """Return the folder's rows without their long curves, running `tree-tasks evaluate` if it has none."""
+    if not (folder / "results.json").exists():
+        _run_command(folder, f"evaluate {flags}", *paths)
     rows = read_json(folder / "results.json")["rows"]
     for row in rows:
         row.pop("without_mistake", None)
@@ -176,7 +199,7 @@ def _agent_episodes(folder: Path) -> list[StoredEpisode]:
 
 
 def _agent_rows(folder: Path) -> list[JsonObject]:
-    """Return the trained agent's rows of an evaluation, cut down to their trees and success.
+    """Return the trained agent's rows of an evaluation, cut down to their trees, success and use of memory.
 
     Each row also counts the first mistakes of the games that the agent lost at its depth.
     """
@@ -184,9 +207,8 @@ def _agent_rows(folder: Path) -> list[JsonObject]:
     for episode in _agent_episodes(folder):
         if episode.outcome is not Outcome.GOAL:
             mistakes[episode.task.depth][episode.lifetime.mistake or str(episode.outcome)] += 1
-    kept = "depth shape episodes success_rate success_interval task_fingerprint".split()
     return [
-        {key: row[key] for key in kept} | {"first_mistakes": mistakes[row["depth"]]}
+        {key: row[key] for key in ROW_FIELDS if key in row} | {"first_mistakes": mistakes[row["depth"]]}
         for row in read_json(folder / "results.json")["rows"]
         if row["model"] == run_folder.AGENT
     ]
@@ -207,6 +229,17 @@ def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) ->
         if circuit["timeline"]:
             circuit["timeline"] = columns(circuit["timeline"]["points"])
     return {"circuit": circuits[0], "circuits": circuits}
+
+
+def long_game_summary(episodes: Sequence[StoredEpisode]) -> JsonObject:
+    """Return the horizon of some games under `own:N`, their first mistakes, and the most turns held."""
+    lifetimes = [episode.lifetime for episode in episodes]
+    _, horizon = survival(lifetimes)
+    return {
+        "horizon": horizon,
+        "first_mistakes": Counter(mistake for _, mistake in lifetimes if mistake),
+        "most_held": max(memory_use(episode.memory, episode.steps)["most_held"] for episode in episodes),
+    }
 
 
 def unevenness(policy: ConstrainedPolicy, episodes: Sequence[Episode]) -> list[float]:

@@ -209,9 +209,9 @@ def _per_run(rows_of: Callable[[JsonObject], Rows], *recipes: str) -> Callable[[
         """Yield the rows of every run of the recipes, most of them after their recipe and seed."""
         for recipe in recipes:
             needs_no_name = recipe in (CHAT_AGENT, *FIND_FLAGS)  # Their tables are about models.
-            for seed, run in enumerate(results[recipe]):
+            for run in results[recipe]:
                 for row in rows_of(run):
-                    yield row if needs_no_name else {"Recipe": recipe, "Seed": seed} | row
+                    yield row if needs_no_name else {"Recipe": recipe, "Seed": run["recipe"]["seed"]} | row
 
     return table
 
