@@ -82,7 +82,7 @@ def evidence():
 
 
 def test_the_evidence_for_each_claim_follows_from_the_result_files():
-    claims = (ROOT / "docs" / "results.md").read_text().partition("| Evidence | Holds |\n")[2]
+    claims = (ROOT / "docs" / "results" / "claims.md").read_text().partition("| Evidence | Holds |\n")[2]
     _, *rows = claims.partition("\n\n")[0].splitlines()
     for row, expected in zip(rows, evidence(), strict=True):
         assert row.split("|")[4].strip().startswith(expected), row

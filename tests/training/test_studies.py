@@ -13,14 +13,16 @@ from agents.evaluation.transcripts import StoredEpisode
 from tests.support.models import episodes
 from training.runs.settings import OPERATIONAL, read_recipe
 from training.studies import STUDY_RECIPES, Run, job, report
-from training.studies.job import ranking, run_job, unevenness
+from training.studies.job import long_game_summary, ranking, run_job, unevenness
 from training.studies.tables import TABLES, appears_at
-from tree_tasks import UP, Move
+from tree_tasks import FORGET, UP, Episode, Move, TaskFamily
 from tree_tasks.cli import main
 from tree_tasks.game.mistakes import lifetime
+from tree_tasks.sources.picking import without_goal
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"^<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.S | re.M)
+PUBLISHED = "\n".join(page.read_text() for page in sorted(DOCS.glob("results/*.md")))
 SMALLER = {
     "train": "--max_steps 4 --eval_episodes 2 --analyze false",
     "evaluate": "--episodes 2",
@@ -30,10 +32,10 @@ SMALLER = {
 
 @pytest.fixture
 def docs(tmp_path, monkeypatch):
-    """A copy of the published page and its result files. Figures are not drawn, since that is slow."""
+    """The published pages as one, and their result files. Figures are not drawn, since that is slow."""
     monkeypatch.setattr(report, "FIGURES", {})
-    shutil.copytree(DOCS / "results", tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
-    shutil.copy(DOCS / "results.md", tmp_path)
+    copy_result_files(tmp_path)
+    (tmp_path / "results.md").write_text(PUBLISHED)
     return tmp_path
 
 
@@ -52,6 +54,10 @@ def commands(tmp_path, monkeypatch):
     monkeypatch.setattr(job, "STUDY_RECIPES", tmp_path)
     monkeypatch.setattr(report, "save", lambda figure, path: path.touch())
     return ran
+
+
+def copy_result_files(folder):
+    shutil.copytree(DOCS / "results", folder / "results", ignore=shutil.ignore_patterns("*.png", "*.md"))
 
 
 def tables_of(page):
@@ -128,16 +134,11 @@ def test_an_order_that_is_fixed_for_each_name_is_not_random():
 
 
 def test_a_new_folder_gets_the_published_tables_and_every_figure(cli, tmp_path):
-    shutil.copytree(DOCS / "results", tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
-    assert cli("study", "--only", "--docs_dir", tmp_path)[0] == 0
-    assert tables_of(tmp_path / "results.md") == tables_of(DOCS / "results.md")
-    assert "Not run" not in (DOCS / "results.md").read_text()
-    drawn = {f"results/{path.name}" for path in tmp_path.glob("results/*.png")}
-    published, new = (
-        set(re.findall(r"results/\w+\.png", (folder / "results.md").read_text()))
-        for folder in (DOCS, tmp_path)
-    )
-    assert drawn == new == published - {"results/gpt2_heads.png"}
+    copy_result_files(tmp_path / "docs")
+    assert filled_tables(cli, tmp_path) == dict(MARKED.findall(PUBLISHED))
+    drawn = {path.name for path in tmp_path.glob("docs/results/*.png")}
+    assert drawn == set(re.findall(r"\((\w+\.png)\)", PUBLISHED)) - {"gpt2_heads.png"}
+    assert drawn <= set(re.findall(r"results/(\w+\.png)", (tmp_path / "docs" / "results.md").read_text()))
 
 
 def test_with_every_success_rate_at_zero_the_tables_change_and_nothing_is_concluded(cli, docs):
@@ -146,7 +147,7 @@ def test_with_every_success_rate_at_zero_the_tables_change_and_nothing_is_conclu
     page = docs / "results.md"
     assert cli("study", "--only", "--docs_dir", docs)[0] == 0
     assert set(re.findall(r"\d\.\d+", tables_of(page)["depth"])) == {"0.000"}
-    assert MARKED.sub("", page.read_text()) == MARKED.sub("", (DOCS / "results.md").read_text())
+    assert MARKED.sub("", page.read_text()) == MARKED.sub("", PUBLISHED)
 
     page.unlink()
     assert cli("study", "--only", "--docs_dir", docs)[0] == 0
@@ -166,7 +167,7 @@ def test_any_page_can_have_a_table_and_keeps_all_its_other_bytes(cli, docs):
     (docs / "more").mkdir()
     (docs / "more" / "paper.md").write_bytes(before + b"\r\n| old |\r\n" + after)
     assert cli("study", "--only", "--docs_dir", docs)[0] == 0
-    table = tables_of(DOCS / "results.md")["theorem"]
+    table = tables_of(DOCS / "results" / "paper.md")["theorem"]
     assert (docs / "more" / "paper.md").read_bytes() == before + b"\n" + table.encode() + after
 
 
@@ -174,7 +175,7 @@ def test_any_page_can_have_a_table_and_keeps_all_its_other_bytes(cli, docs):
     ("old", "new", "message"),
     [
         ("<!-- table: ranked -->", "<!-- table: rnaked -->", "unknown table rnaked"),
-        ("<!-- end of table -->\n\nThese are the lost", "\nThese are the lost", "depth must be followed by"),
+        ("<!-- end of table -->", "", "must be followed by"),
         ("<!-- table: ranked -->", "<!-- table: ranked -->\nMy remark.", "ranked must be followed by"),
     ],
 )
@@ -220,10 +221,9 @@ def test_the_command_does_only_the_missing_runs_and_reports_a_failure(cli, docs,
 
 def test_a_pretrained_model_is_trained_measured_and_reported(cli, tiny_lm, tmp_path, commands):
     settings = {"model_name_or_path": tiny_lm("gpt2"), "single_tokens": True, "keep_layers": 2}
-    result = result_of("gpt2-short", tmp_path, **settings, logging_steps=4, eval_depths=[1])
-    assert result["history"]["episodes"][-1] == result["episodes"]
+    result = result_of("gpt2-short", tmp_path, **settings, eval_depths=[1])
     assert (result_of("gpt2-short", tmp_path), commands) == (result, ["train"])  # It is not trained again.
-    row = f"| gpt2-short | 0 | 2 | {result['episodes']:,} |"
+    row = f"| gpt2-short | 0 | {result['episodes']:,} |"
     assert row in filled_tables(cli, tmp_path)["short-pretrained"]
 
 
@@ -239,6 +239,18 @@ def test_a_ranked_run_is_trained_measured_and_reported(cli, tmp_path, commands):
     result = result_of("paper-ranked", tmp_path, extends=str(STUDY_RECIPES / "paper-ranked.yaml"))
     assert 0 <= result["ranking"]["in_order"] <= 1
     assert set(filled_tables(cli, tmp_path)) == {"ranked"}
+
+
+def test_a_long_game_lasts_until_its_first_mistake():
+    def summary(*actions):
+        game = Episode(without_goal(TaskFamily(2).task(0, 0)), memory="own:8", step_limit=5)
+        for action in actions:
+            game.step(action)
+        found = long_game_summary([StoredEpisode.of(game, "agent", 0, 0)])
+        return found["horizon"]["actions"], found["most_held"], found["first_mistakes"]
+
+    assert summary(1, 1, UP, FORGET, 2, UP) == (5, 4, {})
+    assert summary(1, 1, UP, UP, 2) == (3, 5, {"up with children left": 1})
 
 
 def test_a_bundled_agent_is_not_trained_and_is_analysed_past_its_training(tmp_path, commands, monkeypatch):
@@ -278,7 +290,7 @@ def test_the_chat_agent_and_its_controls_are_measured_and_reported(
     monkeypatch.setattr(job, "load_model", lambda _, options: load_model(str(stand_in), options))
     result = result_of(job.CHAT_AGENT, tmp_path)
     assert [len(result["tests"][test]) for test in ("transfer", "switched-off", "updown")] == [7, 7, 2]
-    assert set(filled_tables(cli, tmp_path)) >= {"chat-success", "chat-spl", "chat-controls", "chat-heads"}
+    assert set(filled_tables(cli, tmp_path)) >= {"chat-success", "chat-spl", "chat-heads"}
 
 
 def test_the_control_that_spells_out_the_short_recipe_keeps_up_with_it():

@@ -1,4 +1,4 @@
-"""The studies behind docs/results.md: which runs each one needs, and where their results are stored.
+"""The studies behind docs/results/: which runs each one needs, and where their results are stored.
 
 `job` turns one run into a result file. `report` fills the pages with `tables` and `figures`, which read
 only those files. All prose, and so every conclusion, is written by hand in the pages.
@@ -35,11 +35,12 @@ FORGETTING = ["forget", "forget-no-limit", "forget-window", "forget-folded", "fo
 _UNTRAINED = "--tiers cut2 --episodes 50 --mode likelihood --dtype bfloat16 --model HuggingFaceTB/SmolLM2"
 FIND_FLAGS = {
     "find-baselines": "--model dfs encoder-dfs encoder-greedy",
+    "find-rank": "--lenient --model encoder-rank",
     "find-shuffled": "--tiers cut2 cut3 --shuffle_queries --model encoder-dfs",
     "find-135m": f"{_UNTRAINED}-135M-Instruct",
     "find-360m": f"{_UNTRAINED}-360M-Instruct",
 }
-"""The runs that train nothing, with their flags for `tree-tasks evaluate --benchmark find`."""
+"""The runs that train nothing, with their flags for `tree-tasks evaluate --benchmark find --no-lenient`."""
 
 STUDIES = {
     "depth": ["default", "replication"],

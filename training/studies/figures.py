@@ -1,32 +1,32 @@
 """The figures of the results pages. A study's figure is saved as results/STUDY.png."""
 
-from statistics import mean, median
-
 import numpy as np
 from matplotlib.figure import Figure
 
 from agents.circuits.figures import BEHAVIOURS, heads_by_interface, over_training, plot_timelines
-from agents.reporting.plotting import BLUE, ORANGE, panels
-from training.studies import CHAT_AGENT, CURRICULA, FIND_FLAGS, Results
-from training.studies.tables import by_tier_and_model, success_rates
+from agents.reporting.plotting import BLUE, panels
+from training.studies import ANALYSED, CHAT_AGENT, CURRICULA, FIND_FLAGS, FORGETTING, RANKED, Results
 from tree_tasks.game.moves import STATUSES
+from tree_tasks.storage.files import JsonObject
 
 
-def success_by_depth(results: Results) -> Figure:
-    """Plot the success of the default runs against the depth, on perfect and on irregular trees."""
-    figure, (axis,) = panels(1, 1, (6.5, 3.4))
-    for shape, colour in (("perfect", BLUE), ("full", ORANGE)):
-        seeds = [success_rates(run, shape) for run in results["default"]]
-        depths = list(seeds[0])
-        rates = [[seed[depth] for seed in seeds] for depth in depths]
-        axis.plot(
-            depths, list(map(median, rates)), color=colour, label=f"{shape} trees: median, and each seed"
-        )
-        axis.plot(depths, rates, "o", color=colour, alpha=0.5, markersize=4)
-    axis.axvspan(0.7, 2.3, color="black", alpha=0.06, linewidth=0, label="trained on")
-    axis.set(xlabel="depth", ylabel="success")
-    axis.legend(frameon=False, loc="lower left")
+def dot_plot(quantity: str, points: list[tuple[str, float]]) -> Figure:
+    """Plot each (label, value) as a dot on its label's line."""
+    figure, (axis,) = panels(1, 1, (7.5, 0.8 + 0.3 * len(dict(points))))
+    for label, value in points:
+        axis.plot([value], [label], "o", color=BLUE, alpha=0.5)
+    axis.set_xlabel(quantity)
+    axis.grid(alpha=0.3)
+    axis.invert_yaxis()
     return figure
+
+
+def success_by_depth(runs: list[JsonObject]) -> Figure:
+    """Plot each run's success on each kind of tree."""
+    points = [
+        (f"{row['shape']}, depth {row['depth']}", row["success_rate"]) for run in runs for row in run["rows"]
+    ]
+    return dot_plot("success", points)
 
 
 def paper_matrices(results: Results) -> Figure:
@@ -78,63 +78,66 @@ def skills_over_training(results: Results) -> Figure:
     return figure
 
 
-def distilgpt2_training(results: Results) -> Figure:
-    """Plot the success of each seed of distilgpt2 through its training."""
-    figure, (axis,) = panels(1, 1, (7, 3.4))
-    runs, title = results["distilgpt2"], "The success of each seed of distilgpt2 in training"
-    plot_timelines(axis, title, [run["history"] for run in runs], BEHAVIOURS, runs[0]["stages"])
-    return figure
+def predicted_mistakes(results: Results) -> Figure:
+    """Plot, for each analysis and role, the share of games that its removal loses as predicted."""
+    points = [
+        (f"{recipe}, without {role}", removal["predicted_mistake"]["mean"])
+        for recipe in ANALYSED
+        for run in results[recipe]
+        for circuit in run.get("circuits", [])
+        for role, removal in circuit["removals"].items()
+    ]
+    return dot_plot("games lost by the predicted mistake", points)
+
+
+def order_of_search(results: Results) -> Figure:
+    """Plot the share of nodes that each run searches in the prior's order."""
+    points = [(recipe, run["ranking"]["in_order"]) for recipe in RANKED for run in results[recipe]]
+    return dot_plot("nodes searched in the prior's order", points)
 
 
 def chat_by_interface(results: Results) -> Figure:
-    """Draw the chat agent's success at depth 2 in each interface, as bars with their intervals."""
+    """Plot the chat agent's success in each held-out interface, with and without its switches."""
     tests = results[CHAT_AGENT][0]["tests"]
-    figure, (axis,) = panels(1, 1, (7.5, 3))
-    series = {
-        "trained in": {test: tests[test][0] for test in ("updown", "drawn")},
-        "held out": {row["task_group"]: row for row in tests["transfer"]},
-    }
-    for label, rows in series.items():
-        axis.bar(list(rows), [row["success_rate"] for row in rows.values()], label=label)
-        for interface, row in rows.items():
-            axis.vlines(interface, *row["success_interval"], color="black")
-    axis.set(ylabel="success at depth 2", ylim=(0, 1.15))
-    axis.legend(frameon=False, ncols=2, loc="upper right")
-    return figure
+    rows = tests["transfer"] + tests["switched-off"]
+    points = [(f"{row['model']} in {row['task_group']}", row["success_rate"]) for row in rows]
+    return dot_plot("success at depth 2", points)
 
 
-def goals_by_budget(results: Results) -> Figure:
-    """Plot the share of goals that each model finds against the number of actions that it is allowed.
-
-    There is a panel for hierarchies cut to depth 2, one for depth 3, and one for whole hierarchies.
-    """
-    figure, axes = panels(1, 3, (11, 3.3))
-    axis_of = dict(zip(("cut to depth 2", "cut to depth 3", "whole"), axes, strict=True))
-    budgets = range(1, 101)
-    for run in (run for recipe in FIND_FLAGS for run in results[recipe]):
-        for (tier, model), rows in by_tier_and_model(run["rows"]).items():
-            curves = [row["finding"]["found_after"] for row in rows]
-            shares = [mean(_share_within(curve, budget) for curve in curves) for budget in budgets]
-            axis_of[tier].step(budgets, shares, where="post", label=model)
-            axis_of[tier].set(title=tier, xscale="log", xlabel="budget of actions", ylim=(0, 1.02))
-    axes[0].set_ylabel("goals found, over the four hierarchies")
-    axes[-1].legend(*axes[0].get_legend_handles_labels(), frameon=False)
-    return figure
+def spl_by_model(results: Results) -> Figure:
+    """Plot each model's SPL in each hierarchy of the benchmark `find`, by the size of the trees."""
+    points = [
+        (f"{row['task_group'].partition(', ')[2]}: {row['model']}", row["finding"]["spl"]["mean"])
+        for recipe in FIND_FLAGS
+        for run in results[recipe]
+        for row in run["rows"]
+    ]
+    return dot_plot("SPL", sorted(points))
 
 
-def _share_within(curve: list[list[float]], budget: int) -> float:
-    """Return the share of goals found within a budget, from a rising curve of (actions, share) points."""
-    return max((share for actions, share in curve if actions <= budget), default=0)
+def success_by_memory(results: Results) -> Figure:
+    """Plot the success at depth 4 of each run on forgetting, under each memory that it played in."""
+    points = [
+        (f"{recipe}, {row['memory']}", row["success_rate"])
+        for recipe in FORGETTING
+        for run in results[recipe]
+        for row in run["rows"]
+        if row["depth"] == 4
+    ]
+    return dot_plot("success at depth 4", points)
 
 
 FIGURES = {
-    "depth": success_by_depth,
+    "depth": lambda results: success_by_depth(results["default"] + results["replication"]),
     "paper": paper_matrices,
+    "circuits": predicted_mistakes,
     "model": circuit_over_training,
     "curriculum": skills_over_training,
-    "pretrained": distilgpt2_training,
+    "ranked": order_of_search,
+    "pretrained": lambda results: success_by_depth(results["distilgpt2"]),
     "chat": chat_by_interface,
     "chat_circuit": lambda results: heads_by_interface(results[CHAT_AGENT][0]["chat_circuit"]),
-    "find": goals_by_budget,
+    "find": spl_by_model,
+    "forget": success_by_memory,
 }
 """Each study's figure, which can be drawn once the study's first recipe has run."""

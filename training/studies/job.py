@@ -8,9 +8,9 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import cast
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
@@ -88,8 +88,7 @@ def run_job(run: Run, output_dir: Path, docs_dir: Path) -> None:
     folder = output_dir / run.name
     result: JsonObject
     if run.recipe in FIND_FLAGS:
-        flags = f"--benchmark find --no-lenient {FIND_FLAGS[run.recipe]}"
-        result = {"evaluation": flags, "rows": _evaluate(folder, flags)}
+        result = {"rows": _evaluate(folder, f"--benchmark find --no-lenient {FIND_FLAGS[run.recipe]}")}
     elif run.recipe.startswith("bundled"):
         result = _measure_bundled(run, folder)
     else:
@@ -105,7 +104,7 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
     """Return a finished run's run.json and evaluation rows, with the further results that its studies need.
 
     By recipe, those are deeper trees, circuits, evenness of choice, the paper's matrices, order of search,
-    the learning curve, held-out interfaces or long games. Each has a subfolder, and is skipped if it is done.
+    held-out interfaces or long games. Each has a subfolder, and is skipped if it is done.
     """
     result: JsonObject = dict(run_folder.read_run(folder))
     recipe = result["recipe"]
@@ -116,11 +115,11 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
         result["rows"] += _agent_rows(further)
     if run.recipe in [*ANALYSED, *VARIANTS, *CURRICULA, "forget", "forget-no-limit"]:
         result |= _circuits(folder, folder, run.seed, recipe)
-    if run.recipe in ["paper", "default", *VARIANTS]:
+    if run.recipe in STUDIES["randomized"]:
         family = TaskFamily(4, recipe["k"], name_pool=recipe["name_pool"])
         episodes = [Episode(family.task(run.seed, n, "test"), Stream("evenness", n)) for n in range(300)]
         distances = unevenness(cast(ConstrainedPolicy, load_agent(folder)), episodes)
-        result["randomness"] = {"mean": np.mean(distances), "high": np.quantile(distances, 0.95)}
+        result["randomness"] = {"mean": mean(distances)}
     if run.recipe == "paper":
         result["theorem"] = theorem_shares(_read_matrices(folder / "model.safetensors"))
         snapshots = run_folder.snapshots(folder)
@@ -129,9 +128,6 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
     if run.recipe in RANKED:
         records = _agent_episodes(folder / run_folder.EVALUATION)
         result["ranking"] = ranking(record for record in records if record.task.depth == 3)
-    if run.recipe in STUDIES["pretrained"]:
-        log = read_json(folder / run_folder.METRICS_FILE)["history"]
-        result["history"] = columns(log, ["episodes", "success"])
     if run.recipe == CHAT_CONTROL:
         rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} {_AGENT}", folder)
         result["tests"] = {"transfer": rows}
