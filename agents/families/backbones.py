@@ -15,6 +15,8 @@ from agents.families import fast_path
 from agents.families.config import PAPER, SMALL, AgentConfig, family_of_agent
 from agents.trajectory import Batch
 
+Shortcut = fast_path.FastDecoder | fast_path.WindowDecoder
+
 
 class Backbone:
     """How a model decodes, runs in the loss and is frozen. This class serves any causal language model."""
@@ -31,11 +33,10 @@ class Backbone:
         """Return a new cached decoder that suits the model."""
         return decoder_class(self.model)(self.model)
 
-    def shortcut(self, rows: int) -> fast_path.FastDecoder | None:
+    def shortcut(self, rows: int, *, limited_memory: bool) -> Shortcut | None:
         """Return None, since a stock model has no faster decoder for a batch of that many rows.
 
-        One that a subclass returns serves only while all sequences have one length, and skips any hook on the
-        model.
+        One that a subclass returns skips any hook on the model.
         """
         return None
 
@@ -73,9 +74,13 @@ class SmallBackbone(Backbone):
     def check(self) -> None:
         """Skip the cache check, since this model's layout is our own."""
 
-    def shortcut(self, rows: int) -> fast_path.FastDecoder | None:
-        """Return the fast path's decoder, unless the model has another layout or a hook."""
-        return fast_path.FastDecoder(self.model, rows) if fast_path.applies_to(self.model) else None
+    def shortcut(self, rows: int, *, limited_memory: bool) -> Shortcut | None:
+        """Return the fast path's decoder for that memory, unless the model has another layout or a hook."""
+        if not fast_path.applies_to(self.model):
+            return None
+        if not limited_memory:
+            return fast_path.FastDecoder(self.model, rows)
+        return None if fast_path.has_positions(self.model.transformer) else fast_path.WindowDecoder(self.model)
 
     def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
         """Return the final hidden state behind each choice, by the fast path if it applies."""

@@ -122,10 +122,9 @@ class Player:
         self.episodes = episodes
         self.decoder = decoder
         self.recorder = recorder
-        self.shortcut = policy.backbone.shortcut(len(episodes))
         self.renderings = list(map(policy.format.render, episodes))
         memories = [episode.memory.kind if isinstance(episode, Episode) else ALL for episode in episodes]
-        self.has_limited_memory = set(memories) != {ALL}
+        self.shortcut = policy.backbone.shortcut(len(episodes), limited_memory=set(memories) != {ALL})
         self._may_forget = {row for row, kind in enumerate(memories) if kind == OWN}
         self._unable = set() if policy.backbone.family.reads_text else self._may_forget
         """The rows that need the tool `forget`, if the model has no word for it."""

@@ -60,13 +60,13 @@ class ConstrainedPolicy(Policy):
     def _forward(self, player: Player, sequences: Sequences, branches: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits of each sequence's branch, and its final hidden state.
 
-        The player loses its fast decoder for good once the sequences differ in length or the model has a
-        hook.
+        The player loses its shortcut for good once the model has a hook, and a `FastDecoder` also once the
+        sequences differ in length.
         """
-        if player.shortcut and (len(set(map(len, sequences.values()))) > 1 or is_hooked(*self.modules)):
+        if isinstance(player.shortcut, FastDecoder) and len(set(map(len, sequences.values()))) > 1:
             player.shortcut = None
-        if player.has_limited_memory and isinstance(player.shortcut, FastDecoder):
-            player.shortcut.rewind(sequences)
+        if player.shortcut and is_hooked(*self.modules):
+            player.shortcut = None
         if not player.shortcut and is_hooked(self.model, self.model.get_output_embeddings()):
             logits = player.decoder.logits(sequences, [1] * len(sequences))
             return self.table.options(logits, branches), player.decoder.states
