@@ -25,6 +25,8 @@ class Choice(NamedTuple):
     """The number of its branch in the policy's `BranchTable`."""
     option: int
     """What was chosen: the index of one of the branch's options or, in a chat, a token id."""
+    start: int = 0
+    """The position of the first token that was read before it."""
 
 
 @dataclass
@@ -33,7 +35,10 @@ class Trajectory:
 
     episode: Playable
     ids: list[int]
-    """The tokens that the model read, up to its last choice."""
+    """The tokens that the model read, up to its last choice.
+
+    Under a limited memory, they are several *contexts* end to end. A new one begins when a turn is dropped.
+    """
     choices: Sequence[Choice]
     logits: Float[Tensor, "choice option"]
     states: Float[Tensor, "choice width"]
@@ -55,6 +60,7 @@ class Batch:
     positions: Int[Tensor, "row choice"]
     branches: Int[Tensor, "row choice"]
     options: Int[Tensor, "row choice"]
+    starts: Int[Tensor, "row choice"]
     choice_mask: Bool[Tensor, "row choice"]
     step_mask: Bool[Tensor, "row step"]
     frozen_states: Float[Tensor, "row token width"] | None = None
@@ -78,14 +84,10 @@ class Batch:
         token_mask = mask_of(map(len, ids))
         choice_mask = mask_of(map(len, choices))
         flat_choices = np.fromiter(chain(*chain(*choices)), np.int64).reshape(-1, len(Choice._fields))
-        steps, positions, branches, options = (padded(column, choice_mask) for column in flat_choices.T)
         return cls(
             padded(np.fromiter(chain(*ids), np.int64), token_mask),
             token_mask,
-            steps,
-            positions,
-            branches,
-            options,
+            *(padded(column, choice_mask) for column in flat_choices.T),
             choice_mask,
             mask_of(row[-1].step + 1 for row in choices),
             pad_sequence(frozen, batch_first=True) if frozen else None,
@@ -97,7 +99,9 @@ class Batch:
             int(mask.sum(1).max()) for mask in (self.token_mask, self.choice_mask, self.step_mask)
         )
         widths = dict.fromkeys(("input_ids", "token_mask", "frozen_states"), tokens)
-        widths |= dict.fromkeys(("steps", "positions", "branches", "options", "choice_mask"), choices)
+        widths |= dict.fromkeys(
+            ("steps", "positions", "branches", "options", "starts", "choice_mask"), choices
+        )
         return type(self)(
             **{
                 name: tensor[:, : widths.get(name, steps)]
@@ -105,3 +109,29 @@ class Batch:
                 if tensor is not None
             }
         )
+
+    def contexts(self) -> "Contexts":
+        """Return the tokens with a row for each context, so that a plain forward pass can read them.
+
+        The choices keep their order.
+        """
+        if not self.starts.any():
+            return Contexts(self.input_ids, self.positions, self.choice_mask, self.frozen_states)
+        active, width = self.choice_mask, self.input_ids.shape[1]
+        flat_starts = active.nonzero()[:, 0] * width + self.starts[active]
+        starts, counts = flat_starts.unique_consecutive(return_counts=True)
+        choice_mask = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]
+        positions = choice_mask.long().masked_scatter(choice_mask, (self.positions - self.starts)[active])
+        columns = torch.arange(int(positions.max()) + 1, device=counts.device)
+        is_token = columns <= positions.amax(1, keepdim=True)
+        ids = self.input_ids.take((starts[:, None] + columns) * is_token) * is_token
+        return Contexts(ids, positions, choice_mask)
+
+
+class Contexts(NamedTuple):
+    """What a model reads for a batch: rows that are padded on the right, and where in each it chooses."""
+
+    input_ids: Int[Tensor, "row token"]
+    positions: Int[Tensor, "row choice"]
+    choice_mask: Bool[Tensor, "row choice"]
+    frozen_states: Float[Tensor, "row token width"] | None = None

@@ -17,6 +17,7 @@ from training.tasks import Stage, TreeKind
 from tree_tasks import InputError, TaskFamily
 from tree_tasks.cli.flags import check_values
 from tree_tasks.errors import library_errors, require_at_least, warn
+from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.sources.records import require_listed
 
 MINIBATCH_EPISODES = 64
@@ -82,6 +83,9 @@ class PPOConfig(PPOOptions, GRPOConfig):
         """The settings that were given another value than their default."""
         self._check_values()
         self._settle_stages()
+        self.memory = str(Memory.of(self.memory))
+        if self.memory != ALL:
+            self.context_actions = None
         if not self.per_device_train_batch_size:
             self.per_device_train_batch_size = max(MINIBATCH_EPISODES // process_count(), 1)
         if self.steps_per_generation is None and self.generation_batch_size is None:
@@ -213,6 +217,8 @@ def unused_settings(values: Values) -> dict[str, str]:
         (not re.search("full|ragged", f"{run.shape} {run.stages}"), "on perfect trees", "branch_probability"),
         (run.stage_episodes, "with stage_episodes", "thresholds"),
         (len(run.stages or run.depths) == 1, "with a single stage", "frozen_later later_exploration_coef"),
+        (run.memory != ALL, "under a limited memory", "context_actions"),
+        (not Memory.of(run.memory).limit, "unless memory is last:N or own:N", "draw_memory"),
         # The loss.
         (not run.final_lam, "without final_lam", "lam_fraction"),
         (run.reinforce, "with reinforce", "advantage_std_floor loss_type"),

@@ -16,7 +16,7 @@ from agents.families.backbones import backbone_of
 from agents.policies.action_trie import BranchTable
 from agents.rendering.base import Format
 from agents.rollouts import SearcherAgent, rollout
-from agents.trajectory import Batch
+from agents.trajectory import Contexts
 from training.config import SFT_SETTINGS, PPOConfig
 from training.preparing import add_to_history, prepare_agent
 from training.rl.checkpoints import StopIfNotFinite
@@ -89,10 +89,7 @@ class ImitationTrainer(FiniteLoss, SFTTrainer):
         # A batch names the positions whose states are wanted, first in each row, and masks the rest.
         positions = at_move.int().argsort(descending=True, stable=True)[:, : int(at_move.sum(1).max())]
         mask = at_move.gather(1, positions)
-        unused = positions * 0
-        states = self.backbone.states(
-            Batch(ids, inputs["attention_mask"].bool(), unused, positions, unused, unused, mask, mask)
-        )
+        states = self.backbone.states(Contexts(ids, positions, mask))
         table = BranchTable()
         table.trie_of(self.format.calls(UPDOWN, View(self.settings.k)))
         logits = table.logits(model, states, ids.new_zeros(len(states)))

@@ -10,6 +10,7 @@ from typing import Any
 
 from tree_tasks.cli.flags import check_values, flag
 from tree_tasks.errors import InputError, require_at_most
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import MAX_NODES, NAME_POOL
 from tree_tasks.sources.benchmark import MAX_TASKS
 
@@ -72,6 +73,8 @@ class PPOOptions:
     goal_prior: list[float] | None = flag(None, "The chance that the goal lies under each child.")
     name_pool: int = flag(NAME_POOL, "How many node names there are.")
     cut: list[int] | None = flag(None, "Cut each of your tasks down to LEVELS SIBLINGS, anew each time.")
+    memory: str = flag(ALL, "Which past turns are shown: all, last:N, folded, or own:N with forget().")
+    draw_memory: bool = flag(False, "Draw each episode's limit, from k times its depth up to that N.")
 
     format: str | None = flag(
         None,

@@ -21,6 +21,7 @@ from agents.decoding.decoder import context_length
 from agents.families.backbones import backbone_of
 from agents.families.config import AgentConfig, TrainingStage
 from agents.families.loading import LoadedModel, format_of, kernels_asked_for, load_model, merge_adapter
+from agents.families.paper import PaperModel
 from agents.options import AgentOptions
 from agents.policies.action_trie import check_linear_head
 from agents.rendering.base import Format
@@ -31,8 +32,10 @@ from training.config import PPOConfig
 from tree_tasks.cli.flags import as_list
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.episode import Environment
+from tree_tasks.game.memory import OWN, Memory
 from tree_tasks.game.tasks import RAGGED, Task, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Interface, View
+from tree_tasks.interfaces.base import FORGET_CALL, with_forget
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface, require_counts
 from tree_tasks.sources.records import NO_GOAL
 
@@ -91,7 +94,7 @@ def prepare_agent(
     for trees in tasks:
         if trees.k > args.k and not getattr(trees, "group", None):
             raise InputError(f"the tree has a node with {trees.k} children, but k is {args.k}; raise it.")
-        check_fits(format, context_length(model), trees, environment, interfaces)
+        check_fits(format, context_length(model), trees, environment, interfaces, args.memory)
     agent = agent.trained_in(interfaces, ragged=any(trees.shape == RAGGED for trees in tasks))
     if is_base:  # Recall left it repeating its moves; PPO starts from a uniform policy.
         torch.nn.init.zeros_(model.get_output_embeddings().weight)
@@ -148,6 +151,7 @@ def adopt_format(
     if agent.family.writes_calls:
         agent.k = args.k
     agent.format = args.format or agent.format
+    agent.memory = args.memory
     family = agent.family
     is_updown = list(interfaces) == [UPDOWN]
     if any(args.context_actions or ()) and (
@@ -157,14 +161,19 @@ def adopt_format(
     for interface in interfaces:
         agent.interface_to_play(interface)  # It refuses one that the model cannot read.
 
-    view = View.sample(agent.k)
+    view, played = View.sample(agent.k), interfaces[0]
+    if Memory.of(args.memory).kind == OWN:
+        played, words = with_forget(played), [*words, str(FORGET_CALL)]
+    if isinstance(model, PaperModel):
+        if str(FORGET_CALL) in words and tokenizer.add_tokens(str(FORGET_CALL)):
+            model.add_forget()
+    elif not family.reads_text:
+        _add_words(model, tokenizer, words, args.seed)
     if family.writes_calls:
         equip_chat(model, tokenizer, args.temperature, args.max_new_tokens, args.chat_template_kwargs)
     elif family.stock_architecture:
-        actions = format_of(model, tokenizer, agent).calls(interfaces[0], view)
+        actions = format_of(model, tokenizer, agent).calls(played, view)
         equip_compact(model, tokenizer, actions, args.temperature)
-        if not family.reads_text:
-            _add_words(model, tokenizer, words, args.seed)
         if not is_updown:  # Those templates spell the calls of `updown`.
             tokenizer.chat_template = tokenizer.response_template = None
     format = format_of(model, tokenizer, agent)
@@ -196,6 +205,7 @@ def check_fits(
     trees: Task | TaskFamily,
     environment: Environment,
     interfaces: Sequence[Interface],
+    memory: str,
 ) -> None:
     """Refuse trees that the format cannot spell, or whose longest legal episode has over `context` tokens."""
     if isinstance(trees, Task):
@@ -208,7 +218,9 @@ def check_fits(
     for interface in interfaces:
         if task.shape == RAGGED:
             require_counts(interface)
-        if format.longest_episode(environment(task).default_to(interface), context) > context:
+        episode = environment(task).default_to(interface)
+        episode.memory = Memory.of(memory)
+        if format.longest_episode(episode, context) > context:
             raise InputError(
                 f"a tree of depth {task.depth} with k = {task.k} can need too many tokens: the model's "
                 f"context is {context:,}. Use smaller trees, --cut, shorter names or a longer context."
@@ -275,6 +287,7 @@ def add_to_history(
         "interface": " and ".join(agent.interface_names),
         "environment": agent.environment,
         "reward_funcs": agent.reward_funcs,
+        "memory": agent.memory,
         "base_model": base_model,
     }
     agent.history = [*agent.history, training]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from agents.decoding.decoder import Decoder, RowDecoder, decoder_class, plain_states, trunk_of
-from agents.trajectory import Batch, Trajectory
+from agents.trajectory import Contexts, Trajectory
 from tree_tasks import InputError
 
 PASS_TOKENS = 80
@@ -26,14 +26,14 @@ _PLAIN_STACKS = ("gpt2", "gpt_neox", "llama")
 
 
 def chosen_states(
-    model: PreTrainedModel, batch: Batch, *, one_pass: bool = False
+    model: PreTrainedModel, batch: Contexts, *, one_pass: bool = False
 ) -> Float[Tensor, "choice width"]:
     """Run the batch, and return the final hidden state behind each of its choices, with gradients.
 
     Rows of similar length share a pass, unless `one_pass` puts all in one. If the batch has `frozen_states`,
     the frozen blocks are skipped, except under activation checkpointing.
     """
-    lengths = batch.token_mask.sum(1).tolist()
+    lengths = (batch.positions.amax(1) + 1).tolist()
     pass_tokens = PASS_TOKENS if model.device.type == "cpu" else GPU_PASS_TOKENS
     groups = [list(range(len(lengths)))] if one_pass else length_groups(lengths, pass_tokens)
     parts = []
@@ -67,7 +67,10 @@ def length_groups(lengths: Sequence[int], pass_tokens: int = PASS_TOKENS) -> lis
 def sample_with_frozen_states(
     model: PreTrainedModel, sample: Callable[[Decoder], list[Trajectory]]
 ) -> list[Trajectory]:
-    """Return what `sample` plays with a new decoder, with `frozen_states` filled in if blocks are frozen."""
+    """Return what `sample` plays with a new decoder, with `frozen_states` filled in if blocks are frozen.
+
+    The transcripts must only grow, as they do where all turns are shown.
+    """
     decoder = decoder_class(model)(model)
     first_trained = frozen_blocks(model)
     if not first_trained:

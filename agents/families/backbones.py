@@ -13,7 +13,7 @@ from agents.decoding.decoder import Decoder, check_cache, decoder_class
 from agents.decoding.passes import blocks_of, chosen_states, modules_after_blocks
 from agents.families import fast_path
 from agents.families.config import PAPER, SMALL, AgentConfig, family_of_agent
-from agents.trajectory import Batch
+from agents.trajectory import Contexts
 
 Shortcut = fast_path.FastDecoder | fast_path.WindowDecoder
 
@@ -40,7 +40,7 @@ class Backbone:
         """
         return None
 
-    def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
+    def states(self, batch: Contexts) -> Float[Tensor, "choice width"]:
         """Return the final hidden state behind each choice, with gradients."""
         return chosen_states(self.model, batch, one_pass=self.family.from_scratch)
 
@@ -80,9 +80,11 @@ class SmallBackbone(Backbone):
             return None
         if not limited_memory:
             return fast_path.FastDecoder(self.model, rows)
-        return None if fast_path.has_positions(self.model.transformer) else fast_path.WindowDecoder(self.model)
+        return (
+            None if fast_path.has_positions(self.model.transformer) else fast_path.WindowDecoder(self.model)
+        )
 
-    def states(self, batch: Batch) -> Float[Tensor, "choice width"]:
+    def states(self, batch: Contexts) -> Float[Tensor, "choice width"]:
         """Return the final hidden state behind each choice, by the fast path if it applies."""
         if self.model.is_activation_checkpointing or not fast_path.applies_to(self.model):
             return super().states(batch)

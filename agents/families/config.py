@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from tree_tasks import Episode, Interface, TaskFamily
 from tree_tasks.errors import require_one_of, warn
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import NAME_POOL, RAGGED
 from tree_tasks.interfaces.base import UPDOWN, require_updown
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
@@ -80,6 +81,7 @@ class TrainingStage(TypedDict, total=False):
     interface: str
     environment: str | None
     reward_funcs: list[str]
+    memory: str
     base_model: str | None
     """The Hub model that it started from, if any."""
     preparation: dict[str, object]
@@ -103,6 +105,8 @@ class AgentConfig:
     """The variant that it was trained in, if any."""
     reward_funcs: list[str] = field(default_factory=list)
     """What paid it in place of the goal, if anything."""
+    memory: str = ALL
+    """The memory that it was trained under."""
     imitation: bool = False
     """Whether it was shown games of DFS, which makes it a baseline."""
     interface: str = UPDOWN.name

@@ -109,7 +109,9 @@ def _window_outputs(
         own = value.index_select(0, now)
         attended = own + lead.sigmoid() * (value.index_select(0, before) - own)
     else:
-        keys, values = (t.index_select(0, windows.flatten()).unflatten(0, windows.shape) for t in (key, value))
+        keys, values = (
+            t.index_select(0, windows.flatten()).unflatten(0, windows.shape) for t in (key, value)
+        )
         scores = (query.index_select(0, now) * keys).sum(-1)
         is_filler = F.pad(is_start[1:], (0, 0, 0, 1))[..., None]
         attended = (scores.masked_fill(is_filler, -torch.inf).softmax(0)[..., None] * values).sum(0)
@@ -270,4 +272,6 @@ class WindowDecoder:
         stream, normed, key, value = _window_outputs(self._trunk, windows, is_start, self._tables)
         if end > len(self._outputs):
             self._outputs.resize_(2 * end, *self._outputs.shape[1:])
-        self._outputs[known:end] = torch.stack([stream, self._block.attn.attention.q_proj(normed), key, value], 1)
+        self._outputs[known:end] = torch.stack(
+            [stream, self._block.attn.attention.q_proj(normed), key, value], 1
+        )

@@ -29,6 +29,8 @@ class PaperConfig(PreTrainedConfig):
     name_pool: int = 131
     train_up_row: bool = False
     """Otherwise P's row for `up` stays zero."""
+    forgets: bool = False
+    """Whether P and Q have one more row, for `forget()`."""
     num_hidden_layers: int = 1
     num_attention_heads: int = 2
     max_position_embeddings: int = 4 * MAX_NODES
@@ -70,8 +72,8 @@ class PaperOutput(nn.Module):
     def __init__(self, config: PaperConfig) -> None:
         super().__init__()
         self.train_up_row = config.train_up_row
-        self.P = nn.Parameter(torch.zeros(config.k + 1, config.k + 2))
-        self.Q = nn.Parameter(torch.zeros(config.k + 1, len(STATUSES)))
+        self.P = nn.Parameter(torch.zeros(config.k + 1 + config.forgets, config.k + 2))
+        self.Q = nn.Parameter(torch.zeros(len(self.P), len(STATUSES)))
 
     @property
     def weight(self) -> Float[Tensor, "action width"]:
@@ -136,7 +138,7 @@ class PaperModel(PreTrainedModel, GenerationMixin):
     def __init__(self, config: PaperConfig) -> None:
         super().__init__(config)
         self.model = PaperTrunk(config)
-        self.lm_head = IdentityHead(config.k + 1)
+        self.lm_head = IdentityHead(config.k + 1 + config.forgets)
         self.post_init()
 
     def forward(self, input_ids: Tensor, **inputs: object) -> CausalLMOutput:
@@ -146,6 +148,14 @@ class PaperModel(PreTrainedModel, GenerationMixin):
     def get_output_embeddings(self) -> nn.Module:
         """Return the output layer, which changes nothing."""
         return self.lm_head
+
+    def add_forget(self) -> None:
+        """Give P and Q a row of zeros for the action `forget()`."""
+        self.config.forgets = True
+        self.lm_head.in_features += 1
+        for name in "PQ":
+            weight = self.matrices()[name]
+            weight.data = F.pad(weight.data, (0, 0, 0, 1))
 
     def matrices(self) -> dict[str, Tensor]:
         """Return B, C, P and Q, by name."""

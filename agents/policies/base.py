@@ -123,10 +123,10 @@ class Player:
         self.decoder = decoder
         self.recorder = recorder
         self.renderings = list(map(policy.format.render, episodes))
-        memories = [episode.memory.kind if isinstance(episode, Episode) else ALL for episode in episodes]
+        memories = [episode.memory.kind for episode in episodes]
         self.shortcut = policy.backbone.shortcut(len(episodes), limited_memory=set(memories) != {ALL})
         self._may_forget = {row for row, kind in enumerate(memories) if kind == OWN}
-        self._unable = set() if policy.backbone.family.reads_text else self._may_forget
+        self._unable = set() if policy.format.can_forget else self._may_forget
         """The rows that need the tool `forget`, if the model has no word for it."""
         self.prompts: dict[int, list[int]] = {}
         """What each row that moves in this turn has read."""
@@ -177,6 +177,8 @@ class Recorder:
     def __init__(self, episodes: Sequence[Playable]) -> None:
         self._episodes = episodes
         self._read: dict[int, list[int]] = {}
+        self._earlier: list[list[int]] = [[] for _ in episodes]
+        """The tokens of each row's contexts before the one in `_read`."""
         self._choices: list[list[Choice]] = [[] for _ in episodes]
         self._rows: list[int] = []
         self._logits: list[Tensor] = []
@@ -185,7 +187,13 @@ class Recorder:
     def add(self, choices: Iterable[tuple[int, list[int], int, int]], logits: Tensor, states: Tensor) -> None:
         """Record one pass. Each choice is its row, the tokens read before it, its branch and its option."""
         for row, ids, branch, option in choices:
-            self._choices[row].append(Choice(len(self._episodes[row].steps), len(ids) - 1, branch, option))
+            episode, earlier = self._episodes[row], self._earlier[row]
+            if episode.memory.kind != ALL:
+                ids, before = list(ids), self._read.get(row, [])
+                if ids[: len(before)] != before:
+                    earlier += before
+            start = len(earlier)
+            self._choices[row].append(Choice(len(episode.steps), start + len(ids) - 1, branch, option, start))
             self._read[row] = ids
             self._rows.append(row)
         self._logits.append(logits)
@@ -199,10 +207,9 @@ class Recorder:
         padded = [F.pad(logits, (0, width - logits.shape[1]), value=IMPOSSIBLE) for logits in self._logits]
         logits = torch.cat(padded)[by_row].split(sizes)
         states = torch.cat(self._states)[by_row].split(sizes)
+        ids = [earlier + self._read[row] for row, earlier in enumerate(self._earlier)]
         return [
             # The list that was read may have grown since, with the rendering.
-            Trajectory(
-                episode, self._read[row][: choices[-1].position + 1], choices, logits[row], states[row]
-            )
+            Trajectory(episode, ids[row][: choices[-1].position + 1], choices, logits[row], states[row])
             for row, (episode, choices) in enumerate(zip(self._episodes, self._choices, strict=True))
         ]

@@ -134,6 +134,8 @@ class Format(ABC):
 
     name: str
     tokenizer: PreTrainedTokenizerBase
+    can_forget = True
+    """Whether it can spell the call `forget()`."""
 
     @abstractmethod
     def render(self, episode: Transcript) -> Rendering:
@@ -146,8 +148,8 @@ class Format(ABC):
     def longest_episode(self, episode: Episode, limit: int) -> int:
         """Play the longest legal game in this new episode, and return the most tokens that a move needed.
 
-        That game enters every other child before the one that leads to the goal. It is given up as soon as
-        it needs more than `limit` tokens.
+        That game enters every other child before the one that leads to the goal, and never calls `forget()`.
+        It is given up as soon as it needs more than `limit` tokens.
         """
         task, rendering = episode.task, self.render(episode)
         to_goal = {
@@ -155,7 +157,7 @@ class Format(ABC):
         }
         needed = 0
         while episode.outcome is None and needed <= limit:
-            needed = len(rendering.ids) + max(map(len, rendering.calls))
+            needed = max(needed, len(rendering.ids) + max(map(len, rendering.calls)))
             episode.step(min(episode.right_moves(), key=lambda action: (episode.node, action) in to_goal))
         return needed
 

@@ -17,7 +17,7 @@ from agents.rendering.encoding import start_of_text
 from tree_tasks import InputError, Interface, Task, View
 from tree_tasks.game.episode import Transcript
 from tree_tasks.game.moves import STATUSES
-from tree_tasks.interfaces.base import UPDOWN, require_updown
+from tree_tasks.interfaces.base import FORGET_CALL, UPDOWN, require_updown
 from tree_tasks.text.prompts import move_text
 
 PAD, BOS = "<pad>", "<bos>"
@@ -152,15 +152,19 @@ class WordFormat(Format):
         self._encode = lru_cache(1 << 16)(self._encode_words)
         self._cached_turn = lru_cache(1 << 16)(self._turn_of_words)
         self.actions: Calls = tuple(self._encode(str(call)) for call in UPDOWN.calls(View(k)))
+        self.can_forget = str(FORGET_CALL) in self._vocabulary
+        self._with_forget = self.actions + ((self._encode(str(FORGET_CALL)),) if self.can_forget else ())
 
     def render(self, episode: Transcript) -> Rendering:
         """Return the episode's rendering, with aliases for unknown names. It takes only `updown`."""
         require_updown(episode.interface)
-        return Rendering(episode, partial(self._turn, Aliases(episode.node_names, self.pool)))
+        calls = self.calls(episode.interface, View(self.k))
+        return Rendering(episode, partial(self._turn, Aliases(episode.node_names, self.pool), calls))
 
     def calls(self, interface: Interface, view: View) -> Calls:
         """Return the token of each action. They are the same at every node."""
-        return self.actions
+        may_forget = interface is not UPDOWN and FORGET_CALL in interface.calls(view)
+        return self._with_forget if may_forget else self.actions
 
     def check(self, task: Task, *, whole: bool = True) -> None:
         """Refuse a task that is no plain tree of this k or, with `whole`, outgrows the pool of names."""
@@ -171,7 +175,7 @@ class WordFormat(Format):
                 "to play it, limit the memory, as with --memory folded."
             )
 
-    def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
+    def _turn(self, aliases: Aliases, calls: Calls, episode: Transcript, number: int) -> Turn:
         """Render one turn as its move, status and aliased name. If aliases have run out, free unshown ones.
 
         There is no word for an error, so after a refused move the node just repeats.
@@ -180,13 +184,13 @@ class WordFormat(Format):
         if aliases.is_full:
             aliases.keep_only(episode)
         if number == 0:
-            return self._cached_turn(self._start, None, status, aliases[name])
-        return self._cached_turn((), episode.steps[number - 1].move.action, status, aliases[name])
+            return self._cached_turn(calls, self._start, None, status, aliases[name])
+        return self._cached_turn(calls, (), episode.steps[number - 1].move.action, status, aliases[name])
 
-    def _turn_of_words(self, start: Tokens, action: int | None, status: str, name: str) -> Turn:
+    def _turn_of_words(self, calls: Calls, start: Tokens, action: int | None, status: str, name: str) -> Turn:
         """Return the turn in which the action, if there is one, leads to that status and name."""
         move = () if action is None else self.actions[action]
-        return Turn(move, start + self._encode(status) + self._encode(name), self.actions, self._label)
+        return Turn(move, start + self._encode(status) + self._encode(name), calls, self._label)
 
     def _label(self, seen: Tokens, turn: int) -> list[Span]:
         """Cut a turn's observation into its status and its name."""
@@ -220,8 +224,9 @@ class TransitionFormat(WordFormat):
         """Set up as `WordFormat` does, but with each action's own number as its token."""
         super().__init__(tokenizer, k, name_pool)
         self.actions = tuple((action,) for action in range(k + 1))
+        self._with_forget = (*self.actions, (k + 1,))
 
-    def _turn(self, aliases: Aliases, episode: Transcript, number: int) -> Turn:
+    def _turn(self, aliases: Aliases, calls: Calls, episode: Transcript, number: int) -> Turn:
         """Render one turn as a single token that packs the previous node, the move, the node and its status.
 
         Raise `InputError` for an observation that is not a known status and name.
@@ -238,7 +243,7 @@ class TransitionFormat(WordFormat):
         token = previous * (self.k + 2) + (self.k + 1 if action is None else action)
         token = token * len(self.pool) + int(aliases[name][1:])
         token = token * len(STATUSES) + STATUSES.index(status)
-        return Turn((), (token,), self.actions, partial(_transition_span, episode))
+        return Turn((), (token,), calls, partial(_transition_span, episode))
 
 
 def _transition_span(episode: Transcript, seen: Tokens, turn: int) -> list[Span]:

@@ -53,8 +53,8 @@ def warm_up(
 ) -> PreTrainedModel:
     """Teach a chat model the syntax of calls and then recall, and return it on the CPU, marked as an agent.
 
-    After recall, it doubles the logits. With `switches`, it adds neurons by which PPO can turn a recalled fact
-    into a move. The model is changed in place, and an adapter is merged, so a KL penalty refers to the result.
+    After recall, it doubles the logits. With `switches`, it adds neurons by which PPO can turn a fact into a
+    move. The model is changed in place, and an adapter is merged, so a KL penalty refers to the result.
     """
     args, peft_config = copy.copy(args), copy.deepcopy(peft_config)
     if run.warm_up_seed is not None:

@@ -48,7 +48,7 @@ class ActorCritic(nn.Module):
 
     def forward(self, batch: Batch) -> Scores:
         """Run the model on the batch, and return each action's log-probability, entropy and other scores."""
-        states = self.policy.backbone.states(batch)
+        states = self.policy.backbone.states(batch.contexts())
         active = batch.choice_mask
         logits = self.policy.logits(states, batch.branches[active], batch.options[active])
         return self.scores(batch, logits, states)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tree_tasks import Episode, Move, Observation, Outcome, Stream, View
 from tree_tasks.game.episode import Rules
+from tree_tasks.game.memory import Memory
 from tree_tasks.game.moves import Step
 from tree_tasks.interfaces.base import UPDOWN
 
@@ -90,6 +91,7 @@ class SharedContext:
     """
 
     interface = UPDOWN
+    memory = Memory()
     node_names = ()
     """None is known beforehand, and all will come from the pool."""
 

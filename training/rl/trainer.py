@@ -33,6 +33,7 @@ from training.tasks import StageTasks, draw_interface
 from tree_tasks import Episode, InputError, Stream, Task
 from tree_tasks.errors import warn
 from tree_tasks.game.episode import Environment, Playable, load_environment, variant_name
+from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.moves import UNREAD
 from tree_tasks.interfaces.loading import InterfaceInput
 from tree_tasks.storage.folders import OutputFolder
@@ -136,7 +137,10 @@ class PPOTrainer(ActionLevelTrainer):
         self._stage_played = self.curriculum.stage
         self.model.eval()
         with self.accelerator.autocast():
-            trajectories = sample_with_frozen_states(self.model, partial(self.policy.sample, rows))
+            if self.args.memory == ALL:
+                trajectories = sample_with_frozen_states(self.model, partial(self.policy.sample, rows))
+            else:
+                trajectories = self.policy.sample(rows)
             games = GameLayout.of(trajectories, self.model.device)
             rollout = self.assign_credit(trajectories, games, self.rewards(games.finished))
         self.model.train()
@@ -176,6 +180,9 @@ class PPOTrainer(ActionLevelTrainer):
         def game(index: int) -> Episode:
             """Return the run's episode of that number in the current stage, in a drawn interface."""
             episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
+            episode.memory = Memory.of(args.memory)
+            if args.draw_memory:
+                episode.memory = episode.memory.drawn(episode.task, Stream("memory", args.seed, index))
             if len(self.interfaces) == 1:
                 return episode.default_to(self.interfaces[0])
             stream = Stream("interface", args.seed, index)

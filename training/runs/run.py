@@ -173,7 +173,10 @@ def _check_trees(
     """
     args, run = settings.args, settings.run
     format, _ = adopt_format(model, tokenizer, args, interfaces)
-    check = partial(check_fits, format, context_length(model), environment=Episode, interfaces=interfaces)
+    context = context_length(model)
+    check = partial(
+        check_fits, format, context, environment=Episode, interfaces=interfaces, memory=args.memory
+    )
     tasks = list(task_reader(vars(run)).trees()) if run.tasks else None
     for trees in StageTasks.of(args, tasks).kinds:
         check(trees)

@@ -22,6 +22,7 @@ from training.runs.settings import GIVEN_AGAIN, RunSettings, code_settings, task
 from tree_tasks import InputError, Interface
 from tree_tasks.cli.terminal import console, program, say
 from tree_tasks.errors import first_line
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.sources.picking import OwnTasks
 from tree_tasks.sources.task_files import TaskReader
@@ -109,6 +110,7 @@ def _evaluate_agent(
     agent.name = AGENT
     keywords, scored_on = _trees_to_score(settings, depths)
     keywords |= {"output_dir": output_dir, "seed": args.seed, "environment": settings.environment}
+    keywords["memory"] = args.memory
     quiet = settings.family.from_scratch and not console().is_terminal
     results = evaluate([agent, "dfs", "random"], **keywords, interface=first, quiet=quiet)
 
@@ -219,6 +221,8 @@ def print_next_steps(settings: RunSettings) -> None:
     folder, k = settings.args.output_dir, settings.args.k
     model = shlex.quote(folder)
     flags = "" if k == 3 else f" --k {k}"
+    if settings.args.memory != ALL:
+        flags += f" --memory {settings.args.memory}"
     for key, names in code_settings(vars(settings.run)).items():
         flags += f" --{key} {shlex.quote(names[0])}"
     say(

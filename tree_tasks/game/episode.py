@@ -355,6 +355,7 @@ class Playable(Transcript, Protocol):
     """What a trained policy moves in: one episode, or several that take turns in a context."""
 
     stream: Stream
+    memory: Memory
     outcome: Outcome | None
     prompt_tokens: int
     reply_tokens: int

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 
 from tree_tasks.errors import InputError
 from tree_tasks.game.moves import Step
+from tree_tasks.game.tasks import Stream, Task
 
 ALL, LAST, FOLDED, OWN = "all", "last", "folded", "own"
 MEMORY_HELP = "which past turns are shown: all, last:N, folded, or own:N with the tool forget()"
@@ -35,6 +36,11 @@ class Memory(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.limit}" if self.kind in (LAST, OWN) else self.kind
+
+    def drawn(self, task: Task, stream: Stream) -> "Memory":
+        """Return this memory with a random limit, from the fewest turns that reach any goal up to its own."""
+        fewest = min(task.k * task.depth, self.limit)
+        return Memory(self.kind, fewest + stream.below(self.limit - fewest + 1))
 
     def update(self, held: list[int], steps: Sequence[Step], turn: int) -> None:
         """Add this `turn` to the list of `held` turns, in place, and drop those that the memory loses.
