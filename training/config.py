@@ -225,14 +225,18 @@ def unused_settings(values: Values) -> dict[str, str]:
         (not (run.exploration_coef or run.later_exploration_coef), "without a bonus", "exploration_fraction"),
         # The small model.
         (run.from_scratch, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
-        (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_sharpening"),
+        (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_s[ah]*"),
         (
             is_paper,
             "on the paper's model",
             "hidden_size num_layers num_heads mlp_size name_size max_positions base_*",
         ),
         (not is_paper, "unless architecture is paper", "train_up_row"),
-        (run.architecture != "gpt_neo", "unless architecture is gpt_neo", "copy_init learned_positions"),
+        (
+            run.architecture != "gpt_neo",
+            "unless architecture is gpt_neo",
+            "window copy_init learned_positions",
+        ),
         # Pretrained models.
         (not run.from_scratch, "on a pretrained model", "attention_lr_scale"),
         (not run.model_name_or_path, "without model_name_or_path", "attn_implementation trust_remote_code"),

@@ -33,6 +33,8 @@ LIMITS = {
 }
 """The largest value of each size, ours or TRL's. A larger one is taken for a typing mistake."""
 MAX_MODEL_BYTES = 8 * 10**9
+NAME_WINDOW = 4
+"""The narrowest window that reaches from a name to the one before: name, move, status, name."""
 
 
 def check_limits(values: Values) -> None:
@@ -153,6 +155,7 @@ class ModelRecipe:
     num_heads: int = flag(2, "Attention heads a layer.", 1)
     mlp_size: int = flag(64, "The width of each MLP.", 1)
     name_size: int = flag(24, "Embedding dimensions in which names differ.", 4)
+    window: int = flag(2, "How many tokens GPT-Neo's first layer sees, with the current one.", 2, 256)
     copy_init: bool = flag(True, "Start GPT-Neo's first attention layer as a copy of what it attends to.")
     max_positions: int = flag(8192, "The context, in tokens. An action takes three.", 16)
     base_steps: int = flag(2000, "Steps of recall training before PPO; 0 starts from random weights.", 0)
@@ -161,6 +164,7 @@ class ModelRecipe:
     )
     base_weight_decay: float = flag(0.1, "Weight decay on the matrices in recall training.", 0)
     base_echo: float = flag(0.25, "The weight of echoing the word before each name in recall training.", 0)
+    base_same_name: float = flag(0.0, "The weight of telling there if a name equals the one before.", 0)
     base_sharpening: float = flag(
         2.0, "Multiplies attention scores above the first layer, after recall training.", 0
     )
@@ -180,6 +184,10 @@ class ModelRecipe:
         if self.name_size > width - width // 4:
             raise InputError(
                 f"name_size {self.name_size} must be at most three quarters of hidden_size {width}."
+            )
+        if self.base_same_name and self.window < NAME_WINDOW:
+            raise InputError(
+                f"base_same_name needs a window of at least {NAME_WINDOW}, which holds two names."
             )
         weight_bytes = 4 * width * (4 * width + 2 * self.mlp_size)
         mask_bytes = self.max_positions**2

@@ -2,7 +2,8 @@
 
 The text is triples of a random status, name and action. At each name the model predicts the
 actions that followed that name before. That copying habit is what pretrained models bring, and
-the opposite of search.
+the opposite of search. If its first layer reaches the name before, it also echoes the last action, and
+it may be asked whether the two names are the same.
 
 Its sequences grow as long as a deep search. PPO's short games would blur the attention that it learns
 there, so its scores are then sharpened, and PPO changes the weights behind them slowly.
@@ -25,7 +26,7 @@ from agents.families.loading import load_model
 from agents.families.paper import PaperConfig, PaperModel
 from agents.options import AgentOptions
 from agents.rendering.words import BOS, build_tokenizer, keywords
-from training.options import ModelRecipe, check_limits
+from training.options import NAME_WINDOW, ModelRecipe, check_limits
 from training.preparing import record_as_base
 from training.pretrain import small_model
 from tree_tasks.cli.terminal import progress_bar
@@ -36,7 +37,8 @@ from tree_tasks.storage.folders import cached
 
 TARGETS_PER_STEP = 384
 """Short sequences are batched up to this many triples. Of a long one, only the last so many are scored."""
-
+REPEAT_CHANCE = 0.2
+"""How often a name is the same as the one before, in the text of a model whose window holds both."""
 
 MAX_PAPER_NAMES = 10_000
 """The paper's matrix B has a row and a column for each name."""
@@ -93,11 +95,12 @@ class RecallBatch(NamedTuple):
 
 
 def recall_batch(
-    generator: torch.Generator, *, rows: int, triples: int, k: int, name_pool: int
+    generator: torch.Generator, *, rows: int, triples: int, k: int, name_pool: int, repeats: float = 0.0
 ) -> RecallBatch:
     """Draw rows of random text, with the share of each action among those that followed each name before.
 
     A row is BOS and `triples` independent triples of a status, name and action, over half as many names.
+    With the chance `repeats`, a name is replaced by the one before it.
     """
 
     def draw(bound: int, columns: int = triples) -> Tensor:
@@ -107,6 +110,9 @@ def recall_batch(
     words = keywords(k)
     distinct_names = max(triples // 2, 1)
     names = draw(name_pool, distinct_names).gather(1, draw(distinct_names))
+    if repeats:
+        is_kept = torch.rand(rows, triples, generator=generator) >= repeats
+        names = names.gather(1, (torch.arange(triples) * is_kept).cummax(1).values)
     actions = draw(k + 1)
     statuses = torch.tensor([words.index(OPEN), words.index(DEAD_END)])[draw(2)]
     body = torch.stack([statuses, names + len(words), actions + len(words) - k - 1], dim=-1)
@@ -127,6 +133,9 @@ def train_recall(
     first_action = len(keywords(k)) - k - 1
     generator = torch.Generator().manual_seed(seed)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    sees_last_name = recipe.architecture == "gpt_neo" and recipe.window >= NAME_WINDOW
+    probe = torch.zeros(k + 2, recipe.hidden_size, requires_grad=True)  # The last action, and sameness.
+    parameters.append(probe)
     matrices = [weight for weight in parameters if weight.dim() > 1]
     vectors = [weight for weight in parameters if weight.dim() == 1]
     groups = [
@@ -142,7 +151,10 @@ def train_recall(
         for step in range(steps):
             triples = recipe.base_lengths[step * len(recipe.base_lengths) // steps]
             rows = max(TARGETS_PER_STEP // triples, 1)
-            ids, recalled = recall_batch(generator, rows=rows, triples=triples, k=k, name_pool=name_pool)
+            repeats = REPEAT_CHANCE if sees_last_name else 0.0
+            ids, recalled = recall_batch(
+                generator, rows=rows, triples=triples, k=k, name_pool=name_pool, repeats=repeats
+            )
             names = torch.arange(2, ids.shape[1], 3)[-TARGETS_PER_STEP:]
             if fast:
                 hidden = fast_path.hidden_states(
@@ -153,7 +165,15 @@ def train_recall(
             logits = F.linear(hidden, model.lm_head.weight[: first_action + k + 1])
             echo = F.cross_entropy(logits[:, :first_action], ids[:, names - 1].flatten())
             recall = F.cross_entropy(logits[:, first_action:], recalled[:, -len(names) :].flatten(0, 1))
-            (recall + recipe.base_echo * echo).backward()
+            loss = recall + recipe.base_echo * echo
+            if sees_last_name:
+                later = names[1:]
+                answers = F.linear(hidden, probe).unflatten(0, (rows, -1))[:, 1:]
+                last_action = F.cross_entropy(answers[..., 1:].mT, ids[:, later - 2] - first_action)
+                is_same = (ids[:, later] == ids[:, later - 3]).float()
+                same_name = F.binary_cross_entropy_with_logits(answers[..., 0], is_same)
+                loss = loss + recipe.base_echo * last_action + recipe.base_same_name * same_name
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimizer.step()
             schedule.step()

@@ -1,6 +1,6 @@
 """The small agent before any training: a stock model, laid out so that length cannot matter.
 
-Layer 0 sees only the current token and the one before it, and layer 1 sees all. Positions are zero, and
+Layer 0 sees only a window of tokens, by default two, and layer 1 sees all. Positions are zero, and
 they and the token embeddings are frozen. Statuses and moves lie in a quarter of the width. The names are
 spread over `name_size` other dimensions, which is few enough for one head to compare two names whole.
 
@@ -62,7 +62,10 @@ def build_model(
         if recipe.learned_positions:
             shared["learned_positions"] = True
         config = GPTNeoConfig(
-            attention_types=[[layers, 1]], window_size=2, intermediate_size=recipe.mlp_size, **shared
+            attention_types=[[layers, 1]],
+            window_size=recipe.window,
+            intermediate_size=recipe.mlp_size,
+            **shared,
         )
     model = AutoModelForCausalLM.from_config(config)
     _initialise(model, recipe, len(keywords(k)), name_pool)
