@@ -18,7 +18,6 @@ from hub_cards.export import AGENT_FILES, Files, agent_files, json_bytes, merged
 from hub_cards.leaderboard import SCORES_FILE, benchmark_files
 from hub_cards.local_paths import public_names, public_results
 from tree_tasks import InputError
-from tree_tasks.interfaces.vocabulary import is_drawn_name
 from tree_tasks.storage.files import JsonObject, damage
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
 
@@ -112,7 +111,7 @@ def _playground_files(folder: Path) -> Files:
 
 
 def _results_files(folder: Path, scratch: Path) -> Files:
-    """Return an evaluation's files to publish: results, report, episodes, card and any third-party notices.
+    """Return an evaluation's files to publish: results, report, episodes, card and third-party notices.
 
     Models get their public names, and servers' error texts are dropped. Large files are written in `scratch`.
     """
@@ -127,20 +126,15 @@ def _results_files(folder: Path, scratch: Path) -> Files:
     transcripts.write_episodes(scratch, episodes)
     write_report(scratch / REPORT_FILE, results, transcripts.read_episodes(scratch))
     files = {name: scratch / name for name in (*transcripts.EPISODE_FILES, REPORT_FILE)}
-    has_notices = not all(
-        episode.record["interface"] == "updown" and is_drawn_name(episode.task.names[0])
-        for episode in transcripts.read_episodes(scratch)
-    )
-    if has_notices:
-        files[cards.NOTICES.name] = cards.NOTICES
     return {
         **files,
         RESULTS_FILE: json_bytes(results),
-        CARD_FILE: _results_card(results, has_notices).encode(),
+        CARD_FILE: _results_card(results).encode(),
+        cards.NOTICES.name: cards.NOTICES,
     }
 
 
-def _results_card(results: Results, has_notices: bool) -> str:
+def _results_card(results: Results) -> str:
     """Return the card of an evaluation, with which `load_dataset` opens its transcripts and trees."""
     tables = {
         "default": (transcripts.TRANSCRIPTS_FILE, TRANSCRIPT_FEATURES),
@@ -157,4 +151,4 @@ def _results_card(results: Results, has_notices: bool) -> str:
     )
     infos.to_dataset_card_data(header)
     table = results_table(results).markdown()
-    return cards.render_card("results.md", header, results=results, has_notices=has_notices, table=table)
+    return cards.render_card("results.md", header, results=results, table=table)

@@ -194,7 +194,8 @@ def test_results_go_up_without_paths_and_with_names_as_text(hub, short_run, tmp_
     evaluate([odd, "dfs"], tmp_path / "out", depths=[1], episodes=3, quiet=True)
     push(tmp_path / "out", "tester/results")
     files = hub.repos["dataset", "tester/results"].files
-    assert set(files) == {"README.md", "results.json", "report.html", "transcripts.jsonl", "trees.jsonl"}
+    episode_files = {"transcripts.jsonl", "trees.jsonl"}
+    assert set(files) == {"README.md", "results.json", "report.html", NOTICES.name, *episode_files}
     assert not [name for name, data in files.items() if str(tmp_path).encode() in data]
     assert rb"\<b\>\|x" in files["README.md"]
     assert load_dataset("tester/results", split="test")["model"] == ["<b>|x"] * 3 + ["dfs"] * 3
@@ -301,9 +302,6 @@ def test_the_notices_hold_each_licence_word_for_word(package, file):
     ("command", "has_notices"),
     [
         ("evaluate --model dfs --benchmark find --hierarchies cwe --tiers cut2 --episodes 1", True),
-        ("evaluate --model dfs --benchmark transfer --episodes 1", True),
-        ("evaluate --model dfs --interface varied --depths 1 --episodes 1", True),
-        ("evaluate --model dfs --depths 1 --episodes 1", False),
         ("dataset --tasks paths.txt --queries queries.csv", True),
         ("dataset --model dfs --interface varied --depths 1 --train 1 --validation 0 --test 0", True),
         ("dataset --model dfs --depths 1 --train 1 --validation 0 --test 0", False),
