@@ -91,7 +91,7 @@ def model_card(folder: Path, run: run_folder.RunRecord | None = None) -> str:
         results=results,
         table=results_table(results).markdown() if results else None,
         circuit=circuit,
-        curve=run_folder.CURVE_FILE if (folder / run_folder.CURVE_FILE).is_file() else None,
+        has_curve=(folder / run_folder.CURVE_FILE).is_file(),
         figures=[f"{ANALYSIS}/{name}" for name in CIRCUIT_FIGURES if (folder / ANALYSIS / name).is_file()],
         # The rest is for the code that shows how to use the agent.
         rules=agent.prompt.get("rules") or rules_text(agent.k),

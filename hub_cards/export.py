@@ -60,14 +60,12 @@ def export(model: str, folder: str, overwrite: bool = False) -> Path:
     output = OutputFolder(folder, "export")
     with tempfile.TemporaryDirectory() as scratch:
         source = merged(folder_of(model), Path(scratch))
-        if not (source / "config.json").is_file():
-            raise InputError(f"{model} holds no config.json; give a model's folder, or a bundled agent.")
+        files = agent_files(source)
         if not overwrite and _weight_hashes(output.path) not in (set(), _weight_hashes(source)):
             raise InputError(
                 f"{output.path} holds other weights; choose another folder, or pass --overwrite if they are "
                 "those of an earlier export."
             )
-        files = agent_files(source)
         with output.claim(), output.writing("*") as staging:
             for name, data in files.items():
                 (staging / name).parent.mkdir(exist_ok=True)
