@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
 
+from agents.circuits.example import longest_win, replay_record
 from agents.circuits.experiments import RANDOM_SETS, Experiments, has_timeline, play_summary, timeline
 from agents.circuits.lab import BaseLab, Lab
 from agents.circuits.patching import PatchedPairs
 from agents.circuits.probes import MIN_PROBES, decisions
-from agents.circuits.report import longest_win, replay_record
-from agents.circuits.roles import HISTORY, ROLES, Pairs, move_pair, widened
-from agents.circuits.schema import PATCHING, Evidence, Head, Thresholds, head_name
+from agents.circuits.roles import ROLES, Pairs, move_pair, widened
+from agents.circuits.schema import HISTORY, PATCHING, Evidence, Head, Thresholds, head_name
 from agents.circuits.verdict import shortfall, summary, verdict
 from agents.reporting.intervals import Estimate, ratio
 from agents.rollouts import rollout

@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from agents.circuits.analysis import Analysis, half_of
+from agents.circuits.example import longest_win, replay_record
 from agents.circuits.experiments import RANDOM_SETS, mean_probability
 from agents.circuits.lab import BLOCK, BaseLab, draw_probes
 from agents.circuits.probes import MIN_PROBES, Probe, decisions
-from agents.circuits.report import longest_win, replay_record
-from agents.circuits.roles import HISTORY, RANKING, ROLES, Pair, Role
-from agents.circuits.schema import SWAPPING, Evidence, Head, roles_of
+from agents.circuits.roles import ROLES, Pair, Role
+from agents.circuits.schema import HISTORY, RANKING, SWAPPING, Evidence, Head, roles_of
 from agents.circuits.swapping import ContextCache, SwappedPairs, contrast_of
 from agents.circuits.verdict import sameness
 from agents.families.loading import LoadedModel

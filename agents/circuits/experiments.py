@@ -17,8 +17,8 @@ from agents.circuits.heads import integrated_gradients
 from agents.circuits.lab import Lab
 from agents.circuits.patching import MixedSample, Outputs
 from agents.circuits.probes import DEAD_END, EXHAUSTED, NEW, PARTLY_TRIED, SITUATIONS
-from agents.circuits.roles import HISTORY, ROLES
-from agents.circuits.schema import Evidence, Head, Play, head_names
+from agents.circuits.roles import ROLES
+from agents.circuits.schema import HISTORY, Evidence, Head, Play, head_names
 from agents.reporting.intervals import Estimate, mean, mean_of_shares, proportion
 from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks import UP, Episode, Stream

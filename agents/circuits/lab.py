@@ -25,8 +25,8 @@ from agents.circuits.probes import (
     random_listings,
     with_new_children,
 )
-from agents.circuits.roles import FAILURE, ROLES
-from agents.circuits.schema import Head
+from agents.circuits.roles import ROLES
+from agents.circuits.schema import FAILURE, Head
 from agents.decoding.decoder import decoder_class
 from agents.families.config import warn_of_other_environment
 from agents.families.loading import LoadedModel, load_model

@@ -1,14 +1,11 @@
 """The analysis as files and in the terminal. Its page is drawn from circuit.json and one example game."""
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import torch
-from jaxtyping import Float
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from agents.circuits.figures import (
     ablation_bars,
@@ -18,20 +15,15 @@ from agents.circuits.figures import (
     interface_tests,
     over_training,
 )
-from agents.circuits.probes import Probe
-from agents.circuits.schema import REPORT_FILE, Head, columns, head_names, roles_of
+from agents.circuits.schema import REPORT_FILE, columns, head_names, roles_of
 from agents.circuits.verdict import VERDICTS, endings, holds
-from agents.rendering.base import Span
 from agents.reporting.intervals import Estimate, show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
 from agents.reporting.tables import Table
-from agents.rollouts import Agent, rollout
 from agents.run_folder import CIRCUIT_FILE
-from tree_tasks import UP, Episode, task_record
 from tree_tasks.cli.terminal import say
 from tree_tasks.storage.files import JsonObject, write_json
-from tree_tasks.text.prompts import move_text
 
 Rows = Iterable[JsonObject]
 """The rows of a table, each of which maps the columns' titles to its values."""
@@ -223,51 +215,3 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
     yield PageSection(
         "How many heads does it take?", text, figure=("faithfulness.png", faithfulness(circuit))
     )
-
-
-def longest_win(agent: Agent, games: Sequence[Episode]) -> Episode:
-    """Play the games, and return the longest that the agent wins, or else the longest of all."""
-    return max(rollout(agent, games), key=lambda game: (game.reward, len(game.steps)))
-
-
-def replay_record(
-    probes: Sequence[Probe],
-    attention: Sequence[Float[Tensor, "layer head span"]],
-    groups: Mapping[str, Sequence[Head]],
-) -> JsonObject:
-    """Return what the page needs to step through a game, with each named group's mean attention.
-
-    `probes` are the game's decisions, and `attention` is that at each of them.
-    """
-    last = probes[-1]
-    episode = last.episode
-    by_group: dict[str, list[list[float]]] = {name: [] for name in groups}
-    for probe, weights in zip(probes, attention, strict=True):
-        for name, heads in groups.items():
-            mean = torch.stack([weights[head] for head in heads]).mean(0)[: len(probe.spans)]
-            by_group[name].append(mean.double().round(decimals=3).tolist())
-    return {
-        "task": task_record(episode.task),
-        "calls": [move_text(episode, turn) for turn in range(len(episode.steps))],
-        "outcome": episode.outcome,
-        "actions": [step.move.action for step in episode.steps],
-        "nodes": [step.node for step in episode.steps],
-        "words": [
-            (span.kind, span.text, *_node_of(last, span)) if span.tokens else None for span in last.spans
-        ],
-        "heads": list(groups),
-        "attention": by_group,
-    }
-
-
-def _node_of(probe: Probe, span: Span) -> tuple[int, bool]:
-    """Return the node that a span is about, or -1, and whether it is about the edge down to that node."""
-    kind, turn, text, _ = span
-    if turn < 0:
-        return -1, False
-    if kind == "entry":
-        return probe.episode.task.children(probe.nodes[turn])[probe.views[turn].children.index(text)], False
-    arrival = {"move": turn + 1, "transition": turn}.get(kind)
-    if arrival and probe.actions[arrival - 1] != UP:
-        return probe.nodes[arrival], True
-    return probe.nodes[turn], False

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from agents.circuits.probes import DEAD_END, NEW, PARTLY_TRIED, Probe
-from agents.circuits.schema import Head
+from agents.circuits.schema import FAILURE, HISTORY, Head
 from agents.reporting.intervals import Estimate, mean, ratio
 from tree_tasks import UP, Stream
 
@@ -58,7 +58,6 @@ class Role(NamedTuple):
     """How the paper predicts that games are lost without the fact."""
 
 
-HISTORY, FAILURE, RANKING = "history", "failure", "ranking"
 ROLES = {
     HISTORY: Role(
         make_pair=move_pair,

@@ -13,6 +13,8 @@ from tree_tasks.storage.files import JsonObject
 REPORT_FILE = "circuit.html"
 CIRCUIT_FILES = (CIRCUIT_FILE, REPORT_FILE, *CIRCUIT_FIGURES)
 
+HISTORY, FAILURE, RANKING = "history", "failure", "ranking"
+
 Head = tuple[int, int]
 """A layer, and a head's index in it."""
 

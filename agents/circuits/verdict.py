@@ -7,8 +7,18 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from agents.circuits.roles import FAILURE, HISTORY, RANKING, ROLES
-from agents.circuits.schema import SWAPPING, Evidence, Play, Thresholds, head_name, head_names, roles_of
+from agents.circuits.schema import (
+    FAILURE,
+    HISTORY,
+    RANKING,
+    SWAPPING,
+    Evidence,
+    Play,
+    Thresholds,
+    head_name,
+    head_names,
+    roles_of,
+)
 from agents.reporting.intervals import percent
 from tree_tasks.storage.files import JsonObject
 
@@ -88,7 +98,7 @@ def sameness(interfaces: Sequence[JsonObject]) -> str:
 
     A role that the agent does not follow in an interface cannot be tested there, and is not the same.
     """
-    tests = [interface["roles"][role] for interface in interfaces for role in ROLES]
+    tests = [interface["roles"][role] for interface in interfaces for role in (HISTORY, FAILURE)]
     if not any(evidence["removal"] for evidence in tests):
         return "untested"
     if all(map(holds, tests)):
