@@ -3,15 +3,15 @@
 Heads are picked on one set of games, and every figure comes from another.
 """
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
 
 from agents.circuits.example import longest_win, replay_record
-from agents.circuits.experiments import RANDOM_SETS, Experiments, has_timeline, play_summary, timeline
+from agents.circuits.experiments import RANDOM_SETS, Experiments, play_summary, timeline
 from agents.circuits.lab import BaseLab, Lab
 from agents.circuits.patching import PatchedPairs
 from agents.circuits.probes import MIN_PROBES, decisions
@@ -20,7 +20,9 @@ from agents.circuits.schema import HISTORY, PATCHING, Evidence, Head, Thresholds
 from agents.circuits.verdict import shortfall, summary, verdict
 from agents.reporting.intervals import Estimate, ratio
 from agents.rollouts import rollout
+from agents.run_folder import METRICS_FILE, snapshots
 from tree_tasks import Stream
+from tree_tasks.cli.terminal import say
 from tree_tasks.game.episode import variant_name
 from tree_tasks.storage.files import JsonObject, library_versions
 
@@ -41,16 +43,19 @@ class Analysis(ABC):
     """Games in each condition."""
     top: int = 6
     """Heads of each role that are also patched alone."""
-    stage: Callable[[str], None] = lambda _: None
-    """Called with a few words as each stage begins."""
+    quiet: bool = True
     plays = False
     """Whether the model wins enough of its games to count as able to play. `find_roles` sets it."""
+
+    def __post_init__(self) -> None:
+        """Refuse a chat model whose games the probes would not match."""
+        self.lab.require_bare_calls()
 
     def run(self, model: str) -> JsonObject:
         """Run the whole analysis, and return the contents of circuit.json, without writing the file.
 
-        That is the verdict, each role's heads and evidence, the further experiments and a summary. `model` is
-        the name or the folder that the user gave.
+        That is the verdict, each role's heads and evidence, the further experiments, a summary and an example
+        game. `model` is the name or the folder that the user gave.
         """
         lab = self.lab
         circuit = {
@@ -66,10 +71,12 @@ class Analysis(ABC):
             **self.find_roles(),
         }
         self._add_experiments(circuit)
+        self.stage("Playing an example")
         return circuit | {
             "summary": summary(circuit, len(lab.heads)),
             "thresholds": self.thresholds._asdict(),
             "versions": library_versions(),
+            "example": json.dumps(self.example(circuit)),  # As text, or each weight would take a line.
         }
 
     def find_roles(self) -> JsonObject:
@@ -92,6 +99,10 @@ class Analysis(ABC):
             "plays": self.plays,
             "roles": roles,
         }
+
+    def stage(self, words: str) -> None:
+        """Print that a stage begins."""
+        say(f"{words}...", quiet=self.quiet)
 
     def _has_gap(self, pairs: Pairs) -> bool:
         """Return whether the decision clearly follows the fact in which these pairs differ."""
@@ -188,7 +199,7 @@ class PatchingAnalysis(Analysis):
         is_found = circuit["verdict"] == "found"
         circuit["whole_circuit"] = experiments.whole_circuit(lab.sample(size)) if is_found else None
         run = Path(circuit["model"]).expanduser()
-        is_followed = circuit["source"] == "folder" and has_timeline(run)
+        is_followed = circuit["source"] == "folder" and (run / METRICS_FILE).is_file() and snapshots(run)
         circuit["timeline"] = timeline(run, lab, roles) if is_followed else None
 
     def example(self, circuit: JsonObject) -> JsonObject:

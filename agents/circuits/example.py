@@ -27,10 +27,10 @@ def replay_record(
 ) -> JsonObject:
     """Return what the page needs to step through a game, with each named group's mean attention.
 
-    `probes` are the game's decisions, and `attention` is that at each of them.
+    `probes` are the game's decisions, and `attention` is that at each of them. Each has its own `words`,
+    since a limited memory does not only add to them.
     """
-    last = probes[-1]
-    episode = last.episode
+    episode = probes[-1].episode
     by_group: dict[str, list[list[float]]] = {name: [] for name in groups}
     for probe, weights in zip(probes, attention, strict=True):
         for name, heads in groups.items():
@@ -43,7 +43,8 @@ def replay_record(
         "actions": [step.move.action for step in episode.steps],
         "nodes": [step.node for step in episode.steps],
         "words": [
-            (span.kind, span.text, *_node_of(last, span)) if span.tokens else None for span in last.spans
+            [(span.kind, span.text, *_node_of(probe, span)) if span.tokens else None for span in probe.spans]
+            for probe in probes
         ],
         "heads": list(groups),
         "attention": by_group,
@@ -55,9 +56,10 @@ def _node_of(probe: Probe, span: Span) -> tuple[int, bool]:
     kind, turn, text, _ = span
     if turn < 0:
         return -1, False
+    children = probe.episode.task.children
     if kind == "entry":
-        return probe.episode.task.children(probe.nodes[turn])[probe.views[turn].children.index(text)], False
-    arrival = {"move": turn + 1, "transition": turn}.get(kind)
-    if arrival and probe.actions[arrival - 1] != UP:
-        return probe.nodes[arrival], True
+        return children(probe.nodes[turn])[probe.views[turn].children.index(text)], False
+    moved_in = {"move": turn, "transition": turn - 1}.get(kind, -1)
+    if moved_in >= 0 and probe.actions[moved_in] != UP:
+        return children(probe.nodes[moved_in])[probe.actions[moved_in] - 1], True
     return probe.nodes[turn], False

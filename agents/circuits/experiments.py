@@ -232,11 +232,6 @@ def _lost_by(play: Play, outcome: str) -> Estimate:
     return proportion(play["outcomes"].get(outcome, 0), play["episodes"])
 
 
-def has_timeline(run: Path) -> bool:
-    """Return whether a folder is that of a training run with snapshots."""
-    return (run / METRICS_FILE).is_file() and bool(snapshots(run))
-
-
 def timeline(run: Path, final: Lab, roles: Mapping[str, Evidence]) -> JsonObject:
     """Measure the final model's heads in a run's base and in each snapshot, on the same DFS transcripts.
 

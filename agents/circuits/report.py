@@ -1,6 +1,7 @@
-"""The analysis as files and in the terminal. Its page is drawn from circuit.json and one example game."""
+"""The analysis as files and in the terminal. Its page is drawn from circuit.json alone, without torch."""
 
 import base64
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -39,8 +40,8 @@ class PageSection(NamedTuple):
     """With the name of its file."""
 
 
-def write_report(folder: Path, circuit: JsonObject, example: JsonObject) -> None:
-    """Write circuit.json, its figures and its page, on which one can step through the `example` game."""
+def write_report(folder: Path, circuit: JsonObject) -> None:
+    """Write circuit.json, its figures and its page. The page leaves out what an older analysis lacks."""
     sections = list(_swapping_sections(circuit) if "interfaces" in circuit else _patching_sections(circuit))
     images = {}
     for name, figure in (section.figure for section in sections if section.figure):
@@ -54,7 +55,7 @@ def write_report(folder: Path, circuit: JsonObject, example: JsonObject) -> None
         sections=sections,
         table_of=table_of,
         images=images,
-        example=example,
+        example=json.loads(circuit.get("example", "null")),
     )
     write_json(folder / CIRCUIT_FILE, circuit)
 
@@ -64,7 +65,7 @@ def print_summary(circuit: JsonObject, folder: Path) -> None:
     say(f"Verdict: {circuit['verdict']}. {VERDICTS[circuit['verdict']]}")
     for sentence in circuit["summary"]:
         say(f"  {sentence}")
-    say(f"Open {folder / REPORT_FILE} for the maps and an episode to step through.")
+    say(f"Open {folder / REPORT_FILE} for the whole report.")
 
 
 def table_of(rows: Rows) -> Table:
@@ -158,7 +159,7 @@ def blinding_rows(circuit: JsonObject) -> Rows:
 
 def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
     """Yield the sections of the page of an analysis by patching."""
-    if circuit["removals"]:
+    if circuit.get("removals"):
         yield PageSection(
             "Does each head do its own job?",
             "Here the heads of one role give what they gave at a decision where their fact was absent. The "
@@ -177,18 +178,19 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
         ),
         ("faithfulness.png", faithfulness(circuit)),
     )
-    text = "Red frames mark established heads."
-    yield PageSection("Where do heads look?", text, figure=("heads.png", attention_maps(circuit)))
-    if circuit["ablations"]:
+    yield PageSection(
+        "Where do heads look?",
+        "Red frames mark established heads. Each map is a mean over other decisions, those at which its fact "
+        "matters, so a head's three values may add up to more than 1.",
+        figure=("heads.png", attention_maps(circuit)),
+    )
+    if circuit["plays"]:
         yield PageSection(
             "Do they matter?",
             "An ablated head gives, at each decision, what it gave at a random other one. That removes its "
             "fact, but can also give it a false one.",
             (
-                {
-                    "Ablation": row["label"],
-                    "Games end by": endings(row["play"]),
-                }
+                {"Ablation": row["label"], "Games end by": endings(row["play"])}
                 for row in circuit["ablations"]
             ),
             ("ablations.png", ablation_bars(circuit)),
@@ -204,7 +206,9 @@ def _swapping_sections(circuit: JsonObject) -> Iterator[PageSection]:
     yield PageSection(
         "Is it the same circuit in other interfaces?",
         "The chosen heads read a counterfactual transcript, while all others read the real one. A role's "
-        "mistake is the move that would be right there. Each interface also picks as many heads of its own.",
+        "mistake is the move that would be right there. The heads are chosen in the first interface. Each "
+        "other one ranks all heads anew, and a chosen head is 'also picked here' if it is among as many of "
+        "the best.",
         interface_rows(circuit),
         ("heads.png", heads_by_interface(circuit)),
     )

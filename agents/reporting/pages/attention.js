@@ -1,9 +1,9 @@
 // Steps through `example`, with the attention of a head or a role on the transcript and the tree.
-const { heads, task, calls, words, actions, chances = [] } = example;
+const { heads, task, calls, actions, chances = [] } = example;
 
 function draw(choice, step) {
   const path = [0, ...example.nodes], ended = step === actions.length, decision = step - ended;
-  const weights = example.attention[heads[choice]][decision], log = byId("log");
+  const weights = example.attention[heads[choice]][decision], words = example.words[decision], log = byId("log");
   log.replaceChildren();
   weights.forEach((weight, index) => words[index] && addAttended(log, words[index][1], ended ? 0 : weight).after(" "));
   if (ended) addText(log, "span", calls.at(-1), example.outcome === "goal" ? "" : "bad");
