@@ -157,7 +157,7 @@ class EpisodeSummary:
         self.is_scored = self.outcome not in UNSCORED
         self.is_won = self.outcome in WON
         self.lifetime = episode.lifetime
-        self.cause = cause_of_loss(task, episode.steps, episode.memory, lenient=episode.lenient)
+        self.cause = cause_of_loss(episode.steps, self.lifetime.turn, episode.memory)
         self.actions = episode.actions
         self.dfs_actions = dfs_actions(task) if self.is_won else 0
         self.efficiency = path_efficiency(task, self.actions, self.outcome)

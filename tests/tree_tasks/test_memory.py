@@ -83,7 +83,7 @@ def test_folding_keeps_the_turn_that_leaves_and_forgetting_erases_it():
 def test_holding_too_many_turns_loses_and_there_is_no_forgetting_of_nothing():
     assert played([1, 1], "own:2").outcome is None
     full = played([1, 1, UP], "own:2")
-    assert lifetime(TREE, full.steps, full.outcome) == (3, "memory_full")
+    assert lifetime(TREE, full.steps, full.outcome) == (3, "memory_full", None)
     assert played([FORGET], "own:2").outcome == played([1, FORGET], "folded").outcome == "no_such_action"
 
 
@@ -130,7 +130,8 @@ def test_a_short_window_is_enough_only_where_children_are_listed():
 )
 def test_a_first_mistake_gets_its_cause(moves, memory, cause):
     game = played(moves, memory)
-    assert cause_of_loss(TREE, game.steps, game.memory) == cause
+    turn = lifetime(TREE, game.steps, game.outcome).turn
+    assert cause_of_loss(game.steps, turn, game.memory) == cause
 
 
 @pytest.mark.parametrize(

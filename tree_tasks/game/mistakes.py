@@ -22,6 +22,8 @@ class Lifetime(NamedTuple):
     """Up to and including the first mistake, or all of them."""
     mistake: str | None
     """None if the game ended without one: at the goal, at a limit, or in an outage."""
+    turn: int | None = None
+    """That of the mistake, if it was a step."""
 
 
 class Horizon(TypedDict):
@@ -79,21 +81,20 @@ def lifetime(task: Task, steps: Sequence[Step], outcome: str, *, lenient: bool =
     """
     turn, mistake = next(mistakes(task, steps, lenient=lenient), (len(steps), None))
     actions = sum(step.is_action(lenient) for step in steps[: turn + 1])
-    if not mistake and outcome == Outcome.CONTEXT_FULL:
+    if mistake:
+        return Lifetime(actions, mistake, turn)
+    if outcome == Outcome.CONTEXT_FULL:
         return Lifetime(actions + 1, str(outcome))
-    if not mistake and outcome == Outcome.MEMORY_FULL:
-        return Lifetime(actions, str(outcome))
-    return Lifetime(actions, mistake)
+    return Lifetime(actions, str(outcome) if outcome == Outcome.MEMORY_FULL else None)
 
 
-def cause_of_loss(task: Task, steps: Sequence[Step], memory: Memory, *, lenient: bool = False) -> str | None:
-    """Return `IGNORED` if the fact that would have prevented the first mistake was shown, else `NOT_SHOWN`.
+def cause_of_loss(steps: Sequence[Step], turn: int | None, memory: Memory) -> str | None:
+    """Return `IGNORED` if the fact that would have prevented a first mistake was shown, else `NOT_SHOWN`.
 
-    It is None if there was no mistake, or the first was a reply without a move. A repeat needs the earlier
+    It is None if the mistake has no `turn`, or was a reply without a move. A repeat needs the earlier
     turn with that move, and an early up the moves down from the node or, if none, the move into it.
     """
-    turn, mistake = next(mistakes(task, steps, lenient=lenient), (0, None))
-    if not mistake or (step := steps[turn]).is_slip:
+    if turn is None or (step := steps[turn]).is_slip:
         return None
     if memory.kind == ALL:
         return IGNORED
@@ -127,7 +128,7 @@ def survival(episodes: Iterable[Lifetime]) -> tuple[list[tuple[int, float]], Hor
     and Proschan's beta product procedure, which is Clopper and Pearson's where no episode ends early.
     """
     failed, ended = Counter[int](), Counter[int]()
-    for actions, mistake in episodes:
+    for actions, mistake, _ in episodes:
         (failed if mistake else ended)[actions] += 1
     longest = max(failed | ended)
     playing = failed.total() + ended.total()
