@@ -3,30 +3,21 @@
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
+from agents.evaluation.replays import choose_replays
 from agents.evaluation.results import Results, Row, cell_of
 from agents.evaluation.transcripts import StoredEpisode
 from agents.reporting.intervals import show
 from agents.reporting.pages import write_page
 from agents.reporting.tables import Table
-from tree_tasks import Task
 from tree_tasks.game.memory import ALL
-from tree_tasks.game.mistakes import horizon_text, mistakes
+from tree_tasks.game.mistakes import horizon_text
 from tree_tasks.game.moves import WON
-from tree_tasks.game.tasks import GOAL_LEFT_OUT
 from tree_tasks.interfaces import usual_interface
 from tree_tasks.storage.files import JsonObject
 
 REPORT_FILE, PLOT_FILE, MISTAKES_FILE = "report.html", "success.svg", "mistakes.svg"
-REPLAYS_PER_OUTCOME = 2
-MOST_MOVES, MOST_CHARACTERS = 500, 2000
-"""Of a longer episode the end is shown, and of a longer text both ends."""
-DRAWN_NODES, DRAWN_NAME = 130, 8
-"""A larger tree, or one with a longer name, is shown as an outline."""
-MOST_LISTED = 8
-"""Of a node with more children, an outline lists only those on the way to the agent or the goal."""
 
 
 def trees_label(row: Row, *, with_interface: bool = True, with_memory: bool = True) -> str:
@@ -201,7 +192,6 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
     """
     rows = results["rows"]
     _write_charts(path.parent, rows)
-    labels = {(row["model"], cell_of(row)): trees_label(row) for row in rows}
     write_page(
         path,
         "evaluation.html",
@@ -209,98 +199,5 @@ def write_report(path: Path, results: Results, episodes: Iterable[StoredEpisode]
         results_table=results_table(results),
         mistakes_table=mistakes_table(rows),
         charts={file.stem: b64encode(file.read_bytes()).decode() for file in path.parent.glob("*.svg")},
-        replays=[
-            _replay(episode, labels.get((episode.model, episode.place[0]), "an unfinished row"))
-            for episode in _episodes_to_replay(episodes, list(results["models"]))
-        ],
+        replays=choose_replays(episodes, {(row["model"], cell_of(row)): trees_label(row) for row in rows}),
     )
-
-
-def _episodes_to_replay(episodes: Iterable[StoredEpisode], models: list[str]) -> list[StoredEpisode]:
-    """Return the first `REPLAYS_PER_OUTCOME` episodes of each row and outcome, sorted by model and task."""
-    kept, counts = [], Counter[object]()
-    for episode in episodes:
-        key = episode.model, episode.place[0], episode.outcome
-        counts[key] += 1
-        if counts[key] <= REPLAYS_PER_OUTCOME:
-            kept.append(episode)
-    return sorted(kept, key=lambda episode: (models.index(episode.model), episode.record["index"]))
-
-
-def _replay(episode: StoredEpisode, trees: str) -> JsonObject:
-    """Return the page's data to replay an episode's last `MOST_MOVES` moves, with its first mistake marked.
-
-    Long texts are shortened. `trees` is what its row is called.
-    """
-    record, count = episode.record, len(episode.steps)
-    start = max(count - MOST_MOVES, 0)
-    path = [0, *record["nodes"]][start:]
-    task, numbers = _part_of_tree(episode.task, path)
-    errors: list[str | None] = [step.error for step in episode.steps]
-    for turn, mistake in islice(mistakes(episode.task, episode.steps, lenient=episode.lenient), 1):
-        errors[turn] = errors[turn] or mistake
-    wording = episode.wording(start)
-    outcome = episode.outcome.replace("_", " ")
-    return {
-        "title": f"{episode.model} · {trees} · task {record['index']} · {outcome} after {count:,}",
-        "task": task,
-        "skipped": start,
-        "path": [numbers[node] for node in path],
-        **wording,
-        "texts": list(map(_shortened, wording["texts"])),
-        "actions": record["actions"][start:],
-        "errors": errors[start:],
-        "replies": [_shortened(reply) if reply else reply for reply in episode.replies[start:]],
-        "reasoning": list(map(_shortened, record.get("reasoning", [])[start:])),
-        "shownUntil": None if episode.memory.kind == ALL else _shown_until(episode, start),
-        "ending": f"{outcome}. {record['detail'] or ''}",
-    }
-
-
-def _shown_until(episode: StoredEpisode, start: int) -> list[int]:
-    """Return for each turn from `start` on the last turn, counted from `start`, at which it was still shown.
-
-    A slip is in no memory, but is shown until the next move.
-    """
-    steps = episode.steps
-    until = list(range(len(steps) - start))
-    slips: list[int] = []
-    for now, held in enumerate(islice(episode.memory.held_along(steps), start, None)):
-        slips = [*slips, start + now - 1] if now and steps[start + now - 1].is_slip else []
-        for turn in (*held, *slips):
-            if turn >= start:
-                until[turn - start] = now
-    return until
-
-
-def _part_of_tree(task: Task, path: Sequence[int]) -> tuple[JsonObject, dict[int, int]]:
-    """Return the page's data for the tree, and a map from each kept node to its number in that data.
-
-    A small tree with short names is kept whole. Of any other, only the ways to the `path` and the goal are
-    kept, with the first `MOST_LISTED` children of each node on them.
-    """
-    is_drawn = len(task.names) <= DRAWN_NODES and max(map(len, task.labels)) <= DRAWN_NAME
-    kept = set(range(len(task.names))) if is_drawn else set()
-    goal = None if task.goal == GOAL_LEFT_OUT else task.goal
-    for node in set().union(*map(task.path_to, {*path, goal or 0})):
-        kept.update([node, *task.children(node)[:MOST_LISTED]])
-    numbers = {node: number for number, node in enumerate(sorted(kept))}
-    names = task.labels if is_drawn else task.names
-    shown = {
-        "isDrawn": is_drawn,
-        "k": task.k,
-        "names": [names[node] for node in numbers],
-        "parents": [numbers.get(task.parents[node], -1) for node in numbers],
-        "mostListed": MOST_LISTED,
-        "counts": list(map(task.count, numbers)),
-        "goal": goal and names[goal],
-        "query": task.query,
-        "goalNode": goal and numbers[goal],
-    }
-    return shown, numbers
-
-
-def _shortened(text: str) -> str:
-    """Return the text, with its middle left out if it is long."""
-    half = MOST_CHARACTERS // 2
-    return text if len(text) <= MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}"

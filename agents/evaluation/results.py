@@ -4,12 +4,12 @@ import hashlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
 from typing import NotRequired, TypedDict, TypeVar, cast
 
 from agents.evaluation.folder import EvaluationFolder
-from agents.evaluation.transcripts import StoredEpisode
+from agents.evaluation.transcripts import RECOVERY, RIGHT_CHOICE, StoredEpisode
 from agents.reporting.intervals import Estimate, mean_of_shares, proportion, wilson
 from agents.rollouts import Description
 from tree_tasks.game.episode import STEPS_WITH_QUERY
@@ -161,7 +161,7 @@ class EpisodeSummary:
         self.actions = episode.actions
         self.dfs_actions = dfs_actions(task) if self.is_won else 0
         self.efficiency = path_efficiency(task, self.actions, self.outcome)
-        self.first_choices = _first_choices(episode) if task.query else []
+        self.first_choices = [choice == RIGHT_CHOICE for _, choice in episode.choices() if choice != RECOVERY]
         self.counts = {key: value for key, value in record.items() if key.endswith("_tokens")}
         """What a row adds up. An episode that was not the model's to lose counts only its tokens."""
         if self.is_scored:
@@ -187,20 +187,13 @@ def _move_counts(episode: StoredEpisode) -> dict[str, int]:
     if episode.lenient:
         counts["slips"] = sum(step.is_slip for step in episode.steps)
     if episode.memory.kind == OWN:
-        counts |= cast(dict[str, int], memory_use(episode.memory, episode.steps))
+        use = memory_use(episode.memory, episode.steps)
+        counts |= cast(dict[str, int], use) | {"needed_erased": len(use["needed_erased"])}
     if "canonical_replies" in record:  # Only an agent in the chat format has canonical ones.
         counts["replies"] = sum(reply is not None for reply in episode.replies) or len(episode.steps)
         counts["canonical"] = record["canonical_replies"]
         counts["unreadable"] = sum(step.error in UNREAD for step in episode.steps)
     return counts
-
-
-def _first_choices(episode: StoredEpisode) -> list[bool]:
-    """Return whether the first move was right, at each fork on the way to the goal that the agent left."""
-    task = episode.task
-    onward = {node: child for node, child in pairwise(task.path_to(task.goal)) if task.count(node) > 1}
-    moves = pairwise([0, *(step.node for step in episode.steps if step.is_action(episode.lenient))])
-    return [onward.pop(node) == reached for node, reached in moves if node in onward]
 
 
 def summaries_by_row(episodes: Iterable[StoredEpisode]) -> dict[tuple[str, Cell], list[EpisodeSummary]]:

@@ -9,17 +9,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
+from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import NotRequired, Self, TextIO, TypedDict, cast
 
 from tree_tasks import Episode, InputError, Interface, Move, Observation, Outcome, Task, View, task_record
 from tree_tasks.game.deep_trees import DeepTask
-from tree_tasks.game.memory import ALL, OWN, Memory
+from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.mistakes import Lifetime, lifetime
 from tree_tasks.game.moves import FORGET, UP, Step
-from tree_tasks.interfaces import INTERFACES, usual_interface
-from tree_tasks.interfaces.base import with_forget
+from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.records import stored_tree
 from tree_tasks.storage import migrations
@@ -30,6 +30,7 @@ LONG_GAME = 10_000
 """The line of a game with more steps leaves out `nodes`, and its `errors` read like "7 up_at_root"."""
 MAX_WORDED_NODES = 1500
 """In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
+RIGHT_CHOICE, WRONG_CHOICE, RECOVERY = "right first choice", "wrong first choice", "recovery"
 _move_of = cache(Move)
 
 
@@ -128,7 +129,7 @@ class StoredEpisode:
             record["canonical_replies"] = episode.canonical_replies
         is_built_in = type(episode) is Episode and episode.plain_interface in INTERFACES.values()
         if not is_built_in and len(task.names) <= MAX_WORDED_NODES:  # A later report may lack that code.
-            record.update(_wording(task, steps, episode.observations, episode.interface, 0))
+            record.update(cls(record, task)._worded(dict(enumerate(episode.observations)), episode.interface))
         return cls(record, task)
 
     @property
@@ -159,6 +160,11 @@ class StoredEpisode:
         return sum(step.is_action(self.lenient) for step in self.steps)
 
     @cached_property
+    def path(self) -> list[int]:
+        """The node at which each step was made, and then the one after the last."""
+        return [0, *self.record["nodes"]]
+
+    @cached_property
     def steps(self) -> list[Step]:
         """Its steps, without the replies."""
         record = self.record
@@ -178,10 +184,27 @@ class StoredEpisode:
         """The number of actions up to its first mistake, and that mistake."""
         return lifetime(self.task, self.steps, self.outcome, lenient=self.lenient)
 
+    def choices(self) -> Iterator[tuple[int, str]]:
+        """Yield the turn and kind of the first move at each fork on the way to a query's goal.
+
+        After a wrong one, the move that takes the right child of that fork is a `RECOVERY`.
+        """
+        task, strayed = self.task, set()
+        if not task.query:
+            return
+        onward = {node: child for node, child in pairwise(task.path_to(task.goal)) if task.count(node) > 1}
+        for turn, (node, step) in enumerate(zip(self.path, self.steps, strict=False)):
+            if step.node == onward.get(node):
+                del onward[node]
+                yield turn, RECOVERY if node in strayed else RIGHT_CHOICE
+            elif node in onward and node not in strayed and step.is_action(self.lenient):
+                strayed.add(node)
+                yield turn, WRONG_CHOICE
+
     @property
     def transcript(self) -> str:
         """Its calls and their results as one line. A reply that named no action stands for itself."""
-        wording = self.wording()
+        wording = self.wording(range(len(self.path)))
         texts, (first, *results) = wording["texts"], wording["observations"]
         parts = [texts[first]]
         for call, reply, step, result in zip(
@@ -193,8 +216,8 @@ class StoredEpisode:
             parts.append(texts[result])
         return " ".join(parts)
 
-    def wording(self, start: int = 0) -> Wording:
-        """Return its observations and calls from step `start` on, as places in a list of texts.
+    def wording(self, turns: Sequence[int]) -> Wording:
+        """Return the observations and calls of these turns, which end with the game's last observation.
 
         Stored texts are used if there are any. Otherwise they are made anew in its interface or, if that is
         not built in, in the usual one.
@@ -203,34 +226,31 @@ class StoredEpisode:
         if "texts" in record:
             return Wording(
                 texts=record["texts"],
-                observations=record["observations"][start:],
-                calls=record["calls"][start:],
+                observations=[record["observations"][turn] for turn in turns],
+                calls=[record["calls"][turn] for turn in turns[:-1]],
             )
-        seen = list(map(Episode(task).observe, [0, *record["nodes"]][start:]))
-        interface = INTERFACES.get(record["interface"], usual_interface(has_query=bool(task.query)))
-        interface = interface.for_task(task)
-        interface = with_forget(interface) if self.memory.kind == OWN else interface
-        return _wording(task, self.steps, seen, interface, start)
+        episode = Episode(task, interface=INTERFACES.get(record["interface"]), memory=self.memory)
+        return self._worded({turn: episode.observe(self.path[turn]) for turn in turns}, episode.interface)
 
+    def _worded(self, seen: Mapping[int, Observation], interface: Interface) -> Wording:
+        """Put turns into an interface's words. `seen` has their observations, and ends with the last one."""
+        places: dict[str, int] = {}
+        view_at, observation = (
+            cache(partial(View.at, self.task)),
+            cache(interface.observation),
+        )  # Nodes can be wide.
 
-def _wording(
-    task: Task, steps: Sequence[Step], seen: Sequence[Observation], interface: Interface, start: int
-) -> Wording:
-    """Put the steps from `start` on, and the observations `seen` around them, into an interface's words."""
-    places: dict[str, int] = {}
-    view_at, observation = cache(partial(View.at, task)), cache(interface.observation)  # Nodes can be wide.
+        def place_of(text: str) -> int:
+            return places.setdefault(text, len(places))
 
-    def place_of(text: str) -> int:
-        return places.setdefault(text, len(places))
-
-    nodes = [0, *(step.node for step in steps)]
-    views = [view_at(nodes[turn], seen[turn - start], turn == 0) for turn in range(start, len(nodes))]
-    observations = [place_of(observation(view)) for view in views]
-    calls = [
-        None if step.move.action is None else place_of(str(interface.write(step.move.action, view)))
-        for step, view in zip(steps[start:], views, strict=False)
-    ]
-    return Wording(texts=list(places), observations=observations, calls=calls)
+        views = [view_at(self.path[turn], seen[turn], turn == 0) for turn in seen]
+        actions = [self.record["actions"][turn] for turn in list(seen)[:-1]]
+        observations = [place_of(observation(view)) for view in views]
+        calls = [
+            None if action is None else place_of(str(interface.write(action, view)))
+            for action, view in zip(actions, views, strict=False)
+        ]
+        return Wording(texts=list(places), observations=observations, calls=calls)
 
 
 def write_episodes(folder: Path, episodes: Iterable[StoredEpisode]) -> None:

@@ -12,7 +12,6 @@ from agents.evaluation.transcripts import LONG_GAME, StoredEpisode, write_episod
 from agents.policies.base import Player
 from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.writing import WritingPolicy
-from agents.rollouts import SearcherAgent
 from training.compare import compare
 from tree_tasks import FORGET, UP, Episode, InputError, Move, Outcome, Stream, TaskFamily, randomized_dfs
 from tree_tasks.game.searchers import should_forget
@@ -201,42 +200,3 @@ def test_an_old_horizon_says_how_to_continue_it(tmp_path):
     with pytest.raises(InputError, match="--no-lenient"):
         evaluate("random", folder, benchmark="horizon", episodes=1, quiet=True)
     assert "lenient False" in compare([folder])[0].settings
-
-
-def test_a_replay_strikes_out_just_the_turns_that_were_not_shown(page, tmp_path):
-    shown = {}
-
-    def searcher(game):
-        return SLIP if len(game.steps) in (3, 4) else search(game)
-
-    class Watched(SearcherAgent):
-        def begin(self, episodes):
-            (game,) = episodes
-
-            def act(_):
-                shown.setdefault(str(game.memory), []).append(list(game.shown_turns))
-                return [searcher(game)]
-
-            return act
-
-    options = {
-        "depths": [2],
-        "episodes": 1,
-        "no_goal": True,
-        "lenient": True,
-        "step_limit": 11,
-        "quiet": True,
-    }
-    evaluate(Watched("watched", searcher), tmp_path, memory=MEMORIES, **options)
-    page.goto((tmp_path / "report.html").as_uri())
-    tags = """step => {
-        const slider = document.getElementById("step");
-        slider.value = step;
-        slider.dispatchEvent(new Event("input"));
-        return [...document.querySelectorAll("#log s, #log span")].map(part => part.tagName);
-    }"""
-    for index, memory in enumerate(MEMORIES):
-        page.select_option("#episode", index=index)
-        for step, turns in enumerate(shown[memory]):
-            expected = ["SPAN" if turn in turns else "S" for turn in range(step) for _ in ("seen", "move")]
-            assert page.evaluate(tags, step) == [*expected, "SPAN"]

@@ -137,10 +137,10 @@ def test_a_first_mistake_gets_its_cause(moves, memory, cause):
 @pytest.mark.parametrize(
     ("moves", "erased", "held", "fewest"),
     [
-        ([1, 1, UP, FORGET, 2, UP, FORGET], 0, 4, 4),
-        ([1, 1, UP, 2, UP, 3, UP], 0, 7, 5),
-        ([1, 1, UP, FORGET, FORGET, FORGET, 2], 2, 3, 3),
-        ([1, 1, FORGET, UP, FORGET, SLIP], 1, 2, 3),
+        ([1, 1, UP, FORGET, 2, UP, FORGET], [], 4, 4),
+        ([1, 1, UP, 2, UP, 3, UP], [], 7, 5),
+        ([1, 1, UP, FORGET, FORGET, FORGET, 2], [4, 5], 3, 3),
+        ([1, 1, FORGET, UP, FORGET, SLIP], [2], 2, 3),
     ],
 )
 def test_the_use_of_an_own_memory_is_measured(moves, erased, held, fewest):
@@ -150,7 +150,7 @@ def test_the_use_of_an_own_memory_is_measured(moves, erased, held, fewest):
 
 def test_the_fewest_turns_possible_are_just_enough():
     best = search(Episode(TREE, memory="own:7"))
-    assert memory_use(best.memory, best.steps) == {"needed_erased": 0, "most_held": 7, "fewest_possible": 7}
+    assert memory_use(best.memory, best.steps) == {"needed_erased": [], "most_held": 7, "fewest_possible": 7}
     assert (best.outcome, search(Episode(TREE, memory="own:6")).outcome) == ("searched_all", "memory_full")
 
 

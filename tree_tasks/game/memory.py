@@ -74,27 +74,28 @@ class Memory(NamedTuple):
 class MemoryUse(TypedDict):
     """How an agent that does its own forgetting used its memory in one episode."""
 
-    needed_erased: int
-    """How many turns it erased that a depth-first search still needed."""
+    needed_erased: list[int]
+    """The turn of each `forget()` that erased what a depth-first search still needed."""
     most_held: int
     fewest_possible: int
     """The most turns that the same moves would have held with the best forgetting."""
 
 
 def memory_use(memory: Memory, steps: Sequence[Step]) -> MemoryUse:
-    """Count the needed turns that an episode erased, the most that it held, and the fewest that would do.
+    """Find where an episode erased a needed turn, the most that it held, and the fewest that would do.
 
     A search needs the moves down from each node on its way from the root. The turn that goes up is needed by
     nothing, but is held until it can be erased.
     """
-    use = MemoryUse(needed_erased=0, most_held=0, fewest_possible=0)
+    use = MemoryUse(needed_erased=[], most_held=0, fewest_possible=0)
     needed: list[int] = []
     for turn, held in enumerate(memory.held_along(steps)):
         use["most_held"] = max(use["most_held"], len(held))
         if turn == len(steps) or steps[turn].is_slip:
             continue
         if steps[turn].is_forget:
-            use["needed_erased"] += held[-1] in needed
+            if held[-1] in needed:
+                use["needed_erased"].append(turn)
             continue
         use["fewest_possible"] = max(use["fewest_possible"], len(needed) + 1)
         if not steps[turn].error:

@@ -39,8 +39,9 @@ function drawHeld(count, limit) {
 }
 
 // A report's replay: a list to choose from, and steps back and forth. `draw(choice, step)` draws the rest.
+// Returns the function that goes to a step.
 function replay(list, choice, lastStep, draw, stepAfterChoosing) {
-  const state = { choice, step: 0 };
+  const state = { choice, step: stepAfterChoosing(0, choice) };
   const go = (step) => update({ step: Math.max(0, Math.min(step, lastStep(state.choice))) });
   const back = () => go(state.step - 1), next = () => go(state.step + 1);
   const update = drawnFrom(state, () => {
@@ -48,9 +49,10 @@ function replay(list, choice, lastStep, draw, stepAfterChoosing) {
     drawSlider(state.step, lastStep(state.choice));
     draw(state.choice, state.step);
   }, { ArrowLeft: back, ArrowRight: next });
-  list.onchange = () => update({ choice: list.selectedIndex, step: stepAfterChoosing(state.step) });
+  list.onchange = () => update({ choice: list.selectedIndex, step: stepAfterChoosing(state.step, list.selectedIndex) });
   byId("step").oninput = (event) => go(Number(event.target.value));
   byId("back").onclick = back;
   byId("next").onclick = next;
   update({});
+  return go;
 }

@@ -54,7 +54,7 @@ function wayTo(task, node) {
 }
 
 // path: the nodes stood on so far. heat: a weight from 0 to 1 for nodes, and for the edges above them.
-// chances: the probability of each action where the agent stands. mistakes: [node, action] for each move to mark.
+// chances: the probability of each action where the agent stands. mistakes: [node, action, class] for each move to mark.
 // hidden: draw only what has been seen, and the children of the current node.
 // onNode: called with the node nearest to a click, if `isTarget` takes it.
 function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], mistakes = [], hidden = false, onNode, isTarget }) {
@@ -91,10 +91,10 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
   }
 
   // A cross stands in the lower part of its edge, below the name of the upper node.
-  for (const [node, action] of mistakes) {
+  for (const [node, action, style = "mistake"] of mistakes) {
     const move = lineOfMove(node, action), part = move.y2 > move.y1 ? (move.y2 - move.y1 < LEVEL ? 0.9 : 0.66) : move.y1 - move.y2 < LEVEL ? 0.8 : 0.3;
     const [across, down] = [move.x1 + part * (move.x2 - move.x1), move.y1 + part * (move.y2 - move.y1)];
-    const mark = addShape(edges, "g", { class: "mistake" });
+    const mark = addShape(edges, "g", { class: style });
     addShape(mark, "line", move);
     addShape(mark, "path", { d: `M${across - 5} ${down - 5}l10 10m0 -10l-10 10` });
     lettering.reserve(across, 8, down + 4);
