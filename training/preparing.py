@@ -218,8 +218,7 @@ def check_fits(
     for interface in interfaces:
         if task.shape == RAGGED:
             require_counts(interface)
-        episode = environment(task).default_to(interface)
-        episode.memory = Memory.of(memory)
+        episode = environment(task, memory=memory).default_to(interface)
         if format.longest_episode(episode, context) > context:
             raise InputError(
                 f"a tree of depth {task.depth} with k = {task.k} can need too many tokens: the model's "

@@ -179,16 +179,14 @@ class PPOTrainer(ActionLevelTrainer):
 
         def game(index: int) -> Episode:
             """Return the run's episode of that number in the current stage, in a drawn interface."""
-            episode = self.environment(self.tasks.draw(stage, index), Stream("train", args.seed, index))
-            episode.memory = Memory.of(args.memory)
+            task, memory = self.tasks.draw(stage, index), Memory.of(args.memory)
             if args.draw_memory:
-                episode.memory = episode.memory.drawn(episode.task, Stream("memory", args.seed, index))
+                memory = memory.drawn(task, Stream("memory", args.seed, index))
+            episode = self.environment(task, Stream("train", args.seed, index), memory=memory)
             if len(self.interfaces) == 1:
                 return episode.default_to(self.interfaces[0])
             stream = Stream("interface", args.seed, index)
-            return episode.default_to(
-                draw_interface(episode.task, self.interfaces, args.interface_shares, stream)
-            )
+            return episode.default_to(draw_interface(task, self.interfaces, args.interface_shares, stream))
 
         def context(index: int) -> SharedContext:
             """Return the run's shared context of that number, which has games of its own."""
