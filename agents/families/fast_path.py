@@ -227,7 +227,7 @@ class WindowDecoder:
     without positions, and in a long game it soon runs little but layer 1.
     """
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __init__(self, model: PreTrainedModel) -> None:
         """Project each word once, and start with no window."""
         self._trunk, self._config, self._device = model.transformer, model.config, model.device
@@ -238,6 +238,7 @@ class WindowDecoder:
         self._outputs = torch.empty(0, 4, model.config.hidden_size, device=self._device)
         """For each window: layer 0's output, and layer 1's query, key and value."""
 
+    @torch.inference_mode()
     def hidden(self, sequences: Sequences) -> Float[Tensor, "row width"]:
         """Return the final hidden state at the last token of each sequence."""
         if len(self._numbers) > MOST_WINDOWS:
@@ -247,9 +248,11 @@ class WindowDecoder:
         if len(self._numbers) > known:
             self._run_new_windows(known)
         length = max(map(len, rows))
-        numbers = np.array([[-1] * (length - len(row)) + row for row in rows])
-        visible = torch.from_numpy(numbers >= 0)[:, None, None].to(self._device) if len(rows) > 1 else None
-        outputs = self._outputs.index_select(0, torch.from_numpy(numbers.clip(0).ravel()).to(self._device))
+        numbers = torch.from_numpy(np.array([[-1] * (length - len(row)) + row for row in rows]))
+        numbers, visible = numbers.to(self._device), None
+        if len(rows) > 1:
+            numbers, visible = numbers.clamp(min=0), (numbers >= 0)[:, None, None]
+        outputs = self._outputs.index_select(0, numbers.flatten())
         stream, query, key, value = outputs.view(len(rows), length, 4, self._heads, -1).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query[:, :, -1:], key, value, visible, scale=1.0)
         hidden: Tensor = self._final_norm(

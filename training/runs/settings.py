@@ -23,7 +23,6 @@ from training.runs.recipes import load_recipe, override, recipe_flags
 from tree_tasks.cli.flags import Parser, as_list
 from tree_tasks.errors import InputError, did_you_mean, errors_at, warn
 from tree_tasks.game.episode import Environment, load_environment
-from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.sources.picking import Cut
@@ -284,8 +283,6 @@ def _check_combinations(run: Namespace, family: Family) -> None:
             f"a model with one token a word reads only the interface {UPDOWN.name}, and no query; "
             "give a chat model, and --format chat."
         )
-    if run.imitation and run.memory != ALL:
-        raise InputError("imitation is shown all turns; leave out memory.")
     if run.imitation and (
         run.model_name_or_path or run.environment or family is PAPER or process_count() > 1
     ):
