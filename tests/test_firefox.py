@@ -105,7 +105,7 @@ def test_the_playground_takes_presses_and_keys_while_it_plays_and_counts(firefox
     firefox.value("document.querySelector('#moves button').focus() ?? 0")
     firefox.key(ENTER)
     assert firefox.value("state.game.outcome") == "up_at_root"
-    assert firefox.value("document.activeElement.id") == "rival"
+    assert firefox.value("document.activeElement.textContent") == "up()"
 
 
 def test_the_reports_replay_on_a_phone(firefox, tmp_path):

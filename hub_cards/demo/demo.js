@@ -6,19 +6,17 @@ const ENDINGS = {
   up_at_root: "lost by going up from the root",
 };
 const DEPTHS = { watch: 2, deeper: deepest, heads: 3, you: 2 }, SPEEDS = { deeper: 10, heads: 3 };
-const TALLIED = 100, MILLISECONDS_A_MOVE = 700;
+const TALLIED = 100, MILLISECONDS_A_MOVE = 700, MOVES_AT_ONCE = 8;
 const switches = ["", ...Object.keys(roles).filter((role) => roles[role].length)];
 const state = {
   chapter: "watch",
-  game: null, // The agent's is whole as soon as it has been played, and is then only shown.
-  byAgent: true,
-  decisions: [], // For each of the agent's moves, its chances and its heads' attention.
+  game: null,
   step: 0, // How many of the game's moves are shown.
   off: "", // The role that is switched off.
   head: -1, // Whose attention is shown.
   running: false,
   speed: 1,
-  yours: "", // How the person did on this tree.
+  yours: "", // How the visitor did on this tree.
   tallies: {}, // By depth and switch, the count of each ending.
 };
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
@@ -26,60 +24,49 @@ const ending = (who, game) => `${who} ${ENDINGS[game.outcome]} after ${counted(g
 const hasEnded = () => Boolean(state.game.outcome) && state.step === state.game.actions.length;
 const tallyOf = (off) => (state.tallies[[state.game.task.depth, off]] ??= {});
 const total = (tally) => sum(Object.values(tally));
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-// Returns a function that has a worker play a game. Only the newest of its promises is ever kept.
-function newPlayer() {
-  const worker = new Worker(URL.createObjectURL(new Blob([byId("worker").textContent], { type: "text/javascript" })));
-  let number = 0;
-  return (order) => new Promise((resolve) => {
-    worker.onmessage = ({ data }) => data.number === number && resolve(data.played);
-    worker.postMessage({ number: ++number, ...order });
-  });
+// Returns a turn's status, name and move, as `heatOf` takes words.
+function wordsOf({ node, status, name, action, next }) {
+  return [["", STATUSES[status], node], ["", `n${name}`, node], ["", calls[action], action ? next : node, action > 0]];
 }
 
 // Draws the whole page from the state.
 function draw() {
-  const { game, byAgent, step } = state, { task } = game, ended = hasEnded(), lost = ended && game.outcome !== "goal";
-  const focused = document.activeElement, shown = [byAgent && state.chapter === "you" ? "rival" : state.chapter, byAgent ? "agent" : "person"];
+  const { game, step, head } = state;
+  game.playTo(step + 1);
+  const ended = hasEnded(), lost = ended && game.outcome !== "goal", context = game.contexts[step - lost];
+  const shown = [state.chapter, game.agent ? "agent" : "person"];
   for (const part of document.querySelectorAll("[data-in]")) part.hidden = !shown.includes(part.dataset.in);
-  const turn = step - lost, decision = state.decisions[step - ended];
-  const isOff = hasRole(heads[state.head], state.off), attention = (!isOff && decision?.attention[state.head]) || [];
-  drawTree(task, {
-    path: game.path.slice(0, turn + 1),
-    heat: heatOf(game.words(), attention),
-    chances: decision && !ended ? decision.chances : [],
-    mistakes: lost ? [[game.path.at(-1), game.actions.at(-1)]] : [],
-    hidden: !byAgent && !ended,
-    onNode: byAgent ? moveGoal : walkTo,
-    isTarget: (node) => !byAgent || !game.children[node].length,
+  const decision = game.contexts[step - ended].at(-1), isOff = hasRole(heads[head], state.off);
+  const attention = (!isOff && decision.attention?.[head]) || [];
+  drawTree(game.task, {
+    path: game.path.slice(0, step - lost + 1),
+    heat: heatOf(context.flatMap(wordsOf), attention),
+    chances: ended ? [] : decision.chances,
+    mistakes: lost ? [[decision.node, decision.action]] : [],
+    hidden: !game.agent && !ended,
+    onNode: game.agent ? moveGoal : (node) => walk(game.neighbours().indexOf(node)),
+    isTarget: (node) => (game.agent ? !game.children[node].length : game.neighbours().includes(node)),
   });
-  drawTranscript(turn, lost, attention);
+  drawTranscript(context, lost, attention);
   drawControls();
-  const lookNote = ended && state.head >= 0 ? "This is where it looked before the last move." : "";
+  const lookNote = ended && head >= 0 ? "This is where it looked before the last move." : "";
   byId("looking").textContent = isOff ? "This head is switched off, so where it looks has no effect." : lookNote;
-  const { status, name } = game.turn(turn);
-  const now = ended ? ending(byAgent ? "The agent" : "You", game) : `${byAgent ? "The agent sees" : "You see"} “${STATUSES[status]} n${name}”.`;
-  Object.assign(byId("status"), { textContent: `${now} ${state.yours}`.trim(), className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
-  // If the control with the focus was just hidden, the first one in its place gets it.
-  if (focused?.closest("[hidden]")) document.querySelector(":is(#play, #moves button, #rival):not([hidden], [hidden] *)").focus({ preventScroll: true });
+  const seen = `“${STATUSES[decision.status]} n${decision.name}”.`, agents = ended ? ending("The agent", game) : `The agent sees ${seen}`;
+  const textContent = game.agent ? `${agents} ${state.yours}`.trim() : state.yours || `You see ${seen}`;
+  Object.assign(byId("status"), { textContent, className: lost ? "bad" : "", ariaLive: state.running ? "off" : "polite" });
 }
 
-// Draws the turns up to `last`, with the chosen head's attention on their words.
-// The small model's tokens are the start, and then a status, a name and a move for each turn. The paper's has one a turn.
-function drawTranscript(last, lost, attention) {
-  const { game, byAgent, step } = state;
+// Draws the turns, with the chosen head's attention on their words. The current turn's move is shown only if it lost.
+function drawTranscript(context, lost, attention) {
   byId("rows").replaceChildren();
-  for (let turn = 0; turn <= last; turn++) {
-    const { status, name } = game.turn(turn), action = game.actions[turn], isLosing = lost && turn === last;
-    const [onStatus, onName, onMove] = isPaper ? [attention[turn], attention[turn], attention[turn + 1]] : attention.slice(3 * turn + 1, 3 * turn + 4);
-    const row = addText(byId("rows"), "tr", "", isLosing ? "bad" : "");
-    const [, seen, call] = [turn < step ? turn + 1 : "", "", ""].map((text) => addText(row, "td", text));
-    addAttended(seen, STATUSES[status], onStatus).after(" ");
-    addAttended(seen, `n${name}`, onName);
-    if (turn < step) addAttended(call, calls[action] + (isLosing ? " ✕" : ""), onMove);
-    if (byAgent) addText(row, "td", turn < step ? state.decisions[turn].chances[action].toFixed(2) : "");
-  }
-  byId("log").scrollTop = byId("log").scrollHeight;
+  context.forEach((turn, index) => {
+    const isCurrent = turn === context.at(-1), hasMoved = lost || !isCurrent;
+    const row = addText(byId("rows"), "tr", "", isCurrent && lost ? "bad" : "");
+    wordsOf(turn).forEach(([, text], part) => addAttended(addText(row, "td", ""), part < 2 || hasMoved ? text : "", attention[3 * index + part]));
+    if (state.game.agent) addText(row, "td", hasMoved ? turn.chances[turn.action].toFixed(2) : "");
+  });
 }
 
 function drawControls() {
@@ -89,11 +76,10 @@ function drawControls() {
     for (const button of byId(id).querySelectorAll("button")) button.ariaPressed = button.value === String(value);
   }
   drawSlider(step, game.actions.length);
-  const idleText = ended ? "↻ Play again" : "▶ Play", playText = running ? "❚❚ Pause" : idleText;
+  const idleText = ended ? "↻ Replay" : "▶ Play", playText = running ? "❚❚ Pause" : idleText;
   if (byId("play").textContent !== playText) byId("play").textContent = playText;
   byId("back").ariaDisabled = !step; // A disabled button would lose the focus.
-  byId("next").ariaDisabled = byId("moves").hidden = ended;
-  byId("rival").hidden = !ended;
+  byId("next").ariaDisabled = byId("moves").ariaDisabled = ended;
   byId("depth").textContent = game.task.depth;
   drawTallies();
 }
@@ -109,18 +95,25 @@ function drawTallies() {
   }
 }
 
-// Begins a game on a task, which a worker plays to its end unless it is the person's.
-async function start(task, changes = {}, byAgent = true) {
-  const game = new Game(task);
-  update({ game, byAgent, decisions: [], step: 0, running: false, ...changes });
-  if (!byAgent) return;
-  const { actions, decisions } = await playShown({ task, off: state.off });
-  for (const action of actions) game.step(action);
-  if (state.game === game) update({ decisions });
+// Has the agent play to the end, a few moves at a time, so that no press has to wait.
+async function playOut(game) {
+  while (game.agent && !game.outcome) {
+    await pause(0);
+    game.playTo(game.actions.length + MOVES_AT_ONCE);
+  }
 }
 
-function newTree(depth, changes = {}) {
-  start(newTask(depth), { yours: "", ...changes }, (changes.chapter ?? state.chapter) !== "you");
+// Begins a game on a task. It is the agent's, unless `byAgent` is false.
+async function start(task, changes, byAgent = true) {
+  Object.assign(state, { running: false }, changes);
+  state.game = new Game(task, byAgent && agent, state.off);
+  goTo(0, state.running);
+  await playOut(state.game);
+  drawControls();
+}
+
+function newTree(depth) {
+  start(newTask(Math.min(depth, deepest), agent.pool), { yours: "" }, state.chapter !== "you");
 }
 
 function moveGoal(node) {
@@ -133,30 +126,27 @@ function shiftGoal(by) {
   moveGoal(leaves.at((leaves.indexOf(names.indexOf(goal)) + by) % leaves.length));
 }
 
-// Shows the agent's game after so many moves. It stops running at the end.
+// Shows the game after so many moves, with the transcript's end in view. It stops running at the game's end.
 function goTo(step, running = false) {
-  const { game, byAgent } = state;
-  if (!byAgent) return;
-  step = Math.max(0, Math.min(step, game.actions.length));
-  update({ step, running: running && !(game.outcome && step === game.actions.length) });
+  const { agent, outcome, actions } = state.game;
+  step = agent ? Math.max(0, Math.min(step, actions.length)) : actions.length;
+  update({ step, running: running && !(outcome && step === actions.length) });
+  byId("log").scrollTop = byId("log").scrollHeight;
 }
 
 function playOrPause() {
-  if (!state.byAgent) return;
+  if (!state.game.agent) return;
   if (hasEnded()) start(state.game.task, { running: true });
   else goTo(state.step + !state.running, !state.running);
 }
 
-// Makes the person's move.
+// Makes the visitor's move.
 function walk(action) {
-  if (state.byAgent || state.game.outcome) return;
-  state.game.step(action);
-  update({ step: state.game.actions.length });
-}
-
-function walkTo(node) {
-  const { task, children, path } = state.game, action = [task.parents[path.at(-1)], ...children[path.at(-1)]].indexOf(node);
-  if (action >= 0) walk(action);
+  const { game } = state;
+  if (game.agent || game.outcome) return;
+  game.step(action);
+  if (game.outcome) state.yours = ending("You", game);
+  goTo(state.step + 1);
 }
 
 function tick() {
@@ -167,21 +157,23 @@ function tick() {
 // While the switches are shown, a game is added to the shortest tally.
 async function addToTally() {
   const [off] = switches.toSorted((a, b) => total(tallyOf(a)) - total(tallyOf(b))), tally = tallyOf(off);
-  const isWanted = state.chapter === "heads" && total(tally) < TALLIED;
-  if (isWanted) {
-    const outcome = await playTallied({ task: newTask(state.game.task.depth), off, outcomeOnly: true });
-    tally[outcome] = (tally[outcome] ?? 0) + 1;
+  if (state.chapter === "heads" && total(tally) < TALLIED) {
+    const game = new Game(newTask(state.game.task.depth, agent.pool), agent, off);
+    await playOut(game);
+    tally[game.outcome] = (tally[game.outcome] ?? 0) + 1;
     drawTallies();
-  }
-  setTimeout(addToTally, isWanted ? 0 : 200);
+  } else await pause(200);
+  addToTally();
 }
 
-const playShown = newPlayer(), playTallied = newPlayer();
-const keys = { p: playOrPause, ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
-calls.forEach((call, action) => {
-  addText(byId("moves"), "button", call).onclick = (event) => event.detail < 2 && walk(action);
-  keys[action || "u"] = () => walk(action);
+// A held letter, digit or Enter counts as one press.
+addEventListener("keydown", (event) => {
+  if (!event.repeat || !/^(\w|Enter)$/.test(event.key)) return;
+  event.preventDefault();
+  event.stopImmediatePropagation();
 });
+const keys = { p: playOrPause, ArrowLeft: () => goTo(state.step - 1), ArrowRight: () => goTo(state.step + 1) };
+calls.forEach((call, action) => (addText(byId("moves"), "button", call).onclick = keys[action || "u"] = () => walk(action)));
 const update = drawnFrom(state, draw, keys);
 const headLabel = (head) => [`L${head[0]}H${head[1]}`, ...switches.filter((role) => hasRole(head, role))].join(" · ");
 ["None", ...heads.map(headLabel)].forEach((label, index) => (addText(byId("heads"), "button", label).value = index - 1));
@@ -189,13 +181,14 @@ const headLabel = (head) => [`L${head[0]}H${head[1]}`, ...switches.filter((role)
 const choices = {
   chapters: (chapter) => {
     history.replaceState(null, "", `#${chapter}`);
-    newTree(Math.min(DEPTHS[chapter], deepest), { chapter, off: "", speed: SPEEDS[chapter] ?? 1 });
+    Object.assign(state, { chapter, off: "", speed: SPEEDS[chapter] ?? 1 });
+    newTree(DEPTHS[chapter]);
   },
   switches: (off) => {
     start(state.game.task, { off, running: true });
     byId("tree").scrollIntoView({ block: "nearest" });
   },
-  depths: (depth) => newTree(Number(depth)),
+  depths: newTree,
   speeds: (speed) => update({ speed: Number(speed) }),
   heads: (head) => update({ head: Number(head) }),
   goals: (by) => shiftGoal(Number(by)),
@@ -203,7 +196,7 @@ const choices = {
   back: keys.ArrowLeft,
   next: keys.ArrowRight,
   new: () => newTree(state.game.task.depth),
-  rival: () => start(state.game.task, { yours: ending("You", state.game), running: true }),
+  rival: () => start(state.game.task, { running: true }),
 };
 for (const [id, choose] of Object.entries(choices)) byId(id).onclick = ({ target }) => target.matches("button") && choose(target.value);
 byId("step").oninput = ({ target }) => goTo(Number(target.value));

@@ -1,49 +1,60 @@
-// What the page and its workers share: the rules of tree_tasks/game/episode.py for perfect trees, and a few helpers.
+// The rules of tree_tasks/game/episode.py for perfect trees, and how an agent plays by them.
 const STATUSES = ["open", "dead_end", "goal"];
 const randomBelow = (count) => Math.floor(Math.random() * count);
-const sum = (values) => values.reduce((a, b) => a + b, 0);
 const hasRole = (head, role) => roles[role]?.some((other) => `${other}` === `${head}`);
 
-function newTask(depth) {
+function newTask(depth, pool) {
   const count = (k ** (depth + 1) - 1) / (k - 1), free = [...Array(pool).keys()];
   const names = Array.from({ length: count }, () => `n${free.splice(randomBelow(free.length), 1)}`);
   const parents = names.map((_, node) => Math.floor((node - 1) / k));
   return { k, depth, names, parents, goal: names.at(-1 - randomBelow(k ** depth)) };
 }
 
+// A turn is what is seen at a node, and then the move made there. Without an agent, the game is the visitor's.
 class Game {
-  path = [0];
+  path = [];
   actions = [];
+  contexts = []; // For each move, the turns that the player is shown. The last is the current one.
 
-  constructor(task) {
-    this.task = task;
-    this.children = childrenOf(task);
+  constructor(task, agent, off) {
+    Object.assign(this, { task, agent, off, children: childrenOf(task), decide: agent && modelOf(agent) });
+    this.arrive(0, []);
   }
 
-  // Returns what is seen at a turn, with the action that led there.
-  turn(index) {
-    const node = this.path[index], name = this.task.names[node];
-    const status = name === this.task.goal ? 2 : Number(!this.children[node].length);
-    return { action: this.actions[index - 1], status, name: Number(name.slice(1)) };
+  // Returns the nodes that the actions lead to. Action 0 goes up, and action i to the i-th child.
+  neighbours() {
+    const node = this.path.at(-1);
+    return [this.task.parents[node], ...this.children[node]];
   }
 
-  // Makes a move, and sets `outcome` if that ends the game. Action 0 goes up, and action i to the i-th child.
+  arrive(node, held) {
+    const name = this.task.names[node], status = name === this.task.goal ? 2 : Number(!this.children[node].length);
+    this.path.push(node);
+    this.contexts.push([...held, { node, status, name: Number(name.slice(1)) }]);
+    if (status === 2) this.outcome = "goal";
+  }
+
+  // Makes a move, and sets `outcome` if that ends the game.
   step(action) {
-    const node = this.path.at(-1), next = action ? this.children[node][action - 1] : this.task.parents[node];
+    const context = this.contexts.at(-1), next = this.neighbours()[action];
+    Object.assign(context.at(-1), { action, next });
     this.actions.push(action);
     if (next === -1) this.outcome = "up_at_root";
     else if (next === undefined) this.outcome = "down_at_leaf";
     else if (action && this.path.includes(next)) this.outcome = "repeated_move";
-    else this.path.push(next);
-    if (this.task.names[next] === this.task.goal) this.outcome = "goal";
+    else this.arrive(next, context);
   }
 
-  // Returns the words that `heatOf` takes: a move, a status and a name for each turn, or one word for the paper's model.
-  words() {
-    const word = (node, isEdge) => ["", "", node, isEdge];
-    return this.path.flatMap((node, index) => {
-      const isDown = this.actions[index - 1] > 0;
-      return isPaper ? [word(node, isDown)] : [word(isDown ? node : this.path[index - 1], isDown), word(node), word(node)];
-    });
+  // Has the agent play until the game has so many moves.
+  // The heads of the role `off` give what they gave at a random probe where its fact was absent.
+  playTo(count) {
+    while (this.agent && !this.outcome && this.actions.length < count) {
+      const context = this.contexts.at(-1), donors = this.agent.donors[this.off], probe = randomBelow(donors?.[0].length);
+      const { logits, attention } = this.decide(context, (layer, head) => hasRole([layer, head], this.off) && donors[layer][probe][head]);
+      const chances = softmax(logits);
+      let draw = Math.random();
+      Object.assign(context.at(-1), { logits, chances, attention });
+      this.step(Math.max(0, chances.findIndex((chance) => (draw -= chance) < 0)));
+    }
   }
 }

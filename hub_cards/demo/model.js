@@ -1,8 +1,10 @@
-// The forward passes of the small model and of the paper's, a token at a time. hub_cards/demo/page.py lays out the weights.
-// Each returns `decide(turn, switched)`, to be called once for each turn of a game. A turn is { action, status, name },
-// with the action that led there. `switched(layer, head)` may give an output to put in the place of a head's own.
+// The forward passes of the small model and of the paper's. page.py lays out the weights.
+// Each returns `decide(context, switched)`, to be called for each move of a game. `switched(layer, head)` may give an output
+// to put in the place of a head's own. The attention is on each turn's status, name and move.
+const modelOf = (agent) => (agent.layers ? smallModel : paperModel)(agent);
 const floats = (text) => new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
 const unpack = (json) => JSON.parse(json, (_, value) => (typeof value === "string" ? floats(value) : value));
+const sum = (values) => values.reduce((a, b) => a + b, 0);
 const row = (matrix, index, width) => matrix.subarray(index * width, (index + 1) * width);
 const plus = (a, b) => a.map((value, index) => value + b[index]);
 
@@ -20,9 +22,9 @@ function softmax(scores) {
 const linear = ([weight, bias], x) =>
   new Float64Array(weight.length / x.length).map((_, index) => dot(x, weight, index * x.length) + (bias?.[index] ?? 0));
 
-function layerNorm([scale, shift], x) {
+function layerNorm([scale, shift], x, epsilon) {
   const mean = sum(x) / x.length, centred = x.map((value) => value - mean);
-  const spread = Math.sqrt(dot(centred, centred) / x.length + weights.epsilon);
+  const spread = Math.sqrt(dot(centred, centred) / x.length + epsilon);
   return centred.map((value, index) => (value / spread) * scale[index] + shift[index]);
 }
 
@@ -34,7 +36,7 @@ function gelu(x) { // erfc by Abramowitz and Stegun's 7.1.26, which is good to 2
 }
 
 // A GPT-Neo, which keeps the keys and values of the tokens that it has read.
-function smallModel({ words, positions, layers, norm, output, heads, width }) {
+function smallModel({ words, positions, layers, norm, output, heads, width, epsilon }) {
   const caches = layers.map(() => []), size = width / heads;
 
   function read(token, switched) {
@@ -42,7 +44,7 @@ function smallModel({ words, positions, layers, norm, output, heads, width }) {
     let stream = Float64Array.from(row(words, token, width));
     if (positions) stream = plus(stream, row(positions, position, width));
     layers.forEach((layer, index) => {
-      const x = layerNorm(layer.ln_1, stream), query = linear(layer.q_proj, x), outputs = new Float64Array(width);
+      const x = layerNorm(layer.ln_1, stream, epsilon), query = linear(layer.q_proj, x), outputs = new Float64Array(width);
       caches[index].push([linear(layer.k_proj, x), linear(layer.v_proj, x)]);
       const seen = caches[index].slice(-layer.window);
       for (let head = 0; head < heads; head++) {
@@ -51,37 +53,36 @@ function smallModel({ words, positions, layers, norm, output, heads, width }) {
         shares.forEach((share, at) => {
           for (let part = 0; part < size; part++) mixed[part] += share * seen[at][1][head * size + part];
         });
-        mixed.set(switched?.(index, head) ?? mixed);
-        attention.push(Array(position + 1 - seen.length).fill(0).concat(shares));
+        mixed.set(switched?.(index, head) || mixed);
+        attention.push(Array(position + 1 - seen.length).fill(0).concat(shares).slice(1));
       }
       stream = plus(stream, linear(layer.out_proj, outputs));
-      stream = plus(stream, linear(layer.c_proj, linear(layer.c_fc, layerNorm(layer.ln_2, stream)).map(gelu)));
+      stream = plus(stream, linear(layer.c_proj, linear(layer.c_fc, layerNorm(layer.ln_2, stream, epsilon)).map(gelu)));
     });
-    return { logits: [...linear(output, layerNorm(norm, stream))], attention };
+    return { logits: linear(output, layerNorm(norm, stream, epsilon)), attention };
   }
 
   // The vocabulary is padding, the start, three statuses, the actions and then the names.
-  return ({ action, status, name }, switched) => {
-    read(action === undefined ? 1 : 5 + action);
+  return (context, switched) => {
+    const { status, name } = context.at(-1), previous = context.at(-2);
+    read(previous ? 5 + previous.action : 1);
     read(2 + status);
     return read(6 + k + name, switched);
   };
 }
 
 // The paper's two heads: one compares names and reads moves, and the other compares and reads statuses.
-function paperModel({ B, C, output }) {
-  const steps = [];
-  return ({ action, status, name }, switched) => {
-    steps.push({ before: steps.at(-1)?.name ?? pool, action: action ?? k + 1, status, name });
-    const attention = [
-      softmax(steps.map((step) => B[step.before * (pool + 1) + name])),
-      softmax(steps.map((step) => C[step.status * 3 + status])),
-    ];
-    const outputs = ["action", "status"].flatMap((value, head) => {
-      const mixed = Array(k + 2).fill(0);
-      steps.forEach((step, at) => (mixed[step[value]] += attention[head][at]));
-      return [...(switched(0, head) ?? mixed)];
+function paperModel({ B, C, output, pool }) {
+  return (context, switched) => {
+    const { status, name } = context.at(-1), earlier = [{ name: pool, action: k + 1 }, ...context.slice(0, -1)];
+    const history = softmax(earlier.map((turn) => B[turn.name * (pool + 1) + name]));
+    const failure = softmax(context.map((turn) => C[turn.status * 3 + status]));
+    const moves = Array(k + 2).fill(0), statuses = [...moves];
+    context.forEach((turn, at) => {
+      moves[earlier[at].action] += history[at];
+      statuses[turn.status] += failure[at];
     });
-    return { logits: [...linear(output, outputs)], attention };
+    const logits = linear(output, [...(switched(0, 0) || moves), ...(switched(0, 1) || statuses)]);
+    return { logits, attention: [history.slice(1).flatMap((share) => [0, 0, share]), failure.flatMap((share) => [share, 0, 0])] };
   };
 }

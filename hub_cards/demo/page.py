@@ -74,10 +74,9 @@ def build_demo(options: DemoOptions) -> Path:
     weights["donors"] = {
         role: [[list(probe[0]) for probe in layer] for layer in lab.without_fact(role)] for role in roles
     }
+    weights["pool"] = pool
     config = {
         "k": lab.family.k,
-        "pool": pool,
-        "isPaper": is_paper,
         "deepest": deepest,
         "roles": roles,
         "heads": lab.heads,

@@ -14,34 +14,29 @@ from agents.bundled import BUNDLED
 from agents.circuits import Lab
 from agents.circuits.heads import intervening
 from agents.circuits.probes import decisions
+from agents.families.config import PAPER
 from hub_cards import push
 from tree_tasks import InputError, task_record
 from tree_tasks.cli import main
 
 PLAY = """([task, off, draws]) => {
   // A turn draws its probe and then its move.
-  const probes = weights.donors[off]?.[0].length;
+  const probes = agent.donors[off]?.[0].length;
   const numbers = draws.flatMap((draw, turn) => [(turn % 4 + 0.5) / probes, draw]);
   Math.random = () => numbers.shift();
-  const { actions, outcome, decisions } = play({ task, off });
-  const logits = decisions.map((decision) => decision.logits);
-  return JSON.stringify({ logits, actions, outcome, attention: decisions.at(-1).attention });
+  const game = new Game(task, agent, off);
+  game.playTo(Infinity);
+  const { actions, outcome } = game, turns = actions.map((_, move) => game.contexts[move].at(-1));
+  const logits = turns.map((turn) => [...turn.logits]);
+  return JSON.stringify({ logits, actions, outcome, attention: turns.at(-1).attention });
 }"""
 STORED_DONORS = """(off) => JSON.stringify(
-  weights.donors[off].map((layer) => layer.slice(0, 4).map((donor) => donor.map((head) => [...head]))))"""
-
-
-def worker_of(page):
-    """A worker of the page, once it has read its weights."""
-    while len(page.workers) < 2:
-        page.wait_for_timeout(20)
-    return page.workers[0]
+  agent.donors[off].map((layer) => layer.slice(0, 4).map((donor) => donor.map((head) => [...head]))))"""
+PHONE = {"width": 375, "height": 667}
 
 
 def take_lowest_child(page):
-    worker_of(page)
-    for worker in page.workers:
-        worker.evaluate("Math.random = () => 0.01")
+    page.evaluate("Math.random = () => 0.01")
 
 
 def whole_game_logits(lab, game, heads, donors):
@@ -68,28 +63,30 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
         assert main(["demo", "--model", str(model), "--output_dir", str(tmp_path / "demo")]) == 0
         page.goto((tmp_path / "demo" / "index.html").as_uri())
     played(page)
-    worker = worker_of(page)
     lab, roles = Lab(model, depth=depth), page.evaluate("roles")
-    lab.family = type(lab.family)(depth, name_pool=page.evaluate("pool"))
+    lab.family = type(lab.family)(depth, name_pool=page.evaluate("agent.pool"))
     wins = []
     for off in ("", "history", "failure"):
-        donors = torch.tensor(json.loads(worker.evaluate(STORED_DONORS, off or "history")))[:, :, None]
+        donors = torch.tensor(json.loads(page.evaluate(STORED_DONORS, off or "history")))[:, :, None]
         games, heads = lab.games(8), [tuple(head) for head in roles.get(off, ())]
         lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 4)
         for game, unplayed in zip(games, lab.games(8), strict=True):
             task = task_record(game.task) | {"parents": list(game.task.parents)}
             draws = [unplayed.stream.random() for _ in game.steps]
-            in_page = json.loads(worker.evaluate(PLAY, [task, off, draws]))
+            in_page = json.loads(page.evaluate(PLAY, [task, off, draws]))
             assert in_page["actions"] == [step.move.action for step in game.steps]
             assert in_page["outcome"] == game.outcome
             expected = whole_game_logits(lab, game, heads, donors)
             torch.testing.assert_close(torch.tensor(in_page["logits"]), expected, atol=2e-3, rtol=0)
         if not off:
-            attention = lab.run(decisions(lab.format, game)[-1:]).attention[:, 0, 0, :, :-1].flatten(0, 1)
-            found = torch.tensor(in_page["attention"])
-            torch.testing.assert_close(
-                found[:, 1 - found.shape[1] :], attention[:, 1 - found.shape[1] :], atol=1e-3, rtol=0
-            )
+            last = decisions(lab.format, game)[-1]
+            attention = lab.run(last).attention[:, 0, 0, :, :-1].flatten(0, 1)[:, -len(last.ids) :]
+            if lab.loaded.family is PAPER:  # One head's weights go on the moves, the other's on the statuses.
+                history, failure = in_page["attention"]
+                found, expected = history[2::3] + failure[::3], torch.cat([attention[0, 1:], attention[1]])
+            else:
+                found, expected = in_page["attention"], attention[:, 1:]
+            torch.testing.assert_close(torch.tensor(found), expected, atol=1e-3, rtol=0)
         wins.append(sum(game.reward for game in games))
     assert wins[0] >= 6
     assert max(wins[1:]) <= 4
@@ -115,7 +112,7 @@ def press(page, x, y):
 
 
 def played(page):
-    page.wait_for_function("() => state.decisions.length > 0")
+    page.wait_for_function("() => state.game.outcome")
 
 
 def test_a_real_press_is_never_lost_while_the_agent_plays(page, demo):
@@ -145,22 +142,123 @@ def test_a_keyboard_is_enough_and_keeps_its_focus(page, demo):
     page.press("#chapters [value=you]", "Enter")
     page.reload()
     assert page.evaluate("state.chapter") == "you"
-    page.press("#moves button", "Enter")  # Up from the root ends the game, and hides this button.
-    assert page.evaluate("document.activeElement.id") == "rival"
-    page.keyboard.press("Enter")
-    assert page.evaluate("document.activeElement.id") == "play"
+    page.press("#moves button", "Enter")  # Up from the root ends the game.
+    assert page.evaluate("document.activeElement.textContent") == "up()"
+    page.press("#rival", "Enter")
+    assert page.evaluate("[document.activeElement.id, state.running]") == ["rival", True]
 
 
-def test_the_model_runs_off_the_main_thread(page, demo):
+def test_the_agent_plays_a_few_moves_at_a_time_and_needs_no_worker(page, demo):
+    page.add_init_script("delete window.Worker")
     page.goto(demo.as_uri())
-    chapter(page, "heads")
-    page.wait_for_function("() => total(tallyOf('failure')) > 1")
-    assert (page.evaluate("typeof smallModel"), len(page.workers)) == ("undefined", 2)
+    take_lowest_child(page)
+    counts = page.evaluate("""async () => {
+      newTree(4);
+      moveGoal(120);
+      const counts = [0];
+      for (; !state.game.outcome; await pause(0)) counts.push(state.game.actions.length);
+      return counts;
+    }""")
+    assert counts[-1] > 200
+    assert max(later - earlier for earlier, later in pairwise(counts)) <= 16
+    page.wait_for_function("() => byId('step').max === '236'")
+
+
+def test_steps_that_are_pressed_at_once_after_a_new_tree_all_count(page, demo):
+    page.goto(demo.as_uri())
+    chapter(page, "deeper")
+    page.evaluate("for (const id of ['new', 'next', 'next', 'next', 'back', 'next']) byId(id).click()")
+    played(page)
+    assert (page.input_value("#step"), page.locator("#rows tr").count()) == ("3", 4)
+
+
+def test_a_quick_second_press_is_a_move_and_a_held_key_is_only_one(page, demo):
+    page.goto(demo.as_uri())
+    chapter(page, "you")
+    page.click("#depths [value='4']")
+    page.get_by_role("button", name="down(1)").dblclick()
+    assert page.evaluate("state.game.actions") == [1, 1]
+    for key in ("u", "Enter"):
+        for _ in range(5):
+            page.keyboard.down(key)
+        page.keyboard.up(key)
+    assert page.evaluate("state.game.actions") == [1, 1, 0, 1]
+    page.click("#new")
+    page.mouse.move(*centre_of(page, "[data-node='1']"))
+    page.mouse.down(click_count=2)  # A phone counts two quick taps as one double, wherever they fall.
+    page.mouse.up(click_count=2)
+    assert page.evaluate("state.game.actions") == [1]
+
+
+@pytest.fixture
+def phone(browser, demo):
+    """The playground on a small touch screen."""
+    with browser.new_context(viewport=PHONE, has_touch=True, is_mobile=True) as context:
+        page, errors = context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(demo.as_uri())
+        yield page
+    assert not errors
+
+
+def places_of_controls(page):
+    script = "(controls) => controls.map((control) => control.getBoundingClientRect().toJSON())"
+    return page.locator(":is(button, input):visible").evaluate_all(script)
+
+
+def test_a_tap_too_many_at_the_end_of_a_visitors_game_does_nothing(phone):
+    chapter(phone, "you")
+    before = places_of_controls(phone)
+    box = phone.get_by_role("button", name="up()").bounding_box()
+    phone.evaluate("window.taps = 0; addEventListener('click', () => taps++)")
+    for _ in range(2):
+        phone.touchscreen.tap(box["x"] + 20, box["y"] + 20)
+    phone.wait_for_function("() => taps === 2")
+    assert phone.text_content("#status") == "You lost by going up from the root after 1 move."
+    assert places_of_controls(phone) == before
+
+
+@pytest.mark.parametrize("miss", [-20, 20])
+def test_on_a_phone_a_near_miss_reaches_the_leaf_that_was_meant(phone, miss):
+    take_lowest_child(phone)  # The goal is then the last leaf.
+    chapter(phone, "you")
+    phone.click("#depths [value='4']")
+    phone.evaluate("scrollTo(0, 0)")
+    before, places, way = places_of_controls(phone), {}, [1, 4, 13, 40, 13, 42, 13, 41, 13, 4, 14, 44]
+    for node in way:
+        x, y = centre_of(phone, f"[data-node='{node}']")
+        assert places.setdefault(node, (x, y)) == (x, y)
+        phone.touchscreen.tap(x + miss, y)
+        phone.wait_for_function("(node) => state.game.path.at(-1) === node", arg=node)
+    assert (phone.evaluate("state.game.path"), places_of_controls(phone)) == ([0, *way], before)
+
+
+@pytest.mark.parametrize("name", ["watch", "deeper", "heads"])
+def test_on_a_phone_the_slider_stays_put_and_the_goals_buttons_are_at_the_tree(phone, name):
+    chapter(phone, name)
+    played(phone)
+    slider, tree = (phone.locator(part).bounding_box() for part in ("#step", "#tree"))
+    phone.evaluate("goTo(Infinity)")
+    assert (phone.locator("#step").bounding_box(), "after" in phone.text_content("#status")) == (slider, True)
+    assert slider["width"] >= 80
+    assert tree["y"] <= phone.locator("#goals").bounding_box()["y"] < tree["y"] + tree["height"]
+
+
+def test_choosing_a_head_leaves_the_transcript_where_it_was(page, demo):
+    page.goto(demo.as_uri())
+    take_lowest_child(page)
+    chapter(page, "deeper")
+    played(page)
+    page.fill("#step", "60")
+    assert page.evaluate("byId('log').scrollTop") > 500
+    page.evaluate("byId('log').scrollTop = 100")
+    page.get_by_role("button", name="history").last.click()
+    assert page.evaluate("[state.head >= 0, byId('log').scrollTop]") == [True, 100]
 
 
 def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(page, demo):
     assert demo.stat().st_size < 3_000_000
-    page.set_viewport_size({"width": 375, "height": 667})
+    page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
     page.goto(demo.as_uri())
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
@@ -220,7 +318,7 @@ def test_each_switch_tallies_its_predicted_mistake_and_the_losing_move_is_marked
     page.click("#speeds [value='10']")
     page.click("#switches [value=failure]")
     page.get_by_text("The agent lost by going down at a dead end after 3 moves.").wait_for()
-    assert (page.locator("#tree .mistake").count(), "✕" in page.text_content("#rows .bad")) == (1, True)
+    assert (page.locator("#tree .mistake").count(), "down(1)" in page.text_content("#rows .bad")) == (1, True)
     page.get_by_role("button", name="L0H0 · failure").click()
     assert ("switched off" in page.text_content("#looking"), page.locator("#tree .heat").count()) == (True, 0)
 
@@ -230,9 +328,6 @@ def test_a_person_gets_an_unseen_goal_and_then_watches_the_agent_on_that_tree(pa
     place = "state.game.task.names.indexOf(state.game.task.goal)"
     places = page.evaluate(f"Array.from({{ length: 150 }}, () => (choices.chapters('you'), {place}))")
     assert any(earlier == later for earlier, later in pairwise(places))  # The last goal gives nothing away.
-    page.locator("#moves button").nth(1).dblclick()
-    assert page.evaluate("state.game.actions") == [1]
-    page.click("#new")
     assert (page.locator("#tree [data-node]").count(), page.locator("#tree .goal").count()) == (4, 0)
     page.evaluate("scrollTo(0, 0)")
     press(page, *centre_of(page, "[data-node='3']"))

@@ -3,9 +3,16 @@
 const FAINTEST = 0.004, LEVEL = 60, TOP = 36, MARGIN = 12, WIDEST = 150, REACH = 28;
 const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: "11px ui-monospace, monospace" });
 
+function childrenOf(task) {
+  const children = task.names.map(() => []);
+  task.parents.forEach((parent, node) => node && children[parent].push(node));
+  return children;
+}
+
 // Leaves are evenly spaced, and a node stands above the middle of its children.
-function layOut(children, width) {
-  const leafCount = children.filter((list) => !list.length).length, x = [], y = [];
+// With `inColumns`, all children stand below those of the root, so only one family a level can be drawn.
+function layOut(children, width, inColumns) {
+  const leafCount = (inColumns ? children[0] : children.filter((list) => !list.length)).length, x = [], y = [];
   const gap = Math.min(WIDEST, (width - 2 * MARGIN) / leafCount), left = (width - gap * leafCount) / 2;
   let leaves = 0;
   (function place(node, depth) {
@@ -14,6 +21,7 @@ function layOut(children, width) {
     x[node] = own.length ? (x[own[0]] + x[own.at(-1)]) / 2 : left + gap * (leaves++ + 0.5);
     y[node] = TOP + LEVEL * depth;
   })(0, 0);
+  if (inColumns) x.forEach((_, node) => (x[node] = node ? left + gap * (((node - 1) % leafCount) + 0.5) : width / 2));
   return { x, y, gap, height: Math.max(...y) + 56 };
 }
 
@@ -55,11 +63,11 @@ function wayTo(task, node) {
 
 // path: the nodes stood on so far. heat: a weight from 0 to 1 for nodes, and for the edges above them.
 // chances: the probability of each action where the agent stands. mistakes: [node, action, class] for each move to mark.
-// hidden: draw only what has been seen, and the children of the current node.
+// hidden: of a perfect tree, draw only the way from the root and its children, far enough apart for a finger.
 // onNode: called with the node nearest to a click, if `isTarget` takes it.
 function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], mistakes = [], hidden = false, onNode, isTarget }) {
   const svg = document.getElementById("tree"), width = svg.parentNode.clientWidth, children = childrenOf(task);
-  const { x, y, gap, height } = layOut(children, width), lettering = new Lettering(width);
+  const { x, y, gap, height } = layOut(children, width, hidden), lettering = new Lettering(width);
   const visited = new Set(path), current = path.at(-1), goal = hidden ? -1 : task.names.indexOf(task.goal);
   const radiusOf = (node) => Math.min(10, Math.max(gap / 2.7, node === goal || node === current ? 6 : children[node].length ? 3.5 : 1.5));
   const goalText = hidden ? "The goal is hidden." : goal < 0 ? "There is no goal." : `The goal is ${task.goal}, at child ${wayTo(task, goal).join(", then ")}.`;
@@ -78,7 +86,8 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
     return { ...line(node, node), x2: x[node] + aside, y2: y[node] + (action ? 50 : -30) };
   }
 
-  const shown = [...task.names.keys()].filter((node) => !hidden || visited.has(node) || task.parents[node] === current);
+  const isOnWay = (node) => node === current || children[node].some(isOnWay);
+  const shown = [...task.names.keys()].filter((node) => !hidden || !node || isOnWay(task.parents[node]));
   const groups = {};
   for (const node of shown.toSorted((a, b) => (a === goal || a === current) - (b === goal || b === current))) {
     const seen = visited.has(node), parent = task.parents[node], centre = { cx: x[node], cy: y[node] };
@@ -113,7 +122,7 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
   });
   // Among crowded nodes, a name could be taken for its neighbour's. Those near the agent come first.
   for (const node of new Set([...children[current], ...path.toReversed(), ...shown])) {
-    if (node !== current && gap * leavesUnder(node) >= 24) label(node);
+    if (node !== current && node in groups && gap * leavesUnder(node) >= 24) label(node);
   }
 
   // The drawing itself takes the click, since its parts may be replaced between press and release.
@@ -122,7 +131,7 @@ function drawTree(task, { path, heat = { nodes: {}, edges: {} }, chances = [], m
     const corner = svg.getBoundingClientRect();
     const distance = (node) => Math.hypot(corner.x + x[node] - event.clientX, corner.y + y[node] - event.clientY);
     const [nearest] = onNode ? shown.filter(isTarget).sort((a, b) => distance(a) - distance(b)) : [];
-    if (nearest !== undefined && distance(nearest) <= REACH && event.detail < 2) onNode(nearest);
+    if (nearest !== undefined && distance(nearest) <= REACH) onNode(nearest);
   };
 }
 
