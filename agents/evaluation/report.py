@@ -137,18 +137,19 @@ def results_table(results: Results) -> Table:
 
 
 def mistakes_table(rows: list[Row]) -> Table:
-    """Return the table of each row's first mistakes and their causes, and of how it used its own memory."""
+    """Return the table of how long each row lasted, its first mistakes, their causes, and its own memory."""
     table = []
     for row in rows:
-        held = row.get("held_over_fewest")
+        curve, held = row.get("without_mistake"), row.get("held_over_fewest")
+        lasted = "{1:.3f} after {0:,} actions".format(*curve[-1]) if curve else "-"
         own = (
             f"{row['needed_turns_erased']} needed turns erased; held {held:.2f} of the fewest"
             if held
             else "-"
         )
         counts = row.get("first_mistakes", {}), row.get("causes", {})
-        table.append([row["model"], trees_label(row), *map(_counts_label, counts), own])
-    return Table(["Model", "Trees", "First mistakes", "Causes", "Own memory"], table)
+        table.append([row["model"], trees_label(row), lasted, *map(_counts_label, counts), own])
+    return Table(["Model", "Trees", "Without a mistake", "First mistakes", "Causes", "Own memory"], table)
 
 
 def _write_charts(folder: Path, rows: list[Row]) -> None:

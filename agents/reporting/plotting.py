@@ -85,7 +85,7 @@ def write_curves(path: Path, y_label: str, charts: Mapping[str, Curves], *, step
             axis.set_xscale("log", base=2)
         else:
             axis.locator_params("x", integer=True, min_n_ticks=1)
-        axis.xaxis.set_major_formatter("{x:g}")
+        axis.xaxis.set_major_formatter("{x:,.0f}")
     figure.legend(lines.values(), lines.keys(), loc="lower center", frameon=False)
     with warnings.catch_warnings(action="ignore"):  # A browser finds the glyphs that matplotlib's font lacks.
         figure.savefig(path, metadata={"Date": None})

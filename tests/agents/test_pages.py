@@ -1,5 +1,6 @@
 """The evaluation and analysis pages in a real browser."""
 
+import re
 import shutil
 import subprocess
 from contextlib import closing
@@ -194,6 +195,7 @@ def test_a_long_game_opens_at_its_first_mistake_and_has_the_later_ones(page, tmp
     assert (tmp_path / "report.html").stat().st_size < 120_000
     page.goto((tmp_path / "report.html").as_uri())
     assert page.text_content("#position").startswith(f"step {first:,} of 11,9")
+    assert re.search(r"0.000 after 1,0\d\d actions", page.text_content("#mistakes"))
     assert page.locator("#marks option").all_inner_texts()[1:] == [
         f"step {first}: up with children left (fact shown and ignored)",
         f"step {second}: up with children left",
