@@ -108,7 +108,7 @@ def _replay(episode: StoredEpisode, marks: list[Mark], trees: str) -> JsonObject
         "limit": episode.memory.limit,
         "marks": [mark for mark in marks if mark.turn in held and mark.turn + 1 in held],
         "opening": list(held).index(next(after_mistakes, 0 if episode.outcome in WON else count)),
-        "ending": f"{outcome}. {record['detail'] or ''}",
+        "ending": f"Ended: {outcome}. {record['detail'] or ''}",
     }
 
 
@@ -126,7 +126,7 @@ def _stops(count: int, marks: list[Mark]) -> set[int]:
 def _contexts(episode: StoredEpisode, stops: set[int]) -> tuple[dict[int, int], dict[int, int]]:
     """Return how many turns were held at each stop, and the last stop at which each of those was shown.
 
-    A slip is in no limited memory, but is shown until the next move. Under `all`, only stops count as turns.
+    A slip is in no limited memory, but is shown until the next move. Of `all`, only the stops are kept.
     """
     steps = episode.steps
     if episode.memory.kind == ALL:

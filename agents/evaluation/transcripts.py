@@ -235,10 +235,8 @@ class StoredEpisode:
     def _worded(self, seen: Mapping[int, Observation], interface: Interface) -> Wording:
         """Put turns into an interface's words. `seen` has their observations, and ends with the last one."""
         places: dict[str, int] = {}
-        view_at, observation = (
-            cache(partial(View.at, self.task)),
-            cache(interface.observation),
-        )  # Nodes can be wide.
+        view_at = cache(partial(View.at, self.task))  # Nodes can be wide.
+        observation = cache(interface.observation)
 
         def place_of(text: str) -> int:
             return places.setdefault(text, len(places))

@@ -10,11 +10,11 @@ function drawOutline(task, { path, mistakes }) {
     const count = task.counts[node];
     const kinds = { visited: path.includes(node), goal: node === task.goalNode, current: node === current, inner: count };
     const row = addText(list, "div", task.names[node], classesOf(kinds));
-    for (const style of new Set(mistakes.filter(([at]) => at === node).map((mark) => mark[2]))) addText(row, "strong", style, style);
+    for (const style of new Set(mistakes.flatMap(([at, , style]) => (at === node ? style : [])))) addText(row, "strong", style, style);
     if (!open.includes(node)) return;
     const below = addText(list, "section", ""), listed = children[node].filter((child) => count <= task.mostListed || open.includes(child));
     for (const child of listed) addNode(below, child);
-    if (count > listed.length) addText(below, "i", `… ${(count - listed.length).toLocaleString("en")} more`);
+    if (count > listed.length) addText(below, "i", `… ${count - listed.length} more`);
   })(outline, 0);
 
   outline.scrollTop = outline.querySelector(".current").offsetTop - outline.clientHeight / 2;
