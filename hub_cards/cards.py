@@ -119,18 +119,17 @@ def _model_header(agent: AgentConfig) -> CardData:
 
     A kind of model that states no licence gets "other", with a link to the original model.
     """
-    bases = [stage["base_model"] for stage in agent.history if stage["base_model"]] or [None]
-    original = bases[0]
+    bases = [stage["base_model"] for stage in agent.history if stage["base_model"]]
     trainers = {stage["trainer"] for stage in agent.history}
     tags = TAGS if trainers & {"PPO", "GRPO"} else TAGS_WITHOUT_RL
     methods = [tag for trainer, tag in _TRAINER_TAGS.items() if trainer in trainers]
     family = agent.family
     return CardData(
-        base_model=bases[-1],
+        base_model=bases[-1] if bases else None,
         library_name="transformers" if family.stock_architecture else None,
         license=family.license or "other",
         license_name=None if family.license else "that-of-the-base-model",
-        license_link=f"https://huggingface.co/{original}" if original and not family.license else None,
+        license_link=f"https://huggingface.co/{bases[0]}" if bases and not family.license else None,
         pipeline_tag="text-generation" if family.stock_architecture else RL_TAG,
         tags=[*tags, "trl", *methods] if methods else tags,
     )
