@@ -14,6 +14,7 @@ from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser, get_peft_config
 from agents.families.config import AgentConfig
 from agents.families.loading import LoadedModel, locate, with_adapter
 from agents.rendering.stock import equip_chat
+from hub_cards.cards import model_card
 from training.config import changed_from_defaults
 from training.preparing import add_to_history, copy_processor, load_named_model, save_agent, turn_off_dropout
 from training.rl.checkpoints import StopIfNotFinite
@@ -26,7 +27,8 @@ from tree_tasks.errors import InputError, require_at_least, warn
 from tree_tasks.game.tasks import RAGGED, TaskFamily
 from tree_tasks.interfaces.loading import INTERFACE_HELP
 from tree_tasks.sources.picking import DrawnTasks
-from tree_tasks.storage.files import naming_full_disk
+from tree_tasks.storage.files import naming_full_disk, write_text
+from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 
 REFUSED = "model_init_kwargs load_in_4bit load_in_8bit use_liger_kernel eval_strategy eval_on_start".split()
 REFUSED_WITH_VLLM = "top_p top_k min_p repetition_penalty generation_kwargs".split()
@@ -50,22 +52,25 @@ class ChatGRPOTrainer(FiniteLoss, GRPOTrainer):
     """Loads the model that training began with."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the agent as a stock model. An adapter is merged in, and is also saved beside it.
+        """Save the agent as a stock model, with its card. An adapter is merged in, and also saved beside it.
 
         A checkpoint is saved as TRL does, without merging. With `push_to_hub`, the final agent is uploaded.
         """
         folder = Path(output_dir or self.args.output_dir)
-        if _internal_call or not isinstance(self.model, PeftModel):
-            super().save_model(str(folder), _internal_call)
-            if self.args.should_save:
-                copy_processor(self.model, folder)
-            return
-        super().save_model(str(folder / "adapter"), _internal_call=True)  # It gathers the weights under FSDP.
-        if self.args.should_save:
+        merges = isinstance(self.model, PeftModel) and not _internal_call
+        super().save_model(str(folder / "adapter" if merges else folder), True)  # It gathers FSDP's weights.
+        if self.args.should_save and merges:
             start = self.load_start().model
             start.config = copy.deepcopy(self.model.config)
             start.generation_config = self.model.generation_config
             save_agent(with_adapter(start, folder / "adapter"), self.processing_class, folder)
+        elif self.args.should_save:
+            copy_processor(self.model, folder)
+        if _internal_call:
+            return
+        if self.args.should_save:
+            with OutputFolder(folder, "train").writing() as staging:
+                write_text(staging / CARD_FILE, model_card(folder))
         if self.args.push_to_hub:
             self.push_to_hub()
 

@@ -40,13 +40,16 @@ RewardFunction = Callable[..., Any]
 
 
 class FiniteLoss(Trainer):
-    """A `Trainer` that stops before the optimizer steps on a loss that is not finite, and stays offline."""
+    """A `Trainer` that stops on a loss that is not finite. It writes no card and sends no telemetry."""
 
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         """Run `Trainer`'s forward and backward pass, and refuse a loss that is not finite."""
         loss: Tensor = super().training_step(*args, **kwargs)
         require_finite("the loss", self.state.global_step + 1, loss)
         return loss
+
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
+        """Write no card. TRL would rewrite README.md at every checkpoint, and `hub_cards` writes ours."""
 
     def _send_telemetry(self) -> None:
         """Send nothing: training needs no network, and this is not one of TRL's own trainers."""
@@ -223,9 +226,6 @@ class ActionLevelTrainer(FiniteLoss, GRPOTrainer, ABC):
         """
         ticks = range(self.args.max_steps * self.args.gradient_accumulation_steps)
         return torch.utils.data.DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
-
-    def create_model_card(self, *args: object, **kwargs: object) -> None:
-        """Write no card. TRL would rewrite README.md at every checkpoint, and `hub_cards` writes ours."""
 
     def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         """Write a checkpoint atomically, and remove the oldest beyond `save_total_limit`.
