@@ -25,7 +25,10 @@ from tree_tasks.cli.flags import check_values, flag
 from tree_tasks.cli.terminal import exit_status
 from tree_tasks.errors import InputError, require_at_least, warn
 from tree_tasks.game.tasks import RAGGED, TaskFamily
+from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.interfaces.loading import INTERFACE_HELP
+from tree_tasks.sources.benchmark import FIND
+from tree_tasks.sources.find import FindTasks
 from tree_tasks.sources.picking import DrawnTasks
 from tree_tasks.storage.files import naming_full_disk, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
@@ -104,7 +107,9 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
     options, args, config = check_flags(argv)
     k, stage = options.k, Stage.parse(str(options.stage))
     sources = {
-        kind: DrawnTasks([TaskFamily(kind.depth, k, kind.shape or "perfect")], "train")
+        kind: FindTasks(tiers=[f"cut{kind.depth}"], split="train")
+        if kind.shape == FIND
+        else DrawnTasks([TaskFamily(kind.depth, k, kind.shape or "perfect")], "train")
         for kind in stage.trees
     }
     tasks = map(partial(StageTasks([stage], sources, args.seed).draw, 0), range(options.task_count))
@@ -117,8 +122,11 @@ def build_trainer(argv: list[str]) -> GRPOTrainer:
         raise InputError(
             f"the model is an agent for the {agent.format} format with k = {agent.k}; use another."
         )
+    shapes = {kind.shape for kind in stage.trees}
     interface = agent.interface_to_play(options.interface)
-    agent = agent.trained_in([interface], ragged=any(kind.shape == RAGGED for kind in stage.trees))
+    if FIND in shapes and interface is UPDOWN and not options.interface:
+        interface = FILES  # A query needs the names of the children.
+    agent = agent.trained_in([interface], ragged=RAGGED in shapes)
     agent.environment, agent.reward_funcs = None, []
     hub_id = config.model_name_or_path if config.model_revision else None
     add_to_history(agent, "GRPO", [kind.depth for kind in stage.trees], hub_id)
