@@ -42,7 +42,7 @@ from tree_tasks.storage.files import (
     write_text,
 )
 from tree_tasks.storage.folders import CARD_FILE, SPARE_CARD_FILE, OutputFolder
-from tree_tasks.text.prompts import conversation
+from tree_tasks.text.prompts import conversation, refuse_control_tokens
 
 MANIFEST_FILE = "manifest.json"
 Manifests = dict[str, JsonObject]
@@ -193,6 +193,7 @@ class _Recorder(NamedTuple):
         ones with `only_solved`.
         """
         for task in tasks.values():
+            refuse_control_tokens(task)
             self.agent.check(task)
             self.agent.check_size(task)
         episodes = (

@@ -1,5 +1,6 @@
 """The built-in interfaces and the example's, through every command that shows a game to a model."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from datasets import load_dataset
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.utils import get_json_schema
 
 from agents import evaluate, load_agent, rollout
 from agents.decoding.decoder import Decoder
@@ -33,7 +33,6 @@ from tree_tasks import (
     View,
     compact_transcript,
     task_from_record,
-    task_record,
 )
 from tree_tasks.interfaces import FILES
 from tree_tasks.interfaces.base import UpDown
@@ -226,12 +225,12 @@ def test_the_environments_take_an_interface(interface):
     check_env(env := TreeSearchEnv(interface=interface), skip_render_check=True)
     assert env.reset(seed=0)[0] == shown.show(Episode(task).view())
     tools = TreeToolEnvironment.of(interface)()
-    offered = [name for name in dir(tools) if name[0] != "_" and callable(getattr(tools, name))]
-    offered = [
-        get_json_schema(getattr(tools, name)) for name in offered if name not in ("of", "reset", "get_reward")
-    ]
-    assert json.dumps(offered) == json.dumps(shown.tools(3)).replace(', "required": []', "")
-    seen = tools.reset(**task_record(task))
+    functions = [name for name, _ in inspect.getmembers(type(tools), inspect.isfunction) if name[0] != "_"]
+    assert [getattr(tools, name) for name in functions if name not in ("reset", "get_reward")] == shown.tools(
+        3
+    )
+    tools.reset(**(row := tools.row(task)))
+    seen = row["prompt"][-1]["content"]
     for _ in range(24):
         if not tools.get_reward():
             name, arguments = PLAYERS[interface](seen)

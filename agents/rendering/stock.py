@@ -27,7 +27,7 @@ from tree_tasks.text.replies import THOUGHT_END, THOUGHT_START
 _REWRITES = "rewrites earlier turns"
 
 # The pieces of an extension. `_REWRITING` goes before the model's template, with some of the first four
-# in the place of PARTS.
+# in the place of PARTS. `GRPOTrainer` renders a tool's result without the tools, so `_CALLS` looks at both.
 _TOOLS = """\
   {%- if loop.first and tools -%}
     {%- set listed -%}
@@ -47,7 +47,7 @@ _TOOLS = """\
   {%- endif -%}
 """
 _CALLS = """\
-  {%- if tools and new.role != 'assistant' and new.content is string -%}
+  {%- if (tools or message.role == 'tool') and new.role != 'assistant' and new.content is string -%}
     {%- set new.content = ' ' ~ new.content | replace('\\n', '\\n ') | replace('("', '(" ') -%}
     {%- for mark in [' [', ' "', " '", ' `'] -%}
       {%- set new.content = new.content | replace(mark, mark ~ ' ') -%}
@@ -192,14 +192,17 @@ def extend_template(
     if not tokenizer.chat_template:
         raise InputError("format chat needs a model with a chat template, such as an Instruct model.")
     own = tokenizer.get_chat_template(tools=tool_schemas(3))
+    # An agent of release 0.1 has an extension that writes a result otherwise when it is given no tools.
+    own = own.replace("if tools and new.role", "if (tools or message.role == 'tool') and new.role")
     parser = response_template(tokenizer, config)
     marked = own
     with suppress(ValueError):  # TRL's version marks the replies for `SFTTrainer`, and only ever grows.
         marked = get_training_chat_template(tokenizer) or own
     defaults = "".join(_default_argument(name, value, own) for name, value in (arguments or {}).items())
 
-    # The least change comes first. Calls in a syntax that nothing parses are as good as dropped.
-    with_own_calls = [own, marked, _REWRITING.replace("PARTS", _TOOLS) + marked] if parser else []
+    # TRL's version comes first, since its trainers would swap it in, and then the least change.
+    # Calls in a syntax that nothing parses are as good as dropped.
+    with_own_calls = [marked, own, _REWRITING.replace("PARTS", _TOOLS) + marked] if parser else []
     with_tags = [
         _REWRITING.replace("PARTS", _TOOLS + _CALLS + results + rules) + marked
         for results, rules in product(("", _RESULTS_FROM_USER), ("", _RULES_FROM_USER))

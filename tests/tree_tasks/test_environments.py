@@ -42,8 +42,9 @@ def test_gymnasium_accepts_the_environment(lenient):
 
 
 def test_the_tool_environment_pays_only_for_the_goal():
-    env, row = TreeToolEnvironment(), task_record(TaskFamily(2).task(0, 0))
-    seen = env.reset(prompt="", **row)
+    env, row = TreeToolEnvironment(), TreeToolEnvironment.row(TaskFamily(2).task(0, 0))
+    env.reset(**row)
+    seen = row["prompt"][-1]["content"]
     while not seen.endswith(f"goal {row['goal']}"):
         assert env.get_reward() == 0
         name, arguments = perfect_call(seen)
@@ -51,7 +52,7 @@ def test_the_tool_environment_pays_only_for_the_goal():
     assert env.get_reward() == 1
     env.reset(**row)
     assert env.up().startswith("error: the root")
-    assert (env.down(1), env.get_reward()) == ("error: the game is over.", 0)
+    assert (env.down(child=1), env.get_reward()) == ("error: the game is over.", 0)
 
 
 HELP = """
@@ -118,8 +119,8 @@ def test_a_vector_of_environments_in_processes_shows_real_observations():
 @pytest.mark.parametrize(("before", "total"), [([], 1), ([["jump"]], 0), ([["down", "up"]], 0)])
 def test_the_rule_penalty_takes_back_what_evaluation_would_not_pay(before, total):
     task, environment = TaskFamily(1).task(0, 0), TreeToolEnvironment()
-    environment.reset(**task_record(task))
-    environment.down(task.goal)
+    environment.reset(**environment.row(task))
+    environment.down(child=task.goal)
     chat = [
         {
             "role": "assistant",
@@ -232,7 +233,7 @@ def test_a_lenient_variant_in_trl_is_paid_for_several_moves_a_reply():
             super().__init__(task, lenient=True)
 
     environment = TreeToolEnvironment.of("files", 2, environment=Lenient)()
-    environment.reset(**task_record(LETTERS))
+    environment.reset(**environment.row(LETTERS))
     paths = ["a", "../b/f"]
     assert [environment.cd(path=path) for path in paths][-1] == "open r: a, b\nopen r/b: e, f\ngoal r/b/f"
     calls = [{"function": {"name": "cd", "arguments": {"path": path}}} for path in paths]

@@ -191,7 +191,9 @@ def test_gymnasium_and_trl_take_own_tasks_an_interface_and_a_variant(tmp_path):
     assert env.step(2)[0] in env.observation_space
     assert TreeSearchEnv().reset(options={"task": task})[0] == "open . (3 children)"
     tools = TreeToolEnvironment.of("files", environment=Generous)()
-    assert tools.reset(**task_record(task)).endswith("Every game pays.\n\nopen .: README.md, docs, src")
+    tools.reset(**(row := tools.row(task)))
+    rules, root = (message["content"] for message in row["prompt"])
+    assert (rules.endswith("Every game pays."), root) == (True, "open .: README.md, docs, src")
     assert (tools.cd(path="src"), tools.get_reward()) == ("open ./src: a b.py, only", 5)
 
 

@@ -182,8 +182,8 @@ def test_training_draws_new_cuts_and_never_a_goal_of_the_test_split(own):
 def test_the_environments_show_the_query(own):
     files = own("query,goal\n" + "".join(f"sought,{goal}\n" for goal in ("io", "net", "cli.py", "csv.py")))
     assert TreeSearchEnv(**files, cut=(1, 2)).reset(seed=0)[0].startswith('Find: "sought". open ')
-    record = task_record(next(read_tasks(files["tasks"], queries=files["queries"])))
-    assert 'Find: "sought". open app: cli.py, io, net' in TreeToolEnvironment.of("files")().reset(**record)
+    row = TreeToolEnvironment.of("files").row(next(read_tasks(files["tasks"], queries=files["queries"])))
+    assert row["prompt"][-1]["content"] == 'Find: "sought". open app: cli.py, io, net'
 
 
 def goal_of(files):

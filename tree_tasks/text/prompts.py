@@ -12,7 +12,7 @@ from tree_tasks.game.episode import Episode, Rules, Transcript
 from tree_tasks.game.memory import OWN
 from tree_tasks.game.moves import DEAD_END, GOAL, UP, Move
 from tree_tasks.game.searchers import randomized_dfs
-from tree_tasks.game.tasks import NAME_POOL, RAGGED, Stream, TaskFamily
+from tree_tasks.game.tasks import NAME_POOL, RAGGED, Stream, Task, TaskFamily
 from tree_tasks.interfaces import UPDOWN, Call, Interface, Tool, View
 from tree_tasks.interfaces.base import quoted
 from tree_tasks.interfaces.loading import InterfaceInput, load_interface
@@ -129,6 +129,8 @@ MARKER = " ".join(map(str, range(40)))
 MAX_EXAMPLES, MAX_RULES_BYTES = 50, 100_000
 _TAG_START = re.compile(r"(?=(<[^<>]+>|\[/?g?[A-Z_]{3,}\])).")
 """Matches a tag's first character, so that a tag within another is found too. Its group is the whole tag."""
+_CONTROL_TOKEN = re.compile(r"<[|｜][^<>]+>|</?(s|think|tool_\w+|\w+_of_turn)>|\[/?INST\]")
+"""Matches the control tokens of the common chat models."""
 
 
 REVISIT_RULES = (
@@ -251,6 +253,12 @@ def without_markup(messages: list[Message], rules: Rules | None) -> list[Message
         {**message, "content": broken(message["content"])} if message["role"] in ("user", "tool") else message
         for message in messages
     ]
+
+
+def refuse_control_tokens(task: Task) -> None:
+    """Refuse a task that holds a control token, which TRL would not spell out as `evaluate` does."""
+    if token := _CONTROL_TOKEN.search(" ".join([task.query or "", *task.names])):
+        raise InputError(f"a name or query holds {token[0]}, which TRL takes for a control token; reword it.")
 
 
 def _own_tags(rules: Rules) -> set[str]:
