@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
-from trl import GRPOTrainer
 
 from agents import evaluate, load_agent
 from hub_cards.cards import model_card
 from tests.support.models import transcripts
-from tests.support.scripted import hermes, perfect_call
 from training import ModelRecipe
 from tree_tasks import TaskFamily, chat_messages, compact_transcript
 from tree_tasks.game.episode import load_environment
@@ -19,29 +18,20 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 CRUMBS = f"{EXAMPLES / 'breadcrumbs.py'}:Breadcrumbs"
 
 
-def test_stock_grpo_plays_the_environment_and_is_paid_for_goals(tiny_lm, tmp_path, monkeypatch):
-    """A random model never calls a tool, so every second episode is scripted. The rest is TRL's."""
-
-    def scripted(trainer, prompts, *_, **__):
-        tokenizer, replies = trainer.processing_class, []
-        for row, prompt in enumerate(map(tokenizer.decode, prompts)):
-            stops = "goal n" in prompt or (row % 2 and "<tool_response>" not in prompt)
-            replies.append(
-                tokenizer.encode(("Done." if stops else hermes(*perfect_call(prompt))) + "<|im_end|>")
-            )
-        return replies, None, None
-
-    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", scripted)
-    flags = (
-        "--max_steps 1 --per_device_train_batch_size 4 --num_generations 4 --use_cpu --bf16 false "
-        "--logging_steps 1 --max_completion_length 1000"
-    )
-    trainer = runpy.run_path(str(EXAMPLES / "grpo_with_tools.py"))["main"](
-        tiny_lm("llama", "qwen"), "--output_dir", str(tmp_path), *flags.split()
-    )
-    logged = trainer.state.log_history[0]
-    assert (logged["reward"], logged["tools/failure_frequency"]) == (0.5, 0)
-    assert logged["grad_norm"] > 0
+def test_a_chat_model_goes_from_our_dataset_through_trl_to_its_card(tiny_lm, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("agents.circuits.chat_agents._benchmark_queries", list)
+    example, start = EXAMPLES / "train_with_trl.py", tiny_lm("llama", "smollm2")
+    runpy.run_path(str(example))["main"](start, str(tmp_path), games=2, grpo_steps=1, episodes=16)
+    agent, card = tmp_path / "agent", capsys.readouterr().out
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (start, agent))
+    assert any((after[name] != weight).any() for name, weight in before.items())
+    results = json.loads((agent / "evaluation" / "results.json").read_text())
+    circuit = json.loads((agent / "analysis" / "circuit.json").read_text())
+    assert results["models"][str(agent)]["prompt"] == circuit["prompt"] == "tools"
+    assert [(row["depth"], row["episodes"]) for row in results["rows"]] == [(1, 16), (2, 16)]
+    assert model_card(agent).partition("\n## ")[2][:200] in card
+    assert "reward alone" not in card
+    assert len(example.read_text().splitlines()) < 80
 
 
 def test_the_custom_reward_is_paid_logged_and_declared(tmp_path):
