@@ -12,7 +12,7 @@ from typing import TypeVar
 from agents.rollouts import Agent, turns
 from tree_tasks import FORGET, Episode, InputError, Interface, Stream, Task, randomized_dfs
 from tree_tasks.game.episode import load_environment
-from tree_tasks.game.memory import ALL, Memory
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.searchers import should_forget
 from tree_tasks.interfaces.base import UPDOWN
 from tree_tasks.sources.benchmark import Cell
@@ -74,8 +74,9 @@ class RequestedEpisodes:
         In the horizon benchmark, it ends at the first mistake.
         """
         options = self.options
-        episode = self.environment(task, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
-        episode.memory = Memory.of(memory)  # A user's variant may have an `__init__` without it.
+        episode = self.environment(
+            task, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
+        )
         episode.ends_at_mistake |= self.is_horizon
         return episode
 

@@ -42,8 +42,9 @@ def main(argv: list[str]) -> None:
 
     def new_episode(seed: int, index: int) -> Episode:
         """Begin the episode that `TreeSearchEnv` would play with this seed and index."""
-        episode = environment(source.draw(seed, index), Stream("gym", seed, index), lenient=options.lenient)
-        episode.memory = memory
+        episode = environment(
+            source.draw(seed, index), Stream("gym", seed, index), lenient=options.lenient, memory=memory
+        )
         return episode.default_to(interface)
 
     import uvicorn

@@ -138,8 +138,9 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         task = task if isinstance(task, Task) else task_from_record(task)
         if task.k > self._k:
             raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
-        self._episode = self.environment(task, Stream("gym", seed, index), lenient=self.lenient)
-        self._episode.memory = self.memory
+        self._episode = self.environment(
+            task, Stream("gym", seed, index), lenient=self.lenient, memory=self.memory
+        )
         self._index = index + 1
         return observation_text(self._episode.default_to(self.interface), 0), {}
 

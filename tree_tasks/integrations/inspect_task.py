@@ -39,7 +39,7 @@ from inspect_ai.util import LimitExceededError
 from tree_tasks.cli.flags import Parser, as_list
 from tree_tasks.errors import first_line, require_at_most
 from tree_tasks.game.episode import Episode, load_environment
-from tree_tasks.game.memory import ALL, Memory
+from tree_tasks.game.memory import ALL
 from tree_tasks.game.mistakes import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, WON, Move, Outcome
 from tree_tasks.game.searchers import path_efficiency
@@ -93,8 +93,9 @@ def search(
     def new_episode(number: int) -> Episode:
         """Return a new game of the sample with this id."""
         (memory, tree), stream = games[number - 1], Stream("play", options.seed, number)
-        episode = environment(tree, stream, lenient=bool(options.lenient), step_limit=options.step_limit)
-        episode.memory = Memory.of(memory)
+        episode = environment(
+            tree, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
+        )
         episode.ends_at_mistake |= options.is_horizon
         return episode.default_to(source.interface_of(tree) or shown)
 
