@@ -6,10 +6,8 @@ from importlib.util import find_spec
 from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import say
 from tree_tasks.errors import InputError
-from tree_tasks.game.episode import Episode, load_environment
-from tree_tasks.game.memory import Memory
-from tree_tasks.game.tasks import Stream
-from tree_tasks.interfaces.loading import INTERFACE_HELP, load_interface
+from tree_tasks.integrations.gymnasium_env import TreeSearchEnv
+from tree_tasks.interfaces.loading import INTERFACE_HELP
 from tree_tasks.sources.options import GameOptions
 
 
@@ -35,23 +33,22 @@ def main(argv: list[str]) -> None:
         raise InputError("this needs the extra openenv; install it with pip install 'tree-tasks[openenv]'.")
     if options.tasks:
         options.warn_unused("your own tasks", "depth", "k", "shape", "goal_prior", "name_pool")
-    source = options.training_source(options.family())
-    interface = load_interface(options.interface) if options.interface else None
-    environment = load_environment(options.environment)
-    memory = Memory.of(options.memory)
-
-    def new_episode(seed: int, index: int) -> Episode:
-        """Begin the episode that `TreeSearchEnv` would play with this seed and index."""
-        episode = environment(
-            source.draw(seed, index), Stream("gym", seed, index), lenient=options.lenient, memory=memory
-        )
-        return episode.default_to(interface)
+    games = TreeSearchEnv(
+        None if options.tasks else options.family(),
+        tasks=options.tasks,
+        queries=options.queries,
+        cut=options.cut,
+        lenient=options.lenient,
+        memory=options.memory,
+        interface=options.interface,
+        environment=options.environment,
+    )
 
     import uvicorn
 
     from tree_tasks.integrations.openenv_server import build_app
 
-    app = build_app(new_episode, options.sessions)
+    app = build_app(games.new_episode, options.sessions)
     say(f"Serving on http://{options.host}:{options.port}. Ctrl-C stops it.")
     # A trainer that is busy answers no ping, and must not lose its games for that.
     uvicorn.run(app, host=options.host, port=options.port, log_level="warning", ws_ping_interval=None)

@@ -22,6 +22,7 @@ from tree_tasks.interfaces.loading import InterfaceInput, load_interface
 from tree_tasks.sources.options import TreeOptions
 from tree_tasks.sources.records import MAX_NAME_LENGTH, MAX_QUERY_LENGTH, task_from_record
 from tree_tasks.sources.task_files import FilePath, TaskInput
+from tree_tasks.storage.files import JsonObject
 from tree_tasks.text.prompts import compact_transcript, observation_text, parse_reply
 
 ROOM_FOR_TURNS = 32
@@ -125,8 +126,7 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
     ) -> tuple[str, dict[str, Any]]:
         """Begin an episode on the next task, or on `options["task"]`. Return its first observation, and `{}`.
 
-        A `seed` starts its sequence of tasks anew. A task with more children than there are actions is
-        refused.
+        A `seed` starts its sequence of tasks anew.
         """
         super().reset(seed=seed)
         index = self._index if seed is None else 0
@@ -134,15 +134,21 @@ class TreeSearchEnv(gymnasium.Env[str, int]):
         if seed == -1:  # Gymnasium's mark for a generator that was assigned to `np_random`.
             seed = int(self.np_random.integers(2**63))
             index = 0
-        task = (options or {}).get("task") or self._source.draw(seed, index)
+        self._episode = self.new_episode(seed, index, (options or {}).get("task"))
+        self._index = index + 1
+        return observation_text(self._episode, 0), {}
+
+    def new_episode(self, seed: int, index: int, task: Task | JsonObject | None = None) -> Episode:
+        """Begin the episode of that seed and index: on its own task, or on the given task or record.
+
+        A task with more children than there are actions is refused.
+        """
+        task = task or self._source.draw(seed, index)
         task = task if isinstance(task, Task) else task_from_record(task)
         if task.k > self._k:
             raise InputError(f"the task has k = {task.k}, which is too many for this environment's actions.")
-        self._episode = self.environment(
-            task, Stream("gym", seed, index), lenient=self.lenient, memory=self.memory
-        )
-        self._index = index + 1
-        return observation_text(self._episode.default_to(self.interface), 0), {}
+        episode = self.environment(task, Stream("gym", seed, index), lenient=self.lenient, memory=self.memory)
+        return episode.default_to(self.interface)
 
     def step(self, action: int | str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Play an action or a model's reply. Return the observation, reward, terminated, truncated, info.
