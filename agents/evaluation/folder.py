@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 
-from agents.evaluation.playing import RequestedEpisodes
 from agents.evaluation.transcripts import StoredEpisode, read_episodes, write_episodes
 from agents.options import PROMPT, without_secrets
 from agents.rollouts import Description
@@ -15,6 +14,7 @@ from tree_tasks.game.episode import variant_name
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import GOAL_LEFT_OUT, MAX_NODES
 from tree_tasks.sources.benchmark import HORIZON, RULES_VERSION, Cell, Fingerprints
+from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.storage import migrations
 from tree_tasks.storage.files import JsonObject, library_versions, read_json, write_json
 from tree_tasks.storage.folders import OutputFolder

@@ -1,23 +1,18 @@
-"""The episodes that a command asks for, playing them in batches or threads, and what that would cost."""
+"""Playing episodes in batches or threads, and what that would cost."""
 
 import json
 import threading
-from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import TypeVar
 
 from agents.rollouts import Agent, turns
-from tree_tasks import FORGET, Episode, InputError, Interface, Stream, Task, randomized_dfs
-from tree_tasks.game.episode import load_environment
+from tree_tasks import FORGET, Episode, randomized_dfs
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.searchers import should_forget
 from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.sources.benchmark import Cell
-from tree_tasks.sources.options import TaskOptions
-from tree_tasks.sources.task_files import Check
 from tree_tasks.text.prompts import Briefing, conversation, move_text, result_text
 
 BATCH_NODES = 60_000
@@ -27,78 +22,6 @@ CHARACTERS_PER_TOKEN = 3.5
 CALL_MARKUP, RESULT_MARKUP = 22, 14
 """The tokens that a template puts around a call in JSON, and around its result."""
 Key = TypeVar("Key")
-
-
-class RequestedEpisodes:
-    """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
-
-    def __init__(self, options: TaskOptions, *, has_interface: bool, held_out: bool) -> None:
-        """Open the tasks and the environment, count the tasks by kind of tree, and list their own interfaces.
-
-        A mix of tasks with and without queries is refused.
-        """
-        self.options = options
-        self.source = options.source(has_interface=has_interface, held_out=held_out)
-        self.environment = load_environment(options.environment)
-        self.is_horizon = options.is_horizon
-        self.counts: dict[Cell, int] = {}
-        """The number of episodes for each kind of tree."""
-        self.interfaces: list[Interface] = []
-        """Those that the tasks themselves choose."""
-        with_query = set()
-        for (cell, number), task in self.tasks():
-            self.counts[cell] = number + 1
-            with_query.add(bool(task.query))
-            if (interface := self.source.interface_of(task)) and interface not in self.interfaces:
-                self.interfaces.append(interface)
-        if len(with_query) > 1:
-            raise InputError("only some of the tasks have a query; evaluate those and the others apart.")
-        self.has_queries = True in with_query
-        options.check_found(self.counts)
-
-    def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
-        """Yield `(place, task)` for each task under each requested memory.
-
-        A place is the task's kind of tree, and its number among those of that kind.
-        """
-        taken = Counter[Cell]()
-        for memory in self.options.memories:
-            for task in self.source.fixed(self.options.episodes, self.options.seed, check):
-                cell = Cell.of(task, memory)
-                yield (cell, taken[cell]), task
-                taken[cell] += 1
-
-    def new_episode(self, task: Task, memory: str = ALL, stream: Stream | None = None) -> Episode:
-        """Return a new episode of the task under the command's rules, with the given memory.
-
-        In the horizon benchmark, it ends at the first mistake.
-        """
-        options = self.options
-        episode = self.environment(
-            task, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
-        )
-        episode.ends_at_mistake |= self.is_horizon
-        return episode
-
-    def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
-        """Yield `((index, number), episode)` with a new episode for each place that is not `finished`.
-
-        `index` counts all tasks, and `number` those of one kind of tree. The random stream follows from the
-        seed, and from a drawn task's number or a user's task's content and repeats.
-        """
-        options = self.options
-        repeats = Counter[tuple[bytes, str]]()
-        for index, ((cell, number), task) in enumerate(self.tasks()):
-            if self.source.origin["drawn"]:
-                stream = Stream("play", options.seed, number)
-            else:
-                stream = Stream(
-                    "play", options.seed, task.digest[:12].hex(), repeats[task.digest, cell.memory]
-                )
-                repeats[task.digest, cell.memory] += 1
-            if (cell, number) not in finished:
-                episode = self.new_episode(task, cell.memory, stream)
-                yield (index, number), episode.default_to(self.source.interface_of(task))
 
 
 def play_episodes(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from agents.evaluation.folder import SETTINGS_FILE, EvaluationFolder
-from agents.evaluation.playing import RequestedEpisodes, perfect_cost, play_episodes
+from agents.evaluation.playing import perfect_cost, play_episodes
 from agents.evaluation.report import (
     MISTAKES_FILE,
     PLOT_FILE,
@@ -34,6 +34,7 @@ from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces.loading import load_interface, require_counts
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.options import TaskOptions
+from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.storage.files import write_json
 from tree_tasks.storage.folders import OutputFolder
 
