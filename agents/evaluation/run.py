@@ -133,8 +133,8 @@ class EvaluatedModel:
         """
         agent = self.agent()
         description = {**agent.describe(), "interface": self.interface.name}
-        episode = self._requested.new_episode(self._first_task)
-        if prompt := agent.first_prompt(episode.default_to(self.interface)):
+        episode = self._requested.new_episode(self._first_task).shown_in(self.interface)
+        if prompt := agent.first_prompt(episode):
             description["first_prompt"] = prompt
         if self.name != agent.name:
             description["model"] = agent.name

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import product
 
 import inspect_ai
 from inspect_ai.dataset import Sample
@@ -38,7 +37,7 @@ from inspect_ai.util import LimitExceededError
 
 from tree_tasks.cli.flags import Parser, as_list
 from tree_tasks.errors import first_line, require_at_most
-from tree_tasks.game.episode import Episode, load_environment
+from tree_tasks.game.episode import Episode
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.mistakes import Lifetime, lifetime, survival
 from tree_tasks.game.moves import UNSCORED, WON, Move, Outcome
@@ -49,6 +48,7 @@ from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.benchmark import Cell, Fingerprints
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.records import task_record
+from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text import prompts, replies
 from tree_tasks.text.replies import FailureCause
@@ -80,31 +80,23 @@ def search(
         elif value is not None and value is not False:
             argv += [f"--{name}", *map(str, as_list(value))]
     options = TaskOptions(**Parser("tree-tasks evaluate").add_flags(TaskOptions).keywords(argv))
-    source = options.source(has_interface=bool(interface), held_out=True)
-    trees = list(source.fixed(options.episodes, options.seed))
-    fingerprints = Fingerprints(trees)
-    options.check_found(fingerprints.counts)
-    has_query = any(tree.query for tree in trees)
-    shown = load_interface(interface or usual_interface(has_query=has_query).name)
-    environment = load_environment(options.environment)
-
-    games = list(product(options.memories, trees))
+    requested = RequestedEpisodes(options, has_interface=bool(interface), held_out=True)
+    shown = load_interface(interface or usual_interface(has_query=requested.has_queries))
+    games = [(task, cell.memory) for (cell, _), task in requested.tasks()]
 
     def new_episode(number: int) -> Episode:
         """Return a new game of the sample with this id."""
-        (memory, tree), stream = games[number - 1], Stream("play", options.seed, number)
-        episode = environment(
-            tree, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
+        return requested.new_episode(*games[number - 1], Stream("play", options.seed, number)).default_to(
+            shown
         )
-        episode.ends_at_mistake |= options.is_horizon
-        return episode.default_to(source.interface_of(tree) or shown)
 
     samples = [
-        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(tree, memory))
-        for number, (memory, tree) in enumerate(games, 1)
+        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(*game))
+        for number, game in enumerate(games, 1)
     ]
+    fingerprints = Fingerprints(requested.source.fixed(options.episodes, options.seed))
     scorers = [lasted() if options.is_horizon else reached_goal()]
-    if has_query:
+    if requested.has_queries:
         scorers.append(spl())
     if options.lenient:
         scorers.append(slips())

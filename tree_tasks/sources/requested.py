@@ -62,7 +62,7 @@ class RequestedEpisodes:
             task, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
         )
         episode.ends_at_mistake |= self.is_horizon
-        return episode
+        return episode.default_to(self.source.interface_of(task))
 
     def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
         """Yield `((index, number), episode)` with a new episode for each place that is not `finished`.
@@ -81,5 +81,4 @@ class RequestedEpisodes:
                 )
                 repeats[task.digest, cell.memory] += 1
             if (cell, number) not in finished:
-                episode = self.new_episode(task, cell.memory, stream)
-                yield (index, number), episode.default_to(self.source.interface_of(task))
+                yield (index, number), self.new_episode(task, cell.memory, stream)
