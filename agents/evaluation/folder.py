@@ -128,7 +128,7 @@ class EvaluationFolder:
         if any(own_code):
             origin["own_code"] = hashlib.sha256(repr(own_code).encode()).hexdigest()[:8]
         needs_seed_0 = options.seed and not source.origin["drawn"]
-        with_seed_0 = Fingerprints(source.fixed(options.episodes, 0) if needs_seed_0 else ())
+        with_seed_0 = Fingerprints(self.requested.fixed(0) if needs_seed_0 else ())
         for cell, count in self.requested.counts.items():
             self.note_asked(name, cell, count)
             first = origin | {"step_limit": None, "versions": library_versions()}

@@ -22,7 +22,7 @@ from tree_tasks.errors import InputWarning
 from tree_tasks.game.searchers import path_efficiency
 from tree_tasks.sources.benchmark import Fingerprints
 from tree_tasks.sources.find import FOR_TRAINING, PUBLIC, FindTasks
-from tree_tasks.sources.picking import ShuffledQueries
+from tree_tasks.sources.picking import with_shuffled_queries
 
 
 @cache
@@ -65,8 +65,8 @@ BLIND = {
 @cache
 def tasks_of(tier, shuffled):
     """Whole trees take 100 actions a game, so they get fewer games."""
-    source = ShuffledQueries(FindTasks(tiers=[tier])) if shuffled else FindTasks(tiers=[tier])
-    return list(source.fixed(50 if tier == "whole" else None, 0))
+    tasks = FindTasks(tiers=[tier]).fixed(50 if tier == "whole" else None, 0)
+    return list(with_shuffled_queries(tasks) if shuffled else tasks)
 
 
 @cache

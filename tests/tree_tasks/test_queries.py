@@ -25,6 +25,7 @@ from tree_tasks.errors import InputWarning
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.picking import Cut, Cutter
+from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.text.prompts import instructions
 
 PATHS = "app/io/csv.py\napp/io/dates.py\napp/net/http.py\napp/net/dates.py\napp/cli.py\n"
@@ -220,7 +221,7 @@ def test_a_quoted_query_may_have_two_lines_with_commas(own):
 def test_no_shuffled_task_keeps_a_query_of_its_own_goal(own, cut):
     rows = [f"{goal} {way},{goal}\n" for goal in ("cli.py", "csv.py", "http.py", "net") for way in range(20)]
     options = TaskOptions(**own("query,goal\n" + "".join(rows)), cut=cut, shuffle_queries=True)
-    tasks = list(options.source().fixed(None, 0))
+    tasks = list(RequestedEpisodes(options).fixed(0))
     assert [task.query.split()[0] == task.names[task.goal] for task in tasks] == [False] * 80
     with pytest.raises(InputError, match="two or more goals"):
-        next(TaskOptions(**own("query,goal\na,net\nb,net\n"), shuffle_queries=True).source().fixed(None, 0))
+        RequestedEpisodes(TaskOptions(**own("query,goal\na,net\nb,net\n"), shuffle_queries=True))

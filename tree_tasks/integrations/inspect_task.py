@@ -94,7 +94,7 @@ def search(
         Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(*game))
         for number, game in enumerate(games, 1)
     ]
-    fingerprints = Fingerprints(requested.source.fixed(options.episodes, options.seed))
+    fingerprints = Fingerprints(requested.fixed(options.seed))
     scorers = [lasted() if options.is_horizon else reached_goal()]
     if requested.has_queries:
         scorers.append(spl())

@@ -28,10 +28,8 @@ from tree_tasks.sources.picking import (
     CutTasks,
     DrawnTasks,
     OwnTasks,
-    ShuffledQueries,
     TaskSource,
     TransferTasks,
-    WithoutGoals,
 )
 from tree_tasks.sources.task_files import FilePath, TaskInput, TaskReader
 
@@ -199,8 +197,7 @@ class TaskOptions(TreeOptions):
             source = self._drawn_tasks(self.families(depths), self.split or "test")
         else:
             source = self._cut_if_asked(self._own_tasks(self.tasks, held_out))
-        source = WithoutGoals(source) if self.no_goal else source
-        return ShuffledQueries(source) if self.shuffle_queries else source
+        return source
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
         """Warn of what was asked for and is not among the tasks counted, and refuse if there are none."""

@@ -1,7 +1,7 @@
 """The sources that evaluations, datasets, environments and training all take their tasks from."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice, product
@@ -215,42 +215,23 @@ class CutTasks(TaskSource):
         return self._cutter.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
 
 
-class ShuffledQueries(TaskSource):
-    """The control for scoring, in which each task gets a query that is meant for another goal."""
+def with_shuffled_queries(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Yield each task with the nearest query in its row that is meant for another goal, as a control.
 
-    def __init__(self, source: TaskSource) -> None:
-        self._source = source
-        self.origin = source.origin
-
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Yield the other source's tasks, each with the nearest query in its row that is not its goal's.
-
-        They get a group that ends in "shuffled". A row needs queries for two or more goals, or it is refused.
-        """
-        for cell, row in groupby(self._source.fixed(count, seed, check), Cell.of):
-            tasks = list(row)
-            right = defaultdict(set)
-            for task in tasks:
-                right[goal_path(task)].add(task.query)
-            for place, task in enumerate(tasks):
-                own = right[goal_path(task)]
-                queries = (tasks[other].query for other in chain(reversed(range(place)), range(len(tasks))))
-                wrong = next((query for query in queries if query not in own), None)
-                if not (task.query and wrong):
-                    raise InputError("shuffle_queries needs queries for two or more goals in each row.")
-                yield task.with_goal(task.goal, wrong, f"{cell.group}, shuffled")
-
-
-class WithoutGoals(TaskSource):
-    """Another source's trees with their goals left out, so that each must be searched whole."""
-
-    def __init__(self, source: TaskSource) -> None:
-        self._source = source
-        self.origin = source.origin
-
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
-        """Yield the other source's tasks, each without its goal."""
-        return map(without_goal, self._source.fixed(count, seed, check))
+    They get a group that ends in "shuffled". A row needs queries for two or more goals, or it is refused.
+    """
+    for cell, in_cell in groupby(tasks, Cell.of):
+        row = list(in_cell)
+        right = defaultdict(set)
+        for task in row:
+            right[goal_path(task)].add(task.query)
+        for place, task in enumerate(row):
+            own = right[goal_path(task)]
+            queries = (row[other].query for other in chain(reversed(range(place)), range(len(row))))
+            wrong = next((query for query in queries if query not in own), None)
+            if not (task.query and wrong):
+                raise InputError("shuffle_queries needs queries for two or more goals in each row.")
+            yield task.with_goal(task.goal, wrong, f"{cell.group}, shuffled")
 
 
 def without_goal(task: Task) -> Task:

@@ -10,13 +10,14 @@ from tree_tasks.game.tasks import Stream, Task
 from tree_tasks.interfaces import Interface
 from tree_tasks.sources.benchmark import Cell
 from tree_tasks.sources.options import TaskOptions
+from tree_tasks.sources.picking import with_shuffled_queries, without_goal
 from tree_tasks.sources.task_files import Check
 
 
 class RequestedEpisodes:
     """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
 
-    def __init__(self, options: TaskOptions, *, has_interface: bool, held_out: bool) -> None:
+    def __init__(self, options: TaskOptions, *, has_interface: bool = False, held_out: bool = False) -> None:
         """Open the tasks and the environment, count the tasks by kind of tree, and list their own interfaces.
 
         A mix of tasks with and without queries is refused.
@@ -40,6 +41,13 @@ class RequestedEpisodes:
         self.has_queries = True in with_query
         options.check_found(self.counts)
 
+    def fixed(self, seed: int, check: Check | None = None) -> Iterator[Task]:
+        """Yield the tasks that the command plays with this seed, changed as its settings ask."""
+        tasks = self.source.fixed(self.options.episodes, seed, check)
+        if self.options.no_goal:
+            tasks = map(without_goal, tasks)
+        return with_shuffled_queries(tasks) if self.options.shuffle_queries else tasks
+
     def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
         """Yield `(place, task)` for each task under each requested memory.
 
@@ -47,7 +55,7 @@ class RequestedEpisodes:
         """
         taken = Counter[Cell]()
         for memory in self.options.memories:
-            for task in self.source.fixed(self.options.episodes, self.options.seed, check):
+            for task in self.fixed(self.options.seed, check):
                 cell = Cell.of(task, memory)
                 yield (cell, taken[cell]), task
                 taken[cell] += 1
