@@ -10,7 +10,6 @@ from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import RAGGED, Task
 
 VERSION = "v1"
-SEED = 0
 DEPTHS = (1, 2, 3, 4)
 SHAPES = ("perfect", "full")
 SPLIT_SIZES = {"train": 1000, "validation": 100, "test": 200}
@@ -22,18 +21,14 @@ MAX_TASKS = 10_000_000
 FINGERPRINT = "b071c0ce5d2ec040"
 """Of the whole test split."""
 
-HORIZON = "horizon"
-HORIZON_DEPTH, HORIZON_GAMES, HORIZON_STEPS = 6, 32, 128
-"""The search horizon is measured on the first so many test trees of this depth, up to so many actions."""
-
-MEMORY = "memory"
-MEMORY_GAMES, MEMORIES = 24, ("all", "last:24", "folded", "own:24")
-"""The benchmark of memory is the horizon on its first so many trees, under each of these."""
-
-FIND = "find"
-
-TRANSFER = "transfer"
-TRANSFER_DEPTH, TRANSFER_GAMES = 2, 100
+HORIZON, MEMORY, FIND, TRANSFER = BENCHMARKS = ("horizon", "memory", "find", "transfer")
+BENCHMARK_DEPTHS = {HORIZON: 6, MEMORY: 6, TRANSFER: 2}
+BENCHMARK_GAMES = {HORIZON: 32, MEMORY: 24, TRANSFER: 100}
+"""These benchmarks are played on the first so many test trees of that depth."""
+HORIZON_STEPS = 128
+"""The search horizon is measured up to so many actions."""
+MEMORIES = ("all", "last:24", "folded", "own:24")
+"""The benchmark `memory` is the horizon under each of these."""
 
 _CELL_FINGERPRINTS = {
     VERSION: (

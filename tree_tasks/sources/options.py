@@ -10,27 +10,20 @@ from tree_tasks.game.episode import ENVIRONMENT_HELP, Environment
 from tree_tasks.game.memory import ALL, MEMORY_HELP, Memory
 from tree_tasks.game.tasks import NAME_POOL, SHAPES, Task, TaskFamily
 from tree_tasks.sources.benchmark import (
+    BENCHMARK_DEPTHS,
+    BENCHMARK_GAMES,
+    BENCHMARKS,
     FIND,
     HORIZON,
-    HORIZON_DEPTH,
-    HORIZON_GAMES,
     HORIZON_STEPS,
     MAX_TASKS,
     MEMORIES,
     MEMORY,
-    MEMORY_GAMES,
     TRANSFER,
     Cell,
 )
 from tree_tasks.sources.find import PUBLIC, TIERS, FindTasks
-from tree_tasks.sources.picking import (
-    Cut,
-    CutTasks,
-    DrawnTasks,
-    OwnTasks,
-    TaskSource,
-    TransferTasks,
-)
+from tree_tasks.sources.picking import Cut, CutTasks, DrawnTasks, OwnTasks, TaskSource
 from tree_tasks.sources.task_files import FilePath, TaskInput, TaskReader
 
 DEFAULT_DEPTHS = (1, 2, 3)
@@ -134,7 +127,7 @@ class TaskOptions(TreeOptions):
     benchmark: str | None = flag(
         None,
         "lasting without a mistake, that under each memory, finding by a query, or new tools",
-        choices=(HORIZON, MEMORY, FIND, TRANSFER),
+        choices=BENCHMARKS,
     )
     hierarchies: Sequence[str] | None = flag(
         None, f"of find: {', '.join(PUBLIC)}", choices=PUBLIC, metavar="H"
@@ -153,16 +146,16 @@ class TaskOptions(TreeOptions):
     def __post_init__(self) -> None:
         """Check the values, make a lone `shape` a list, and fill in the benchmark's defaults.
 
-        Those are for `lenient` and, in the benchmarks `horizon` and `memory`, `episodes` and `step_limit`.
+        Those are for `lenient`, `episodes` and `step_limit`.
         """
         super().__post_init__()
         if isinstance(self.shape, str):
             object.__setattr__(self, "shape", [self.shape])
         if self.lenient is None:
             object.__setattr__(self, "lenient", self.benchmark in (HORIZON, MEMORY, FIND))
+        if self.benchmark and not self.episodes:
+            object.__setattr__(self, "episodes", BENCHMARK_GAMES.get(self.benchmark))
         if self.is_horizon:
-            games = HORIZON_GAMES if self.benchmark == HORIZON else MEMORY_GAMES
-            object.__setattr__(self, "episodes", self.episodes or games)
             object.__setattr__(self, "step_limit", self.step_limit or HORIZON_STEPS)
 
     @property
@@ -186,18 +179,13 @@ class TaskOptions(TreeOptions):
             raise InputError(f"hierarchies and tiers choose among the tasks of the benchmark {FIND}.")
         if self.benchmark:
             self._refuse_changes_to_benchmark(has_interface)
-        source: TaskSource
         if self.benchmark == FIND:
-            source = FindTasks(self.hierarchies, self.tiers, self.split or "test")
-        elif self.benchmark == TRANSFER:
-            source = TransferTasks()
-        elif self.tasks is None:
-            self.warn_unused("drawn tasks", "dataset_config", "dataset_revision")
-            depths = [HORIZON_DEPTH] if self.is_horizon else (self.depths or DEFAULT_DEPTHS)
-            source = self._drawn_tasks(self.families(depths), self.split or "test")
-        else:
-            source = self._cut_if_asked(self._own_tasks(self.tasks, held_out))
-        return source
+            return FindTasks(self.hierarchies, self.tiers, self.split or "test")
+        if self.tasks is not None:
+            return self._cut_if_asked(self._own_tasks(self.tasks, held_out))
+        self.warn_unused("drawn tasks", "dataset_config", "dataset_revision")
+        depths = [BENCHMARK_DEPTHS[self.benchmark]] if self.benchmark else self.depths
+        return self._drawn_tasks(self.families(depths or DEFAULT_DEPTHS), self.split or "test")
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
         """Warn of what was asked for and is not among the tasks counted, and refuse if there are none."""

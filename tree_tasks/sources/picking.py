@@ -9,10 +9,9 @@ from typing import NamedTuple, Self, TypedDict
 
 from tree_tasks.errors import InputError, warn
 from tree_tasks.game.tasks import GOAL_LEFT_OUT, MAX_CHILDREN, MAX_DEPTH, RAGGED, Stream, Task, TaskFamily
-from tree_tasks.interfaces import HELD_OUT, INTERFACES
-from tree_tasks.interfaces.base import Interface
+from tree_tasks.interfaces import HELD_OUT
 from tree_tasks.interfaces.vocabulary import distinct_names
-from tree_tasks.sources.benchmark import SPLIT_SIZES, TRANSFER_DEPTH, TRANSFER_GAMES, Cell
+from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell
 from tree_tasks.sources.records import NO_GOAL, breadth_first, goal_path
 from tree_tasks.sources.task_files import Check, TaskReader, with_goals
 
@@ -116,10 +115,6 @@ class TaskSource:
     def kinds(self) -> Sequence[Task | TaskFamily]:
         """Trees or families that stand for all the tasks in checks and sizes. By default, a sample."""
         return [self.draw(0, index) for index in range(SAMPLED_KINDS)]
-
-    def interface_of(self, task: Task) -> Interface | None:
-        """Return the interface that the task must be played in, or None if the agent or user chooses."""
-        return None
 
 
 class DrawnTasks(TaskSource):
@@ -242,21 +237,10 @@ def without_goal(task: Task) -> Task:
     return task.with_goal(GOAL_LEFT_OUT, group=f"{task.group or kind}, k = {task.k}, no goal")
 
 
-class TransferTasks(DrawnTasks):
-    """The benchmark `transfer`: the same trees in each held-out interface, which is a task's group."""
-
-    def __init__(self) -> None:
-        super().__init__([TaskFamily(TRANSFER_DEPTH)], "test")
-
-    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
-        """Yield the same `count` trees, with real words as names, once for each interface."""
-        trees = super()._generate(TRANSFER_GAMES if count is None else count, seed)
-        for interface, tree in product(HELD_OUT, map(with_words, trees)):
-            yield tree.with_goal(tree.goal, group=interface.name)
-
-    def interface_of(self, task: Task) -> Interface:
-        """Return the held-out interface that the task's group names."""
-        return INTERFACES[str(task.group)]
+def in_held_out_interfaces(trees: Iterable[Task]) -> Iterator[Task]:
+    """Yield the trees, with real words as names, once for each held-out interface, which names their group."""
+    for interface, tree in product(HELD_OUT, map(with_words, trees)):
+        yield tree.with_goal(tree.goal, group=interface.name)
 
 
 def with_words(task: Task) -> Task:

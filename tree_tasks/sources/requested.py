@@ -7,10 +7,10 @@ from tree_tasks.errors import InputError
 from tree_tasks.game.episode import Episode, load_environment
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.tasks import Stream, Task
-from tree_tasks.interfaces import Interface
-from tree_tasks.sources.benchmark import Cell
+from tree_tasks.interfaces import HELD_OUT, INTERFACES
+from tree_tasks.sources.benchmark import TRANSFER, Cell
 from tree_tasks.sources.options import TaskOptions
-from tree_tasks.sources.picking import with_shuffled_queries, without_goal
+from tree_tasks.sources.picking import in_held_out_interfaces, with_shuffled_queries, without_goal
 from tree_tasks.sources.task_files import Check
 
 
@@ -18,7 +18,7 @@ class RequestedEpisodes:
     """The episodes that one command asks each model to play. Tasks are made anew on each pass."""
 
     def __init__(self, options: TaskOptions, *, has_interface: bool = False, held_out: bool = False) -> None:
-        """Open the tasks and the environment, count the tasks by kind of tree, and list their own interfaces.
+        """Open the tasks and the environment, and count the tasks by kind of tree.
 
         A mix of tasks with and without queries is refused.
         """
@@ -28,14 +28,12 @@ class RequestedEpisodes:
         self.is_horizon = options.is_horizon
         self.counts: dict[Cell, int] = {}
         """The number of episodes for each kind of tree."""
-        self.interfaces: list[Interface] = []
-        """Those that the tasks themselves choose."""
+        self.interfaces = HELD_OUT if options.benchmark == TRANSFER else ()
+        """Those that the tasks themselves choose, by their group."""
         with_query = set()
         for (cell, number), task in self.tasks():
             self.counts[cell] = number + 1
             with_query.add(bool(task.query))
-            if (interface := self.source.interface_of(task)) and interface not in self.interfaces:
-                self.interfaces.append(interface)
         if len(with_query) > 1:
             raise InputError("only some of the tasks have a query; evaluate those and the others apart.")
         self.has_queries = True in with_query
@@ -44,6 +42,8 @@ class RequestedEpisodes:
     def fixed(self, seed: int, check: Check | None = None) -> Iterator[Task]:
         """Yield the tasks that the command plays with this seed, changed as its settings ask."""
         tasks = self.source.fixed(self.options.episodes, seed, check)
+        if self.interfaces:
+            tasks = in_held_out_interfaces(tasks)
         if self.options.no_goal:
             tasks = map(without_goal, tasks)
         return with_shuffled_queries(tasks) if self.options.shuffle_queries else tasks
@@ -70,7 +70,7 @@ class RequestedEpisodes:
             task, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
         )
         episode.ends_at_mistake |= self.is_horizon
-        return episode.default_to(self.source.interface_of(task))
+        return episode.default_to(INTERFACES[str(task.group)]) if self.interfaces else episode
 
     def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
         """Yield `((index, number), episode)` with a new episode for each place that is not `finished`.
