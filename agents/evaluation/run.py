@@ -133,8 +133,9 @@ class EvaluatedModel:
         """
         agent = self.agent()
         description = {**agent.describe(), "interface": self.interface.name}
-        episode = self._requested.new_episode(self._first_task).shown_in(self.interface)
-        if prompt := agent.first_prompt(episode):
+        task = self._first_task  # Without its group, which may name an interface.
+        episode = self._requested.new_episode(task.with_goal(task.goal, task.query))
+        if prompt := agent.first_prompt(episode.default_to(self.interface)):
             description["first_prompt"] = prompt
         if self.name != agent.name:
             description["model"] = agent.name

@@ -238,7 +238,7 @@ def without_goal(task: Task) -> Task:
 
 
 def in_held_out_interfaces(trees: Iterable[Task]) -> Iterator[Task]:
-    """Yield the trees, with real words as names, once for each held-out interface, which names their group."""
+    """Yield the trees, with real words as names, once for each held-out interface, as their group."""
     for interface, tree in product(HELD_OUT, map(with_words, trees)):
         yield tree.with_goal(tree.goal, group=interface.name)
 

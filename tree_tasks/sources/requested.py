@@ -70,7 +70,7 @@ class RequestedEpisodes:
             task, stream, lenient=bool(options.lenient), step_limit=options.step_limit, memory=memory
         )
         episode.ends_at_mistake |= self.is_horizon
-        return episode.default_to(INTERFACES[str(task.group)]) if self.interfaces else episode
+        return episode.default_to(INTERFACES[task.group]) if self.interfaces and task.group else episode
 
     def episodes(self, finished: Container[tuple[Cell, int]]) -> Iterator[tuple[tuple[int, int], Episode]]:
         """Yield `((index, number), episode)` with a new episode for each place that is not `finished`.
