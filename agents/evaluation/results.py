@@ -27,8 +27,6 @@ from tree_tasks.storage.files import JsonObject, library_versions, read_json
 RESULTS_FILE = "results.json"
 BUDGETS = (5, 10, 20, 40, 100, 1000)
 """The numbers of actions within which the share of goals found is reported."""
-_RARE = (Outcome.MEMORY_FULL, Outcome.UNABLE, Outcome.SEARCHED_ALL)
-"""A row lists these endings only if they occur."""
 T = TypeVar("T")
 
 
@@ -318,11 +316,7 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
         "mean_dfs_actions": _share(sum(game.dfs_actions for game in won), len(won)),
         "dead_ends": totals["dead_ends"],
         "up_after_dead_end": _share(totals["ups_at_dead_ends"], totals["dead_ends"]),
-        "outcomes": {
-            outcome.value: outcomes[outcome]
-            for outcome in Outcome
-            if outcomes[outcome] or outcome not in _RARE
-        },
+        "outcomes": {outcome.value: outcomes[outcome] for outcome in Outcome},
         "up_at_root_after_leaving_early": int(totals["left_early"]),
         "prompt_tokens": totals["prompt_tokens"],
         "reply_tokens": totals["reply_tokens"],
@@ -339,8 +333,6 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
         measures["held_over_fewest"] = _share(totals["most_held"], totals["fewest_possible"])
     if is_horizon:
         measures |= {"horizon": horizon, "success_bounds": None}
-    else:
-        del measures["outcomes"][Outcome.LEFT_EARLY]
     if served_by := {name for game in games for name in game.served_by}:
         measures["served_by"] = sorted(served_by)
         measures |= {key: totals[key] for key in ("cached_tokens", "reasoning_tokens")}
