@@ -14,8 +14,8 @@ from agents.reporting.intervals import Estimate, mean_of_shares, proportion, wil
 from agents.rollouts import Description
 from tree_tasks.game.episode import STEPS_WITH_QUERY
 from tree_tasks.game.memory import ALL, OWN, Memory, memory_use
-from tree_tasks.game.mistakes import Horizon, cause_of_loss, situations_along, survival
-from tree_tasks.game.moves import UNREAD, UNSCORED, UP, WON, Outcome, Situation
+from tree_tasks.game.mistakes import Horizon, cause_of_loss, survival
+from tree_tasks.game.moves import UNREAD, UNSCORED, UP, WON, Outcome
 from tree_tasks.game.searchers import dfs_actions, path_efficiency
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import INTERFACES
@@ -169,19 +169,15 @@ class EpisodeSummary:
 def _move_counts(episode: StoredEpisode) -> dict[str, int]:
     """Count an episode's moves at dead ends, and how many of them went up.
 
-    Where they apply, it adds its slips, its use of its own memory, its kinds of reply and, if it ended by
-    going up at the root, whether it had left a node early.
+    Where they apply, it adds its slips, its use of its own memory, and its kinds of reply.
     """
     record = episode.record
-    moves = [
-        (situation, step.move.action)
-        for situation, step in zip(situations_along(episode.task, episode.steps), episode.steps, strict=False)
-        if step.is_action(episode.lenient)
+    at_dead_ends = [
+        step.move.action
+        for node, step in zip([0, *record["nodes"]], episode.steps, strict=False)
+        if step.is_action(episode.lenient) and not episode.task.count(node)
     ]
-    at_dead_ends = [action for situation, action in moves if situation is Situation.DEAD_END]
     counts = {"dead_ends": len(at_dead_ends), "ups_at_dead_ends": at_dead_ends.count(UP)}
-    if episode.outcome is Outcome.UP_AT_ROOT:
-        counts["left_early"] = any(action == UP and not situation.goes_up for situation, action in moves[:-1])
     if episode.lenient:
         counts["slips"] = sum(step.is_slip for step in episode.steps)
     if episode.memory.kind == OWN:
@@ -317,7 +313,9 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
         "dead_ends": totals["dead_ends"],
         "up_after_dead_end": _share(totals["ups_at_dead_ends"], totals["dead_ends"]),
         "outcomes": {outcome.value: outcomes[outcome] for outcome in Outcome},
-        "up_at_root_after_leaving_early": int(totals["left_early"]),
+        "up_at_root_after_leaving_early": sum(
+            game.lifetime.actions < game.actions for game in games if game.outcome is Outcome.UP_AT_ROOT
+        ),
         "prompt_tokens": totals["prompt_tokens"],
         "reply_tokens": totals["reply_tokens"],
         "first_mistakes": dict(sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))),
