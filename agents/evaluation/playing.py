@@ -30,7 +30,7 @@ def play_episodes(
     """Play the episodes in batches, and yield each with its key as it ends, so not in the order given.
 
     With a `concurrency` above 1, batches run in threads, and each is yielded when all of it has ended.
-    `on_progress` is given a batch's number of turns every `PROGRESS_TURNS`.
+    `on_progress` is given the actions of a batch's longest game every `PROGRESS_TURNS` turns.
     """
     stop = threading.Event()
 
@@ -38,7 +38,7 @@ def play_episodes(
         batch = list(keys)
         for turn, ended in enumerate(turns(agent.begin(batch), batch), 1):
             if turn % PROGRESS_TURNS == 0:
-                on_progress(turn)
+                on_progress(max(episode.actions for episode in batch))
             yield from ((keys[episode], episode) for episode in ended)
             if stop.is_set():
                 return
