@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import openai
 
-from agents.endpoints.client import ChatClient, EndpointReply, RequestError
+from agents.endpoints.client import ChatClient, EndpointReply
 from agents.options import AgentOptions, without_secrets
 from agents.rollouts import Act, Agent, Description
 from tree_tasks import Episode, InputError, Move, Outcome
@@ -32,7 +32,13 @@ from tree_tasks.text.prompts import (
     with_json_arguments,
     without_markup,
 )
-from tree_tasks.text.replies import FailureCause, excuse_default_limit, move_after_failure, read_answer
+from tree_tasks.text.replies import (
+    FailureCause,
+    RequestError,
+    excuse_default_limit,
+    move_after_failure,
+    read_answer,
+)
 
 _UNFILTERED = {"repetition_penalty": 1.0, "min_p": 0.0, "top_k": -1}
 """Servers apply a model's own settings unless told not to. These are outside OpenAI's specification."""
@@ -141,7 +147,7 @@ class EndpointAgent(Agent):
             self._check_server()
             reply = self._next_reply(episode, replies, seed)
         except RequestError as error:
-            return move_after_failure(error.cause, first_line(error), error.attempt, interface, view)
+            return error.move(interface, view)
         replies[len(episode.steps)] = reply
         episode.prompt_tokens += reply.prompt_tokens
         episode.reply_tokens += reply.reply_tokens

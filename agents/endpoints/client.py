@@ -15,7 +15,7 @@ from agents.options import AgentOptions, secret_words
 from tree_tasks.errors import InputError, first_line
 from tree_tasks.interfaces.base import quoted
 from tree_tasks.storage.files import JsonObject
-from tree_tasks.text.replies import FailureCause, failure_cause
+from tree_tasks.text.replies import FailureCause, RequestError, failure_cause
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -30,17 +30,6 @@ _WAIT = re.compile(
     rf"""[\s\\"':=]+((?:{_AMOUNT}[a-z]*,? ?(?:and )?)+)"""
 )
 """A wait such as `retry-after-ms: 20`, `"retrydelay": "20s"` or `try again in 1m30s`."""
-
-
-class RequestError(Exception):
-    """A request that got no plain answer. `attempt` is what the model wrote, where the provider says."""
-
-    def __init__(self, text: str, status: int | None = None, attempt: str = "") -> None:
-        """Keep the status and the attempt, and work out the `cause` from the status and the text."""
-        super().__init__(text)
-        self.status = status
-        self.cause = failure_cause(status, text)
-        self.attempt = attempt
 
 
 class EndpointReply:
@@ -144,8 +133,7 @@ class ChatClient:
         text = " ".join(error.response.text.split())
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
-        details = error.body if isinstance(error.body, dict) else {}
-        failure = RequestError(f"HTTP {status} {text}", status, str(details.get("failed_generation") or ""))
+        failure = RequestError(f"HTTP {status} {text}", status, error.body)
         if failure.cause is FailureCause.NO_CREDIT:
             return InputError(
                 f"{self.url} has no credit left ({first_line(failure)}). Finished episodes are kept; "

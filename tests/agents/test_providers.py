@@ -7,9 +7,10 @@ from itertools import count
 import pytest
 
 from agents import AgentOptions, evaluate
-from agents.endpoints.client import ChatClient, RequestError
+from agents.endpoints.client import ChatClient
 from tests.support.scripted import ScriptedEndpoint, completion, failure, in_game
 from tree_tasks import InputError, task_from_record
+from tree_tasks.text.replies import RequestError
 
 
 @pytest.fixture

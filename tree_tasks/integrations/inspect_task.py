@@ -36,7 +36,7 @@ from inspect_ai.tool import ToolCall, ToolInfo
 from inspect_ai.util import LimitExceededError
 
 from tree_tasks.cli.flags import Parser, as_list
-from tree_tasks.errors import first_line, require_at_most
+from tree_tasks.errors import require_at_most
 from tree_tasks.game.episode import Episode
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.mistakes import Lifetime, lifetime, survival
@@ -51,7 +51,7 @@ from tree_tasks.sources.records import task_record
 from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.storage.files import JsonObject
 from tree_tasks.text import prompts, replies
-from tree_tasks.text.replies import FailureCause
+from tree_tasks.text.replies import FailureCause, RequestError
 
 MAX_LOGGED_NODES = 2000
 """A larger tree is left out of the log, which would hold it once for each sample."""
@@ -177,10 +177,10 @@ async def _play_episode(
             state.output = await model.generate(shown(), tools)
             move = _read_output(state.output, episode)
         except Exception as error:  # Each provider has its own.
-            cause, said, attempt = _classify_failure(error)
-            if cause is FailureCause.REFUSED:  # If this is refused too, a setting is at fault: raise.
+            failure = _request_error(error)
+            if failure.cause is FailureCause.REFUSED:  # If this is refused too, a setting is at fault: raise.
                 await model.generate("Say yes.", tools)
-            move = replies.move_after_failure(cause, said, attempt, episode.interface, episode.view())
+            move = failure.move(episode.interface, episode.view())
             state.output = ModelOutput.from_content(str(state.model), move.reply or "")
         first, reply = len(episode.steps), state.output.message
         episode.step(replies.excuse_default_limit(move, users_limit=users_limit))
@@ -245,8 +245,8 @@ def _response_fields(key: str) -> Iterator[object]:
             waiting += value.values() if isinstance(value, dict) else value
 
 
-def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
-    """Return an error's cause, its message, and what the model wrote.
+def _request_error(error: BaseException) -> RequestError:
+    """Return a provider's error as our own.
 
     A wrong key, an unknown model, a lack of credit or one of Inspect's limits is raised again.
     """
@@ -256,13 +256,11 @@ def _classify_failure(error: BaseException) -> tuple[FailureCause, str, str]:
         error = attempt.exception()
     error = error.__cause__ if hasattr(error, "provider_message") and error.__cause__ else error
     status, body = getattr(error, "status_code", None), getattr(error, "body", None)
-    cause = replies.failure_cause(status, f"{body} {error}")
-    if cause is FailureCause.NO_CREDIT or (
-        status in (401, 403, 404) and cause is not FailureCause.PROMPT_TOO_LONG
-    ):
+    failure = RequestError(f"{body or ''} {error}", status, body)
+    is_refused = status in (401, 403, 404) and failure.cause is not FailureCause.PROMPT_TOO_LONG
+    if is_refused or failure.cause is FailureCause.NO_CREDIT:
         raise error
-    attempt = body.get("failed_generation") if isinstance(body, dict) else None
-    return cause, first_line(error), str(attempt or "")
+    return failure
 
 
 def _scorer_of(measure: Callable[[JsonObject], float]) -> Scorer:

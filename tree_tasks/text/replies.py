@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
+from tree_tasks.errors import first_line
 from tree_tasks.game.moves import Move, Outcome
 from tree_tasks.interfaces import Interface, View
 from tree_tasks.text.calls import (
@@ -283,19 +284,27 @@ def failure_cause(status: int | None, text: str) -> FailureCause:
     return FailureCause.OUTAGE
 
 
-def move_after_failure(
-    cause: FailureCause, said: str, attempt: str, interface: Interface, view: View
-) -> Move:
-    """Return the move that a failed request counts as.
+class RequestError(Exception):
+    """A request that got no plain answer. The `body` of the error may hold what the model wrote."""
 
-    After a bad call or too long a reply, it is read from `attempt`, which is what the model wrote. Otherwise
-    it is the error `CONTEXT_FULL` or `ENDPOINT_ERROR`, with the provider's message `said`.
-    """
-    if cause in (FailureCause.BAD_CALL, FailureCause.REPLY_TOO_LONG):
-        return read_reply(attempt, interface, view, cut_off=cause is FailureCause.REPLY_TOO_LONG)
-    return Move(
-        None, Outcome.CONTEXT_FULL if cause is FailureCause.PROMPT_TOO_LONG else Outcome.ENDPOINT_ERROR, said
-    )
+    def __init__(self, text: str, status: int | None = None, body: object = None) -> None:
+        """Work out the `cause` from the status and the text."""
+        super().__init__(text)
+        self.status = status
+        self.cause = failure_cause(status, text)
+        self._attempt = body.get("failed_generation") if isinstance(body, dict) else None
+
+    def move(self, interface: Interface, view: View) -> Move:
+        """Return the move that the failed request counts as.
+
+        After a bad call or too long a reply, it is read from what the model wrote. Otherwise it is the error
+        `CONTEXT_FULL` or `ENDPOINT_ERROR`, with the provider's message.
+        """
+        cut_off = self.cause is FailureCause.REPLY_TOO_LONG
+        if cut_off or self.cause is FailureCause.BAD_CALL:
+            return read_reply(str(self._attempt or ""), interface, view, cut_off=cut_off)
+        is_full = self.cause is FailureCause.PROMPT_TOO_LONG
+        return Move(None, Outcome.CONTEXT_FULL if is_full else Outcome.ENDPOINT_ERROR, first_line(self))
 
 
 def read_answer(
@@ -309,8 +318,7 @@ def read_answer(
     """
     stated = [str(ending) for ending in endings if ending]
     if not all(_BY_MODEL.fullmatch(ending) or _AT_LIMIT.fullmatch(ending) for ending in stated):
-        said = f"the reply ended with {' and '.join(stated)}"
-        return move_after_failure(failure_cause(400, said), said, "", interface, view)
+        return RequestError(f"the reply ended with {' and '.join(stated)}", 400).move(interface, view)
     cut_off = any(map(_AT_LIMIT.fullmatch, stated))
     if calls:
         move = read_calls(calls, interface, view, cut_off=cut_off)
