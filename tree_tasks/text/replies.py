@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
 
 from tree_tasks.errors import first_line
 from tree_tasks.game.moves import Move, Outcome
@@ -49,50 +48,109 @@ _THOUGHT_MESSAGE = re.compile(
 _NAME_KEYS = ("name", "tool", "action", "tool_name", "function")
 
 
-class _CallPatterns(NamedTuple):
-    """The regular expressions that find calls to one interface's tools, and the names of those tools."""
+class _CallFinder:
+    """Finds the calls to one interface's tools in a text, in each syntax that models write."""
 
-    bare: re.Pattern[str]
-    structured: re.Pattern[str]
-    begun: re.Pattern[str]
-    argument: re.Pattern[str]
-    """What follows a name: an object, a tagged value, or the end of the call."""
-    names: list[str]
+    def __init__(self, interface: Interface, k: int) -> None:
+        """Compile the patterns. Where a syntax has no mark, only a tool's name shows a call."""
+        functions = [tool["function"] for tool in interface.tools(k)]
+        self._names = [function["name"] for function in functions]
+        keys = [
+            re.escape(key) for function in functions for key in function["parameters"].get("properties", ())
+        ]
+        tools = "|".join(self._names)
+        structured = rf"""(?P<json>\{{(?=\s*["']))
+        | (?:\[|<tool_call>|<function_calls>|^Action:)\s*(?P<python>\w+)\(
+        | ^[\s*]{{0,8}}Action[\s*]{{0,4}}:[\s*`]{{0,8}}(?P<react>\w+)[\s*`]{{0,4}}$
+        | (?: <function=                                          # Qwen3-Coder, Nemotron, Llama
+            | (?:invoke|<function)\ name="                        # DeepSeek V4, MiniMax, Muse
+            | \[TOOL_CALLS\]\s*                                   # Mistral
+            | \bto=(?=functions\.)                                # gpt-oss
+            | <｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?     # DeepSeek V3
+            | <\|tool_call_begin\|>\s*                            # Kimi
+            | \bcall:(?=\w+\{{)                                   # Gemma
+            | <tool_call>\s*(?=[\w.-]+\s*<|(?:{tools})\s*[{{`])   # GLM, Hunyuan
+            | ^(?:>>>)?(?=(?:{tools})\n\{{)                       # GLM-4, Functionary
+          )(?P<named>[\w.-]+)"""
+        # What follows a name: an object, a tagged value, or the end of the call.
+        argument = rf"""(?P<object>\{{)
+        | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>
+          \n?+(?P<value>(?s:.*?))
+          (?: </(?:[^<>]*parameter|param|arg_value|(?P=key))>
+            | (?=\n<|</function>|</tool_call>) )                  # The model left out the closing tag.
+        | </(?:function|tool_call|[^<>]*invoke)> | <｜tool▁call▁end｜> | <\|(?:tool_call_end|call)\|>"""
+        self._bare = re.compile(rf"\b({tools})\(", re.IGNORECASE)
+        self._structured = re.compile(structured, re.VERBOSE | re.MULTILINE)
+        self._argument = re.compile(argument, re.VERBOSE)
+        self.begun = re.compile(
+            rf"""<\|?tool_call|\[TOOL_CALLS\]|tool▁call|\{{\s*["']name["']:\s*["'](?:{tools})\b"""
+        )
+
+    def bare_calls(self, text: str, start: int = 0) -> Iterator[tuple[RawCall, int, int]]:
+        """Yield each call that is written like `down(2)`, with its start and end in the text."""
+        while match := self._bare.search(text, start):
+            start = match.end()
+            if (inside := in_brackets(text[start : start + MAX_CHARACTERS])) is not None:
+                start += len(inside) + 1
+                yield (match[1], inside), match.start(), start
+
+    def opens_with_prose(self, text: str) -> bool:
+        """Return whether the last line has words before its first call, as a note of what was tried does."""
+        return any(map(str.isalpha, self._bare.split(text.rpartition("\n")[2])[0]))
+
+    def structured_calls(self, text: str) -> Iterator[RawCall]:
+        """Yield each call in JSON or in a model family's own syntax."""
+        for match in self._structured.finditer(text):
+            rest = text[match.end() : match.end() + MAX_CHARACTERS]
+            if match["json"]:
+                if call := self._json_call(leading_value(match[0] + rest)):
+                    yield call
+            elif match["python"]:
+                name: str | None = match["python"]
+                while name and (inside := in_brackets(rest)) is not None:  # As in `[up(), down(2)]`.
+                    yield name, inside
+                    following = re.match(r"(?s)[\s,]+(\w+)\((.*)", rest[len(inside) + 1 :])
+                    name, rest = following.groups() if following else (None, "")
+            elif match["react"]:
+                argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{(?s:.*)|[^\n`]*)", rest)
+                yield match["react"], argument[1] if argument else None
+            else:
+                yield self._named_call(match["named"], rest)
+
+    def _named_call(self, name: str, rest: str) -> RawCall:
+        """Return the call of the tool `name`, whose arguments follow in brackets, tags or braces in `rest`.
+
+        If the call breaks off before its arguments can be read, it returns `(None, None)`.
+        """
+        if rest.startswith("(") and (inside := in_brackets(rest[1:])) is not None:
+            return name, inside
+        tagged: dict[str, str] = {}
+        for part in self._argument.finditer(rest):
+            if part["key"]:
+                tagged.setdefault(part["key"], part["value"].strip("\n"))
+            elif not part["object"] or tagged:
+                return name, tagged
+            elif (value := leading_value(rest[part.start() :])) is not None:
+                return name, value
+            else:
+                break
+        return (name, tagged) if tagged else (None, None)
+
+    def _json_call(self, value: object) -> RawCall | None:
+        """Return the call that a JSON value describes, or None if it is just data."""
+        if not isinstance(value, dict):
+            return None
+        if len(value) == 1 and value.keys() <= set(self._names):
+            return next(iter(value.items()))
+        name = next((value[key] for key in _NAME_KEYS if isinstance(value.get(key), str)), None)
+        arguments = next((value[key] for key in WRAPPER_KEYS if key in value), None)
+        # Without arguments, only a known tool is a call: {"name": "n17"} is just data.
+        if name is None or (arguments is None and name not in self._names):
+            return None
+        return name, value if arguments is None else arguments
 
 
-@lru_cache(maxsize=64)
-def _call_patterns(interface: Interface, k: int) -> _CallPatterns:
-    """Compile the patterns for an interface. Where a syntax has no mark, only a tool's name shows a call."""
-    functions = [tool["function"] for tool in interface.tools(k)]
-    names = [function["name"] for function in functions]
-    keys = [re.escape(key) for function in functions for key in function["parameters"].get("properties", ())]
-    tools = "|".join(names)
-    structured = rf"""(?P<json>\{{(?=\s*["']))
-    | (?:\[|<tool_call>|<function_calls>|^Action:)\s*(?P<python>\w+)\(
-    | ^[\s*]{{0,8}}Action[\s*]{{0,4}}:[\s*`]{{0,8}}(?P<react>\w+)[\s*`]{{0,4}}$
-    | (?: <function=                                          # Qwen3-Coder, Nemotron, Llama
-        | (?:invoke|<function)\ name="                        # DeepSeek V4, MiniMax, Muse
-        | \[TOOL_CALLS\]\s*                                   # Mistral
-        | \bto=(?=functions\.)                                # gpt-oss
-        | <｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?     # DeepSeek V3
-        | <\|tool_call_begin\|>\s*                            # Kimi
-        | \bcall:(?=\w+\{{)                                   # Gemma
-        | <tool_call>\s*(?=[\w.-]+\s*<|(?:{tools})\s*[{{`])   # GLM, Hunyuan
-        | ^(?:>>>)?(?=(?:{tools})\n\{{)                       # GLM-4, Functionary
-      )(?P<named>[\w.-]+)"""
-    argument = rf"""(?P<object>\{{)
-    | (?P<key>{"|".join(keys) or "(?!)"})(?:</arg_key>\s*<arg_value|"[^<>]*|)>
-      \n?+(?P<value>(?s:.*?))
-      (?: </(?:[^<>]*parameter|param|arg_value|(?P=key))>
-        | (?=\n<|</function>|</tool_call>) )                  # The model left out the closing tag.
-    | </(?:function|tool_call|[^<>]*invoke)> | <｜tool▁call▁end｜> | <\|(?:tool_call_end|call)\|>"""
-    return _CallPatterns(
-        re.compile(rf"\b({tools})\(", re.IGNORECASE),
-        re.compile(structured, re.VERBOSE | re.MULTILINE),
-        re.compile(rf"""<\|?tool_call|\[TOOL_CALLS\]|tool▁call|\{{\s*["']name["']:\s*["'](?:{tools})\b"""),
-        re.compile(argument, re.VERBOSE),
-        names,
-    )
+_call_finder = lru_cache(maxsize=64)(_CallFinder)
 
 
 def read_reply(reply: str, interface: Interface, view: View, *, cut_off: bool = False) -> Move:
@@ -118,25 +176,20 @@ def _read_unmasked(reply: str, interface: Interface, view: View, cut_off: bool) 
     Reasoning is ignored. If the reply was `cut_off`, a bare call counts only if it opens or ends it.
     """
     text = without_reasoning(reply)[-MAX_REPLY_CHARACTERS:].strip()
-    patterns = _call_patterns(interface, view.k)
-    calls = list(islice(_structured_calls(text, patterns), MOST_MOVES if view.lenient else 1))
-    begun = patterns.begun.search(text)  # Prose in front of a broken call is not the call.
-    if not calls and (bare := list(_bare_calls(text, patterns, begun.start() if begun else 0))):
+    finder = _call_finder(interface, view.k)
+    calls = list(islice(finder.structured_calls(text), MOST_MOVES if view.lenient else 1))
+    begun = finder.begun.search(text)  # Prose in front of a broken call is not the call.
+    if not calls and (bare := list(finder.bare_calls(text, begun.start() if begun else 0))):
         call, start, end = bare.pop()
         calls = [call]
         while view.lenient and bare and _BETWEEN_CALLS.fullmatch(text, bare[-1][2], start):
-            if "\n" in text[bare[-1][2] : start] and _opens_with_prose(text[: bare[-1][2]], patterns):
+            if "\n" in text[bare[-1][2] : start] and finder.opens_with_prose(text[: bare[-1][2]]):
                 break
             call, start, _ = bare.pop()
             calls.insert(0, call)
         if cut_off and start > 0 and end < len(text):
             calls = []
     return read_calls(calls, interface, view, cut_off=cut_off)
-
-
-def _opens_with_prose(text: str, patterns: _CallPatterns) -> bool:
-    """Return whether the last line has words before its first call, as a note of what was tried does."""
-    return any(map(str.isalpha, patterns.bare.split(text.rpartition("\n")[2])[0]))
 
 
 def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
@@ -154,15 +207,6 @@ def _with_a_name_masked(reply: str, view: View) -> Iterator[tuple[int, str]]:
                     yield action, text[: match.start()] + _MASK + text[match.start() + len(spelling) :]
 
 
-def _bare_calls(text: str, patterns: _CallPatterns, start: int = 0) -> Iterator[tuple[RawCall, int, int]]:
-    """Yield each call that is written like `down(2)`, with its start and end in the text."""
-    while match := patterns.bare.search(text, start):
-        start = match.end()
-        if (inside := in_brackets(text[start : start + MAX_CHARACTERS])) is not None:
-            start += len(inside) + 1
-            yield (match[1], inside), match.start(), start
-
-
 def without_reasoning(reply: str) -> str:
     """Return the reply without its reasoning, also if that is unfinished."""
     return THOUGHT_START.split(THOUGHT_END.split(_THOUGHT_MESSAGE.sub(r"\1 ", reply))[-1])[0]
@@ -173,65 +217,11 @@ def through_first_call(text: str, interface: Interface, view: View) -> str | Non
 
     It is None if there is no such call yet, or if the first stands in reasoning or has an unclosed quote.
     """
-    for (_, inside), start, end in islice(_bare_calls(text, _call_patterns(interface, view.k)), 1):
+    for (_, inside), start, end in islice(_call_finder(interface, view.k).bare_calls(text), 1):
         is_open_quote = str(inside).lstrip().startswith('"') and not written_arguments(str(inside))
         if without_reasoning(text[:end]).endswith(text[start:end]) and not is_open_quote:
             return text[:end]
     return None
-
-
-def _structured_calls(text: str, patterns: _CallPatterns) -> Iterator[RawCall]:
-    """Yield each call in JSON or in a model family's own syntax."""
-    for match in patterns.structured.finditer(text):
-        rest = text[match.end() : match.end() + MAX_CHARACTERS]
-        if match["json"]:
-            if call := _json_call(leading_value(match[0] + rest), patterns.names):
-                yield call
-        elif match["python"]:
-            name: str | None = match["python"]
-            while name and (inside := in_brackets(rest)) is not None:  # As in `[up(), down(2)]`.
-                yield name, inside
-                following = re.match(r"(?s)[\s,]+(\w+)\((.*)", rest[len(inside) + 1 :])
-                name, rest = following.groups() if following else (None, "")
-        elif match["react"]:
-            argument = re.match(r"[\s*]*Action Input[\s*]*:[\s*`]*(\{(?s:.*)|[^\n`]*)", rest)
-            yield match["react"], argument[1] if argument else None
-        else:
-            yield _named_call(match["named"], rest, patterns)
-
-
-def _named_call(name: str, rest: str, patterns: _CallPatterns) -> RawCall:
-    """Return the call of the tool `name`, whose arguments follow in brackets, tags or braces in `rest`.
-
-    If the call breaks off before its arguments can be read, it returns `(None, None)`.
-    """
-    if rest.startswith("(") and (inside := in_brackets(rest[1:])) is not None:
-        return name, inside
-    tagged: dict[str, str] = {}
-    for part in patterns.argument.finditer(rest):
-        if part["key"]:
-            tagged.setdefault(part["key"], part["value"].strip("\n"))
-        elif not part["object"] or tagged:
-            return name, tagged
-        elif (value := leading_value(rest[part.start() :])) is not None:
-            return name, value
-        else:
-            break
-    return (name, tagged) if tagged else (None, None)
-
-
-def _json_call(value: object, names: Sequence[str]) -> RawCall | None:
-    """Return the call that a JSON value describes, or None if it is just data."""
-    if not isinstance(value, dict):
-        return None
-    if len(value) == 1 and value.keys() <= set(names):
-        return next(iter(value.items()))
-    name = next((value[key] for key in _NAME_KEYS if isinstance(value.get(key), str)), None)
-    arguments = next((value[key] for key in WRAPPER_KEYS if key in value), None)
-    # Without arguments, only a known tool is a call: {"name": "n17"} is just data.
-    if name is None or (arguments is None and name not in names):
-        return None
-    return name, value if arguments is None else arguments
 
 
 class FailureCause(Enum):
