@@ -14,7 +14,7 @@ from transformers.utils import logging
 from agents.families.loading import locate
 from agents.rollouts import Act, Agent, Description
 from tree_tasks import FORGET, UP, Episode, InputError, Move, Outcome, Task, View
-from tree_tasks.errors import first_line, warn
+from tree_tasks.errors import library_errors, warn
 from tree_tasks.game.episode import Rules
 from tree_tasks.game.searchers import should_forget
 from tree_tasks.storage.files import file_hash, read_json
@@ -37,19 +37,19 @@ class SentenceEncoder:
         folder, commit = Path(name).expanduser(), None
         if not folder.is_dir():
             folder, commit = locate(name)
-        try:
+        with (
+            library_errors(f"cannot load the encoder {name}"),
             # For an adapter or a last layer, the library would fall back on a pickle.
-            with patch("torch.load", side_effect=ValueError("some of its weights are not in safetensors.")):
-                self._model = SentenceTransformer(
-                    name if commit else str(folder),
-                    device="cpu",
-                    revision=commit,
-                    trust_remote_code=trust_remote_code,
-                    model_kwargs={"use_safetensors": True, "dtype": "float32"},
-                    model_card_data=SentenceTransformerModelCardData(local_files_only=True),
-                )
-        except Exception as error:  # The Hub client, safetensors and transformers share no base class.
-            raise InputError(f"cannot load the encoder {name}: {first_line(error)}") from error
+            patch("torch.load", side_effect=ValueError("some of its weights are not in safetensors.")),
+        ):
+            self._model = SentenceTransformer(
+                name if commit else str(folder),
+                device="cpu",
+                revision=commit,
+                trust_remote_code=trust_remote_code,
+                model_kwargs={"use_safetensors": True, "dtype": "float32"},
+                model_card_data=SentenceTransformerModelCardData(local_files_only=True),
+            )
         if kind := _other_kind(folder):
             raise InputError(f"{name} is a {kind}; give a model that embeds each text as one vector.")
         self.identity = {"encoder": name, "revision": commit or _digest(folder)}

@@ -239,10 +239,8 @@ def _read_queries(path: Path, tree: Task) -> list[Task]:
 
     The tasks are sorted by their hash, not by row. A bad row is refused with its line.
     """
-    try:
+    with library_errors("cannot read the queries"):
         text = read_text(path, MAX_BYTES)
-    except OSError as error:
-        raise InputError(f"cannot read the queries {path}: {error.strerror}.") from None
     tasks = []
     for line, cells in read_table(text, path, {"query", "goal"}.issubset, "query,goal"):
         with errors_at(f"{path} line {line}"):
