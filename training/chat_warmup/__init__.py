@@ -115,19 +115,19 @@ def train_phase(
     for part, state in zip(saved_parts, states, strict=False):
         part.load_state_dict(state)
 
-    running_means: dict[str, float] = {}
+    running_means: dict[str, Tensor] = {}
     with progress_bar(quiet=args.process_index != 0) as bar:
         line = bar.add_task(f"Warm-up on {sampler.phase}", total=steps, completed=done)
         for step, batches in enumerate(_batches(sampler, model, range(done, steps)), done + 1):
             for weight, working_weight in zip(weights, working_weights, strict=True):
                 working_weight.data.copy_(weight.data)
-            logged: list[tuple[str, Tensor]] = []
             for share, batch in send_to_device(batches, model.device):
                 losses = {
                     name: loss.mean() for name, loss in heads.losses(working, batch).items() if len(loss)
                 }
                 (share * torch.stack(list(losses.values())).sum()).backward()
-                logged += [(name, loss.detach()) for name, loss in losses.items()]
+                for name, loss in losses.items():
+                    running_means[name] = running_means.get(name, loss).lerp(loss, 0.02).detach()
             for weight, working_weight in zip(weights, working_weights, strict=True):
                 weight.grad = None if working_weight.grad is None else working_weight.grad.to(weight.dtype)
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -141,8 +141,6 @@ def train_phase(
                     saved_parts.remove(optimizer)  # Its state is large, and of no more use.
                 with atomic(checkpoint) as partial:
                     torch.save((step, [part.state_dict() for part in saved_parts]), partial)
-            for name, loss in logged:
-                running_means[name] = 0.98 * running_means.get(name, loss.item()) + 0.02 * loss.item()
             summary = ", ".join(f"{name} {loss:.3f}" for name, loss in running_means.items())
             bar.update(line, advance=1, description=f"Warm-up on {sampler.phase}; losses: {summary}")
     return heads
