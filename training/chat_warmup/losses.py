@@ -6,6 +6,7 @@ kind of call; without them, the model writes uniformly random calls. A few atten
 on where they attend, since a head is slow to find its place from the output alone.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -69,7 +70,7 @@ class AuxiliaryHeads(nn.Module):
 
         Each pattern has its own number of heads and range of layers. No head gets two patterns.
         """
-        totals: dict[AttentionPattern, dict[Head, float]] = {pattern: {} for pattern in AttentionPattern}
+        totals = {pattern: defaultdict[Head, float](float) for pattern in AttentionPattern}
         for example in examples:
             targets = [(position, kind, places) for position, kind, places in example.attention if places]
             if not targets:
@@ -82,7 +83,7 @@ class AuxiliaryHeads(nn.Module):
                         heads = [(layer, number) for number in range(queries.shape[1])]
                         losses = _attention_losses(recorded, batch.attention[pattern], heads).sum(1)
                         for head, loss in zip(heads, losses.tolist(), strict=True):
-                            totals[pattern][head] = totals[pattern].get(head, 0.0) + loss
+                            totals[pattern][head] += loss
         taken = set[Head]()
         for pattern, (count, _) in SUPERVISED_HEADS.items():
             ranked = sorted(totals[pattern], key=totals[pattern].__getitem__)
