@@ -51,6 +51,12 @@ class TreeOptions(Options):
     name_pool: int = flag(NAME_POOL, "how many node names there are")
     seed: int = flag(0, "fixes tasks and samples")
 
+    def __post_init__(self) -> None:
+        """Check the values, and refuse settings that need the user's own tasks if there are none."""
+        super().__post_init__()
+        if self.tasks is None and (self.queries or self.cut):
+            raise InputError("queries and cut apply to a hierarchy of your own; give that as tasks.")
+
     def families(self, depths: Sequence[int]) -> list[TaskFamily]:
         """Return one family of trees for each chosen shape, by default `perfect`, and each of the `depths`.
 
@@ -68,18 +74,11 @@ class TreeOptions(Options):
     def training_source(self, family: TaskFamily) -> TaskSource:
         """Return what an environment draws from: the train split of `tasks` if given, or else the family.
 
-        The user's tasks are cut down if `cut` is set. Without them, `cut` and `queries` are refused.
+        The user's tasks are cut down if `cut` is set.
         """
         if self.tasks is None:
-            return self._drawn_tasks([family], None)
+            return DrawnTasks([family])
         return self._cut_if_asked(OwnTasks(TaskReader(self.tasks, "train", queries=self.queries)))
-
-    def _drawn_tasks(self, families: Sequence[TaskFamily], split: str | None) -> TaskSource:
-        """Return random trees of these families, and refuse settings that need the user's own."""
-        for name in ("queries", "cut"):
-            if getattr(self, name):
-                raise InputError(f"{name} applies to a hierarchy of your own; give that as tasks.")
-        return DrawnTasks(families, split)
 
     def _cut_if_asked(self, source: TaskSource) -> TaskSource:
         """Return the source, with each task cut down around its goal if `cut` is set."""
@@ -144,13 +143,11 @@ class TaskOptions(TreeOptions):
     environment: Environment | str | None = flag(None, ENVIRONMENT_HELP)
 
     def __post_init__(self) -> None:
-        """Check the values, make a lone `shape` a list, and fill in the benchmark's defaults.
+        """Check the values, and fill in the benchmark's defaults.
 
         Those are for `lenient`, `episodes` and `step_limit`.
         """
         super().__post_init__()
-        if isinstance(self.shape, str):
-            object.__setattr__(self, "shape", [self.shape])
         if self.lenient is None:
             object.__setattr__(self, "lenient", self.benchmark in (HORIZON, MEMORY, FIND))
         if self.benchmark and not self.episodes:
@@ -185,7 +182,7 @@ class TaskOptions(TreeOptions):
             return self._cut_if_asked(self._own_tasks(self.tasks, held_out))
         self.warn_unused("drawn tasks", "dataset_config", "dataset_revision")
         depths = [BENCHMARK_DEPTHS[self.benchmark]] if self.benchmark else self.depths
-        return self._drawn_tasks(self.families(depths or DEFAULT_DEPTHS), self.split or "test")
+        return DrawnTasks(self.families(depths or DEFAULT_DEPTHS), self.split or "test")
 
     def check_found(self, counts: Mapping[Cell, int]) -> None:
         """Warn of what was asked for and is not among the tasks counted, and refuse if there are none."""
@@ -193,7 +190,7 @@ class TaskOptions(TreeOptions):
             raise InputError("none of the given tasks has the chosen depths, shape and k.")
         if not any(cell.group for cell in counts):
             for name, values in (("depth", self.depths), ("shape", self.shape)):
-                for value in sorted(set(values or ()) - {getattr(cell, name) for cell in counts}, key=str):
+                for value in sorted(set(as_list(values)) - {getattr(cell, name) for cell in counts}, key=str):
                     warn(
                         f"the given tasks hold no tree of {name} {value}, so the results have no row for it."
                     )
@@ -202,7 +199,7 @@ class TaskOptions(TreeOptions):
 
     def _refuse_changes_to_benchmark(self, has_interface: bool) -> None:
         """Refuse settings that would change the named benchmark's trees or rules."""
-        names = ["depths", "k", "goal_prior", "tasks", "queries", "cut", "shape", "no_goal"]
+        names = ["depths", "k", "goal_prior", "tasks", "shape", "no_goal"]
         if self.benchmark != FIND:
             names.append("split")
         conflicts = [name for name in names if getattr(self, name)]
@@ -234,6 +231,6 @@ class TaskOptions(TreeOptions):
         """Say whether a tree has the chosen depth, shape and k."""
         return (
             (not self.depths or tree.depth in self.depths)
-            and (not self.shape or tree.shape in self.shape)
+            and (not self.shape or tree.shape in as_list(self.shape))
             and self.k in (None, tree.k)
         )
