@@ -36,7 +36,6 @@ from tree_tasks.text.replies import (
     FailureCause,
     RequestError,
     excuse_default_limit,
-    move_after_failure,
     read_answer,
 )
 
