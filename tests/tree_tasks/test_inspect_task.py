@@ -27,9 +27,11 @@ def run(tmp_path, monkeypatch):
     for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
 
-    def evaluate(answer, options=None, **arguments):
+    def evaluate(answer, options=None, silent_at=(), **arguments):
         def output(messages, *_):
             reply = answer(*perfect_call(" ".join(message.text for message in messages)))
+            if any(message.text in silent_at for message in messages):
+                reply = ModelOutput.from_content("", "Hm.")
             return reply.model_copy(update={"usage": ModelUsage()})
 
         model = get_model("mockllm/model", custom_outputs=output)
@@ -267,3 +269,17 @@ def test_a_model_that_calls_no_tool_has_no_horizon_but_under_the_papers_rules(ru
     assert {
         name: value for name, value in metrics_of(log).items() if name in ("unable", "actions")
     } == numbers
+
+
+@pytest.mark.parametrize(
+    ("unable", "numbers"),
+    [
+        (1, {"accuracy": 2 / 3, "stderr": 1 / 3, "depth 1": 2 / 3}),
+        (2, {"depth 1 unable": 1}),
+    ],
+)
+def test_a_model_that_is_unable_in_half_its_games_has_no_accuracy(run, unable, numbers):
+    flags = {"depths": 1, "episodes": 3, "lenient": True}
+    roots = [sample.input for sample in search(**flags).dataset[:unable]]
+    log = run(perfect, {"epochs": 2}, silent_at=roots, **flags)
+    assert metrics_of(log) == pytest.approx(numbers)

@@ -18,19 +18,7 @@ from inspect_ai.model import (
     get_model,
 )
 from inspect_ai.model._generate_config import active_generate_config
-from inspect_ai.scorer import (
-    Metric,
-    SampleScore,
-    Score,
-    Scorer,
-    Target,
-    accuracy,
-    grouped,
-    mean,
-    metric,
-    scorer,
-    stderr,
-)
+from inspect_ai.scorer import Metric, SampleScore, Score, Scorer, Target, mean, metric, scorer, stderr
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolCall, ToolInfo
 from inspect_ai.util import LimitExceededError
@@ -91,7 +79,7 @@ def search(
         )
 
     samples = [
-        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(*game))
+        Sample(prompts.observation_text(new_episode(number), 0), id=number, metadata=_metadata(number, *game))
         for number, game in enumerate(games, 1)
     ]
     fingerprints = Fingerprints(requested.fixed(options.seed))
@@ -110,14 +98,15 @@ def search(
     )
 
 
-def _metadata(tree: Task, memory: str) -> JsonObject:
-    """Return a sample's metadata: its depth, its memory, the label that groups its scores, and its task.
+def _metadata(number: int, tree: Task, memory: str) -> JsonObject:
+    """Return a sample's metadata: its number, depth and memory, the label that groups its scores, and its task.
 
     The task is None if the tree is large or has no goal.
     """
     trees = Cell.of(tree).group or f"depth {tree.depth}"
     is_logged = len(tree.names) <= MAX_LOGGED_NODES and tree.goal != GOAL_LEFT_OUT
     return {
+        "number": number,
         "depth": tree.depth,
         "trees": trees if memory == ALL else f"{trees}, {memory}",
         "memory": memory,
@@ -278,13 +267,50 @@ def _scorer_of(measure: Callable[[JsonObject], float]) -> Scorer:
     return score
 
 
-@scorer(metrics=[accuracy(), stderr(), grouped(accuracy(), "trees", all=False)])
+def _grouped(scores: list[SampleScore], key: str) -> dict[str, list[SampleScore]]:
+    """Return the scores by their samples' value for a key of the metadata."""
+    groups = defaultdict(list)
+    for sample in scores:
+        groups[sample.sample_metadata[key]].append(sample)
+    return groups
+
+
+def _is_unable(scores: list[SampleScore]) -> bool:
+    """Return whether half of the scored games or more ended for want of a move."""
+    endings = [sample.sample_metadata["outcome"] for sample in scores]
+    scored = sum(ending not in UNSCORED for ending in endings)
+    return 0 < scored <= 2 * endings.count(Outcome.UNABLE)
+
+
+@metric(scores="unreduced")
+def rates(name: str) -> Metric:
+    """Return the metric of the mean score, under this `name` with its error, and for each kind of tree.
+
+    A kind that the model was unable to play has only `unable`, and there is then no overall mean either.
+    """
+
+    def estimate(scores: list[SampleScore]) -> dict[str, float]:
+        """Return the means. The epochs of one sample count as one in the standard error."""
+        overall = {name: mean()(scores), "stderr": stderr(cluster="number")(scores)}
+        by_trees = {}
+        for trees, games in _grouped(scores, "trees").items():
+            if _is_unable(games):
+                overall.clear()
+                by_trees[f"{trees} unable"] = 1
+            else:
+                by_trees[trees] = mean()(games)
+        return overall | by_trees
+
+    return estimate
+
+
+@scorer(metrics=[rates("accuracy")])
 def reached_goal() -> Scorer:
     """Return the scorer that gives 1 for reaching the goal, or for searching all of a tree without one."""
     return _scorer_of(lambda game: float(game["outcome"] in WON))
 
 
-@scorer(metrics=[mean(), stderr(), grouped(mean(), "trees", all=False)])
+@scorer(metrics=[rates("mean")])
 def spl() -> Scorer:
     """Return the scorer that gives the shortest path over the path taken, or 0 for a missed goal."""
     return _scorer_of(lambda game: game["efficiency"])
@@ -307,17 +333,13 @@ def horizon() -> Metric:
 
     def estimate(scores: list[SampleScore]) -> dict[str, int]:
         """Return the median number of actions before a mistake under each memory, with its interval."""
-        by_memory = defaultdict(list)
-        for sample in scores:
-            by_memory[sample.sample_metadata["memory"]].append(sample.sample_metadata)
         numbers = {}
-        for memory, games in by_memory.items():
-            endings = [game["outcome"] for game in games if game["outcome"] not in UNSCORED]
+        for memory, games in _grouped(scores, "memory").items():
             prefix = "" if memory == ALL else f"{memory} "
-            if endings and 2 * endings.count(Outcome.UNABLE) >= len(endings):
+            if _is_unable(games):
                 numbers[f"{prefix}unable"] = 1
                 continue
-            _, median = survival(Lifetime(*game["lifetime"]) for game in games)
+            _, median = survival(Lifetime(*game.sample_metadata["lifetime"]) for game in games)
             numbers |= {prefix + name: int(value) for name, value in median.items() if isinstance(value, int)}
         return numbers
 
