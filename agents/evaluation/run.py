@@ -314,7 +314,7 @@ def _play(
 def main(argv: list[str]) -> int:
     """Run `tree-tasks evaluate`, and print its tables and notes.
 
-    Return 1 if one of the command's models has rows but no scored episode in them, and otherwise 0.
+    Return 1 if one of the command's models has no row with a scored episode, and otherwise 0.
     """
     parser = Parser(
         "tree-tasks evaluate",
@@ -336,10 +336,11 @@ def main(argv: list[str]) -> int:
             say(f"{name}: {note}")
     for name, count in results["unfinished"].items():
         say(f"{name} has {count:,} episodes left to play. Run its command again to continue.")
-    rows = [row for row in results["rows"] if row["model"] in (keywords["names"] or keywords["models"])]
+    names = keywords["names"] or keywords["models"]
+    rows = [row for row in results["rows"] if row["model"] in names]
     _say_troubles(rows, folder)
     scored = {row["model"] for row in rows if row["scored_episodes"]}
-    return 0 if scored == {row["model"] for row in rows} else 1
+    return 0 if scored == set(names) else 1
 
 
 def _say_troubles(rows: list[Row], folder: Path) -> None:

@@ -151,3 +151,9 @@ def test_concurrency_is_bounded_and_changes_nothing(server, tmp_path):
         )
     assert seeds[0] == seeds[1]
     assert not overflows
+
+
+def test_a_model_that_the_budget_leaves_without_a_row_exits_non_zero(server, tmp_path, cli):
+    flags = ["--base_url", server.base_url, "--output_dir", tmp_path, "--depths", 1, "--episodes", 2]
+    status, out, _ = cli("evaluate", "--model", "scripted", *flags, "--token_budget", 1)
+    assert (status, "scripted has 2 episodes left" in out) == (1, True)
