@@ -27,6 +27,8 @@ from tree_tasks.storage.files import JsonObject, library_versions, read_json
 RESULTS_FILE = "results.json"
 BUDGETS = (5, 10, 20, 40, 100, 1000)
 """The numbers of actions within which the share of goals found is reported."""
+_RARE = (Outcome.LEFT_EARLY, Outcome.MEMORY_FULL, Outcome.UNABLE, Outcome.SEARCHED_ALL)
+"""A row lists these endings only if they occur."""
 T = TypeVar("T")
 
 
@@ -312,7 +314,11 @@ def _measures(games: list[EpisodeSummary], is_horizon: bool) -> JsonObject:
         "mean_dfs_actions": _share(sum(game.dfs_actions for game in won), len(won)),
         "dead_ends": totals["dead_ends"],
         "up_after_dead_end": _share(totals["ups_at_dead_ends"], totals["dead_ends"]),
-        "outcomes": {outcome.value: outcomes[outcome] for outcome in Outcome},
+        "outcomes": {
+            outcome.value: outcomes[outcome]
+            for outcome in Outcome
+            if outcomes[outcome] or outcome not in _RARE
+        },
         "up_at_root_after_leaving_early": sum(
             game.lifetime.actions < game.actions for game in games if game.outcome is Outcome.UP_AT_ROOT
         ),

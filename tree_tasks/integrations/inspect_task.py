@@ -99,7 +99,7 @@ def search(
 
 
 def _metadata(number: int, tree: Task, memory: str) -> JsonObject:
-    """Return a sample's metadata: its number, depth and memory, the label that groups its scores, and its task.
+    """Return a sample's metadata: its number, depth and memory, the label of its row, and its task.
 
     The task is None if the tree is large or has no goal.
     """
