@@ -328,7 +328,7 @@ def main(argv: list[str]) -> int:
         return 0
     folder = Path(keywords["output_dir"]).expanduser()
     results_table(results).print()
-    if any(row["memory"] != ALL and row.get("first_mistakes") for row in results["rows"]):
+    if any(row["memory"] != ALL for row in results["rows"]):
         mistakes_table(results["rows"]).print()
     say(f"Task fingerprint {results['task_fingerprint']}. Open {folder / REPORT_FILE} to replay episodes.")
     for name, model in results["models"].items():
