@@ -26,7 +26,7 @@ def errors_at(place: object) -> Iterator[None]:
     try:
         yield
     except (InputError, UnicodeError) as error:
-        raise InputError(f"{place}: {error}") from None
+        raise InputError(f"{place}: {error}" if place else error) from None
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from agents.families.config import AgentConfig, warn_of_other_environment
 from agents.loading import open_agent
 from agents.options import MODEL_HELP, AgentOptions
 from agents.rollouts import Agent, Description, check_playable
-from tree_tasks import Episode, InputError, Outcome, Task, task_from_record
+from tree_tasks import Episode, InputError, Outcome, task_from_record
 from tree_tasks.cli.flags import Options, Parser, as_list, flag
 from tree_tasks.cli.terminal import progress_bar, say
 from tree_tasks.errors import errors_at
@@ -112,19 +112,14 @@ class EvaluatedModel:
     def _check(self, agent: Agent) -> None:
         """Raise `InputError` if the agent cannot play every requested task in its interface."""
         requested = self._requested
-
-        def check(task: Task) -> None:
-            for memory in requested.options.memories:
-                check_playable(agent, requested.new_episode(task, memory))
-
         if any(cell.shape == RAGGED for cell in requested.counts) and not requested.interfaces:
             require_counts(self.interface)
         with errors_at(agent.name):
             for interface in requested.interfaces:
                 agent.check_interface(interface)
-            if type(agent).check is not Agent.check:
-                for _ in requested.tasks(check):
-                    pass
+            for (cell, _), task in requested.tasks():
+                with errors_at(task.place):
+                    check_playable(agent, requested.new_episode(task, cell.memory))
 
     def describe(self) -> Description:
         """Return the agent's description, with its interface and first prompt, as JSON would give it back.

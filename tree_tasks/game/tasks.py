@@ -122,6 +122,8 @@ class Task:
     """What results call the row of this task, where its depth and shape would say too little."""
     root_path: str = field(default="", compare=False)
     """The folders that all lines of a list of paths begin with, down to the root. So may a goal's path."""
+    place: str = field(default="", compare=False)
+    """Where a user's task was read, such as a file and line, for errors."""
     _known: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def children(self, node: int) -> range:
@@ -174,6 +176,12 @@ class Task:
         """
         other = copy.copy(self)
         vars(other).update(goal=goal, query=query, group=group)
+        return other
+
+    def read_at(self, place: str) -> "Task":
+        """Return a copy of the task that says where it was read."""
+        other = copy.copy(self)
+        vars(other).update(place=place)
         return other
 
     @_TreeProperty

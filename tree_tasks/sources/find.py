@@ -177,7 +177,7 @@ class FindTasks(TaskSource):
         self._split = split
         self.origin = Origin(drawn=True, split=split, name_pool=None)
 
-    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+    def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
         """Yield `count` tasks, by default 200, for each pair of a hierarchy and a tier (a tree size)."""
         for tier, name in self._rows:
             for index in range(SPLIT_SIZES["test"] if count is None else count):

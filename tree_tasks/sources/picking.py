@@ -13,7 +13,7 @@ from tree_tasks.interfaces import HELD_OUT
 from tree_tasks.interfaces.vocabulary import distinct_names
 from tree_tasks.sources.benchmark import SPLIT_SIZES, Cell
 from tree_tasks.sources.records import NO_GOAL, breadth_first, goal_path
-from tree_tasks.sources.task_files import Check, TaskReader, with_goals
+from tree_tasks.sources.task_files import TaskReader, with_goals
 
 Kept = Mapping[int, Sequence[int]]
 """The children that a cut keeps of each of its inner nodes."""
@@ -93,18 +93,11 @@ class TaskSource:
 
     origin: Origin
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+    def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
         """Yield tasks to score on, `count` of each kind of tree. A larger count only adds to them.
 
-        None means the source's default. `check` is called on every task, and may raise to refuse it.
+        None means the source's default.
         """
-        for task in self._generate(count, seed):
-            if check:
-                check(task)
-            yield task
-
-    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
-        """Yield the tasks of `fixed`, unchecked. A subclass implements this, or else overrides `fixed`."""
         raise NotImplementedError
 
     def draw(self, seed: int, index: int) -> Task:
@@ -125,7 +118,7 @@ class DrawnTasks(TaskSource):
         self._split = split
         self.origin = Origin(drawn=True, split=split, name_pool=families[0].name_pool)
 
-    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+    def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
         """Yield the first `count` tasks of each family, by default as many as the benchmark has."""
         for family in self._families:
             for index in range(SPLIT_SIZES["test"] if count is None else count):
@@ -143,7 +136,7 @@ class OwnTasks(TaskSource):
         self._reader, self._wanted = reader, wanted
         self.origin = Origin(drawn=False, split=reader.split, name_pool=None)
 
-    def fixed(self, count: int | None, seed: int, check: Check | None = None) -> Iterator[Task]:
+    def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
         """Yield the wanted tasks, up to `count` for each row of results, or all of them if it is None.
 
         Trees that name no goal get drawn ones. With a `count`, they take turns to fill what room is left, and
@@ -152,16 +145,9 @@ class OwnTasks(TaskSource):
         taken = Counter[Cell]()
         open_trees = defaultdict[Cell, list[Task]](list)
 
-        def has_room(tree: Task) -> bool:
-            """Say whether a tree is wanted, and its row is not yet full."""
-            return self._wanted(tree) and (count is None or taken[Cell.of(tree)] < count)
-
-        def check_if_played(tree: Task) -> None:
-            """Check a tree as it is read, so that an error names its line, unless it is left out."""
-            if check and has_room(tree):
-                check(tree)
-
-        for tree in filter(has_room, self._reader.trees(check_if_played)):
+        for tree in filter(self._wanted, self._reader.trees()):
+            if taken[Cell.of(tree)] == count:
+                continue
             if tree.goal != NO_GOAL:
                 taken[Cell.of(tree)] += 1
                 yield tree
@@ -197,7 +183,7 @@ class CutTasks(TaskSource):
         self._whole, self._cutter = whole, Cutter(cut)
         self.origin = whole.origin
 
-    def _generate(self, count: int | None, seed: int) -> Iterator[Task]:
+    def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
         """Yield a cut of each of the other source's tasks. A goal that comes again gets another cut."""
         seen = Counter[tuple[str, int]]()
         for whole in self._whole.fixed(count, seed):

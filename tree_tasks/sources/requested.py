@@ -11,7 +11,6 @@ from tree_tasks.interfaces import HELD_OUT, INTERFACES
 from tree_tasks.sources.benchmark import TRANSFER, Cell
 from tree_tasks.sources.options import TaskOptions
 from tree_tasks.sources.picking import in_held_out_interfaces, with_shuffled_queries, without_goal
-from tree_tasks.sources.task_files import Check
 
 
 class RequestedEpisodes:
@@ -39,23 +38,23 @@ class RequestedEpisodes:
         self.has_queries = True in with_query
         options.check_found(self.counts)
 
-    def fixed(self, seed: int, check: Check | None = None) -> Iterator[Task]:
+    def fixed(self, seed: int) -> Iterator[Task]:
         """Yield the tasks that the command plays with this seed, changed as its settings ask."""
-        tasks = self.source.fixed(self.options.episodes, seed, check)
+        tasks = self.source.fixed(self.options.episodes, seed)
         if self.interfaces:
             tasks = in_held_out_interfaces(tasks)
         if self.options.no_goal:
             tasks = map(without_goal, tasks)
         return with_shuffled_queries(tasks) if self.options.shuffle_queries else tasks
 
-    def tasks(self, check: Check | None = None) -> Iterator[tuple[tuple[Cell, int], Task]]:
+    def tasks(self) -> Iterator[tuple[tuple[Cell, int], Task]]:
         """Yield `(place, task)` for each task under each requested memory.
 
         A place is the task's kind of tree, and its number among those of that kind.
         """
         taken = Counter[Cell]()
         for memory in self.options.memories:
-            for task in self.fixed(self.options.seed, check):
+            for task in self.fixed(self.options.seed):
                 cell = Cell.of(task, memory)
                 yield (cell, taken[cell]), task
                 taken[cell] += 1

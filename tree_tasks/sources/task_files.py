@@ -26,8 +26,6 @@ from tree_tasks.storage.folders import CARD_FILE
 
 FilePath = str | os.PathLike[str]
 TaskInput = FilePath | Iterable[Task | JsonObject]
-Check = Callable[[Task], None]
-"""Raises `InputError` for a task that cannot be played."""
 DRAWS, DRAWN_NODES = 200, 400_000
 """How many goals are drawn in a tree by default. A large tree gets as many as hold this many nodes."""
 ALL_GOALS = "all"
@@ -86,18 +84,16 @@ class TaskReader:
         warn(f"{self.name} has no {wanted} split, so its only one, {splits[0]}, is used.")
         return splits[0]
 
-    def trees(self, check: Check | None = None) -> Iterator[Task]:
-        """Yield each task as it is given, with `NO_GOAL` if it names none. Every error names its place.
+    def trees(self) -> Iterator[Task]:
+        """Yield each task with its place, which any error names too, and with `NO_GOAL` if it names no goal.
 
-        `check` is called on each, and may raise to refuse it. A source with no tasks is refused.
+        A source with no tasks is refused.
         """
         tree = None
         for place, record in self._records():
             with errors_at(place):
                 tree = record if isinstance(record, Task) else tree_from_record(record, tree)
-                if check:
-                    check(tree.with_goal(tree.leaves[0]) if tree.goal == NO_GOAL else tree)
-            yield tree
+            yield tree.read_at(place)
         if tree is None:
             in_split = f" in its {self.split} split" if self.split else ""
             advice = f"; the split {ALL_GOALS} has every goal" if ALL_GOALS in self.splits else ""
