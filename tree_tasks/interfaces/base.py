@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypedDict, cast
 
@@ -322,20 +322,15 @@ class FileSystem(Interface):
 
         A list of paths may have `.` for its root, so `./NAME` starts here only if that is an entry.
         """
-        here = (*view.ancestors, view.name)
+        here = [*view.ancestors, view.name]
         names = {_listed(name): name for name in here}
         parts = [names.get(part, part) for part in _PATH_PART.findall(call.arguments["path"].strip())]
         starts_here = here[0] == "." and not {PARENT, *view.children}.isdisjoint(parts[1:2])
         if parts[:1] == [here[0]] and here[0] not in view.children and not starts_here:
-            shared = shared_levels(here, parts)
+            shared = len(posixpath.commonprefix([here, parts]))
             parts = [PARENT] * (len(here) - shared) + parts[shared:]
         parts = [part for part in parts if part != "."]
         return [Call("cd", {"path": part}) for part in parts] if len(parts) > 1 else []
-
-
-def shared_levels(path: Sequence[str], other: Sequence[str]) -> int:
-    """Return how many names two paths from the root begin with alike."""
-    return len(posixpath.commonprefix([list(path), list(other)]))
 
 
 def _entry_name(name: str) -> str:

@@ -4,12 +4,13 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from posixpath import commonprefix
 from string import Template
 from typing import NamedTuple, Self
 
 from tree_tasks.game.moves import DEAD_END, GOAL, UP
 from tree_tasks.game.tasks import Task
-from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View, quoted, shared_levels
+from tree_tasks.interfaces.base import Call, Interface, Schema, Tool, View, quoted
 
 
 class ToolText(NamedTuple):
@@ -127,7 +128,7 @@ class TemplateInterface(Interface):
             return []
         here = [self._path(name) for name in (*view.ancestors, view.name)]
         parts = str(call.arguments.get(self.enter.parameter)).split(self.step)
-        shared = shared_levels(here, parts)
+        shared = len(commonprefix([here, parts]))
         paths = [self.step.join(parts[: level + 1]) for level in range(shared, len(parts))]
         calls = [self.call(UP, view)] * (len(here) - shared)
         calls += [Call(self.enter.name, {self.enter.parameter: path}) for path in paths]
