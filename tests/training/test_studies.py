@@ -241,6 +241,35 @@ def test_a_ranked_run_is_trained_measured_and_reported(cli, tmp_path, commands):
     assert set(filled_tables(cli, tmp_path)) == {"ranked"}
 
 
+def test_the_agent_that_forgets_and_a_control_are_measured_once_and_reported(cli, tmp_path, commands):
+    tiny = {"base_steps": 0, "eval_depths": [4]}
+    result = result_of("forget", tmp_path, extends="forget", **tiny)
+    assert commands == ["train", "analyze", "evaluate", "evaluate"]
+    assert (result_of("forget", tmp_path), len(commands)) == (result, 4)
+    assert result["greedy"]["first_mistakes"] and result["greedy"]["most_held"] <= 49
+
+    control = result_of(
+        "forget-no-limit", tmp_path, extends=str(STUDY_RECIPES / "forget-no-limit.yaml"), **tiny
+    )
+    assert [row["memory"] for row in result["rows"] + control["rows"]] == ["own:16", "own:1000", "own:16"]
+    assert set(filled_tables(cli, tmp_path)) >= {"forget", "long-games"}
+    assert (tmp_path / "docs" / "results" / "forget.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("control", "changed"),
+    [
+        ("no-limit", {"memory", "draw_memory", "max_positions"}),
+        ("window", {"memory"}),
+        ("folded", {"memory", "draw_memory"}),
+        ("no-same-name", {"base_same_name"}),
+    ],
+)
+def test_a_control_for_forgetting_has_the_recipes_budget(control, changed):
+    ours, recipe = read_recipe(STUDY_RECIPES / f"forget-{control}.yaml"), read_recipe("forget")
+    assert {key for key in ours.keys() - OPERATIONAL if ours[key] != recipe.get(key)} == changed
+
+
 def test_a_long_game_lasts_until_its_first_mistake():
     def summary(*actions):
         game = Episode(without_goal(TaskFamily(2).task(0, 0)), memory="own:8", step_limit=5)

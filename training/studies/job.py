@@ -64,8 +64,8 @@ CHAT_TESTS = {
     "transfer": f"--model {CHAT_AGENT} --benchmark transfer",
     "updown": f"{_CHAT} --interface updown --depths 2 3 --episodes 200",
     "drawn": f"{_CHAT} --interface varied --depths 2 3 --episodes 200",
-    "find": f"{_CHAT} {_FIND}",
-    "shuffled": f"{_CHAT} {_FIND} --shuffle_queries",
+    "find": f"{_CHAT} --interface varied {_FIND}",
+    "shuffled": f"{_CHAT} --interface varied {_FIND} --shuffle_queries",
     "baselines": f"--model dfs encoder-dfs {_FIND}",
 }
 """The flags of `tree-tasks evaluate` for each test of the chat agent."""
@@ -161,8 +161,7 @@ def _measure_bundled(run: Run, folder: Path) -> JsonObject:
         "recipe": recipe,
         "tests": tests,
         "chat_circuit": _analyze(folder / "circuit", "--interface files", CHAT_AGENT),
-        "without_switches": _analyze(folder / "switched-off-circuit", "--interface files", copy)
-        | {"model": "switched-off"},
+        "without_switches": _analyze(folder / "switched-off-circuit", "--interface files", copy),
     }
 
 
@@ -183,10 +182,14 @@ def _evaluate(folder: Path, flags: str, *paths: Path) -> list[JsonObject]:
 
 
 def _analyze(folder: Path, flags: str, model: str | Path) -> JsonObject:
-    """Return the contents of the folder's circuit.json, running `tree-tasks analyze` if it has none."""
+    """Return the contents of the folder's circuit.json, running `tree-tasks analyze` if it has none.
+
+    The model's local path and the long example game are left out.
+    """
     if not (folder / "circuit.json").exists():
         _run_command(folder, f"analyze {flags} --model", model)
-    return read_json(folder / "circuit.json")
+    circuit = read_json(folder / "circuit.json")
+    return {key: value for key, value in circuit.items() if key not in ("model", "example")}
 
 
 def _agent_episodes(folder: Path) -> list[StoredEpisode]:
@@ -214,14 +217,14 @@ def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) ->
     """Return the model's usual analysis as `circuit`, and all its analyses as `circuits`.
 
     If the usual one is no deeper than its training, a second goes one level past that. Missing ones are run.
-    Both are returned without the model's path and the table of attention.
+    Both are returned without their long table of attention.
     """
     circuits = [_analyze(folder / run_folder.ANALYSIS, f"--seed {seed}", model)]
     depth = max(recipe["depths"]) + 1
     if circuits[0]["depth"] < depth:
         circuits.append(_analyze(folder / f"analysis-depth{depth}", f"--seed {seed} --depth {depth}", model))
     for circuit in circuits:
-        del circuit["model"], circuit["heads"]  # The one is a local path, and the other is long.
+        del circuit["heads"]
         if circuit["timeline"]:
             circuit["timeline"] = columns(circuit["timeline"]["points"])
     return {"circuit": circuits[0], "circuits": circuits}
@@ -233,7 +236,7 @@ def long_game_summary(episodes: Sequence[StoredEpisode]) -> JsonObject:
     _, horizon = survival(lifetimes)
     return {
         "horizon": horizon,
-        "first_mistakes": Counter(mistake for _, mistake in lifetimes if mistake),
+        "first_mistakes": Counter(life.mistake for life in lifetimes if life.mistake),
         "most_held": max(memory_use(episode.memory, episode.steps)["most_held"] for episode in episodes),
     }
 
