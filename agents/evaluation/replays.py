@@ -132,7 +132,8 @@ def _contexts(episode: StoredEpisode, stops: set[int]) -> tuple[dict[int, int], 
     if episode.memory.kind == ALL:
         sizes = {now: now for now in range(len(steps) + 1) if now in stops}
         return sizes, dict.fromkeys(sizes, len(steps))
-    sizes, shown_until = {}, {}
+    sizes = {}
+    shown_until: dict[int, int] = {}
     for now, held in enumerate(episode.memory.held_along(steps)):
         if now in stops:
             slips = takewhile(lambda turn: steps[turn].is_slip, reversed(range(now)))
