@@ -178,6 +178,7 @@ def test_a_replay_shows_just_the_turns_that_the_model_was_shown(page, tmp_path):
     assert tree["x"] + tree["width"] <= context["x"]
 
 
+@pytest.mark.usefixtures("charts")
 def test_a_long_game_opens_at_its_first_mistake_and_has_the_later_ones(page, tmp_path):
     early_ups, entered = [], set()
 
