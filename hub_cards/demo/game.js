@@ -1,7 +1,6 @@
 // The rules of tree_tasks/game/episode.py for perfect trees, and how an agent plays by them.
-const STATUSES = ["open", "dead_end", "goal"];
+const STATUSES = ["open", "dead_end", "goal"], FORGET = k + 1;
 const randomBelow = (count) => Math.floor(Math.random() * count);
-const hasRole = (head, role) => roles[role]?.some((other) => `${other}` === `${head}`);
 
 function newTask(depth, pool) {
   const count = (k ** (depth + 1) - 1) / (k - 1), free = [...Array(pool).keys()];
@@ -32,6 +31,7 @@ class Game {
     this.path.push(node);
     this.contexts.push([...held, { node, status, name: Number(name.slice(1)) }]);
     if (status === 2) this.outcome = "goal";
+    else if (held.length > (this.agent?.limit || Infinity)) this.outcome = "memory_full";
   }
 
   // Makes a move, and sets `outcome` if that ends the game.
@@ -39,7 +39,9 @@ class Game {
     const context = this.contexts.at(-1), next = this.neighbours()[action];
     Object.assign(context.at(-1), { action, next });
     this.actions.push(action);
-    if (next === -1) this.outcome = "up_at_root";
+    if (action === FORGET && context.length === 1) this.outcome = "no_such_action";
+    else if (action === FORGET) this.arrive(this.path.at(-1), context.slice(0, -2));
+    else if (next === -1) this.outcome = "up_at_root";
     else if (next === undefined) this.outcome = "down_at_leaf";
     else if (action && this.path.includes(next)) this.outcome = "repeated_move";
     else this.arrive(next, context);
@@ -49,8 +51,8 @@ class Game {
   // The heads of the role `off` give what they gave at a random probe where its fact was absent.
   playTo(count) {
     while (this.agent && !this.outcome && this.actions.length < count) {
-      const context = this.contexts.at(-1), donors = this.agent.donors[this.off], probe = randomBelow(donors?.[0].length);
-      const { logits, attention } = this.decide(context, (layer, head) => hasRole([layer, head], this.off) && donors[layer][probe][head]);
+      const context = this.contexts.at(-1), donors = this.agent.donors?.[this.off];
+      const { logits, attention } = this.decide(context, donors?.[randomBelow(donors.length)]);
       const chances = softmax(logits);
       let draw = Math.random();
       Object.assign(context.at(-1), { logits, chances, attention });

@@ -1,6 +1,6 @@
 // The forward passes of the small model and of the paper's. page.py lays out the weights.
-// Each returns `decide(context, switched)`, to be called for each move of a game. `switched(layer, head)` may give an output
-// to put in the place of a head's own. The attention is on each turn's status, name and move.
+// Each returns `decide(context, patches)`, to be called for each move of a game. `patches` may have outputs to put in the place
+// of some heads' own. The attention is on each turn's status, name and move.
 const modelOf = (agent) => (agent.layers ? smallModel : paperModel)(agent);
 const floats = (text) => new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
 const unpack = (json) => JSON.parse(json, (_, value) => (typeof value === "string" ? floats(value) : value));
@@ -39,7 +39,7 @@ function gelu(x) { // erfc by Abramowitz and Stegun's 7.1.26, which is good to 2
 function smallModel({ words, positions, layers, norm, output, heads, width, epsilon }) {
   const caches = layers.map(() => []), size = width / heads;
 
-  function read(token, switched) {
+  function read(token, patches) {
     const position = caches[0].length, attention = [];
     let stream = Float64Array.from(row(words, token, width));
     if (positions) stream = plus(stream, row(positions, position, width));
@@ -53,7 +53,7 @@ function smallModel({ words, positions, layers, norm, output, heads, width, epsi
         shares.forEach((share, at) => {
           for (let part = 0; part < size; part++) mixed[part] += share * seen[at][1][head * size + part];
         });
-        mixed.set(switched?.(index, head) || mixed);
+        mixed.set(patches?.[`L${index}H${head}`] ?? mixed);
         attention.push(Array(position + 1 - seen.length).fill(0).concat(shares).slice(1));
       }
       stream = plus(stream, linear(layer.out_proj, outputs));
@@ -63,17 +63,18 @@ function smallModel({ words, positions, layers, norm, output, heads, width, epsi
   }
 
   // The vocabulary is padding, the start, three statuses, the actions and then the names.
-  return (context, switched) => {
+  return (context, patches) => {
     const { status, name } = context.at(-1), previous = context.at(-2);
+    for (const cache of caches) cache.length = 3 * (context.length - 1); // This drops what was forgotten.
     read(previous ? 5 + previous.action : 1);
     read(2 + status);
-    return read(6 + k + name, switched);
+    return read(6 + k + name, patches);
   };
 }
 
 // The paper's two heads: one compares names and reads moves, and the other compares and reads statuses.
 function paperModel({ B, C, output, pool }) {
-  return (context, switched) => {
+  return (context, patches) => {
     const { status, name } = context.at(-1), earlier = [{ name: pool, action: k + 1 }, ...context.slice(0, -1)];
     const history = softmax(earlier.map((turn) => B[turn.name * (pool + 1) + name]));
     const failure = softmax(context.map((turn) => C[turn.status * 3 + status]));
@@ -82,7 +83,7 @@ function paperModel({ B, C, output, pool }) {
       moves[earlier[at].action] += history[at];
       statuses[turn.status] += failure[at];
     });
-    const logits = linear(output, [...(switched(0, 0) || moves), ...(switched(0, 1) || statuses)]);
+    const logits = linear(output, [...(patches?.L0H0 ?? moves), ...(patches?.L0H1 ?? statuses)]);
     return { logits, attention: [history.slice(1).flatMap((share) => [0, 0, share]), failure.flatMap((share) => [share, 0, 0])] };
   };
 }

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from huggingface_hub import CardData
 from agents.bundled import OVERLAYS
 from agents.circuits.analysis import PatchingAnalysis
 from agents.circuits.lab import Lab
-from agents.circuits.schema import head_names
+from agents.circuits.schema import head_name
 from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
-from agents.families.loading import locate
-from agents.families.paper import PaperModel
+from agents.families.loading import LoadedModel, load_model, locate
+from agents.options import BUILT_IN
 from agents.rendering.words import keywords
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
@@ -26,21 +25,24 @@ from hub_cards.commands import DemoOptions
 from hub_cards.demo import ANIMATION_FILE, PAGE_FILE, PAGE_MARKER
 from hub_cards.local_paths import public_name
 from tree_tasks import Episode, InputError, View
+from tree_tasks.game.memory import ALL, OWN, Memory
 from tree_tasks.game.searchers import SEARCHERS
-from tree_tasks.interfaces.base import UPDOWN
-from tree_tasks.sources.records import require_listed
-from tree_tasks.storage.files import read_json, write_text
+from tree_tasks.interfaces.base import UPDOWN, with_forget
+from tree_tasks.storage.files import JsonObject, read_json, write_text
 from tree_tasks.storage.folders import CARD_FILE, OutputFolder
 from tree_tasks.text.prompts import move_text
 
 MAX_BYTES, MAX_DEPTH = 3_000_000, 4
 MAX_NAMES = 512
 """The page draws its names from so many of the small model's."""
+FORGETTER = "bundled-forget"
+"""The agent of the last step in the playground of `bundled`. Any other playground has only its own agent."""
 _TOO_LARGE = f"is too large for the page, which holds {MAX_BYTES // 10**6} MB"
 _INSTEAD = "Give a small agent or the paper's model, such as bundled; `tree-tasks play` takes any."
 _ORIGINS = {
     "constructed": "Its weights were set by formula.",
-    "bundled": "It learned to search from reward alone, and never saw a tree deeper than 2.",
+    "bundled": "It learned recall on random text, and then search from reward, in trees no deeper than 2.",
+    FORGETTER: "It learned to recall and compare names on random text, and then from reward what to forget.",
 }
 _HERE = Path(__file__).parent
 
@@ -60,38 +62,40 @@ def build_demo(options: DemoOptions) -> Path:
     if model not in ("constructed", *SEARCHERS):
         _require_runnable(model, options.revision)
     lab = Lab(model, depth=1, device="cpu", revision=options.revision)
-    deepest, positions = _deepest_game(lab)
-    lab.family = replace(lab.family, depth=min(deepest, 3))
+    agents = [page_agent(lab.loaded)]
+    lab.family = replace(lab.family, depth=min(agents[0]["deepest"], 3))
     circuit = PatchingAnalysis(lab, probes=64, episodes=32).find_roles()
     roles = {role: circuit[f"{role}_heads"] for role in circuit["roles"]}
+    # For each role and probe: what the role's heads give where its fact is absent.
+    agents[0]["donors"] = {
+        role: [
+            {head_name(head): probe[head] for head in heads}
+            for probe in lab.without_fact(role)[:, :, 0].unbind(1)
+        ]
+        for role, heads in roles.items()
+    }
     name, origin = public_name(model, lab.loaded.identity), _ORIGINS.get(model, "")
     if lab.loaded.config and lab.loaded.config.imitation:
         origin = "This one is a baseline, trained to imitate depth-first search."
-    is_paper = isinstance(lab.model, PaperModel)
-    pool = lab.family.name_pool if is_paper else min(lab.family.name_pool, MAX_NAMES)
-    weights = _paper_weights(lab.model) if is_paper else _small_weights(lab, pool, positions)
-    # For each role, layer and probe: what the heads give where the role's fact is absent.
-    weights["donors"] = {
-        role: [[list(probe[0]) for probe in layer] for layer in lab.without_fact(role)] for role in roles
-    }
-    weights["pool"] = pool
+    origins = {name: origin}
+    if model == "bundled" and FORGETTER in BUILT_IN:
+        agents.append(page_agent(load_model(FORGETTER)))
+        origins[FORGETTER] = _ORIGINS[FORGETTER]
     config = {
         "k": lab.family.k,
-        "deepest": deepest,
-        "roles": roles,
-        "heads": lab.heads,
-        "calls": list(map(str, UPDOWN.calls(View(lab.family.k)))),
+        "calls": _calls(lab.family.k),
+        "heads": list(map(head_name, lab.heads)),
+        "roles": {role: list(map(head_name, heads)) for role, heads in roles.items()},
     }
     with folder.claim(), folder.writing() as staging:
         write_page(
             staging / PAGE_FILE,
             _HERE / "demo.html",
             marker=PAGE_MARKER,
-            name=name,
-            origin=origin,
+            origins=origins,
             config=config,
-            weights=json.dumps(weights, default=_base64),
-            head_names=head_names,
+            agents=agents,
+            packed=json.dumps(agents, default=_base64),
         )
         if (size := (staging / PAGE_FILE).stat().st_size) > MAX_BYTES:
             raise InputError(f"{model} {_TOO_LARGE}: it would take {size / 1e6:.1f} MB. {_INSTEAD}")
@@ -110,7 +114,7 @@ def build_demo(options: DemoOptions) -> Path:
 
 
 def _require_runnable(model: str, revision: str | None) -> None:
-    """Refuse a model that the page cannot run: a pretrained one, a GPT-2, or one trained in a variant.
+    """Refuse a model that the page cannot run: a pretrained one, a GPT-2, or one trained by other rules.
 
     Only its config is read, so nothing large is downloaded.
     """
@@ -118,55 +122,60 @@ def _require_runnable(model: str, revision: str | None) -> None:
     agent = AgentConfig.read(config.get("tree_tasks"))
     if not (agent and agent.family.from_scratch):
         raise InputError(f"{model} is a pretrained model, and {_TOO_LARGE}. {_INSTEAD}")
-    if config["model_type"] == "gpt2" or agent.environment:
-        cause = "was trained in a variant" if agent.environment else "has the architecture gpt2"
-        raise InputError(f"{model} {cause}, which the page cannot run. {_INSTEAD}")
+    obstacles = {
+        "has the architecture gpt2": config["model_type"] == "gpt2",
+        "was trained in a variant": agent.environment,
+        f"has the memory {agent.memory}": Memory.of(agent.memory).kind not in (ALL, OWN),
+    }
+    for cause, applies in obstacles.items():
+        if applies:
+            raise InputError(f"{model} {cause}, which the page cannot run. {_INSTEAD}")
 
 
-def _deepest_game(lab: Lab) -> tuple[int, int]:
-    """Return the greatest depth, up to `MAX_DEPTH`, that the model has names and context for.
+def _calls(k: int) -> list[str]:
+    """Return the text of each action, with `forget()` last."""
+    return list(map(str, with_forget(UPDOWN).calls(View(k))))
 
-    The second number is the length in tokens of the longest game at that depth.
+
+def page_agent(loaded: LoadedModel) -> JsonObject:
+    """Return what the page needs of an agent: its weights as model.js reads them, and the games it can play.
+
+    Those are given by the size of its `pool` of names, its `limit` of turns or 0, and the `deepest` tree.
     """
-    fitting = []
-    pool, context = lab.family.name_pool, context_length(lab.model)
-    with suppress(InputError):  # There are too few names for this depth.
-        for depth in range(1, MAX_DEPTH + 1):
-            task = replace(lab.family, depth=depth, name_pool=min(pool, MAX_NAMES)).task(0, 0)
-            require_listed(task)
-            if (length := lab.format.longest_episode(Episode(task), context)) <= context:
-                fitting.append((depth, length))
-    return max(fitting)
-
-
-def _paper_weights(model: PaperModel) -> dict[str, object]:
-    """Return the weights of the paper's model, as `paperModel` in model.js reads them."""
-    attention: Any = model.model.attention
-    return {"B": attention.B, "C": attention.C, "output": [attention.output.weight]}
-
-
-def _small_weights(lab: Lab, names: int, positions: int) -> dict[str, object]:
-    """Return the small model's weights for so many names and positions, as model.js reads them."""
-    model: Any = lab.model  # A GPT-Neo, whose parts have no types.
-    trunk = model.transformer
-    position_embeddings = trunk.wpe.weight[:positions]
+    model: Any = loaded.model  # Its parts have no types.
+    agent = loaded.config
+    assert agent and agent.name_pool
+    is_paper, k, limit = agent.kind == "paper", agent.k, Memory.of(agent.memory).limit
+    pool = agent.name_pool if is_paper else min(agent.name_pool, MAX_NAMES)
+    for depth in range(MAX_DEPTH, 0, -1):
+        nodes = sum(k**level for level in range(depth + 1))
+        # A search walks each edge twice, and a turn has three tokens.
+        turns = min(2 * nodes, limit or 2 * nodes)
+        if nodes <= pool and k * depth <= turns < context_length(model) // 3:
+            break
+    games = {"pool": pool, "limit": limit, "deepest": depth}
+    if is_paper:
+        attention = model.model.attention
+        return games | {"B": attention.B, "C": attention.C, "output": [attention.output.weight[: k + 1]]}
+    trunk, calls = model.transformer, _calls(k)[: k + 1 + bool(limit)]
+    positions = trunk.wpe.weight[: 3 * turns + 3]
     layers = [
         {
             name.rpartition(".")[2]: list(part.parameters(recurse=False))
             for name, part in block.named_modules()
         }
-        | {"window": lab.anatomy.window(number) or positions}
-        for number, block in enumerate(trunk.h)
+        | {"window": model.config.window_size if block.attn.attention_type == "local" else len(positions)}
+        for block in trunk.h
     ]
-    return {
-        "heads": lab.anatomy.heads_per_layer,
+    return games | {
+        "heads": model.config.num_heads,
         "width": model.config.hidden_size,
         "epsilon": trunk.ln_f.eps,
-        "words": trunk.wte.weight[: len(keywords(lab.family.k)) + names],
-        "positions": position_embeddings if position_embeddings.any() else None,
+        "words": trunk.wte.weight[: len(keywords(k)) + pool],
+        "positions": positions if positions.any() else None,
         "layers": layers,
         "norm": list(trunk.ln_f.parameters()),
-        "output": [model.lm_head.weight[lab.trie.branches[0].options]],
+        "output": [model.lm_head.weight[loaded.tokenizer.convert_tokens_to_ids(calls)]],
     }
 
 

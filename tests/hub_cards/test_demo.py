@@ -1,6 +1,7 @@
 """The playground, in a real browser."""
 
 import json
+import random
 import shutil
 from itertools import pairwise
 from xml.etree import ElementTree
@@ -14,15 +15,21 @@ from agents.bundled import BUNDLED
 from agents.circuits import Lab
 from agents.circuits.heads import intervening
 from agents.circuits.probes import decisions
+from agents.circuits.schema import head_name
 from agents.families.config import PAPER
+from agents.families.loading import load_model
+from agents.options import BUILT_IN
 from hub_cards import push
-from tree_tasks import InputError, task_record
+from hub_cards.demo.page import FORGETTER, _base64, page_agent
+from tree_tasks import Episode, InputError, TaskFamily, task_record
 from tree_tasks.cli import main
+from tree_tasks.game.moves import FORGET
 
 PLAY = """([task, off, draws]) => {
-  // A turn draws its probe and then its move.
-  const probes = agent.donors[off]?.[0].length;
-  const numbers = draws.flatMap((draw, turn) => [(turn % 4 + 0.5) / probes, draw]);
+  const [agent] = agents;
+  // With heads switched off, a turn draws its probe and then its move.
+  const probes = agent.donors[off]?.length;
+  const numbers = draws.flatMap((draw, turn) => (off ? [(turn % 4 + 0.5) / probes, draw] : draw));
   Math.random = () => numbers.shift();
   const game = new Game(task, agent, off);
   game.playTo(Infinity);
@@ -30,8 +37,20 @@ PLAY = """([task, off, draws]) => {
   const logits = turns.map((turn) => [...turn.logits]);
   return JSON.stringify({ logits, actions, outcome, attention: turns.at(-1).attention });
 }"""
-STORED_DONORS = """(off) => JSON.stringify(
-  agent.donors[off].map((layer) => layer.slice(0, 4).map((donor) => donor.map((head) => [...head]))))"""
+STORED_DONORS = """(off) => agents[0].donors[off].slice(0, 4).map(
+  (probe) => Object.values(probe).map((output) => [...output]))"""
+FOLLOW = """([packed, games]) => {
+  const agent = unpack(packed);
+  return games.map(([task, actions]) => {
+    const game = new Game(task, agent);
+    const logits = actions.map((action) => {
+      const { logits } = game.decide(game.contexts.at(-1));
+      game.step(action);
+      return [...logits];
+    });
+    return { logits, outcome: game.outcome };
+  });
+}"""
 PHONE = {"width": 375, "height": 667}
 
 
@@ -64,11 +83,14 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
         page.goto((tmp_path / "demo" / "index.html").as_uri())
     played(page)
     lab, roles = Lab(model, depth=depth), page.evaluate("roles")
-    lab.family = type(lab.family)(depth, name_pool=page.evaluate("agent.pool"))
+    lab.family = type(lab.family)(depth, name_pool=page.evaluate("agents[0].pool"))
     wins = []
     for off in ("", "history", "failure"):
-        donors = torch.tensor(json.loads(page.evaluate(STORED_DONORS, off or "history")))[:, :, None]
-        games, heads = lab.games(8), [tuple(head) for head in roles.get(off, ())]
+        games, heads = lab.games(8), [head for head in lab.heads if head_name(head) in roles.get(off, ())]
+        donors = lab.without_fact("history")[:, :4].clone()
+        for probe, outputs in enumerate(page.evaluate(STORED_DONORS, off) if off else ()):
+            for (layer, head), output in zip(heads, outputs, strict=True):
+                donors[layer, probe, 0, head] = torch.tensor(output)
         lab._play_patched(games, lab.anatomy.mask(heads), donors, torch.arange(2000).expand(8, -1) % 4)
         for game, unplayed in zip(games, lab.games(8), strict=True):
             task = task_record(game.task) | {"parents": list(game.task.parents)}
@@ -90,6 +112,96 @@ def test_logits_and_outcomes_are_pythons_with_and_without_ablation(page, request
         wins.append(sum(game.reward for game in games))
     assert wins[0] >= 6
     assert max(wins[1:]) <= 4
+
+
+def forgetting_copy(window, memory="own:9"):
+    """The bundled model with another window, positions and the word forget(), which it never learned."""
+    torch.manual_seed(0)
+    model, tokenizer, _ = loaded = load_model("bundled", window_size=window)
+    tokenizer.add_tokens("forget()")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.transformer.wpe.weight.data.normal_(std=0.05)
+    model.config.tree_tasks |= {"memory": memory}
+    return loaded
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("window", [1, 4, 7])
+def test_a_cropped_context_gives_the_logits_of_a_plain_pass_on_the_shown_turns(page, demo, window):
+    model, tokenizer, _ = loaded = forgetting_copy(window)
+    calls, chance = ["up()", "down(1)", "down(2)", "down(3)", "forget()"], random.Random(window)
+    episodes, games, expected = [], [], []
+    for index in range(24):
+        episode, actions = Episode(TaskFamily(3, name_pool=512).task(0, index), memory="own:9"), []
+        while not episode.outcome:
+            shown = episode.shown
+            moves = [calls[step.move.action] for step in shown.steps]
+            text = " ".join(
+                f"{seen} {move}" for seen, move in zip(shown.observations, [*moves, ""], strict=True)
+            )
+            logits = model(torch.tensor([tokenizer.encode(text)])).logits[0, -1]
+            expected.append(logits[tokenizer.convert_tokens_to_ids(calls)])
+            forgets = chance.random() < 0.04 * (1 + len(moves))
+            actions.append(4 if forgets else chance.choice(episode.right_moves()))
+            episode.step(FORGET if forgets else actions[-1])
+        episodes.append(episode)
+        games.append([task_record(episode.task) | {"parents": list(episode.task.parents)}, actions])
+    page.goto(demo.as_uri())
+    in_page = page.evaluate(FOLLOW, [json.dumps(page_agent(loaded), default=_base64), games])
+    outcomes = [episode.outcome for episode in episodes]
+    assert [game["outcome"] for game in in_page] == outcomes
+    assert {"goal", "memory_full", "no_such_action"} <= set(outcomes)
+    found = torch.tensor([logits for game in in_page for logits in game["logits"]])
+    torch.testing.assert_close(found, torch.stack(expected), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("memory", "deepest"), [("own:5", 1), ("own:9", 3), ("own:12", 4), ("own:9999", 4)])
+def test_no_tree_is_offered_that_needs_more_turns_than_the_agent_may_hold(memory, deepest):
+    assert page_agent(forgetting_copy(4, memory))["deepest"] == deepest
+
+
+def test_a_users_agent_that_forgets_plays_every_step_and_no_other_agent_comes_along(cli, page, tmp_path):
+    model, tokenizer, _ = forgetting_copy(2)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "mine")
+    assert cli("demo", "--model", tmp_path / "mine", "--output_dir", tmp_path / "demo")[0] == 0
+    page.goto((tmp_path / "demo" / "index.html").as_uri())
+    for name in ("watch", "forget"):
+        chapter(page, name)
+        assert page.text_content("#held") == "Turns in the context: 0 of 9"
+    assert "Your browser runs mine." in page.inner_text("main")
+    model.config.tree_tasks |= {"memory": "last:9"}
+    model.config.save_pretrained(tmp_path / "mine")
+    assert (
+        "has the memory last:9"
+        in cli("demo", "--model", tmp_path / "mine", "--output_dir", tmp_path / "no")[2]
+    )
+
+
+@pytest.mark.skipif(FORGETTER not in BUILT_IN, reason="needs the bundled agent that forgets")
+@pytest.mark.parametrize("size", [PHONE, {"width": 1100, "height": 800}])
+def test_a_visitor_sees_the_context_grow_and_shrink_with_the_tree_in_view(page, demo, size):
+    page.set_viewport_size(size)
+    page.goto(demo.as_uri())
+    take_lowest_child(page)
+    chapter(page, "forget")
+    played(page)
+    held, struck, status = page.evaluate("""() => {
+      const held = [], struck = [];
+      for (goTo(0); !hasEnded(); goTo(state.step + 1)) {
+        held.push([byId("meter").value, byId("rows").children.length - 1]);
+        struck.push(Boolean(document.querySelector("#rows .forgets")));
+      }
+      return [held, struck, byId("status").textContent];
+    }""")
+    assert status.startswith("The agent found the goal")
+    assert all(meter == rows <= 16 for meter, rows in held)
+    changes = [later[0] - earlier[0] for earlier, later in pairwise(held)]
+    assert (changes, any(struck)) == ([-1 if forgets else 1 for forgets in struck[:-1]], True)
+    tree, last_row = (page.locator(part).last.bounding_box() for part in ("#tree", "#rows tr"))
+    assert last_row["y"] + last_row["height"] - tree["y"] <= size["height"]
+    chapter(page, "watch")
+    assert page.text_content("#held") == "Turns in the context: 0"
 
 
 def chapter(page, name):
@@ -138,7 +250,7 @@ def test_a_keyboard_is_enough_and_keeps_its_focus(page, demo):
     assert "at child 1, then 1." in page.get_attribute("#tree", "aria-label")
     page.press("#chapters [value=deeper]", "Enter")
     page.press("#depths [value='2']", "Enter")
-    assert "tree of depth 2," in page.inner_text(".story:not([hidden])")
+    assert page.locator("#tree [data-node]").count() == 13
     page.press("#chapters [value=you]", "Enter")
     page.reload()
     assert page.evaluate("state.chapter") == "you"
