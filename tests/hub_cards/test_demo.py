@@ -392,9 +392,9 @@ def test_on_a_phone_the_tree_and_play_share_the_first_screen_in_dark_mode_too(pa
 
 def test_a_visitor_moves_the_goal_and_steps_back_and_forth(page, demo):
     page.goto(demo.as_uri())
+    take_lowest_child(page)
     page.click("#depths [value='1']")
     played(page)
-    take_lowest_child(page)
     press(page, *centre_of(page, "[data-node='2']"))
     played(page)
     assert page.locator("#tree .goal").get_attribute("data-node") == "2"
