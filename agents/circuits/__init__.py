@@ -2,6 +2,7 @@
 
 `analyze` runs the whole analysis, and `Lab` offers its tools for other experiments. To follow the way from a
 game to a patched head, read `probes`, `roles`, `heads`, `patching`, `lab` and `analysis`, in that order.
+`forgetting` has the third role, of an agent that manages its own memory.
 """
 
 from typing import TYPE_CHECKING

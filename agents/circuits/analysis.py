@@ -11,19 +11,21 @@ from statistics import fmean
 from typing import ClassVar
 
 from agents.circuits.example import longest_win, replay_record
-from agents.circuits.experiments import RANDOM_SETS, Experiments, play_summary, timeline
+from agents.circuits.experiments import RANDOM_SETS, Experiments, earlier_labs, play_summary, timeline
+from agents.circuits.forgetting import examine_forgetting
 from agents.circuits.lab import BaseLab, Lab
 from agents.circuits.patching import PatchedPairs
-from agents.circuits.probes import MIN_PROBES, decisions
+from agents.circuits.probes import MIN_PROBES, decisions, half_of
 from agents.circuits.roles import ROLES, Pairs, move_pair, widened
 from agents.circuits.schema import HISTORY, PATCHING, Evidence, Head, Thresholds, head_name
 from agents.circuits.verdict import shortfall, summary, verdict
 from agents.reporting.intervals import Estimate, ratio
 from agents.rollouts import rollout
-from agents.run_folder import METRICS_FILE, snapshots
+from agents.run_folder import BASE, METRICS_FILE, snapshots
 from tree_tasks import Stream
 from tree_tasks.cli.terminal import say
 from tree_tasks.game.episode import variant_name
+from tree_tasks.game.memory import OWN
 from tree_tasks.storage.files import JsonObject, library_versions
 
 DONORS = 256
@@ -66,6 +68,7 @@ class Analysis(ABC):
             "k": lab.family.k,
             "environment": variant_name(lab.environment),
             "interface": lab.interface.name,
+            "memory": str(lab.memory),
             "prompt": lab.evaluated.format.name,
             "chat_template_kwargs": lab.evaluated.details.get("chat_template_kwargs"),
             **self.find_roles(),
@@ -179,14 +182,16 @@ class PatchingAnalysis(Analysis):
         rows = [row for row, probe in enumerate(probes) if probe.move_turns(here=False)]
         if len(rows) < MIN_PROBES:
             return None
-        changed = PatchedPairs(self.lab.policy, [move_pair(probes[row], stream, here=False) for row in rows])
+        others = [move_pair(probes[row], stream, here=False) for row in rows]
+        changed = PatchedPairs(self.lab.policy, self.lab.anatomy, others)
         return widened(ratio(changed.gap, pairs.gap[rows]))
 
     def _add_experiments(self, circuit: JsonObject) -> None:
         """Add to `circuit` the attention table, ablations, fact removals and the test of exhausted nodes.
 
         Ablations and removals need a model that can play. It also adds the whole circuit if the verdict is
-        `found`, and a timeline if the model is a training run with snapshots.
+        `found`, and a timeline if the model is a training run with snapshots. An agent that can forget gets
+        its third role in place of the whole circuit.
         """
         lab, roles, size = self.lab, circuit["roles"], half_of(self.probes)
         self.stage("Ablating, and removing each fact")
@@ -196,11 +201,16 @@ class PatchingAnalysis(Analysis):
         removable = [role for role in roles if self.plays and circuit[f"{role}_heads"]]
         circuit["removals"] = {role: experiments.fact_removal(role) for role in removable}
         circuit["exhausted"] = experiments.exhausted_nodes()
-        is_found = circuit["verdict"] == "found"
+        may_forget = lab.memory.kind == OWN
+        is_found = circuit["verdict"] == "found" and not may_forget
         circuit["whole_circuit"] = experiments.whole_circuit(lab.sample(size)) if is_found else None
         run = Path(circuit["model"]).expanduser()
         is_followed = circuit["source"] == "folder" and (run / METRICS_FILE).is_file() and snapshots(run)
         circuit["timeline"] = timeline(run, lab, roles) if is_followed else None
+        if may_forget:
+            self.stage("Finding what makes it forget")
+            _, base = next(earlier_labs(run, lab)) if is_followed and (run / BASE).is_dir() else (0, None)
+            circuit["forgetting"] = examine_forgetting(lab, self.probes, self.episodes, base)
 
     def example(self, circuit: JsonObject) -> JsonObject:
         """Return a game no deeper than 2, with each head's attention and the model's probabilities.
@@ -220,8 +230,3 @@ class PatchingAnalysis(Analysis):
 def _patch(pairs: Pairs, heads: list[Head]) -> JsonObject:
     """Return the heads with the share of the gap that they carry."""
     return {"heads": heads, "share": pairs.share(heads)}
-
-
-def half_of(probes: int) -> int:
-    """Return half of a number of probes, but no fewer than an interval needs."""
-    return max(probes // 2, MIN_PROBES)

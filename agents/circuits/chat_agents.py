@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from agents.circuits.analysis import Analysis, half_of
+from agents.circuits.analysis import Analysis
 from agents.circuits.example import longest_win, replay_record
 from agents.circuits.experiments import RANDOM_SETS, mean_probability
 from agents.circuits.lab import BLOCK, BaseLab, draw_probes
-from agents.circuits.probes import MIN_PROBES, Probe, decisions
+from agents.circuits.probes import MIN_PROBES, Probe, decisions, half_of
 from agents.circuits.roles import ROLES, Pair, Role
 from agents.circuits.schema import HISTORY, RANKING, SWAPPING, Evidence, Head, roles_of
 from agents.circuits.swapping import ContextCache, SwappedPairs, contrast_of
@@ -118,7 +118,7 @@ class ChatLab(BaseLab):
 
     def _probe_after(self, tree: Task, *actions: int) -> Probe:
         """Return the decision that follows these actions in a game on that tree."""
-        game = self.environment(tree).default_to(self.interface)
+        game = self.new_game(tree)
         for action in actions:
             game.step(action)
         return decisions(self.format, game)[-1]
@@ -150,7 +150,7 @@ class ChatLab(BaseLab):
         """Return an example game on a random task with a query, cut down to depth 2."""
         stream = Stream("example", self.seed, index)
         cut = Cutter(Cut(2, self.family.k)).around_goal(stream.choice(self.queried), stream)
-        return self.environment(cut, stream).default_to(self.interface)
+        return self.new_game(cut, stream)
 
     def was_trained_in(self, interface: Interface) -> bool | None:
         """Return whether the agent was trained in the interface, or None if it was not trained here."""

@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -232,22 +232,34 @@ def _lost_by(play: Play, outcome: str) -> Estimate:
     return proportion(play["outcomes"].get(outcome, 0), play["episodes"])
 
 
+def earlier_labs(run: Path, final: Lab) -> Iterator[tuple[int, Lab]]:
+    """Yield the episodes played before a run's base and each snapshot, with a lab that has those weights.
+
+    It is always the same lab, on a copy of the model. The base's action rows are as recall left them, since
+    it would fail trivially if they were zeroed. Only the words that it lacks get logits of zero.
+    """
+    lab = Lab(final.loaded._replace(model=copy.deepcopy(final.model)), **vars(final.options))
+    for episodes, path in [(0, run / BASE / "model.safetensors"), *snapshots(run)]:
+        if path.is_file():
+            weights = load_file(path)
+            for name, weight in lab.model.named_parameters():
+                if name in weights:
+                    rows = len(weights[name])
+                    weight[:rows] = weights[name]
+                    if name == "lm_head.weight":
+                        weight[rows:] = 0
+            yield episodes, lab
+
+
 def timeline(run: Path, final: Lab, roles: Mapping[str, Evidence]) -> JsonObject:
     """Measure the final model's heads in a run's base and in each snapshot, on the same DFS transcripts.
 
     A role with no heads is followed by its best candidate.
     """
-    lab = Lab(final.loaded._replace(model=copy.deepcopy(final.model)), **vars(final.options))
     heads = {role: evidence["heads"] or evidence["candidates"][:1] for role, evidence in roles.items()}
-    points = []
-    # The base comes with its action rows as recall left them; zeroed, it would fail trivially.
-    for episodes, path in [(0, run / BASE / "model.safetensors"), *snapshots(run)]:
-        if path.is_file():
-            weights = load_file(path)
-            for name, weight in lab.model.named_parameters():
-                if name in weights:  # The base lacks the rows for a variant's words.
-                    weight[: len(weights[name])] = weights[name]
-            points.append({"episodes": episodes, **_measure_snapshot(lab, heads)})
+    points = [
+        {"episodes": played, **_measure_snapshot(lab, heads)} for played, lab in earlier_labs(run, final)
+    ]
     return {"heads": heads, "stages": read_json(run / METRICS_FILE)["stages"], "points": points}
 
 
@@ -260,7 +272,7 @@ def _measure_snapshot(lab: Lab, heads: Mapping[str, list[Head]]) -> dict[str, fl
     chances = sample.log_probs.exp()
     measures = {
         "backtracks": chances[sample.rows(DEAD_END), UP],
-        "avoids_repeats": (chances * ~sample.tried)[sample.rows(PARTLY_TRIED), 1:].sum(-1),
+        "avoids_repeats": (chances * ~sample.tried)[sample.rows(PARTLY_TRIED), 1 : lab.family.k + 1].sum(-1),
         "leaves_exhausted": chances[sample.rows(EXHAUSTED), UP],
     }
     for role, group in heads.items():

@@ -4,6 +4,7 @@
 projection. That input has a slice for each query head, also under grouped-query attention.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -37,6 +38,9 @@ INTEGRATION_STEPS = 4
 class Anatomy:
     """A model's attention modules, their output projections and its heads, whatever its architecture."""
 
+    directions: Float[Tensor, "layer head head_width"] | None = None
+    """If they are set, an intervention changes each head's output only along its unit vector here."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         """Find each layer's attention and output projection, and list the heads. Refuse an unknown model."""
         kind = model.config.model_type
@@ -44,11 +48,21 @@ class Anatomy:
             raise InputError(f"the analysis does not support {kind} models, only {', '.join(LAYOUTS)}.")
         blocks, attention, projection = map(attrgetter, LAYOUTS[kind].split())
         self.model = model
-        self.attentions = list(map(attention, blocks(model)))
+        self._blocks = blocks(model)
+        self.attentions = list(map(attention, self._blocks))
         self.projections = list(map(projection, self.attentions))
         self.layers = len(self.attentions)
         self.heads_per_layer = model.config.num_attention_heads
         self.heads = list(product(range(self.layers), range(self.heads_per_layer)))
+
+    def of_mlps(self) -> "Anatomy":
+        """Return a copy in which each layer's only head is its MLP. Its outputs are the MLP's neurons."""
+        mlps = copy.copy(self)
+        mlps.projections = [
+            [part for part in block.mlp.children() if hasattr(part, "weight")][-1] for block in self._blocks
+        ]
+        mlps.heads_per_layer, mlps.heads = 1, [(layer, 0) for layer in range(self.layers)]
+        return mlps
 
     def window(self, layer: int) -> int | None:
         """Return how many tokens the layer can see, or None if it sees all."""
@@ -102,7 +116,11 @@ def intervening(
         """Return the input of the layer's output projection, with the gated heads' part changed."""
         unchanged.discard(layer)
         outputs, positions = anatomy.by_head(inputs[0]), where()
-        moved = torch.lerp(outputs[positions], source(layer).to(outputs), gates[layer, :, None].to(outputs))
+        own, target = outputs[positions], source(layer).to(outputs)
+        if anatomy.directions is not None:
+            direction = anatomy.directions[layer].to(outputs)
+            target = own + ((target - own) * direction).sum(-1, keepdim=True) * direction
+        moved = torch.lerp(own, target, gates[layer, :, None].to(outputs))
         return outputs.index_put(positions, moved).flatten(-2)
 
     with ExitStack() as hooks:

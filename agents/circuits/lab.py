@@ -19,6 +19,7 @@ from agents.circuits.probes import (
     EXHAUSTED,
     MIN_PROBES,
     SITUATIONS,
+    TOO_FEW,
     Probe,
     decisions,
     parse_transcript,
@@ -28,7 +29,7 @@ from agents.circuits.probes import (
 from agents.circuits.roles import ROLES
 from agents.circuits.schema import FAILURE, Head
 from agents.decoding.decoder import decoder_class
-from agents.families.config import warn_of_other_environment
+from agents.families.config import AgentConfig, warn_of_other_environment
 from agents.families.loading import LoadedModel, load_model
 from agents.options import AgentOptions, loading_options
 from agents.policies import local_agent
@@ -38,10 +39,12 @@ from agents.policies.constrained import ConstrainedPolicy
 from agents.rendering.encoding import stop_tokens
 from agents.rendering.prompts import ChatPrompt, CompactPrompt
 from agents.rendering.text import CompactFormat
+from agents.rendering.words import WordFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
 from tree_tasks import Episode, InputError, Move, Observation, Stream, Task, TaskFamily, View, randomized_dfs
 from tree_tasks.errors import require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import load_environment, variant_name
+from tree_tasks.game.memory import LAST, OWN, Memory, memory_use
 from tree_tasks.game.moves import OPEN, UNSCORED
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.game.tasks import NAME_POOL
@@ -55,6 +58,7 @@ MOST_GAMES = 8
 """For each probe that is asked for."""
 FACT_FREE_PROBES = 24
 TRIAL_REPLIES = 9
+DFS = SearcherAgent("dfs", randomized_dfs)
 
 
 class BaseLab(ABC):
@@ -68,7 +72,7 @@ class BaseLab(ABC):
         """Load the model if need be, freeze its weights, and choose the games' variant, interface and trees.
 
         The interface and k default to the agent's own, and the depth to what is usual for its kind of model.
-        It warns if the model was trained in another variant of the game.
+        The memory is the one that it was trained under. It warns if that was in another variant of the game.
         """
         self.options = options = LabOptions.take(keywords)
         self.loaded = model if isinstance(model, LoadedModel) else load_to_analyze(model, options.k, keywords)
@@ -85,14 +89,17 @@ class BaseLab(ABC):
             self.format = self.format.by_turns(stop_tokens(self.model, self.loaded.tokenizer))
         elif isinstance(self.format, CompactPrompt):
             self.format = CompactFormat(self.loaded.tokenizer, Briefing())
-        k, pool = 3, NAME_POOL
-        if agent := self.loaded.config:
-            k, pool = agent.k, agent.name_pool or pool
-        trained_in = agent.environment if agent else None
-        warn_of_other_environment(self.model.name_or_path, trained_in, variant_name(self.environment))
+        agent = self.loaded.config or AgentConfig(k=3)
+        self.memory = Memory.of(agent.memory)
+        if self.memory.kind == LAST:
+            raise InputError(f"the agent's memory {self.memory} may hide the very moves that probes change.")
+        if self.memory.kind == OWN and type(self.format) is not WordFormat:
+            raise InputError("an agent that forgets is analysed only if it reads one token a word.")
+        warn_of_other_environment(self.model.name_or_path, agent.environment, variant_name(self.environment))
         depth = options.depth or self.loaded.family.analysis.depth
+        k = agent.k if options.k is None else options.k
         try:
-            self.family = TaskFamily(depth, k if options.k is None else options.k, name_pool=pool)
+            self.family = TaskFamily(depth, k, name_pool=agent.name_pool or NAME_POOL)
             require_listed(self.family)
         except InputError as error:  # The analysis has no such setting.
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
@@ -150,9 +157,14 @@ class BaseLab(ABC):
         games = []
         for index in range(first, first + count):
             task = self._renamed(self.family.task(self.seed, index, "validation"))
-            game = self.environment(task, Stream("analysis", self.seed, index))
-            games.append(game.default_to(self.interface))
+            games.append(self.new_game(task, Stream("analysis", self.seed, index)))
         return games
+
+    def new_game(self, task: Task, stream: Stream | None = None) -> Episode:
+        """Return an episode of the task in the lab's variant, memory and interface."""
+        game = self.environment(task, stream)
+        game.memory = self.memory
+        return game.default_to(self.interface)
 
     @abstractmethod
     def _renamed(self, task: Task) -> Task:
@@ -180,7 +192,7 @@ class Lab(BaseLab):
             raise InputError("a lab needs one interface for all its games; give an interface, such as files.")
         self.format.check(self.family.task(self.seed, 0))
         self.policy = ConstrainedPolicy(self.model, self.format, interface=self.interface)
-        self.transcripts: Agent = SearcherAgent("dfs", randomized_dfs)
+        self.transcripts: Agent = DFS
         view = View.sample(self.family.k)
         listings = list(islice(random_listings(view), 64))
         tries = (ActionTrie(self.format.calls(self.interface, listing)) for listing in listings)
@@ -216,6 +228,17 @@ class Lab(BaseLab):
         calls = self.format.calls(self.interface, view)
         return ActionTrie(calls).paths == self.trie.paths and len(set(map(len, calls[1:]))) == 1
 
+    def played(self, count: int, purpose: str) -> list[list[Probe]]:
+        """Return the decisions in the first `count` games of that purpose, as `transcripts` plays them.
+
+        A game in which a needed turn was erased gives none, since its transcripts no longer show the truth.
+        """
+        played = self._played.setdefault((self.transcripts, purpose), [])
+        for game in rollout(self.transcripts, self.games(count - len(played), purpose, len(played))):
+            is_damaged = memory_use(game.memory, game.steps)["needed_erased"]
+            played.append([] if is_damaged else decisions(self.format, game))
+        return played[:count]
+
     def probes(
         self, count: int, situations: Sequence[str] = SITUATIONS, purpose: str = "selection"
     ) -> list[Probe]:
@@ -228,19 +251,16 @@ class Lab(BaseLab):
         situations = [situations] if isinstance(situations, str) else situations
         for situation in situations:
             require_one_of(SITUATIONS, situation=situation)
-        played = self._played.setdefault((self.transcripts, purpose), [])
         for size in range(count, MOST_GAMES * count + 1, (count + 1) // 2):
-            more = rollout(self.transcripts, self.games(size - len(played), purpose, len(played)))
-            played += [decisions(self.format, game) for game in more]
-            stream = Stream(purpose, self.seed, *situations)
-            drawn = {situation: draw_probes(played[:size], situation, stream) for situation in situations}
+            games, stream = self.played(size, purpose), Stream(purpose, self.seed, *situations)
+            drawn = {situation: draw_probes(games, situation, stream) for situation in situations}
             if min(map(len, drawn.values())) >= count:
                 break
         if EXHAUSTED in situations[1:] and len(drawn[EXHAUSTED][:count]) < MIN_PROBES:
             del drawn[EXHAUSTED]  # Trees of depth 1 have none.
         size = min(count, *map(len, drawn.values()))
         if size < min(MIN_PROBES, count):
-            raise InputError("the episodes hold too few decisions to analyse; raise probes or depth.")
+            raise InputError(TOO_FEW)
         return [probe for probes in drawn.values() for probe in probes[:size]]
 
     def probe(self, transcript: Probe | str | Episode) -> Probe:
@@ -253,7 +273,7 @@ class Lab(BaseLab):
         if isinstance(transcript, str):
             wording = UPDOWN if self._calls_hold_names else self.interface
             calls = list(map(str, wording.calls(View(self.family.k))))
-            transcript = parse_transcript(transcript, calls, self.environment)
+            transcript = parse_transcript(transcript, calls, self.new_game)
         if not isinstance(transcript, Episode):
             raise InputError(f"a probe is made from a transcript or an Episode, not {transcript!r:.60}.")
         self.format.check(transcript.default_to(self.interface).task)
@@ -270,7 +290,7 @@ class Lab(BaseLab):
             probes = [probes]
         if not probes:
             raise InputError("give at least one probe, transcript or episode.")
-        return ProbeSet(self.policy, list(map(self.probe, probes)))
+        return ProbeSet(self.policy, self.anatomy, list(map(self.probe, probes)))
 
     def pairs(self, role: str, count: int, purpose: str = "selection") -> PatchedPairs:
         """Return probes of `history` or `failure`, with counterfactuals that differ only in that fact."""
@@ -283,14 +303,15 @@ class Lab(BaseLab):
             new_nodes = [probe for probe in probes[size:] if probe.episode not in used]
             probes = dead_ends + [probe.with_status_flipped() for probe in new_nodes[: size - size // 2]]
         stream = Stream(purpose, self.seed)
-        return PatchedPairs(self.policy, [ROLES[role].make_pair(probe, stream) for probe in probes])
+        pairs = [ROLES[role].make_pair(probe, stream) for probe in probes]
+        return PatchedPairs(self.policy, self.anatomy, pairs)
 
     def sample(self, count: int, purpose: str = "selection") -> MixedSample:
         """Return up to `count` probes of every situation, run and ready for ablation."""
         probes = self.probes(count, SITUATIONS, purpose)
         games = self._played[self.transcripts, purpose]
         frequency = Counter[str](probe.situation for game in games for probe in game)
-        return MixedSample(self.policy, probes, frequency, self.seed)
+        return MixedSample(self.policy, self.anatomy, probes, frequency, self.seed)
 
     def without_fact(self, role: str) -> Outputs:
         """Return the heads' outputs at decisions where the role's fact is absent, as a source for `play`."""
@@ -317,14 +338,14 @@ class Lab(BaseLab):
         return games
 
     def _play_patched(self, games: list[Episode], gates: Gates, source: Outputs, donors: Tensor) -> None:
-        """Play a batch of games with patched heads. `donors[game, turn]` is the probe of `source` to use."""
+        """Play a batch of games with patched heads. `donors[game, move]` is the probe of `source` to use."""
         decoder = decoder_class(self.model)(self.model)  # Unlike the shortcuts, it passes every hook.
         player = Player(self.policy, games, decoder)
 
         def donor_outputs(layer: int) -> Tensor:
             """Return the layer's new outputs for the decisions of the forward pass under way."""
             rows, read = list(player.branches), decoder.read[0].cpu()
-            chosen = donors[rows, [len(games[row].steps) for row in rows]]
+            chosen = donors[rows, [games[row].actions for row in rows]]
             return source[layer, chosen[read], torch.tensor(list(player.branches.values()))[read]]
 
         with intervening(self.anatomy, gates, lambda: decoder.read, donor_outputs):

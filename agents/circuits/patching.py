@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from agents.circuits.heads import Anatomy, Gates, integrated_gradients, intervening
-from agents.circuits.probes import Probe
+from agents.circuits.probes import DEAD_END, EXHAUSTED, Probe
 from agents.circuits.roles import Pair, Pairs, Role
 from agents.circuits.schema import PATCHING, Head
 from agents.decoding.decoder import Decoder, context_length
@@ -33,13 +33,13 @@ class ProbeSet:
     what each head gave there, `attention` where it looked, and `log_probs` the decision itself.
     """
 
-    def __init__(self, policy: ConstrainedPolicy, probes: Sequence[Probe]) -> None:
+    def __init__(self, policy: ConstrainedPolicy, anatomy: Anatomy, probes: Sequence[Probe]) -> None:
         """Run the model on the probes, and store its decisions with each head's outputs and attention.
 
         It refuses probes that do not fit in the context, or whose calls do not branch at the same tokens.
         """
         self.policy, self.probes = policy, list(probes)
-        self.anatomy, self.device = Anatomy(policy.model), policy.model.device
+        self.anatomy, self.device = anatomy, policy.model.device
         tries, numbers = zip(*(policy.table.trie_of(probe.rendering.calls) for probe in probes), strict=True)
         self._trie, self._branch_numbers = tries[0], torch.tensor(numbers)
         if any(trie.paths != self._trie.paths for trie in tries):
@@ -55,6 +55,8 @@ class ProbeSet:
             [[len(branch.stem) - len(trie.stem) - 1 for branch in trie.branches] for trie in tries]
         )
         """Where each probe's branches are decided, counted from the end of its sequence."""
+        self.has_wide_window = policy.backbone.family.from_scratch and (anatomy.window(0) or 0) > 2
+        """Whether the first layer of a small model copies each move to the words after it."""
         self._decoder = Decoder(policy.model)
         self._decide()  # It fills the cache, with the quick implementation of attention.
         self._record()
@@ -131,10 +133,16 @@ class ProbeSet:
         return by_token[torch.arange(len(by_token))[:, None], self._offsets].float()
 
     def _span_mask(self, label: str) -> Float[Tensor, "probe span"]:
-        """Return 1 for the spans with that label, and 0 for all others."""
+        """Return 1 for the spans with that label, and 0 for all others.
+
+        With `has_wide_window`, an earlier move also lies in the status and the name after it, unless those
+        are the current ones.
+        """
         mask = torch.zeros(len(self.probes), self.attention.shape[-1])
         for row, probe in enumerate(self.probes):
-            mask[row, probe.labelled(label)] = 1
+            for span in probe.labelled(label):
+                is_copied = self.has_wide_window and label == "earlier_moves" and span + 3 < len(probe.spans)
+                mask[row, span : span + (3 if is_copied else 1)] = 1
         return mask
 
     @cached_property
@@ -159,10 +167,15 @@ class MixedSample(ProbeSet):
     """Probes of every situation, on which heads are ablated. `frequency` counts each situation in play."""
 
     def __init__(
-        self, policy: ConstrainedPolicy, probes: Sequence[Probe], frequency: Counter[str], seed: int
+        self,
+        policy: ConstrainedPolicy,
+        anatomy: Anatomy,
+        probes: Sequence[Probe],
+        frequency: Counter[str],
+        seed: int,
     ) -> None:
         """Run the model on the probes, and weight each by how often its situation arises, for `donors`."""
-        super().__init__(policy, probes)
+        super().__init__(policy, anatomy, probes)
         counts = torch.tensor([frequency[probe.situation] for probe in probes], dtype=torch.double)
         self._weights, self._seed = (counts / counts.sum()).float(), seed
 
@@ -177,7 +190,7 @@ class MixedSample(ProbeSet):
 
     def right_move(self, log_probs: LogProbs) -> Float[Tensor, " probe"]:
         """Return the log-probability of making any move that depth-first search might make."""
-        goes_up = torch.tensor([probe.situation.goes_up for probe in self.probes])
+        goes_up = torch.tensor([probe.situation in (DEAD_END, EXHAUSTED) for probe in self.probes])
         wrong = self.tried | goes_up[:, None]
         wrong[:, UP] = ~goes_up
         return log_probs.masked_fill(wrong, -torch.inf).logsumexp(-1)
@@ -189,14 +202,15 @@ class PatchedPairs(Pairs):
     Noising takes the fact from a probe, and denoising gives it to a counterfactual.
     """
 
-    def __init__(self, policy: ConstrainedPolicy, pairs: Iterable[Pair]) -> None:
+    def __init__(self, policy: ConstrainedPolicy, anatomy: Anatomy, pairs: Iterable[Pair]) -> None:
         """Run the model on the probes and their counterfactuals, and note which actions each pair compares.
 
         If no pair names rivals, the right action is compared with all the others.
         """
         probes, counterfactuals, right, rivals = zip(*pairs, strict=True)
-        self.probes, self.counterfactuals = ProbeSet(policy, probes), ProbeSet(policy, counterfactuals)
-        self._anatomy = self.probes.anatomy
+        self.anatomy = anatomy
+        self.probes = ProbeSet(policy, anatomy, probes)
+        self.counterfactuals = ProbeSet(policy, anatomy, counterfactuals)
         self._right = self.probes.action_mask([action] for action in right)
         self._rivals = self.probes.action_mask(rivals) if any(rivals) else ~self._right
 
@@ -205,20 +219,28 @@ class PatchedPairs(Pairs):
         """How much higher the log-odds are in each probe than in its counterfactual."""
         return self._log_odds(self.probes.log_probs) - self._log_odds(self.counterfactuals.log_probs)
 
+    @cached_property
+    def outputs(self) -> Float[Tensor, "side layer pair branch head head_width"]:
+        """The heads' outputs in the probes, and in their counterfactuals."""
+        return torch.stack([self.probes.outputs, self.counterfactuals.outputs])
+
     def moved(self, heads: Iterable[Head]) -> Float[Tensor, "direction pair"]:
         """Return how far the log-odds move by noising and by denoising these heads."""
-        return self._moved_by(self._anatomy.mask(heads))
+        return self._moved_by(self.anatomy.mask(heads))
 
     def attributions(self, among: Iterable[Head] | None = None) -> Float[Tensor, "layer head"]:
         """Return each head's share of the gap, as the heads `among` (or all) are patched together."""
-        gates = self._anatomy.mask(self._anatomy.heads if among is None else among)
+        gates = self.anatomy.mask(self.anatomy.heads if among is None else among)
         return integrated_gradients(self._moved_by, gates) / float(self.gap.mean())
 
     def attending_heads(self, role: Role) -> list[Head]:
         """Return the heads that look at the role's fact on either side, those that look most first."""
         excess: dict[Head, float] = {}
+        labels = role.labels
+        if self.probes.has_wide_window and "earlier_moves" in labels:  # The current words hold the last one.
+            labels += ("current_status", "current_name")
         for probes in (self.probes, self.counterfactuals):
-            for label in role.labels:
+            for label in labels:
                 attention = probes.attention_on(label, role.branch).mean(-1)
                 chance = probes.chance(label, role.branch).mean(-1)
                 for head in map(tuple, above_chance(attention, chance).nonzero().tolist()):

@@ -8,23 +8,40 @@ from itertools import count, islice
 
 from agents.policies.action_trie import ActionTrie
 from agents.rendering.base import Format, Rendering, Span
-from tree_tasks import UP, Episode, InputError, Interface, Move, Observation, Stream, View, task_from_record
+from tree_tasks import (
+    FORGET,
+    UP,
+    Episode,
+    InputError,
+    Interface,
+    Move,
+    Observation,
+    Stream,
+    View,
+    task_from_record,
+)
 from tree_tasks.errors import require_one_of
-from tree_tasks.game.episode import Environment, Rules
+from tree_tasks.game.episode import Rules
 from tree_tasks.game.mistakes import situations_along
 from tree_tasks.game.moves import OPEN, Situation, Step
-from tree_tasks.game.tasks import NAME_POOL
+from tree_tasks.game.tasks import NAME_POOL, Task
 from tree_tasks.storage.files import JsonObject
 
 DEAD_END, NEW, PARTLY_TRIED, EXHAUSTED = Situation
 SITUATIONS = tuple(map(str, Situation))
+FINISHED = "finished"
+"""Stands in the place of the situation wherever the player forgot a turn, and made no move."""
 MIN_PROBES = 4
 """The fewest from which an interval is made."""
+TOO_FEW = "the episodes hold too few decisions to analyse; raise probes or depth."
 
 
 @dataclass(frozen=True, repr=False)
 class Probe:
-    """A `Transcript` up to a decision. A counterfactual has other views or actions, and is rendered anew."""
+    """A `Transcript` of the turns that are shown at a decision.
+
+    A counterfactual has other views or actions, and is rendered anew.
+    """
 
     format: Format
     episode: Episode
@@ -32,7 +49,7 @@ class Probe:
     nodes: tuple[int, ...]
     actions: tuple[int, ...]
     """One fewer than views: the next is the decision."""
-    situation: Situation
+    situation: str
 
     @property
     def rules(self) -> Rules:
@@ -49,7 +66,7 @@ class Probe:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Its moves, each with the node that it led to."""
+        """Its moves, each with the node of the next shown turn."""
         return [Step(Move(action), self.nodes[turn + 1], None) for turn, action in enumerate(self.actions)]
 
     @cached_property
@@ -150,15 +167,29 @@ class Probe:
         return replace(self, views=(self.views[0]._replace(query=query), *self.views[1:]))
 
 
+def half_of(probes: int) -> int:
+    """Return half of a number of probes, but no fewer than an interval needs."""
+    return max(probes // 2, MIN_PROBES)
+
+
 def decisions(format: Format, episode: Episode) -> list[Probe]:
     """Return a probe for every decision of a strict episode, with the coming one if it has not ended."""
     nodes = (0, *(step.node for step in episode.steps))
-    actions = tuple(step.move.action or UP for step in episode.steps)
-    views = tuple(map(episode.view, range(len(nodes))))
-    probes = [
-        Probe(format, episode, views[: turn + 1], nodes[: turn + 1], actions[:turn], situation)
-        for turn, situation in enumerate(situations_along(episode.task, episode.steps))
-    ]
+    actions = [step.move.action or UP for step in episode.steps]
+    views = list(map(episode.view, range(len(nodes))))
+    held_turns, probes = episode.memory.held_along(episode.steps), []
+    for now, situation in enumerate(situations_along(episode.task, episode.steps)):
+        shown = [*next(held_turns), now]
+        probes.append(
+            Probe(
+                format,
+                episode,
+                tuple(views[turn] for turn in shown),
+                tuple(nodes[turn] for turn in shown),
+                tuple(actions[turn] for turn in shown[:-1]),
+                FINISHED if actions[now : now + 1] == [FORGET] else situation,
+            )
+        )
     return probes[:-1] if episode.outcome else probes
 
 
@@ -183,7 +214,7 @@ def with_new_children(view: View, fits: Callable[[View], bool], taken: Collectio
     )
 
 
-def parse_transcript(text: str, calls: Sequence[str], environment: Environment) -> Episode:
+def parse_transcript(text: str, calls: Sequence[str], new_game: Callable[[Task], Episode]) -> Episode:
     """Return the episode that a user's transcript shows, such as `open n17 down(2) dead_end n42`.
 
     `calls` has the text of each action. Nodes that it never shows become leaves, and one of them the goal. It
@@ -218,7 +249,7 @@ def parse_transcript(text: str, calls: Sequence[str], environment: Environment) 
     tree = record_of(())
     if not unseen:
         raise InputError("the transcript leaves no place for the goal.")
-    episode = environment(task_from_record({"tree": tree, "goal": unseen[-1]}))
+    episode = new_game(task_from_record({"tree": tree, "goal": unseen[-1]}))
     for action, words in zip(actions, observations[1:], strict=True):
         episode.step(action)
         if episode.outcome:

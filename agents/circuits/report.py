@@ -17,7 +17,7 @@ from agents.circuits.figures import (
     over_training,
 )
 from agents.circuits.schema import REPORT_FILE, columns, head_names, roles_of
-from agents.circuits.verdict import VERDICTS, endings, holds
+from agents.circuits.verdict import FAULTS, VERDICTS, endings, holds
 from agents.reporting.intervals import Estimate, show
 from agents.reporting.pages import write_page
 from agents.reporting.plotting import save
@@ -174,14 +174,15 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
             {"Role": role, "Gap in nats": evidence["gap"]}
             | titled(patch, heads="Patched", share="Share carried")
             for role, evidence in circuit["roles"].items()
-            for patch in [evidence.get("group_patch"), *evidence["patches"]]
+            for place, patch in enumerate([evidence.get("group_patch"), *evidence["patches"]])
+            if not place or patch["heads"] != evidence["heads"]
         ),
         ("faithfulness.png", faithfulness(circuit)),
     )
     yield PageSection(
         "Where do heads look?",
-        "Red frames mark established heads. Each map is a mean over other decisions, those at which its fact "
-        "matters, so a head's three values may add up to more than 1.",
+        "Red frames mark established heads. Each map is a mean over different decisions, those at which its "
+        "fact matters, so a head's three values may add up to more than 1.",
         figure=("heads.png", attention_maps(circuit)),
     )
     if circuit["plays"]:
@@ -195,6 +196,18 @@ def _patching_sections(circuit: JsonObject) -> Iterator[PageSection]:
             ),
             ("ablations.png", ablation_bars(circuit)),
         )
+    forgetting = circuit.get("forgetting", {})
+    if "sublayers" in forgetting:
+        yield PageSection(
+            "What makes it forget?",
+            "Two transcripts differ in whether the last turn is finished. Only the mean difference between "
+            "their outputs is patched, so a part that just fetches a name carries nothing.",
+            (titled(row, name="Patched", share="Share carried") for row in forgetting["sublayers"]),
+        )
+    if "removals" in forgetting:
+        text = f"Here the fact is fixed in {forgetting['carrier']}, at every decision."
+        rows = (titled(games, fact="The fact", **FAULTS) for games in forgetting["removals"])
+        yield PageSection("Does it forget without that?", text, rows)
     if timeline := circuit["timeline"]:
         figure = over_training(columns(timeline["points"]), timeline["heads"], timeline["stages"])
         text = "The final heads in each snapshot, on the same DFS transcripts. Episode 0 is before PPO."

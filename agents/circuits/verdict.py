@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from agents.circuits.schema import (
     FAILURE,
     HISTORY,
+    PATCHING,
     RANKING,
     SWAPPING,
     Evidence,
@@ -20,8 +21,20 @@ from agents.circuits.schema import (
     roles_of,
 )
 from agents.reporting.intervals import percent
+from tree_tasks.game.memory import ALL
 from tree_tasks.storage.files import JsonObject
 
+WRONG_MOVES = 0.05
+"""The most that the probability of a wrong move may rise without the fact that makes an agent forget."""
+SUPPLIED = 0.8
+"""The base supplied a fact if that could be read in this share of transcripts before PPO."""
+FAULTS = {
+    "overflows": "Games that overflow",
+    "erases": "That erase a needed turn",
+    "errs": "With a mistake of search",
+    "wrong_move": "Wrong moves in intact contexts",
+}
+"""What is measured without the fact that makes an agent forget, with its title."""
 VERDICTS = {
     "found": "This model searches with the paper's circuit: history heads and failure heads.",
     "partial": "Part of the paper's circuit is there, but the whole is not established.",
@@ -40,6 +53,8 @@ ENDINGS = {
     "repeated_move": "repeating a move",
     "down_at_leaf": "going down at a dead end",
     "up_at_root": "going up at the root",
+    "no_such_action": "making an impossible call",
+    "memory_full": "overflowing its memory",
 }
 JOBS = {
     "dead_end": "helps it go up at dead ends",
@@ -71,6 +86,29 @@ def shortfall(evidence: Evidence, rule: Thresholds, head_count: float) -> str | 
     if len(evidence["heads"]) > rule.most_heads * head_count:
         return "it takes most of the model's heads"
     return None
+
+
+def forgetting_shortfall(evidence: JsonObject) -> str | None:
+    """Return why the role of forgetting is not established, or None if it is."""
+    if evidence["when_finished"]["low"] <= 0.5:
+        return "it is not shown to forget most finished turns"
+    if evidence["when_unfinished"]["high"] >= 0.5:
+        return "it is not shown to keep most other turns"
+    if "carrier" not in evidence or evidence["share"]["low"] < PATCHING.group_share:
+        return f"no layer's heads or MLP are shown to carry {percent(PATCHING.group_share)} of the gap"
+    return None
+
+
+def is_forgetting_as_predicted(intact: JsonObject, never: JsonObject, always: JsonObject) -> bool:
+    """Return whether games overflow if no turn seems finished, and lose needed turns if every turn does.
+
+    That must be so in most games, and clearly more often than in intact ones, with hardly more wrong moves.
+    """
+    return all(
+        games[fault]["low"] > max(intact[fault]["high"], 0.5)
+        and games["wrong_move"]["mean"] - intact["wrong_move"]["mean"] <= WRONG_MOVES
+        for games, fault in ((never, "overflows"), (always, "erases"))
+    )
 
 
 def group_effect(evidence: Evidence) -> JsonObject | None:
@@ -118,6 +156,8 @@ def summary(circuit: JsonObject, head_count: int) -> list[str]:
     """Return the findings of an analysis as sentences."""
     success, games = percent(circuit["play"]["success"]["mean"]), circuit["play"]["episodes"]
     wins = f"It wins {success} of {games} games at depth {circuit['depth']}"
+    if circuit.get("memory", ALL) != ALL:
+        wins += f" under the memory {circuit['memory']}"
     if circuit["environment"]:
         wins += f" of the variant {circuit['environment']}"
     roles = [_role_sentence(role, evidence, head_count) for role, evidence in roles_of(circuit).items()]
@@ -129,10 +169,9 @@ def summary(circuit: JsonObject, head_count: int) -> list[str]:
 
 def _role_sentence(role: str, evidence: Evidence, head_count: int) -> str:
     """Return sentences on whether a role is established, how large its gap is, and which heads carry that."""
-    heads, reason = evidence["heads"], evidence.get("shortfall")
-    status = f"not established, since {reason}" if reason else "established"
+    heads = evidence["heads"]
     text = (
-        f"{role.capitalize()}: {status}. Changing {FACTS[role]} moves the decision by "
+        f"{role.capitalize()}: {_status(evidence)}. Changing {FACTS[role]} moves the decision by "
         f"{evidence['gap']['mean']:z.1f} nats in the right direction."
     )
     if effect := group_effect(evidence):
@@ -167,6 +206,39 @@ def _experiment_sentences(circuit: JsonObject, head_count: int) -> Iterator[str]
             f"is freed, it takes that child with {exhausted['freed_child']['mean']:.2f}, so up {wins} "
             "because of which children were tried."
         )
+    if "forgetting" in circuit:
+        yield from _forgetting_sentences(circuit["forgetting"])
+
+
+def _forgetting_sentences(evidence: JsonObject) -> Iterator[str]:
+    """Yield sentences on what makes an agent forget, on games without it, and on what the base supplied."""
+    finished, needed = evidence["when_finished"]["mean"], evidence["when_unfinished"]["mean"]
+    yield (
+        f"Forgetting: {_status(evidence)}. It forgets a finished turn with probability {finished:.2f}, and "
+        f"one that is still needed with {needed:.2f}."
+    )
+    if evidence["shortfall"]:
+        return
+    carrier, share = evidence["carrier"], percent(evidence["share"]["mean"])
+    yield f"Whether the last turn is finished is first held by {carrier}, with {share} of the gap."
+    for games in evidence["removals"][1:]:
+        overflows, erases, errs, wrong = (percent(games[fault]["mean"]) for fault in FAULTS)
+        yield (
+            f"With that set to {games['fact']}, {overflows} of games overflow, {erases} erase a needed turn "
+            f"and {errs} have a mistake of search. In intact contexts, {wrong} of moves are wrong."
+        )
+    yield f"These two results are {'' if evidence['as_predicted'] else 'not '}as predicted."
+    if before := evidence["readable_before_ppo"]:
+        supplied = "supplied" if before["low"] >= SUPPLIED else "is not shown to supply"
+        yield (
+            f"Before PPO, that fact could be read there in {percent(before['mean'])} of transcripts, so the "
+            f"base {supplied} the comparison of names. Reward taught the agent to act on it."
+        )
+
+
+def _status(evidence: Evidence | JsonObject) -> str:
+    """Say that a role is established, or why it is not."""
+    return f"not established, since {reason}" if (reason := evidence.get("shortfall")) else "established"
 
 
 def _chat_sentences(circuit: JsonObject) -> Iterator[str]:

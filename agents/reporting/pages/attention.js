@@ -12,7 +12,7 @@ function draw(choice, step) {
   drawTree(task, {
     path: path.slice(0, step + 1),
     heat: heatOf(words, ended ? [] : weights),
-    chances: chances[step],
+    chances: chances[step]?.slice(0, task.k + 1),  // The one after those is of forget().
     mistakes: ended && example.outcome !== "goal" ? [[path[decision], actions[decision]]] : [],
   });
   byId("chances").textContent = ended ? `Ended: ${example.outcome.replaceAll("_", " ")}.`
