@@ -238,7 +238,9 @@ class ChatAnalysis(Analysis):
             if roles[HISTORY]["heads"]:
                 groups[HISTORY] = roles[HISTORY]["heads"]
         circuit.setdefault("ranking_heads", [])
+        stages = lab.loaded.config.history if lab.loaded.config else []
         circuit |= {
+            "supervised": any(stage.get("preparation", {}).get("recall_steps") for stage in stages),
             "sameness": sameness(records),
             "probes": self.probes,
             "interfaces": [lab.interface_record(roles), *records],

@@ -243,6 +243,8 @@ def _status(evidence: Evidence | JsonObject) -> str:
 
 def _chat_sentences(circuit: JsonObject) -> Iterator[str]:
     """Yield sentences on what a chat agent's heads do in other interfaces, and what blinding them does."""
+    if circuit.get("supervised"):
+        yield "A supervised warm-up taught it these facts, and may have told these heads where to look."
     yield SAMENESS[circuit["sameness"]]
     tested = [] if circuit["sameness"] == "untested" else circuit["interfaces"][1:]
     for interface in tested:
