@@ -164,7 +164,9 @@ class ModelRecipe:
     )
     base_weight_decay: float = flag(0.1, "Weight decay on the matrices in recall training.", 0)
     base_echo: float = flag(0.25, "The weight of echoing the word before each name in recall training.", 0)
-    base_same_name: float = flag(0.0, "The weight of telling there if a name equals the one before.", 0)
+    base_same_name: float = flag(
+        0.0, "The weight of telling there if a name equals the last, or any before.", 0
+    )
     base_sharpening: float = flag(
         2.0, "Multiplies attention scores above the first layer, after recall training.", 0
     )

@@ -3,7 +3,7 @@
 The text is triples of a random status, name and action. At each name the model predicts the
 actions that followed that name before. That copying habit is what pretrained models bring, and
 the opposite of search. If its first layer reaches the name before, it also echoes the last action, and
-it may be asked whether the two names are the same.
+it may be asked to compare names: whether this one equals the one before, and whether it equals any before.
 
 Its sequences grow as long as a deep search. PPO's short games would blur the attention that it learns
 there, so its scores are then sharpened, and PPO changes the weights behind them slowly.
@@ -134,7 +134,7 @@ def train_recall(
     generator = torch.Generator().manual_seed(seed)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     sees_last_name = recipe.architecture == "gpt_neo" and recipe.window >= NAME_WINDOW
-    probe = torch.zeros(k + 2, recipe.hidden_size, requires_grad=True)  # The last action, and sameness.
+    probe = torch.zeros(k + 3, recipe.hidden_size, requires_grad=True)  # It is not kept.
     parameters.append(probe)
     matrices = [weight for weight in parameters if weight.dim() > 1]
     vectors = [weight for weight in parameters if weight.dim() == 1]
@@ -167,11 +167,8 @@ def train_recall(
             recall = F.cross_entropy(logits[:, first_action:], recalled[:, -len(names) :].flatten(0, 1))
             loss = recall + recipe.base_echo * echo
             if sees_last_name:
-                later = names[1:]
-                answers = F.linear(hidden, probe).unflatten(0, (rows, -1))[:, 1:]
-                last_action = F.cross_entropy(answers[..., 1:].mT, ids[:, later - 2] - first_action)
-                is_same = (ids[:, later] == ids[:, later - 3]).float()
-                same_name = F.binary_cross_entropy_with_logits(answers[..., 0], is_same)
+                answers = F.linear(hidden, probe).unflatten(0, (rows, -1))
+                last_action, same_name = _probe_losses(answers, ids, names, first_action)
                 loss = loss + recipe.base_echo * last_action + recipe.base_same_name * same_name
             loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -180,6 +177,22 @@ def train_recall(
             optimizer.zero_grad()
             bar.advance(line)
     _sharpen(model, recipe.base_sharpening)
+
+
+def _probe_losses(
+    answers: Float[Tensor, "row name answer"], ids: Int[Tensor, "row token"], names: Tensor, first_action: int
+) -> tuple[Tensor, Tensor]:
+    """Return a linear probe's losses at the positions `names`: on the last action, and on comparing names.
+
+    Its first two answers are whether the name equals the one before, and whether it equals any before.
+    """
+    answers, names = answers[:, 1:], names[1:]  # Nothing comes before the first.
+    last_action = F.cross_entropy(answers[..., 2:].mT, ids[:, names - 2] - first_action)
+    is_earlier = torch.arange(ids.shape[1]) < names[:, None]
+    is_last = ids[:, names] == ids[:, names - 3]
+    is_known = ((ids[:, names, None] == ids[:, None]) & is_earlier).any(-1)
+    truth = torch.stack([is_last, is_known], -1).float()
+    return last_action, F.binary_cross_entropy_with_logits(answers[..., :2], truth)
 
 
 @torch.no_grad()
