@@ -1,7 +1,7 @@
 """`python -m benchmarks [PART ...]` times jobs on one thread, and prints a line of JSON for each part.
 
 It runs from a checkout, and is not part of the package. A part has two sides, which are timed in
-one run: ours beside a stock tool's, a large job beside a small one, or ours with and without one shortcut.
+one run: ours beside a stock tool's, the end of a game beside its start, or ours with and without one shortcut.
 A shortcut is kept only if it changes nothing but rounding, and makes a documented job 1.5 times as fast.
 """
 
@@ -17,15 +17,12 @@ import torch
 from benchmarks.jobs import (
     GuidedEpisode,
     cpu_agent,
-    django_tasks,
-    evaluation_speed,
-    flat_folder,
     playing_speed,
     ppo_speed,
-    speeds_along_a_game,
+    times_along_a_game,
     training_speed,
 )
-from benchmarks.peers import StockGenerate, stock_grpo
+from benchmarks.peers import StockForward, StockGenerate, stock_grpo
 
 Speeds = tuple[float, float]
 """Actions a second: ours, and those of the side that we are compared with."""
@@ -47,36 +44,17 @@ def playing() -> Speeds:
     return _beside_generate("bundled-chat", depth=2, count=16, interface="files")
 
 
-def tenfold() -> Speeds:
-    """Time an evaluation of bundled at depth 4 with 5,000 episodes, beside one with 500."""
-    job = partial(evaluation_speed, "bundled", depths=[4])
-    job(episodes=1)  # Libraries load here.
-    return job(episodes=5000), job(episodes=500)
-
-
-def width() -> Speeds:
-    """Time an evaluation of dfs in files on a folder of 2,000 entries, beside one of 200."""
-    job = partial(evaluation_speed, "dfs", episodes=100, interface="files")
-    job(tasks=flat_folder(20))  # Libraries load here.
-    return job(tasks=flat_folder(2000)), job(tasks=flat_folder(200))
-
-
-def uncut_dataset() -> Speeds:
-    """Time an evaluation of dfs on an uncut dataset of Django, beside the same games on its source."""
-    source, dataset = django_tasks()
-    job = partial(evaluation_speed, "dfs", episodes=200, split="test")
-    evaluation_speed("dfs", episodes=1)  # Libraries load here.
-    return job(tasks=dataset), job(tasks=source)
+def forgetting() -> Speeds:
+    """Time one long game of bundled-forget, beside a stock forward pass on its remembered turns each step."""
+    agents = (cpu_agent("bundled-forget"), StockForward("bundled-forget"))
+    ours, stock = (times_along_a_game(agent, 20_000, "own:48") for agent in agents)
+    return len(ours) / (ours[-1] - ours[0]), len(stock) / (stock[-1] - stock[0])
 
 
 def long_game() -> Speeds:
     """Time the last tenth of a folded game of 10,000 moves by bundled, beside its first tenth."""
-    return speeds_along_a_game(cpu_agent("bundled"), 10_000, "folded")
-
-
-def long_gpt2_game() -> Speeds:
-    """Time the same for bundled-gpt2, which runs on the decoder that all other models use."""
-    return speeds_along_a_game(cpu_agent("bundled-gpt2"), 10_000, "folded")
+    times = times_along_a_game(cpu_agent("bundled"), 10_000, "folded")
+    return 1000 / (times[-1] - times[-1001]), 1000 / (times[1000] - times[0])
 
 
 def fast_path() -> Speeds:
@@ -134,10 +112,9 @@ def _with_and_without(job: Callable[[], float], shortcut: str, replacement: obje
         return ours, job()
 
 
-PEERS = (training, evaluation, playing)
-SIZES = (tenfold, width, uncut_dataset, long_game, long_gpt2_game)
+PEERS = (training, evaluation, playing, forgetting)
 SHORTCUTS = (fast_path, frozen_blocks, length_groups, shared_prefix, guessing)
-PARTS = {part.__name__: part for part in (*PEERS, *SIZES, *SHORTCUTS)}
+PARTS = {part.__name__: part for part in (*PEERS, long_game, *SHORTCUTS)}
 
 
 def main() -> None:

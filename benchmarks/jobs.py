@@ -5,20 +5,18 @@ Training has a learning rate of 0, so that both sides of a comparison play alike
 
 import tempfile
 import time
-from importlib import metadata
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState
 
-from agents import Agent, evaluate, load_agent, read_episodes, rollout
+from agents import Agent, load_agent, rollout
 from agents.families.loading import load_model
 from agents.rollouts import turns
-from hub_cards import build_dataset
 from training import PPOConfig, PPOTrainer
-from tree_tasks import Episode, Move, Stream, TaskFamily, randomized_dfs
+from tree_tasks import FORGET, Episode, Move, Stream, TaskFamily, randomized_dfs
+from tree_tasks.game.searchers import should_forget
 from tree_tasks.sources.picking import with_words, without_goal
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -46,7 +44,7 @@ class GuidedEpisode(CountedEpisode):
     """An episode that follows DFS whatever the model chose, and so is as long as a trained agent's."""
 
     def step(self, move: Move | int) -> None:
-        super().step(randomized_dfs(self))
+        super().step(FORGET if should_forget(self) else randomized_dfs(self))
 
 
 class RolloutClock(TrainerCallback):
@@ -95,34 +93,8 @@ def playing_speed(agent: Agent, depth: int, count: int, interface: str = "updown
     return sum(len(game.steps) for game in games) / (time.process_time() - start)
 
 
-def speeds_along_a_game(agent: Agent, moves: int, memory: str) -> tuple[float, float]:
-    """Return the agent's speed in the last tenth and in the first tenth of one long game without a goal."""
+def times_along_a_game(agent: Agent, moves: int, memory: str) -> list[float]:
+    """Return the time at the start of one long game without a goal, and after each of its steps."""
     game = GuidedEpisode(without_goal(TaskFamily(12).task(0, 0, "test")), memory=memory, step_limit=moves)
     agent.begin([Episode(game.task, memory=memory)])([0])  # Libraries load here.
-    times = [time.process_time(), *(time.process_time() for _ in turns(agent.begin([game]), [game]))]
-    tenth = moves // 10
-    return tenth / (times[-1] - times[-1 - tenth]), tenth / (times[tenth] - times[0])
-
-
-def evaluation_speed(name: str, episodes: int, **settings: Any) -> float:
-    """Return the speed of a whole evaluation, with its files and its report."""
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.process_time()
-        evaluate(name, folder, episodes=episodes, quiet=True, **settings)
-        seconds = time.process_time() - start
-        return sum(len(episode.record["actions"]) for episode in read_episodes(folder)) / seconds
-
-
-def django_tasks() -> tuple[Path, Path]:
-    """Return Django's source folder, and a new dataset of its first 200 test tasks on the uncut tree."""
-    source = Path(str(metadata.distribution("django").locate_file("django")))
-    dataset = Path(SCRATCH.name, "django")
-    build_dataset(dataset, tasks=source, train=0, validation=0, test=200, quiet=True)
-    return source, dataset
-
-
-def flat_folder(entries: int) -> Path:
-    """Write a list of paths whose tree is one folder with that many files, and return where it is."""
-    path = Path(SCRATCH.name, f"{entries}.txt")
-    path.write_text("".join(f"data/file-{number:05d}.csv\n" for number in range(entries)))
-    return path
+    return [time.process_time(), *(time.process_time() for _ in turns(agent.begin([game]), [game]))]

@@ -33,11 +33,24 @@ class StockGenerate(Agent):
         renderings = list(map(self._format.render, episodes))
 
         def act(live: list[int]) -> list[int]:
-            prompts = {"input_ids": [renderings[row].ids for row in live]}
-            self._model.generate(**self._tokenizer.pad(prompts, padding_side="left", return_tensors="pt"))
+            self._run([renderings[row].ids for row in live])
             return [randomized_dfs(episodes[row]) for row in live]
 
         return act
+
+    def _run(self, prompts: list[list[int]]) -> None:
+        """Generate a reply to each prompt."""
+        padded = self._tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        self._model.generate(**padded)
+
+
+class StockForward(StockGenerate):
+    """The same for one game, by a single forward pass a step. In its favour, nothing is sampled."""
+
+    @torch.inference_mode()
+    def _run(self, prompts: list[list[int]]) -> None:
+        """Compute the logits after the one prompt."""
+        self._model(torch.tensor(prompts), use_cache=False, logits_to_keep=1)
 
 
 def stock_grpo(rollouts: int) -> GRPOTrainer:
