@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +17,9 @@ from agents.rendering.base import Calls, Format
 from agents.rollouts import Act, Agent, Description, turns
 from agents.trajectory import Choice, Trajectory
 from tree_tasks import FORGET, Episode, Interface, Move, Outcome, Task
-from tree_tasks.game.episode import Playable
+from tree_tasks.game.episode import Playable, move_of
 from tree_tasks.game.memory import ALL, OWN
 from tree_tasks.interfaces.base import UPDOWN, require_updown
-
-_move_of = cache(Move)
-"""Moves are shared, since making one for each action slows the small model."""
 
 
 @dataclass(eq=False, repr=False)
@@ -168,7 +164,7 @@ class Player:
         """
         self.episodes[row].reply_tokens += len(self.calls[row][action])
         forgets = row in self._may_forget and action == len(self.calls[row]) - 1
-        return _move_of(FORGET if forgets else action)
+        return move_of(FORGET if forgets else action)
 
 
 class Recorder:

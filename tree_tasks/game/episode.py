@@ -4,7 +4,7 @@ import copy
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Protocol, Self
 
 from tree_tasks.game.memory import ALL, OWN, Memory
@@ -36,6 +36,8 @@ MOST_SLIPS = 5
 
 _observation = lru_cache(maxsize=1 << 15)(Observation)
 """Shared, since a new one at every step would keep the garbage collector busy."""
+move_of = cache(Move)
+"""Returns the move with just that action. It is shared too, or a long game would hold millions."""
 
 
 @dataclass(frozen=True)
@@ -227,7 +229,7 @@ class Episode:
         if self.outcome is not None:
             raise RuntimeError(f"the episode has ended ({self.outcome}); start a new one.")
         if not isinstance(move, Move):
-            move = Move(int(move))
+            move = move_of(int(move))
         if move.error in NO_MOVE:
             self.outcome = move.error
             self.detail = f"{move.reasoning}\n{move.reply}" if move.reasoning else move.reply
