@@ -1,16 +1,23 @@
 # The small model learns from reward what to forget. It is paid for the goal, and for nothing else.
 memory: own:16
 draw_memory: true
-name_pool: 128
+
+# The first layer reaches the name before. With few names, the base meets every pair of them often.
 window: 4
-mlp_size: 128
-name_size: 32
+name_pool: 128
 max_positions: 512
-base_lengths: [8, 24, 48, 48]
-base_same_name: 1.0
-base_steps: 1200
+base_steps: 2400
+base_lengths: [8, 24, 48]
+base_weight_decay: 0.4
+# With a weight of 1, half of all bases never learn to compare a name with the one before.
+base_same_name: 4.0
+
+max_steps: 1280
+learning_rate: 0.003
+attention_lr_scale: 0.01
+# The critic cannot see what was erased, so the credit must come from the end of the game.
 lam: 0.9
-entropy_coef: 0.04
-final_entropy_coef: 0.01
-attention_lr_scale: 0.1
-max_steps: 1000
+entropy_coef: 0.03
+final_entropy_coef: 0.0
+exploration_coef: 0.03
+exploration_fraction: 0.35
