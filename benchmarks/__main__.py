@@ -1,7 +1,7 @@
 """`python -m benchmarks [PART ...]` times jobs on one thread, and prints a line of JSON for each part.
 
 It runs from a checkout, and is not part of the package. A part has two sides, which are timed in
-one run: ours beside a stock tool's, the end of a game beside its start, or ours with and without one shortcut.
+one run: ours beside a stock tool's, the end of a game beside its start, or with and without one shortcut.
 A shortcut is kept only if it changes nothing but rounding, and makes a documented job 1.5 times as fast.
 """
 

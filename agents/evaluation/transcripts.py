@@ -14,8 +14,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NotRequired, Self, TextIO, TypedDict, cast
 
-from tree_tasks import Episode, InputError, Interface, Move, Observation, Outcome, Task, View, task_record
+from tree_tasks import Episode, InputError, Interface, Observation, Outcome, Task, View, task_record
 from tree_tasks.game.deep_trees import DeepTask
+from tree_tasks.game.episode import move_of
 from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.mistakes import Lifetime, lifetime
 from tree_tasks.game.moves import FORGET, UP, Step
@@ -31,7 +32,6 @@ LONG_GAME = 10_000
 MAX_WORDED_NODES = 1500
 """In a larger tree, the words of a user's own code are not stored, and the usual ones stand in."""
 RIGHT_CHOICE, WRONG_CHOICE, RECOVERY = "right first choice", "wrong first choice", "recovery"
-_move_of = cache(Move)
 
 
 class EpisodeRecord(TypedDict):
@@ -170,7 +170,7 @@ class StoredEpisode:
         record = self.record
         errors = record["errors"] or [None] * len(record["nodes"])
         return [
-            Step(_move_of(action), node, Outcome(error) if error else None)
+            Step(move_of(action), node, Outcome(error) if error else None)
             for action, node, error in zip(record["actions"], record["nodes"], errors, strict=True)
         ]
 
