@@ -14,8 +14,9 @@ from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie, sample
 from agents.policies.constrained import ConstrainedPolicy
 from agents.policies.likelihood import action_log_likelihoods
+from agents.rendering.aliases import Aliases
 from agents.rendering.text import CompactFormat
-from agents.rendering.words import COMPACT_TEMPLATE, Aliases, WordFormat
+from agents.rendering.words import COMPACT_TEMPLATE, WordFormat
 from agents.rollouts import turns
 from tests.support.models import KINDS, episodes, random_agent, save_tiny_lm
 from tree_tasks import Episode, InputError, View, chat_messages, task_from_record
