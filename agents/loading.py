@@ -50,13 +50,16 @@ def open_agent(name: str, k: int, options: AgentOptions) -> tuple[Agent, set[str
         from agents.endpoints import EndpointAgent
 
         used = {*ENDPOINT, *PROMPT, "mode", "temperature", "max_new_tokens", "interface"}
-        return EndpointAgent(name, _with_saved_defaults(Path(name), options)), used
+        agent = EndpointAgent(name, _with_saved_defaults(Path(name), options))
+        agent.keeps_interface = bool(options.interface)
+        return agent, used
     else:
         from agents.families.loading import load_model
         from agents.policies import local_agent
 
         agent, used = local_agent(name, load_model(name, options, k=k), options)
     agent.batch_size = options.batch_size or agent.batch_size
+    agent.keeps_interface |= bool(options.interface)
     return agent, used | {"batch_size", "interface"}
 
 

@@ -79,7 +79,7 @@ def main(argv: list[str]) -> int:
     if options.model:
         agent = load_agent(options.model, k=task.k, **keywords)
         check_playable(agent, episode)
-        act = agent.begin([episode.default_to(agent.interface_for(queries=bool(task.query)))])
+        act = agent.begin([episode.default_to(agent.interface_for(task))])
     else:
         AgentOptions(**keywords).warn_unused(["interface"], "a game that you play yourself")
         _say_rules(episode)

@@ -8,7 +8,8 @@ from tree_tasks import FORGET, Episode, Interface, Move, Task
 from tree_tasks.game.episode import Playable, Rules
 from tree_tasks.game.memory import ALL
 from tree_tasks.game.searchers import Searcher, should_forget
-from tree_tasks.interfaces import UPDOWN, usual_interface
+from tree_tasks.interfaces import FILES, UPDOWN, VARIED
+from tree_tasks.interfaces.vocabulary import is_drawn_name
 from tree_tasks.storage.files import JsonObject
 
 T = TypeVar("T", bound=Playable)
@@ -30,14 +31,22 @@ class Agent(ABC):
     """What an endpoint has billed it so far. None if the endpoint does not say."""
     interface: Interface = UPDOWN
     """The interface of the episodes that it is given without one of their own."""
+    keeps_interface = False
+    """Whether that holds for every task, because the user chose it or it is a compact agent."""
 
     @abstractmethod
     def begin(self, episodes: Sequence[Episode]) -> Act:
         """Prepare for a batch of episodes, and return the function that moves in them."""
 
-    def interface_for(self, *, queries: bool) -> Interface:
-        """Return the interface for tasks with or without queries, unless the user chooses one."""
-        return usual_interface(has_query=queries) if self.interface is UPDOWN else self.interface
+    def interface_for(self, task: Task) -> Interface:
+        """Return the interface that it plays the task in: its own, or `files` where that does not suit.
+
+        A query needs names, which `updown` does not list. And a user's tree should get no random wording.
+        """
+        if self.keeps_interface or self.interface not in (UPDOWN, VARIED):
+            return self.interface
+        is_own_tree = not is_drawn_name(task.names[0])
+        return FILES if task.query or (is_own_tree and self.interface is VARIED) else self.interface
 
     def describe(self) -> Description:
         """Return what results record about this agent. An evaluation only continues while it is unchanged."""
@@ -105,7 +114,7 @@ def turns(act: Act, episodes: Sequence[T]) -> Iterator[list[T]]:
 def rollout(agent: Agent, episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Play the episodes to their ends, in place, and return them."""
     for episode in episodes:
-        episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
+        episode.default_to(agent.interface_for(episode.task))
         check_playable(agent, episode)
     for start in range(0, len(episodes), agent.batch_size):
         batch = episodes[start : start + agent.batch_size]

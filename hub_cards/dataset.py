@@ -87,7 +87,7 @@ def build_dataset(output_dir: FilePath, **settings: Any) -> JsonObject:
         require_listed(family)
     is_own = (options.tasks, options.queries, options.cut) != (None, None, None)
     sources = _own_splits(options) if is_own else {split: DrawnTasks(families, split) for split in SPLITS}
-    recorder = _load_recorder(options, settings, families[0].k, has_queries=is_own)
+    recorder = _load_recorder(options, settings, next(iter(sources.values())).draw(options.seed, 0))
     played_by = recorder.describe() if recorder else None
     name = _config_name(options.config_name, played_by)
 
@@ -212,22 +212,17 @@ class _Recorder(NamedTuple):
                 yield episode.task, columns
 
 
-def _load_recorder(
-    options: DatasetOptions, settings: JsonObject, k: int, has_queries: bool
-) -> _Recorder | None:
+def _load_recorder(options: DatasetOptions, settings: JsonObject, sample: Task) -> _Recorder | None:
     """Return the recorder of `options.model`, loaded with `settings` if need be, or None without a model.
 
-    Unless `settings` name an interface, the agent chooses one by whether the tasks have queries.
+    It plays all tasks in the agent's interface for the `sample`.
     """
     agent = options.model
     if agent is None or isinstance(agent, Agent):
         AgentOptions(**settings).warn_unused((), "a dataset that loads no model")
     else:
-        agent = load_agent(agent, k=k, **settings)
-    if agent is None:
-        return None
-    interface = agent.interface if settings.get("interface") else agent.interface_for(queries=has_queries)
-    return _Recorder(agent, interface, options)
+        agent = load_agent(agent, k=sample.k, **settings)
+    return _Recorder(agent, agent.interface_for(sample), options) if agent else None
 
 
 def _json_texts(items: Iterable[object]) -> list[str]:

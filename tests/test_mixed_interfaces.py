@@ -7,13 +7,14 @@ import torch
 
 from agents import evaluate, load_agent, rollout
 from agents.circuits import Lab, analyze
+from agents.families.config import AgentConfig
 from agents.families.loading import load_model
 from agents.policies.action_trie import ActionTrie
 from agents.trajectory import Batch
 from tests.support.models import at_root, episodes, teach_syntax
 from tests.test_interfaces import MOVE
 from training import PPOConfig, PPOTrainer
-from tree_tasks import InputError
+from tree_tasks import Episode, InputError, task_from_record
 from tree_tasks.interfaces import FILES, UPDOWN
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.text.prompts import conversation
@@ -154,3 +155,39 @@ def test_the_analysis_reads_listings_and_renders_counterfactuals_again(tiny_lm, 
         model, tmp_path, interface="files", depth=1, probes=4, episodes=4, top_heads=1, quiet=True
     )
     assert (circuit["interface"], circuit["verdict"]) == ("files", "absent")
+
+
+@pytest.mark.parametrize(
+    ("trained_in", "chosen", "expected"),
+    [
+        ("varied", None, ["varied", "files", "files"]),
+        ("updown", None, ["updown", "updown", "files"]),
+        ("shop", None, ["shop"] * 3),
+        ("varied", "varied", ["varied"] * 3),
+        ("varied", "updown", ["updown"] * 3),
+    ],
+)
+def test_a_chat_agent_plays_your_tree_or_query_in_files_unless_you_choose(
+    tiny_lm, tmp_path, trained_in, chosen, expected
+):
+    model, tokenizer, _ = load_model(tiny_lm("llama", "qwen"))
+    AgentConfig(3, format="chat", interface=trained_in).attach(model)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "agent")
+    own = task_from_record(
+        {"tree": {"name": "shop", "children": [{"name": "a"}, {"name": "b"}]}, "goal": "b"}
+    )
+    options = {"interface": chosen, "max_new_tokens": 1}
+    tasks, agent = [at_root().task, own, own.with_goal(2, "a bee")], load_agent(tmp_path / "agent", **options)
+    for number, (task, name) in enumerate(zip(tasks, expected, strict=True)):
+        results = evaluate(
+            tmp_path / "agent",
+            tmp_path / str(number),
+            tasks=[task],
+            split="all" if task.query else None,
+            quiet=True,
+            **options,
+        )
+        (game,) = rollout(agent, [Episode(task)])
+        assert results["rows"][0]["interface"] == name
+        assert game.interface.tools(3) == Episode(task, interface=name).interface.tools(3)

@@ -73,7 +73,7 @@ def _batches(agent: Agent, episodes: Iterable[tuple[Key, Episode]]) -> Iterator[
     """
     waiting: dict[Hashable, dict[Episode, Key]] = {}
     for key, episode in episodes:
-        episode.default_to(agent.interface_for(queries=bool(episode.task.query)))
+        episode.default_to(agent.interface_for(episode.task))
         kind = (replace(episode.rules, interface=UPDOWN), episode.interface.name)  # A family's members mix.
         batch = waiting.setdefault(kind, {})
         batch[episode] = key

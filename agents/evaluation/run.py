@@ -87,9 +87,9 @@ class EvaluatedModel:
         self._first_task = task_from_record(folder.first_task)
         self._agent: Agent | None = None
         agent = self.agent()
-        self.interface = agent.interface_for(queries=self._requested.has_queries)
-        if options.interface:
-            self.interface = load_interface(options.interface) if agent is source else agent.interface
+        self.interface = agent.interface_for(self._first_task)
+        if options.interface and agent is source:
+            self.interface = load_interface(options.interface)
         self._check(agent)
         self.description = self.describe()
         self.is_endpoint = self.description.get("source") == "endpoint"

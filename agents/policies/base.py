@@ -49,6 +49,7 @@ class Policy(Agent):
         self.table = BranchTable()
         self.modules = list(self.model.modules())
         self.is_trained = AgentConfig.of(self.model) is not None
+        self.keeps_interface = self.is_trained and not self.backbone.family.writes_calls
 
     @abstractmethod
     def choose(self, player: "Player") -> dict[int, Move]:
@@ -84,10 +85,6 @@ class Policy(Agent):
         if self.is_trained and not self.backbone.family.writes_calls:  # It is told no rules.
             return None
         return str(self.format.tokenizer.decode(self.format.render(episode.default_to(self.interface)).ids))
-
-    def interface_for(self, *, queries: bool) -> Interface:
-        """Return the interface that it plays in by default. A trained agent keeps to its own."""
-        return self.interface if self.is_trained else super().interface_for(queries=queries)
 
     def check_interface(self, interface: Interface) -> None:
         """Refuse any interface but `updown` for a model that has only its words."""
