@@ -213,8 +213,7 @@ def extend_template(
         if problem == _REWRITES and _leave_thought_to_model(tokenizer):
             problem = _training_problem(tokenizer)
         if not problem:
-            writes_tags = template not in (own, marked) and _CALLS in template
-            tokenizer.response_template = _tag_parser(tokenizer) if writes_tags else parser
+            tokenizer.response_template = _tag_parser(tokenizer) if template in with_tags else parser
             return
     tokenizer.chat_template = own
     raise InputError(f"the model's chat template {problem}, even when extended; use another model.")
