@@ -231,7 +231,8 @@ def test_the_papers_model_is_trained_measured_and_reported(cli, tmp_path, comman
     result = result_of("paper", tmp_path, extends="paper")
     trees = [(row["shape"], row["depth"]) for row in result["rows"]]
     assert trees == [*(("perfect", depth) for depth in (1, 2, 3, 4)), ("full", 4)]
-    assert set(filled_tables(cli, tmp_path)) >= {"paper", "theorem", "curriculum", "unevenness"}
+    assert set(filled_tables(cli, tmp_path)) >= {"paper", "theorem", "curriculum"}
+    assert 0 <= result["randomness"]["mean"] <= 2 / 3
     assert (tmp_path / "docs" / "results" / "paper.png").exists()
 
 
@@ -252,7 +253,7 @@ def test_the_agent_that_forgets_and_a_control_are_measured_once_and_reported(cli
         "forget-no-limit", tmp_path, extends=str(STUDY_RECIPES / "forget-no-limit.yaml"), **tiny
     )
     assert [row["memory"] for row in result["rows"] + control["rows"]] == ["own:16", "own:1000", "own:16"]
-    assert set(filled_tables(cli, tmp_path)) >= {"forget", "long-games"}
+    assert set(filled_tables(cli, tmp_path)) >= {"forget", "long-games", "forget-role"}
     assert (tmp_path / "docs" / "results" / "forget.png").exists()
 
 

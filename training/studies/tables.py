@@ -9,6 +9,7 @@ from itertools import chain
 
 from agents.circuits.figures import BEHAVIOURS
 from agents.circuits.report import Rows, blinding_rows, interface_rows, removal_rows, titled
+from agents.circuits.verdict import FAULTS
 from training.studies import (
     ANALYSED,
     CHAT_AGENT,
@@ -92,6 +93,24 @@ def long_game_rows(run: JsonObject) -> Rows:
         | _first_mistakes(greedy)
         | {"Sampled horizon": horizon_text(run["sampled"]["horizon"])}
     )
+
+
+def forgetting_role_rows(run: JsonObject) -> Rows:
+    """Yield one row: when an agent forgets, what carries the fact, and whether its base already had that."""
+    yield titled(
+        run["circuit"]["forgetting"],
+        when_finished="Forgets a finished turn",
+        when_unfinished="A needed one",
+        carrier="Carrier",
+        readable_before_ppo="Readable before PPO",
+        as_predicted="As predicted",
+    )
+
+
+def forgetting_removal_rows(run: JsonObject) -> Rows:
+    """Yield how an agent's games go wrong when its last turn never seems finished, or always does."""
+    for removal in run["circuit"]["forgetting"].get("removals", []):
+        yield titled(removal, fact="The fact", **FAULTS)
 
 
 def chat_success_rows(run: JsonObject) -> Rows:
@@ -190,7 +209,6 @@ TABLES = {
     "whole-circuit": _per_analysis(whole_circuit_rows),
     "variants": _per_run(lambda run: [depth_row(run) | _by_role(run, "gap")], *VARIANTS),
     "curriculum": _per_run(curriculum_rows, *CURRICULA),
-    "unevenness": _per_run(lambda run: [titled(run["randomness"], mean="Unevenness")], "paper", "default"),
     "ranked": _per_run(ranked_rows, *RANKED),
     "distilgpt2": _per_run(score_rows, "distilgpt2"),
     "short-pretrained": _per_run(score_rows, *SHORT_PRETRAINED),
@@ -202,5 +220,6 @@ TABLES = {
     "find-spl": _per_run(lambda run: spl_rows(run["rows"]), *FIND_FLAGS),
     "forget": _per_run(forgetting_rows, *FORGETTING),
     "long-games": _per_run(long_game_rows, "forget"),
-    "forget-removals": _per_run(lambda run: removal_rows(run["circuit"]), "forget", "forget-no-limit"),
+    "forget-role": _per_run(forgetting_role_rows, "forget", "forget-no-limit"),
+    "forget-removals": _per_run(forgetting_removal_rows, "forget"),
 }
