@@ -216,7 +216,7 @@ def test_the_command_does_only_the_missing_runs_and_reports_a_failure(cli, docs,
 
     monkeypatch.setattr("subprocess.call", in_this_process)
     assert (cli(*study)[0], commands) == (0, ["evaluate"])
-    assert "| cut to depth 2 | dfs, shuffled | 2 |" in tables_of(docs / "results.md")["find-spl"]
+    assert "| cut to depth 2 | dfs, shuffled | 0." in tables_of(docs / "results.md")["find-spl"]
 
 
 def test_a_pretrained_model_is_trained_measured_and_reported(cli, tiny_lm, tmp_path, commands):

@@ -32,13 +32,10 @@ CHAT_CONTROL = "smollm2-search-depth2"
 SWITCHES = [CHAT_CONTROL, "smollm2-no-switches"]
 FORGETTING = ["forget", "forget-no-limit", "forget-window", "forget-folded", "forget-no-same-name"]
 
-_UNTRAINED = "--tiers cut2 --episodes 50 --mode likelihood --dtype bfloat16 --model HuggingFaceTB/SmolLM2"
 FIND_FLAGS = {
     "find-baselines": "--model dfs encoder-dfs encoder-greedy",
     "find-rank": "--lenient --model encoder-rank",
     "find-shuffled": "--tiers cut2 cut3 --shuffle_queries --model encoder-dfs",
-    "find-135m": f"{_UNTRAINED}-135M-Instruct",
-    "find-360m": f"{_UNTRAINED}-360M-Instruct",
 }
 """The runs that train nothing, with their flags for `tree-tasks evaluate --benchmark find --no-lenient`."""
 

@@ -70,7 +70,7 @@ CHAT_TESTS = {
 }
 """The flags of `tree-tasks evaluate` for each test of the chat agent."""
 CONTROL_TEST = "--benchmark transfer --episodes 30 --dtype bfloat16"
-_AGENT = f"--name {run_folder.AGENT} --model"
+_AGENT = "--name agent --model"
 ROW_FIELDS = (
     "depth shape memory episodes success_rate success_interval held_over_fewest causes task_fingerprint"
 ).split()
@@ -129,8 +129,7 @@ def _measure_trained(run: Run, folder: Path) -> JsonObject:
         records = _agent_episodes(folder / run_folder.EVALUATION)
         result["ranking"] = ranking(record for record in records if record.task.depth == 3)
     if run.recipe == CHAT_CONTROL:
-        rows = _evaluate(folder / "transfer", f"{CONTROL_TEST} {_AGENT}", folder)
-        result["tests"] = {"transfer": rows}
+        result["tests"] = {"transfer": _evaluate(folder / "transfer", f"{CONTROL_TEST} {_AGENT}", folder)}
     if run.recipe == "forget":
         for name, flags in LONG_GAMES.items():
             _evaluate(folder / name, f"{flags} {_AGENT}", folder)
@@ -172,24 +171,21 @@ def _run_command(folder: Path, words: str, *paths: str | Path) -> None:
 
 
 def _evaluate(folder: Path, flags: str, *paths: Path) -> list[JsonObject]:
-    """Return the folder's rows without their long curves, running `tree-tasks evaluate` if it has none."""
+    """Return the rows of the folder's results, running `tree-tasks evaluate` if it has none."""
     if not (folder / "results.json").exists():
         _run_command(folder, f"evaluate {flags}", *paths)
-    rows = read_json(folder / "results.json")["rows"]
-    for row in rows:
-        row.pop("without_mistake", None)
-    return rows
+    return read_json(folder / "results.json")["rows"]
 
 
 def _analyze(folder: Path, flags: str, model: str | Path) -> JsonObject:
     """Return the contents of the folder's circuit.json, running `tree-tasks analyze` if it has none.
 
-    The model's local path and the long example game are left out.
+    The model's local path, the long table of attention and the example game are left out.
     """
     if not (folder / "circuit.json").exists():
         _run_command(folder, f"analyze {flags} --model", model)
     circuit = read_json(folder / "circuit.json")
-    return {key: value for key, value in circuit.items() if key not in ("model", "example")}
+    return {key: value for key, value in circuit.items() if key not in ("model", "heads", "example")}
 
 
 def _agent_episodes(folder: Path) -> list[StoredEpisode]:
@@ -217,14 +213,12 @@ def _circuits(model: str | Path, folder: Path, seed: int, recipe: JsonObject) ->
     """Return the model's usual analysis as `circuit`, and all its analyses as `circuits`.
 
     If the usual one is no deeper than its training, a second goes one level past that. Missing ones are run.
-    Both are returned without their long table of attention.
     """
     circuits = [_analyze(folder / run_folder.ANALYSIS, f"--seed {seed}", model)]
     depth = max(recipe["depths"]) + 1
     if circuits[0]["depth"] < depth:
         circuits.append(_analyze(folder / f"analysis-depth{depth}", f"--seed {seed} --depth {depth}", model))
     for circuit in circuits:
-        del circuit["heads"]
         if circuit["timeline"]:
             circuit["timeline"] = columns(circuit["timeline"]["points"])
     return {"circuit": circuits[0], "circuits": circuits}

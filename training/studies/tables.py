@@ -53,9 +53,9 @@ def whole_circuit_rows(circuit: JsonObject) -> Rows:
 
 
 def curriculum_rows(run: JsonObject) -> Rows:
-    """Yield one row: the episodes until each skill appears, and success at depths 2 and 4."""
+    """Yield one row: the episodes until each skill appears, and success at depth 4."""
     skills = {title: appears_at(run["circuit"]["timeline"], skill) for skill, title in SKILLS.items()}
-    yield skills | {f"Depth {depth}": success_rates(run)[depth] for depth in (2, 4)}
+    yield skills | {"Depth 4": success_rates(run)[4]}
 
 
 def ranked_rows(run: JsonObject) -> Rows:
@@ -134,13 +134,13 @@ def chat_spl_rows(run: JsonObject) -> Rows:
 def spl_rows(evaluation: list[JsonObject]) -> Rows:
     """Return a row for each model and tree size in the benchmark `find`, with its SPL in each hierarchy.
 
-    SPL is success weighted by path length. A model's name loses its owner, and notes shuffled queries.
+    SPL is success weighted by path length. A model's name notes shuffled queries.
     """
     lines: dict[tuple[str, str], JsonObject] = {}
     for row in evaluation:
         hierarchy, tier, *shuffled = row["task_group"].split(", ")
-        model = ", ".join([row["model"].rpartition("/")[2], *shuffled])
-        line = lines.setdefault((tier, model), {"Trees": tier, "Model": model, "Tasks": row["episodes"]})
+        model = ", ".join([row["model"], *shuffled])
+        line = lines.setdefault((tier, model), {"Trees": tier, "Model": model})
         line[hierarchy] = row["finding"]["spl"]
     return lines.values()
 
