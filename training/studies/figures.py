@@ -14,7 +14,7 @@ def dot_plot(quantity: str, points: list[tuple[str, float]]) -> Figure:
     """Plot each (label, value) as a dot on its label's line."""
     figure, (axis,) = panels(1, 1, (7.5, 0.8 + 0.3 * len(dict(points))))
     for label, value in points:
-        axis.plot([value], [label], "o", color=BLUE, alpha=0.5)
+        axis.scatter(value, label, color=BLUE, alpha=0.5)
     axis.set_xlabel(quantity)
     axis.grid(alpha=0.3)
     axis.invert_yaxis()
