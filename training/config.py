@@ -225,7 +225,7 @@ def unused_settings(values: Values) -> dict[str, str]:
         (not (run.exploration_coef or run.later_exploration_coef), "without a bonus", "exploration_fraction"),
         # The small model.
         (run.from_scratch, "on the small model", "train_embeddings train_layers single_tokens keep_layers"),
-        (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_echo base_s[ah]*"),
+        (not run.base_steps, "without base_steps", "base_l* base_weight_decay base_[en]* base_s[ah]*"),
         (
             is_paper,
             "on the paper's model",

@@ -167,6 +167,7 @@ class ModelRecipe:
     base_same_name: float = flag(
         0.0, "The weight of telling there if a name equals the last, or any before.", 0
     )
+    base_name_noise: float = flag(0.0, "Noise on names' embeddings there, so that look-alikes meet.", 0)
     base_sharpening: float = flag(
         2.0, "Multiplies attention scores above the first layer, after recall training.", 0
     )

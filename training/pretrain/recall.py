@@ -145,12 +145,16 @@ def train_recall(
     optimizer = torch.optim.AdamW(groups, recipe.base_learning_rate, betas=(0.9, 0.98), fused=True)
     steps = recipe.base_steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / steps)))
+    name_vectors = model.transformer.wte.weight[first_action + k + 1 :, -recipe.name_size :]
+    clean_vectors = name_vectors.clone()
     fast = fast_path.applies_to(model)
     with progress_bar(quiet=quiet) as bar:
         line = bar.add_task("Recall base", total=steps)
         for step in range(steps):
             triples = recipe.base_lengths[step * len(recipe.base_lengths) // steps]
             rows = max(TARGETS_PER_STEP // triples, 1)
+            if recipe.base_name_noise:
+                name_vectors.copy_(_with_noise(clean_vectors, recipe.base_name_noise, generator))
             repeats = REPEAT_CHANCE if sees_last_name else 0.0
             ids, recalled = recall_batch(
                 generator, rows=rows, triples=triples, k=k, name_pool=name_pool, repeats=repeats
@@ -176,7 +180,17 @@ def train_recall(
             schedule.step()
             optimizer.zero_grad()
             bar.advance(line)
+    name_vectors.copy_(clean_vectors)
     _sharpen(model, recipe.base_sharpening)
+
+
+def _with_noise(vectors: Float[Tensor, "name size"], noise: float, generator: torch.Generator) -> Tensor:
+    """Return the vectors with noise of that relative size added. They keep their length and zero mean.
+
+    Some names then look far more alike than any two do in a game, which leaves the model a margin.
+    """
+    noisy = vectors + noise * vectors.std() * torch.randn(vectors.shape, generator=generator)
+    return F.normalize(noisy - noisy.mean(1, keepdim=True), dim=1) * vectors.norm(dim=1, keepdim=True)
 
 
 def _probe_losses(
