@@ -1,4 +1,4 @@
-# A control for forget: its base does not learn whether a name equals the one before.
+# A control for forget: its base is not taught to compare names.
 extends: forget
 base_same_name: 0
 eval_depths: [4]
