@@ -84,10 +84,15 @@ class Batch:
         token_mask = mask_of(map(len, ids))
         choice_mask = mask_of(map(len, choices))
         flat_choices = np.fromiter(chain(*chain(*choices)), np.int64).reshape(-1, len(Choice._fields))
+        steps, positions, branches, options, starts = (padded(part, choice_mask) for part in flat_choices.T)
         return cls(
             padded(np.fromiter(chain(*ids), np.int64), token_mask),
             token_mask,
-            *(padded(column, choice_mask) for column in flat_choices.T),
+            steps,
+            positions,
+            branches,
+            options,
+            starts,
             choice_mask,
             mask_of(row[-1].step + 1 for row in choices),
             pad_sequence(frozen, batch_first=True) if frozen else None,
