@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agents import load_agent
 from training.runs.recipes import RECIPES, override
-from training.runs.settings import build_settings, given_values, read_recipe
+from training.runs.settings import build_settings, given_values, read_recipe, with_task_defaults
 from training.studies import STUDY_RECIPES
 from tree_tasks import Episode, InputError, TaskFamily, chat_messages, task_record
 
@@ -254,3 +254,9 @@ def test_a_recipe_extends_a_shipped_one_or_a_file_beside_it(tmp_path):
         (tmp_path / "base.yaml").write_text(f"extends: {text}")
         with pytest.raises(InputError, match=cause):
             read_recipe(tmp_path / "mine.yaml")
+
+
+def test_a_stage_with_queries_is_played_in_an_interface_that_lists_names():
+    assert with_task_defaults({"stages": ["1", "2find"]})["interface"] == ["files"]
+    assert with_task_defaults({"stages": ["2find"], "interface": ["varied"]})["interface"] == ["varied"]
+    assert "interface" not in with_task_defaults({"stages": ["2full"]})

@@ -25,6 +25,7 @@ from tree_tasks.errors import InputError, did_you_mean, errors_at, warn
 from tree_tasks.game.episode import Environment, load_environment
 from tree_tasks.game.tasks import RAGGED
 from tree_tasks.interfaces import FILES, UPDOWN
+from tree_tasks.sources.benchmark import FIND
 from tree_tasks.sources.picking import Cut
 from tree_tasks.sources.task_files import TaskReader
 from tree_tasks.storage.files import read_json
@@ -151,8 +152,10 @@ def task_reader(values: Values, split: str = "train") -> TaskReader:
 def with_task_defaults(chosen: Values) -> Values:
     """Add to the chosen values the `k`, `depths` and `interface` that suit the user's own tasks, if any.
 
-    It reads the tasks to find them. What the user chose wins.
+    It reads the tasks to find them. What the user chose wins. A stage with queries, too, is played in `files`.
     """
+    if FIND in str(chosen.get("stages")):
+        chosen = override({"interface": [FILES.name]}, chosen)
     if not chosen.get("tasks"):
         return chosen
     trees = list(task_reader(chosen).trees())
