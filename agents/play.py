@@ -17,7 +17,7 @@ from tree_tasks.game.memory import ALL, OWN, Memory
 from tree_tasks.game.tasks import GOAL_LEFT_OUT
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.options import GameOptions, TaskOptions
-from tree_tasks.sources.picking import Cut, Cutter
+from tree_tasks.sources.picking import Cut
 from tree_tasks.sources.records import checked_query, goal_named
 from tree_tasks.sources.task_files import read_tree
 from tree_tasks.text.prompts import instructions, move_text, observation_text, result_text
@@ -50,7 +50,7 @@ class PlayOptions(GameOptions):
             tree = read_tree(self.tasks)
             goal = goal_named(tree, self.goal, has_query=True) if self.goal else GOAL_LEFT_OUT
             task = tree.with_goal(goal, checked_query(self.query))
-            return Cutter(Cut.of(self.cut)).around_goal(task, Stream("cut", self.seed)) if self.cut else task
+            return Cut.of(self.cut).around_goal(task, Stream("cut", self.seed)) if self.cut else task
         if self.goal:
             raise InputError("goal is the answer to a query; give --query too.")
         if self.tasks or self.queries or self.cut:

@@ -24,7 +24,7 @@ from tree_tasks import UP, Episode, InputError, Interface, Stream, Task, randomi
 from tree_tasks.errors import warn
 from tree_tasks.interfaces import FILES, INTERFACES, UPDOWN, VARIED
 from tree_tasks.sources.find import FOR_TRAINING, public_hierarchy
-from tree_tasks.sources.picking import Cut, Cutter, subtree, with_words
+from tree_tasks.sources.picking import Cut, subtree, with_words
 from tree_tasks.sources.records import split_of_goal
 from tree_tasks.storage.files import JsonObject
 
@@ -149,7 +149,7 @@ class ChatLab(BaseLab):
     def queried_game(self, index: int) -> Episode:
         """Return an example game on a random task with a query, cut down to depth 2."""
         stream = Stream("example", self.seed, index)
-        cut = Cutter(Cut(2, self.family.k)).around_goal(stream.choice(self.queried), stream)
+        cut = Cut(2, self.family.k).around_goal(stream.choice(self.queried), stream)
         return self.new_game(cut, stream)
 
     def was_trained_in(self, interface: Interface) -> bool | None:

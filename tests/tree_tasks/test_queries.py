@@ -24,7 +24,7 @@ from tree_tasks import (
 from tree_tasks.errors import InputWarning
 from tree_tasks.interfaces import INTERFACES
 from tree_tasks.sources.options import TaskOptions
-from tree_tasks.sources.picking import Cut, Cutter
+from tree_tasks.sources.picking import Cut
 from tree_tasks.sources.requested import RequestedEpisodes
 from tree_tasks.text.prompts import instructions
 
@@ -156,7 +156,7 @@ def test_python_source_is_read_and_never_run(tmp_path):
 def test_a_cut_is_a_small_part_of_the_tree_that_keeps_the_way_to_the_goal(seed, levels, siblings):
     tree = TaskFamily(4, 5, "ragged").task(seed, 0)
     whole = tree.with_goal(1 + Stream(seed).below(len(tree.names) - 1), "it")
-    cut = Cutter(Cut(levels, siblings)).around_goal(whole, Stream(seed))
+    cut = Cut(levels, siblings).around_goal(whole, Stream(seed))
     way = [whole.names[node] for node in whole.path_to(whole.goal)]
     assert [cut.names[node] for node in cut.path_to(cut.goal)] == way[-levels - 1 :]
     assert (cut.depth, cut.count(cut.goal)) == (min(levels, len(way) - 1), 0)

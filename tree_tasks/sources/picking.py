@@ -38,27 +38,13 @@ class Cut(NamedTuple):
     def __str__(self) -> str:
         return f"cut to {self.levels} by {self.siblings}"
 
-
-def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]:
-    """Return the `kept` nodes under `root` as a tree without a goal, and their numbers in `tree`."""
-    nodes, first_child = breadth_first(root, kept)
-    return Task(tuple(tree.names[node] for node in nodes), first_child, NO_GOAL, k, RAGGED), nodes
-
-
-class Cutter(NamedTuple):
-    """Cuts around a given goal, which becomes a leaf on the last level.
-
-    The other branches reach that level too where they can, since a short one would give itself away.
-    """
-
-    cut: Cut
-
     def around_goal(self, task: Task, stream: Stream) -> Task:
         """Return the task on a small random part of its tree, in which the goal is a leaf.
 
-        The new root is up to `cut.levels` above the goal. The query is kept, and the group names the cut.
+        The new root is up to `levels` above the goal. The other branches reach the goal's level too where
+        they can, since a short one would give itself away. The query is kept, and the group names the cut.
         """
-        levels, siblings = self.cut
+        levels, siblings = self
         path = task.path_to(task.goal)[-levels - 1 :]
         kept: dict[int, list[int]] = {}
         level = path[:1]
@@ -72,8 +58,14 @@ class Cutter(NamedTuple):
                 kept[node] = list(dict.fromkeys(drawn))[:siblings]
             level = [child for node in level for child in kept[node]]
         tree, nodes = subtree(task, path[0], kept, siblings)
-        group = ", ".join(filter(None, (task.group, str(self.cut))))
+        group = ", ".join(filter(None, (task.group, str(self))))
         return tree.with_goal(nodes.index(task.goal), task.query, group)
+
+
+def subtree(tree: Task, root: int, kept: Kept, k: int) -> tuple[Task, list[int]]:
+    """Return the `kept` nodes under `root` as a tree without a goal, and their numbers in `tree`."""
+    nodes, first_child = breadth_first(root, kept)
+    return Task(tuple(tree.names[node] for node in nodes), first_child, NO_GOAL, k, RAGGED), nodes
 
 
 SAMPLED_KINDS = 64
@@ -180,7 +172,7 @@ class CutTasks(TaskSource):
     """Another source's tasks, each cut down around its goal. Training gets a new cut every time."""
 
     def __init__(self, whole: TaskSource, cut: Cut) -> None:
-        self._whole, self._cutter = whole, Cutter(cut)
+        self._whole, self._cut = whole, cut
         self.origin = whole.origin
 
     def fixed(self, count: int | None, seed: int) -> Iterator[Task]:
@@ -189,11 +181,11 @@ class CutTasks(TaskSource):
         for whole in self._whole.fixed(count, seed):
             key = whole.tree_id, whole.goal
             seen[key] += 1
-            yield self._cutter.around_goal(whole, Stream("cut", seed, *key, seen[key]))
+            yield self._cut.around_goal(whole, Stream("cut", seed, *key, seen[key]))
 
     def draw(self, seed: int, index: int) -> Task:
         """Draw a task from the other source, and a new cut around its goal."""
-        return self._cutter.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
+        return self._cut.around_goal(self._whole.draw(seed, index), Stream("cut", seed, index))
 
 
 def with_shuffled_queries(tasks: Iterable[Task]) -> Iterator[Task]:
