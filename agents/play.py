@@ -13,7 +13,7 @@ from tree_tasks import FORGET, UP, Episode, InputError, Move, Outcome, Stream, T
 from tree_tasks.cli.flags import Parser, flag
 from tree_tasks.cli.terminal import console, say
 from tree_tasks.game.episode import Transcript, load_environment
-from tree_tasks.game.memory import ALL, OWN, Memory
+from tree_tasks.game.memory import ALL, OWN
 from tree_tasks.game.tasks import GOAL_LEFT_OUT
 from tree_tasks.interfaces.loading import load_interface
 from tree_tasks.sources.options import GameOptions, TaskOptions
@@ -72,8 +72,13 @@ def main(argv: list[str]) -> int:
     task = options.task()
     limit = options.step_limit or (STEPS_WITHOUT_GOAL if task.goal == GOAL_LEFT_OUT else None)
     environment = load_environment(options.environment)
-    episode = environment(task, Stream("play", options.seed, 0), lenient=options.lenient, step_limit=limit)
-    episode.memory = Memory.of(options.memory)
+    episode = environment(
+        task,
+        Stream("play", options.seed, 0),
+        lenient=options.lenient,
+        step_limit=limit,
+        memory=options.memory,
+    )
     if keywords["interface"]:
         episode.default_to(load_interface(keywords["interface"]))
     if options.model:
