@@ -62,11 +62,7 @@ class PlayOptions(GameOptions):
 
 def main(argv: list[str]) -> int:
     """Run `tree-tasks play`. Return 1 if an endpoint error ended the game, and else 0, even for a loss."""
-    parser = Parser(
-        "tree-tasks play",
-        description="Play one game, or watch a model play it.",
-        example="--model bundled --depth 3",
-    )
+    parser = Parser("tree-tasks play", example="--model bundled --depth 3")
     keywords = parser.add_flags(PlayOptions).add_flags(AgentOptions, "model").keywords(argv)
     options = PlayOptions.take(keywords)
     task = options.task()

@@ -40,11 +40,7 @@ class DatasetOptions(TreeOptions):
 
 def dataset_command(argv: list[str]) -> None:
     """Run `tree-tasks dataset`: build a dataset, and print its splits and how to open or publish it."""
-    parser = Parser(
-        "tree-tasks dataset",
-        description="Build tasks or trajectories. The default is the fixed benchmark.",
-        example="--model dfs --output_dir runs/data",
-    )
+    parser = Parser("tree-tasks dataset", example="--model dfs --output_dir runs/data")
     settings = parser.add_flags(DatasetOptions).add_flags(AgentOptions, "model").keywords(argv)
     manifest = hub_cards.build_dataset(**settings)
     for split, summary in manifest["splits"].items():
@@ -70,11 +66,7 @@ class DemoOptions:
 
 def demo_command(argv: list[str]) -> None:
     """Run `tree-tasks demo`: write the playground, and print how to open or publish it."""
-    parser = Parser(
-        "tree-tasks demo",
-        description="Write a page in which a small agent runs, and an animation of one game.",
-        example="--model bundled --output_dir runs/demo",
-    )
+    parser = Parser("tree-tasks demo", example="--model bundled --output_dir runs/demo")
     options = DemoOptions(**parser.add_flags(DemoOptions).keywords(argv))
     from hub_cards.demo.page import build_demo
 
@@ -86,10 +78,7 @@ def demo_command(argv: list[str]) -> None:
 def export_command(argv: list[str]) -> None:
     """Run `tree-tasks export`: write an agent and its card to a folder, and print where they are."""
     parser = Parser(
-        "tree-tasks export",
-        description="Write an agent as a stock model with its card: the files that push would publish.",
-        usage="%(prog)s MODEL FOLDER [flags]",
-        example="bundled-chat runs/chat-agent",
+        "tree-tasks export", usage="%(prog)s MODEL FOLDER [flags]", example="bundled-chat runs/chat-agent"
     )
     parser.add_argument("model", metavar="MODEL", help="a run, a saved model or adapter, or a bundled agent")
     parser.add_argument("folder", metavar="FOLDER", help="where it goes")
@@ -118,10 +107,7 @@ def push_command(argv: list[str]) -> None:
     A dry run uploads nothing, and prints the card too.
     """
     parser = Parser(
-        "tree-tasks push",
-        description="Publish an agent, a dataset, evaluation results or a playground on the Hub.",
-        usage="%(prog)s DIR [flags]",
-        example="runs/default --repo_id USER/NAME --dry_run",
+        "tree-tasks push", usage="%(prog)s DIR [flags]", example="runs/default --repo_id USER/NAME --dry_run"
     )
     parser.add_argument(
         "folder", metavar="DIR", help="a saved model or adapter, a bundled agent, or a command's output_dir"

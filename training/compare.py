@@ -133,10 +133,7 @@ class ComparisonLine:
 def main(argv: list[str]) -> int:
     """Run `tree-tasks compare`, which prints its table and writes it as a page, CSV, Markdown and LaTeX."""
     parser = Parser(
-        "tree-tasks compare",
-        description="Put evaluations and training runs side by side. Each is compared with the first.",
-        usage="%(prog)s DIR... [flags]",
-        example="runs/seed0 runs/seed1 runs/baselines",
+        "tree-tasks compare", usage="%(prog)s DIR... [flags]", example="runs/seed0 runs/seed1 runs/baselines"
     )
     parser.add_argument("folders", nargs="+", metavar="DIR", help="the output_dir of evaluate or of train")
     parser.add_argument("--output_dir", default="runs/comparison", help="default runs/comparison")

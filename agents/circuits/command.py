@@ -131,11 +131,7 @@ def _new_analysis(options: AnalysisOptions, games: LabOptions, loading: JsonObje
 
 def main(argv: list[str]) -> None:
     """Run `tree-tasks analyze` with these flags, which writes the report and prints the verdict."""
-    parser = Parser(
-        "tree-tasks analyze",
-        description="Does this model search with a history head and a failure head?",
-        example="--model bundled --output_dir runs/circuit",
-    )
+    parser = Parser("tree-tasks analyze", example="--model bundled --output_dir runs/circuit")
     parser.add_flags(AnalysisOptions).add_flags(LabOptions, "games")
     keywords = parser.add_flags(AgentOptions, "model", only=(*LOADING, "chat_template_kwargs")).keywords(argv)
     circuit = analyze(**keywords)

@@ -312,9 +312,7 @@ def main(argv: list[str]) -> int:
     Return 1 if one of the command's models has no row with a scored episode, and otherwise 0.
     """
     parser = Parser(
-        "tree-tasks evaluate",
-        description="Put models through the same tasks. Run it again to continue, or to add more.",
-        example="--model bundled dfs --depths 2 3 --output_dir runs/compare",
+        "tree-tasks evaluate", example="--model bundled dfs --depths 2 3 --output_dir runs/compare"
     )
     parser.add_flags(EvaluationOptions).add_flags(TaskOptions, "tasks").add_flags(AgentOptions, "model")
     keywords = parser.keywords(argv)

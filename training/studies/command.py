@@ -35,11 +35,7 @@ def main(argv: list[str]) -> int:
 
     The runs go in parallel processes. It returns 1 if any of them failed, and otherwise 0.
     """
-    parser = Parser(
-        "tree-tasks study",
-        description="Run the studies, and fill their tables and figures. Run it again to continue.",
-        example="--only depth --docs_dir runs/report",
-    )
+    parser = Parser("tree-tasks study", example="--only depth --docs_dir runs/report")
     options = StudyOptions(**parser.add_flags(StudyOptions).keywords(argv))
     from training.studies.report import update_report  # Only now, so that --help is quick.
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, NoReturn, Self, get_args, get_origin
 
+from tree_tasks.cli.commands import COMMANDS
 from tree_tasks.errors import (
     InputError,
     require_at_least,
@@ -84,10 +85,12 @@ class _HelpFormatter(argparse.HelpFormatter):
 class Parser(argparse.ArgumentParser):
     """The parser of every command. It raises `InputError`, and ends its help with an `example`."""
 
-    def __init__(self, prog: str = "", *, example: str = "", **options: Any) -> None:
-        """Make a parser with our own help format, which replaces any `formatter_class` in `options`."""
+    def __init__(self, prog: str, *, example: str = "", **options: Any) -> None:
+        """Make the parser of `tree-tasks COMMAND`. Our help format replaces any `formatter_class`."""
         options = {"usage": "%(prog)s [flags]", **options, "formatter_class": _HelpFormatter}
-        super().__init__(prog, epilog=f"Example: {prog} {example}" if example else None, **options)
+        _, summary = COMMANDS[prog.removeprefix("tree-tasks ")]
+        epilog = f"Example: {prog} {example}" if example else None
+        super().__init__(prog, description=summary, epilog=epilog, **options)
 
     def add_flags(
         self, options: type, title: str = "", *, only: Collection[str] = (), skip: Collection[str] = ()

@@ -23,11 +23,7 @@ class ServeOptions(GameOptions):
 
 def main(argv: list[str]) -> None:
     """Run `tree-tasks serve`: serve the game as an OpenEnv environment until the user stops it."""
-    parser = Parser(
-        "tree-tasks serve",
-        description="Serve the game as an OpenEnv environment, for other trainers.",
-        example="--depth 2 --port 8000",
-    )
+    parser = Parser("tree-tasks serve", example="--depth 2 --port 8000")
     options = ServeOptions(**parser.add_flags(ServeOptions, skip=["seed"]).keywords(argv))
     if not find_spec("openenv"):
         raise InputError("this needs the extra openenv; install it with pip install 'tree-tasks[openenv]'.")
