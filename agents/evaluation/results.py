@@ -176,7 +176,7 @@ def _move_counts(episode: StoredEpisode) -> dict[str, int]:
     record = episode.record
     at_dead_ends = [
         step.move.action
-        for node, step in zip([0, *record["nodes"]], episode.steps, strict=False)
+        for node, step in zip(episode.path, episode.steps, strict=False)
         if step.is_action(episode.lenient) and not episode.task.count(node)
     ]
     counts = {"dead_ends": len(at_dead_ends), "ups_at_dead_ends": at_dead_ends.count(UP)}

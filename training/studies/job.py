@@ -263,7 +263,7 @@ def ranking(episodes: Iterable[StoredEpisode]) -> dict[str, float | None]:
         prior = task.goal_prior or (1,) * task.k
         order = sorted(range(1, task.k + 1), key=lambda child: -prior[child - 1])
         tried = defaultdict(list)
-        for node, action in zip([0, *record["nodes"]], record["actions"], strict=False):
+        for node, action in zip(episode.path, record["actions"], strict=False):
             if action and task.children(node):
                 tried[node].append(action)
         in_order += [children == order[: len(children)] for children in tried.values()]
