@@ -152,7 +152,7 @@ def task_reader(values: Values, split: str = "train") -> TaskReader:
 def with_task_defaults(chosen: Values) -> Values:
     """Add to the chosen values the `k`, `depths` and `interface` that suit the user's own tasks, if any.
 
-    It reads the tasks to find them. What the user chose wins. A stage with queries, too, is played in `files`.
+    It reads the tasks to find them. What the user chose wins. A stage with queries is played in `files` too.
     """
     if FIND in str(chosen.get("stages")):
         chosen = override({"interface": [FILES.name]}, chosen)
