@@ -14,6 +14,7 @@ from torch import Tensor
 
 from agents.circuits.command import MAX_GAMES, LabOptions
 from agents.circuits.heads import Anatomy, Gates, intervening
+from agents.circuits.parsing import parse_transcript
 from agents.circuits.patching import MixedSample, Outputs, PatchedPairs, ProbeSet
 from agents.circuits.probes import (
     EXHAUSTED,
@@ -22,7 +23,6 @@ from agents.circuits.probes import (
     TOO_FEW,
     Probe,
     decisions,
-    parse_transcript,
     random_listings,
     with_new_children,
 )
