@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
 
+from agents.circuits.bare_calls import require_bare_calls
 from agents.circuits.example import longest_win, replay_record
 from agents.circuits.experiments import RANDOM_SETS, Experiments, earlier_labs, play_summary, timeline
 from agents.circuits.forgetting import examine_forgetting
@@ -51,7 +52,7 @@ class Analysis(ABC):
 
     def __post_init__(self) -> None:
         """Refuse a chat model whose games the probes would not match."""
-        self.lab.require_bare_calls()
+        require_bare_calls(self.lab.evaluated, self.lab.format)
 
     def run(self, model: str) -> JsonObject:
         """Run the whole analysis, and return the contents of circuit.json, without writing the file.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -41,23 +41,22 @@ from agents.rendering.prompts import ChatPrompt, CompactPrompt
 from agents.rendering.text import CompactFormat
 from agents.rendering.words import WordFormat
 from agents.rollouts import Agent, SearcherAgent, rollout, turns
-from tree_tasks import Episode, InputError, Move, Observation, Stream, Task, TaskFamily, View, randomized_dfs
+from tree_tasks import Episode, InputError, Observation, Stream, Task, TaskFamily, View, randomized_dfs
 from tree_tasks.errors import require_at_least, require_at_most, require_one_of
 from tree_tasks.game.episode import load_environment, variant_name
 from tree_tasks.game.memory import LAST, OWN, Memory, memory_use
-from tree_tasks.game.moves import OPEN, UNSCORED
+from tree_tasks.game.moves import OPEN
 from tree_tasks.game.searchers import SEARCHERS
 from tree_tasks.game.tasks import NAME_POOL
 from tree_tasks.interfaces import UPDOWN, VARIED
 from tree_tasks.sources.records import require_listed
-from tree_tasks.text.prompts import Briefing, sample_episode
+from tree_tasks.text.prompts import Briefing
 
 BLOCK = 1_000_000
 """Each purpose has so many validation tasks of its own, so that no two purposes share a game."""
 MOST_GAMES = 8
 """For each probe that is asked for."""
 FACT_FREE_PROBES = 24
-TRIAL_REPLIES = 9
 DFS = SearcherAgent("dfs", randomized_dfs)
 
 
@@ -103,42 +102,6 @@ class BaseLab(ABC):
             require_listed(self.family)
         except InputError as error:  # The analysis has no such setting.
             raise InputError(str(error).replace(" or raise name_pool", "")) from None
-
-    def require_bare_calls(self) -> None:
-        """Refuse a chat model from elsewhere if probes would not show what it reads and writes in a game.
-
-        Its prompt must be the same turn by turn as whole, and most of its moves must be nothing but a call.
-        """
-        policy = self.evaluated
-        if not isinstance(policy.format, ChatPrompt):
-            return
-        games = [sample_episode(number % 3, self.interface) for number in range(TRIAL_REPLIES)]
-        for number, game in enumerate(games):
-            game.stream = Stream("trial", number)
-        moves = cast(list[Move], policy.begin(games)(list(range(len(games)))))
-        others = []
-        for game, move in zip(games, moves, strict=True):
-            if move.reply in self._bare_calls(game):
-                game.step(move)
-                self._bare_calls(game)
-            elif move.action is not None or move.error in UNSCORED:
-                others.append(move.reply)
-        if len(others) > len(games) / 2:
-            raise InputError(
-                f"the analysis reads replies that are only a call, but {policy.name} mostly writes others, "
-                f"such as {others[0]!r:.80}; fine-tune it on calls alone, or switch its reasoning off with "
-                "chat_template_kwargs."
-            )
-
-    def _bare_calls(self, game: Episode) -> list[str]:
-        """Return each call as the reply that a probe has. Refuse a probe that is not `evaluate`'s prompt."""
-        prompt, (ids, calls) = self.evaluated.format.render(game).ids, self.format.render(game).latest()
-        if [*ids, *calls[0]][: len(prompt)] != prompt:
-            raise InputError(
-                f"the chat template of {self.evaluated.name} writes a turn differently by its place in the "
-                "chat, so the analysis cannot change one turn alone."
-            )
-        return self.format.tokenizer.batch_decode([[*ids, *call][len(prompt) : -1] for call in calls])
 
     def replacing(self, **attributes: object) -> Self:
         """Return a shallow copy of the lab with other values for some attributes."""
