@@ -125,9 +125,7 @@ class BaseLab(ABC):
 
     def new_game(self, task: Task, stream: Stream | None = None) -> Episode:
         """Return an episode of the task in the lab's variant, memory and interface."""
-        game = self.environment(task, stream)
-        game.memory = self.memory
-        return game.default_to(self.interface)
+        return self.environment(task, stream, memory=self.memory).default_to(self.interface)
 
     @abstractmethod
     def _renamed(self, task: Task) -> Task:
