@@ -184,7 +184,6 @@ def test_a_chat_agent_plays_your_tree_or_query_in_files_unless_you_choose(
             tmp_path / "agent",
             tmp_path / str(number),
             tasks=[task],
-            split="all" if task.query else None,
             quiet=True,
             **options,
         )

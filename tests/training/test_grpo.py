@@ -159,3 +159,11 @@ def test_dropout_is_said_to_have_no_effect():
 def test_a_flag_that_cannot_work_is_refused(flags):
     with pytest.raises(InputError, match=flags.split()[0][2:]):
         grpo.check_flags(f"--model_name_or_path any --use_cpu --bf16 false {flags}".split())
+
+
+def test_a_stage_with_queries_is_played_in_files(tiny_lm, tmp_path):
+    trainer = build(tiny_lm("llama", "qwen"), tmp_path, *BRIEF, "--stage", "2find", "--task_count", "1")
+    played = trainer.rollout_func(trainer.train_dataset["prompt"][:1], trainer)
+    (game,), (prompt,) = played["episode"], played["prompt_ids"]
+    assert game.interface.name == trainer.model.config.tree_tasks["interface"] == "files"
+    assert 'Find: "' in trainer.processing_class.decode(prompt)
