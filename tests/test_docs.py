@@ -1,11 +1,12 @@
-"""The docs against the product: the tutorial's commands, the reference, and every link."""
+"""The docs against the product: their commands and programs, the reference, and every link."""
 
 import io
 import re
 import runpy
 import shlex
-import shutil
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,27 +16,44 @@ from training.runs.settings import read_recipe
 from tree_tasks.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-SHORTER = {
-    "train": "--base_steps 0 --max_steps 4 --per_device_train_batch_size 8 "
-    "--eval_episodes 4 --eval_depths 1 --analyze false",
+SMALL = {
+    "train": "--base_steps 0 --max_steps 4 --per_device_train_batch_size 8 --eval_episodes 4 --eval_depths 2",
     "evaluate": "--episodes 4",
     "analyze": "--probes 8 --episodes 8",
 }
 
 
-def test_the_tutorials_commands_run_in_order(cli, tmp_path, monkeypatch):
-    text = (ROOT / "docs" / "tutorial.md").read_text()
+@pytest.fixture
+def run_small(cli, tmp_path, monkeypatch):
+    """Run a line that begins with `tree-tasks` at a small size, in an empty folder, and return its output."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.stdin", io.StringIO("1\nup\n1\n"))
-    for line in re.findall(r"^tree-tasks (.+)$", text, re.M):
-        command, *flags = shlex.split(line)
-        status, _, error = cli(command, *flags, *SHORTER.get(command, "").split())
+    monkeypatch.setenv("COLUMNS", "250")
+
+    def run(line, *, analyzes=False):
+        _, command, *flags = shlex.split(re.sub(r"--step_limit \d+", "--step_limit 200", line))
+        if "--stored" not in flags:
+            flags += SMALL.get(command, "").split()
+        if command == "train":
+            flags += ["--analyze", analyzes]
+        status, out, error = cli(command, *flags)
         assert status == 0, (line, error)
+        return out
+
+    return run
+
+
+def test_the_tutorials_commands_run_in_order(run_small, monkeypatch):
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    monkeypatch.setattr("sys.stdin", io.StringIO("1\nup\n1\n"))
+    for block in re.findall(r"```bash\n(.*?)```", text, re.S):
+        for line in block.splitlines():
+            assert line.startswith("tree-tasks ")
+            run_small(line)
     named = re.findall(r"`(runs/[\w/.-]+)`", text)
     assert [path for path in named if not Path(path).exists()] == [] != named
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PROGRAMS = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
@@ -54,24 +72,37 @@ def test_the_docs_programs_run(code, tmp_path, monkeypatch):
     assert len(names) > 2
 
 
-def test_the_readmes_commands_run_and_print_what_it_shows(cli, tiny_lm, tiny_encoder, tmp_path, monkeypatch):
-    text = PAGES[0].read_text()
-    shutil.copytree(ROOT / "tree_tasks" / "storage", tmp_path / "storage")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("agents.policies.encoder.DEFAULT_ENCODER", tiny_encoder)
-    shorter = SHORTER | {"train": SHORTER["train"].replace("--analyze false", "--eval_depths 2")}
-    headings = ("Trees Games Agent .*Verdict", "Horizon .*more than 128", "Leaves reached, in order:")
-    for block, heading in zip(
-        re.findall(r"```console\n\$ tree-tasks (.*?)```", text, re.S), headings, strict=True
-    ):
-        line, _, shown = block.partition("\n")
-        command, *flags = shlex.split(re.sub(r"HuggingFaceTB/\S+", tiny_lm("llama", "smollm2"), line))
-        status, out, error = cli(command, *flags, *shorter.get(command, "").split())
-        assert status == 0, (line, error)
-        assert all(re.search(heading, " ".join(each.split())) for each in (shown, out)), out
-    for target in re.findall(r"^make (\w+)", text, re.M):  # Each runs a command that is tested on its own.
-        planned = subprocess.check_output(["make", "-n", "-C", ROOT, target], text=True)
-        assert {"train": "training/ppo.py", "test": "pytest"}[target] in planned
+README = PAGES[0].read_text()
+
+
+def test_the_readmes_commands_run_and_print_the_columns_that_it_shows(run_small):
+    blocks = re.findall(r"```console\n(.*?)```", README, re.S)
+    commands = [command for block in blocks for command in block.split("$ ")[1:]]
+    assert len(commands) == 4
+    for command in commands:
+        line, _, shown = command.partition("\n")
+        has_verdict = "Verdict:" in shown
+        out = run_small(line, analyzes=has_verdict)
+        titles = re.split(r" {2,}", shown.partition("\n")[0].strip())
+        assert [title for title in titles if title not in out] == [], out
+        assert ("Verdict:" in out) == has_verdict
+
+
+@pytest.mark.parametrize("target", re.findall(r"^make (\w+)", README, re.M))
+def test_the_readmes_make_targets_run(target, tmp_path):
+    """They use the environment of this test, which `make install` has made."""
+    arguments, expected = {
+        "train": (f"{SMALL['train']} --analyze false --output_dir {tmp_path}", "The agent is in"),
+        "test": ("-n 0 --noconftest tests/test_layout.py -k no_two_classes", "1 passed"),
+    }[target]
+    variables = [f"BIN={Path(sys.executable).parent}", f"ARGS={arguments}"]
+    command = ["make", "-C", ROOT, "--old-file=.venv/installed", target, *variables]
+    assert expected in subprocess.check_output(command, text=True)
+
+
+def test_the_changelog_begins_with_the_packages_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == version
 
 
 def test_every_flag_and_recipe_that_the_docs_show_exists(cli, capsys):
@@ -89,7 +120,9 @@ def test_the_reference_follows_from_the_code():
     assert (ROOT / "docs" / "reference.md").read_text().split() == " ".join(lines()).split()
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: str(path.relative_to(ROOT))
+)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
