@@ -17,7 +17,7 @@ from tree_tasks.text.prompts import MAX_EXAMPLES, Briefing, read_rules
 
 RANKERS = ("encoder-dfs", "encoder-greedy", "encoder-rank")
 """Each may be followed by a colon and the name of a sentence encoder."""
-BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-gpt2", "bundled-chat", "constructed")
+BUILT_IN = (*SEARCHERS, *RANKERS, "bundled", "bundled-forget", "bundled-gpt2", "bundled-chat", "constructed")
 MODEL_HELP = f"a folder, a Hub id, or one of {', '.join(BUILT_IN)}"
 LOCAL_REPLY_TOKENS = 1024
 """A local model that writes more is stopped, and its episode counts as cut short."""

@@ -14,7 +14,7 @@ from typing import cast
 import yaml
 
 from agents import AgentOptions, run_folder
-from agents.bundled import BUNDLED, folder_of
+from agents.bundled import SMALL_AGENTS, folder_of
 from agents.evaluation.results import RESULTS_FILE, Results
 from agents.families.config import AgentConfig, family_of_agent
 from agents.run_folder import ANALYSIS, EVALUATION, RECIPE_FILE, RUN_FILE
@@ -178,15 +178,15 @@ def _remote_code(folder: Path) -> list[str]:
 def _check_weights(folder: Path, weight_files: list[Path]) -> None:
     """Refuse a folder unless it holds a language model whose weights load and are finite.
 
-    The bundled agent and a model with its own code are not loaded, but only checked for damaged files.
+    The small bundled agents and a model with its own code are not loaded, but only checked for damaged files.
     """
     if not weight_files:
         raise InputError(f"{folder} holds no weights; save the model there as safetensors.")
     for path in weight_files:
         if damage(path):
             raise InputError(f"{path} is damaged; restore it, or train again.")
-    if "auto_map" in read_json(folder / "config.json") or folder == BUNDLED:
-        return  # A model's own code is not run unasked, and our agent is tested.
+    if "auto_map" in read_json(folder / "config.json") or folder in SMALL_AGENTS.values():
+        return  # A model's own code is not run unasked, and our agents are tested.
     from agents.families.loading import load_model
 
     for name, weight in load_model(str(folder), AgentOptions(device="cpu")).model.named_parameters():

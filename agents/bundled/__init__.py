@@ -6,9 +6,11 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 BUNDLED = _HERE / "small"
 BUNDLED_GPT2 = _HERE / "gpt2"
+SMALL_AGENTS = {"bundled": BUNDLED, "bundled-forget": _HERE / "forget"}
 OVERLAYS = {"bundled-gpt2": BUNDLED_GPT2, "bundled-chat": _HERE / "chat"}
 REVISIONS = {
     "bundled": "sha256:72f24eb06673c93b",
+    "bundled-forget": "sha256:f270b4ea56dfb4cb",
     "bundled-gpt2": "sha256:814787f23f2c89af",
     "bundled-chat": "sha256:962787ed4a34edfb",
 }
@@ -24,4 +26,4 @@ def folder_of(name: str | os.PathLike[str]) -> Path:
         from agents.bundled.overlay import assembled  # It imports torch.
 
         return assembled(overlay)
-    return BUNDLED if name == "bundled" else Path(name).expanduser()
+    return SMALL_AGENTS.get(str(name)) or Path(name).expanduser()

@@ -16,7 +16,6 @@ from agents.circuits.schema import head_name
 from agents.decoding.decoder import context_length
 from agents.families.config import AgentConfig
 from agents.families.loading import LoadedModel, load_model, locate
-from agents.options import BUILT_IN
 from agents.rendering.words import keywords
 from agents.reporting.pages import write_page
 from agents.rollouts import rollout
@@ -78,7 +77,7 @@ def build_demo(options: DemoOptions) -> Path:
     if lab.loaded.config and lab.loaded.config.imitation:
         origin = "This one is a baseline, trained to imitate depth-first search."
     origins = {name: origin}
-    if model == "bundled" and FORGETTER in BUILT_IN:
+    if model == "bundled":
         agents.append(page_agent(load_model(FORGETTER)))
         origins[FORGETTER] = _ORIGINS[FORGETTER]
     config = {

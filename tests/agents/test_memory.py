@@ -200,3 +200,9 @@ def test_an_old_horizon_says_how_to_continue_it(tmp_path):
     with pytest.raises(InputError, match="--no-lenient"):
         evaluate("random", folder, benchmark="horizon", episodes=1, quiet=True)
     assert "lenient False" in compare([folder])[0].settings
+
+
+def test_the_bundled_agent_that_forgets_searches_a_whole_tree_within_the_fewest_turns(tmp_path):
+    settings = {"depths": [5], "no_goal": True, "episodes": 2, "memory": "own:16", "temperature": 0}
+    (row,) = evaluate("bundled-forget", tmp_path, quiet=True, **settings)["rows"]
+    assert (row["success_rate"], row["held_over_fewest"], row["needed_turns_erased"]) == (1, 1, 0)

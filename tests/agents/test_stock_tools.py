@@ -11,7 +11,7 @@ from openai import OpenAI
 from transformers import AutoTokenizer, pipeline
 
 from agents import evaluate, load_agent
-from agents.bundled import BUNDLED, BUNDLED_GPT2
+from agents.bundled import BUNDLED, BUNDLED_GPT2, SMALL_AGENTS
 from hub_cards.cards import model_card
 from tests.support.cards import play_card
 from tests.support.models import episodes
@@ -76,9 +76,11 @@ def test_no_other_reply_is_taken_for_up(reply):
 
 
 def test_bundled_revisions_still_name_these_weights():
-    files = [BUNDLED / "model.safetensors", BUNDLED_GPT2 / "overlay.safetensors"]
+    files = [folder / "model.safetensors" for folder in SMALL_AGENTS.values()]
+    files.append(BUNDLED_GPT2 / "overlay.safetensors")
     assert [hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files] == [
         "536cf9dcbef4",
+        "cb8aea21e0de",
         "e03b8696c82f",
     ]
 
@@ -98,5 +100,6 @@ def test_a_chat_agents_card_gives_it_the_very_prompt_of_its_training(caller):
     assert prompt["input_ids"] == chat.render(game).ids
 
 
-def test_the_bundled_card_is_todays():
-    assert (BUNDLED / "README.md").read_text() == model_card(BUNDLED)
+@pytest.mark.parametrize("folder", SMALL_AGENTS.values())
+def test_a_bundled_card_is_todays(folder):
+    assert (folder / "README.md").read_text() == model_card(folder)

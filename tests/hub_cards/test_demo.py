@@ -6,9 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from huggingface_hub import SpaceCard
 
-from agents.options import BUILT_IN
 from hub_cards import push
-from hub_cards.demo.page import FORGETTER
 from tree_tasks import InputError
 
 PHONE = {"width": 375, "height": 667}
@@ -18,7 +16,6 @@ def take_lowest_child(page):
     page.evaluate("Math.random = () => 0.01")
 
 
-@pytest.mark.skipif(FORGETTER not in BUILT_IN, reason="needs the bundled agent that forgets")
 @pytest.mark.parametrize("size", [PHONE, {"width": 1100, "height": 800}])
 def test_a_visitor_sees_the_context_grow_and_shrink_with_the_tree_in_view(page, demo, size):
     page.set_viewport_size(size)

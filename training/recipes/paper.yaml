@@ -1,4 +1,4 @@
-# The paper's model from zero weights, with an optimiser that suits a laptop. docs/results.md lists the
+# The paper's model from zero weights, with an optimiser that suits a laptop. docs/results/paper.md lists the
 # departures, and paper-exact.yaml has none.
 architecture: paper
 name_pool: 131
