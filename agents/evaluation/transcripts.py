@@ -16,7 +16,7 @@ from typing import NotRequired, Self, TextIO, TypedDict, cast
 
 from tree_tasks import Episode, InputError, Interface, Observation, Outcome, Task, View, task_record
 from tree_tasks.game.deep_trees import DeepTask
-from tree_tasks.game.episode import move_of
+from tree_tasks.game.episode import move_of, step_of
 from tree_tasks.game.memory import ALL, Memory
 from tree_tasks.game.mistakes import Lifetime, lifetime
 from tree_tasks.game.moves import FORGET, UP, Step
@@ -170,7 +170,7 @@ class StoredEpisode:
         record = self.record
         errors = record["errors"] or [None] * len(record["nodes"])
         return [
-            Step(move_of(action), node, Outcome(error) if error else None)
+            step_of(move_of(action), node, Outcome(error) if error else None)
             for action, node, error in zip(record["actions"], record["nodes"], errors, strict=True)
         ]
 

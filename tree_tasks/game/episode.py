@@ -37,7 +37,8 @@ MOST_SLIPS = 5
 _observation = lru_cache(maxsize=1 << 15)(Observation)
 """Shared, since a new one at every step would keep the garbage collector busy."""
 move_of = cache(Move)
-"""Returns the move with just that action. It is shared too, or a long game would hold millions."""
+"""Returns the move with just that action. Moves and steps are shared too, since a long game has millions."""
+step_of = lru_cache(maxsize=1 << 12)(Step)
 
 
 @dataclass(frozen=True)
@@ -240,7 +241,7 @@ class Episode:
         if forgets and not self._held:
             move = move._replace(action=None, error=Outcome.NO_SUCH_ACTION)
         error = move.error if forgets else move.error or self._walk(move.action)
-        self.steps.append(Step(move, self.node, error))
+        self.steps.append(step_of(move, self.node, error))
         self._slips_in_a_row = self._slips_in_a_row + 1 if move.action is None else 0
         if self.memory.kind != ALL:
             self.memory.update(self._held, self.steps, len(self.steps) - 1)
