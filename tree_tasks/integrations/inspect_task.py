@@ -352,7 +352,7 @@ def lasted() -> Scorer:
 
     async def score(state: TaskState, target: Target) -> Score:
         """Score the sample by its actions up to the first mistake. An outage at the start is unscored."""
-        actions, mistake = state.metadata.get("lifetime", (0, None))
+        actions, mistake, _ = Lifetime(*state.metadata.get("lifetime", (0, None)))
         outcome = state.metadata.get("outcome", Outcome.CUT_SHORT)
         if outcome in UNSCORED and not actions:
             return Score.unscored(answer=outcome)
