@@ -58,7 +58,7 @@ def test_each_episode_of_a_mixed_batch_has_the_log_probs_of_a_plain_pass_on_its_
         scores = trainer.actor_critic(Batch.of(trajectories, "cpu"))
     compared = set()
     for row, (episode, trajectory) in enumerate(zip(played, trajectories, strict=True)):
-        steps, positions, _, tokens = torch.tensor(trajectory.choices).T
+        steps, positions, _, tokens, _ = torch.tensor(trajectory.choices).T
         plain = trainer.model(torch.tensor([trajectory.ids])).logits[0, positions].log_softmax(-1)
         expected = torch.zeros(len(episode.steps)).index_add(0, steps, plain.gather(1, tokens[:, None])[:, 0])
         torch.testing.assert_close(scores.log_probs[row, : len(expected)], expected, atol=1e-3, rtol=1e-4)

@@ -97,7 +97,7 @@ def test_what_is_trained_on_is_what_was_sampled(caller, tmp_path):
     batch = Batch.of(trajectories, "cpu")
     scores = trainer.actor_critic(batch)
     for row, (game, trajectory) in enumerate(zip(games, trajectories, strict=True)):
-        steps, positions, _, tokens = torch.tensor(trajectory.choices).T
+        steps, positions, _, tokens, _ = torch.tensor(trajectory.choices).T
         assert [trajectory.ids[at + 1] for at in positions[:-1]] == tokens[:-1].tolist()
         plain = (trainer.model(torch.tensor([trajectory.ids])).logits[0, positions] / 1.6).log_softmax(-1)
         for number, step in enumerate(game.steps):
@@ -227,7 +227,7 @@ def test_the_syntax_loss_counts_every_call_of_the_turn_as_good(caller, tmp_path)
         plain = trainer.model(torch.tensor([trajectory.ids])).logits[0].softmax(-1)
         for number, turn in enumerate(policy.format.render(game).turns[: len(game.steps)]):
             begun, expected = (), 0.0
-            for _, position, _, token in (choice for choice in trajectory.choices if choice[0] == number):
+            for _, position, _, token, _ in (choice for choice in trajectory.choices if choice[0] == number):
                 if following := {call[len(begun)] for call in turn.calls if call[: len(begun)] == begun}:
                     expected += plain[position, list(following)].sum().log()
                 begun += (token,)

@@ -71,6 +71,8 @@ CHANGE_WEIGHTS = [
         },
     ),
     ({"steps_per_generation": None}, {"generation_batch_size": 8}),
+    ({"memory": "last:9"}, {"memory": "last:0"}),
+    ({"memory": "last:4", "per_device_train_batch_size": 200}, {"draw_memory": True}),
     ({"final_lam": 1.0}, {"lam_fraction": 0.1}),
     ({"beta": 1.0}, {"use_bias_correction_kl": False}),
     ({"entropy_coef": 0.0}, {"final_entropy_coef": 5.0}),
