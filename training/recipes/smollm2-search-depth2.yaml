@@ -12,6 +12,8 @@ call_layers: 13
 recall_steps: 300
 recall_tokens: 500
 recall_layers: 22
+# In one interface, reward does as well without steering vectors and switches.
+switches: false
 
 # PPO trains only the top layers, which leaves the recall below them as it is.
 train_layers: 4

@@ -28,8 +28,8 @@ SHORT_PRETRAINED = [
 ]
 ANALYSED = ["paper", "default", "bundled-gpt2", "distilgpt2"]
 CHAT_AGENT = "bundled-chat"
-CHAT_CONTROL = "smollm2-search-depth2"
-SWITCHES = [CHAT_CONTROL, "smollm2-no-switches"]
+CHAT_CONTROL = "smollm2-switches"
+SWITCHES = ["smollm2-search-depth2", CHAT_CONTROL]
 FORGETTING = ["forget", "forget-no-limit", "forget-window", "forget-folded", "forget-no-same-name"]
 
 FIND_FLAGS = {
