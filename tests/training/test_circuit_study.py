@@ -98,7 +98,7 @@ def test_the_tables_read_the_bundled_agent_as_its_summary_does():
 def test_every_stored_removal_that_is_called_predicted_has_the_predicted_commonest_ending():
     circuits = [circuit for runs in RESULTS.values() for run in runs for circuit in run.get("circuits", [])]
     removals = [entry for circuit in circuits for entry in circuit["removals"].items()]
-    assert len(removals) == 32
+    assert len(removals) == 48
     for role, removal in removals:
         counts = removal["play"]["outcomes"]
         assert not removal["as_predicted"] or max(counts, key=counts.get) == ROLES[role].outcome
